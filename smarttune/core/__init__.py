@@ -1,0 +1,1 @@
+"""The types that every layer shares. Imports nothing else of smarttune."""

@@ -1,0 +1,102 @@
+"""What the scheduler asks of a backend, and what comes back from its workers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from smarttune.core.config import Config
+from smarttune.core.trial import Status
+
+
+@dataclass(frozen=True)
+class Task:
+    """A call for a worker: a module-level function and plain data."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    in_caller: bool = False
+
+    def __call__(self) -> Any:
+        return self.function(*self.args)
+
+
+@dataclass(frozen=True)
+class Role:
+    """A kind of worker: its name, its start-up work and its environment."""
+
+    name: str
+    warm_up: Task
+    environment: Mapping[str, str] = field(default_factory=dict)
+    # Its death is waited for, so that its memory and its kernels are off the GPU before anything else is timed.
+    holds_device: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The answer to any task that did not succeed."""
+
+    status: Status
+    error: str
+    # The worker can no longer be trusted, and is replaced.
+    fatal: bool = False
+    shared_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The answer to a compile task."""
+
+    binary: Any
+    seconds: float
+    cached: bool = False
+    shared_bytes: int | None = None
+    registers: int | None = None
+    spills: int | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The answer to a timing task."""
+
+    ms: float
+    # How the output misses `expected`, if it does.
+    mismatch: str | None = None
+    # For each witness, by its config's key: the outputs that differ from its own, and how.
+    differences: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # Counts of things that are faults only if another config has fewer, such as elements left unwritten.
+    doubts: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A compiled config, ready to launch."""
+
+    config: Config
+    binary: Any
+
+
+class Backend(Protocol):
+    """Turns configs into tasks. These methods run in the caller's process, the tasks in workers."""
+
+    @property
+    def votes(self) -> bool:
+        """Whether outputs are judged by comparing configs with each other."""
+
+    @property
+    def shared_limit(self) -> int | None:
+        """The most shared memory that a config may use, in bytes, if known."""
+
+    def compile_task(self, config: Config) -> Task | Failure:
+        """A task that answers `Compiled` or `Failure`."""
+
+    def open_task(self) -> Task:
+        """A task that readies a timing worker, and answers None or `Failure`."""
+
+    def cannot_open(self, reason: str) -> None:
+        """Choose another way to time after `open_task` failed, or raise `TuningError`."""
+
+    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
+        """A task that answers `Reading` or `Failure`. `timeout` is for one launch."""
+
+    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
+        """A task that times the finalists in turns, and answers their milliseconds or `Failure`."""

@@ -1,0 +1,38 @@
+"""The errors and the warning that smarttune raises."""
+
+import sys
+import warnings
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+class TuningError(Exception):
+    """Base class of every error that smarttune raises."""
+
+
+class InputError(TuningError, ValueError):
+    """An argument, a setting or a file cannot be used."""
+
+
+class TuningWarning(UserWarning):
+    """Tuning went on, but something deserves a look."""
+
+
+def warn(message: str) -> None:
+    """Issue a `TuningWarning` that points at the user's line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TuningWarning, stacklevel=level)
+
+
+def describe(error: BaseException, limit: int = 1500) -> str:
+    """An error and its root cause as text short enough to store with a trial."""
+    root = error
+    while root.__cause__ is not None:
+        root = root.__cause__
+    text = f"{type(root).__name__}: {root}"
+    if root is not error:
+        text += f"\n{error}"
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -1,0 +1,97 @@
+"""The settings of one search, checked and completed from the environment."""
+
+import numbers
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from smarttune.core.errors import InputError
+
+TIMERS = ("device", "wall")
+DEFAULT_COMPILE_TIMEOUT = 120.0
+DEFAULT_TOP_K = 5
+# A search seldom has use for more configs in flight, and each worker costs memory.
+MOST_DEFAULT_WORKERS = 31
+_FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    workers: int
+    overlap: bool = True
+    timer: str = "device"
+    top_k: int = DEFAULT_TOP_K
+    max_trials: int | None = None
+    max_seconds: float | None = None
+    compile_timeout: float = DEFAULT_COMPILE_TIMEOUT
+    run_timeout: float | None = None
+    seed: int | None = None
+
+
+def resolve_settings(
+    *,
+    workers: int | None = None,
+    overlap: bool | None = None,
+    timer: str | None = None,
+    top_k: int | None = None,
+    max_trials: int | None = None,
+    max_seconds: float | None = None,
+    compile_timeout: float | None = None,
+    run_timeout: float | None = None,
+    seed: int | None = None,
+) -> Settings:
+    """Arguments come first, then the environment, then the defaults."""
+    timer = "device" if timer is None else timer
+    if timer not in TIMERS:
+        raise InputError(f"timer must be one of {TIMERS}, got {timer!r}")
+    if overlap is None:
+        overlap = _overlap_from_environment(default=timer != "wall")
+    if overlap not in (True, False):
+        raise InputError(f"overlap must be True, False or None, got {overlap!r}")
+    return Settings(
+        workers=_whole("workers", workers) or _default_workers(),
+        overlap=bool(overlap),
+        timer=timer,
+        top_k=_whole("top_k", top_k) or DEFAULT_TOP_K,
+        max_trials=_whole("max_trials", max_trials),
+        max_seconds=_seconds("max_seconds", max_seconds),
+        compile_timeout=_seconds("compile_timeout", compile_timeout) or DEFAULT_COMPILE_TIMEOUT,
+        run_timeout=_seconds("run_timeout", run_timeout),
+        seed=_whole("seed", seed, least=0),
+    )
+
+
+def _whole(name: str, value: Any, least: int = 1) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise InputError(f"{name} must be a number of seconds above 0, got {value!r}")
+    # Timers overflow on infinity, and a year is as good.
+    return min(float(value), 365 * 86400.0)
+
+
+def _overlap_from_environment(default: bool) -> bool:
+    text = os.environ.get("SMARTTUNE_OVERLAP_COMPILATION", "").strip().lower()
+    if text and text not in _FLAGS:
+        raise InputError(f"SMARTTUNE_OVERLAP_COMPILATION must be 0 or 1, got {text!r}")
+    return _FLAGS.get(text, default)
+
+
+def _default_workers() -> int:
+    text = os.environ.get("SMARTTUNE_WORKERS", "").strip()
+    if text:
+        return _whole("SMARTTUNE_WORKERS", int(text) if text.isdecimal() else text) or 1
+    from joblib import cpu_count
+
+    # Ranks started by torchrun share the host's cores.
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    cores: int = cpu_count() // (max(int(ranks), 1) if ranks.isdecimal() else 1)
+    return min(max(cores - 1, 2), MOST_DEFAULT_WORKERS)

@@ -1,0 +1,60 @@
+"""One config's way through a search."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+from smarttune.core.config import Config, config_key
+
+
+class Status(str, Enum):
+    """How a trial ended. Compares equal to its text."""
+
+    OK = "ok"
+    COMPILE_ERROR = "compile_error"
+    COMPILE_TIMEOUT = "compile_timeout"
+    OUT_OF_RESOURCES = "out_of_resources"
+    LAUNCH_ERROR = "launch_error"
+    RUN_TIMEOUT = "run_timeout"
+    WRONG_RESULT = "wrong_result"
+    SKIPPED = "skipped"
+
+    def __str__(self) -> str:
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(eq=False)
+class Trial:
+    """A config and what became of it. `docs/optimize.md` lists the public attributes."""
+
+    config: Config
+    status: Status = Status.SKIPPED
+    ms: float | None = None
+    final_ms: float | None = None
+    compile_s: float | None = None
+    predicted_compile_s: float | None = None
+    error: str | None = None
+    registers: int | None = None
+    spills: int | None = None
+    shared_bytes: int | None = None
+    # The last compilation, in seconds since the search began.
+    start_s: float | None = field(default=None, repr=False)
+    end_s: float | None = field(default=None, repr=False)
+    # The binary came from the compiler's cache, so `compile_s` says nothing about its cost.
+    cached: bool = field(default=False, repr=False)
+    # Chosen before any time was known, so its output may vote.
+    blind: bool = field(default=False, repr=False)
+    # Measured by an earlier run.
+    resumed: bool = field(default=False, repr=False)
+    # The time that was read, kept also when the output was wrong.
+    reading_ms: float | None = field(default=None, repr=False)
+
+    @cached_property
+    def key(self) -> str:
+        return config_key(self.config)
+
+    def fail(self, status: Status, error: str | None) -> None:
+        self.status, self.error, self.ms, self.final_ms = status, error, None, None
