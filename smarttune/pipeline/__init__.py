@@ -1,0 +1,1 @@
+"""When things run: the scheduler, deadlines, output checks, finals and killable workers."""
