@@ -1,0 +1,1 @@
+"""What "compile" and "time" mean: Triton, or a recorded landscape."""

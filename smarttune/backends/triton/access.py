@@ -1,0 +1,83 @@
+"""Which tensors a kernel may read and write, found from its IR. In doubt, both."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+# A value's id if it is a pointer or a descriptor, else None.
+Value = int | None
+
+_READS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
+_WRITES = {"tt.store", "tt.descriptor_store", "tt.descriptor_scatter"}
+_PASSES_ON = {
+    *("arith.select", "tt.addptr", "tt.advance", "tt.bitcast", "tt.broadcast", "tt.cat", "tt.expand_dims", "tt.join"),
+    *("tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.reshape", "tt.splat", "tt.split", "tt.trans", "tt.unsplat"),
+}
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    region: int
+    inner_regions: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    parameters: tuple[int, ...]
+    operations: tuple[Operation, ...]
+    region_arguments: Mapping[int, tuple[Value, ...]]
+
+
+@dataclass(frozen=True)
+class Access:
+    """For each tensor among the kernel's arguments, in order: whether it may be read, and written."""
+
+    reads: tuple[bool, ...]
+    writes: tuple[bool, ...]
+
+
+def find_access(program: Program | None) -> Access | None:
+    """None if any tensor may be touched, as when the kernel makes pointers from integers."""
+    if program is None:
+        return None
+    sources: dict[Value, set[Value]] = defaultdict(set)
+    read: set[Value] = set()
+    written: set[Value] = set()
+    owners = {region: op for op in program.operations for region in op.inner_regions}
+
+    def flow(origins: Iterable[Value], targets: Iterable[Value]) -> None:
+        for origin, target in zip(origins, targets, strict=True):
+            sources[target].add(origin)
+
+    for op in program.operations:
+        owner = owners.get(op.region)
+        if op.name in _PASSES_ON:
+            for result in op.results:
+                sources[result].update(op.operands)
+        elif op.name == "scf.for":
+            carried = program.region_arguments[op.inner_regions[0]][1:]
+            flow(op.operands[3:], carried)
+            flow(carried, op.results)
+        elif op.name == "scf.yield" and owner is not None and owner.name in ("scf.for", "scf.if"):
+            flow(op.operands, program.region_arguments[op.region][1:] if owner.name == "scf.for" else owner.results)
+        elif op.name in ("tt.int_to_ptr", "tt.load") and any(op.results):
+            return None
+        else:
+            if op.name not in _WRITES:
+                read.update(op.operands)
+            if op.name not in _READS:
+                written.update(op.operands)
+    read, written = _with_sources(read, sources), _with_sources(written, sources)
+    return Access(tuple(p in read for p in program.parameters), tuple(p in written for p in program.parameters))
+
+
+def _with_sources(values: set[Value], sources: Mapping[Value, set[Value]]) -> set[Value]:
+    found: set[Value] = {None}
+    frontier = values - found
+    while frontier:
+        found |= frontier
+        frontier = {source for value in frontier for source in sources.get(value, ())} - found
+    return found

@@ -1,0 +1,89 @@
+"""What a compile worker runs. It never imports torch and sees no GPU."""
+
+import functools
+import gc
+import pickle
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from smarttune.backends.triton import private
+from smarttune.backends.triton.access import Access, find_access
+from smarttune.backends.triton.environment import Environment
+from smarttune.core.backend import Compiled, Failure, Role, Task
+from smarttune.core.errors import describe
+from smarttune.core.trial import Status
+
+# From the coarsest float type in a kernel's IR to the type whose tolerance its results get. Products of fp8 inputs
+# are exact, and fp8 outputs have a tolerance of their own.
+_PRECISIONS = (
+    (r"(?<![a-zA-Z])(bf16|f8E\w+)\b|\dxbf16|\dxf8E|bf16x3", "bfloat16"),
+    (r"(\b|\dx)f16\b|inputPrecision = tf32\b", "float16"),
+    (r"(\b|\dx)f32\b", "float32"),
+)
+
+
+@dataclass(frozen=True)
+class CompileJob:
+    kernel: bytes
+    specialisation: bytes
+    target: private.Target
+    environment: Environment
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, as its files in Triton's cache."""
+
+    files: dict[str, str]
+    hash: str
+    signature: dict[str, Any]
+    access: Access | None
+    precision: str
+
+
+def warm_up() -> None:
+    private.warm_up_compiler()
+    gc.freeze()
+
+
+COMPILER = Role(
+    "compile", Task(warm_up), {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+)
+
+
+@functools.lru_cache(maxsize=32)
+def unpack(shipped: bytes) -> Any:
+    return pickle.loads(shipped)
+
+
+def compile_job(job: CompileJob) -> Compiled | Failure:
+    try:
+        job.environment.apply()
+        kernel, spec = unpack(job.kernel), pickle.loads(job.specialisation)
+        began = time.perf_counter()
+        compiled, cached = private.compile_kernel(kernel, spec, job.target)
+        seconds = time.perf_counter() - began
+    except private.SharedMemoryExceeded as error:
+        return _too_large(error.needed, job.target)
+    except Exception as error:
+        return Failure(Status.COMPILE_ERROR, describe(error))
+    shared = compiled.metadata.shared
+    if shared > job.target.shared_limit:
+        return _too_large(shared, job.target)
+    access = find_access(private.read_program(compiled, job.target))
+    binary = Binary(dict(compiled.metadata_group), compiled.hash, spec.signature, access, _precision(compiled))
+    return Compiled(binary, seconds, cached, shared, *private.registers_and_spills(compiled))
+
+
+def _too_large(needed: int, target: private.Target) -> Failure:
+    error = f"needs {needed} bytes of shared memory, and the limit is {target.shared_limit}"
+    return Failure(Status.OUT_OF_RESOURCES, error, shared_bytes=needed)
+
+
+def _precision(compiled: Any) -> str:
+    text = compiled.asm.get("ttir") or compiled.asm.get("source", "")
+    # Locations quote the names of files and variables.
+    text = re.sub(r'"[^"\n]*"', "", text)
+    return next((name for pattern, name in _PRECISIONS if re.search(pattern, text)), "float64")

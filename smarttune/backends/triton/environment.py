@@ -1,0 +1,28 @@
+"""Long-lived workers follow the caller's environment, which may have changed since they started."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+# Each worker has its own value of these.
+_WORKERS_OWN = ("TMPDIR", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+@dataclass(frozen=True)
+class Environment:
+    variables: dict[str, str]
+    import_path: tuple[str, ...]
+    folder: str
+
+    @classmethod
+    def capture(cls) -> "Environment":
+        variables = {name: value for name, value in os.environ.items() if name not in _WORKERS_OWN}
+        return cls(variables, tuple(sys.path), str(Path.cwd()))
+
+    def apply(self) -> None:
+        for name in os.environ.keys() - self.variables.keys() - set(_WORKERS_OWN):
+            del os.environ[name]
+        os.environ.update(self.variables)
+        sys.path[:] = self.import_path
+        os.chdir(self.folder)

@@ -1,0 +1,349 @@
+"""Every use of Triton's private API. A new Triton release should need changes here alone."""
+
+import contextlib
+import copy
+import importlib
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton import knobs
+from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.compiler import compiler as compiler_module
+from triton.runtime import cache, jit
+from triton.runtime.driver import driver
+
+from smarttune.backends.triton.access import Operation, Program
+
+JITFunction = jit.JITFunction
+TensorWrapper = jit.TensorWrapper
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    arch: int | str
+    warp_size: int
+    shared_limit: int
+
+    def for_triton(self) -> Any:
+        return GPUTarget(self.backend, self.arch, self.warp_size)
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """What a launch would hand to the compiler."""
+
+    signature: dict[str, Any]
+    constexprs: dict[tuple[int, ...], Any]
+    attrs: dict[tuple[int, ...], Any]
+    options: dict[str, Any]
+
+
+# Jit functions
+
+
+def is_interpreted(value: Any) -> bool:
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    return interpreter is not None and isinstance(value, interpreter.InterpretedFunction)
+
+
+def is_jit(value: Any) -> bool:
+    return isinstance(value, JITFunction | jit.ConstexprFunction) or is_interpreted(value)
+
+
+def as_compilable(function: Any) -> Any:
+    """The function as it would be without TRITON_INTERPRET."""
+    return JITFunction(function.fn, **function.kwargs) if is_interpreted(function) else function
+
+
+def jit_recipe(function: Any) -> tuple[type, dict[str, Any]]:
+    """Triton's own class for this function, and the options to construct it with."""
+    kind = next(cls for cls in type(function).__mro__ if cls.__module__.startswith("triton."))
+    if not isinstance(function, JITFunction):
+        return kind, {}
+    names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+    return kind, {"repr": function._repr, **{name: getattr(function, name) for name in names}}
+
+
+def make_jit(kind: type, function: Any, options: Mapping[str, Any], source: str, pinned_hash: str | None) -> Any:
+    if knobs.runtime.interpret and issubclass(kind, JITFunction):
+        return triton.jit(function, **options)
+    made = kind(function, **options)
+    if made.src != source:
+        made._unsafe_update_src(source)
+    # On 3.6 the hash depends on the order in which helpers were hashed, so two processes can disagree.
+    made.hash = pinned_hash
+    return made
+
+
+# The caller's side
+
+
+class _StandInDriver:
+    """Enough of a driver to specialise and compile for a GPU that this process does not use."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target.for_triton()
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        return self._target
+
+
+_driver_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def stand_in_driver(target: Target) -> Iterator[None]:
+    with _driver_lock:
+        before = driver._active
+        driver.set_active(_StandInDriver(target))
+        try:
+            yield
+        finally:
+            driver._active = before
+
+
+class Specialiser:
+    """Follows a real launch up to the point where it would compile, so that both get one cache key."""
+
+    def __init__(self, kernel: Any, target: Target) -> None:
+        backend = make_backend(target.for_triton())
+        binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
+        self._found: Specialisation | None = None
+        # A twin, because the kernel's own in-memory cache would hide configs that it has already launched.
+        self._twin = copy.copy(kernel)
+        self._twin.pre_run_hooks, self._twin.used_global_vals = [], {}
+        self._twin.device_caches = defaultdict(lambda: ({}, {}, target.for_triton(), backend, binder))
+        self._twin._do_compile = self._intercept
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Specialisation:
+        JITFunction.run(self._twin, grid=None, warmup=True, **arguments)
+        assert self._found is not None
+        return self._found
+
+    def _intercept(
+        self, key: str, signature: Any, device: int, constexprs: Any, options: Any, attrs: Any, warmup: bool
+    ) -> None:
+        self._found = Specialisation(signature, constexprs, attrs, dict(vars(options)))
+
+
+def option_names(target: Target) -> frozenset[str]:
+    return frozenset(vars(make_backend(target.for_triton()).parse_options({})))
+
+
+def compiler_variables() -> dict[str, str]:
+    """The environment variables that change what Triton compiles."""
+    return dict(get_cache_invalidating_env_vars())
+
+
+# Compile workers
+
+
+class SharedMemoryExceeded(Exception):
+    def __init__(self, needed: int) -> None:
+        self.needed = needed
+
+
+def warm_up_compiler() -> None:
+    cache.triton_key()
+    importlib.import_module("triton.compiler.code_generator")
+
+
+def compile_kernel(kernel: Any, spec: Specialisation, target: Target) -> tuple[Any, bool]:
+    """The compiled kernel, and whether it was in Triton's cache. Raises `SharedMemoryExceeded` before LLVM runs."""
+    source_class = ASTSource
+    if kernel.is_gluon():
+        source_class = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
+    backend = make_backend(target.for_triton())
+    add_stages, lowered = backend.add_stages, []
+
+    def add_checked_stages(stages: dict[str, Any], options: Any, *rest: Any) -> None:
+        add_stages(stages, options, *rest)
+        lower = stages["llir"]
+
+        def check_then_lower(module: Any, metadata: Any) -> Any:
+            lowered.append(True)
+            needed = _shared_bytes(module, options, target)
+            if needed is not None and needed > target.shared_limit:
+                raise SharedMemoryExceeded(needed)
+            return lower(module, metadata)
+
+        stages["llir"] = check_then_lower
+
+    # Triton's own stage hook would change the cache key.
+    backend.add_stages = add_checked_stages
+    compiler_module.make_backend = lambda _: backend
+    try:
+        with stand_in_driver(target):
+            source = source_class(kernel, spec.signature, spec.constexprs, spec.attrs)
+            return triton.compile(source, target=target.for_triton(), options=spec.options), not lowered
+    finally:
+        compiler_module.make_backend = make_backend
+
+
+def _shared_bytes(module: Any, options: Any, target: Target) -> int | None:
+    """Run the first passes of lowering on a copy. None where their bindings differ: the binary then tells."""
+    if target.backend != "cuda":
+        return None
+    try:
+        from triton._C.libtriton import nvidia
+        from triton.backends.nvidia.compiler import get_ptx_version_from_options
+
+        with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
+            file.write(module.str_nodebug())
+            file.flush()
+            twin = ir.parse_mlir_module(file.name, module.context)
+        manager = ir.pass_manager(module.context)
+        passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+        try:
+            passes.ttgpuir.add_allocate_warp_groups(manager)
+        except TypeError:
+            passes.ttgpuir.add_allocate_warp_groups(manager, False)
+        passes.convert.add_scf_to_cf(manager)
+        passes.gluon.add_inliner(manager)
+        ptx_version = get_ptx_version_from_options(options, target.arch)
+        nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, target.arch, ptx_version)
+        manager.run(twin, "shared_memory")
+        return int(twin.get_int_attr("ttg.shared"))
+    except Exception:
+        return None
+
+
+def registers_and_spills(compiled: Any) -> tuple[int | None, int | None]:
+    """Per thread, as Triton counts them once a binary is loaded."""
+    cubin = next((path for path in compiled.metadata_group.values() if path.endswith(".cubin")), None)
+    if cubin is None:
+        return None, None
+    try:
+        command = [knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, RuntimeError, subprocess.CalledProcessError):
+        return None, None
+    found = re.search(rf"Function {re.escape(compiled.name)}:\s+REG:(\d+) STACK:(\d+)", report)
+    return (int(found[1]), int(found[2]) // 4) if found else (None, None)
+
+
+def read_program(compiled: Any, target: Target) -> Program | None:
+    """How pointers flow through the kernel's TTIR, or None if the cache keeps no TTIR."""
+    path = next((path for path in compiled.metadata_group.values() if path.endswith(".ttir")), None)
+    if path is None:
+        return None
+    context = ir.context()
+    ir.load_dialects(context)
+    make_backend(target.for_triton()).load_dialects(context)
+    module = ir.parse_mlir_module(path, context)
+
+    def pointers(get: Callable[[int], Any], count: int) -> tuple[int | None, ...]:
+        values = map(get, range(count))
+        return tuple(value.id() if re.search(r"!tt\.(ptr|tensordesc)", str(value.get_type())) else None for value in values)
+
+    operations, region_arguments = [], {}
+
+    def visit(op: Any) -> None:
+        block = op.get_block()
+        if block is None:
+            return
+        region = block.get_parent().id()
+        if region not in region_arguments:
+            region_arguments[region] = pointers(block.get_argument, block.get_num_arguments())
+        operands, results = pointers(op.get_operand, op.get_num_operands()), pointers(op.get_result, op.get_num_results())
+        regions = tuple(op.get_region(index).id() for index in range(op.get_num_regions()))
+        operations.append(Operation(op.get_name(), operands, results, region, regions))
+
+    module.walk(visit)
+    entry = module.get_function(module.get_entry_func_name())
+    parameters = tuple(value for value in pointers(entry.args, entry.get_num_args()) if value is not None)
+    return Program(parameters, tuple(operations), region_arguments)
+
+
+# Timing workers
+
+
+def keep_torch_out() -> None:
+    """Triton 3.6 imports torch when it first types an argument, which takes seconds. It does without if that fails."""
+
+    class Refuser:
+        @staticmethod
+        def find_spec(name: str, *_: Any) -> None:
+            if name == "torch":
+                raise ModuleNotFoundError(name)
+
+    refuser: Any = Refuser
+    sys.meta_path.insert(0, refuser)
+    try:
+        jit.mangle_type(1)
+    finally:
+        sys.meta_path.remove(refuser)
+
+
+def build_cuda_utilities() -> Any:
+    from triton.backends.nvidia.driver import CudaUtils
+
+    return CudaUtils()
+
+
+def use_cuda_without_torch(utilities: Any, device: int, stream: int, capability: tuple[int, int]) -> None:
+    from triton.backends.nvidia.driver import CudaDriver, CudaLauncher
+
+    made = CudaDriver.__new__(CudaDriver)
+    made.utils, made.launcher_cls = utilities, CudaLauncher
+    made.get_current_device = lambda: device
+    made.get_current_stream = lambda _: stream
+    made.get_device_capability = lambda _: capability
+    driver.set_active(made)
+
+
+def load_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) -> Any:
+    """Load a binary from the files of Triton's cache. Nothing on this path can compile."""
+    source = types.SimpleNamespace(signature=signature, constants={})
+    kernel = CompiledKernel(source, dict(files), name)
+    kernel._init_handles()
+    return kernel
+
+
+def release_module(kernel: Any) -> int:
+    """The handle of the kernel's module, which is then the caller's to unload: 3.6 never does."""
+    module, kernel.module = kernel.module, None
+    return int(module)
+
+
+def mend_interpreter() -> None:
+    """Make the interpreter take bare addresses, and correct two of its faults."""
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda self, *_: None
+    patch_tensor, dot = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        # With numpy 2.4, 3.6 fails on every loop with a run-time bound.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def widen(handle: Any) -> Any:
+        # Otherwise the bit patterns of bf16 are multiplied as integers.
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
