@@ -68,6 +68,14 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Took:
+    """How a simulated task answers: at once, with the time that it stands for."""
+
+    seconds: float
+    answer: Any
+
+
+@dataclass(frozen=True)
 class Candidate:
     """A compiled config, ready to launch."""
 
@@ -81,10 +89,6 @@ class Backend(Protocol):
     @property
     def votes(self) -> bool:
         """Whether outputs are judged by comparing configs with each other."""
-
-    @property
-    def shared_limit(self) -> int | None:
-        """The most shared memory that a config may use, in bytes, if known."""
 
     def compile_task(self, config: Config) -> Task | Failure:
         """A task that answers `Compiled` or `Failure`."""
@@ -100,3 +104,6 @@ class Backend(Protocol):
 
     def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
         """A task that times the finalists in turns, and answers their milliseconds or `Failure`."""
+
+    def close_task(self) -> Task:
+        """A task that frees what the timing worker holds for this search."""

@@ -34,6 +34,11 @@ def plain(value: Any) -> Plain:
     return str(value)
 
 
+def python_value(value: Any) -> Any:
+    """A numpy scalar as Python's own: neither Triton nor a journal takes numpy's."""
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () else value
+
+
 def plain_config(config: Mapping[str, Any]) -> dict[str, Plain]:
     return {name: plain(value) for name, value in config.items()}
 

@@ -43,6 +43,8 @@ class Trial:
     # The last compilation, in seconds since the search began.
     start_s: float | None = field(default=None, repr=False)
     end_s: float | None = field(default=None, repr=False)
+    # A binary was made.
+    built: bool = field(default=False, repr=False)
     # The binary came from the compiler's cache, so `compile_s` says nothing about its cost.
     cached: bool = field(default=False, repr=False)
     # Chosen before any time was known, so its output may vote.
@@ -51,6 +53,8 @@ class Trial:
     resumed: bool = field(default=False, repr=False)
     # The time that was read, kept also when the output was wrong.
     reading_ms: float | None = field(default=None, repr=False)
+    # The limit that a `run_timeout` ran into.
+    run_limit_s: float | None = field(default=None, repr=False)
 
     @cached_property
     def key(self) -> str:

@@ -11,7 +11,15 @@ _READS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
 _WRITES = {"tt.store", "tt.descriptor_store", "tt.descriptor_scatter"}
 _PASSES_ON = {
     *("arith.select", "tt.addptr", "tt.advance", "tt.bitcast", "tt.broadcast", "tt.cat", "tt.expand_dims", "tt.join"),
-    *("tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.reshape", "tt.splat", "tt.split", "tt.trans", "tt.unsplat"),
+    *(
+        "tt.make_tensor_descriptor",
+        "tt.make_tensor_ptr",
+        "tt.reshape",
+        "tt.splat",
+        "tt.split",
+        "tt.trans",
+        "tt.unsplat",
+    ),
 }
 
 

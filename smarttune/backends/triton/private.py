@@ -91,19 +91,16 @@ def make_jit(kind: type, function: Any, options: Mapping[str, Any], source: str,
 
 
 class _StandInDriver:
-    """Enough of a driver to specialise and compile for a GPU that this process does not use."""
+    """Enough of a driver to specialise and compile for any target. Other threads keep the real one."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target.for_triton()
+    def __init__(self, target: Target, real: Any) -> None:
+        self._real, self._thread = real, threading.get_ident()
+        self._answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target.for_triton()}
 
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-    def get_current_target(self) -> Any:
-        return self._target
+    def __getattr__(self, name: str) -> Any:
+        if name in self._answers and threading.get_ident() == self._thread:
+            return lambda *_: self._answers[name]
+        return getattr(self._real or driver.default, name)
 
 
 _driver_lock = threading.RLock()
@@ -113,7 +110,7 @@ _driver_lock = threading.RLock()
 def stand_in_driver(target: Target) -> Iterator[None]:
     with _driver_lock:
         before = driver._active
-        driver.set_active(_StandInDriver(target))
+        driver.set_active(_StandInDriver(target, before))
         try:
             yield
         finally:
@@ -126,6 +123,7 @@ class Specialiser:
     def __init__(self, kernel: Any, target: Target) -> None:
         backend = make_backend(target.for_triton())
         binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
+        self._target = target
         self._found: Specialisation | None = None
         # A twin, because the kernel's own in-memory cache would hide configs that it has already launched.
         self._twin = copy.copy(kernel)
@@ -134,7 +132,9 @@ class Specialiser:
         self._twin._do_compile = self._intercept
 
     def __call__(self, arguments: Mapping[str, Any]) -> Specialisation:
-        JITFunction.run(self._twin, grid=None, warmup=True, **arguments)
+        # The real driver would first spend half a second in gcc.
+        with stand_in_driver(self._target):
+            JITFunction.run(self._twin, grid=None, warmup=True, **arguments)
         assert self._found is not None
         return self._found
 
@@ -252,7 +252,9 @@ def read_program(compiled: Any, target: Target) -> Program | None:
 
     def pointers(get: Callable[[int], Any], count: int) -> tuple[int | None, ...]:
         values = map(get, range(count))
-        return tuple(value.id() if re.search(r"!tt\.(ptr|tensordesc)", str(value.get_type())) else None for value in values)
+        return tuple(
+            value.id() if re.search(r"!tt\.(ptr|tensordesc)", str(value.get_type())) else None for value in values
+        )
 
     operations, region_arguments = [], {}
 
@@ -263,7 +265,10 @@ def read_program(compiled: Any, target: Target) -> Program | None:
         region = block.get_parent().id()
         if region not in region_arguments:
             region_arguments[region] = pointers(block.get_argument, block.get_num_arguments())
-        operands, results = pointers(op.get_operand, op.get_num_operands()), pointers(op.get_result, op.get_num_results())
+        operands, results = (
+            pointers(op.get_operand, op.get_num_operands()),
+            pointers(op.get_result, op.get_num_results()),
+        )
         regions = tuple(op.get_region(index).id() for index in range(op.get_num_regions()))
         operations.append(Operation(op.get_name(), operands, results, region, regions))
 
@@ -308,6 +313,11 @@ def use_cuda_without_torch(utilities: Any, device: int, stream: int, capability:
     made.get_current_stream = lambda _: stream
     made.get_device_capability = lambda _: capability
     driver.set_active(made)
+
+
+def current_device_and_stream() -> tuple[int, int]:
+    device = driver.active.get_current_device()
+    return device, driver.active.get_current_stream(device)
 
 
 def load_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) -> Any:

@@ -1,0 +1,115 @@
+"""Reading a landscape's CSV file, as it was recorded or as a spreadsheet saved it again."""
+
+import codecs
+import csv
+import io
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from smarttune.backends.landscape import Landscape, Row
+from smarttune.core.config import TRITON_OPTIONS, config_key
+from smarttune.core.errors import InputError
+from smarttune.core.trial import Status
+
+MOST_BYTES = 100 << 20
+_WORDS = {"true": True, "false": False, "none": None, "": None}
+
+
+def read_landscape(path: str | Path) -> Landscape:
+    path = Path(path)
+    header, lines, decimal_comma = _read_table(path)
+    columns = [re.sub(r"\s*@\s*", "@", re.sub(r"(?<=\w)[ -](?=\w)", "_", name.lower())) for name in header]
+    for name in columns:
+        if name and columns.count(name) > 1:
+            raise InputError(f"{path}: the header has two columns named {name!r}")
+    # Parameters keep their spelling, but Triton's options are known in any.
+    parameters = [
+        (place, columns[place] if columns[place] in TRITON_OPTIONS else name)
+        for place, name in enumerate(header[: columns.index("status")])
+        if name
+    ]
+    if not parameters:
+        raise InputError(f"{path}: the parameters' columns must come before 'status', and there are none")
+    shapes = tuple(name.removeprefix("ms@") for name in columns if name.startswith("ms@"))
+    rows: dict[str, Row] = {}
+    for number, cells in lines:
+        try:
+            if len(cells) > len(header) and any(cells[len(header) :]):
+                raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
+            cells = [*cells, *[""] * len(header)]
+            config = {name: _value(cells[place], decimal_comma) for place, name in parameters}
+            row = _row(config, dict(zip(columns, cells, strict=False)), shapes, decimal_comma)
+            if rows.setdefault(config_key(config), row) != row:
+                raise ValueError(f"an earlier line has the same config, {config}, with other results")
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+    if not rows:
+        raise InputError(f"{path} has a header and no rows")
+    return Landscape(path.stem, shapes, rows)
+
+
+def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]], bool]:
+    """The header, the numbered lines below it, and whether a comma may be a decimal point."""
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+        try:
+            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        except csv.Error:
+            continue
+        lines = [(number, cells) for number, cells in lines if any(cells) and not cells[0].startswith("#")]
+        for place, (_, header) in enumerate(lines):
+            if len(header) > 2 and "status" in map(str.lower, header):
+                return header, [line for line in lines[place + 1 :] if line[1] != header], delimiter != ","
+    raise InputError(f"{path} is no landscape: no line names the parameters, 'status' and 'compile_s'")
+
+
+def _row(config: dict[str, Any], cells: dict[str, str], shapes: tuple[str, ...], decimal_comma: bool) -> Row:
+    def number(name: str, kind: Callable[[Any], Any] = float) -> Any:
+        text = cells.get(name, "")
+        if text.lower() in ("", "nan", "na", "n/a", "#n/a", "null", "none", "-"):
+            return None
+        value = _value(text, decimal_comma)
+        if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or kind(value) != value:
+            raise ValueError(f"{name} must be a {'whole ' if kind is int else ''}number of at least 0, got {text!r}")
+        return kind(value)
+
+    try:
+        status = Status(cells["status"].lower().replace(" ", "_"))
+    except ValueError:
+        raise ValueError(f"status must be one of {', '.join(Status)}, got {cells['status']!r}") from None
+    compile_s = number("compile_s")
+    if compile_s is None:
+        raise ValueError("compile_s is missing")
+    ms = {shape: value for shape in shapes if (value := number(f"ms@{shape}")) is not None}
+    if status is Status.OK and shapes and not (ms and all(ms.values())):
+        raise ValueError("a config whose status is ok needs times above 0")
+    quick = {shape: number(f"quick_ms@{shape}") or value for shape, value in ms.items()}
+    resources = [number(name, int) for name in ("shared_bytes", "registers", "spills")]
+    return Row(config, status, compile_s, number("before_llir_s"), resources[0], resources[1], resources[2], ms, quick)
+
+
+def _value(text: str, decimal_comma: bool) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) and not decimal_comma:
+        raise ValueError(f"{text!r} may have a decimal comma or a thousands separator; write it without")
+    try:
+        value = float(text.replace(",", "."))
+    except ValueError:
+        return text
+    if not math.isfinite(value):
+        return text
+    return int(value) if value.is_integer() else value

@@ -1,0 +1,184 @@
+"""The backend for Triton kernels: turns a config into plain data for the workers."""
+
+import contextlib
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from smarttune.backends.triton import cuda, private, timing_worker
+from smarttune.backends.triton.call import Call, canonical_grid
+from smarttune.backends.triton.compile_worker import CompileJob, compile_job
+from smarttune.backends.triton.environment import Environment
+from smarttune.backends.triton.hooks import Sandbox
+from smarttune.backends.triton.launch import Launch, Pointer, Problem, Source, map_leaves
+from smarttune.backends.triton.machine import Machine
+from smarttune.backends.triton.shipping import ship
+from smarttune.backends.triton.staging import Stage
+from smarttune.backends.triton.tensors import Layout, is_tensor
+from smarttune.core.backend import Candidate, Failure, Role, Task
+from smarttune.core.config import Config, config_key, format_config
+from smarttune.core.errors import InputError, TuningError, describe, warn
+from smarttune.core.trial import Status
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """A config after its hooks, heuristics and grid have run, which they do once."""
+
+    specialisation: bytes
+    grid: tuple[int, int, int]
+    arguments: bytes
+    regions: tuple[int | None, ...]
+    patches: tuple[tuple[int, Source], ...]
+
+
+class TritonBackend:
+    def __init__(
+        self,
+        call: Call,
+        layout: Layout,
+        machine: Machine,
+        pre_hooks: Mapping[str, Callable[..., Any] | None],
+        expected: Mapping[str, tuple[Any, Any]],
+        timer: str,
+    ) -> None:
+        self._call, self._layout, self._machine = call, layout, machine
+        self._pre_hooks, self._expected, self._timer = pre_hooks, expected, timer
+        self.votes = not expected
+        try:
+            call.function.cache_key  # noqa: B018  (computed now, so that it travels with the kernel)
+            self._kernel = ship(call.function)
+        except Exception as error:
+            raise InputError(f"{call.name} cannot be compiled: {describe(error)}") from error
+        self._environment = Environment.capture()
+        self._specialise = private.Specialiser(call.function, machine.target)
+        self._prepared: dict[str, _Prepared] = {}
+        self._stage: Stage | None = None
+        self._sandbox: Sandbox | None = None
+        self._problem: Problem | None = None
+        self._in_place = False
+
+    @contextlib.contextmanager
+    def session(self, folder: Callable[[], Path]) -> Iterator[None]:
+        """All memory and files that the search needs in the caller's process are given back at its end."""
+        self._stage = Stage(folder)
+        try:
+            with self._machine.current():
+                try:
+                    yield
+                finally:
+                    if self._in_place:
+                        with contextlib.suppress(cuda.CudaError):
+                            timing_worker.close_problem()
+        finally:
+            self._sandbox = None
+            self._stage.close()
+
+    def timing_role(self) -> Role | None:
+        """The kind of timing worker to start, or None if the GPU has no room for one."""
+        regions = sum(block.size for block in self._layout.blocks)
+        shortage = self._machine.lack_of_room(2 * regions)
+        if shortage is not None:
+            self.cannot_open(shortage)
+            return None
+        return timing_worker.timing_role(self._machine.gpu)
+
+    def check(self, configs: Sequence[Config]) -> None:
+        """Raise if none of these configs can be launched: the fault is then in the grid, the hooks or the arguments."""
+        errors = []
+        for config in configs:
+            try:
+                self._prepare(config)
+            except Exception as error:
+                errors.append(error)
+            else:
+                return
+        cause = str(errors[0]) if isinstance(errors[0], InputError) else describe(errors[0])
+        raise InputError(f"{self._call.name} cannot be launched with {format_config(configs[0])}: {cause}") from errors[
+            0
+        ]
+
+    def grid_of(self, config: Config) -> tuple[int, ...] | None:
+        with contextlib.suppress(Exception):
+            return self._prepare(config).grid
+        return None
+
+    def compile_task(self, config: Config) -> Task | Failure:
+        try:
+            prepared = self._prepare(config)
+        except Exception as error:
+            return Failure(Status.LAUNCH_ERROR, describe(error))
+        return Task(
+            compile_job, (CompileJob(self._kernel, prepared.specialisation, self._machine.target, self._environment),)
+        )
+
+    def open_task(self) -> Task:
+        return self._timing_task(timing_worker.open_problem)
+
+    def cannot_open(self, reason: str) -> None:
+        if self._machine.gpu is None or self._in_place:
+            raise TuningError(f"cannot run trials of {self._call.name}: {reason}")
+        warn(
+            f"timing {self._call.name} in this process, on the caller's own tensors, because {reason}. What it writes "
+            "is restored, but a config that hangs or writes out of bounds is not contained."
+        )
+        self._in_place, self._problem = True, None
+
+    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
+        launches = [self._launch(witness) for witness in witnesses]
+        return self._timing_task(timing_worker.time_trial, self._launch(candidate), launches, timeout)
+
+    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
+        return self._timing_task(timing_worker.time_finals, [self._launch(each) for each in finalists], timeout)
+
+    def close_task(self) -> Task:
+        return Task(timing_worker.close_problem, in_caller=self._in_place)
+
+    def _timing_task(self, function: Callable[..., Any], *args: Any) -> Task:
+        if self._problem is None:
+            assert self._stage is not None
+            layout, in_place = self._layout, self._in_place
+            self._problem = Problem(
+                uuid.uuid4().hex,
+                self._stage.regions(layout, in_place=in_place),
+                layout.outputs(),
+                self._stage.expectations(layout, self._expected, in_place=in_place),
+                self._machine.gpu,
+                in_place,
+                self._timer,
+                self._kernel if self._machine.gpu is None else b"",
+                self._environment,
+            )
+        return Task(function, (self._problem, *args), in_caller=self._in_place)
+
+    def _launch(self, candidate: Candidate) -> Launch:
+        ready, key = self._prepare(candidate.config), config_key(candidate.config)
+        return Launch(key, candidate.binary, ready.grid, ready.arguments, ready.regions, ready.patches)
+
+    def _prepare(self, config: Config) -> _Prepared:
+        key = config_key(config)
+        if key in self._prepared:
+            return self._prepared[key]
+        call, pre_hook, sandbox = self._call, self._pre_hooks.get(key), None
+        if pre_hook is not None or call.run_hooks:
+            assert self._stage is not None
+            sandbox = self._sandbox = self._sandbox or Sandbox(self._layout, self._stage)
+        with self._machine.as_triton_target():
+            arguments = call.arguments(config, sandbox.arguments(call.given) if sandbox else call.given, pre_hook)
+            bound = call.bound(arguments)
+            grid = canonical_grid(call.grid(dict(bound)) if callable(call.grid) else call.grid)
+        specialisation = self._specialise(arguments)
+        pointers: list[Pointer] = []
+
+        def detach(leaf: Any, name: str) -> Any:
+            if is_tensor(leaf):
+                pointers.append(self._layout.pointer(leaf, sandbox.original_address(leaf) if sandbox else None))
+                return pointers[-1]
+            return self._layout.as_address(leaf) or leaf
+
+        detached = ship({name: map_leaves(value, detach, name) for name, value in bound.items()})
+        regions, patches = tuple(pointer.region for pointer in pointers), sandbox.patches() if sandbox else ()
+        self._prepared[key] = _Prepared(ship(specialisation), grid, detached, regions, patches)
+        return self._prepared[key]

@@ -1,0 +1,217 @@
+"""A user's call of a kernel, checked: `kernel[grid](*args, **kwargs, **config)` for any config."""
+
+import difflib
+import inspect
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import Autotuner, Heuristics
+
+from smarttune.backends.triton import private
+from smarttune.backends.triton.launch import is_descriptor, map_leaves
+from smarttune.backends.triton.shipping import source_digest
+from smarttune.backends.triton.tensors import is_tensor, named_tensors, unwrap
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, python_value
+from smarttune.core.errors import InputError
+
+# Tells apart configs of a list that differ only in their `pre_hook`.
+HOOK_NUMBER = "pre_hook"
+
+
+def _power_of_two(limit: int) -> tuple[Callable[[Any], bool], str]:
+    return lambda value: type(value) is int and 1 <= value <= limit and value & (value - 1) == 0, (
+        f"a power of two from 1 to {limit}"
+    )
+
+
+_OPTION_RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
+    "num_warps": _power_of_two(32),
+    "num_ctas": _power_of_two(16),
+    "num_stages": (lambda value: type(value) is int and value >= 0, "a whole number of at least 0"),
+    "maxnreg": (lambda value: value is None or (type(value) is int and value > 0), "None or a whole number above 0"),
+}
+
+
+class Call:
+    def __init__(self, kernel: Any, args: Any, kwargs: Any, grid: Any) -> None:
+        self.heuristics: list[tuple[str, Callable[[dict[str, Any]], Any]]] = []
+        while isinstance(kernel, Autotuner | Heuristics):
+            if isinstance(kernel, Heuristics):
+                self.heuristics += kernel.values.items()
+            kernel = kernel.fn
+        if not (isinstance(kernel, private.JITFunction) or private.is_interpreted(kernel)):
+            raise InputError(f"kernel must be a function decorated with @triton.jit, got {kernel!r}")
+        self.run_hooks = list(kernel.pre_run_hooks)
+        self.function = private.as_compilable(kernel)
+        self.name: str = self.function.__name__
+        self.source_digest = source_digest(kernel)
+        if self.function is not kernel:
+            # Triton cannot hash interpreted helpers.
+            self.function.hash = self.source_digest
+        self.parameters: dict[str, Any] = {param.name: param for param in self.function.params}
+        self.given = self._bind(args, kwargs)
+        self.positional = len(args)
+        if not callable(grid):
+            canonical_grid(grid)
+        self.grid = grid
+
+    def check_space(self, axes: Mapping[str, Iterable[Any]], always: Collection[str], options: Collection[str]) -> None:
+        """`axes` has every value of every tuned name, and `always` the names that each config sets."""
+        known = [*self.parameters, *sorted(options)]
+        for name in (*self.given, *axes):
+            if name not in known and name != HOOK_NUMBER:
+                close = difflib.get_close_matches(name, known, 1)
+                raise InputError(
+                    f"{name!r} is neither a parameter of {self.name}({', '.join(self.parameters)}) nor a launch option"
+                    + (f"; did you mean {close[0]!r}?" if close else "")
+                )
+        for name, values in axes.items():
+            if name in self.given:
+                where = "args" if name in list(self.given)[: self.positional] else "kwargs"
+                raise InputError(f"{name} is tuned, but {where} gives it too")
+            for value in values:
+                self._check_value(name, value, tuned=True)
+        for name, value in self.given.items():
+            self._check_value(name, value, tuned=False)
+        supplied = {*self.given, *always, *dict(self.heuristics)}
+        missing = [name for name, param in self.parameters.items() if name not in supplied and not has_default(param)]
+        if missing:
+            raise InputError(
+                f"{self.name} has no value for {', '.join(missing)}: args has {self.positional} arguments, "
+                "and the rest must come from kwargs or from every config"
+            )
+
+    def check_expected(self, expected: Any) -> dict[str, tuple[Any, Any]]:
+        """For each name, the argument and the values that it must hold."""
+        if expected is None:
+            return {}
+        if not isinstance(expected, Mapping):
+            raise InputError(f"expected must map argument names to tensors, got {type(expected).__name__}")
+        tensors, pairs = dict(named_tensors(self.given)), []
+        for name, values in expected.items():
+            if isinstance(values, tuple):
+                pairs += named_tensors({name: values})
+            else:
+                pairs.append((name, values))
+        for name, values in pairs:
+            if name not in tensors:
+                raise InputError(f"expected names {name!r}, but the tensor arguments are {', '.join(tensors)}")
+            if not isinstance(values, torch.Tensor):
+                raise InputError(f"expected[{name!r}] must be a tensor, got {type(values).__name__}")
+            if values.shape != unwrap(tensors[name]).shape:
+                raise InputError(
+                    f"expected[{name!r}] has shape {tuple(values.shape)}, but {name} has {tuple(tensors[name].shape)}"
+                )
+        return {name: (tensors[name], values) for name, values in pairs}
+
+    def arguments(
+        self, config: Config, given: Mapping[str, Any], pre_hook: Callable[..., Any] | None
+    ) -> dict[str, Any]:
+        """Everything that a launch takes by name, after the hooks and heuristics have run, in Triton's order."""
+        defaults = {name: value for name, value in CONFIG_OPTIONS.items() if value is not None}
+        arguments = {**defaults, **given, **config}
+        arguments.pop(HOOK_NUMBER, None)
+        if pre_hook is not None:
+            pre_hook(dict(arguments))
+        for name, heuristic in self.heuristics:
+            arguments[name] = heuristic(dict(arguments))
+        for hook in self.run_hooks:
+            values = list(arguments.items())
+            positional = list(self.given)[: self.positional]
+            hook(*(arguments[name] for name in positional), **{k: v for k, v in values if k not in positional})
+        return arguments
+
+    def bound(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The kernel's parameters in order, as a grid function gets them."""
+        return {name: arguments.get(name, param.default) for name, param in self.parameters.items()}
+
+    def triton_config(self, config: Config) -> Any:
+        options = {name: value for name, value in {**self.given, **config}.items() if name in CONFIG_OPTIONS}
+        return triton.Config({name: value for name, value in config.items() if name not in CONFIG_OPTIONS}, **options)
+
+    def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        if not isinstance(args, tuple | list):
+            raise InputError(f"args must be a tuple of the kernel's arguments, got {type(args).__name__}")
+        if not isinstance(kwargs, Mapping | None):
+            raise InputError(f"kwargs must be a dict, got {type(kwargs).__name__}")
+        if len(args) > len(self.parameters):
+            names = ", ".join(self.parameters)
+            raise InputError(f"args has {len(args)} arguments, but {self.name}({names}) takes {len(self.parameters)}")
+        given = dict(zip(self.parameters, args, strict=False))
+        for name in given.keys() & (kwargs or {}).keys():
+            raise InputError(f"{name} is given in both args and kwargs")
+        return {**given, **(kwargs or {})}
+
+    def _check_value(self, name: str, value: Any, *, tuned: bool) -> None:
+        if name in _OPTION_RULES and not _OPTION_RULES[name][0](value):
+            raise InputError(f"{name} must be {_OPTION_RULES[name][1]}, got {value!r}")
+        if name not in self.parameters:
+            return
+        constant = tuned or self.parameters[name].is_constexpr
+
+        def check(leaf: Any, where: str) -> None:
+            if leaf is None or isinstance(leaf, int | float | str | tl.dtype | tl.constexpr) or private.is_jit(leaf):
+                return
+            if not constant and is_tensor(leaf):
+                return
+            if constant and _is_constant(leaf):
+                return
+            kinds = "a number, a string, None, a tuple, " + ("a dtype or a jit function" if constant else "or a tensor")
+            raise InputError(f"Triton cannot take {where}={_brief(leaf)}: it must be {kinds}")
+
+        map_leaves(value, check, name)
+
+
+def _is_constant(value: Any) -> bool:
+    """Enums, layouts and the like: hashable, and printed by value, since Triton keys its cache by that text."""
+    if is_tensor(value) or is_descriptor(value) or isinstance(value, np.ndarray):
+        return False
+    return type(value).__hash__ is not None and " at 0x" not in repr(value)
+
+
+def _brief(value: Any) -> str:
+    return "<a tensor>" if is_tensor(value) else repr(value)[:80]
+
+
+def has_default(param: Any) -> bool:
+    return param.default is not inspect.Parameter.empty
+
+
+def canonical_grid(grid: Any) -> tuple[int, int, int]:
+    try:
+        sizes = [operator.index(size) for size in grid]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise InputError(
+            f"grid must be a tuple of one to three whole numbers, or a function that gives one; got {grid!r}"
+        )
+    x, y, z = [*sizes, 1, 1][:3]
+    return x, y, z
+
+
+def read_configs(configs: Any) -> list[tuple[Config, Any]]:
+    """Each `triton.Config` of a list once, with the dict that stands for it."""
+    if isinstance(configs, Mapping) or not isinstance(configs, Iterable):
+        raise InputError(f"configs must be a list of triton.Config, got {type(configs).__name__}")
+    variants: dict[str, list[Any]] = {}
+    for index, config in enumerate(configs):
+        if not isinstance(config, triton.Config):
+            raise InputError(f"configs[{index}] must be a triton.Config, got {config!r}")
+        alike = variants.setdefault(config_key(python_values(config.all_kwargs())), [])
+        if all(config.pre_hook is not other.pre_hook for other in alike):
+            alike.append(config)
+    return [
+        (python_values(config.all_kwargs()) | ({HOOK_NUMBER: number} if len(alike) > 1 else {}), config)
+        for alike in variants.values()
+        for number, config in enumerate(alike)
+    ]
+
+
+def python_values(config: Mapping[str, Any]) -> Config:
+    return {name: python_value(value) for name, value in config.items()}

@@ -1,0 +1,196 @@
+"""The few calls of the CUDA driver that timing needs.
+
+Going to the driver spares a timing worker the 4 to 7 s that importing torch takes, at its start and after each crash.
+"""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from ctypes import byref, c_char, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from typing import Any
+
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
+_L2_BYTES, _MAJOR, _MINOR, _SHARED_OPT_IN = 38, 75, 76, 97
+_STACK_LIMIT = 0
+
+
+class CudaError(RuntimeError):
+    pass
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("reserved", c_ubyte * 64),)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL("libcuda.so.1")
+    _check(library, "cuInit", library.cuInit(0))
+    return library
+
+
+def _check(library: ctypes.CDLL, name: str, code: int) -> None:
+    if code:
+        text = c_char_p()
+        library.cuGetErrorString(code, byref(text))
+        message = f"{name}: {text.value.decode() if text.value else code}"
+        raise MemoryError(message) if code == _OUT_OF_MEMORY else CudaError(message)
+
+
+def _call(name: str, *args: Any) -> None:
+    _check(_library(), name, getattr(_library(), name)(*args))
+
+
+def _get(name: str, kind: Any, *args: Any) -> int:
+    """Call a function that answers through its first argument."""
+    answer = kind()
+    _call(name, byref(answer), *args)
+    return int(answer.value or 0)
+
+
+def device_uuid(device: int) -> bytes:
+    uuid = (c_char * 16)()
+    _call("cuDeviceGetUuid_v2", uuid, device)
+    return bytes(uuid)
+
+
+def find_device(uuid: bytes) -> int:
+    for device in range(_get("cuDeviceGetCount", c_int)):
+        if device_uuid(device) == uuid:
+            return device
+    raise CudaError("the caller's GPU is not visible; was CUDA_VISIBLE_DEVICES changed?")
+
+
+def capability(device: int) -> tuple[int, int]:
+    return _get("cuDeviceGetAttribute", c_int, _MAJOR, device), _get("cuDeviceGetAttribute", c_int, _MINOR, device)
+
+
+def shared_limit(device: int) -> int:
+    return _get("cuDeviceGetAttribute", c_int, _SHARED_OPT_IN, device)
+
+
+def l2_bytes(device: int) -> int:
+    return _get("cuDeviceGetAttribute", c_int, _L2_BYTES, device)
+
+
+def retain_context(device: int) -> int:
+    """The primary context, which torch and Triton use too."""
+    return _get("cuDevicePrimaryCtxRetain", c_void_p, device)
+
+
+def set_context(context: int) -> None:
+    _call("cuCtxSetCurrent", c_void_p(context))
+
+
+@contextlib.contextmanager
+def current_context(device: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", c_void_p(retain_context(device)))
+    try:
+        yield
+    finally:
+        _get("cuCtxPopCurrent_v2", c_void_p)
+        _call("cuDevicePrimaryCtxRelease_v2", device)
+
+
+def stack_limit() -> int:
+    return _get("cuCtxGetLimit", c_size_t, _STACK_LIMIT)
+
+
+def set_stack_limit(size: int) -> None:
+    _call("cuCtxSetLimit", _STACK_LIMIT, c_size_t(size))
+
+
+def free_bytes() -> int:
+    return _get("cuMemGetInfo_v2", c_size_t, byref(c_size_t()))
+
+
+def allocate(size: int) -> int:
+    return _get("cuMemAlloc_v2", c_uint64, c_size_t(size))
+
+
+def free(address: int) -> None:
+    _call("cuMemFree_v2", c_uint64(address))
+
+
+def allocate_pinned(size: int) -> int:
+    """Host memory that kernels reach at the same address."""
+    portable_and_mapped = 3
+    return _get("cuMemHostAlloc", c_void_p, c_size_t(size), c_uint(portable_and_mapped))
+
+
+def free_pinned(address: int) -> None:
+    _call("cuMemFreeHost", c_void_p(address))
+
+
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    _call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), c_void_p(stream))
+
+
+def fill(address: int, byte: int, size: int, stream: int) -> None:
+    _call("cuMemsetD8Async", c_uint64(address), c_ubyte(byte), c_size_t(size), c_void_p(stream))
+
+
+def export_memory(address: int) -> tuple[bytes, int]:
+    """The IPC handle of the allocation around an address, and the address's offset in it."""
+    base = _get("cuMemGetAddressRange_v2", c_uint64, byref(c_size_t()), c_uint64(address))
+    handle = _IpcHandle()
+    _call("cuIpcGetMemHandle", byref(handle), c_uint64(base))
+    return bytes(handle), address - base
+
+
+@contextlib.contextmanager
+def imported_memory(handle: bytes) -> Iterator[int]:
+    lazy_peer_access = 1
+    base = _get("cuIpcOpenMemHandle_v2", c_uint64, _IpcHandle.from_buffer_copy(handle), c_uint(lazy_peer_access))
+    try:
+        yield base
+    finally:
+        _call("cuIpcCloseMemHandle", c_uint64(base))
+
+
+def create_stream() -> int:
+    non_blocking = 1
+    return _get("cuStreamCreate", c_void_p, c_uint(non_blocking))
+
+
+def synchronize(stream: int) -> None:
+    _call("cuStreamSynchronize", c_void_p(stream))
+
+
+def synchronize_context() -> None:
+    _call("cuCtxSynchronize")
+
+
+def is_idle(stream: int) -> bool:
+    code = _library().cuStreamQuery(c_void_p(stream))
+    if code != _NOT_READY:
+        _check(_library(), "cuStreamQuery", code)
+    return bool(code != _NOT_READY)
+
+
+def hold_stream(stream: int, flag: int, value: int) -> None:
+    """Nothing queued after this starts until the 32 bits at `flag` reach `value`."""
+    _call("cuStreamWaitValue32_v2", c_void_p(stream), c_uint64(flag), c_uint(value), c_uint(0))
+
+
+def create_event() -> int:
+    return _get("cuEventCreate", c_void_p, c_uint(0))
+
+
+def destroy_event(event: int) -> None:
+    _call("cuEventDestroy_v2", c_void_p(event))
+
+
+def record(event: int, stream: int) -> None:
+    _call("cuEventRecord", c_void_p(event), c_void_p(stream))
+
+
+def elapsed_ms(start: int, end: int) -> float:
+    answer = c_float()
+    _call("cuEventElapsedTime", byref(answer), c_void_p(start), c_void_p(end))
+    return answer.value
+
+
+def unload_module(module: int) -> None:
+    _call("cuModuleUnload", c_void_p(module))

@@ -1,0 +1,195 @@
+"""Launching and timing on an NVIDIA GPU."""
+
+import contextlib
+import contextvars
+import ctypes
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import triton
+
+from smarttune.backends.triton import cuda, private
+from smarttune.backends.triton.device import Memory, RunTimeout, Shot
+from smarttune.backends.triton.difference import Comparer
+from smarttune.backends.triton.launch import FileSource, Launch, Source
+
+# Writing twice the L2's size leaves nothing of the previous launch in it.
+FLUSH_FACTOR = 2
+# The driver's queue holds about a thousand commands, and a call that finds it full would wait behind the gate.
+SHOTS_PER_GATE = 16
+# If some call does wait for the GPU behind the gate, the gate opens by itself.
+GATE_SECONDS = 0.5
+
+
+@functools.cache
+def enter_gpu(uuid: bytes) -> None:
+    """Give a worker its context. gcc and the driver each take most of a second, so they run side by side."""
+
+    def create_context() -> tuple[int, int]:
+        index = cuda.find_device(uuid)
+        return index, cuda.retain_context(index)
+
+    with ThreadPoolExecutor(2) as threads:
+        created, utilities = threads.submit(create_context), threads.submit(private.build_cuda_utilities)
+        private.keep_torch_out()
+        private.warm_up_compiler()
+        index, context = created.result()
+    cuda.set_context(context)
+    private.use_cuda_without_torch(utilities.result(), index, cuda.create_stream(), cuda.capability(index))
+
+
+class Gpu:
+    """Works in the current context, on Triton's current stream."""
+
+    search_rounds = 7
+    final_rounds = 101
+
+    def __init__(self, timer: str, *, can_abandon: bool) -> None:
+        self._wall = timer == "wall"
+        # A worker with a hung kernel is killed. The caller's process can only wait.
+        self._can_abandon = can_abandon
+        self._index, self._stream = private.current_device_and_stream()
+        self._allocations: dict[int, bool] = {}
+        self._kernels: dict[str, Any] = {}
+        self._stack_limit = cuda.stack_limit()
+        self._events = [cuda.create_event() for _ in range(2 * SHOTS_PER_GATE)]
+        self._gate = ctypes.c_uint32.from_address(self.allocate(4, on_host=True))
+        self._gate.value = 0
+        self._scratch = (0, 0)
+        self._launch_context = contextvars.copy_context()
+        self._launch_context.run(triton.set_allocator, self._allocate_scratch)
+        self.comparer = Comparer(self, rows=8)
+
+    def allocate(self, size: int, *, on_host: bool = False) -> int:
+        address = cuda.allocate_pinned(size) if on_host else cuda.allocate(size)
+        self._allocations[address] = on_host
+        return address
+
+    def free(self, address: int) -> None:
+        self.synchronize()
+        (cuda.free_pinned if self._allocations.pop(address) else cuda.free)(address)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        cuda.copy(target, source, size, self._stream)
+
+    def fill(self, address: int, byte: int, size: int) -> None:
+        cuda.fill(address, byte, size, self._stream)
+
+    def load(self, target: int, source: Source, size: int) -> None:
+        with contextlib.ExitStack() as held:
+            if isinstance(source, FileSource):
+                content = np.memmap(source.path, np.uint8, "r")
+                address = content.ctypes.data
+            elif source.handle:
+                # The caller's memory is unmapped again before any trial runs, so that a stray write cannot reach it.
+                address = held.enter_context(cuda.imported_memory(source.handle)) + source.offset
+            else:
+                address = source.address
+            self.copy(target, address, size)
+            self.synchronize()
+
+    def changed_range(self, first: int, second: int, size: int) -> tuple[int, int] | None:
+        return self.comparer.changed_range(first, second, size)
+
+    def synchronize(self) -> None:
+        cuda.synchronize(self._stream)
+
+    def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
+        binary = launch.binary
+        if binary.hash not in self._kernels:
+            self._kernels[binary.hash] = private.load_kernel(binary.files, binary.hash, binary.signature)
+        run = self._kernels[binary.hash][launch.grid]
+        return functools.partial(self._launch_context.run, run, *arguments.values(), stream=self._stream)
+
+    def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
+        # Not behind the gate: a first launch may wait for the GPU, to load its code or to grow the stack.
+        self._enqueue(launch, 0)
+        self._wait(timeout, 1)
+        return cuda.elapsed_ms(self._events[0], self._events[1])
+
+    def time(self, shots: Sequence[Shot], timeout: float) -> list[float]:
+        if self._wall:
+            return [self._wall_time(shot, timeout) for shot in shots]
+        flush, flush_size = self._flush_buffer
+        times = []
+        for start in range(0, len(shots), SHOTS_PER_GATE):
+            batch = shots[start : start + SHOTS_PER_GATE]
+            with self._gate_shut():
+                for index, shot in enumerate(batch):
+                    shot.prepare()
+                    if flush_size:
+                        self.fill(flush, 0, flush_size)
+                    self._enqueue(shot.launch, index)
+            self._wait(timeout, len(batch))
+            times += [cuda.elapsed_ms(*self._events[2 * index : 2 * index + 2]) for index in range(len(batch))]
+        return times
+
+    def close(self) -> None:
+        for address in list(self._allocations):
+            self.free(address)
+        for kernel in self._kernels.values():
+            cuda.unload_module(private.release_module(kernel))
+        for event in self._events:
+            cuda.destroy_event(event)
+        # A kernel that spills makes the driver reserve a larger stack for every thread that the GPU can hold.
+        if cuda.stack_limit() != self._stack_limit:
+            cuda.set_stack_limit(self._stack_limit)
+
+    @contextlib.contextmanager
+    def _gate_shut(self) -> Iterator[None]:
+        """The GPU starts only when all launches are queued, so a busy CPU cannot put gaps between them."""
+        ticket = self._gate.value + 1
+        opener = threading.Timer(GATE_SECONDS, setattr, (self._gate, "value", ticket))
+        opener.start()
+        try:
+            cuda.hold_stream(self._stream, ctypes.addressof(self._gate), ticket)
+            yield
+        finally:
+            self._gate.value = ticket
+            opener.cancel()
+            opener.join()
+
+    def _enqueue(self, launch: Callable[[], None], index: int) -> None:
+        cuda.record(self._events[2 * index], self._stream)
+        launch()
+        cuda.record(self._events[2 * index + 1], self._stream)
+
+    def _wall_time(self, shot: Shot, timeout: float) -> float:
+        shot.prepare()
+        self.synchronize()
+        began = time.perf_counter()
+        shot.launch()
+        self._wait(timeout, 1)
+        return (time.perf_counter() - began) * 1e3
+
+    def _wait(self, timeout: float, launches: int) -> None:
+        began = time.perf_counter()
+        while not cuda.is_idle(self._stream):
+            waited = time.perf_counter() - began
+            if waited > timeout * launches and not cuda.is_idle(self._stream):
+                if not self._can_abandon:
+                    self.synchronize()
+                raise RunTimeout(timeout)
+            if waited > 0.02:
+                time.sleep(waited / 1000)
+
+    @functools.cached_property
+    def _flush_buffer(self) -> tuple[int, int]:
+        size = min(FLUSH_FACTOR * cuda.l2_bytes(self._index), cuda.free_bytes() // 2)
+        try:
+            return self.allocate(size), size
+        except MemoryError:
+            return 0, 0
+
+    def _allocate_scratch(self, size: int, alignment: int, stream: int | None) -> Memory:
+        if size + alignment > self._scratch[1]:
+            if self._scratch[1]:
+                self.free(self._scratch[0])
+                self._scratch = (0, 0)
+            self._scratch = self.allocate(size + alignment), size + alignment
+        return Memory(self._scratch[0] + -self._scratch[0] % alignment)

@@ -1,0 +1,47 @@
+"""The subject of a study, from a call."""
+
+from typing import Any
+
+import triton
+
+from smarttune.backends.triton import private
+from smarttune.backends.triton.call import Call
+from smarttune.backends.triton.launch import is_descriptor, map_leaves
+from smarttune.backends.triton.tensors import Layout, dtype_name, is_tensor, unwrap
+from smarttune.core.config import Plain, digest, plain
+from smarttune.core.subject import Subject
+
+
+def identify(call: Call, layout: Layout, device: str, timer: str) -> Subject:
+    key: dict[str, Plain] = {}
+    traits: dict[str, Any] = {}
+    sizes: list[int] = []
+
+    def note(leaf: Any, name: str, *, constant: bool) -> None:
+        if is_tensor(leaf):
+            view, aligned = unwrap(leaf), leaf.data_ptr() % 16 == 0
+            strides = "" if view.is_contiguous() else f" strides {list(view.stride())}"
+            key[name] = f"{dtype_name(leaf)}{list(view.shape)}{strides}{'' if aligned else ' unaligned'}"
+            traits[name] = dtype_name(leaf), aligned
+            sizes.extend(view.shape)
+        elif constant or not isinstance(leaf, int | float):
+            key[name] = traits[name] = plain(leaf)
+        elif isinstance(leaf, float) or layout.as_address(leaf) is not None:
+            # Scales, rates and addresses change from run to run, and do not move the time.
+            key[name] = traits[name] = "float" if isinstance(leaf, float) else "address"
+        else:
+            key[name] = plain(leaf)
+            traits[name] = leaf == 1, leaf % 16 == 0, abs(leaf) >= 1 << 31
+
+    # In the kernel's order, so that it does not matter which arguments came by keyword.
+    for name in sorted(
+        call.given, key=lambda name: (call.parameters[name].num if name in call.parameters else -1, name)
+    ):
+        constant = name not in call.parameters or call.parameters[name].is_constexpr
+        value = call.given[name]
+        map_leaves(value, lambda leaf, name, constant=constant: note(leaf, name, constant=constant), name)  # type: ignore[misc]
+        if is_descriptor(value):
+            key[name] = f"descriptor{list(value.shape)} of {key[name]}"
+    variables = "".join(f" {name}={value}" for name, value in sorted(private.compiler_variables().items()))
+    compiler = f"triton {triton.__version__}{variables}"
+    return Subject(call.name, call.source_digest, device, compiler, timer, key, digest(traits), tuple(sizes))

@@ -1,0 +1,125 @@
+"""The plain data that describes a launch to a timing worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from smarttune.backends.triton.compile_worker import Binary
+from smarttune.backends.triton.environment import Environment
+
+
+@dataclass(frozen=True)
+class FileSource:
+    """Bytes that wait in a file."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class DeviceSource:
+    """Bytes in the caller's memory. Another process reaches them through the IPC handle of their allocation."""
+
+    address: int
+    handle: bytes = b""
+    offset: int = 0
+
+
+Source = FileSource | DeviceSource
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A tensor, as a place in a region. An empty tensor has no region."""
+
+    region: int | None
+    offset: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Address:
+    """An integer that is the address of a place in a region."""
+
+    region: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Region:
+    """A storage, copied as a whole, so that all views of it keep their offsets, strides and aliasing."""
+
+    name: str
+    size: int
+    # The original's address, whose alignment the copy keeps.
+    address: int
+    source: Source
+    # The bytes from the first to the last that some argument shows.
+    shown: tuple[int, int]
+    # Pinned host memory that a GPU kernel reaches across the bus.
+    on_host: bool = False
+    # Offsets at which the region holds addresses.
+    addresses: tuple[tuple[int, Address], ...] = ()
+
+
+@dataclass(frozen=True)
+class Output:
+    """Elements of one dtype in a region, which are compared if a launch changes the region."""
+
+    name: str
+    start: Pointer
+    count: int
+
+
+@dataclass(frozen=True)
+class Expectation:
+    output: Output
+    values: Source
+    # A byte per element, zero in the gaps of a strided tensor.
+    mask: Source | None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What all launches of one search share."""
+
+    id: str
+    regions: tuple[Region, ...]
+    outputs: tuple[Output, ...]
+    expectations: tuple[Expectation, ...]
+    # The GPU's UUID, or None for the interpreter.
+    gpu: bytes | None
+    # Launch on the caller's own tensors, in the caller's process.
+    in_place: bool
+    timer: str
+    kernel: bytes
+    environment: Environment
+
+
+@dataclass(frozen=True)
+class Launch:
+    key: str
+    binary: Binary
+    grid: tuple[int, int, int]
+    # A shipped dict of all arguments, with `Pointer` and `Address` for tensors and addresses.
+    arguments: bytes
+    # The region of each tensor that the compiled kernel takes, in order.
+    regions: tuple[int | None, ...]
+    # Regions whose content a hook has changed.
+    patches: tuple[tuple[int, Source], ...] = ()
+
+
+def is_descriptor(value: Any) -> bool:
+    return type(value).__name__.startswith("TensorDescriptor") and hasattr(value, "block_shape")
+
+
+def map_leaves(value: Any, convert: Callable[[Any, str], Any], name: str) -> Any:
+    """Rebuild an argument with `convert(leaf, leaf's name)` for whatever is inside its tuples and descriptors."""
+    if isinstance(value, tuple):
+        items = [map_leaves(item, convert, f"{name}[{index}]") for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if is_descriptor(value):
+        twin = object.__new__(type(value))
+        vars(twin).update(vars(value), base=convert(value.base, name))
+        twin.shape, twin.strides, twin.block_shape = list(value.shape), list(value.strides), list(value.block_shape)
+        return twin
+    return convert(value, name)
