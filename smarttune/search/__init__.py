@@ -1,0 +1,1 @@
+"""What to try next: spaces, the sampler, its models and stopping. No Triton, torch or processes."""

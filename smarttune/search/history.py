@@ -1,0 +1,47 @@
+"""What is known so far: this search's trials, and what earlier searches of the kernel left."""
+
+from collections.abc import Sequence
+
+from smarttune.core.subject import Experience, Subject
+from smarttune.core.trial import Status, Trial
+from smarttune.search.space import Point, Space
+
+
+class History:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.trials: dict[Point, Trial] = {}
+        self.points: dict[Trial, Point] = {}
+        # Trials that are being compiled, or wait to be timed.
+        self.in_flight: set[Trial] = set()
+        # Trials with a result, in the order in which the results came.
+        self.results: list[Trial] = []
+        # What compiling gave at other shapes that share this one's binaries.
+        self.binaries: dict[Point, Trial] = {}
+        # Times at other shapes, the nearest first, each with its distance.
+        self.neighbours: list[tuple[float, dict[Point, float]]] = []
+        # Grows with every change that the models should see.
+        self.version = 0
+
+    def add(self, point: Point, trial: Trial) -> None:
+        self.trials[point], self.points[trial] = trial, point
+
+    def ranking(self) -> list[Trial]:
+        """The valid configs, the fastest first."""
+        return sorted((trial for trial in self.results if trial.status is Status.OK), key=lambda trial: trial.ms or 0.0)
+
+    def recall(self, subject: Subject, experiences: Sequence[Experience]) -> None:
+        for experience in sorted(experiences, key=subject.distance, reverse=True):
+            inside = {point: t for t in experience.trials if (point := self.space.point(t.config)) is not None}
+            if experience.specialisation == subject.specialisation:
+                self.binaries |= {at: trial for at, trial in inside.items() if not self.is_compiled(at)}
+            times = {point: trial.ms for point, trial in inside.items() if trial.ms}
+            if times:
+                self.neighbours.insert(0, (subject.distance(experience), times))
+
+    def is_compiled(self, point: Point) -> bool:
+        return point in self.binaries and self.binaries[point].built
+
+    def is_doomed(self, point: Point) -> bool:
+        known = self.binaries.get(point)
+        return known is not None and not known.built and known.status is Status.OUT_OF_RESOURCES

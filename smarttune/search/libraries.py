@@ -1,0 +1,40 @@
+"""Keeping the models' libraries from slowing the search down."""
+
+import contextlib
+import functools
+import importlib
+import sys
+import threading
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+_REGRESSORS = "sklearn.linear_model"
+_loader: threading.Thread | None = None
+
+
+def load_regressor(*, wait: bool) -> None:
+    """Importing scikit-learn takes as long as many a search, so a thread does it while the prior serves alone."""
+    global _loader
+    if _loader is None:
+        # Looking for BLAS while another thread loads a library can deadlock, so that is done first, and once.
+        _controller()
+        _loader = threading.Thread(target=importlib.import_module, args=(_REGRESSORS,))
+        _loader.start()
+    if wait:
+        _loader.join()
+
+
+def has_regressor() -> bool:
+    return _loader is not None and not _loader.is_alive() and _REGRESSORS in sys.modules
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[Any]:
+    """More threads would fight the workers for their cores."""
+    limit: contextlib.AbstractContextManager[Any] = _controller().limit(limits=1, user_api="blas")
+    return limit
+
+
+@functools.cache
+def _controller() -> Any:
+    return ThreadpoolController()

@@ -1,0 +1,124 @@
+"""The default sampler: the config with the most expected gain per predicted second of compiling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial
+
+from smarttune.core.config import plain
+from smarttune.search import resources
+from smarttune.search.history import History
+from smarttune.search.outlook import Outlook, Rows
+from smarttune.search.space import Point
+
+# Configs chosen blind to time, spread over the space: they found the model, and vote on the right output.
+BLIND_SAMPLE = 12
+WARM_BLIND_SAMPLE = 6
+# The leaders of each nearby shape that are tried before there is a model.
+WARM_LEADERS = 4
+SHORTLIST = 120
+# What trying a config costs besides compiling it, as a share of a typical compilation.
+FIXED_COST = 0.3
+
+
+class GainSampler(optuna.samplers.BaseSampler):
+    def __init__(
+        self, history: History, outlook: Outlook, rng: np.random.Generator, first: Sequence[Point] = ()
+    ) -> None:
+        """`first` are points to try before any other."""
+        self._history, self._outlook, self._rng = history, outlook, rng
+        warm = [sorted(times, key=times.__getitem__)[:WARM_LEADERS] for _, times in history.neighbours[:3]]
+        self._first = [*first, *(point for leaders in warm for point in leaders)]
+        self._blind_sample = WARM_BLIND_SAMPLE if warm else BLIND_SAMPLE
+        self._choice: Point = ()
+        # Whether the last choice owed nothing to any time.
+        self.blind = False
+        # The search has stalled, and takes only last looks.
+        self.closing = False
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return {}
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        return {}
+
+    def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
+        self._choice = self._choose()
+
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        """The parameters are chosen together, in `before_trial`."""
+        axes = self._history.space.axes
+        place = next(place for place, axis in enumerate(axes) if axis.name == param_name)
+        return plain(axes[place].values[self._choice[place]])
+
+    def owes_blind_sample(self) -> bool:
+        history = self._history
+        useful = [trial for trial in history.points if trial.blind and (trial in history.in_flight or trial.reading_ms)]
+        return len(useful) < self._blind_sample
+
+    def last_looks(self) -> list[Point]:
+        """The leader's untried neighbours. GPUs are less smooth than models, so these are measured before stopping."""
+        return [point for point in self._outlook.around_leader if point not in self._history.trials]
+
+    def _choose(self) -> Point:
+        history, outlook = self._history, self._outlook
+        rows = outlook.untried()
+        self.blind = False
+        self._first = [point for point in self._first if point not in history.trials and not history.is_doomed(point)]
+        if self._first:
+            return self._first[0]
+        if self.closing and self.last_looks():
+            return self.last_looks()[0]
+        relief = self._relief()
+        if relief is not None:
+            return relief
+        # Once there is a model, failures among the blind are made up for only until the sample has doubled.
+        if self.owes_blind_sample() and sum(trial.blind for trial in history.points) < 2 * self._blind_sample:
+            return self._spread_out(rows)
+        if outlook.gains is None and outlook.hint is not None:
+            return outlook.points[int(rows[np.argmin(outlook.hint[rows] - np.log(outlook.viability[rows] + 1e-9))])]
+        if outlook.gains is None:
+            return self._spread_out(rows)
+        prices = self._prices(rows)
+        best = np.argsort(-outlook.gains[rows] / prices)[:SHORTLIST]
+        gains = outlook.gains_beside(rows[best], sorted(outlook.rows_of(history.in_flight)))
+        return outlook.points[int(rows[best[np.argmax(gains / prices[best])]])]
+
+    def _prices(self, rows: Rows) -> Any:
+        outlook = self._outlook
+        fixed = FIXED_COST * np.median(outlook.costs)
+        return fixed + np.where(outlook.compiled[rows], 0.0, outlook.costs[rows])
+
+    def _spread_out(self, rows: Rows) -> Point:
+        """Far from all that was tried, among configs that are likely to run and cheap to compile."""
+        outlook = self._outlook
+        self.blind = True
+        rows = self._rng.choice(rows, min(len(rows), 200), replace=False)
+        ranks = outlook.features.ranks
+        tried = ranks[outlook.rows_of(self._history.points)]
+        distances = np.abs(ranks[rows, None] - tried).sum(axis=2).min(axis=1, initial=ranks.shape[1]) + 1e-3
+        prices = self._prices(rows)
+        cheap = np.minimum(np.quantile(prices, 0.6) / prices, 1.0) ** 2
+        merit = distances * cheap * outlook.viability[rows] * self._rng.uniform(0.5, 1.0, len(rows))
+        return outlook.points[int(rows[np.argmax(merit)])]
+
+    def _relief(self) -> Point | None:
+        """If the leader spills: an untried step away from it that eases the pressure, whichever parameter it takes."""
+        history, outlook = self._history, self._outlook
+        leaders = history.ranking()[:1]
+        if not leaders or not leaders[0].spills:
+            return None
+        found = resources.pressure(outlook.features, outlook.rows_of(history.points), list(history.points))
+        here = history.points[leaders[0]]
+        steps = [step for step in history.space.neighbours(here) if step in outlook.rows and step not in history.trials]
+        if found is None or not steps:
+            return None
+        step = min(steps, key=lambda step: found[0][outlook.rows[step]])
+        return step if found[0][outlook.rows[step]] < found[0][outlook.rows[here]] - 0.15 else None

@@ -1,0 +1,196 @@
+"""The search as the scheduler sees it: what to try next, what that is worth, and what it will cost."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import optuna
+
+from smarttune.core.config import Config
+from smarttune.core.settings import Settings
+from smarttune.core.subject import Experience, Subject
+from smarttune.core.trial import Status, Trial
+from smarttune.search import stopping
+from smarttune.search.asking import Asker
+from smarttune.search.compile_model import CompileModel, Observation
+from smarttune.search.features import Encoder
+from smarttune.search.history import History
+from smarttune.search.outlook import Outlook
+from smarttune.search.prior import Prior, load_prior
+from smarttune.search.sampler import GainSampler
+from smarttune.search.space import Point, Space
+
+# Below this size a model could save nothing: it needs about as many results before it knows anything.
+ALWAYS_IN_FULL = 32
+# The configs whose compile time sets the deadlines: the fastest few, if they are close to the leader.
+LEADERS, LEADING_WITHIN = 5, 1.10
+
+
+def is_tried_in_full(space: Space, settings: Settings) -> bool:
+    return space.size <= min(max(2 * settings.workers, ALWAYS_IN_FULL), settings.max_trials or space.size)
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What a search starts from."""
+
+    prior: Prior = field(default_factory=load_prior)
+    subject: Subject | None = None
+    # Trials of the same study, whose configs are in plain form.
+    resumed: Sequence[Trial] = ()
+    experiences: Sequence[Experience] = ()
+    # Configs to try first.
+    first: Sequence[Config] = ()
+
+
+class Search:
+    def __init__(
+        self,
+        space: Space,
+        knowledge: Knowledge,
+        settings: Settings,
+        sampler: optuna.samplers.BaseSampler | None = None,
+    ) -> None:
+        self.size = space.size
+        self.in_full = in_full = is_tried_in_full(space, settings)
+        # Who brings a sampler and a budget wants the budget spent.
+        self._stops = sampler is None or not (settings.max_trials or settings.max_seconds)
+        self._history = history = History(space)
+        rng, encode = np.random.default_rng(settings.seed), Encoder(space)
+        self._compile_model = CompileModel(encode, knowledge.prior)
+        if knowledge.subject is not None and not in_full:
+            history.recall(knowledge.subject, knowledge.experiences)
+        for trial in (trial for experience in knowledge.experiences for trial in experience.trials):
+            self._learn_cost(space.point(trial.config), trial, earlier=True)
+        for trial in knowledge.resumed:
+            self._resume(trial)
+        self._outlook = Outlook(history, encode, self._compile_model, rng)
+        self._outlook.update()
+        first = [point for config in knowledge.first if (point := space.point(config)) is not None]
+        if in_full:
+            # The slowest compilations first, so that none is left running alone; the quickest if time may run out.
+            order = np.argsort(self._outlook.costs * (1 if settings.max_seconds else -1), kind="stable")
+            first = [self._outlook.points[row] for row in order]
+        self._own_sampler = None if sampler else GainSampler(history, self._outlook, rng, first)
+        self.sampler = sampler or self._own_sampler
+        assert self.sampler is not None
+        self._asker = Asker(history, self.sampler, rng)
+        self._asker.recall(history.results)
+        self._told = len(history.results)
+        self._exhausted = False
+
+    @property
+    def trials(self) -> list[Trial]:
+        return list(self._history.points)
+
+    def ranking(self) -> list[Trial]:
+        return self._history.ranking()
+
+    def ask(self) -> Trial | None:
+        """A new trial, or None if the space has no more."""
+        history = self._history
+        self._outlook.update()
+        if self._own_sampler is not None:
+            self._own_sampler.closing = self._has_stalled()
+        point = self._asker.ask() if len(self._outlook.untried()) else None
+        self._exhausted = point is None
+        if point is None:
+            return None
+        blind = self.in_full or (self._own_sampler.blind if self._own_sampler else not self._told)
+        trial = Trial(history.space.config(point), blind=blind)
+        history.add(point, trial)
+        trial.predicted_compile_s = self.predicted_compile_s(trial)
+        return trial
+
+    def started(self, trial: Trial) -> None:
+        self._history.in_flight.add(trial)
+
+    def compiled(self, trial: Trial) -> None:
+        """A compilation has ended with a binary, or was killed."""
+        self._learn_cost(self._history.points[trial], trial)
+
+    def ended(self, trial: Trial) -> None:
+        """The trial is no longer in flight. It may be tried again, and its status may still change."""
+        history = self._history
+        history.in_flight.discard(trial)
+        if trial.status not in (Status.COMPILE_TIMEOUT, Status.SKIPPED) and trial not in history.results:
+            history.results.append(trial)
+        history.version += 1
+
+    def tell(self, trial: Trial) -> None:
+        """The trial's result is final."""
+        self._asker.tell(trial)
+        self._told += trial.status is Status.OK
+
+    def predicted_compile_s(self, trial: Trial) -> float:
+        self._outlook.update()
+        return float(self._outlook.costs[self._outlook.rows_of([trial])[0]])
+
+    def has_binary(self, trial: Trial) -> bool:
+        return self._history.is_compiled(self._history.points[trial])
+
+    def gain(self, trial: Trial) -> float | None:
+        """The share of the leader's time that the trial is expected to save, if there is a model yet."""
+        self._outlook.update()
+        gains = self._outlook.gains
+        return None if gains is None else float(gains[self._outlook.rows_of([trial])[0]])
+
+    def usual_compile_s(self) -> float | None:
+        """What the leading configs cost to compile, or a typical config if that is more. None before any has."""
+        history = self._history
+        built = [trial for trial in history.points if trial.status is not Status.COMPILE_TIMEOUT and trial.built]
+        if not built:
+            return None
+        ranking = history.ranking()[:LEADERS]
+        leaders = [trial for trial in ranking if (trial.ms or 0) <= LEADING_WITHIN * (ranking[0].ms or 0)]
+        return max([statistics.median(map(self._cost, built)), *map(self._cost, leaders)])
+
+    def owes_blind_sample(self) -> bool:
+        """Whether more trials that may vote are to come."""
+        return not self.is_spent() and (self.in_full or not self._own_sampler or self._own_sampler.owes_blind_sample())
+
+    def is_spent(self) -> bool:
+        """Whether the space has no more to offer."""
+        tried = len(self._history.trials)
+        return self._exhausted or tried >= self.size or (tried >= stopping.MOST_FAILURES and not self.ranking())
+
+    def is_settled(self) -> bool:
+        """Whether there is no reason to ask for more."""
+        if self.is_spent():
+            return True
+        return self._has_stalled() and not (self._own_sampler and self._own_sampler.last_looks())
+
+    def is_worth_waiting_for(self, trial: Trial) -> bool:
+        if not self._has_stalled():
+            return True
+        near = self._history.points[trial] in self._outlook.around_leader
+        return near or (self.gain(trial) or 0.0) >= stopping.WORTH_A_LOOK
+
+    def _has_stalled(self) -> bool:
+        history, outlook = self._history, self._outlook
+        parameters, warm = sum(len(axis) > 1 for axis in history.space.axes), bool(history.neighbours)
+        if self.in_full or not self._stops or not stopping.has_stalled(history.results, parameters, 0.0, warm=warm):
+            return False
+        outlook.update()
+        if outlook.gains is None:
+            return len(history.trials) >= stopping.MOST_FAILURES
+        best_gain = float(outlook.gains[outlook.untried()].max(initial=0.0))
+        return stopping.has_stalled(history.results, parameters, best_gain, warm=warm)
+
+    def _cost(self, trial: Trial) -> float:
+        return self.predicted_compile_s(trial) if trial.cached else trial.compile_s or 0.0
+
+    def _learn_cost(self, point: Point | None, trial: Trial, *, earlier: bool = False) -> None:
+        killed = trial.status is Status.COMPILE_TIMEOUT
+        if point is not None and trial.compile_s and not trial.cached and (killed or trial.built):
+            self._compile_model.observe(Observation(point, trial.compile_s, killed, earlier))
+
+    def _resume(self, trial: Trial) -> None:
+        history = self._history
+        point = history.space.point(trial.config)
+        if point is not None:
+            trial.config = history.space.config(point)
+            history.add(point, trial)
+            self._learn_cost(point, trial, earlier=True)
+            self.ended(trial)

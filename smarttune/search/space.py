@@ -1,0 +1,179 @@
+"""The configs that may be tried. A point is one index into each parameter's values."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from smarttune.core.config import Config, plain, python_value
+from smarttune.core.errors import InputError, describe
+
+Point = tuple[int, ...]
+
+# Listing this many configs takes about 30 ms. Larger spaces are sampled.
+MOST_LISTED = 10_000
+# Draws after which a constraint counts as too tight to sample.
+MOST_DRAWS = 200_000
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "(not set)"
+
+
+# The value of a parameter in those configs of a list that leave it out.
+ABSENT: Any = _Absent()
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+class Axis:
+    """One parameter. Numbers are in rising order, followed by any other values."""
+
+    def __init__(self, name: str, values: Iterable[Any]) -> None:
+        distinct = {repr(plain(value)): value for value in map(python_value, values)}.values()
+        numbers = sorted(filter(is_number, distinct))
+        self.name = name
+        self.values = (*numbers, *(value for value in distinct if not is_number(value)))
+        # One other value, as in `maxnreg=[64, 128, None]`, can stand at the end of an order.
+        self.ordered = len(self.values) - len(numbers) <= 1 or len(self.values) == 2
+        self._indices = {repr(plain(value)): index for index, value in enumerate(self.values)}
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def index(self, value: Any) -> int | None:
+        """Takes the value or its plain form."""
+        return self._indices.get(repr(plain(value)))
+
+
+class Space:
+    def __init__(
+        self, axes: Sequence[Axis], constraint: Callable[[Config], Any] | None, listed: Sequence[Point] | None = None
+    ) -> None:
+        if constraint is not None and not callable(constraint):
+            raise InputError(f"constraint must be a function of a config, got {constraint!r}")
+        self.axes = tuple(axes)
+        self._constraint = constraint
+        self._sizes = [len(axis) for axis in axes]
+        self._members: set[Point] | None = None
+        self._is_list = listed is not None
+        # Every allowed point, or None for a space too large to list.
+        self.points: list[Point] | None = None
+        candidates: Iterable[Point] | None = listed
+        product = math.prod(self._sizes)
+        if listed is None and (product <= MOST_LISTED or (product <= MOST_DRAWS and self._is_sparse())):
+            candidates = itertools.product(*map(range, self._sizes))
+        if candidates is not None:
+            self.points = list(filter(self.allows, dict.fromkeys(candidates)))
+            self._members = set(self.points)
+        found = self.sample(np.random.default_rng(0), 8, MOST_DRAWS)
+        if not found:
+            tried = f"all {len(listed or ()) or product}" if candidates is not None else f"{MOST_DRAWS} random"
+            raise InputError(f"the space is empty: constraint rejects {tried} configs")
+        self.examples = found
+
+    @classmethod
+    def of_values(cls, values: Any, constraint: Callable[[Config], Any] | None = None) -> "Space":
+        if not isinstance(values, Mapping):
+            raise InputError(f"space must map parameter names to lists of values, got {type(values).__name__}")
+        if not values:
+            raise InputError("space is empty: give at least one parameter and its values")
+        axes = []
+        for name, choices in values.items():
+            if not isinstance(name, str):
+                raise InputError(f"the names in space must be strings, got {name!r}")
+            if isinstance(choices, str | bytes | Mapping) or not isinstance(choices, Iterable):
+                raise InputError(f"space[{name!r}] must be a list of values, got {choices!r}")
+            axes.append(Axis(name, choices))
+            if not axes[-1].values:
+                raise InputError(f"space[{name!r}] is empty: give at least one value")
+        return cls(axes, constraint)
+
+    @classmethod
+    def of_configs(cls, configs: Sequence[Config], constraint: Callable[[Config], Any] | None = None) -> "Space":
+        if not configs:
+            raise InputError("configs is empty: give at least one triton.Config")
+        names = dict.fromkeys(name for config in configs for name in config)
+        axes = [Axis(name, [config.get(name, ABSENT) for config in configs]) for name in names]
+        points = [tuple(axis.index(config.get(axis.name, ABSENT)) or 0 for axis in axes) for config in configs]
+        return cls(axes, constraint, points)
+
+    @property
+    def size(self) -> int:
+        """The number of configs; for a space too large to list, before its constraint."""
+        return math.prod(self._sizes) if self.points is None else len(self.points)
+
+    def config(self, point: Point) -> Config:
+        pairs = zip(self.axes, point, strict=True)
+        return {axis.name: axis.values[index] for axis, index in pairs if axis.values[index] is not ABSENT}
+
+    def point(self, config: Mapping[str, Any]) -> Point | None:
+        """The point of a config or of its plain form, or None if it is outside the space."""
+        indices = [axis.index(config.get(axis.name, ABSENT)) for axis in self.axes]
+        point = tuple(index for index in indices if index is not None)
+        known = len(point) == len(indices) and config.keys() <= {axis.name for axis in self.axes}
+        return point if known and self.allows(point) else None
+
+    def find(self, config: Mapping[str, Any]) -> Config | None:
+        """The space's own config for one in plain form."""
+        point = self.point(config)
+        return None if point is None else self.config(point)
+
+    def allows(self, point: Point) -> bool:
+        if self._members is not None:
+            return point in self._members
+        if self._constraint is None:
+            return True
+        try:
+            return bool(self._constraint(self.config(point)))
+        except Exception as error:
+            raise InputError(f"constraint fails on {self.config(point)}: {describe(error)}") from error
+
+    def sample(self, rng: np.random.Generator, count: int, most_draws: int = 20_000) -> list[Point]:
+        """Up to `count` different points, evenly at random."""
+        if self.points is not None:
+            return [self.points[index] for index in rng.permutation(len(self.points))[:count]]
+        found: dict[Point, None] = {}
+        batch = max(count, 256)
+        for _ in range(0, most_draws, batch):
+            for point in map(tuple, rng.integers(self._sizes, size=(batch, len(self._sizes))).tolist()):
+                if self.allows(point):
+                    found[point] = None
+                    if len(found) == count:
+                        return list(found)
+        return list(found)
+
+    def neighbours(self, point: Point) -> list[Point]:
+        """The next allowed point in each direction of each parameter."""
+        found: list[Point] = []
+        for place, axis in enumerate(self.axes):
+            here = point[place]
+            ways: list[Sequence[int]] = [range(here - 1, -1, -1), range(here + 1, len(axis))]
+            for way in ways if axis.ordered else [[index] for index in range(len(axis)) if index != here]:
+                steps = ((*point[:place], index, *point[place + 1 :]) for index in way[:8])
+                found += itertools.islice(filter(self.allows, steps), 1)
+        if self._is_list and len(found) < len(self.axes):
+            # The entries of a list may all differ in several parameters.
+            found = list(dict.fromkeys(found + self.nearest(point, self.points or [])[1 : len(self.axes) + 1]))
+        return found
+
+    def nearest(self, point: Point, among: Sequence[Point]) -> list[Point]:
+        steps = np.abs(np.array(among).reshape(len(among), len(point)) - point)
+        distances = np.where([axis.ordered for axis in self.axes], steps, steps > 0).sum(axis=1)
+        return [among[index] for index in np.argsort(distances, kind="stable")]
+
+    def mutations(self, point: Point, rng: np.random.Generator, count: int) -> list[Point]:
+        """Allowed points that differ from this one in about two parameters."""
+        shape = (count, len(point))
+        sizes = np.array(self._sizes)
+        steps = np.rint(rng.normal(size=shape) * np.maximum(sizes / 5, 1)).astype(int)
+        moved = np.clip(point + steps * (rng.random(shape) < 2.5 / len(point)), 0, sizes - 1)
+        return list(filter(self.allows, dict.fromkeys(map(tuple, moved.tolist()))))
+
+    def _is_sparse(self) -> bool:
+        return len(self.sample(np.random.default_rng(0), 100, 2000)) < 100
