@@ -73,7 +73,7 @@ class Lease:
 
 class Pool:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._leased = self._exit_hooks_set = False
         self._news = threading.Event()
         self._slots: dict[str, list[ProcessSlot]] = {}
@@ -84,7 +84,7 @@ class Pool:
     @contextlib.contextmanager
     def lease(self, compiler: Role, count: int, timer: Role | None, began: float) -> Iterator[Lease]:
         """Start the workers that are missing, side by side. Without a `timer` role, timing stays in the caller."""
-        with self._lock:
+        with self.lock:
             if self._leased:
                 raise TuningError("a search cannot be started from inside another one's grid, hook or constraint")
             self._leased = True
@@ -104,7 +104,7 @@ class Pool:
 
     def scratch_folder(self) -> Path:
         """A folder that goes when this process does, even by SIGKILL."""
-        with self._lock:
+        with self.lock:
             if self._home is None:
                 self._home = Path(tempfile.mkdtemp(prefix="smarttune-"))
                 resource_tracker.register(str(self._home), "folder")
@@ -145,7 +145,7 @@ class Pool:
 
     def _end_when_idle(self, role: Role, slot: ProcessSlot) -> None:
         def end() -> None:
-            with self._lock:
+            with self.lock:
                 if self._idle_timers.get(role.name) is timer:
                     slot.kill()
 

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ class ProcessSlot:
             return False
         if self._start_failure is not None:
             return True
-        if self._executor is not None and self._starting is None and self._executor._flags.broken:
+        if self._process is not None and self._starting is None and connection.wait([self._process.sentinel], 0):
             self.kill()  # It died while idle, which is no config's fault.
         self.start()
         if self._starting is not None and self._starting.done():

@@ -1,0 +1,189 @@
+"""The loop that keeps the compile workers and the GPU busy, until the search is settled and the finals are run."""
+
+import math
+from collections.abc import Callable
+
+from smarttune.core.backend import Backend
+from smarttune.core.phases import Stopwatch
+from smarttune.core.settings import Settings
+from smarttune.core.trial import Status, Trial
+from smarttune.pipeline.compiling import Compiling
+from smarttune.pipeline.deadlines import Deadlines
+from smarttune.pipeline.jury import Jury
+from smarttune.pipeline.ledger import Ledger
+from smarttune.pipeline.timing import Timing
+from smarttune.pipeline.workers import Workers
+from smarttune.search.libraries import one_blas_thread
+from smarttune.search.search import Search
+
+# The voters of a search that does not try everything.
+JURY_SEATS = 12
+# Binaries that may wait for the GPU, for each worker. More would be chosen on old knowledge.
+BACKLOG_PER_WORKER = 1.0
+
+
+class Scheduler:
+    def __init__(
+        self,
+        search: Search,
+        backend: Backend,
+        workers: Workers,
+        settings: Settings,
+        *,
+        on_result: Callable[[Trial], None] = lambda trial: None,
+        deadlines: Deadlines | None = None,
+    ) -> None:
+        self._search, self._workers, self._settings = search, workers, settings
+        self._deadlines = deadlines or Deadlines(search, settings)
+        self.jury = Jury(votes=backend.votes, seats=search.size if search.in_full else JURY_SEATS)
+        self._ledger = Ledger(search, self.jury, on_result)
+        self._compiling = Compiling(backend, workers, self._ledger, self._deadlines)
+        self._timing = Timing(backend, workers, self._ledger, self._deadlines)
+        self.stopwatch = Stopwatch(workers.now)
+        # Predicted outliers and killed configs, until their expected gain justifies their cost.
+        self._deferred = [trial for trial in search.trials if trial.status is Status.COMPILE_TIMEOUT]
+        # Resumed trials whose output must be seen in this run: the voters, and later the finalists.
+        voters = [trial for trial in search.trials if trial.blind and trial.reading_ms and backend.votes]
+        self._recalled = voters if search.in_full else voters[:JURY_SEATS]
+        self._needed: set[Trial] = set()
+        self._spent = set(search.trials)
+        self._batch = 0
+
+    def run(self) -> list[Trial]:
+        """The finalists, the winner first. Empty if no config is valid."""
+        self.stopwatch.charge("setup")
+        try:
+            with one_blas_thread():
+                while True:
+                    self._search_until_settled()
+                    finalists = self._search.ranking()[: self._settings.top_k]
+                    self.stopwatch.charge("sampler")
+                    came_through = not finalists or self._timing.finals(finalists)
+                    self.stopwatch.charge("finals")
+                    if came_through:
+                        break
+            self._timing.close()
+        finally:
+            # After Ctrl-C too, every result is kept.
+            self._ledger.close()
+        return sorted(finalists, key=lambda trial: trial.final_ms or 0.0)
+
+    def _search_until_settled(self) -> None:
+        compiling, timing = self._compiling, self._timing
+        while True:
+            timing.collect()
+            timing.queue += compiling.collect()
+            more_voters = bool(self._recalled) or (self._may_ask() and self._search.owes_blind_sample())
+            self._ledger.judge(more_voters=more_voters)
+            self._deferred += compiling.kill_overdue()
+            if self._is_over():
+                break
+            self._feed_timer()
+            if not self._feed_compiler():
+                self._wait()
+        compiling.abandon()
+        while timing.queue:
+            self._ledger.skipped(timing.queue.pop(), "the search ended before it was timed")
+
+    def _feed_timer(self) -> None:
+        timing, count = self._timing, len(self._workers.compilers)
+        if not (timing.can_start() and timing.queue):
+            return
+        if not self._settings.overlap:
+            if self._compiling.running or (self._batch < count and self._has_more_to_start()):
+                return
+            self._batch = count
+        voters = [trial for trial in timing.queue if self.jury.awaits(trial)]
+        trial = voters[0] if voters else max(timing.queue, key=lambda trial: self._search.gain(trial) or 0.0)
+        self.stopwatch.charge("sampler")
+        timing.start(trial)
+        self.stopwatch.charge("timing")
+
+    def _feed_compiler(self) -> bool:
+        """Take up one config, so that the GPU is seen to between two proposals. Says whether there was one."""
+        timing, count = self._timing, len(self._workers.compilers)
+        if not self._settings.overlap:
+            if not (self._compiling.running or timing.queue or timing.running):
+                self._batch = 0
+            if self._batch >= count:
+                return False
+        elif len(timing.queue) >= max(BACKLOG_PER_WORKER * count, 4) and not self._search.in_full:
+            return False
+        slot = self._compiling.idle_slot()
+        if slot is None or not self._has_more_to_start():
+            return False
+        trial = self._next_trial()
+        if trial is not None:
+            self._batch += 1
+            self._spent.add(trial)
+            self._compiling.start(slot, trial)
+        return True
+
+    def _next_trial(self) -> Trial | None:
+        if self._recalled:
+            return self._recalled.pop(0)
+        trial = self._due_deferred()
+        if trial is not None:
+            self._deferred.remove(trial)
+            return trial
+        trial = self._search.ask()
+        if trial is not None and not self._deadlines.is_affordable(trial):
+            self._deferred.append(trial)
+            self._ledger.skipped(trial, f"predicted to compile for {trial.predicted_compile_s:.3g} s, for little gain")
+            return None
+        return trial
+
+    def _due_deferred(self) -> Trial | None:
+        """A deferred or killed config whose expected gain has come to justify its cost."""
+        if self._is_out_of_time():
+            return None
+        may_spend = self._may_ask()
+        due = (trial for trial in self._deferred if may_spend or trial in self._spent)
+        return next((t for t in due if self._deadlines.is_affordable(t) and self._search.is_worth_waiting_for(t)), None)
+
+    def _has_more_to_start(self) -> bool:
+        asks = self._may_ask() and not self._search.is_settled()
+        return asks or bool(self._recalled) or self._due_deferred() is not None
+
+    def _may_ask(self) -> bool:
+        return len(self._spent) < (self._settings.max_trials or math.inf) and not self._is_out_of_time()
+
+    def _is_out_of_time(self) -> bool:
+        """A search with no valid config yet goes on: a late answer is of more use than none."""
+        return self._workers.now() >= (self._settings.max_seconds or math.inf) and bool(self._search.ranking())
+
+    def _is_over(self) -> bool:
+        compiling, queue = self._compiling.running, self._timing.queue
+        if self._timing.running or self._has_more_to_start():
+            return False
+        if any(trial in self._needed for trial in (*compiling, *queue)):
+            return False
+        if self._is_out_of_time():
+            if any(map(self.jury.awaits, queue)):
+                return False
+        elif queue or any(self.jury.awaits(trial) or self._search.is_worth_waiting_for(trial) for trial in compiling):
+            return False
+        if self.jury.is_open:
+            # The verdicts may unseat the leader, and so revive the search.
+            self.jury.close()
+            self._ledger.judge(more_voters=False)
+            return self._is_over()
+        # A stored time is trusted, a stored verdict is not: the data or `expected` may have changed.
+        unseen = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.jury.has_heard(t)))
+        fastest = sorted(unseen, key=lambda trial: trial.reading_ms or 0.0)[: self._settings.top_k]
+        self._recalled = [trial for trial in fastest if not self.jury.has_heard(trial) and trial not in compiling]
+        self._needed = {trial for trial in fastest if not self.jury.has_heard(trial)}
+        return not self._needed
+
+    def _wait(self) -> None:
+        timing, now = self._timing, self._workers.now()
+        if self._compiling.running and (timing.is_open or not timing.queue):
+            phase = "compile"
+        else:
+            phase = "timing" if timing.running else "start"
+        budget = self._settings.max_seconds or math.inf
+        self.stopwatch.charge("sampler")
+        self._workers.wait(
+            min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
+        )
+        self.stopwatch.charge(phase)
