@@ -1,0 +1,1 @@
+"""What outlives a search: studies, and what was learned about each kernel."""

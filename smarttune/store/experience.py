@@ -1,0 +1,48 @@
+"""What each search of a kernel leaves for the next: compile times, resources, and run times at its shape."""
+
+import contextlib
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from smarttune.core.subject import Experience, Subject
+from smarttune.core.trial import Status, Trial
+from smarttune.store.places import FORMAT, kernel_folder, study_id
+from smarttune.store.records import from_record, to_record
+
+# Only the nearest shapes are read, so that time and memory do not grow with the store.
+MOST_EXPERIENCES = 8
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError)
+
+
+def load_experiences(subject: Subject) -> list[Experience]:
+    """A file that cannot be read is passed over: it would only have saved time."""
+    found: list[tuple[float, Path, Experience]] = []
+    with contextlib.suppress(OSError):
+        for path in sorted(kernel_folder(subject).glob("*.jsonl")):
+            with contextlib.suppress(*_UNREADABLE), path.open() as file:
+                head = json.loads(file.readline())
+                experience = Experience(str(head["specialisation"]), tuple(map(int, head["sizes"])), ())
+                found.append((subject.distance(experience), path, experience))
+    experiences = []
+    for _, path, experience in sorted(found, key=lambda each: each[0])[:MOST_EXPERIENCES]:
+        with contextlib.suppress(*_UNREADABLE):
+            records = map(json.loads, path.read_text().splitlines()[1:])
+            experiences.append(replace(experience, trials=list(filter(None, map(from_record, records)))))
+    return experiences
+
+
+def save_experience(subject: Subject, trials: Sequence[Trial]) -> None:
+    """Raises `OSError`. Readers see the old file or the new one, never a part."""
+    head = {"format": FORMAT, "specialisation": subject.specialisation, "sizes": subject.sizes}
+    records = [to_record(trial) for trial in trials if trial.built or trial.status is not Status.SKIPPED]
+    path = kernel_folder(subject) / f"{study_id(subject)}.jsonl"
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        draft.write_text("".join(json.dumps(line) + "\n" for line in [head, *records]))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,35 @@
+"""Where things are stored, and what studies are called. `docs/storage.md` describes the format."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from smarttune.core.config import digest
+from smarttune.core.subject import Subject
+
+FORMAT = 1
+
+
+def store_root() -> Path:
+    chosen = os.environ.get("SMARTTUNE_DIR", "").strip()
+    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("smarttune")
+
+
+def kernel_folder(subject: Subject) -> Path:
+    """Holds all shapes of one kernel, on one kind of device, with one compiler."""
+    return (
+        store_root()
+        / f"v{FORMAT}"
+        / f"{subject.kernel[:80]}-{digest(subject.source, subject.device, subject.compiler)}"
+    )
+
+
+def study_id(subject: Subject) -> str:
+    return digest(subject.kernel, subject.source, subject.device, subject.compiler, subject.timer, subject.key)
+
+
+def study_name(subject: Subject) -> str:
+    scalars = [f"{name}={value}" for name, value in subject.key.items() if isinstance(value, int)]
+    shown = ", ".join(scalars or [f"{name}={value}" for name, value in subject.key.items()])
+    return f"{subject.kernel[:80]}({shown[:120]}) {study_id(subject)}"

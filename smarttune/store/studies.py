@@ -1,0 +1,174 @@
+"""The Optuna study that keeps a subject's trials. Trouble with it costs one warning, never the search."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.storages import BaseStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from smarttune.core.config import Config, Plain, plain_config
+from smarttune.core.errors import InputError, describe, warn
+from smarttune.core.quiet import quiet_optuna
+from smarttune.core.subject import Subject
+from smarttune.core.trial import Status, Trial
+from smarttune.store.distributions import distribution_for, holds
+from smarttune.store.journal import open_journal
+from smarttune.store.places import FORMAT, kernel_folder, study_id, study_name
+from smarttune.store.records import from_record, to_record
+
+_STATES = {Status.OK: TrialState.COMPLETE, Status.SKIPPED: TrialState.PRUNED, Status.COMPILE_TIMEOUT: TrialState.PRUNED}
+
+
+def resolve_storage(storage: Any) -> BaseStorage | Path:
+    """A user's `storage=`, as an Optuna storage or the path of a journal."""
+    if isinstance(storage, BaseStorage):
+        return storage
+    if not isinstance(storage, str | os.PathLike) or not str(storage):
+        raise InputError(f"storage must be a database URL, a journal's path or an Optuna storage, got {storage!r}")
+    if "://" in str(storage):
+        try:
+            return optuna.storages.get_storage(str(storage))
+        except Exception as error:
+            raise InputError(f"cannot open the storage URL: {describe(error).splitlines()[0]}") from error
+    path = Path(storage).expanduser().absolute()
+    with contextlib.suppress(OSError):
+        if path.is_dir():
+            raise InputError(f"storage must name a journal file, but {path} is a folder")
+        with path.open("rb") as file:
+            if not b'{"op_code"'.startswith(file.read(10)):
+                raise InputError(f"storage {path} is no Optuna journal; for SQLite, write sqlite:///{path}")
+    return path
+
+
+class StudyLog:
+    """Nothing is written until some config works, so a search that fails as a whole leaves nothing behind."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        storage: BaseStorage | Path | None,
+        values: Mapping[str, Sequence[Plain]],
+        grid_of: Callable[[Config], Sequence[int] | None],
+    ) -> None:
+        self._subject, self._values, self._grid_of = subject, values, grid_of
+        self._own_file = storage is None
+        self._storage = kernel_folder(subject) / f"{study_id(subject)}.journal" if storage is None else storage
+        self._study: optuna.Study | None = None
+        self._stored: list[FrozenTrial] = []
+        self._unwritten: list[FrozenTrial] = []
+        self._all: list[FrozenTrial] = []
+        self.began = datetime.now()
+        self.failed = False
+        with self._guarded():
+            self._load()
+        self._all = list(self._stored)
+        stored = {name: found for trial in self._stored for name, found in trial.distributions.items()}
+        self._distributions: dict[str, BaseDistribution] = {
+            name: distribution_for(choices, stored.get(name)) for name, choices in values.items()
+        }
+        self._latest = {
+            trial.key: (trial, frozen) for frozen in self._stored if (trial := from_record(frozen.user_attrs))
+        }
+
+    def earlier_trials(self, config_of: Callable[[Config], Config | None]) -> list[Trial]:
+        """The latest result of each config that `config_of` finds in the space, if it would get the same grid."""
+        found = []
+        for trial, frozen in self._latest.values():
+            config = None if trial.status is Status.SKIPPED else config_of(trial.config)
+            if config is not None and list(self._grid_of(config) or ()) == frozen.user_attrs.get("grid"):
+                found.append(trial)
+        return found
+
+    def add(self, trial: Trial) -> None:
+        if trial.status is Status.SKIPPED and (trial.error is None or trial.key in self._latest):
+            return
+        record = to_record(trial)
+        if trial.status is not Status.SKIPPED:
+            record["grid"] = list(self._grid_of(trial.config) or ())
+        shown = {name: value for name, value in record["config"].items() if holds(self._distributions[name], value)}
+        frozen = optuna.create_trial(
+            state=_STATES.get(trial.status, TrialState.FAIL),
+            value=trial.ms,
+            params=shown,
+            distributions={name: self._distributions[name] for name in shown},
+            user_attrs=record,
+        )
+        if trial.start_s is not None and trial.end_s is not None:
+            frozen.datetime_start = self.began + timedelta(seconds=trial.start_s)
+            frozen.datetime_complete = self.began + timedelta(seconds=trial.end_s)
+        self._all.append(frozen)
+        self._unwritten.append(frozen)
+        if self._study is not None or trial.status is Status.OK:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._unwritten:
+            return
+        with self._guarded():
+            study = self._open()
+            while self._unwritten:
+                study.add_trial(self._unwritten.pop(0))
+
+    def finish(self, finalists: Sequence[Trial], sampler: optuna.samplers.BaseSampler | None) -> optuna.Study:
+        """The finalists come in the order of their final times."""
+        finals = [{"config": plain_config(trial.config), "ms": trial.final_ms} for trial in finalists]
+        self.flush()
+        with self._guarded():
+            self._open().set_user_attr("finals", finals)
+        study = self._open()
+        if self.failed:
+            study.set_user_attr("finals", finals)
+        if sampler is not None:
+            study.sampler = sampler
+        return study
+
+    def _load(self) -> None:
+        storage = self._storage
+        if isinstance(storage, Path):
+            if not storage.exists():
+                return
+            try:
+                storage = open_journal(storage)
+            except (ValueError, KeyError, TypeError, AssertionError) as error:
+                if not self._own_file:
+                    raise
+                aside = self._storage.rename(f"{self._storage}.damaged-{time.time_ns()}")  # type: ignore[union-attr]
+                warn(f"a stored study is damaged ({error}), so it starts anew; the old file is now {aside}")
+                return
+            self._storage = storage
+        with contextlib.suppress(KeyError):
+            self._study = optuna.load_study(study_name=study_name(self._subject), storage=storage)
+            self._stored = self._study.get_trials(deepcopy=False)
+
+    def _open(self) -> optuna.Study:
+        if self._study is None:
+            storage = open_journal(self._storage) if isinstance(self._storage, Path) else self._storage
+            with quiet_optuna():
+                name = study_name(self._subject)
+                study = optuna.create_study(storage=storage, study_name=name, direction="minimize", load_if_exists=True)
+            study.set_user_attr("smarttune", {"format": FORMAT, **json.loads(json.dumps(asdict(self._subject)))})
+            self._study = study
+        return self._study
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Warning:
+            raise
+        except Exception as error:
+            if self.failed:
+                raise
+            self.failed, self._storage, self._study = True, optuna.storages.InMemoryStorage(), None
+            self._unwritten = list(self._all)
+            self.flush()
+            warn(f"the study cannot be stored, and stays in memory; set SMARTTUNE_DIR or storage=. {describe(error)}")
