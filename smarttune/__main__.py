@@ -1,0 +1,3 @@
+from smarttune.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,62 @@
+"""The text that tells how a search ended."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from smarttune.core.config import CONFIG_OPTIONS, format_config
+from smarttune.core.phases import PHASES
+from smarttune.core.trial import Status, Trial
+
+# Triton's names for its dtypes, as they are written in a kernel.
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+
+
+def summary(
+    kernel: str,
+    device: str,
+    winner: Mapping[str, Any],
+    best_ms: float,
+    trials: Sequence[Trial],
+    breakdown: Mapping[str, float],
+) -> str:
+    valid, resumed = sum(trial.status is Status.OK for trial in trials), sum(trial.resumed for trial in trials)
+    phases = [f"  {phase:8}{seconds:7.2f} s  {PHASES[phase]}" for phase, seconds in breakdown.items()]
+    return "\n".join(
+        [
+            f"{kernel}: {best_ms:.4g} ms on {device}",
+            f"  {line_to_paste(winner)}",
+            f"{len(trials)} configs, {valid} ok" + (f", {resumed} from an earlier run" if resumed else ""),
+            *failures_by_cause(trials),
+            f"{sum(breakdown.values()):.2f} s in all",
+            *phases,
+        ]
+    )
+
+
+def line_to_paste(config: Mapping[str, Any]) -> str:
+    constants = ", ".join(f'"{name}": {_source(value)}' for name, value in config.items() if name not in CONFIG_OPTIONS)
+    options = (name for name in CONFIG_OPTIONS if config.get(name) is not None)
+    shown = (name for name in options if name in ("num_warps", "num_stages") or config[name] != CONFIG_OPTIONS[name])
+    return f"triton.Config({{{constants}}}{''.join(f', {name}={config[name]!r}' for name in shown)})"
+
+
+def failures_by_cause(trials: Sequence[Trial]) -> list[str]:
+    """A count and an example for each way in which trials failed."""
+    lines = []
+    for status in Status:
+        failed = [trial for trial in trials if trial.status is status]
+        if failed and status is not Status.OK:
+            lines.append(f"  {len(failed)} {status}, such as {format_config(failed[0].config)}:")
+            lines.append(textwrap.indent(failed[0].error or "no reason given", "      "))
+    return lines
+
+
+def _source(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_source, value))}{',' * (len(value) == 1)})"
+    if type(value).__name__ == "dtype" and type(value).__module__.startswith("triton"):
+        return f"tl.{_DTYPES.get(value.name, value.name.replace('fp8', 'float8'))}"
+    if isinstance(value, float) and value - value != 0:
+        return f'float("{value}")'
+    return str(value.__name__) if callable(value) and hasattr(value, "__name__") else repr(value)

@@ -1,0 +1,59 @@
+"""What a search gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from smarttune.core.errors import TuningError
+from smarttune.core.trial import Trial
+from smarttune.report.summary import failures_by_cause, summary
+
+if TYPE_CHECKING:
+    import optuna
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    """The winner of a search and how it was found. `print(result)` gives a summary.
+
+    Attributes
+    ----------
+    best_config : triton.Config
+        The winner. Launch it with `kernel[grid](*args, **best_config.all_kwargs())`.
+    best_ms : float
+        Its time in the finals, in milliseconds.
+    trials : list of Trial
+        Every config that was proposed, each once, those of earlier runs of the same study included.
+    breakdown : dict of str to float
+        The elapsed seconds, by phase.
+    study : optuna.Study
+        The stored study.
+    device : str
+        What the kernel ran on.
+    is_gpu_timing : bool
+        False if the launches were interpreted on the CPU, which says nothing about speed on a GPU.
+    """
+
+    best_config: Any
+    best_ms: float
+    trials: list[Trial] = field(repr=False)
+    breakdown: dict[str, float] = field(repr=False)
+    study: "optuna.Study" = field(repr=False)
+    device: str
+    is_gpu_timing: bool
+    _kernel: str = field(repr=False)
+
+    def __str__(self) -> str:
+        device = self.device if self.is_gpu_timing else f"{self.device}, which is no GPU timing"
+        return summary(self._kernel, device, self.best_config.all_kwargs(), self.best_ms, self.trials, self.breakdown)
+
+
+class NoValidConfigError(TuningError):
+    def __init__(self, kernel: str, trials: Sequence[Trial]) -> None:
+        super().__init__(kernel, list(trials))
+        self.kernel, self.trials = kernel, list(trials)
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [f"no config of {self.kernel} works; {len(self.trials)} tried:", *failures_by_cause(self.trials)]
+        )

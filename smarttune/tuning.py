@@ -1,0 +1,171 @@
+"""`smarttune.optimize`."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from smarttune.backends.triton import private
+from smarttune.backends.triton.backend import TritonBackend
+from smarttune.backends.triton.call import Call, read_configs
+from smarttune.backends.triton.compile_worker import COMPILER
+from smarttune.backends.triton.identity import identify
+from smarttune.backends.triton.machine import Machine
+from smarttune.backends.triton.tensors import Layout
+from smarttune.core.config import config_key
+from smarttune.core.errors import InputError
+from smarttune.core.settings import resolve_settings
+from smarttune.pipeline.pool import POOL
+from smarttune.report.progress import is_terminal
+from smarttune.result import NoValidConfigError, Result
+from smarttune.search.space import ABSENT, Space
+
+if TYPE_CHECKING:
+    import optuna
+
+
+def optimize(
+    kernel: Any,
+    args: Sequence[Any],
+    grid: Sequence[int] | Callable[[dict[str, Any]], Sequence[int]],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    space: Mapping[str, Iterable[Any]] | None = None,
+    configs: Iterable[Any] | None = None,
+    constraint: Callable[[dict[str, Any]], bool] | None = None,
+    expected: Mapping[str, Any] | None = None,
+    max_trials: int | None = None,
+    max_seconds: float | None = None,
+    compile_timeout: float | None = None,
+    run_timeout: float | None = None,
+    workers: int | None = None,
+    overlap: bool | None = None,
+    timer: str | None = None,
+    top_k: int | None = None,
+    sampler: "optuna.samplers.BaseSampler | None" = None,
+    storage: "str | os.PathLike[str] | optuna.storages.BaseStorage | None" = None,
+    seed: int | None = None,
+) -> Result:
+    """Find the fastest valid config for `kernel[grid](*args, **kwargs, **config)`.
+
+    Trials run in another process, on copies: the tensors are left as they were. With CPU tensors, configs are compiled
+    for sm_90 and launched in Triton's interpreter.
+
+    Parameters
+    ----------
+    kernel : triton.JITFunction
+        May be wrapped in `triton.heuristics`, or in `triton.autotune`, whose own configs are then ignored.
+    args, grid, kwargs
+        As in a launch, less what is tuned.
+    space : dict of str to list, optional
+        The values of each tuned parameter and launch option. Give this or `configs`.
+    configs : list of triton.Config, optional
+    constraint : callable, optional
+        Takes a config as a dict, and says whether it may be tried.
+    expected : dict of str to torch.Tensor, optional
+        What arguments must hold after one launch. Without it, configs are compared with each other.
+    max_trials : int, optional
+        The most configs to try, those of earlier runs of the same study included.
+    max_seconds : float, optional
+        When to stop and run the finals. The search goes on until one config is valid.
+    compile_timeout : float, default 120
+        The most seconds for one compilation. A space too large to try in full also gets relative deadlines.
+    run_timeout : float, optional
+        The most seconds for one launch. By default 100 times the leader's time and at least 5, or 60 with no leader.
+    workers : int, optional
+        Compile workers. By default `SMARTTUNE_WORKERS`, or one less than the cores.
+    overlap : bool, optional
+        Whether timing runs beside compilation. By default `SMARTTUNE_OVERLAP_COMPILATION`, or on unless `timer="wall"`.
+    timer : {"device", "wall"}, default "device"
+        GPU time with a cold L2 cache, or the host's time to launch and wait.
+    top_k : int, default 5
+        How many of the fastest configs are timed again to pick the winner.
+    sampler : optuna.samplers.BaseSampler, optional
+    storage : str, path or optuna.storages.BaseStorage, optional
+        A database URL or a journal's path. By default a journal under `SMARTTUNE_DIR`.
+    seed : int, optional
+        Seeds the default sampler. Timings still vary from run to run.
+
+    Returns
+    -------
+    Result
+
+    Raises
+    ------
+    TuningError
+        For bad input, before any worker starts, and if no config is valid.
+    """
+    began = time.perf_counter()
+    settings = resolve_settings(
+        workers=workers,
+        overlap=overlap,
+        timer=timer,
+        top_k=top_k,
+        max_trials=max_trials,
+        max_seconds=max_seconds,
+        compile_timeout=compile_timeout,
+        run_timeout=run_timeout,
+        seed=seed,
+    )
+    call = Call(kernel, args, kwargs, grid)
+    candidates, listed = _read_space(space, configs, constraint)
+    layout = Layout(call.given)
+    machine = Machine.of(layout.device)
+    values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in candidates.axes}
+    always = [axis.name for axis in candidates.axes if len(values[axis.name]) == len(axis)]
+    call.check_space(values, always, private.option_names(machine.target))
+    pre_hooks = {key: config.pre_hook for key, config in listed.items()}
+    backend = TritonBackend(call, layout, machine, pre_hooks, call.check_expected(expected), settings.timer)
+    stored_in = _check_optuna_arguments(sampler, storage)
+    subject = identify(call, layout, machine.name, settings.timer)
+
+    with POOL.lock, backend.session(POOL.scratch_folder):
+        backend.check([candidates.config(point) for point in candidates.examples])
+        with POOL.lease(COMPILER, min(settings.workers, candidates.size), backend.timing_role(), began) as leased:
+            # Imported only now, while the workers start.
+            from smarttune.study_run import run_study
+
+            outcome = run_study(subject, candidates, backend, leased, settings, backend.grid_of, sampler, stored_in)
+            if machine.is_crowded():
+                leased.timer.kill()
+
+    winner = outcome.winner
+    if winner is None or winner.final_ms is None or outcome.study is None:
+        raise NoValidConfigError(call.name, outcome.trials)
+    outcome.stopwatch.charge("setup")
+    result = Result(
+        best_config=listed[winner.key] if listed else call.triton_config(winner.config),
+        best_ms=winner.final_ms,
+        trials=outcome.trials,
+        breakdown=outcome.stopwatch.seconds,
+        study=outcome.study,
+        device=machine.name,
+        is_gpu_timing=machine.gpu is not None,
+        _kernel=call.name,
+    )
+    if is_terminal():
+        print(result, file=sys.stderr)
+    return result
+
+
+def _read_space(space: Any, configs: Any, constraint: Any) -> tuple[Space, dict[str, Any]]:
+    """The space and, for a list, its `triton.Config`s by their keys."""
+    if (space is None) == (configs is None):
+        raise InputError("give one of space= and configs=" + ("" if space is None else ", not both"))
+    if configs is None:
+        return Space.of_values(space, constraint), {}
+    pairs = read_configs(configs)
+    return Space.of_configs([config for config, _ in pairs], constraint), {config_key(c): own for c, own in pairs}
+
+
+def _check_optuna_arguments(sampler: Any, storage: Any) -> Any:
+    if sampler is None and storage is None:
+        return None
+    from optuna.samplers import BaseSampler
+
+    from smarttune.store.studies import resolve_storage
+
+    if not isinstance(sampler, BaseSampler | None):
+        raise InputError(f"sampler must be an Optuna sampler, such as optuna.samplers.TPESampler(); got {sampler!r}")
+    return None if storage is None else resolve_storage(storage)
