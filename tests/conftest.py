@@ -1,0 +1,18 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def empty_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("SMARTTUNE_DIR", str(tmp_path / "store"))
+    monkeypatch.setenv("SMARTTUNE_WORKERS", "2")
+    monkeypatch.delenv("SMARTTUNE_OVERLAP_COMPILATION", raising=False)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return tmp_path / "store"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

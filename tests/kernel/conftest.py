@@ -1,0 +1,29 @@
+"""The tests in this folder use Triton's real compiler, and launch in its interpreter or on a GPU."""
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("triton-cache")
+
+
+@pytest.fixture(autouse=True)
+def triton_cache(shared_cache, monkeypatch):
+    import torch
+
+    torch.manual_seed(0)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(shared_cache))
+    # Triton 3.9 warns unless this is set.
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
+
+
+@pytest.fixture
+def empty_cache(triton_cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    return tmp_path / "triton"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
