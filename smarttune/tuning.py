@@ -15,6 +15,7 @@ from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.tensors import Layout
 from smarttune.core.config import config_key
 from smarttune.core.errors import InputError
+from smarttune.core.imports import import_apart
 from smarttune.core.settings import resolve_settings
 from smarttune.pipeline.pool import POOL
 from smarttune.report.progress import is_terminal
@@ -124,6 +125,7 @@ def optimize(
         backend.check([candidates.config(point) for point in candidates.examples])
         with POOL.lease(COMPILER, min(settings.workers, candidates.size), backend.timing_role(), began) as leased:
             # Imported only now, while the workers start.
+            import_apart("smarttune.study_run")
             from smarttune.study_run import run_study
 
             outcome = run_study(subject, candidates, backend, leased, settings, backend.grid_of, sampler, stored_in)
@@ -162,6 +164,7 @@ def _read_space(space: Any, configs: Any, constraint: Any) -> tuple[Space, dict[
 def _check_optuna_arguments(sampler: Any, storage: Any) -> Any:
     if sampler is None and storage is None:
         return None
+    import_apart("smarttune.store.studies")
     from optuna.samplers import BaseSampler
 
     from smarttune.store.studies import resolve_storage

@@ -44,9 +44,11 @@ def double(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = None):
     if FAULT == "wild":
         tl.store(out + at.to(tl.int64) + 2**44, value)
     if FAULT == "spins":
-        # Some 15 seconds on a GPU.
+        # Each load waits for the one before: some 10 seconds on a GPU.
+        step = n * 0
         for _ in range(n * 0 + 50_000_000):
-            value += 0 * tl.load(x, volatile=True)
+            step = (0 * tl.load(x + step, volatile=True)).to(tl.int32)
+        value += step
     tl.store(out + at, value, inside)
 
 

@@ -157,6 +157,24 @@ def test_every_kind_of_caller(tmp_path):
     assert errors == ""
 
 
+def test_the_callers_tensors_are_freed_as_soon_as_it_drops_them(tmp_path, device):
+    """The first search of a process imports libraries, which must not hold on to its frames."""
+    source = """
+        import gc, sys, weakref
+        from tests.kernel.parts import *
+
+        gc.disable()
+        wide = {"BLOCK": [64, 128, 256, 512], "num_warps": [1, 2, 4], "num_stages": [1, 2, 3]}
+        for options in ({"configs": with_faults("wild")}, {"space": wide, "max_trials": 8}):
+            args = vectors(sys.argv[1])
+            alive = weakref.ref(args[0])
+            result = tune_double(args, **options)
+            del args
+            print(alive() is None)
+    """
+    assert run_script(tmp_path, source, device)[0] == "True\nTrue\n"
+
+
 def test_a_caller_that_is_itself_interpreted(tmp_path):
     source = """
         from tests.kernel.parts import *
