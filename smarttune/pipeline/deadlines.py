@@ -26,7 +26,8 @@ class Deadlines:
         self._search, self._settings = search, settings
 
     def compile_seconds(self, trial: Trial) -> float:
-        gain = None if self._search.in_full else self._search.gain(trial)
+        search = self._search
+        gain = None if search.in_full or search.is_contender(trial) else search.gain(trial)
         factor = MOST_FACTOR if gain is None else min(max(gain / GAIN_PER_FACTOR, LEAST_FACTOR), MOST_FACTOR)
         return self._settings.compile_timeout if trial.built else self._scaled(factor)
 

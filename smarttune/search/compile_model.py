@@ -30,7 +30,7 @@ class Observation:
 
 class CompileModel:
     def __init__(self, encode: Encoder, prior: Prior) -> None:
-        self._encode, self._prior = encode, prior
+        self._encode, self.prior = encode, prior
         self._observations: dict[Point, Observation] = {}
         self._news = 0
         self._had_regressor = False
@@ -54,7 +54,7 @@ class CompileModel:
         self.version += 1
         seen = list(self._observations.values())
         features = self._encode([each.point for each in seen])
-        prior = self._prior.log_seconds(features.tiles)
+        prior = self.prior.log_seconds(features.tiles)
         errors = np.log([max(each.seconds, 1e-3) for each in seen]) - prior
         bound = np.array([each.lower_bound for each in seen])
         self._level = float(np.median(errors[~bound])) if not bound.all() else max(float(errors.max()), 0.0)
@@ -64,7 +64,7 @@ class CompileModel:
             self._fit(self._basis(features, prior), errors, bound, trust)
 
     def predict(self, features: Features) -> Floats:
-        prior = self._prior.log_seconds(features.tiles)
+        prior = self.prior.log_seconds(features.tiles)
         correction = 0.0 if self._weights is None else self._basis(features, prior) @ self._weights
         return np.exp(np.clip(prior + self._level + correction, -7.0, 12.0))
 

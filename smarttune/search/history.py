@@ -22,13 +22,17 @@ class History:
         self.neighbours: list[tuple[float, dict[Point, float]]] = []
         # Grows with every change that the models should see.
         self.version = 0
+        self._ranking: tuple[int, list[Trial]] = (0, [])
 
     def add(self, point: Point, trial: Trial) -> None:
         self.trials[point], self.points[trial] = trial, point
 
     def ranking(self) -> list[Trial]:
         """The valid configs, the fastest first."""
-        return sorted((trial for trial in self.results if trial.status is Status.OK), key=lambda trial: trial.ms or 0.0)
+        if self._ranking[0] != self.version:
+            valid = (trial for trial in self.results if trial.status is Status.OK)
+            self._ranking = self.version, sorted(valid, key=lambda trial: trial.ms or 0.0)
+        return self._ranking[1]
 
     def recall(self, subject: Subject, experiences: Sequence[Experience]) -> None:
         for experience in sorted(experiences, key=subject.distance, reverse=True):

@@ -25,6 +25,7 @@ KNEE = 0.5
 # What is left of a config's expected gain if it spills and the leader does not.
 SPILL_DISCOUNT = 0.05
 MOST_NEIGHBOURS = 3
+UNEXPLAINED = 0.0
 LEAST_TO_MODEL = 3
 LEAST_VIABILITY = 0.2
 
@@ -53,7 +54,7 @@ class Outlook:
             self._version = history.version
             if not self._whole:
                 self._follow_leaders()
-            self._forget("belief", "viability", "gains", "around_leader")
+            self._forget("belief", "viability", "gains", "next_to_leader", "around_leader")
         if not self._whole and not history.trials.keys() <= self.rows.keys():
             self._set_table(self.points)
         self._compile_model.refit()
@@ -75,6 +76,11 @@ class Outlook:
         return self._compile_model.predict(self.features)
 
     @functools.cached_property
+    def costs_by_size(self) -> Floats:
+        """What the prior alone predicts."""
+        return np.exp(self._compile_model.prior.log_seconds(self.features.tiles))
+
+    @functools.cached_property
     def belief(self) -> Posterior | None:
         """The run time, on the scale that `KNEE` sets, where the leader is at 0. None until a few have been timed."""
         timed = self._history.ranking()
@@ -84,12 +90,12 @@ class Outlook:
             half = MOST_OBSERVATIONS // 2
             timed = timed[:half] + [timed[int(at)] for at in np.linspace(half, len(timed) - 1, half)]
         rows, targets = self.rows_of(timed), _slowness([trial.ms or 0.0 for trial in timed])
-        trend = self._trend(rows, targets)
+        trend, least_spread = self._trend(rows, targets), UNEXPLAINED * float(targets.std())
         inputs, targets = self.features.inputs[rows], targets - trend[rows]
         if len(timed) >= 1.25 * self._learned_from + 4:
             self._process.learn(inputs, targets, steps=8)
             self._learned_from = len(timed)
-        return self._process.posterior(inputs, targets, self.features.inputs).shifted(trend)
+        return self._process.posterior(inputs, targets, self.features.inputs, least_spread).shifted(trend)
 
     @functools.cached_property
     def viability(self) -> Floats:
@@ -114,12 +120,15 @@ class Outlook:
         return None if self.belief is None else self._gains(np.arange(len(self.points)), self.belief.variance)
 
     @functools.cached_property
-    def around_leader(self) -> list[Point]:
-        """The leader's neighbours, but for those that will probably spill or not fit."""
+    def next_to_leader(self) -> list[Point]:
         history = self._history
         near = [point for leader in history.ranking()[:1] for point in history.space.neighbours(history.points[leader])]
-        rows = [self.rows[point] for point in near if point in self.rows and not history.is_doomed(point)]
-        return [self.points[row] for row in rows if self.viability[row] > LEAST_VIABILITY]
+        return [point for point in near if point in self.rows and not history.is_doomed(point)]
+
+    @functools.cached_property
+    def around_leader(self) -> list[Point]:
+        """The leader's neighbours, but for those that will probably spill or not fit."""
+        return [point for point in self.next_to_leader if self.viability[self.rows[point]] > LEAST_VIABILITY]
 
     def gains_beside(self, rows: Rows, pending: list[int]) -> Floats:
         """The gains that remain once the pending rows have been measured, if these turn out as expected."""
@@ -176,7 +185,7 @@ class Outlook:
         self.features = self._encode(self.points)
         self.compiled = np.array([history.is_compiled(point) for point in self.points], dtype=bool)
         self._doomed = np.array([history.is_doomed(point) for point in self.points], dtype=bool)
-        self._forget("belief", "viability", "gains", "around_leader", "costs", "hint")
+        self._forget("belief", "viability", "gains", "next_to_leader", "around_leader", "costs", "costs_by_size", "hint")
 
     def _forget(self, *columns: str) -> None:
         for column in columns:

@@ -25,6 +25,8 @@ from smarttune.search.space import Point, Space
 ALWAYS_IN_FULL = 32
 # The configs whose compile time sets the deadlines: the fastest few, if they are close to the leader.
 LEADERS, LEADING_WITHIN = 5, 1.10
+# By the prior, a config of the leaders' size takes at most this many times as long to compile.
+ALIKE_IN_SIZE = 2.0
 
 
 def is_tried_in_full(space: Space, settings: Settings) -> bool:
@@ -79,6 +81,7 @@ class Search:
         self._asker.recall(history.results)
         self._told = len(history.results)
         self._exhausted = False
+        self._usual: tuple[int, float] | None = None
 
     @property
     def trials(self) -> list[Trial]:
@@ -109,6 +112,7 @@ class Search:
     def compiled(self, trial: Trial) -> None:
         """A compilation has ended with a binary, or was killed."""
         self._learn_cost(self._history.points[trial], trial)
+        self._usual = None
 
     def ended(self, trial: Trial) -> None:
         """The trial is no longer in flight. It may be tried again, and its status may still change."""
@@ -139,12 +143,22 @@ class Search:
     def usual_compile_s(self) -> float | None:
         """What the leading configs cost to compile, or a typical config if that is more. None before any has."""
         history = self._history
-        built = [trial for trial in history.points if trial.status is not Status.COMPILE_TIMEOUT and trial.built]
-        if not built:
-            return None
-        ranking = history.ranking()[:LEADERS]
-        leaders = [trial for trial in ranking if (trial.ms or 0) <= LEADING_WITHIN * (ranking[0].ms or 0)]
-        return max([statistics.median(map(self._cost, built)), *map(self._cost, leaders)])
+        if self._usual is None or self._usual[0] != history.version:
+            built = [trial for trial in history.points if trial.status is not Status.COMPILE_TIMEOUT and trial.built]
+            if not built:
+                return None
+            typical = statistics.median(self._costs(built))
+            self._usual = history.version, max([typical, *self._costs(self._leaders())])
+        return self._usual[1]
+
+    def is_contender(self, trial: Trial) -> bool:
+        """Whether the trial may win and is about the leaders' size. If such a config is slow to compile, its size is
+        not the cause, and so its slowness says nothing about how it runs."""
+        outlook, leaders = self._outlook, self._leaders()
+        if not leaders or (self.gain(trial) or 0.0) < stopping.CONTENDS and not self._is_next_to_leader(trial):
+            return False
+        own, *theirs = outlook.costs_by_size[outlook.rows_of([trial, *leaders])]
+        return bool(own <= ALIKE_IN_SIZE * max(theirs))
 
     def owes_blind_sample(self) -> bool:
         """Whether more trials that may vote are to come."""
@@ -165,7 +179,14 @@ class Search:
         if not self._has_stalled():
             return True
         near = self._history.points[trial] in self._outlook.around_leader
-        return near or (self.gain(trial) or 0.0) >= stopping.WORTH_A_LOOK
+        return near or (self.gain(trial) or 0.0) >= stopping.WORTH_A_LOOK or self.is_contender(trial)
+
+    def _is_next_to_leader(self, trial: Trial) -> bool:
+        return self._history.points[trial] in self._outlook.next_to_leader
+
+    def _leaders(self) -> list[Trial]:
+        ranking = self._history.ranking()[:LEADERS]
+        return [trial for trial in ranking if (trial.ms or 0) <= LEADING_WITHIN * (ranking[0].ms or 0)]
 
     def _has_stalled(self) -> bool:
         history, outlook = self._history, self._outlook
@@ -178,8 +199,10 @@ class Search:
         best_gain = float(outlook.gains[outlook.untried()].max(initial=0.0))
         return stopping.has_stalled(history.results, parameters, best_gain, warm=warm)
 
-    def _cost(self, trial: Trial) -> float:
-        return self.predicted_compile_s(trial) if trial.cached else trial.compile_s or 0.0
+    def _costs(self, trials: Sequence[Trial]) -> list[float]:
+        self._outlook.update()
+        predicted = self._outlook.costs[self._outlook.rows_of(trials)].tolist()
+        return [guess if t.cached else t.compile_s or 0.0 for t, guess in zip(trials, predicted, strict=True)]
 
     def _learn_cost(self, point: Point | None, trial: Trial, *, earlier: bool = False) -> None:
         killed = trial.status is Status.COMPILE_TIMEOUT

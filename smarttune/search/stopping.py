@@ -10,19 +10,21 @@ PROGRESS = 0.01
 PATIENCE_PER_PARAMETER = 6
 LEAST_PATIENCE = 20
 WARM_PATIENCE = 0.5
+CACHED_COUNTS = 1.0
 # While some config is expected to gain this share of the leader's time, patience lasts longer, by up to this factor.
 WORTH_WAITING = 0.01
 LONGEST_PATIENCE = 4
 # A neighbour of the leader, or a config in flight, is waited for if it is expected to gain this much.
 WORTH_A_LOOK = 0.0005
+CONTENDS = 0.0002
 # With no valid config among so many, the kernel itself is probably at fault.
 MOST_FAILURES = 200
 
 
-def results_since_progress(results: Sequence[Trial]) -> int:
-    mark, count = None, 0
+def results_since_progress(results: Sequence[Trial]) -> float:
+    mark, count = None, 0.0
     for trial in results:
-        count += 1
+        count += CACHED_COUNTS if trial.cached else 1
         if trial.status is Status.OK and trial.ms and (mark is None or trial.ms < mark * (1 - PROGRESS)):
             mark, count = trial.ms, 0
     return count
