@@ -43,6 +43,8 @@ class Trial:
     # The last compilation, in seconds since the search began.
     start_s: float | None = field(default=None, repr=False)
     end_s: float | None = field(default=None, repr=False)
+    # When its time was read, on the same clock.
+    timed_s: float | None = field(default=None, repr=False)
     # A binary was made.
     built: bool = field(default=False, repr=False)
     # The binary came from the compiler's cache, so `compile_s` says nothing about its cost.

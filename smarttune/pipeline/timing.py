@@ -59,6 +59,7 @@ class Timing:
         elif isinstance(answer, Failure):
             self._fail(trial, answer)
         else:
+            trial.timed_s = self._workers.now()
             self._ledger.timed(trial, answer)
 
     def finals(self, finalists: Sequence[Trial]) -> bool:

@@ -81,8 +81,8 @@ class GaussianProcess:
             self.settings = np.clip(self.settings + stride * direction, -9.0, 5.0)
             previous = direction
 
-    def posterior(self, inputs: Floats, targets: Floats, table: Floats, least_spread: float = 0.0) -> Posterior:
-        level, spread = targets.mean(), max(_spread_of(targets), least_spread)
+    def posterior(self, inputs: Floats, targets: Floats, table: Floats) -> Posterior:
+        level, spread = targets.mean(), _spread_of(targets)
         signal, noise = np.exp(self.settings[-2:]) * spread**2
         scale = np.exp(-self.settings[:-2])
         known, wanted = inputs * scale, table * scale

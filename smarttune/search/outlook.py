@@ -25,7 +25,6 @@ KNEE = 0.5
 # What is left of a config's expected gain if it spills and the leader does not.
 SPILL_DISCOUNT = 0.05
 MOST_NEIGHBOURS = 3
-UNEXPLAINED = 0.0
 LEAST_TO_MODEL = 3
 LEAST_VIABILITY = 0.2
 
@@ -90,12 +89,12 @@ class Outlook:
             half = MOST_OBSERVATIONS // 2
             timed = timed[:half] + [timed[int(at)] for at in np.linspace(half, len(timed) - 1, half)]
         rows, targets = self.rows_of(timed), _slowness([trial.ms or 0.0 for trial in timed])
-        trend, least_spread = self._trend(rows, targets), UNEXPLAINED * float(targets.std())
+        trend = self._trend(rows, targets)
         inputs, targets = self.features.inputs[rows], targets - trend[rows]
         if len(timed) >= 1.25 * self._learned_from + 4:
             self._process.learn(inputs, targets, steps=8)
             self._learned_from = len(timed)
-        return self._process.posterior(inputs, targets, self.features.inputs, least_spread).shifted(trend)
+        return self._process.posterior(inputs, targets, self.features.inputs).shifted(trend)
 
     @functools.cached_property
     def viability(self) -> Floats:
@@ -185,7 +184,9 @@ class Outlook:
         self.features = self._encode(self.points)
         self.compiled = np.array([history.is_compiled(point) for point in self.points], dtype=bool)
         self._doomed = np.array([history.is_doomed(point) for point in self.points], dtype=bool)
-        self._forget("belief", "viability", "gains", "next_to_leader", "around_leader", "costs", "costs_by_size", "hint")
+        self._forget(
+            "belief", "viability", "gains", "next_to_leader", "around_leader", "costs", "costs_by_size", "hint"
+        )
 
     def _forget(self, *columns: str) -> None:
         for column in columns:

@@ -155,7 +155,7 @@ class Search:
         """Whether the trial may win and is about the leaders' size. If such a config is slow to compile, its size is
         not the cause, and so its slowness says nothing about how it runs."""
         outlook, leaders = self._outlook, self._leaders()
-        if not leaders or (self.gain(trial) or 0.0) < stopping.CONTENDS and not self._is_next_to_leader(trial):
+        if not leaders or not ((self.gain(trial) or 0.0) >= stopping.CONTENDS or self._is_next_to_leader(trial)):
             return False
         own, *theirs = outlook.costs_by_size[outlook.rows_of([trial, *leaders])]
         return bool(own <= ALIKE_IN_SIZE * max(theirs))

@@ -9,13 +9,16 @@ PROGRESS = 0.01
 # Results without progress, for each parameter, before the search may stop.
 PATIENCE_PER_PARAMETER = 6
 LEAST_PATIENCE = 20
-WARM_PATIENCE = 0.5
-CACHED_COUNTS = 1.0
+# The share of that which is left when nearby shapes are known.
+WARM_PATIENCE = 0.4
+# How much a result counts if its binary was cached. Such configs were chosen for another shape, and prove less.
+CACHED_COUNTS = 0.3
 # While some config is expected to gain this share of the leader's time, patience lasts longer, by up to this factor.
 WORTH_WAITING = 0.01
-LONGEST_PATIENCE = 4
+LONGEST_PATIENCE = 3
 # A neighbour of the leader, or a config in flight, is waited for if it is expected to gain this much.
 WORTH_A_LOOK = 0.0005
+# A config of the leaders' size needs less, as its compilation is slow by chance and not by nature.
 CONTENDS = 0.0002
 # With no valid config among so many, the kernel itself is probably at fault.
 MOST_FAILURES = 200
