@@ -97,7 +97,8 @@ class GaussianProcess:
 
     def closeness(self, inputs: Floats, table: Floats) -> Floats:
         """From 1 for equal points towards 0: a row for each input."""
-        scale = np.exp(-self.settings[:-2])
+        # An input that hardly moves the time may still decide whether a config fails.
+        scale = np.exp(-np.minimum(self.settings, self._centre)[:-2])
         return _matern(_distances((inputs * scale).astype(np.float32), (table * scale).astype(np.float32)))
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from smarttune.core.trial import Status, Trial
 from smarttune.search import resources
 from smarttune.search.compile_model import CompileModel
-from smarttune.search.features import Encoder, Floats
+from smarttune.search.features import Encoder, Floats, is_size
 from smarttune.search.gaussian_process import GaussianProcess, Posterior, expected_improvement
 from smarttune.search.history import History
 from smarttune.search.space import Point
@@ -26,7 +26,10 @@ KNEE = 0.5
 SPILL_DISCOUNT = 0.05
 MOST_NEIGHBOURS = 3
 LEAST_TO_MODEL = 3
-LEAST_VIABILITY = 0.2
+LEAST_FIT = 0.2
+# Where this share of the configs nearby has failed, nothing is expected any more.
+HOPELESS = 0.8
+_FROM_RESULTS = ("belief", "fit", "viability", "gains", "next_to_leader", "around_leader")
 
 
 class Outlook:
@@ -53,7 +56,7 @@ class Outlook:
             self._version = history.version
             if not self._whole:
                 self._follow_leaders()
-            self._forget("belief", "viability", "gains", "next_to_leader", "around_leader")
+            self._forget(*_FROM_RESULTS)
         if not self._whole and not history.trials.keys() <= self.rows.keys():
             self._set_table(self.points)
         self._compile_model.refit()
@@ -97,8 +100,8 @@ class Outlook:
         return self._process.posterior(inputs, targets, self.features.inputs).shifted(trend)
 
     @functools.cached_property
-    def viability(self) -> Floats:
-        """The chance that a config runs, gives the right result, and is not held back by spills."""
+    def fit(self) -> Floats:
+        """The chance that a config fits in shared memory, and is not held back by spills."""
         history = self._history
         read = history.binaries | {at: t for at, t in history.trials.items() if t.built or t.shared_bytes}
         rows, trials = [self.rows[point] for point in read], list(read.values())
@@ -106,12 +109,20 @@ class Outlook:
         leaders = history.ranking()[:1]
         if not any(leader.spills for leader in leaders) or len(history.results) < 10:
             chance *= 1 - (1 - SPILL_DISCOUNT) * resources.spill_chance(self.features, rows, trials)
-        failed = np.array([trial.status is not Status.OK for trial in history.results], dtype=float)
-        if failed.any():
-            inputs = self.features.inputs
-            near = self._process.closeness(inputs[self.rows_of(history.results)][-500:], inputs) ** 8
-            chance *= 1 - (failed[-500:] @ near) / (near.sum(axis=0) + 0.3)
         return chance
+
+    @functools.cached_property
+    def viability(self) -> Floats:
+        """The chance that a config fits, runs and gives the right result."""
+        history = self._history
+        failed = np.array([trial.status is not Status.OK for trial in history.results], dtype=float)
+        if not failed.any():
+            return self.fit
+        inputs = self.features.inputs
+        near = self._process.closeness(inputs[self.rows_of(history.results)][-500:], inputs) ** 8
+        share = (failed[-500:] @ near) / (near.sum(axis=0) + 0.3)
+        # Failures teach the run-time model nothing, so it stays hopeful among them. This makes up for that.
+        return np.asarray(self.fit * (1 - share) * np.clip((HOPELESS - share) / (HOPELESS - 0.5), 1e-3, 1.0))
 
     @functools.cached_property
     def gains(self) -> Floats | None:
@@ -121,13 +132,13 @@ class Outlook:
     @functools.cached_property
     def next_to_leader(self) -> list[Point]:
         history = self._history
-        near = [point for leader in history.ranking()[:1] for point in history.space.neighbours(history.points[leader])]
+        near = [point for leader in history.ranking()[:1] for point in self._steps_from(history.points[leader])]
         return [point for point in near if point in self.rows and not history.is_doomed(point)]
 
     @functools.cached_property
     def around_leader(self) -> list[Point]:
         """The leader's neighbours, but for those that will probably spill or not fit."""
-        return [point for point in self.next_to_leader if self.viability[self.rows[point]] > LEAST_VIABILITY]
+        return [point for point in self.next_to_leader if self.fit[self.rows[point]] > LEAST_FIT]
 
     def gains_beside(self, rows: Rows, pending: list[int]) -> Floats:
         """The gains that remain once the pending rows have been measured, if these turn out as expected."""
@@ -163,6 +174,13 @@ class Outlook:
         slope = (known @ (targets - targets.mean()) + 0.2) / (known @ known + 0.2)
         return float(np.clip(slope, 0.0, 1.5)) * self.hint
 
+    def _steps_from(self, point: Point) -> list[Point]:
+        """A size and the warps also move together: alone, either step changes each thread's share, and often loses."""
+        space = self._history.space
+        warps = [place for place, axis in enumerate(space.axes) if axis.name == "num_warps"]
+        pairs = [(place, *warps) for place, axis in enumerate(space.axes) if warps and is_size(axis)]
+        return list(dict.fromkeys(space.neighbours(point) + [p for pair in pairs for p in space.in_step(point, pair)]))
+
     def _follow_leaders(self) -> None:
         history = self._history
         leaders = history.ranking()[:5]
@@ -173,7 +191,7 @@ class Outlook:
         gains = self.__dict__.get("gains")
         points = [] if gains is None else [self.points[row] for row in np.argsort(-gains)[:300]]
         for point in (history.points[trial] for trial in leaders):
-            points += history.space.neighbours(point) + history.space.mutations(point, self._rng, 150)
+            points += self._steps_from(point) + history.space.mutations(point, self._rng, 150)
         self._set_table(points + history.space.sample(self._rng, 500, 2000))
 
     def _set_table(self, points: list[Point]) -> None:
@@ -184,9 +202,7 @@ class Outlook:
         self.features = self._encode(self.points)
         self.compiled = np.array([history.is_compiled(point) for point in self.points], dtype=bool)
         self._doomed = np.array([history.is_doomed(point) for point in self.points], dtype=bool)
-        self._forget(
-            "belief", "viability", "gains", "next_to_leader", "around_leader", "costs", "costs_by_size", "hint"
-        )
+        self._forget(*_FROM_RESULTS, "costs", "costs_by_size", "hint")
 
     def _forget(self, *columns: str) -> None:
         for column in columns:

@@ -162,6 +162,11 @@ class Space:
             found = list(dict.fromkeys(found + self.nearest(point, self.points or [])[1 : len(self.axes) + 1]))
         return found
 
+    def in_step(self, point: Point, places: Sequence[int]) -> list[Point]:
+        """The allowed points at which all of these parameters are one value lower, or one higher."""
+        moved = (tuple(at + way * (place in places) for place, at in enumerate(point)) for way in (-1, 1))
+        return [each for each in moved if all(0 <= each[p] < self._sizes[p] for p in places) and self.allows(each)]
+
     def nearest(self, point: Point, among: Sequence[Point]) -> list[Point]:
         steps = np.abs(np.array(among).reshape(len(among), len(point)) - point)
         distances = np.where([axis.ordered for axis in self.axes], steps, steps > 0).sum(axis=1)

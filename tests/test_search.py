@@ -1,0 +1,168 @@
+import math
+from dataclasses import replace
+from statistics import geometric_mean
+
+import numpy as np
+import optuna
+import pytest
+
+from experiments.ablations import VARIANTS
+from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
+from smarttune.core.config import TRITON_OPTIONS, config_key
+from smarttune.core.settings import Settings
+from smarttune.core.trial import Status
+from smarttune.search.search import Knowledge, Search
+from smarttune.search.space import Space
+from tests.made_up import SHAPE, VALUES, ExactReplay, bowl, landscape, product, row
+
+SETTINGS = Settings(15)
+CASES = [("attention", "32x1024"), ("matmul", "2048x2048x2048"), ("layernorm", "4096x4096"), ("softmax", "32768x256")]
+
+
+def load(name):
+    return recorded(FOLDER / f"{name}.csv")
+
+
+def measure(search, trial, ms, status=Status.OK):
+    trial.status, trial.built, trial.compile_s = status, True, 0.3
+    trial.ms = trial.reading_ms = ms if status is Status.OK else None
+    search.compiled(trial)
+    search.ended(trial)
+    search.tell(trial)
+
+
+@pytest.mark.parametrize(("name", "shape"), CASES)
+@pytest.mark.parametrize("alter", [lambda found, shape: found, on_a_slow_host, with_costly_winners])
+def test_the_winner_is_found_whatever_compiling_costs(name, shape, alter):
+    found = alter(load(name), shape)
+    runs = [ExactReplay(found, SETTINGS).run(shape, seed) for seed in range(2)]
+    assert max(run.slowdown for run in runs) <= 1.02
+    assert all(len(run.trials) < 0.6 * len(found.rows) for run in runs)
+
+
+def test_parameters_names_mean_nothing():
+    def renamed(config):
+        return {name if name in TRITON_OPTIONS else name[::-1].lower(): value for name, value in config.items()}
+
+    found = load("attention")
+    rows = [replace(each, config=renamed(each.config)) for each in found.rows.values()]
+    other = replace(found, rows={config_key(each.config): each for each in rows})
+    ours, theirs = (ExactReplay(each, SETTINGS).run("32x1024", 3) for each in (found, other))
+    assert [renamed(trial.config) for trial in ours.trials] == [trial.config for trial in theirs.trials]
+
+
+def test_a_spilling_outer_reduction_gives_up_xblock_and_not_only_rblock():
+    found, shape = load("column_sum"), "4096x4096"
+    start = {"XBLOCK": 128, "RBLOCK": 64, "num_warps": 1}
+    assert found.rows[config_key(start)].spills > 0
+    run = ExactReplay(found, Settings(1)).run(shape, 0, first=[start])
+    assert run.trials[0].config == start
+    assert (start | {"XBLOCK": 64}, 0) in [(trial.config, trial.spills) for trial in run.trials[:4]]
+    assert run.winner.config["XBLOCK"] < 128
+    assert run.winner.spills == 0
+    assert run.slowdown <= 1.02
+
+
+@pytest.mark.parametrize("culprit", ["ROWS", "COLS"])
+def test_register_pressure_is_blamed_on_whichever_size_causes_it(culprit):
+    sizes = [8, 16, 32, 64, 128, 256, 512]
+    search = Search(Space.of_values({"ROWS": sizes, "COLS": sizes}), Knowledge(), replace(SETTINGS, seed=0))
+    spilled = []
+    for _ in range(25):
+        trial = search.ask()
+        wanted = 20 + 3 * trial.config[culprit]
+        trial.registers, trial.spills = min(wanted, 255), max(wanted - 255, 0)
+        measure(search, trial, 1.0)
+        spilled.append(trial.spills > 0)
+    # Three sizes of seven spill, and the times give no hint of it.
+    assert sum(spilled[12:]) <= 1
+
+
+def test_a_warm_start_reuses_binaries_and_results():
+    replay = ExactReplay(load("attention"), SETTINGS)
+    warm, cold = list(replay.runs(0, warm=True))[1:], list(replay.runs(0))[1:]
+    assert all(run.trials[0].cached and run.slowdown <= 1.02 for run in warm)
+    assert not any(trial.cached for run in cold for trial in run.trials)
+
+    def compiled(runs):
+        return sum(trial.built and not trial.cached for run in runs for trial in run.trials)
+
+    assert compiled(warm) < compiled(cold) / 2
+
+
+def test_a_billion_points_are_searched_without_listing_them():
+    looked_at = 0
+
+    def allowed(config):
+        nonlocal looked_at
+        looked_at += 1
+        return config["p0"] != config["p1"]
+
+    def ms(config):
+        return 1 + sum((value - 2 - place % 5) ** 2 for place, value in enumerate(config.values())) / 50
+
+    space = Space.of_values({f"p{index}": range(10) for index in range(9)}, allowed)
+    search = Search(space, Knowledge(), replace(SETTINGS, seed=0))
+    while not search.is_settled():
+        trial = search.ask()
+        measure(search, trial, ms(trial.config))
+    assert space.size == 10**9
+    assert looked_at < 10**6
+    assert len(search.trials) < 600
+    assert search.ranking()[0].ms <= 1.02
+
+
+def test_proposals_in_flight_are_not_bunched():
+    def side_by_side(in_flight):
+        search = Search(Space.of_values({"A": range(200)}), Knowledge(), replace(SETTINGS, seed=0))
+        for _ in range(12):
+            trial = search.ask()
+            measure(search, trial, 2 + math.sin(trial.config["A"] / 7))
+        asked = []
+        for _ in range(6):
+            asked.append(search.ask())
+            if in_flight:
+                search.started(asked[-1])
+        return np.sum(np.diff(sorted(trial.config["A"] for trial in asked)) == 1)
+
+    assert side_by_side(in_flight=True) < side_by_side(in_flight=False) / 2
+
+
+def test_the_best_config_is_found_at_the_edge_of_a_region_that_fails():
+    search = Search(Space.of_values({"A": range(30), "B": range(30)}), Knowledge(), replace(SETTINGS, seed=0))
+    rng = np.random.default_rng(0)
+    while not search.is_settled():
+        trial = search.ask()
+        a, b = trial.config.values()
+        # The times fall towards the half in which every launch fails.
+        ms = (3 - a / 20 + abs(b - 9) / 20) * rng.uniform(1, 1.05)
+        measure(search, trial, ms, Status.OK if a < 15 else Status.LAUNCH_ERROR)
+    assert abs(search.ranking()[0].config["A"] - 14) + abs(search.ranking()[0].config["B"] - 9) <= 2
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        optuna.samplers.TPESampler,
+        optuna.samplers.RandomSampler,
+        optuna.samplers.NSGAIISampler,
+        optuna.samplers.BruteForceSampler,
+        lambda seed: optuna.samplers.GridSampler(VALUES, seed=seed),
+    ],
+)
+def test_any_sampler_covers_a_space_with_holes_and_proposes_nothing_twice(make):
+    class Theirs(ExactReplay):
+        def sampler(self, seed):
+            return make(seed=seed)
+
+    found = landscape(row(config, bowl(config)) for config in product(VALUES) if config["ROWS"] >= config["COLS"])
+    run = Theirs(found, Settings(4, max_trials=1000)).run(SHAPE, 0)
+    assert sorted(trial.key for trial in run.trials) == sorted(found.rows)
+    assert run.slowdown == 1
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_ablations_run(variant):
+    runs = list(VARIANTS[variant](load("softmax")).runs(0, "4096x4096"))
+    assert geometric_mean(run.slowdown for run in runs) < 1.5

@@ -1,0 +1,117 @@
+import json
+import multiprocessing
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from wsgiref.util import setup_testing_defaults
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import smarttune
+from smarttune.core.config import plain
+from smarttune.core.subject import Subject
+from smarttune.core.trial import Status, Trial
+from smarttune.store.experience import MOST_EXPERIENCES, load_experiences, save_experience
+from smarttune.store.journal import open_journal
+from smarttune.store.records import to_record
+from smarttune.store.studies import StudyLog
+
+SUBJECT = Subject("kernel", "source", "a GPU", "triton 3.6.0", "device", {"n": 1024}, "specialisation", (1024,))
+
+
+def open_log(storage=None, values=range(100)):
+    return StudyLog(SUBJECT, storage, {"A": [plain(value) for value in values]}, lambda config: (1, 1, 1))
+
+
+def timed(value, ms=1.0):
+    return Trial({"A": value}, Status.OK, ms, reading_ms=ms, compile_s=0.5, built=True)
+
+
+def stored(storage=None):
+    return open_log(storage).earlier_trials(lambda config: config)
+
+
+value = st.one_of(st.integers(-5, 10**6), st.booleans(), st.none(), st.floats(), st.text(max_size=3), st.just((1, 2)))
+outcome = st.sampled_from([status for status in Status if status is not Status.SKIPPED])
+
+
+@given(st.lists(st.lists(st.tuples(value, outcome), min_size=1, max_size=4), min_size=1, max_size=3))
+def test_the_latest_result_of_every_config_comes_back_however_the_space_changes(searches):
+    with tempfile.TemporaryDirectory() as folder:
+        path, latest = Path(folder, "journal"), {}
+        for results in searches:
+            log = open_log(path, [value for value, _ in results])
+            for index, (value, status) in enumerate(results):
+                trial = timed(value, 1.0 + index)
+                if status is not Status.OK:
+                    trial.fail(status, "why")
+                log.add(trial)
+                latest[trial.key] = to_record(trial)
+            log.flush()
+        assert {trial.key: to_record(trial) for trial in stored(path)} == latest
+
+
+@given(st.floats(0, 1))
+def test_a_journal_cut_anywhere_keeps_its_whole_lines_and_takes_new_ones(share):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "journal")
+        log = open_log(path)
+        for index in range(4):
+            log.add(timed(index))
+        content = path.read_bytes()[: int(share * path.stat().st_size)]
+        path.write_bytes(content)
+        kept = content[: content.rfind(b"\n") + 1].count(b'"reading_ms"')
+        open_log(path).add(timed(99))
+        assert [trial.config["A"] for trial in stored(path)] == [*range(kept), 99]
+
+
+def test_a_damaged_journal_is_set_aside(empty_store):
+    open_log().add(timed(1))
+    (path,) = empty_store.rglob("*.journal")
+    damaged = b"\0\0\0\n" + path.read_bytes()
+    path.write_bytes(damaged)
+    with pytest.warns(smarttune.TuningWarning, match="damaged"):
+        open_log().add(timed(2))
+    assert [trial.config for trial in stored()] == [{"A": 2}]
+    assert [each.read_bytes() for each in empty_store.rglob("*.damaged-*")] == [damaged]
+
+
+def write_five(start):
+    log = open_log()
+    for index in range(start, start + 5):
+        log.add(timed(index))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_many_processes_write_one_study():
+    with multiprocessing.get_context("fork").Pool(8) as pool:
+        pool.map(write_five, range(0, 40, 5))
+    assert sorted(trial.config["A"] for trial in stored()) == list(range(40))
+
+
+def test_only_the_nearest_readable_experiences_are_loaded(empty_store):
+    for size in (2**power for power in range(20)):
+        save_experience(replace(SUBJECT, key={"n": size}, sizes=(size,)), [timed(size)])
+    next(empty_store.rglob("*.jsonl")).with_name("other.jsonl").write_text('{"sizes": ')
+    found = load_experiences(SUBJECT)
+    assert len(found) == MOST_EXPERIENCES
+    assert found[0].trials[0].config == {"A": 1024}
+    assert all(64 <= each.sizes[0] <= 16384 for each in found)
+    assert load_experiences(replace(SUBJECT, source="edited")) == []
+
+
+def test_optuna_dashboard_opens_the_journal(empty_store):
+    import optuna_dashboard
+
+    log = open_log()
+    log.add(timed(64))
+    log.add(Trial({"A": 32}, Status.COMPILE_ERROR, error="why"))
+    application = optuna_dashboard.wsgi(open_journal(next(empty_store.rglob("*.journal"))))
+    request = {"PATH_INFO": "/api/studies/0"}
+    setup_testing_defaults(request)
+    study = json.loads(b"".join(application(request, lambda *_: None)))
+    assert study["name"].startswith("kernel(n=1024)")
+    shown = [(trial["state"], trial["params"][0]["param_external_value"]) for trial in study["trials"]]
+    assert shown == [("Complete", "64"), ("Fail", "32")]
