@@ -47,8 +47,8 @@ class Run:
 class Replay:
     """The attributes are the parts that an ablation or a test may swap."""
 
-    search_class = Search
-    deadlines_class = Deadlines
+    search_class: type[Search] = Search
+    deadlines_class: type[Deadlines] = Deadlines
     workers_class = SimulatedWorkers
 
     def __init__(self, landscape: Landscape, settings: Settings) -> None:

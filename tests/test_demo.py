@@ -26,7 +26,11 @@ def test_the_demo_runs_from_an_installed_copy_outside_the_checkout(tmp_path, sou
         package = next(tmp_path.glob("*.whl"))
     subprocess.run([*pip, "install", *build, "--target", tmp_path / "site", package], check=True)
     shutil.rmtree(copy)
-    variables = {"PYTHONPATH": "site", "TRITON_CACHE_DIR": str(tmp_path / "triton"), "CUDA_VISIBLE_DEVICES": ""}
+    variables = {
+        "PYTHONPATH": str(tmp_path / "site"),
+        "TRITON_CACHE_DIR": str(tmp_path / "triton"),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     command = ["site/bin/smarttune", "demo", "--max-trials", "4"]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True, check=True)
     assert "No GPU here" in done.stdout

@@ -41,6 +41,9 @@ def read_landscape(path: str | Path) -> Landscape:
                 raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
             cells = [*cells, *[""] * len(header)]
             config = {name: _value(cells[place], decimal_comma) for place, name in parameters}
+            for name, value in config.items():
+                if isinstance(value, str) and re.match(r"\d[\d.,]*\s", value):
+                    raise ValueError(f"{name} is {value!r}: write the number alone")
             row = _row(config, dict(zip(columns, cells, strict=False)), shapes, decimal_comma)
             if rows.setdefault(config_key(config), row) != row:
                 raise ValueError(f"an earlier line has the same config, {config}, with other results")

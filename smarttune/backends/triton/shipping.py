@@ -117,7 +117,9 @@ def _reduce_jit(value: Any) -> tuple[Any, ...]:
         for name in ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__annotations__")
     }
     lines = function.starting_line_number, function.raw_src
-    arguments = kind, options, raw.__code__, details, lines, function.src, function.hash
+    # cloudpickle drops the file's name, which profilers read from the binary.
+    code = raw.__code__, raw.__code__.co_filename
+    arguments = kind, options, code, details, lines, function.src, function.hash
     # The names follow as state, so that functions may refer to each other.
     return _rebuild, arguments, _used_names(function), None, None, _bind_names
 
@@ -125,12 +127,13 @@ def _reduce_jit(value: Any) -> tuple[Any, ...]:
 def _rebuild(
     kind: type,
     options: dict[str, Any],
-    code: types.CodeType,
+    code_and_file: tuple[types.CodeType, str],
     details: dict[str, Any],
     lines: tuple[int, list[str]],
     source: str,
     pinned_hash: str | None,
 ) -> Any:
+    code = code_and_file[0].replace(co_filename=code_and_file[1])
     # The interpreter looks for `triton.language` among the globals, under any name.
     scope = {"__builtins__": builtins, "__name__": details["__module__"], "__triton_language__": tl}
     function = types.FunctionType(code, scope, closure=tuple(types.CellType(None) for _ in code.co_freevars))
