@@ -2,9 +2,11 @@
 
 import sys
 import warnings
+from collections.abc import Hashable
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent.parent)
+_warned: set[Hashable] = set()
 
 
 class TuningError(Exception):
@@ -15,6 +17,14 @@ class InputError(TuningError, ValueError):
     """An argument, a setting or a file cannot be used."""
 
 
+class SettingError(InputError):
+    """An environment variable cannot be used, whatever the kernel."""
+
+
+class UnsupportedError(TuningError):
+    """Triton could run this, but smarttune cannot tune it."""
+
+
 class TuningWarning(UserWarning):
     """Tuning went on, but something deserves a look."""
 
@@ -22,9 +32,19 @@ class TuningWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a `TuningWarning` that points at the user's line."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and _is_plumbing(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, TuningWarning, stacklevel=level)
+
+
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_PACKAGE) or "/triton/runtime/" in file
+
+
+def warn_once(topic: Hashable, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warn(message)
 
 
 def describe(error: BaseException, limit: int = 1500) -> str:

@@ -5,8 +5,9 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from smarttune.core.errors import InputError
+from smarttune.core.errors import InputError, SettingError
 
+MODES = ("tune", "frozen", "retune")
 TIMERS = ("device", "wall")
 DEFAULT_COMPILE_TIMEOUT = 120.0
 DEFAULT_TOP_K = 5
@@ -26,6 +27,8 @@ class Settings:
     compile_timeout: float = DEFAULT_COMPILE_TIMEOUT
     run_timeout: float | None = None
     seed: int | None = None
+    # Try every config, however many there are.
+    exhaustive: bool = False
 
 
 def resolve_settings(
@@ -61,6 +64,13 @@ def resolve_settings(
     )
 
 
+def read_mode() -> str:
+    mode = os.environ.get("SMARTTUNE_MODE", "").strip().lower() or MODES[0]
+    if mode not in MODES:
+        raise SettingError(f"SMARTTUNE_MODE must be one of {', '.join(MODES)}, got {mode!r}")
+    return mode
+
+
 def _whole(name: str, value: Any, least: int = 1) -> int | None:
     if value is None:
         return None
@@ -81,14 +91,16 @@ def _seconds(name: str, value: Any) -> float | None:
 def _overlap_from_environment(default: bool) -> bool:
     text = os.environ.get("SMARTTUNE_OVERLAP_COMPILATION", "").strip().lower()
     if text and text not in _FLAGS:
-        raise InputError(f"SMARTTUNE_OVERLAP_COMPILATION must be 0 or 1, got {text!r}")
+        raise SettingError(f"SMARTTUNE_OVERLAP_COMPILATION must be 0 or 1, got {text!r}")
     return _FLAGS.get(text, default)
 
 
 def _default_workers() -> int:
     text = os.environ.get("SMARTTUNE_WORKERS", "").strip()
     if text:
-        return _whole("SMARTTUNE_WORKERS", int(text) if text.isdecimal() else text) or 1
+        if not text.isdecimal() or int(text) < 1:
+            raise SettingError(f"SMARTTUNE_WORKERS must be a whole number of at least 1, got {text!r}")
+        return int(text)
     from joblib import cpu_count
 
     # Ranks started by torchrun share the host's cores.

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from smarttune.core.subject import Experience, Subject
 from smarttune.core.trial import Status, Trial
+from smarttune.store.files import write_whole
 from smarttune.store.places import FORMAT, kernel_folder, study_id
 from smarttune.store.records import from_record, to_record
 
@@ -35,14 +35,8 @@ def load_experiences(subject: Subject) -> list[Experience]:
 
 
 def save_experience(subject: Subject, trials: Sequence[Trial]) -> None:
-    """Raises `OSError`. Readers see the old file or the new one, never a part."""
+    """Raises `OSError`."""
     head = {"format": FORMAT, "specialisation": subject.specialisation, "sizes": subject.sizes}
     records = [to_record(trial) for trial in trials if trial.built or trial.status is not Status.SKIPPED]
-    path = kernel_folder(subject) / f"{study_id(subject)}.jsonl"
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        draft.write_text("".join(json.dumps(line) + "\n" for line in [head, *records]))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    text = "".join(json.dumps(line) + "\n" for line in [head, *records])
+    write_whole(kernel_folder(subject) / f"{study_id(subject)}.jsonl", text)

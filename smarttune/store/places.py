@@ -6,6 +6,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from smarttune.core.config import digest
+from smarttune.core.errors import describe, warn_once
 from smarttune.core.subject import Subject
 
 FORMAT = 1
@@ -14,6 +15,11 @@ FORMAT = 1
 def store_root() -> Path:
     chosen = os.environ.get("SMARTTUNE_DIR", "").strip()
     return Path(chosen).expanduser().absolute() if chosen else user_cache_path("smarttune")
+
+
+def warn_unwritable(error: BaseException, place: object = None) -> None:
+    place = place or store_root()
+    warn_once(place, f"results cannot be stored, and stay in memory; set SMARTTUNE_DIR or storage=. {describe(error)}")
 
 
 def kernel_folder(subject: Subject) -> Path:

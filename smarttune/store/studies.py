@@ -16,13 +16,13 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from smarttune.core.config import Config, Plain, plain_config
-from smarttune.core.errors import InputError, describe, warn
+from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.quiet import quiet_optuna
 from smarttune.core.subject import Subject
 from smarttune.core.trial import Status, Trial
 from smarttune.store.distributions import distribution_for, holds
 from smarttune.store.journal import open_journal
-from smarttune.store.places import FORMAT, kernel_folder, study_id, study_name
+from smarttune.store.places import FORMAT, kernel_folder, study_id, study_name, warn_unwritable
 from smarttune.store.records import from_record, to_record
 
 _STATES = {Status.OK: TrialState.COMPLETE, Status.SKIPPED: TrialState.PRUNED, Status.COMPILE_TIMEOUT: TrialState.PRUNED}
@@ -60,7 +60,7 @@ class StudyLog:
         grid_of: Callable[[Config], Sequence[int] | None],
     ) -> None:
         self._subject, self._values, self._grid_of = subject, values, grid_of
-        self._own_file = storage is None
+        self._place = storage
         self._storage = kernel_folder(subject) / f"{study_id(subject)}.journal" if storage is None else storage
         self._study: optuna.Study | None = None
         self._stored: list[FrozenTrial] = []
@@ -139,10 +139,11 @@ class StudyLog:
             try:
                 storage = open_journal(storage)
             except (ValueError, KeyError, TypeError, AssertionError) as error:
-                if not self._own_file:
+                if self._place is not None:
                     raise
                 aside = self._storage.rename(f"{self._storage}.damaged-{time.time_ns()}")  # type: ignore[union-attr]
-                warn(f"a stored study is damaged ({error}), so it starts anew; the old file is now {aside}")
+                message = f"a stored study is damaged ({error}), so it starts anew; the old file is now {aside}"
+                warn_once(aside.parent, message)
                 return
             self._storage = storage
         with contextlib.suppress(KeyError):
@@ -171,4 +172,4 @@ class StudyLog:
             self.failed, self._storage, self._study = True, optuna.storages.InMemoryStorage(), None
             self._unwritten = list(self._all)
             self.flush()
-            warn(f"the study cannot be stored, and stays in memory; set SMARTTUNE_DIR or storage=. {describe(error)}")
+            warn_unwritable(error, self._place)

@@ -1,0 +1,178 @@
+"""Stored winners: a file for each key and each list of configs that it was tuned on."""
+
+import contextlib
+import fnmatch
+import json
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from smarttune.core.config import Plain, config_key, digest, plain_config
+from smarttune.core.errors import warn_once
+from smarttune.core.subject import Subject
+from smarttune.core.trial import Status, Trial
+from smarttune.store.files import exclusive, write_whole
+from smarttune.store.places import FORMAT, kernel_folder, store_root, study_id, warn_unwritable
+
+SUFFIX = ".winner.json"
+_PLAIN = (bool, int, float, str, type(None))
+
+
+@dataclass(frozen=True)
+class Winner:
+    kernel: str
+    source: str
+    device: str
+    compiler: str
+    timer: str
+    key: Mapping[str, Plain]
+    config: Mapping[str, Plain]
+    ms: float
+    # A digest of the configs that it was chosen from.
+    space: str
+    # The policy, and the check of outputs, by which it was chosen.
+    search: str = ""
+    # By their keys, all configs that were tried: the time, or None after a failure.
+    timings: Mapping[str, float | None] = field(default_factory=dict)
+    # The id of the study that has the trials.
+    study: str = ""
+    published: float = 0.0
+
+    @classmethod
+    def of(
+        cls,
+        subject: Subject,
+        best: Trial,
+        trials: Iterable[Trial],
+        space: str,
+        search: str,
+        study: Subject | None = None,
+    ) -> "Winner":
+        timings = {trial.key: trial.final_ms or trial.ms for trial in trials if trial.status is not Status.SKIPPED}
+        identity = subject.kernel, subject.source, subject.device, subject.compiler, subject.timer, subject.key
+        found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or subject)
+        return cls(*identity, *found, time.time())
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Winner":
+        """Raises `ValueError` for anything else."""
+        if not isinstance(data, dict):
+            raise ValueError("it is no JSON object")
+        texts = dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str)
+        kinds: dict[str, Any] = texts | dict.fromkeys(("key", "config"), dict) | {"timings": list}
+        kinds |= dict.fromkeys(("ms", "published"), int | float)
+        given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0} | data
+        for name, kind in kinds.items():
+            if not isinstance(given.get(name), kind):
+                raise ValueError(f"{name!r} is {'of the wrong type' if name in given else 'missing'}")
+        for name in ("key", "config"):
+            if not all(isinstance(value, _PLAIN) for value in given[name].values()):
+                raise ValueError(f"{name!r} holds a value of the wrong type")
+        try:
+            given["timings"] = {
+                config_key(each["config"]): each["ms"] and float(each["ms"]) for each in given["timings"]
+            }
+        except (AttributeError, KeyError, TypeError):
+            raise ValueError("'timings' holds a value of the wrong type") from None
+        return cls(**{name: given[name] for name in kinds})
+
+    def in_full(self) -> dict[str, Any]:
+        return asdict(self) | {"timings": [{"config": json.loads(key), "ms": ms} for key, ms in self.timings.items()]}
+
+    def is_of_kernel(self, subject: Subject) -> bool:
+        """Whether all but the key is the same."""
+        names = ("kernel", "source", "device", "compiler", "timer")
+        return all(getattr(self, name) == getattr(subject, name) for name in names)
+
+    def is_of(self, subject: Subject) -> bool:
+        return self.is_of_kernel(subject) and digest(self.key) == digest(subject.key)
+
+    def order(self) -> tuple[Any, ...]:
+        key = [
+            (name, (0, value) if isinstance(value, int | float) else (1, str(value)))
+            for name, value in sorted(self.key.items())
+        ]
+        return self.kernel, self.device, self.compiler, self.source, self.timer, key, self.space, self.ms
+
+
+def nearest_first(winners: Iterable[Winner], key: Mapping[str, Plain]) -> list[Winner]:
+    """By octaves between sizes. Any other difference, as in a dtype, counts for more than all sizes."""
+
+    def apart(ours: Plain, theirs: Plain) -> float:
+        sizes = [value for value in (ours, theirs) if isinstance(value, int | float) and not isinstance(value, bool)]
+        if ours == theirs or len(sizes) < 2:
+            return 1000.0 * (ours != theirs)
+        return abs(math.log2((abs(sizes[0]) + 0.5) / (abs(sizes[1]) + 0.5))) + 1e-9
+
+    def distance(winner: Winner) -> float:
+        return sum(apart(key.get(name), winner.key.get(name)) for name in sorted({*key, *winner.key}))
+
+    return sorted(winners, key=lambda winner: (distance(winner), winner.order()))
+
+
+class Shelf:
+    """The stored winners of one subject. Trouble with them costs one warning, never the launch."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._folder, self._id = subject, kernel_folder(subject), study_id(subject)
+
+    def winners(self) -> list[Winner]:
+        """The oldest first, so that all processes agree."""
+        found = _read_all(self._folder, f"{self._id}-*").values()
+        return sorted((winner for winner in found if winner.is_of(self._subject)), key=lambda each: each.published)
+
+    def at_any_key(self) -> list[Winner]:
+        return [winner for winner in self.of_any_timer() if winner.is_of_kernel(self._subject)]
+
+    def of_any_timer(self) -> list[Winner]:
+        return list(_read_all(self._folder, "*").values())
+
+    def publish(self, winner: Winner, *, replace: bool) -> Winner:
+        """The winner that stands: without `replace`, another process's if that came first."""
+        path = self._folder / f"{self._id}-{digest(winner.space, winner.search)}{SUFFIX}"
+        text = json.dumps({"format": FORMAT, **winner.in_full()}) + "\n"
+        try:
+            try:
+                write_whole(path, text, replace=replace)
+            except FileExistsError:
+                if (first := _read(path)) is not None:
+                    return first
+                write_whole(path, text)
+            for other, older in _read_all(self._folder, f"{self._id}-*").items():
+                outdated = replace or older.timings.keys() <= winner.timings.keys()
+                if other != path and older.search == winner.search and outdated:
+                    other.unlink(missing_ok=True)
+        except OSError as error:
+            warn_unwritable(error)
+        return winner
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """One process searches, and the others wait for its winner. Where locks fail, `publish` still settles it."""
+        with exclusive(self._folder / f"{self._id}.lock"):
+            yield
+
+
+def stored_winners(kernel: str = "*") -> list[Winner]:
+    found = _read_all(store_root() / f"v{FORMAT}", "*/*").values()
+    return sorted((winner for winner in found if fnmatch.fnmatchcase(winner.kernel, kernel)), key=Winner.order)
+
+
+def _read_all(folder: Path, pattern: str) -> dict[Path, Winner]:
+    paths: Sequence[Path] = ()
+    with contextlib.suppress(OSError):
+        paths = sorted(folder.glob(pattern + SUFFIX))
+    return {path: winner for path in paths if (winner := _read(path)) is not None}
+
+
+def _read(path: Path) -> Winner | None:
+    try:
+        return Winner.from_json(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        warn_once(path.parent, f"the stored winner {path} is damaged, and is passed over: {error}")
+        return None
