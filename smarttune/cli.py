@@ -26,6 +26,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     replay.add_argument("--json", action="store_true", help="print a line of JSON for each run")
     replay.set_defaults(run=_replay)
 
+    run = commands.add_parser("run", help="run a Python script with all its autotuned kernels tuned by smarttune")
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
+    run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]")
+    run.set_defaults(run=_run)
+
+    show = commands.add_parser("show", help="list the stored winners")
+    show.add_argument("kernel", nargs="?", default="*", metavar="KERNEL", help="a name, or a pattern such as 'chunk_*'")
+    show.add_argument("--json", action="store_true", help="print JSON, with each config's timing")
+    show.set_defaults(run=_show)
+
+    export = commands.add_parser("export", help="write the stored winners as one JSON file")
+    export.add_argument("file", nargs="?", metavar="FILE.json", help="default: standard output")
+    export.add_argument("--kernel", default="*", metavar="KERNEL", help="a name, or a pattern such as 'chunk_*'")
+    export.set_defaults(run=_export)
+
     options = parser.parse_args(argv)
     try:
         options.run(options)
@@ -46,6 +61,32 @@ def _demo(options: argparse.Namespace) -> None:
     from smarttune.demo.run import run_demo
 
     run_demo(options.max_trials)
+
+
+def _run(options: argparse.Namespace) -> None:
+    from smarttune.dropin.script import run_script
+
+    run_script(options.command[0], options.command[1:], is_module=options.is_module)
+
+
+def _show(options: argparse.Namespace) -> None:
+    from smarttune.report.listing import print_winners
+    from smarttune.store.places import store_root
+    from smarttune.store.winners import stored_winners
+
+    winners = stored_winners(options.kernel)
+    if options.json:
+        print(json.dumps([winner.in_full() for winner in winners], indent=2))
+    elif winners:
+        print_winners(winners)
+    else:
+        print(f"No winners{'' if options.kernel == '*' else f' of {options.kernel}'} are stored in {store_root()}.")
+
+
+def _export(options: argparse.Namespace) -> None:
+    from smarttune.store.exports import export_winners
+
+    export_winners(options.kernel, options.file)
 
 
 def _replay(options: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ import optuna
 
 from smarttune.core.backend import Backend
 from smarttune.core.config import Config, format_config, plain
-from smarttune.core.errors import describe, warn
+from smarttune.core.errors import warn
 from smarttune.core.phases import Stopwatch
 from smarttune.core.settings import Settings
 from smarttune.core.subject import Subject
@@ -18,10 +18,12 @@ from smarttune.pipeline.deadlines import LEAST_RUN_SECONDS
 from smarttune.pipeline.scheduler import Scheduler
 from smarttune.pipeline.workers import Workers
 from smarttune.report.progress import progress_bar
+from smarttune.search.driven import DrivenSearch, Driver
 from smarttune.search.libraries import load_regressor
 from smarttune.search.search import Knowledge, Search, is_tried_in_full
 from smarttune.search.space import ABSENT, Space
 from smarttune.store.experience import load_experiences, save_experience
+from smarttune.store.places import warn_unwritable
 from smarttune.store.studies import StudyLog
 
 
@@ -43,18 +45,24 @@ def run_study(
     grid_of: Callable[[Config], Sequence[int] | None],
     sampler: optuna.samplers.BaseSampler | None = None,
     storage: optuna.storages.BaseStorage | Path | None = None,
+    *,
+    resume: bool = True,
+    driver: Driver | None = None,
+    judge: Callable[[list[Trial]], list[Trial]] | None = None,
 ) -> Outcome:
+    """A `driver` requests configs and picks the winner, in the sampler's place. A `judge` ranks the finalists anew."""
     in_full = is_tried_in_full(space, settings)
     values = {axis.name: [plain(value) for value in axis.values if value is not ABSENT] for axis in space.axes}
     log = StudyLog(subject, storage, values, grid_of)
     log.began = datetime.now() - timedelta(seconds=workers.now())
-    resumed = [trial for trial in log.earlier_trials(space.find) if not _deserves_more_time(trial, settings)]
-    search = Search(
-        space, Knowledge(subject=subject, resumed=resumed, experiences=load_experiences(subject)), settings, sampler
-    )
+    earlier = log.earlier_trials(space.find) if resume else []
+    resumed = [trial for trial in earlier if not _deserves_more_time(trial, settings)]
+    knowledge = Knowledge(subject=subject, resumed=resumed, experiences=load_experiences(subject))
+    driven = DrivenSearch(space, knowledge, settings, driver) if driver else None
+    search = driven or Search(space, knowledge, settings, sampler)
     if not in_full:
         load_regressor(wait=False)
-    with progress_bar(subject.kernel, space.size - len(resumed) if in_full else None) as advance:
+    with progress_bar(subject.kernel, space.size - len(resumed) if in_full and not driven else None) as advance:
 
         def on_result(trial: Trial) -> None:
             log.add(trial)
@@ -62,18 +70,22 @@ def run_study(
 
         scheduler = Scheduler(search, backend, workers, settings, on_result=on_result)
         try:
-            finalists = scheduler.run()
+            finalists = scheduler.run(driven.drive) if driven else scheduler.run()
         except BaseException:
             log.flush()
             raise
     if not finalists:
         return Outcome(search.trials, scheduler.stopwatch)
+    if driven:
+        finalists = driven.put_choice_first(finalists, subject.kernel)
+    elif judge and len(finalists) > 1:
+        finalists = judge(finalists)
+        scheduler.stopwatch.charge("finals")
     study = log.finish(finalists, sampler)
     try:
         save_experience(subject, search.trials)
     except OSError as error:
-        if not log.failed:
-            warn(f"what was learned about {subject.kernel} cannot be stored; set SMARTTUNE_DIR. {describe(error)}")
+        warn_unwritable(error)
     _report_disagreements(subject.kernel, search.trials, scheduler.jury.undecided)
     return Outcome(search.trials, scheduler.stopwatch, finalists[0], study)
 

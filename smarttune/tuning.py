@@ -6,21 +6,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from smarttune.backends.triton import private
-from smarttune.backends.triton.backend import TritonBackend
-from smarttune.backends.triton.call import Call, read_configs
-from smarttune.backends.triton.compile_worker import COMPILER
-from smarttune.backends.triton.identity import identify
-from smarttune.backends.triton.machine import Machine
-from smarttune.backends.triton.tensors import Layout
-from smarttune.core.config import config_key
+from smarttune.backends.triton.call import Call
+from smarttune.candidates import Candidates
 from smarttune.core.errors import InputError
 from smarttune.core.imports import import_apart
 from smarttune.core.settings import resolve_settings
-from smarttune.pipeline.pool import POOL
+from smarttune.job import Job
 from smarttune.report.progress import is_terminal
-from smarttune.result import NoValidConfigError, Result
-from smarttune.search.space import ABSENT, Space
+from smarttune.result import Result
+from smarttune.store.winners import Shelf, Winner
 
 if TYPE_CHECKING:
     import optuna
@@ -109,56 +103,16 @@ def optimize(
         run_timeout=run_timeout,
         seed=seed,
     )
-    call = Call(kernel, args, kwargs, grid)
-    candidates, listed = _read_space(space, configs, constraint)
-    layout = Layout(call.given)
-    machine = Machine.of(layout.device)
-    values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in candidates.axes}
-    always = [axis.name for axis in candidates.axes if len(values[axis.name]) == len(axis)]
-    call.check_space(values, always, private.option_names(machine.target))
-    pre_hooks = {key: config.pre_hook for key, config in listed.items()}
-    backend = TritonBackend(call, layout, machine, pre_hooks, call.check_expected(expected), settings.timer)
-    stored_in = _check_optuna_arguments(sampler, storage)
-    subject = identify(call, layout, machine.name, settings.timer)
-
-    with POOL.lock, backend.session(POOL.scratch_folder):
-        backend.check([candidates.config(point) for point in candidates.examples])
-        with POOL.lease(COMPILER, min(settings.workers, candidates.size), backend.timing_role(), began) as leased:
-            # Imported only now, while the workers start.
-            import_apart("smarttune.study_run")
-            from smarttune.study_run import run_study
-
-            outcome = run_study(subject, candidates, backend, leased, settings, backend.grid_of, sampler, stored_in)
-            if machine.is_crowded():
-                leased.timer.kill()
-
-    winner = outcome.winner
-    if winner is None or winner.final_ms is None or outcome.study is None:
-        raise NoValidConfigError(call.name, outcome.trials)
-    outcome.stopwatch.charge("setup")
-    result = Result(
-        best_config=listed[winner.key] if listed else call.triton_config(winner.config),
-        best_ms=winner.final_ms,
-        trials=outcome.trials,
-        breakdown=outcome.stopwatch.seconds,
-        study=outcome.study,
-        device=machine.name,
-        is_gpu_timing=machine.gpu is not None,
-        _kernel=call.name,
-    )
+    call, candidates = Call(kernel, args, kwargs, grid), Candidates.read(space, configs, constraint)
+    job = Job(call, candidates, settings, expected, sampler, _check_optuna_arguments(sampler, storage))
+    result, winner = job.run(began)
+    if storage is None:
+        Shelf(job.subject).publish(
+            Winner.of(job.subject, winner, result.trials, candidates.digest, "optimize"), replace=True
+        )
     if is_terminal():
         print(result, file=sys.stderr)
     return result
-
-
-def _read_space(space: Any, configs: Any, constraint: Any) -> tuple[Space, dict[str, Any]]:
-    """The space and, for a list, its `triton.Config`s by their keys."""
-    if (space is None) == (configs is None):
-        raise InputError("give one of space= and configs=" + ("" if space is None else ", not both"))
-    if configs is None:
-        return Space.of_values(space, constraint), {}
-    pairs = read_configs(configs)
-    return Space.of_configs([config for config, _ in pairs], constraint), {config_key(c): own for c, own in pairs}
 
 
 def _check_optuna_arguments(sampler: Any, storage: Any) -> Any:

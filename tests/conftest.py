@@ -21,7 +21,8 @@ if importlib.util.find_spec("hypothesis"):
 def empty_store(tmp_path, monkeypatch):
     monkeypatch.setenv("SMARTTUNE_DIR", str(tmp_path / "store"))
     monkeypatch.setenv("SMARTTUNE_WORKERS", "2")
-    monkeypatch.delenv("SMARTTUNE_OVERLAP_COMPILATION", raising=False)
+    for name in ("OVERLAP_COMPILATION", "MODE", "WINNERS"):
+        monkeypatch.delenv(f"SMARTTUNE_{name}", raising=False)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     return tmp_path / "store"
 

@@ -49,10 +49,14 @@ class Scheduler:
         self._spent = set(search.trials)
         self._batch = 0
 
-    def run(self) -> list[Trial]:
-        """The finalists, the winner first. Empty if no config is valid."""
+    def run(self, drive: Callable[[Callable[[], None]], None] = lambda catch_up: None) -> list[Trial]:
+        """The finalists, the winner first. Empty if no config is valid.
+
+        `drive` runs first, and gets a function that works off whatever the search has been asked for.
+        """
         self.stopwatch.charge("setup")
         try:
+            drive(self._search_until_settled)
             with one_blas_thread():
                 while True:
                     self._search_until_settled()
@@ -163,6 +167,8 @@ class Scheduler:
                 return False
         elif queue or any(self.jury.awaits(trial) or self._search.is_worth_waiting_for(trial) for trial in compiling):
             return False
+        if self._search.is_paused:
+            return True
         if self.jury.is_open:
             # The verdicts may unseat the leader, and so revive the search.
             self.jury.close()

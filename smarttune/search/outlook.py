@@ -36,11 +36,11 @@ class Outlook:
     """A table of points with a row each. Its columns are computed when asked for, and kept until the history moves."""
 
     def __init__(
-        self, history: History, encode: Encoder, compile_model: CompileModel, rng: np.random.Generator
+        self, history: History, encode: Encoder, compile_model: CompileModel, rng: np.random.Generator, *, whole: bool
     ) -> None:
         self._history, self._encode, self._compile_model, self._rng = history, encode, compile_model, rng
         listed = history.space.points
-        self._whole = listed is not None and len(listed) <= MOST_ROWS
+        self._whole = listed is not None and (whole or len(listed) <= MOST_ROWS)
         self._hint_models: list[tuple[float, GaussianProcess, Floats, Floats]] | None = None
         self._version = self._cost_version = -1
         self._learned_from = 0

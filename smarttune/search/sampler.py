@@ -1,5 +1,6 @@
 """The default sampler: the config with the most expected gain per predicted second of compiling."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ class GainSampler(optuna.samplers.BaseSampler):
         """`first` are points to try before any other."""
         self._history, self._outlook, self._rng = history, outlook, rng
         warm = [sorted(times, key=times.__getitem__)[:WARM_LEADERS] for _, times in history.neighbours[:3]]
-        self._first = [*first, *(point for leaders in warm for point in leaders)]
+        self._first = deque([*first, *(point for leaders in warm for point in leaders)])
         self._blind_sample = WARM_BLIND_SAMPLE if warm else BLIND_SAMPLE
         self._choice: Point = ()
         # Whether the last choice owed nothing to any time.
@@ -71,7 +72,8 @@ class GainSampler(optuna.samplers.BaseSampler):
         history, outlook = self._history, self._outlook
         rows = outlook.untried()
         self.blind = False
-        self._first = [point for point in self._first if point not in history.trials and not history.is_doomed(point)]
+        while self._first and (self._first[0] in history.trials or history.is_doomed(self._first[0])):
+            self._first.popleft()
         if self._first:
             return self._first[0]
         if self.closing and self.last_looks():

@@ -30,7 +30,8 @@ ALIKE_IN_SIZE = 2.0
 
 
 def is_tried_in_full(space: Space, settings: Settings) -> bool:
-    return space.size <= min(max(2 * settings.workers, ALWAYS_IN_FULL), settings.max_trials or space.size)
+    most = space.size if settings.exhaustive else max(2 * settings.workers, ALWAYS_IN_FULL)
+    return space.size <= min(most, settings.max_trials or space.size)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Knowledge:
 
 
 class Search:
+    # Whether more may be requested later, so that the vote must stay open.
+    is_paused = False
+
     def __init__(
         self,
         space: Space,
@@ -67,7 +71,7 @@ class Search:
             self._learn_cost(space.point(trial.config), trial, earlier=True)
         for trial in knowledge.resumed:
             self._resume(trial)
-        self._outlook = Outlook(history, encode, self._compile_model, rng)
+        self._outlook = Outlook(history, encode, self._compile_model, rng, whole=in_full)
         self._outlook.update()
         first = [point for config in knowledge.first if (point := space.point(config)) is not None]
         if in_full:

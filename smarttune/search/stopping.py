@@ -12,7 +12,7 @@ LEAST_PATIENCE = 20
 # The share of that which is left when nearby shapes are known.
 WARM_PATIENCE = 0.4
 # How much a result counts if its binary was cached. Such configs were chosen for another shape, and prove less.
-CACHED_COUNTS = 0.3
+CACHED_COUNTS = 0.5
 # While some config is expected to gain this share of the leader's time, patience lasts longer, by up to this factor.
 WORTH_WAITING = 0.01
 LONGEST_PATIENCE = 3

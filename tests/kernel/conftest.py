@@ -27,3 +27,29 @@ def empty_cache(triton_cache, tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def launch_device(request):
+    """For tests that launch in this process, which interprets only if it has no GPU."""
+    import torch
+
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("runs on the GPU here")
+    return request.param
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """The result of every search, in order."""
+    from smarttune.job import Job
+
+    results, run = [], Job.run
+
+    def run_and_note(*args, **kwargs):
+        found = run(*args, **kwargs)
+        results.append(found[0])
+        return found
+
+    monkeypatch.setattr(Job, "run", run_and_note)
+    return results

@@ -66,6 +66,31 @@ def tune_double(args, **options):
     return smarttune.optimize(double, args, grid=over_n, **options)
 
 
+def blocks(*sizes):
+    return [triton.Config({"BLOCK": size}) for size in sizes or BLOCKS["BLOCK"]]
+
+
+def autotuned(kernel=double, **options):
+    """A new tuner, which knows only what a new process would."""
+    if "space" not in options:
+        options.setdefault("configs", blocks())
+    return smarttune.autotune(**{"key": ["n"]} | options)(kernel)
+
+
+def doubles(tuner, device, n=1000, dtype=torch.float32):
+    """Launch, check the output, and give the config."""
+    x, out, _ = vectors(device, n, dtype)
+    tuner[over_n](x, out, n)
+    assert torch.equal(out, 2 * x)
+    return tuner.best_config
+
+
+def block_of_n(bench, configs, args, kwargs):
+    """A policy that makes the winner certain: the largest block that is at most a quarter of n."""
+    fitting = [config for config in configs if config.kwargs["BLOCK"] <= args[2] / 4] or configs[:1]
+    return fitting[-1], bench.many(configs)
+
+
 def with_faults(*faults):
     """Three sound configs, and one for each fault."""
     sound = [triton.Config({"BLOCK": block}) for block in BLOCKS["BLOCK"]]

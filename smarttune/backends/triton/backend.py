@@ -95,10 +95,9 @@ class TritonBackend:
                 errors.append(error)
             else:
                 return
-        cause = str(errors[0]) if isinstance(errors[0], InputError) else describe(errors[0])
-        raise InputError(f"{self._call.name} cannot be launched with {format_config(configs[0])}: {cause}") from errors[
-            0
-        ]
+        first = errors[0]
+        cause = str(first) if isinstance(first, InputError) else describe(first)
+        raise InputError(f"{self._call.name} cannot be launched with {format_config(configs[0])}: {cause}") from first
 
     def grid_of(self, config: Config) -> tuple[int, ...] | None:
         with contextlib.suppress(Exception):
@@ -136,6 +135,25 @@ class TritonBackend:
     def close_task(self) -> Task:
         return Task(timing_worker.close_problem, in_caller=self._in_place)
 
+    @contextlib.contextmanager
+    def scratch_arguments(self) -> Iterator[dict[str, Any] | None]:
+        """Arguments on which the caller's process may launch, or None if the GPU has no room for them."""
+        given, blocks = self._call.given, self._layout.blocks
+        sandbox = None if self._in_place else self._own_sandbox()
+        if sandbox is None or not sandbox.is_beside_originals():
+            yield None
+        elif self._layout.holds_addresses(given) or any(block.device != self._layout.device for block in blocks):
+            # Addresses would lead from the copies back to the originals, and a copy of pinned memory is not pinned.
+            with sandbox.as_backup():
+                yield given
+        else:
+            yield sandbox.arguments(given)
+
+    def _own_sandbox(self) -> Sandbox:
+        assert self._stage is not None
+        self._sandbox = self._sandbox or Sandbox(self._layout, self._stage)
+        return self._sandbox
+
     def _timing_task(self, function: Callable[..., Any], *args: Any) -> Task:
         if self._problem is None:
             assert self._stage is not None
@@ -162,9 +180,8 @@ class TritonBackend:
         if key in self._prepared:
             return self._prepared[key]
         call, pre_hook, sandbox = self._call, self._pre_hooks.get(key), None
-        if pre_hook is not None or call.run_hooks:
-            assert self._stage is not None
-            sandbox = self._sandbox = self._sandbox or Sandbox(self._layout, self._stage)
+        if pre_hook or call.run_hooks or call.before_trial or call.after_trial:
+            sandbox = self._own_sandbox()
         with self._machine.as_triton_target():
             arguments = call.arguments(config, sandbox.arguments(call.given) if sandbox else call.given, pre_hook)
             bound = call.bound(arguments)
@@ -180,5 +197,7 @@ class TritonBackend:
 
         detached = ship({name: map_leaves(value, detach, name) for name, value in bound.items()})
         regions, patches = tuple(pointer.region for pointer in pointers), sandbox.patches() if sandbox else ()
+        if call.after_trial is not None:
+            call.after_trial(arguments, exception=None)
         self._prepared[key] = _Prepared(ship(specialisation), grid, detached, regions, patches)
         return self._prepared[key]

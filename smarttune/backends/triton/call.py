@@ -47,6 +47,9 @@ class Call:
         if not (isinstance(kernel, private.JITFunction) or private.is_interpreted(kernel)):
             raise InputError(f"kernel must be a function decorated with @triton.jit, got {kernel!r}")
         self.run_hooks = list(kernel.pre_run_hooks)
+        # An autotuner's own `pre_hook` and `post_hook`, which run around trials only.
+        self.before_trial: Callable[..., Any] | None = None
+        self.after_trial: Callable[..., Any] | None = None
         self.function = private.as_compilable(kernel)
         self.name: str = self.function.__name__
         self.source_digest = source_digest(kernel)
@@ -118,6 +121,8 @@ class Call:
         arguments.pop(HOOK_NUMBER, None)
         if pre_hook is not None:
             pre_hook(dict(arguments))
+        if self.before_trial is not None:
+            self.before_trial(dict(arguments))
         for name, heuristic in self.heuristics:
             arguments[name] = heuristic(dict(arguments))
         for hook in self.run_hooks:
@@ -131,8 +136,7 @@ class Call:
         return {name: arguments.get(name, param.default) for name, param in self.parameters.items()}
 
     def triton_config(self, config: Config) -> Any:
-        options = {name: value for name, value in {**self.given, **config}.items() if name in CONFIG_OPTIONS}
-        return triton.Config({name: value for name, value in config.items() if name not in CONFIG_OPTIONS}, **options)
+        return triton_config({name: value for name, value in self.given.items() if name in CONFIG_OPTIONS} | config)
 
     def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
         if not isinstance(args, tuple | list):
@@ -193,6 +197,11 @@ def canonical_grid(grid: Any) -> tuple[int, int, int]:
         )
     x, y, z = [*sizes, 1, 1][:3]
     return x, y, z
+
+
+def triton_config(config: Config) -> Any:
+    options = {name: value for name, value in config.items() if name in CONFIG_OPTIONS}
+    return triton.Config({name: value for name, value in config.items() if name not in CONFIG_OPTIONS}, **options)
 
 
 def read_configs(configs: Any) -> list[tuple[Config, Any]]:

@@ -1,6 +1,7 @@
 """Running a config's hooks, which are closures and may write to tensors, in the caller's process on copies."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from smarttune.backends.triton import private
 from smarttune.backends.triton.launch import Source, map_leaves
 from smarttune.backends.triton.staging import Stage
-from smarttune.backends.triton.tensors import Layout, is_tensor, unwrap
+from smarttune.backends.triton.tensors import Layout, is_tensor, storage_bytes, unwrap
 
 _ALIGNMENT = 512
 _CHUNK_BYTES = 1 << 26
@@ -29,9 +30,24 @@ class Sandbox:
         }
 
     def arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        for copy, original in zip(self._copies, self._originals, strict=True):
-            copy.copy_(original)
+        self._refresh()
         return {name: map_leaves(value, self._view_of_copy, name) for name, value in arguments.items()}
+
+    def is_beside_originals(self) -> bool:
+        return all(copy.device == each.device for copy, each in zip(self._copies, self._originals, strict=True))
+
+    @contextlib.contextmanager
+    def as_backup(self) -> Iterator[None]:
+        """The originals may be written to meanwhile."""
+        self._refresh()
+        try:
+            yield
+        finally:
+            if self._layout.device.type == "cuda":
+                torch.cuda.synchronize()
+            for block, copy in zip(self._layout.blocks, self._copies, strict=True):
+                for part in (storage_bytes(unwrap(view)) for _, view in block.views):
+                    part.copy_(copy[part.data_ptr() - block.start :][: part.numel()])
 
     def original_address(self, tensor: Any) -> int:
         index = self._origins.get(unwrap(tensor).untyped_storage().data_ptr())
@@ -48,6 +64,10 @@ class Sandbox:
                 self._last_patches[index] = _aligned_copy(copy, 0), self._stage.write(copy)
             found.append((index, self._last_patches[index][1]))
         return tuple(found)
+
+    def _refresh(self) -> None:
+        for copy, original in zip(self._copies, self._originals, strict=True):
+            copy.copy_(original)
 
     def _view_of_copy(self, leaf: Any, name: str) -> Any:
         if not is_tensor(leaf):

@@ -42,6 +42,9 @@ def identify(call: Call, layout: Layout, device: str, timer: str) -> Subject:
         map_leaves(value, lambda leaf, name, constant=constant: note(leaf, name, constant=constant), name)  # type: ignore[misc]
         if is_descriptor(value):
             key[name] = f"descriptor{list(value.shape)} of {key[name]}"
+    return Subject(call.name, call.source_digest, device, compiler_name(), timer, key, digest(traits), tuple(sizes))
+
+
+def compiler_name() -> str:
     variables = "".join(f" {name}={value}" for name, value in sorted(private.compiler_variables().items()))
-    compiler = f"triton {triton.__version__}{variables}"
-    return Subject(call.name, call.source_digest, device, compiler, timer, key, digest(traits), tuple(sizes))
+    return f"triton {triton.__version__}{variables}"

@@ -26,6 +26,7 @@ FENCE_BYTES = 1 << 26
 def enter_interpreter() -> None:
     private.keep_torch_out()
     private.mend_interpreter()
+    private.interpret_on_bare_addresses()
     np.seterr(all="ignore")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from smarttune.backends.triton import cuda, private
-from smarttune.core.errors import TuningError
+from smarttune.core.errors import TuningError, UnsupportedError
 
 # What CPU tensors are compiled for: an H100 or H200.
 DEFAULT_TARGET = private.Target("cuda", 90, 32, 232448)
@@ -29,7 +29,7 @@ class Machine:
         if device.type == "cpu":
             return cls(f"Triton's interpreter (compiled for sm_{DEFAULT_TARGET.arch})", DEFAULT_TARGET)
         if torch.version.hip is not None:
-            raise TuningError("smarttune cannot time kernels on AMD GPUs yet")
+            raise UnsupportedError("smarttune cannot time kernels on AMD GPUs yet")
         major, minor = cuda.capability(device.index)
         target = private.Target("cuda", 10 * major + minor, 32, cuda.shared_limit(device.index))
         return cls(torch.cuda.get_device_name(device), target, device.index, cuda.device_uuid(device.index))

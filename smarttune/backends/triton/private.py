@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 import re
 import subprocess
@@ -151,6 +152,22 @@ def option_names(target: Target) -> frozenset[str]:
 def compiler_variables() -> dict[str, str]:
     """The environment variables that change what Triton compiles."""
     return dict(get_cache_invalidating_env_vars())
+
+
+# Autotuners
+
+
+def users_do_bench(tuner: Any) -> Any:
+    """The timer that the tuner was given, or None if it has Triton's."""
+    assigned = vars(tuner).get("do_bench")
+    return tuner._do_bench if getattr(assigned, "__module__", "triton.testing") == "triton.testing" else assigned
+
+
+def tell_listener(tuner: Any, function: Any, key: Any, *, searched: bool) -> None:
+    listener = getattr(knobs.autotuning, "listener", None)
+    if listener is not None:
+        found = {"best_config": tuner.cache[key], "configs_timings": tuner.configs_timings}
+        listener(fn=function, key=key, **found, duration=tuner.bench_time if searched else None, cache_hit=not searched)
 
 
 # Compile workers
@@ -334,14 +351,56 @@ def release_module(kernel: Any) -> int:
     return int(module)
 
 
-def mend_interpreter() -> None:
-    """Make the interpreter take bare addresses, and correct two of its faults."""
-    import numpy as np
-    import triton.language as tl
+# The interpreter
+
+
+def interpret_on_bare_addresses() -> None:
     from triton.runtime import interpreter
 
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda self, *_: None
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Run jit functions, Triton's own too, in the interpreter, and then leave the language fit for compiling."""
+    from unittest import mock
+
+    from triton.runtime import interpreter
+
+    patch_language, scopes = interpreter._patch_lang, []
+
+    def patch_and_remember(function: Any) -> Any:
+        scopes.append(patch_language(function))
+        return types.SimpleNamespace(restore=lambda: None)
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
+
+    def as_method(function: Any, owner: Any, _: Any = None) -> Any:
+        return functools.partial(function, owner) if isinstance(owner, triton.language.tensor) else function
+
+    with (
+        knobs.runtime.scope(),
+        mock.patch.object(interpreter, "_patch_lang", patch_and_remember),
+        mock.patch.object(JITFunction, "__call__", call),
+        mock.patch.object(JITFunction, "__get__", as_method, create=True),
+    ):
+        knobs.runtime.interpret = True
+        try:
+            yield
+        finally:
+            for scope in reversed(scopes):
+                scope.restore()
+
+
+@functools.cache
+def mend_interpreter() -> None:
+    """Correct two of the interpreter's faults."""
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime import interpreter
+
     patch_tensor, dot = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot
 
     def patch_tensor_and_index(tensor: Any, scope: Any) -> None:

@@ -102,7 +102,7 @@ class Layout:
         for name, view in views:
             if unwrap(view).layout != torch.strided or unwrap(view).device.type not in ("cpu", "cuda"):
                 raise InputError(f"argument {name} must be a dense CPU or CUDA tensor, got one on {view.device}")
-        self.device = _launch_device(views)
+        self.device = launch_device(views)
         scalars = [(name, leaf) for name, leaf in _leaves(arguments) if type(leaf) is int]
         self._tables: list[tuple[int, int]] = []
         self.blocks = _merge(views + self._reached_by_address(views, scalars))
@@ -116,6 +116,11 @@ class Layout:
 
     def as_address(self, value: Any) -> Address | None:
         return self.locate(value) if type(value) is int and _ADDRESSES[0] <= value < _ADDRESSES[1] else None
+
+    def holds_addresses(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether the kernel reaches some block through an integer."""
+        in_tables = any(self.locate(held) for _, held in self._tables)
+        return in_tables or any(self.as_address(leaf) for _, leaf in _leaves(arguments))
 
     def pointer(self, tensor: Any, address: int | None = None) -> Pointer:
         """`address` is that of the original, if the tensor is a copy."""
@@ -171,10 +176,10 @@ class Layout:
         return list(reached.values())
 
 
-def _launch_device(views: list[tuple[str, Any]]) -> Any:
+def launch_device(views: list[tuple[str, Any]]) -> Any:
     gpus = {view.device: name for name, view in views if view.device.type == "cuda"}
     if not gpus:
-        on_gpu = not views and torch.cuda.is_available()
+        on_gpu = torch.cuda.is_available() and all(unwrap(view).is_pinned() for _, view in views)
         return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     if len(gpus) > 1:
         places = ", ".join(f"{name} is on {device}" for device, name in gpus.items())

@@ -1,0 +1,86 @@
+"""Launching in the caller's process: through Triton, or with no GPU in its interpreter."""
+
+import functools
+import linecache
+import pickle
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from triton.compiler.errors import CompilationError
+from triton.runtime import Heuristics
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from smarttune.backends.triton import private
+from smarttune.backends.triton.machine import DEFAULT_TARGET
+from smarttune.backends.triton.shipping import ship
+
+# Raised before a launch, by a config that does not suit these arguments or this GPU.
+DOES_NOT_FIT = (OutOfResources, CompilationError, PTXASError)
+_interpreter_lock = threading.RLock()
+
+
+def stand_in_launcher(kernel: Any) -> Callable[..., Any] | None:
+    """With no GPU, a function to take the place of `kernel.run`."""
+    if is_interpreted(kernel):
+        private.mend_interpreter()
+        return None
+    return None if torch.cuda.is_available() or torch.accelerator.is_available() else _Interpreted(kernel)
+
+
+def is_interpreted(kernel: Any) -> bool:
+    return private.is_interpreted(innermost(kernel))
+
+
+def innermost(kernel: Any) -> Any:
+    while not private.is_jit(kernel) and hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    return kernel
+
+
+class _Interpreted:
+    """Compiles for the default target, so that a config fails as it would there, and interprets the launch."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel, self._function = kernel, innermost(kernel)
+        self._compiled: dict[str, Any] = {}
+        private.mend_interpreter()
+
+    def __call__(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        named, kernel = dict(zip(self._function.arg_names, args, strict=False)), self._kernel
+        while isinstance(kernel, Heuristics):
+            for name, heuristic in kernel.values.items():
+                kwargs[name] = heuristic(named | kwargs)
+            kernel = kernel.fn
+        for hook in self._function.pre_run_hooks:
+            hook(*args, **kwargs)
+        with _interpreter_lock:
+            compiled = self._compile(named | kwargs)
+            if not warmup:
+                defaults = {param.name: param.default for param in self._function.params}
+                sizes = tuple(grid(defaults | named | kwargs) if callable(grid) else grid)
+                twin = self._twin
+                with private.interpreting():
+                    twin.run(*args, grid=sizes, warmup=False, **kwargs)
+        return compiled
+
+    def _compile(self, arguments: dict[str, Any]) -> Any:
+        spec = private.Specialiser(self._function, DEFAULT_TARGET)(arguments)
+        if repr(spec) not in self._compiled:
+            try:
+                self._compiled[repr(spec)] = private.compile_kernel(self._function, spec, DEFAULT_TARGET)[0]
+            except private.SharedMemoryExceeded as error:
+                raise OutOfResources(error.needed, DEFAULT_TARGET.shared_limit, "shared memory") from None
+        return self._compiled[repr(spec)]
+
+    @functools.cached_property
+    def _twin(self) -> Any:
+        """A copy, because the interpreter writes into a function's globals and loses its closure."""
+        shipped, sources = ship(self._function), dict(linecache.cache)
+        try:
+            with private.interpreting():
+                return pickle.loads(shipped)
+        finally:
+            linecache.cache.clear()
+            linecache.cache.update(sources)

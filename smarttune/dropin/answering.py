@@ -1,0 +1,31 @@
+"""Serving a subclass of `Autotuner` that has its own `run`, and asks for one config's time after another."""
+
+import math
+from typing import Any
+
+from smarttune.core.settings import read_mode
+from smarttune.dropin.engine import Engine
+from smarttune.dropin.first_call import can_search, live_timings, options
+from smarttune.dropin.request import Request
+from smarttune.pipeline.pool import POOL
+
+
+def answer(tuner: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], config: Any) -> list[float]:
+    """The first question settles the whole list. The answers rank its winner first, and nothing is launched."""
+    engine.launcher(tuner)
+    key = engine.keys.quick(args, kwargs)
+    with POOL.lock:
+        known = engine.answers.get(key)
+        if known is None or config in known[1]:
+            # A config that is asked for again starts a new round, perhaps on a list that was pruned otherwise.
+            request = Request(tuner, engine, args, kwargs)
+            choices = options(request, read_mode() if can_search(request) else "frozen")
+            best, winner, how = next(choice for choice in choices if choice[0] is not None)
+            times = {} if winner is None else live_timings(request, winner)
+            least = times.get(best, 0.0)
+            ranked = {each: max(ms, math.nextafter(least, math.inf)) for each, ms in times.items()} | {best: least}
+            known = engine.answers[key] = ranked, set()
+            if engine.on_choice is not None:
+                engine.on_choice(engine, how)
+        known[1].add(config)
+        return [known[0].get(config, math.inf)] * 3

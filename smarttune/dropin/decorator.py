@@ -1,0 +1,133 @@
+"""`smarttune.autotune`."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from triton.runtime import Autotuner
+
+from smarttune.candidates import Candidates
+from smarttune.core.errors import InputError
+from smarttune.dropin.engine import Engine, Options
+from smarttune.dropin.policies import resolve_policy
+from smarttune.dropin.shortlist import is_torch_compiling, shortlist
+from smarttune.dropin.strategies import resolve_strategies
+
+
+class Tuner(Autotuner):  # type: ignore[misc]
+    """An `Autotuner` whose searches are smarttune's. It keeps nothing of a call, so threads may share it."""
+
+    def __init__(self, fn: Any, key: Sequence[str], options: Options, **tritons: Any) -> None:
+        for argument in ("reset_to_zero", "restore_value"):
+            for name in set(tritons[argument] or ()) - set(fn.arg_names):
+                raise InputError(f"{argument} names {name!r}, but the kernel's arguments are {', '.join(fn.arg_names)}")
+        self._options, space = options, options.space
+        # Newer releases of Triton refuse a key that is no argument. Here it costs a warning.
+        super().__init__(fn, fn.arg_names, options.configs, [name for name in key if name in fn.arg_names], **tritons)
+        if space is not None:
+            options.space, options.configs = space, None
+        self.keys = list(key)
+        self._engine = Engine(self, options, foreign=False)
+
+    @property
+    def configs(self) -> list[Any]:
+        """torch.compile tunes all of these by itself, so it is never shown a whole space."""
+        configs = self._options.configs
+        return shortlist(self, self._engine) if configs is None or is_torch_compiling() else configs
+
+    @configs.setter
+    def configs(self, configs: list[Any]) -> None:
+        self._options.space, self._options.configs = None, configs
+
+    def __copy__(self) -> "Tuner":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self), _options=replace(self._options), _engine=copy.copy(self._engine))
+        twin._engine.options = twin._options
+        return twin
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self._engine.run(self, args, kwargs, self._options.configs)
+
+
+def autotune(
+    configs: Iterable[Any] | None = None,
+    key: Sequence[str] | None = None,
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+    *,
+    space: Mapping[str, Iterable[Any]] | None = None,
+    constraint: Callable[[dict[str, Any]], bool] | None = None,
+    expected: Callable[..., Mapping[str, Any]] | None = None,
+    strategy: Any = None,
+    policy: Any = None,
+) -> Callable[[Any], Any]:
+    """A drop-in for `triton.autotune`, whose arguments come first and mean the same.
+
+    Each key is tuned once and its winner stored, whatever `cache_results` says. Trials run on copies in another
+    process, so the caller's tensors see one launch. `do_bench` times only the finalists.
+
+    Parameters
+    ----------
+    space : dict of str to list, optional
+        The values of each tuned parameter and launch option, in place of `configs`.
+    constraint : callable, optional
+        Takes a config as a dict, and says whether it may be tried.
+    expected : callable, optional
+        Takes the arguments, as one dict or by name, and gives a dict of what tensors must hold after the launch.
+    strategy : str, callable, list or dict, default "exact"
+        Maps a key argument to its bucket: "exact", "log", "align32", a registered name or a function. One for all keys,
+        a list with one for each, or a dict by name.
+    policy : str, callable or Policy, default "bayesian"
+        "bayesian", "exhaustive", "random", a registered name, a `Policy`, or a function like `Policy.choose`.
+
+    Examples
+    --------
+    >>> @smarttune.autotune(space={"BLOCK": [256, 1024], "num_warps": [4, 8]}, key=["n"], strategy="log")
+    ... @triton.jit
+    ... def scale(x, out, n, BLOCK: tl.constexpr): ...
+    """
+    if hasattr(configs, "arg_names"):
+        raise InputError("autotune needs its arguments: write @smarttune.autotune(configs=..., key=...)")
+    if space is not None and configs is not None:
+        raise InputError("give one of space= and configs=, not both")
+    if not (configs is None or isinstance(configs, list)):
+        configs = list(configs)
+    for argument, names in (("key", key), ("reset_to_zero", reset_to_zero), ("restore_value", restore_value)):
+        if isinstance(names, str):
+            raise InputError(f"{argument} must be a list of argument names, such as [{names!r}]")
+    for argument, function in (("expected", expected), ("constraint", constraint), ("do_bench", do_bench)):
+        if not (function is None or callable(function)):
+            raise InputError(f"{argument} must be a function, got {type(function).__name__}")
+    keys = list(key or ())
+    candidates = None if space is None else Candidates.read(space, None, constraint)
+    chosen = resolve_policy(policy), resolve_strategies(strategy, keys)
+
+    def decorate(fn: Any) -> Tuner:
+        if not hasattr(fn, "arg_names"):
+            raise InputError(f"autotune must stand above @triton.jit, but got {fn!r}")
+        return Tuner(
+            fn,
+            keys,
+            Options(candidates, configs, constraint, expected, *chosen),
+            reset_to_zero=reset_to_zero,
+            restore_value=restore_value,
+            pre_hook=pre_hook,
+            post_hook=post_hook,
+            prune_configs_by=prune_configs_by,
+            warmup=warmup,
+            rep=rep,
+            use_cuda_graph=use_cuda_graph,
+            do_bench=do_bench,
+            cache_results=cache_results,
+        )
+
+    return decorate

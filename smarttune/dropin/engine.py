@@ -1,0 +1,80 @@
+"""What smarttune keeps for one autotuner, and the launch of a known key. Imports neither torch nor Triton."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from smarttune.core.errors import warn_once
+from smarttune.dropin.keys import Keys
+from smarttune.dropin.strategies import Strategy
+
+if TYPE_CHECKING:
+    from smarttune.candidates import Candidates
+
+
+@dataclass
+class Options:
+    """What `smarttune.autotune` adds to `triton.autotune`."""
+
+    # One of these two, or neither if the list is the tuner's `.configs`.
+    space: "Candidates | None" = None
+    configs: list[Any] | None = None
+    constraint: Callable[..., Any] | None = None
+    expected: Callable[..., Any] | None = None
+    policy: str | Callable[..., Any] = "bayesian"
+    strategies: Mapping[str, Strategy] = field(default_factory=dict)
+
+
+class Engine:
+    def __init__(self, tuner: Any, options: Options, *, foreign: bool) -> None:
+        self.options, self.name = options, str(tuner.base_fn.__name__)
+        self.keys = Keys(tuner.arg_names, tuner.keys or (), options.strategies, in_call_order=foreign)
+        # The store's keys of the searches so far.
+        self.searched: list[Mapping[str, Any]] = []
+        # Keys that have been launched on a makeshift config.
+        self.makeshifts: dict[Any, Any] = {}
+        # For a subclass with its own `run`: by key, each config's time, and those that it has asked for.
+        self.answers: dict[Any, tuple[dict[Any, float], set[Any]]] = {}
+        # Told how each key was settled: "searched", "stored", "guessed" or "only".
+        self.on_choice: Callable[[Engine, str], None] | None = None
+        # None where `tuner.fn.run` serves.
+        self._launcher: Callable[..., Any] | None = None
+        self._is_ready = self.is_interpreted = False
+        for name in tuner.keys or ():
+            if name not in tuner.arg_names:
+                warn_once(
+                    (tuner.base_fn, name),
+                    f"the key {name!r} is no argument of {self.name}({', '.join(tuner.arg_names)}), so it is ignored",
+                )
+
+    def run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], configs: list[Any] | None) -> Any:
+        """`configs` is None for a space."""
+        if configs is not None and len(configs) == 1:
+            return self.launch(tuner, configs[0], args, kwargs)
+        key = self.keys.quick(args, kwargs)
+        config = tuner.cache.get(key)
+        if config is not None:
+            return self.launch(tuner, config, args, kwargs)
+        from smarttune.dropin.first_call import first_call
+
+        self._get_ready(tuner)
+        return first_call(tuner, self, key, args, kwargs)
+
+    def launch(self, tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tuner.best_config, tuned = config, config.all_kwargs()
+        if config.pre_hook is not None:
+            config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **tuned})
+        if not self._is_ready:
+            self._get_ready(tuner)
+        return (self._launcher or tuner.fn.run)(*args, **kwargs, **tuned)
+
+    def launcher(self, tuner: Any) -> Callable[..., Any]:
+        self._get_ready(tuner)
+        return self._launcher or tuner.fn.run
+
+    def _get_ready(self, tuner: Any) -> None:
+        if not self._is_ready:
+            from smarttune.backends.triton.launching import is_interpreted, stand_in_launcher
+
+            self._launcher, self.is_interpreted = stand_in_launcher(tuner.fn), is_interpreted(tuner.fn)
+            self._is_ready = True

@@ -1,0 +1,172 @@
+"""A key's first call in a process: take a stored winner, search for one, or make do."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import triton
+
+from smarttune.backends.triton import private
+from smarttune.backends.triton.launching import DOES_NOT_FIT, innermost
+from smarttune.core.config import config_key
+from smarttune.core.errors import TuningError, describe, warn_once
+from smarttune.core.settings import read_mode
+from smarttune.dropin.engine import Engine
+from smarttune.dropin.request import Request
+from smarttune.dropin.searching import search, zero_outputs
+from smarttune.job import is_searching
+from smarttune.pipeline.pool import POOL
+from smarttune.store.exports import loaded_winners
+from smarttune.store.winners import Shelf, Winner, nearest_first
+
+
+def first_call(tuner: Any, engine: Engine, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    request, mode = Request(tuner, engine, args, kwargs), read_mode()
+    if not can_search(request):
+        return _make_do(request, key)
+    with POOL.lock:
+        if key in tuner.cache:
+            # Another thread has settled it.
+            return engine.launch(tuner, tuner.cache[key], args, kwargs)
+        began, choices = time.perf_counter(), _Attempts(request, key)
+        for config, winner, how in choices.of(options(request, mode)):
+            with choices.attempt(config, is_last=how in ("searched", "only")):
+                launched = engine.launch(tuner, config, args, kwargs)
+                tuner.cache[key], tuner.bench_time = config, time.perf_counter() - began
+                _report(request, key, winner, how)
+                return launched
+        raise choices.exhausted()
+
+
+def can_search(request: Request) -> bool:
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return not (capturing or is_searching() or request.kwargs.get("warmup"))
+
+
+def options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, str]]:
+    """Configs in the order of preference. The next is asked for only if one does not fit."""
+    space = request.candidates.space
+    if space.size == 1:
+        yield request.live(space.config(space.examples[0])), None, "only"
+        return
+    if mode == "frozen":
+        yield from _without_timing(request)
+        return
+    shelf, asked = Shelf(request.subject), time.time()
+    rejected = [] if mode == "retune" else [*_loaded(request), *filter(_is_current(request), shelf.winners())]
+    for winner in rejected:
+        yield request.live(winner.config), winner, "stored"
+    while True:
+        with shelf.locked():
+            stored = [each for each in filter(_is_current(request), shelf.winners()) if each not in rejected]
+            fresh = [each for each in stored if mode != "retune" or each.published >= asked]
+            if not fresh:
+                found = search(request, resume=mode != "retune")
+                winner = shelf.publish(found, replace=mode == "retune" or bool(rejected))
+                break
+        rejected.append(fresh[0])
+        yield request.live(fresh[0].config), fresh[0], "stored"
+    if winner is not found and request.live(winner.config) is not None:
+        yield request.live(winner.config), winner, "stored"
+    yield request.live(found.config), found, "searched"
+
+
+def _is_current(request: Request) -> Any:
+    def is_current(winner: Winner) -> bool:
+        """Whether a search would have nothing new to try."""
+        keys = request.candidates.keys
+        covers = winner.space == request.candidates.digest or (keys is not None and keys <= winner.timings.keys())
+        return covers and winner.search == request.search_name and request.live(winner.config) is not None
+
+    return is_current
+
+
+def _loaded(request: Request) -> list[Winner]:
+    found = [each for each in loaded_winners() if each.is_of(request.subject) and request.live(each.config)]
+    return sorted(found, key=lambda winner: winner.space != request.candidates.digest)
+
+
+def _without_timing(request: Request) -> Iterator[tuple[Any, Winner | None, str]]:
+    subject, shelf = request.subject, Shelf(request.subject)
+    stored = sorted(shelf.winners(), key=lambda winner: not _is_current(request)(winner))
+    for winner in [*_loaded(request), *stored]:
+        yield request.live(winner.config), winner, "stored"
+    others = [each for each in loaded_winners() if each.is_of_kernel(subject)] + shelf.at_any_key()
+    for winner in nearest_first(others, subject.key):
+        yield request.live(winner.config), winner, "guessed"
+    for config in request.in_order():
+        yield config, None, "guessed"
+
+
+def _make_do(request: Request, key: Any) -> Any:
+    """Launch without a search, and leave the key open for a later call to tune."""
+    tuner, engine, choices = request.tuner, request.engine, _Attempts(request, key)
+    known = [(engine.makeshifts.get(key), None, "guessed")]
+    for config, _, how in choices.of(itertools.chain(known, options(request, "frozen"))):
+        with choices.attempt(config, is_last=how == "only"):
+            launched = engine.launch(tuner, config, request.args, request.kwargs)
+            if not request.kwargs.get("warmup"):
+                engine.makeshifts[key] = config
+            return launched
+    raise choices.exhausted()
+
+
+class _Attempts:
+    """Goes through configs until one launches."""
+
+    def __init__(self, request: Request, key: Any) -> None:
+        self._request = request
+        self._is_first = key not in request.engine.makeshifts and not request.kwargs.get("warmup")
+        self._errors: dict[Any, BaseException] = {}
+
+    def of(self, choices: Iterable[tuple[Any, Winner | None, str]]) -> Iterator[tuple[Any, Winner | None, str]]:
+        for config, winner, how in choices:
+            if config is not None and (config not in self._errors or how == "searched"):
+                yield config, winner, how
+
+    @contextlib.contextmanager
+    def attempt(self, config: Any, *, is_last: bool) -> Iterator[None]:
+        request = self._request
+        if self._is_first and request.tuner.user_defined_pre_hook:
+            request.tuner.pre_hook(request.arguments | config.all_kwargs(), reset_only=True)
+        elif self._is_first:
+            zero_outputs(request)
+        try:
+            yield
+        except DOES_NOT_FIT as error:
+            if is_last:
+                raise
+            self._errors[config] = error
+
+    def exhausted(self) -> TuningError:
+        config, error = next(iter(self._errors.items()))
+        name, count = self._request.engine.name, len(self._errors)
+        return TuningError(f"none of {count} configs of {name} fits, such as {config}: {describe(error)}")
+
+
+def _report(request: Request, key: Any, winner: Winner | None, how: str) -> None:
+    tuner, engine = request.tuner, request.engine
+    if engine.on_choice is not None:
+        engine.on_choice(engine, how)
+    if how == "guessed":
+        source = "the first config that fits" if winner is None else f"the winner for {dict(winner.key)}"
+        warn_once(
+            engine,
+            f"SMARTTUNE_MODE is frozen, and {engine.name} has no stored winner for {dict(request.subject.key)}: "
+            f"it uses {source}. Further keys of this kernel are not reported.",
+        )
+    elif winner is not None:
+        tuner.configs_timings = {config: [ms] * 3 for config, ms in live_timings(request, winner).items()}
+        private.tell_listener(tuner, innermost(tuner.fn), key, searched=how == "searched")
+    if how == "searched" and triton.knobs.autotuning.print:
+        print(f"smarttune: {engine.name} with key {key} took {tuner.bench_time:.2f} s; best: {tuner.cache[key]}")
+
+
+def live_timings(request: Request, winner: Winner) -> dict[Any, float]:
+    tried = (config for config in request.candidates.configs or () if config_key(config) in winner.timings)
+    found = {request.live(config): winner.timings[config_key(config)] or math.inf for config in tried}
+    return found | {request.live(winner.config): winner.ms}

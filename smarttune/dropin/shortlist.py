@@ -1,0 +1,55 @@
+"""The configs that others see, who tune all that they are shown."""
+
+from typing import Any
+
+import torch
+
+from smarttune.backends.triton.call import triton_config
+from smarttune.backends.triton.identity import compiler_name
+from smarttune.backends.triton.launching import innermost
+from smarttune.backends.triton.machine import Machine
+from smarttune.backends.triton.shipping import source_digest
+from smarttune.candidates import Candidates
+from smarttune.core.config import config_key
+from smarttune.core.settings import read_mode
+from smarttune.core.subject import Subject
+from smarttune.dropin.engine import Engine
+from smarttune.dropin.request import modest_first
+from smarttune.store.exports import loaded_winners
+from smarttune.store.winners import Shelf, Winner
+
+MOST_SHOWN = 8
+SHORT_LIST = 32
+
+
+def is_torch_compiling() -> bool:
+    return torch._guards.CompileContext.try_get() is not None or torch._guards.TracingContext.try_get() is not None
+
+
+def shortlist(tuner: Any, engine: Engine) -> list[Any]:
+    """The winners so far, or failing that a few modest configs."""
+    options, frozen = engine.options, read_mode() == "frozen"
+    own = options.configs
+    if own is not None and (tuner.early_config_prune or tuner.perf_model or len(own) == 1):
+        return own
+    if own is not None and len(own) <= SHORT_LIST and not frozen and options.constraint is None:
+        return own
+    candidates = options.space or Candidates.read(configs=own, constraint=options.constraint)
+    stored = (candidates.space.find(winner.config) for winner in _stored(tuner, engine))
+    chosen = [config for config in stored if config is not None]
+    if not chosen and tuner.cache and not frozen:
+        return list(dict.fromkeys(tuner.cache.values()))[-MOST_SHOWN:]
+    chosen = chosen or (own and candidates.configs) or modest_first(candidates.space)
+    distinct = {config_key(config): config for config in chosen}
+    shown = [candidates.listed.get(key) or triton_config(config) for key, config in distinct.items()]
+    return shown[: 1 if frozen else MOST_SHOWN]
+
+
+def _stored(tuner: Any, engine: Engine) -> list[Winner]:
+    """Those with the largest keys first."""
+    on_gpu = torch.cuda.is_initialized() and torch.version.hip is None
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    identity = engine.name, source_digest(innermost(tuner.fn)), Machine.of(device).name, compiler_name()
+    everything = [*loaded_winners(), *Shelf(Subject(*identity, "", {}, "", ())).of_any_timer()]
+    found = [each for each in everything if (each.kernel, each.source, each.device, each.compiler) == identity]
+    return sorted(found, key=Winner.order, reverse=True)

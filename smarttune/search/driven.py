@@ -1,0 +1,63 @@
+"""A search in which a user's policy, and no sampler, says what is tried and what wins."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from smarttune.core.config import Config, format_config
+from smarttune.core.errors import warn
+from smarttune.core.settings import Settings
+from smarttune.core.trial import Status, Trial
+from smarttune.search.sampler import BLIND_SAMPLE
+from smarttune.search.search import Knowledge, Search
+from smarttune.search.space import Point, Space
+
+Measure = Callable[[Sequence[Config]], list[Trial]]
+Driver = Callable[[Measure], Config]
+
+
+class DrivenSearch(Search):
+    def __init__(self, space: Space, knowledge: Knowledge, settings: Settings, driver: Driver) -> None:
+        super().__init__(space, knowledge, settings)
+        self._driver = driver
+        self._requested: deque[Point] = deque()
+        self._choice: Trial | None = None
+        self._first_batch = True
+
+    def drive(self, catch_up: Callable[[], None]) -> None:
+        history = self._history
+
+        def measure(configs: Sequence[Config]) -> list[Trial]:
+            points = [point for config in configs if (point := history.space.point(config)) is not None]
+            self._requested += [point for point in dict.fromkeys(points) if point not in history.trials]
+            self._first_batch = not history.results
+            catch_up()
+            return [history.trials[point] for point in points]
+
+        self.is_paused = True
+        (self._choice,) = measure([self._driver(measure)])
+        self.is_paused = False
+
+    def put_choice_first(self, finalists: list[Trial], kernel: str) -> list[Trial]:
+        choice = self._choice
+        assert choice is not None
+        if choice.status is not Status.OK:
+            shown = format_config(choice.config)
+            warn(f"the policy of {kernel} chose {shown}, which ended as {choice.status}; the fastest valid config wins")
+            return finalists
+        choice.final_ms = choice.final_ms or choice.ms
+        return list(dict.fromkeys([choice, *finalists]))
+
+    def ask(self) -> Trial | None:
+        history, point = self._history, self._requested.popleft()
+        # Later requests may follow the times, and wrong configs are often fast.
+        trial = Trial(history.space.config(point), blind=self._first_batch or len(history.trials) < BLIND_SAMPLE)
+        history.add(point, trial)
+        trial.predicted_compile_s = self.predicted_compile_s(trial)
+        return trial
+
+    def owes_blind_sample(self) -> bool:
+        few = len(self._history.trials) < min(BLIND_SAMPLE, self.size)
+        return self.is_paused and (few or (self._first_batch and bool(self._requested)))
+
+    def is_settled(self) -> bool:
+        return not self._requested

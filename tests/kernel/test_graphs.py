@@ -1,0 +1,63 @@
+"""The decorator under CUDA graphs and torch.compile."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tests.kernel.parts import BLOCKS, autotuned, block_of_n, blocks, doubles, over_n, vectors
+
+WIDE = {"BLOCK": [2**power for power in range(5, 12)], "num_warps": [1, 2, 4, 8], "num_stages": range(1, 9)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("known", [True, False])
+def test_a_new_key_during_capture_runs_on_a_known_config_and_is_tuned_later(searches, known):
+    tuner = autotuned(policy=block_of_n)
+    if known:
+        doubles(tuner, "cuda", 600)
+    (x, out, n), graph = vectors("cuda", 3001), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tuner[over_n](x, out, n)
+    assert (tuner.best_config.kwargs["BLOCK"], len(searches)) == (128 if known else 64, known)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(out, 2 * x)
+    assert doubles(tuner, "cuda", 3001).kwargs["BLOCK"] == 256
+
+
+@triton.jit
+def plain_double(x, out, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+
+
+def through(tuner):
+    def function(x):
+        out = torch.empty_like(x)
+        tuner[over_n](x, out, len(x))
+        return out + 1
+
+    return function
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"space": BLOCKS}, {"space": BLOCKS, "prune_configs_by": {"early_config_prune": lambda c, n, **_: c[:2]}}],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torch_compile(options):
+    torch._dynamo.reset()
+    x, function = torch.randn(5000, device="cuda"), through(autotuned(plain_double, **options))
+    assert torch.equal(torch.compile(function, fullgraph=True)(x), 2 * x + 1)
+    assert torch.equal(function(x), 2 * x + 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"), [({"configs": blocks()}, 3), ({"space": WIDE}, 8), ({"configs": blocks(*range(1, 50))}, 8)]
+)
+def test_torch_compile_is_never_shown_a_long_list(options, shown):
+    tuner = autotuned(plain_double, **options)
+    with torch._guards.tracing(torch._guards.TracingContext(None)):
+        assert len(tuner.configs) == shown
