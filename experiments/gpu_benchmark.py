@@ -11,15 +11,13 @@ import csv
 import json
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import psutil
+from experiments.processes import run_part, workers
 
 LANDSCAPES = Path(__file__).parent.parent / "models" / "landscapes"
 PAIR = ["matmul@2048x2048x2048", "attention@32x1024"]
@@ -49,8 +47,7 @@ def time_side_by_side(kernel: Any, launch: Any, configs: list[dict[str, Any]]) -
 
 def workers_memory() -> dict[str, float]:
     """In MiB. PSS splits shared libraries among the processes that map them."""
-    workers = [child for child in psutil.Process().children() if "popen_loky_posix" in " ".join(child.cmdline())]
-    sizes = [child.memory_full_info() for child in workers]
+    sizes = [child.memory_full_info() for child in workers()]
     rss = statistics.median(size.rss for size in sizes)
     return {"workers": len(sizes), "median_rss": rss / 2**20, "total_pss": sum(size.pss for size in sizes) / 2**20}
 
@@ -105,10 +102,7 @@ def one_process(cases: list[str]) -> None:
 
 def run_in_new_process(cases: list[str]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {"TRITON_CACHE_DIR": f"{empty}/triton", "SMARTTUNE_DIR": f"{empty}/smarttune"}
-        command = [sys.executable, "-m", __spec__.name, "--child", "--pair", *cases]
-        output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return [json.loads(line) for line in output.splitlines()]
+        return run_part(__spec__.name, ["--child", "--pair", *cases], Path(empty))
 
 
 def report(rows: list[dict[str, Any]]) -> None:

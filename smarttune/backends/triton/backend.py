@@ -59,6 +59,7 @@ class TritonBackend:
         self._sandbox: Sandbox | None = None
         self._problem: Problem | None = None
         self._in_place = False
+        self._signature: dict[str, Any] | None = None
 
     @contextlib.contextmanager
     def session(self, folder: Callable[[], Path]) -> Iterator[None]:
@@ -114,7 +115,7 @@ class TritonBackend:
         )
 
     def open_task(self) -> Task:
-        return self._timing_task(timing_worker.open_problem)
+        return self._timing_task(timing_worker.open_problem, self._signature)
 
     def cannot_open(self, reason: str) -> None:
         if self._machine.gpu is None or self._in_place:
@@ -187,6 +188,7 @@ class TritonBackend:
             bound = call.bound(arguments)
             grid = canonical_grid(call.grid(dict(bound)) if callable(call.grid) else call.grid)
         specialisation = self._specialise(arguments)
+        self._signature = specialisation.signature
         pointers: list[Pointer] = []
 
         def detach(leaf: Any, name: str) -> Any:

@@ -345,6 +345,17 @@ def load_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) 
     return kernel
 
 
+def build_launcher(signature: dict[str, Any]) -> None:
+    """Triton 3.6 runs gcc for each signature, which need not wait for a binary. The caller's launch finds it cached."""
+    from triton.backends.nvidia import driver as nvidia
+
+    if hasattr(nvidia, "make_launcher") and "tensordesc" not in str(signature):
+        source = nvidia.make_launcher({}, signature, None)
+        nvidia.compile_module_from_src(
+            source, "__triton_launcher", nvidia.library_dirs(), nvidia.include_dirs, nvidia.libraries
+        )
+
+
 def release_module(kernel: Any) -> int:
     """The handle of the kernel's module, which is then the caller's to unload: 3.6 never does."""
     module, kernel.module = kernel.module, None

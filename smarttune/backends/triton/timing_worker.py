@@ -3,11 +3,12 @@
 import contextlib
 import gc
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from triton.runtime.errors import OutOfResources
 
-from smarttune.backends.triton import cuda
+from smarttune.backends.triton import cuda, private
 from smarttune.backends.triton.bench import Bench, OutOfBounds
 from smarttune.backends.triton.device import RunTimeout
 from smarttune.backends.triton.gpu import Gpu, enter_gpu
@@ -36,8 +37,16 @@ def warm_up(gpu: bytes | None) -> None:
     gc.freeze()
 
 
-def open_problem(problem: Problem) -> Failure | None:
-    return _on_bench(problem, lambda bench: bench.warm_up())
+def open_problem(problem: Problem, signature: dict[str, Any] | None) -> Failure | None:
+    with ThreadPoolExecutor(1) as beside:
+
+        def warm_up(bench: Bench) -> None:
+            # Only a head start: if it fails, so does the first launch, which then reports why.
+            if signature is not None and problem.gpu is not None:
+                beside.submit(private.build_launcher, signature)
+            bench.warm_up()
+
+        return _on_bench(problem, warm_up)
 
 
 def time_trial(problem: Problem, launch: Launch, witnesses: Sequence[Launch], timeout: float) -> Reading | Failure:
