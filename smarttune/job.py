@@ -67,7 +67,9 @@ class Job:
         try:
             with POOL.lock, backend.session(POOL.scratch_folder):
                 backend.check([space.config(point) for point in space.examples])
-                with POOL.lease(COMPILER, min(settings.workers, space.size), backend.timing_role(), began) as leased:
+                # A process that tunes a second kernel will tune more, so all workers start while this one compiles.
+                count = settings.workers if POOL.has_workers() else min(settings.workers, space.size)
+                with POOL.lease(COMPILER, count, backend.timing_role(), began) as leased:
                     # Imported only now, while the workers start.
                     import_apart("smarttune.study_run")
                     from smarttune.study_run import run_study

@@ -23,6 +23,7 @@ class Tuner(Autotuner):  # type: ignore[misc]
             for name in set(tritons[argument] or ()) - set(fn.arg_names):
                 raise InputError(f"{argument} names {name!r}, but the kernel's arguments are {', '.join(fn.arg_names)}")
         self._options, space = options, options.space
+        self._shown: list[Any] | None = None
         # Newer releases of Triton refuse a key that is no argument. Here it costs a warning.
         super().__init__(fn, fn.arg_names, options.configs, [name for name in key if name in fn.arg_names], **tritons)
         if space is not None:
@@ -33,12 +34,18 @@ class Tuner(Autotuner):  # type: ignore[misc]
     @property
     def configs(self) -> list[Any]:
         """torch.compile tunes all of these by itself, so it is never shown a whole space."""
-        configs = self._options.configs
-        return shortlist(self, self._engine) if configs is None or is_torch_compiling() else configs
+        configs, compiling = self._options.configs, is_torch_compiling()
+        if configs is not None and not compiling:
+            return configs
+        shown = self._shown or shortlist(self, self._engine)
+        if compiling:
+            # It reads them again in later stages, and in its guards at every call.
+            self._shown = shown
+        return shown
 
     @configs.setter
     def configs(self, configs: list[Any]) -> None:
-        self._options.space, self._options.configs = None, configs
+        self._options.space, self._options.configs, self._shown = None, configs, None
 
     def __copy__(self) -> "Tuner":
         twin = object.__new__(type(self))

@@ -17,7 +17,7 @@ from smarttune.core.errors import TuningError, describe, warn_once
 from smarttune.core.settings import read_mode
 from smarttune.dropin.engine import Engine
 from smarttune.dropin.request import Request
-from smarttune.dropin.searching import search, zero_outputs
+from smarttune.dropin.searching import search
 from smarttune.job import is_searching
 from smarttune.pipeline.pool import POOL
 from smarttune.store.exports import loaded_winners
@@ -134,7 +134,7 @@ class _Attempts:
         if self._is_first and request.tuner.user_defined_pre_hook:
             request.tuner.pre_hook(request.arguments | config.all_kwargs(), reset_only=True)
         elif self._is_first:
-            zero_outputs(request)
+            request.zero_outputs()
         try:
             yield
         except DOES_NOT_FIT as error:

@@ -13,7 +13,7 @@ from smarttune.backends.triton import private
 from smarttune.backends.triton.call import Call, triton_config
 from smarttune.backends.triton.identity import compiler_name
 from smarttune.backends.triton.machine import Machine
-from smarttune.backends.triton.tensors import launch_device, named_tensors
+from smarttune.backends.triton.tensors import launch_device, named_tensors, unwrap
 from smarttune.candidates import Candidates
 from smarttune.core.config import CONFIG_OPTIONS, Config, config_key
 from smarttune.core.errors import InputError, UnsupportedError
@@ -114,12 +114,21 @@ class Request:
         space = self.candidates.space
         return map(self.live, (self.candidates.configs or []) if self.candidates.listed else modest_first(space))
 
+    def zero_outputs(self, arguments: Mapping[str, Any] | None = None) -> None:
+        for name in self.tuner.reset_to_zero:
+            for tensor in tensors_in((arguments or self.arguments).get(name)):
+                tensor.zero_()
+
     def _from_space(self, config: Config) -> Any:
         key = config_key(config)
         if key not in self._made:
             # An option that the call gives is left to the call.
             self._made[key] = triton_config({name: None for name in CONFIG_OPTIONS if name in self.kwargs} | config)
         return self._made[key]
+
+
+def tensors_in(value: Any) -> list[Any]:
+    return [unwrap(tensor).detach() for _, tensor in named_tensors({"": value})]
 
 
 def listed(candidates: Candidates, user: str) -> list[Config]:

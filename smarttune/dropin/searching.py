@@ -1,24 +1,18 @@
 """Searching for an autotuner's winner, with its policy, its `expected` and its own timer."""
 
 import inspect
-import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
-from smarttune.backends.triton.backend import TritonBackend
-from smarttune.backends.triton.launch import map_leaves
-from smarttune.backends.triton.launching import DOES_NOT_FIT
-from smarttune.backends.triton.tensors import is_tensor, unwrap
-from smarttune.core.config import Config, format_config
-from smarttune.core.errors import InputError, TuningError, warn
+from smarttune.core.config import Config
+from smarttune.core.errors import InputError, warn
 from smarttune.core.imports import import_apart
 from smarttune.core.settings import resolve_settings
-from smarttune.core.trial import Trial
+from smarttune.dropin.judging import judge_finalists
 from smarttune.dropin.policies import Bench
 from smarttune.dropin.request import Request, listed
 from smarttune.job import Job
@@ -29,7 +23,6 @@ if TYPE_CHECKING:
 
 # After this many searches of one kernel, its key is probably too fine.
 MANY_KEYS = 16
-QUANTILES = (0.5, 0.2, 0.8)
 
 
 def search(request: Request, *, resume: bool) -> Winner:
@@ -46,25 +39,13 @@ def search(request: Request, *, resume: bool) -> Winner:
         sampler = RandomSampler()
     if not request.tuner.user_defined_pre_hook:
         # The launch would zero them anyway, and now the copies start from zeros too.
-        zero_outputs(request)
+        request.zero_outputs()
     job = Job(request.call, candidates, settings, _expected(request), sampler)
     driver = None if isinstance(policy, str) else _driver(request, policy)
-    judge = None if request.do_bench is None else lambda finalists: _judge(request, job.backend, finalists)
+    judge = None if request.do_bench is None else lambda finalists: judge_finalists(request, job.backend, finalists)
     result, best = job.run(began, resume=resume, driver=driver, judge=judge)
     _count_key(request)
     return Winner.of(request.subject, best, result.trials, candidates.digest, request.search_name, job.subject)
-
-
-def zero_outputs(request: Request, arguments: Mapping[str, Any] | None = None) -> None:
-    for name in request.tuner.reset_to_zero:
-        for tensor in _tensors((arguments or request.arguments).get(name)):
-            tensor.zero_()
-
-
-def _tensors(value: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(value, lambda leaf, _: leaves.append(leaf), "")
-    return [unwrap(leaf).detach() for leaf in leaves if is_tensor(leaf)]
 
 
 def _expected(request: Request) -> Any:
@@ -102,51 +83,6 @@ def _driver(request: Request, policy: Callable[..., Any]) -> "Driver":
         return own(answer[0], "chose")
 
     return drive
-
-
-def _judge(request: Request, backend: TritonBackend, finalists: list[Trial]) -> list[Trial]:
-    """Rank the finalists by the user's timer. They have all survived in the timing worker."""
-    with backend.scratch_arguments() as arguments:
-        if arguments is None:
-            return finalists
-        times = [_users_time(request, arguments, trial) for trial in finalists]
-    if min(times) == math.inf:
-        return finalists
-    for trial, ms in zip(finalists, times, strict=True):
-        trial.final_ms = ms if ms < math.inf else None
-    return sorted((trial for trial in finalists if trial.final_ms is not None), key=lambda trial: trial.final_ms or 0)
-
-
-def _users_time(request: Request, arguments: dict[str, Any], trial: Trial) -> float:
-    tuner, config, count = request.tuner, request.live(trial.config), len(request.args)
-    args, tuned = tuple(arguments.values())[:count], config.all_kwargs()
-    kwargs = request.kwargs | dict(list(arguments.items())[count:])
-    everything, run = arguments | kwargs | tuned, request.engine.launcher(tuner)
-    restored = [(tensor, tensor.clone()) for name in tuner.restore_value for tensor in _tensors(arguments.get(name))]
-
-    def kernel_call() -> None:
-        if config.pre_hook is not None:
-            config.pre_hook(everything)
-        if tuner.user_defined_pre_hook:
-            tuner.pre_hook(everything)
-        else:
-            zero_outputs(request, arguments)
-        run(*args, **kwargs, **tuned)
-        if tuner.user_defined_post_hook:
-            tuner.post_hook(everything, exception=None)
-        else:
-            for tensor, saved in restored:
-                tensor.copy_(saved)
-
-    try:
-        answer = request.do_bench(kernel_call, quantiles=QUANTILES)
-    except (*DOES_NOT_FIT, torch.OutOfMemoryError):
-        return math.inf
-    try:
-        ms = float(np.ravel(answer)[0])
-    except (TypeError, ValueError, IndexError):
-        raise TuningError(f"do_bench must give a time, and gave {answer!r} for {format_config(trial.config)}") from None
-    return math.inf if math.isnan(ms) else ms
 
 
 def _count_key(request: Request) -> None:

@@ -37,12 +37,16 @@ def shortlist(tuner: Any, engine: Engine) -> list[Any]:
     candidates = options.space or Candidates.read(configs=own, constraint=options.constraint)
     stored = (candidates.space.find(winner.config) for winner in _stored(tuner, engine))
     chosen = [config for config in stored if config is not None]
+    is_pruned = tuner.early_config_prune or tuner.perf_model
+    if is_pruned:
+        # The winners may all be pruned away at another shape.
+        chosen += modest_first(candidates.space)
     if not chosen and tuner.cache and not frozen:
         return list(dict.fromkeys(tuner.cache.values()))[-MOST_SHOWN:]
     chosen = chosen or (own and candidates.configs) or modest_first(candidates.space)
     distinct = {config_key(config): config for config in chosen}
     shown = [candidates.listed.get(key) or triton_config(config) for key, config in distinct.items()]
-    return shown[: 1 if frozen else MOST_SHOWN]
+    return shown[: SHORT_LIST if is_pruned else 1 if frozen else MOST_SHOWN]
 
 
 def _stored(tuner: Any, engine: Engine) -> list[Winner]:

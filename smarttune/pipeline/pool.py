@@ -102,6 +102,9 @@ class Pool:
             finally:
                 self._leased = False
 
+    def has_workers(self) -> bool:
+        return bool(self._slots)
+
     def scratch_folder(self) -> Path:
         """A folder that goes when this process does, even by SIGKILL."""
         with self.lock:

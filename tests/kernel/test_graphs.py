@@ -61,3 +61,21 @@ def test_torch_compile_is_never_shown_a_long_list(options, shown):
     tuner = autotuned(plain_double, **options)
     with torch._guards.tracing(torch._guards.TracingContext(None)):
         assert len(tuner.configs) == shown
+
+
+@pytest.mark.parametrize("options", [{"configs": blocks()}, {"space": WIDE}])
+def test_dynamos_guards_hold_when_a_winner_arrives(launch_device, options, monkeypatch):
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    torch._dynamo.reset()
+    pruning = {"early_config_prune": lambda configs, named, **_: configs[:2]}
+    function, graphs = through(autotuned(plain_double, prune_configs_by=pruning, **options)), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda x: (x,)
+
+    x, compiled = torch.randn(500, device=launch_device), torch.compile(function, backend=backend, fullgraph=True)
+    for each in (compiled, function, compiled):
+        each(x)
+    assert len(graphs) == 1
+    assert "triton_kernel_wrapper" in graphs[0].code

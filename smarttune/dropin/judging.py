@@ -1,0 +1,72 @@
+"""Letting a user's `do_bench` pick among the finalists, which have all survived in the timing worker."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from smarttune.backends.triton.backend import TritonBackend
+from smarttune.backends.triton.launching import DOES_NOT_FIT
+from smarttune.core.config import format_config
+from smarttune.core.errors import TuningError
+from smarttune.core.trial import Trial
+from smarttune.dropin.request import Request, tensors_in
+
+QUANTILES = (0.5, 0.2, 0.8)
+# Two timers measure the same thing if they agree on the two leaders within this share, or within a microsecond.
+AGREEMENT = 0.1
+# A finalist this far behind cannot then catch up, and Triton's `do_bench` would spend 0.12 s on it.
+BEHIND = 1.04
+
+
+def judge_finalists(request: Request, backend: TritonBackend, finalists: list[Trial]) -> list[Trial]:
+    """They come in the order of the built-in timer, and go in the user's."""
+    times: dict[Trial, float] = {}
+    with backend.scratch_arguments() as arguments:
+        for trial in finalists if arguments is not None else ():
+            assert arguments is not None
+            if not (request.machine.gpu and _is_beaten(trial, times)):
+                times[trial] = _users_time(request, arguments, trial)
+    judged = sorted((trial for trial in times if times[trial] < math.inf), key=times.__getitem__)
+    for trial in judged:
+        trial.final_ms = times[trial]
+    return judged or finalists
+
+
+def _is_beaten(trial: Trial, times: dict[Trial, float]) -> bool:
+    ours = [each.final_ms or 0.0 for each in times]
+    agree = all(math.isclose(a, b, rel_tol=AGREEMENT, abs_tol=1e-3) for a, b in zip(ours, times.values(), strict=True))
+    return len(times) >= 2 and agree and (trial.final_ms or 0.0) > BEHIND * ours[0]
+
+
+def _users_time(request: Request, arguments: dict[str, Any], trial: Trial) -> float:
+    tuner, config, count = request.tuner, request.live(trial.config), len(request.args)
+    args, tuned = tuple(arguments.values())[:count], config.all_kwargs()
+    kwargs = request.kwargs | dict(list(arguments.items())[count:])
+    everything, run = arguments | kwargs | tuned, request.engine.launcher(tuner)
+    restored = [(tensor, tensor.clone()) for name in tuner.restore_value for tensor in tensors_in(arguments.get(name))]
+
+    def kernel_call() -> None:
+        if config.pre_hook is not None:
+            config.pre_hook(everything)
+        if tuner.user_defined_pre_hook:
+            tuner.pre_hook(everything)
+        else:
+            request.zero_outputs(arguments)
+        run(*args, **kwargs, **tuned)
+        if tuner.user_defined_post_hook:
+            tuner.post_hook(everything, exception=None)
+        else:
+            for tensor, saved in restored:
+                tensor.copy_(saved)
+
+    try:
+        answer = request.do_bench(kernel_call, quantiles=QUANTILES)
+    except (*DOES_NOT_FIT, torch.OutOfMemoryError):
+        return math.inf
+    try:
+        ms = float(np.ravel(answer)[0])
+    except (TypeError, ValueError, IndexError):
+        raise TuningError(f"do_bench must give a time, and gave {answer!r} for {format_config(trial.config)}") from None
+    return math.inf if math.isnan(ms) else ms
