@@ -1,20 +1,24 @@
 """Two operations of fla-core, unchanged, forward and backward: under Triton's tuner and under `smarttune.install()`.
 
-    pip install fla-core && python -m experiments.fla_benchmark [--without-stock]
+    pip install fla-core && python -m experiments.fla_benchmark [--spare chunk_gla]
 
-Each side starts in a new process with empty caches. A third process then has both sides' caches: it shows what a second
-run costs, and times later calls of both sides in turns. Triton's side takes minutes.
+Each side starts in a new process with empty caches. A last process then has both sides' caches: it shows what a second
+run costs, and times later calls of both sides in turns. Triton's side takes six minutes. With `--spare`, it takes two:
+Triton tunes that operation on smarttune's binaries and beside the other, so that its first call is not measured.
 """
 
 import argparse
 import gc
 import importlib
 import json
+import math
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -77,15 +81,16 @@ def tuners() -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), Autotuner)]
 
 
-def first_calls(side: str) -> None:
+def first_calls(side: str, names: list[str]) -> None:
     installation = smarttune.install() if side == "smarttune" else None
-    for name in OPERATIONS:
+    for name in names:
         fast, naive = make_calls(name)
         row: dict[str, Any] = {"name": name, "first": seconds(fast)}
         pairs = zip(fast(), naive(), strict=True)
         row["errors"] = [((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in pairs]
         row["tuned"] = sum(bool(tuner.cache) for tuner in tuners())
         row["through_smarttune"] = len(installation.kernels) if installation else 0
+        row["by_kernel"] = {t.base_fn.__name__: round(t.bench_time, 2) for t in tuners() if hasattr(t, "bench_time")}
         print(json.dumps(row), flush=True)
 
 
@@ -97,7 +102,7 @@ def second_process(sides: list[str]) -> None:
     caches = {side: [(tuner, tuner.cache if side == "smarttune" else {}) for tuner in tuners()] for side in sides}
     for name, call in calls.items():
         times: dict[str, list[tuple[float, float]]] = {side: [] for side in sides}
-        for side in sides * 31:
+        for side in sides * 21:
             for tuner, cache in caches[side]:
                 tuner.cache = cache
             if side == "smarttune":
@@ -124,24 +129,31 @@ def report(firsts: dict[str, list[dict[str, Any]]], second: list[dict[str, Any]]
     print(f"A second process: {last['searches']} searches, {last['workers']} workers; its first calls took {took}.")
 
 
+def first_part(side: str, names: list[str], caches: Path) -> list[dict[str, Any]]:
+    rows = run_part(__spec__.name, ["--first", side, *names], caches)
+    print(side, json.dumps(rows), file=sys.stderr, flush=True)
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--without-stock", action="store_true", help="leave out Triton's side")
-    parser.add_argument("--first", help=argparse.SUPPRESS)
-    parser.add_argument("--second", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--spare", choices=OPERATIONS, help="do not measure this operation's first call under Triton")
+    parser.add_argument("--first", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--second", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.first:
-        return first_calls(options.first)
+        return first_calls(options.first[0], options.first[1:])
     if options.second:
-        return second_process(options.second)
-    sides, firsts = ["smarttune"] if options.without_stock else ["smarttune", "triton"], {}
-    with tempfile.TemporaryDirectory() as folder:
-        for side in sides:
-            firsts[side] = run_part(__spec__.name, ["--first", side], Path(folder, side))
-            print(side, [f"{row['first']:.1f} s" for row in firsts[side]], flush=True)
-        for side in sides[1:]:
-            shutil.copytree(Path(folder, side), Path(folder, sides[0]), dirs_exist_ok=True)
-        return report(firsts, run_part(__spec__.name, ["--second", *sides], Path(folder, sides[0])))
+        return second_process(["smarttune", "triton"])
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as beside:
+        ours, theirs = Path(folder, "smarttune"), Path(folder, "triton")
+        firsts = {"smarttune": first_part("smarttune", list(OPERATIONS), ours)}
+        spared = beside.submit(first_part, "triton", [options.spare], ours) if options.spare else None
+        rows = first_part("triton", [name for name in OPERATIONS if name != options.spare], theirs)
+        rows += [row | {"first": math.nan} for row in spared.result()] if spared else []
+        firsts["triton"] = sorted(rows, key=lambda row: list(OPERATIONS).index(row["name"]))
+        shutil.copytree(theirs, ours, dirs_exist_ok=True)
+        return report(firsts, run_part(__spec__.name, ["--second"], ours))
 
 
 if __name__ == "__main__":

@@ -14,10 +14,12 @@ from smarttune.core.trial import Trial
 from smarttune.dropin.request import Request, tensors_in
 
 QUANTILES = (0.5, 0.2, 0.8)
-# Two timers measure the same thing if they agree on the two leaders within this share, or within a microsecond.
+# Two timers measure the same thing if they agree within this share, or within a microsecond.
 AGREEMENT = 0.1
 # A finalist this far behind cannot then catch up, and Triton's `do_bench` would spend 0.12 s on it.
-BEHIND = 1.04
+BEHIND = 1.02
+# Timers that have agreed with the built-in one on two configs. Libraries give all their kernels the same.
+_agreeing: set[str] = set()
 
 
 def judge_finalists(request: Request, backend: TritonBackend, finalists: list[Trial]) -> list[Trial]:
@@ -26,7 +28,7 @@ def judge_finalists(request: Request, backend: TritonBackend, finalists: list[Tr
     with backend.scratch_arguments() as arguments:
         for trial in finalists if arguments is not None else ():
             assert arguments is not None
-            if not (request.machine.gpu and _is_beaten(trial, times)):
+            if not (request.machine.gpu and _is_beaten(trial, times, request.subject.timer)):
                 times[trial] = _users_time(request, arguments, trial)
     judged = sorted((trial for trial in times if times[trial] < math.inf), key=times.__getitem__)
     for trial in judged:
@@ -34,10 +36,14 @@ def judge_finalists(request: Request, backend: TritonBackend, finalists: list[Tr
     return judged or finalists
 
 
-def _is_beaten(trial: Trial, times: dict[Trial, float]) -> bool:
+def _is_beaten(trial: Trial, times: dict[Trial, float], timer: str) -> bool:
     ours = [each.final_ms or 0.0 for each in times]
     agree = all(math.isclose(a, b, rel_tol=AGREEMENT, abs_tol=1e-3) for a, b in zip(ours, times.values(), strict=True))
-    return len(times) >= 2 and agree and (trial.final_ms or 0.0) > BEHIND * ours[0]
+    if not agree:
+        _agreeing.discard(timer)
+    elif len(times) >= 2:
+        _agreeing.add(timer)
+    return bool(times) and timer in _agreeing and (trial.final_ms or 0.0) > BEHIND * ours[0]
 
 
 def _users_time(request: Request, arguments: dict[str, Any], trial: Trial) -> float:

@@ -1,6 +1,8 @@
 """Searching for an autotuner's winner, with its policy, its `expected` and its own timer."""
 
+import functools
 import inspect
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from smarttune.backends.triton import private
 from smarttune.core.config import Config
 from smarttune.core.errors import InputError, warn
 from smarttune.core.imports import import_apart
@@ -43,9 +46,16 @@ def search(request: Request, *, resume: bool) -> Winner:
     job = Job(request.call, candidates, settings, _expected(request), sampler)
     driver = None if isinstance(policy, str) else _driver(request, policy)
     judge = None if request.do_bench is None else lambda finalists: judge_finalists(request, job.backend, finalists)
+    _warm_up_triton()
     result, best = job.run(began, resume=resume, driver=driver, judge=judge)
     _count_key(request)
     return Winner.of(request.subject, best, result.trials, candidates.digest, request.search_name, job.subject)
+
+
+@functools.cache
+def _warm_up_triton() -> None:
+    """The winner's launch will hash Triton's own files, for 0.3 s. That can happen while the workers start."""
+    threading.Thread(target=private.hash_triton).start()
 
 
 def _expected(request: Request) -> Any:

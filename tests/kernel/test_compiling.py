@@ -5,6 +5,7 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 import triton
 import triton.language as tl
 from triton.runtime.cache import FileCacheManager
@@ -181,3 +182,14 @@ def test_the_comparison_compiles_for_the_gpu(kind, bits):
     arguments = values, values, values, Memory(0), Memory(0, "float64"), 1000, 0.1, 0.0, kind, True, True, 8
     compiled = compile_here(difference._compare, **dict(zip(difference._compare.arg_names, arguments, strict=True)))
     assert private.registers_and_spills(compiled)[1] == 0
+
+
+def test_the_comparisons_launcher_is_built_for_the_signature_that_it_has():
+    nvidia = pytest.importorskip("triton.backends.nvidia.driver")
+    if not hasattr(nvidia, "make_launcher"):
+        pytest.skip("this Triton builds no launchers")
+    pointers = [torch.zeros(1, dtype=dtype) for dtype in [torch.uint16] * 3 + [torch.uint8, torch.float64]]
+    values = [*pointers, 7, 1.0, 0.0, "float16", False, False, 8]
+    arguments = dict(zip(difference._compare.arg_names, values, strict=True))
+    real = private.Specialiser(difference._compare, DEFAULT_TARGET)(arguments).signature
+    assert nvidia.make_launcher({}, real, None) == nvidia.make_launcher({}, difference.SIGNATURE, None)

@@ -45,10 +45,14 @@ class Bench:
         # Regions that held the answer before any launch, and are therefore cleared. None until the first launch.
         self._stale: set[int] | None = None
 
-    def warm_up(self) -> None:
-        """Compile the first comparison while the first configs compile."""
+    def warm_up(self, *, floats_too: bool) -> None:
+        """Compile the comparisons while the first configs compile."""
         for copy in self._copies[:1]:
             copy.changes()
+        outputs = {each.start.dtype: each for each in self.problem.outputs if each.count and floats_too}
+        for dtype in outputs.keys() & TOLERANCE.keys():
+            address = self._resolve(outputs[dtype].start, "").address
+            self._comparer.compare(address, address, address, 1, dtype, dtype)
 
     def trial(self, launch: Launch, witnesses: Sequence[Launch], timeout: float) -> Reading:
         self._keep_witnesses(witnesses, timeout)

@@ -109,6 +109,10 @@ def _compare(
     tl.store(report + 6, tl.sum(holes))
 
 
+# `_compare`'s, as far as a launcher tells types apart.
+SIGNATURE = dict(zip(_compare.arg_names, ["*u8"] * 5 + ["i64", "fp32", "fp32"] + ["constexpr"] * 4, strict=True))
+
+
 @dataclass(frozen=True)
 class Difference:
     # How the values differ, or None if they agree.

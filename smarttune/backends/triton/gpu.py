@@ -15,7 +15,7 @@ import triton
 
 from smarttune.backends.triton import cuda, private
 from smarttune.backends.triton.device import Memory, RunTimeout, Shot
-from smarttune.backends.triton.difference import Comparer
+from smarttune.backends.triton.difference import SIGNATURE, Comparer
 from smarttune.backends.triton.launch import FileSource, Launch, Source
 
 # Writing twice the L2's size leaves nothing of the previous launch in it.
@@ -34,8 +34,9 @@ def enter_gpu(uuid: bytes) -> None:
         index = cuda.find_device(uuid)
         return index, cuda.retain_context(index)
 
-    with ThreadPoolExecutor(2) as threads:
+    with ThreadPoolExecutor(3) as threads:
         created, utilities = threads.submit(create_context), threads.submit(private.build_cuda_utilities)
+        threads.submit(private.build_launcher, SIGNATURE)
         private.keep_torch_out()
         private.warm_up_compiler()
         index, context = created.result()

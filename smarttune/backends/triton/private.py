@@ -178,8 +178,12 @@ class SharedMemoryExceeded(Exception):
         self.needed = needed
 
 
-def warm_up_compiler() -> None:
+def hash_triton() -> None:
     cache.triton_key()
+
+
+def warm_up_compiler() -> None:
+    hash_triton()
     importlib.import_module("triton.compiler.code_generator")
 
 

@@ -21,6 +21,7 @@ from smarttune.core.trial import Status
 T = TypeVar("T")
 
 _bench: Bench | None = None
+_has_worked = False
 
 
 def timing_role(gpu: bytes | None) -> Role:
@@ -44,7 +45,10 @@ def open_problem(problem: Problem, signature: dict[str, Any] | None) -> Failure 
             # Only a head start: if it fails, so does the first launch, which then reports why.
             if signature is not None and problem.gpu is not None:
                 beside.submit(private.build_launcher, signature)
-            bench.warm_up()
+            global _has_worked
+            # A new worker is late already. Later ones wait for the compilers, with time to spare.
+            bench.warm_up(floats_too=_has_worked and problem.gpu is not None)
+            _has_worked = True
 
         return _on_bench(problem, warm_up)
 
