@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from smarttune.core.errors import InputError, TuningError
 
@@ -42,10 +43,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.set_defaults(run=_export)
 
     options = parser.parse_args(argv)
+    if options.run is _run and not (options.is_module or Path(options.command[0]).exists()):
+        run.error(f"there is no file {options.command[0]}")
     try:
         options.run(options)
         sys.stdout.flush()
     except TuningError as error:
+        if options.run is _run:
+            raise  # The script's author needs the traceback.
         print(f"smarttune: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:

@@ -33,3 +33,19 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """The result of every search, in order."""
+    from smarttune.job import Job
+
+    results, run = [], Job.run
+
+    def run_and_note(*args, **kwargs):
+        found = run(*args, **kwargs)
+        results.append(found[0])
+        return found
+
+    monkeypatch.setattr(Job, "run", run_and_note)
+    return results

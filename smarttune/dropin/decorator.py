@@ -9,6 +9,7 @@ from triton.runtime import Autotuner
 
 from smarttune.candidates import Candidates
 from smarttune.core.errors import InputError
+from smarttune.core.settings import resolve_settings
 from smarttune.dropin.engine import Engine, Options
 from smarttune.dropin.policies import resolve_policy
 from smarttune.dropin.shortlist import is_torch_compiling, shortlist
@@ -76,6 +77,8 @@ def autotune(
     expected: Callable[..., Mapping[str, Any]] | None = None,
     strategy: Any = None,
     policy: Any = None,
+    compile_timeout: float | None = None,
+    run_timeout: float | None = None,
 ) -> Callable[[Any], Any]:
     """A drop-in for `triton.autotune`, whose arguments come first and mean the same.
 
@@ -95,6 +98,8 @@ def autotune(
         a list with one for each, or a dict by name.
     policy : str, callable or Policy, default "bayesian"
         "bayesian", "exhaustive", "random", a registered name, a `Policy`, or a function like `Policy.choose`.
+    compile_timeout, run_timeout : float, optional
+        As in `optimize`.
 
     Examples
     --------
@@ -116,7 +121,9 @@ def autotune(
             raise InputError(f"{argument} must be a function, got {type(function).__name__}")
     keys = list(key or ())
     candidates = None if space is None else Candidates.read(space, None, constraint)
-    chosen = resolve_policy(policy), resolve_strategies(strategy, keys)
+    timeouts = {"compile_timeout": compile_timeout, "run_timeout": run_timeout}
+    resolve_settings(workers=1, overlap=True, compile_timeout=compile_timeout, run_timeout=run_timeout)
+    chosen = resolve_policy(policy), resolve_strategies(strategy, keys), timeouts
 
     def decorate(fn: Any) -> Tuner:
         if not hasattr(fn, "arg_names"):

@@ -23,6 +23,7 @@ class Options:
     expected: Callable[..., Any] | None = None
     policy: str | Callable[..., Any] = "bayesian"
     strategies: Mapping[str, Strategy] = field(default_factory=dict)
+    timeouts: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Engine:

@@ -32,7 +32,7 @@ def first_call(tuner: Any, engine: Engine, key: Any, args: tuple[Any, ...], kwar
         if key in tuner.cache:
             # Another thread has settled it.
             return engine.launch(tuner, tuner.cache[key], args, kwargs)
-        began, choices = time.perf_counter(), _Attempts(request, key)
+        began, choices = time.perf_counter(), _Attempts(request, resets=True)
         for config, winner, how in choices.of(options(request, mode)):
             with choices.attempt(config, is_last=how in ("searched", "only")):
                 launched = engine.launch(tuner, config, args, kwargs)
@@ -104,7 +104,8 @@ def _without_timing(request: Request) -> Iterator[tuple[Any, Winner | None, str]
 
 def _make_do(request: Request, key: Any) -> Any:
     """Launch without a search, and leave the key open for a later call to tune."""
-    tuner, engine, choices = request.tuner, request.engine, _Attempts(request, key)
+    tuner, engine = request.tuner, request.engine
+    choices = _Attempts(request, resets=key not in engine.makeshifts and not request.kwargs.get("warmup"))
     known = [(engine.makeshifts.get(key), None, "guessed")]
     for config, _, how in choices.of(itertools.chain(known, options(request, "frozen"))):
         with choices.attempt(config, is_last=how == "only"):
@@ -118,9 +119,8 @@ def _make_do(request: Request, key: Any) -> Any:
 class _Attempts:
     """Goes through configs until one launches."""
 
-    def __init__(self, request: Request, key: Any) -> None:
-        self._request = request
-        self._is_first = key not in request.engine.makeshifts and not request.kwargs.get("warmup")
+    def __init__(self, request: Request, *, resets: bool) -> None:
+        self._request, self._resets = request, resets
         self._errors: dict[Any, BaseException] = {}
 
     def of(self, choices: Iterable[tuple[Any, Winner | None, str]]) -> Iterator[tuple[Any, Winner | None, str]]:
@@ -131,9 +131,9 @@ class _Attempts:
     @contextlib.contextmanager
     def attempt(self, config: Any, *, is_last: bool) -> Iterator[None]:
         request = self._request
-        if self._is_first and request.tuner.user_defined_pre_hook:
+        if self._resets and request.tuner.user_defined_pre_hook:
             request.tuner.pre_hook(request.arguments | config.all_kwargs(), reset_only=True)
-        elif self._is_first:
+        elif self._resets:
             request.zero_outputs()
         try:
             yield

@@ -125,7 +125,7 @@ class Installation:
         if not isinstance(error, TuningError) or isinstance(error, SettingError) or read_mode() == "frozen":
             return False
         if isinstance(error, NoValidConfigError):
-            if any(trial.status != "compile_error" for trial in error.trials):
+            if any(trial.status not in ("compile_error", "compile_timeout") for trial in error.trials):
                 return False
         elif not isinstance(error, InputError | UnsupportedError):
             return False

@@ -5,14 +5,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from smarttune.core.errors import InputError
 from smarttune.dropin.install import install
 
 
 def run_script(target: str, arguments: Sequence[str], *, is_module: bool) -> None:
     """As `python` would, with smarttune installed, and with a report at the end."""
-    if not is_module and not Path(target).exists():
-        raise InputError(f"there is no file {target}")
     installation = install()
     sys.argv = [target, *arguments]
     sys.path.insert(0, str(Path.cwd() if is_module else Path(target).resolve().parent))

@@ -31,7 +31,7 @@ MANY_KEYS = 16
 def search(request: Request, *, resume: bool) -> Winner:
     began, options, candidates = time.perf_counter(), request.engine.options, request.candidates
     policy, sampler = options.policy, None
-    settings = resolve_settings()
+    settings = resolve_settings(**options.timeouts)
     if policy not in ("bayesian", "random"):
         listed(candidates, "this policy")
         settings = replace(settings, exhaustive=True)

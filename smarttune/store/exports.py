@@ -39,7 +39,7 @@ def export_winners(kernel: str, file: str | None) -> None:
             write_whole(path, to_json(winners))
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}") from None
-    print(f"{len(winners)} winners written to {file}", file=sys.stderr)
+    print(f"{len(winners)} winner{'s' * (len(winners) != 1)} written to {file}", file=sys.stderr)
 
 
 def load_winners(path: "str | os.PathLike[str]") -> int:

@@ -37,19 +37,3 @@ def launch_device(request):
     if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("runs on the GPU here")
     return request.param
-
-
-@pytest.fixture
-def searches(monkeypatch):
-    """The result of every search, in order."""
-    from smarttune.job import Job
-
-    results, run = [], Job.run
-
-    def run_and_note(*args, **kwargs):
-        found = run(*args, **kwargs)
-        results.append(found[0])
-        return found
-
-    monkeypatch.setattr(Job, "run", run_and_note)
-    return results

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import time
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from tests.kernel.parts import (
     doubles,
     over_n,
     run_script,
+    start_script,
     statuses,
     vectors,
     with_faults,
@@ -151,6 +153,48 @@ def test_bad_configs_do_not_win(launch_device, searches, expected):
         best = doubles(autotuned(configs=with_faults("wrong", "overruns"), expected=expected), launch_device)
     assert "FAULT" not in best.kwargs
     assert statuses(searches[0]) == ["launch_error", "ok", "ok", "ok", "wrong_result"]
+
+
+def test_configs_that_abort_the_compiler_never_compile_or_fault(searches, launch_device):
+    tuner = autotuned(configs=with_faults("abort", "endless", "wild"), compile_timeout=6)
+    assert "FAULT" not in doubles(tuner, launch_device).kwargs
+    assert statuses(searches[0]) == ["compile_error", "compile_timeout", "launch_error", "ok", "ok", "ok"]
+
+
+def test_a_killed_search_leaves_no_lock_in_force_and_resumes(tmp_path, launch_device, empty_store, searches):
+    source = f"""
+        from tests.kernel.parts import *
+
+        doubles(autotuned(configs=with_faults("endless"), expected=lambda x: {{"out": 2 * x}}), "{launch_device}")
+    """
+    with start_script(tmp_path, source) as process:
+        while sum(path.read_text().count("reading_ms") for path in empty_store.rglob("*.journal")) < 3:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.1)
+        process.kill()
+    doubles(autotuned(), launch_device)
+    assert [trial.resumed for trial in searches[0].trials] == [True] * 3
+
+
+def test_a_kernel_in_main_called_from_a_daemon(tmp_path, launch_device):
+    source = """
+        import multiprocessing
+        from tests.kernel.parts import *
+
+        @smarttune.autotune(blocks(), ["n"])
+        @triton.jit
+        def kernel(x, out, n, BLOCK: tl.constexpr):
+            double(x, out, n, BLOCK)
+
+        def work():
+            doubles(kernel, sys.argv[1])
+            print(len(workers()))
+
+        process = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+        process.start()
+        process.join()
+    """
+    assert run_script(tmp_path, source, launch_device)[0] == "3\n"
 
 
 def test_no_config_fits(launch_device, empty_store):
@@ -290,6 +334,7 @@ def test_a_key_that_names_no_argument():
         ({"strategy": "ln"}, "one of exact, default, log, align32"),
         ({"strategy": ["log", "log"]}, "2 entries for the 1 keys"),
         ({"strategy": {"m": "log"}}, "strategy names 'm'"),
+        ({"compile_timeout": 0}, "compile_timeout must be"),
         ({"policy": "best"}, "one of bayesian, exhaustive, random"),
     ],
 )

@@ -1,0 +1,75 @@
+"""What users have stored opens in every later release. The samples are never made anew: a new format adds its own."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import smarttune
+from smarttune.cli import main
+from smarttune.core.subject import Subject
+from smarttune.store import exports
+from smarttune.store.experience import load_experiences
+from tests.kernel.parts import blocks, over_n, vectors
+
+SAMPLE = Path(__file__).parent / "samples" / "format-1"
+FACTOR = tl.constexpr(2)
+
+
+@triton.jit
+def scaled(value):
+    return FACTOR * value
+
+
+@triton.jit
+def sample(x, out, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, scaled(tl.load(x + at, at < n)), at < n)
+
+
+def launch(sizes=(64, 100, 1024)):
+    tuner = smarttune.autotune(blocks(*sizes), ["n"], strategy="log")(sample)
+    tuner[over_n](*vectors("cpu"))
+    return tuner.best_config.kwargs
+
+
+@pytest.fixture(autouse=True)
+def as_when_it_was_stored(monkeypatch, tmp_path):
+    if torch.cuda.is_available():
+        pytest.skip("the sample was stored with no GPU")
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
+    monkeypatch.setattr(exports, "_loaded", {})
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+
+
+def test_a_stored_winner_is_used_shown_and_exported(empty_store, searches, capsys):
+    shutil.copytree(SAMPLE / "store", empty_store)
+    assert (launch(), searches) == ({"BLOCK": 1024}, [])
+    main(["show", "--json"])
+    assert [len(winner["timings"]) for winner in json.loads(capsys.readouterr().out)] == [3]
+    main(["export"])
+    assert capsys.readouterr().out == (SAMPLE / "export.json").read_text()
+
+
+def test_a_stored_study_resumes(empty_store, searches):
+    shutil.copytree(SAMPLE / "store", empty_store)
+    launch((64, 100, 512, 1024))
+    resumed = {trial.config["BLOCK"]: trial.status for trial in searches[0].trials if trial.resumed}
+    assert resumed == {64: "ok", 100: "compile_error", 1024: "ok"}
+
+
+def test_a_stored_experience_is_read(empty_store):
+    shutil.copytree(SAMPLE / "store", empty_store)
+    (winner,) = exports.read_export(SAMPLE / "export.json")
+    subject = Subject(winner.kernel, winner.source, winner.device, winner.compiler, "device", {}, "", (1000, 1000))
+    (experience,) = load_experiences(subject)
+    assert sorted(trial.config["BLOCK"] for trial in experience.trials) == [64, 100, 1024]
+
+
+def test_an_export_is_used(searches):
+    smarttune.load_winners(SAMPLE / "export.json")
+    assert (launch(), searches) == ({"BLOCK": 1024}, [])
