@@ -36,10 +36,11 @@ def _decode(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     elif KIND == "bfloat16":
         value = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
-        # A sign, then an exponent and KIND[0] bits of mantissa.
-        steps: tl.constexpr = 2 ** KIND[0]
+        # KIND is 100 times the mantissa's bits, plus the bias: newer Tritons cannot compare a tuple with a string.
+        steps: tl.constexpr = 2 ** (KIND // 100)
+        shift: tl.constexpr = KIND // 100 + KIND % 100
         exponent, mantissa = (bits.to(tl.int32) & 127) // steps, bits.to(tl.int32) % steps
-        value = tl.where(exponent > 0, mantissa + steps, 2 * mantissa) * tl.exp2(exponent - 1.0 * (KIND[0] + KIND[1]))
+        value = tl.where(exponent > 0, mantissa + steps, 2 * mantissa) * tl.exp2(exponent - 1.0 * shift)
         value = tl.where(bits >= 128, -value, value)
     return value.to(tl.float64)
 
@@ -150,9 +151,10 @@ class Comparer:
     ) -> Difference:
         """Floats agree if each error is within the tolerance of the value plus the typical value, and if all errors
         together are within half of it. NaN agrees with NaN."""
-        kind: str | tuple[int, int]
+        kind: str | int
         if dtype in _EIGHT_BIT:
-            kind = mantissa, bias = _EIGHT_BIT[dtype]
+            mantissa, bias = _EIGHT_BIT[dtype]
+            kind = 100 * mantissa + bias
             tolerance, step = 2.0**-mantissa, 2.0 ** (1 - bias - mantissa)
         elif dtype in TOLERANCE:
             kind, tolerance, step = dtype, max(TOLERANCE[dtype], TOLERANCE[precision]), _SMALLEST_STEP[dtype]
@@ -174,7 +176,7 @@ class Comparer:
 
     def _run(
         self,
-        kind: str | tuple[int, int],
+        kind: str | int,
         count: int,
         actual: int,
         reference: int,

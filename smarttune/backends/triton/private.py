@@ -411,7 +411,7 @@ def interpreting() -> Iterator[None]:
 
 @functools.cache
 def mend_interpreter() -> None:
-    """Correct two of the interpreter's faults."""
+    """Correct three of the interpreter's faults."""
     import numpy as np
     import triton.language as tl
     from triton.runtime import interpreter
@@ -429,5 +429,12 @@ def mend_interpreter() -> None:
             return handle
         return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
+    def unwrap_then_convert(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        # On 3.9, a global constexpr times a tensor gives a constexpr that holds a tensor, which is then refused.
+        holds_tensor = isinstance(value, tl.constexpr) and isinstance(value.value, tl.tensor)
+        return value.value if holds_tensor else to_tensor(self, value, *args, **kwargs)
+
+    to_tensor = interpreter.TritonSemantic.to_tensor
+    interpreter.TritonSemantic.to_tensor = unwrap_then_convert
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
