@@ -34,8 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     show = commands.add_parser("show", help="list the stored winners")
     show.add_argument("kernel", nargs="?", default="*", metavar="KERNEL", help="a name, or a pattern such as 'chunk_*'")
-    show.add_argument("--json", action="store_true", help="print JSON, with each config's timing")
+    form = show.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON, with each config's timing")
+    form.add_argument("--plot", nargs="?", const="smarttune.png", metavar="FILE.png", help="draw the latest search")
     show.set_defaults(run=_show)
+
+    dashboard = commands.add_parser("dashboard", help="open the stored studies in optuna-dashboard, on 127.0.0.1")
+    dashboard.add_argument("kernel", nargs="?", default="*", metavar="KERNEL", help="a name or a pattern")
+    dashboard.add_argument("--port", type=int, default=8080, metavar="N", help="default: 8080; 0 takes a free one")
+    dashboard.add_argument("--storage", metavar="URL", help="a URL or a journal that was given as storage=")
+    dashboard.set_defaults(run=_dashboard)
 
     export = commands.add_parser("export", help="write the stored winners as one JSON file")
     export.add_argument("file", nargs="?", metavar="FILE.json", help="default: standard output")
@@ -79,6 +87,11 @@ def _show(options: argparse.Namespace) -> None:
     from smarttune.store.places import store_root
     from smarttune.store.winners import stored_winners
 
+    if options.plot is not None:
+        from smarttune.dashboard import plot_latest
+
+        plot_latest(options.kernel, options.plot)
+        return
     winners = stored_winners(options.kernel)
     if options.json:
         print(json.dumps([winner.in_full() for winner in winners], indent=2))
@@ -86,6 +99,12 @@ def _show(options: argparse.Namespace) -> None:
         print_winners(winners)
     else:
         print(f"No winners{'' if options.kernel == '*' else f' of {options.kernel}'} are stored in {store_root()}.")
+
+
+def _dashboard(options: argparse.Namespace) -> None:
+    from smarttune.dashboard import serve
+
+    serve(options.kernel, options.storage, options.port)
 
 
 def _export(options: argparse.Namespace) -> None:

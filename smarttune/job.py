@@ -93,5 +93,6 @@ class Job:
             device=machine.name,
             is_gpu_timing=machine.gpu is not None,
             _kernel=self._call.name,
+            _timeline=outcome.timeline,
         )
         return result, winner

@@ -1,12 +1,16 @@
 """What a search gives back."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.errors import TuningError
+from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Trial
+from smarttune.report.sheet import draw_sheet
 from smarttune.report.summary import failures_by_cause, summary
+from smarttune.report.tables import data_frame, result_html
 
 if TYPE_CHECKING:
     import optuna
@@ -42,10 +46,33 @@ class Result:
     device: str
     is_gpu_timing: bool
     _kernel: str = field(repr=False)
+    _timeline: Timeline = field(repr=False)
+
+    def plot(self, path: "str | os.PathLike[str] | None" = None) -> Any:
+        """One sheet, as a matplotlib figure: the best time so far, what each worker did, and the compile times.
+
+        It is also saved, if a `path` is given. Needs the extra `plots`.
+        """
+        return draw_sheet(self._title, self._timeline, self.trials, path)
+
+    def to_dataframe(self) -> Any:
+        """The trials as a pandas data frame, with a column for each parameter. Needs the extra `plots`."""
+        return data_frame(self.trials)
 
     def __str__(self) -> str:
-        device = self.device if self.is_gpu_timing else f"{self.device}, which is no GPU timing"
-        return summary(self._kernel, device, self.best_config.all_kwargs(), self.best_ms, self.trials, self.breakdown)
+        winner = self.best_config.all_kwargs()
+        return summary(self._kernel, self._where, winner, self.best_ms, self.trials, self.breakdown)
+
+    def _repr_html_(self) -> str:
+        return result_html(self._title, self.best_config.all_kwargs(), self.trials, self.breakdown)
+
+    @property
+    def _where(self) -> str:
+        return self.device if self.is_gpu_timing else f"{self.device}, which is no GPU timing"
+
+    @property
+    def _title(self) -> str:
+        return f"{self._kernel}: {self.best_ms:.4g} ms on {self._where}"
 
 
 class NoValidConfigError(TuningError):

@@ -1,7 +1,7 @@
 """One search on real workers, from its stored study to its result."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from smarttune.core.errors import warn
 from smarttune.core.phases import Stopwatch
 from smarttune.core.settings import Settings
 from smarttune.core.subject import Subject
+from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.pipeline.deadlines import LEAST_RUN_SECONDS
 from smarttune.pipeline.scheduler import Scheduler
@@ -34,6 +35,7 @@ class Outcome:
     # Both None if no config is valid.
     winner: Trial | None = None
     study: optuna.Study | None = None
+    timeline: Timeline = field(default_factory=Timeline)
 
 
 def run_study(
@@ -81,13 +83,15 @@ def run_study(
     elif judge and len(finalists) > 1:
         finalists = judge(finalists)
         scheduler.stopwatch.charge("finals")
-    study = log.finish(finalists, sampler)
+    # A run that only confirmed the finalists would replace the picture of the search with an empty one.
+    is_news = not all(trial.resumed or trial.status is Status.SKIPPED for trial in search.trials)
+    study = log.finish(finalists, sampler, scheduler.timeline if is_news else None)
     try:
         save_experience(subject, search.trials)
     except OSError as error:
         warn_unwritable(error)
     _report_disagreements(subject.kernel, search.trials, scheduler.jury.undecided)
-    return Outcome(search.trials, scheduler.stopwatch, finalists[0], study)
+    return Outcome(search.trials, scheduler.stopwatch, finalists[0], study, scheduler.timeline)
 
 
 def _deserves_more_time(trial: Trial, settings: Settings) -> bool:

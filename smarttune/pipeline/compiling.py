@@ -4,6 +4,7 @@ import math
 
 from smarttune.core.backend import Backend, Failure
 from smarttune.core.errors import TuningError
+from smarttune.core.timeline import Span
 from smarttune.core.trial import Status, Trial
 from smarttune.pipeline.deadlines import Deadlines
 from smarttune.pipeline.ledger import Ledger
@@ -43,8 +44,8 @@ class Compiling:
                 continue
             if not done.started:
                 raise TuningError(done.crash)
-            trial, seconds = self._end(slot)
             answer = done.answer if done.crash is None else Failure(Status.COMPILE_ERROR, done.crash)
+            trial, seconds = self._end(slot, "failed" if isinstance(answer, Failure) else "ok")
             if isinstance(answer, Failure):
                 trial.compile_s = seconds
                 self._ledger.failed(trial, answer)
@@ -63,7 +64,7 @@ class Compiling:
                 self.next_check = min(self.next_check, began + allowed)
                 continue
             slot.kill()
-            _, seconds = self._end(slot)
+            _, seconds = self._end(slot, "killed")
             self._ledger.killed(trial, seconds, self._deadlines.explain_kill(seconds))
             if self._deadlines.is_absolute(seconds):
                 self._ledger.announce(trial)
@@ -73,12 +74,13 @@ class Compiling:
     def abandon(self) -> None:
         for slot in list(self._jobs):
             slot.kill()
-            trial, seconds = self._end(slot)
+            trial, seconds = self._end(slot, "abandoned")
             if trial.status is Status.SKIPPED:
                 trial.compile_s = seconds
             self._ledger.skipped(trial, "the search ended while it was compiling")
 
-    def _end(self, slot: Slot) -> tuple[Trial, float]:
+    def _end(self, slot: Slot, outcome: str) -> tuple[Trial, float]:
         trial, began = self._jobs.pop(slot)
         trial.start_s, trial.end_s = began, self._workers.now()
+        self._ledger.spans.append(Span(self._workers.compilers.index(slot), began, trial.end_s, outcome))
         return trial, trial.end_s - began

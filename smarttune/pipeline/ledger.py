@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from smarttune.core.backend import Candidate, Compiled, Failure, Reading
+from smarttune.core.timeline import Span
 from smarttune.core.trial import Status, Trial
 from smarttune.pipeline.jury import Jury
 from smarttune.search.search import Search
@@ -16,6 +17,7 @@ class Ledger:
         # The status that was last announced, or found in the study.
         self._announced = {trial: trial.status for trial in search.trials}
         self._doubtful: list[Trial] = []
+        self.spans: list[Span] = []
 
     def candidate(self, trial: Trial) -> Candidate:
         return Candidate(trial.config, self._binaries[trial])

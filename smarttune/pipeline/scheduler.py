@@ -6,6 +6,7 @@ from collections.abc import Callable
 from smarttune.core.backend import Backend
 from smarttune.core.phases import Stopwatch
 from smarttune.core.settings import Settings
+from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.pipeline.compiling import Compiling
 from smarttune.pipeline.deadlines import Deadlines
@@ -71,6 +72,10 @@ class Scheduler:
             # After Ctrl-C too, every result is kept.
             self._ledger.close()
         return sorted(finalists, key=lambda trial: trial.final_ms or 0.0)
+
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline.of(self._ledger.spans, self._search.trials)
 
     def _search_until_settled(self) -> None:
         compiling, timing = self._compiling, self._timing

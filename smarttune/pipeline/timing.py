@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smarttune.core.backend import Backend, Failure, Task
+from smarttune.core.timeline import GPU_LANE, Span
 from smarttune.core.trial import Status, Trial
 from smarttune.pipeline.deadlines import Deadlines
 from smarttune.pipeline.ledger import Ledger
@@ -22,7 +23,7 @@ class Timing:
         self.queue: list[Trial] = []
         self.running: Trial | None = None
         self.is_open = False
-        self._limit = 0.0
+        self._limit = self._began = 0.0
         self._failed_opens = 0
         # When the task in the worker is given up, or infinity if there is none.
         self.deadline = math.inf
@@ -50,6 +51,8 @@ class Timing:
         if not ended:
             return
         trial, self.running = self.running, None
+        if trial is not None:
+            self._note("ok" if not isinstance(answer, Failure) else "killed" if answer.fatal else "failed")
         if trial is None:
             self.is_open = answer is None
             # A worker that died may have been unlucky, so a second gets its chance.
@@ -90,7 +93,12 @@ class Timing:
             self.collect()
         self._limit = self._deadlines.run_seconds()
         candidates = [self._ledger.candidate(trial) for trial in finalists]
-        return self._finish(self._backend.finals_task(candidates, self._limit), len(finalists))
+        answer = self._finish(self._backend.finals_task(candidates, self._limit), len(finalists))
+        self._note("finals")
+        return answer
+
+    def _note(self, outcome: str) -> None:
+        self._ledger.spans.append(Span(GPU_LANE, self._began, self._workers.now(), outcome))
 
     def _finish(self, task: Task, configs: int) -> Any:
         self._submit(task, configs)
@@ -101,6 +109,7 @@ class Timing:
             self._workers.wait(self.deadline)
 
     def _submit(self, task: Task, configs: int) -> None:
+        self._began = self._workers.now()
         self._slot.submit(task)
         self.deadline = self._workers.now() + SPARE_SECONDS + LAUNCHES_PER_CONFIG * configs * self._limit
 

@@ -19,6 +19,7 @@ from smarttune.core.config import Config, Plain, plain_config
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.quiet import quiet_optuna
 from smarttune.core.subject import Subject
+from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.store.distributions import distribution_for, holds
 from smarttune.store.journal import open_journal
@@ -118,12 +119,16 @@ class StudyLog:
             while self._unwritten:
                 study.add_trial(self._unwritten.pop(0))
 
-    def finish(self, finalists: Sequence[Trial], sampler: optuna.samplers.BaseSampler | None) -> optuna.Study:
+    def finish(
+        self, finalists: Sequence[Trial], sampler: optuna.samplers.BaseSampler | None, timeline: Timeline | None
+    ) -> optuna.Study:
         """The finalists come in the order of their final times."""
         finals = [{"config": plain_config(trial.config), "ms": trial.final_ms} for trial in finalists]
         self.flush()
         with self._guarded():
             self._open().set_user_attr("finals", finals)
+            if timeline is not None:
+                self._open().set_user_attr("timeline", timeline.to_json())
         study = self._open()
         if self.failed:
             study.set_user_attr("finals", finals)

@@ -1,0 +1,45 @@
+"""What each worker and the GPU did, and when."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from smarttune.core.trial import Trial
+
+GPU_LANE = -1
+
+
+class Span(NamedTuple):
+    # A compile worker's number, or `GPU_LANE`.
+    lane: int
+    start_s: float
+    end_s: float
+    # "ok", "failed", "killed", "abandoned" at the search's end, or "finals".
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """One run of a study, in seconds since it began."""
+
+    spans: Sequence[Span] = ()
+    # When each valid config's time became known, and its milliseconds. Those of earlier runs are known at 0.
+    readings: Sequence[tuple[float, float]] = ()
+
+    @classmethod
+    def of(cls, spans: Iterable[Span], trials: Iterable[Trial]) -> "Timeline":
+        known = ((0.0 if trial.resumed else trial.timed_s or 0.0, trial.ms) for trial in trials if trial.ms)
+        return cls(list(spans), sorted(known))
+
+    def to_json(self) -> dict[str, Any]:
+        spans = [[span.lane, round(span.start_s, 4), round(span.end_s, 4), span.outcome] for span in self.spans]
+        return {"spans": spans, "readings": [[round(at, 4), ms] for at, ms in self.readings]}
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Timeline":
+        """Empty for whatever is no timeline."""
+        try:
+            spans = [Span(int(lane), float(start), float(end), str(how)) for lane, start, end, how in data["spans"]]
+            return cls(spans, [(float(at), float(ms)) for at, ms in data["readings"]])
+        except (KeyError, TypeError, ValueError):
+            return cls()

@@ -1,0 +1,78 @@
+"""Reading stored studies in order to show them. Nothing here writes."""
+
+import fnmatch
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from optuna.storages import BaseStorage, JournalStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial
+
+from smarttune.core.errors import InputError, describe, warn_once
+from smarttune.core.timeline import Timeline
+from smarttune.core.trial import Trial
+from smarttune.store.places import FORMAT, store_root
+from smarttune.store.records import from_record
+from smarttune.store.studies import resolve_storage
+
+
+@dataclass(frozen=True)
+class StoredStudy:
+    name: str
+    attributes: dict[str, Any]
+    frozen: list[FrozenTrial]
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        found = self.attributes.get("smarttune")
+        return found if isinstance(found, dict) else {}
+
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline.from_json(self.attributes.get("timeline"))
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Each config's latest."""
+        return list({t.key: t for each in self.frozen if (t := from_record(each.user_attrs))}.values())
+
+
+class StudyReader:
+    """The studies of the store, or of one `storage=`, whose kernel or whole name fits a pattern."""
+
+    def __init__(self, pattern: str = "*", storage: str | None = None) -> None:
+        self._pattern = pattern
+        self._storage = None if storage is None else resolve_storage(storage)
+        if isinstance(self._storage, Path) and not self._storage.exists():
+            raise InputError(f"there is no file {storage}")
+        self._seen: dict[Path, tuple[int, int]] = {}
+
+    def changed(self) -> Iterator[StoredStudy]:
+        """Those that may have changed since the last call, the least recently written first."""
+        if isinstance(self._storage, BaseStorage):
+            yield from self._studies(self._storage)
+            return
+        paths = [self._storage] if self._storage else store_root().glob(f"v{FORMAT}/*/*.journal")
+        for stamp, path in sorted((_stamp(path), path) for path in paths):
+            if stamp[1] and self._seen.get(path) != stamp:
+                self._seen[path] = stamp
+                try:
+                    yield from list(self._studies(JournalStorage(JournalFileBackend(str(path)))))
+                except Exception as error:
+                    warn_once(path, f"{path} cannot be read, and is left out: {describe(error)}")
+
+    def _studies(self, storage: BaseStorage) -> Iterator[StoredStudy]:
+        for study in storage.get_all_studies():
+            name = study.study_name
+            if any(fnmatch.fnmatchcase(each, self._pattern) for each in (name, name.partition("(")[0])):
+                yield StoredStudy(name, study.user_attrs, storage.get_all_trials(study._study_id, deepcopy=False))
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    try:
+        found = path.stat()
+    except OSError:
+        return 0, 0
+    return found.st_mtime_ns, found.st_size

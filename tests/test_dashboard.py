@@ -1,0 +1,126 @@
+"""The dashboard, in a real browser."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from experiments.landscapes import FOLDER, recorded
+from smarttune.backends.landscape import LandscapeBackend
+from smarttune.cli import main
+from smarttune.core.settings import Settings
+from smarttune.core.subject import Subject
+from smarttune.search.space import Space
+from smarttune.study_run import run_study
+from tests.made_up import ExactReplay
+
+SUBJECT = Subject("matmul", "source", "a recorded H200", "triton 3.6.0", "device", {}, "", ())
+
+
+def store_search(size, **options):
+    found = recorded(FOLDER / "matmul.csv")
+    subject = replace(SUBJECT, key=dict.fromkeys("MNK", size), specialisation=str(size), sizes=(size,))
+    space, backend = Space.of_configs([row.config for row in found.rows.values()]), LandscapeBackend
+    parts = backend(found, f"{size}x{size}x{size}"), ExactReplay.workers_class(15), Settings(15, seed=0)
+    return run_study(subject, space, *parts, lambda config: (1, 1, 1), **options)
+
+
+@pytest.fixture
+def serve():
+    processes = []
+
+    def start(*arguments):
+        command = [sys.executable, "-m", "smarttune", "dashboard", "--port", "0", *arguments]
+        processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        line = processes[-1].stdout.readline()
+        assert {each.laddr.ip for each in psutil.Process(processes[-1].pid).net_connections()} == {"127.0.0.1"}
+        return line, re.search(r"http://\S+", line)[0]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def browser():
+    if not shutil.which("chromedriver") and not os.environ.get("CI"):
+        pytest.skip("needs Chromium and its driver")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    flags = "headless", "no-sandbox", "disable-dev-shm-usage", "disable-background-networking", "no-proxy-server"
+    for flag in (*flags, "window-size=1500,1100", "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+def until(browser, script):
+    from selenium.webdriver.support.wait import WebDriverWait
+
+    return WebDriverWait(browser, 60, 0.2).until(lambda _: browser.execute_script(f"return {script}"))
+
+
+def column(browser, heading):
+    at = f"[...document.querySelectorAll('thead th')].findIndex(cell => cell.innerText.trim().endsWith(' {heading}'))"
+    cells = "[...document.querySelectorAll('tbody tr')].map(row => row.cells[at].innerText)"
+    return until(browser, f"(at => at >= 0 && {cells})({at})")
+
+
+def test_studies_graphs_and_sortable_columns(serve, browser, empty_store):
+    trials = store_search(2048).trials
+    line, address = serve()
+    assert line.startswith("1 study at")
+    store_search(512)
+    files = {path: path.read_bytes() for path in empty_store.rglob("*.journal")}
+
+    browser.get(address)
+    until(browser, "document.body.innerText.includes('matmul(M=2048, N=2048, K=2048)')")
+    until(browser, "document.body.innerText.includes('matmul(M=512, N=512, K=512)') || location.reload()")
+
+    browser.get(f"{address}dashboard/studies/0")
+    drawn = "[...document.querySelectorAll('.js-plotly-plot')].filter(plot => plot.id.includes('{}'))[0]?.{}"
+    valid = sum(trial.status == "ok" for trial in trials)
+    assert until(browser, drawn.format("history", "data?.[0]?.y?.length")) == valid
+    assert set(until(browser, drawn.format("importance", "data?.[0]?.y"))) == set(trials[0].config)
+    assert until(browser, drawn.format("timeline", "querySelectorAll('.bars .point').length")) >= valid
+
+    browser.get(f"{address}dashboard/studies/0/trialTable")
+    assert set(column(browser, "BLOCK_M")) <= {"16", "32", "64", "128", "256"}
+    for heading in ("compile_s", "predicted_compile_s", "status", "registers", "spills"):
+        before = column(browser, heading)
+        cell = f"//th[.//*[normalize-space()='UserAttribute {heading}'] or normalize-space()='UserAttribute {heading}']"
+        button = browser.find_element("xpath", f"{cell}//*[@role='button']")
+        orders = []
+        for _ in range(2):
+            browser.execute_script("arguments[0].click()", button)
+            values = [value if heading == "status" else float(value) for value in column(browser, heading) if value]
+            assert values in (sorted(values), sorted(values, reverse=True)), heading
+            orders.append(values)
+        assert before
+        assert orders[0] != orders[1], heading
+    assert {path: path.read_bytes() for path in empty_store.rglob("*.journal")} == files
+
+
+def test_a_pattern_a_users_storage_and_a_damaged_journal(serve, tmp_path, empty_store):
+    store_search(512)
+    store_search(1024, storage=tmp_path / "own.log")
+    next(empty_store.rglob("*.journal")).with_name("bad.journal").write_text("no\njournal\n")
+    assert serve()[0].startswith("1 study")
+    assert serve("softmax")[0].startswith("0 studies")
+    assert serve("matmul(M=1024*", "--storage", str(tmp_path / "own.log"))[0].startswith("1 study")
+
+
+def test_a_port_in_use_and_a_missing_file(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["dashboard", "--port", str(taken.getsockname()[1])]) == 2
+    assert "choose another with --port" in capsys.readouterr().err
+    assert main(["dashboard", "--storage", "missing.log"]) == 2
+    assert "there is no file missing.log" in capsys.readouterr().err
