@@ -1,4 +1,4 @@
-"""The kernels behind the recorded landscapes, written as a user would bring them."""
+"""Example kernels, written as a user would bring them. Five of them are behind the recorded landscapes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from models.kernels import cross_entropy, rmsnorm
 from smarttune.demo.matmul import grid as matmul_grid
 from smarttune.demo.matmul import matmul
 
@@ -21,6 +22,10 @@ class Launch:
     out: torch.Tensor
     expected: Callable[[], torch.Tensor]
     fixed: dict[str, Any]
+
+    def expectation(self, kernel: Any) -> dict[str, torch.Tensor]:
+        """As `expected=` takes it."""
+        return {kernel.arg_names[[arg is self.out for arg in self.args].index(True)]: self.expected()}
 
 
 @dataclass(frozen=True)
@@ -162,6 +167,24 @@ def launch_column_sum(shape: tuple[int, ...], device: str) -> Launch:
     return Launch((x, out, m, n), lambda meta: (triton.cdiv(n, meta["XBLOCK"]),), out, lambda: x.sum(0), {})
 
 
+def launch_rmsnorm(shape: tuple[int, ...], device: str) -> Launch:
+    m, n = shape
+    x, weight, out = (torch.randn(s, device=device, dtype=torch.float16) for s in (shape, n, shape))
+
+    def expected() -> torch.Tensor:
+        return torch.nn.functional.rms_norm(x.float(), (n,), weight.float(), 1e-6).half()
+
+    return Launch((x, weight, out, m, n), lambda meta: (triton.cdiv(m, meta["TOKENS"]),), out, expected, {})
+
+
+def launch_cross_entropy(shape: tuple[int, ...], device: str) -> Launch:
+    """The kernel also overwrites the logits with their softmax, as fused losses do."""
+    m, n = shape
+    logits, labels = torch.randn(shape, device=device), torch.randint(n, (m,), device=device)
+    loss, expected = torch.zeros(m, device=device), torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    return Launch((logits, labels, loss, n), lambda meta: (m,), loss, lambda: expected, {})
+
+
 ATTENTION_SPACE = {
     "BLOCK_M": powers(16, 256),
     "BLOCK_N": powers(16, 256),
@@ -200,6 +223,15 @@ PROBLEMS = {
     "attention": Problem(attention, ATTENTION_SPACE, [(64, 256), (32, 1024), (16, 4096)], launch_attention),
     "layernorm": Problem(layernorm, ROW_SPACE, ROW_SHAPES, launch_layernorm, row_tile_fits),
     "softmax": Problem(softmax, ROW_SPACE, ROW_SHAPES, launch_softmax, row_tile_fits),
+    "rmsnorm": Problem(
+        rmsnorm,
+        {"TOKENS": powers(1, 32), "WIDTH": powers(16, 2048), "num_warps": powers(1, 16)},
+        ROW_SHAPES,
+        launch_rmsnorm,
+    ),
+    "cross_entropy": Problem(
+        cross_entropy, {"SPAN": powers(16, 8192), "num_warps": powers(1, 16)}, ROW_SHAPES, launch_cross_entropy
+    ),
     "column_sum": Problem(
         column_sum,
         {"XBLOCK": powers(1, 256), "RBLOCK": powers(8, 2048), "num_warps": powers(1, 16)},

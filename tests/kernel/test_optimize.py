@@ -49,8 +49,7 @@ def test_the_example_kernels_match_pytorch(device, name):
     launch = problem.launch({"matmul": (48, 40, 72), "attention": (2, 80)}.get(name, (20, 72)), device)
     space = {parameter: values[1:3] for parameter, values in list(problem.space.items())[:2]}
     space |= {"BLOCK_K": [32]} if name == "matmul" else {}
-    output = problem.kernel.arg_names[[arg is launch.out for arg in launch.args].index(True)]
-    expected = {output: launch.expected()}
+    expected = launch.expectation(problem.kernel)
     result = smarttune.optimize(
         problem.kernel, launch.args, launch.grid, kwargs=launch.fixed, space=space, expected=expected
     )

@@ -1,0 +1,64 @@
+"""A backend whose readings come from a timer in the caller's process, such as `triton.testing.do_bench`."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from experiments.kernels import Launch
+from smarttune.backends.triton.backend import TritonBackend
+from smarttune.backends.triton.launching import stand_in_launcher
+from smarttune.core.backend import Candidate, Reading, Task
+
+FINAL_ROUNDS = 3
+Timer = Callable[[Callable[[], Any]], float]
+
+
+class CallerTimed:
+    """Compiles as `compiler` does. Launches are on the caller's tensors, so it is only for kernels that are trusted."""
+
+    votes = False
+
+    def __init__(self, compiler: TritonBackend, kernel: Any, launch: Launch, timer: Timer) -> None:
+        self._compiler, self._launch, self._timer = compiler, launch, timer
+        self._run = stand_in_launcher(kernel) or kernel.run
+        self._expected = launch.expected()
+        self._originals = [(arg, arg.clone()) for arg in launch.args if isinstance(arg, torch.Tensor)]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._compiler, name)
+
+    def timing_role(self) -> None:
+        return None
+
+    def open_task(self) -> Task:
+        return Task(lambda: None, in_caller=True)
+
+    def close_task(self) -> Task:
+        return Task(self._restore, in_caller=True)
+
+    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
+        return Task(self._read, (candidate,), in_caller=True)
+
+    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
+        def finals() -> list[float]:
+            rounds = [[self._timer(self._call(each)) for each in finalists] for _ in range(FINAL_ROUNDS)]
+            return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+        return Task(finals, in_caller=True)
+
+    def _read(self, candidate: Candidate) -> Reading:
+        call, expected = self._call(candidate), self._expected
+        self._restore()
+        call()
+        is_right = torch.allclose(self._launch.out, expected, rtol=2e-2, atol=2e-2 * float(expected.float().std()))
+        return Reading(self._timer(call), None if is_right else "the output is not PyTorch's")
+
+    def _call(self, candidate: Candidate) -> Callable[[], Any]:
+        launch = self._launch
+        return lambda: self._run(*launch.args, grid=launch.grid, warmup=False, **launch.fixed, **candidate.config)
+
+    def _restore(self) -> None:
+        for tensor, original in self._originals:
+            tensor.copy_(original)
