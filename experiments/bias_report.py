@@ -120,7 +120,7 @@ def _draw(scores: Sequence[Score], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     timers, cases = (list(dict.fromkeys(getattr(each, name) for each in scores)) for name in ("timer", "case"))
-    figure = Figure(figsize=(4.5 * len(timers), 4 + 0.7 * len(cases)), layout="constrained")
+    figure = Figure(figsize=(4.5 + 3 * len(timers), 4 + 0.7 * len(cases)), layout="constrained")
     figure.suptitle(title)
     for timer, (above, below) in zip(
         timers, figure.subplots(2, len(timers), squeeze=False, sharey=True).T, strict=True

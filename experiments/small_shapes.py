@@ -10,6 +10,7 @@ import argparse
 import itertools
 import os
 import random
+import shutil
 import sys
 import tempfile
 import time
@@ -31,7 +32,7 @@ from experiments.kernels import PROBLEMS, Launch
 from smarttune import Result
 from smarttune.backends.triton.call import Call, triton_config
 from smarttune.candidates import Candidates
-from smarttune.core.config import format_config
+from smarttune.core.config import TRITON_OPTIONS, format_config
 from smarttune.core.settings import resolve_settings
 from smarttune.core.timeline import GPU_LANE
 from smarttune.dropin.request import modest_first
@@ -61,7 +62,12 @@ class Case:
 
 def make_case(name: str, size: int, count: int, device: str, space: dict[str, list[int]] | None = None) -> Case:
     problem, shape = PROBLEMS[name], (size,) * (3 if name == "matmul" else 2)
-    configs = modest_first(Space.of_values(space or problem.space, problem.allowed))[:count]
+    values = space or problem.space
+    if device == "cpu":
+        # The interpreter's time goes by the number of programs.
+        tile = min(max(triton.next_power_of_2(size), 16), 32)
+        values = {name: own if name in TRITON_OPTIONS else [tile, 2 * tile] for name, own in values.items()}
+    configs = modest_first(Space.of_values(values, problem.allowed))[:count]
     label = f"{name} {'x'.join(map(str, shape))}{' (control)' if space else ''}"
     return Case(label, problem.kernel, problem.launch(shape, device), list(map(triton_config, configs)))
 
@@ -104,6 +110,9 @@ def one_repeat(case: Case, timer: str, repeat: int, full_cache: Path) -> Iterato
     order = [REFERENCE, *ARMS[:3]]
     for arm in random.Random(f"{case.name} {timer} {repeat}").sample(order, len(order)):
         with tempfile.TemporaryDirectory() as empty_cache:
+            # Without its launcher, the timing worker would wait for gcc until most compilations are over.
+            for launcher in full_cache.glob("*/*.so"):
+                shutil.copytree(launcher.parent, Path(empty_cache, launcher.parent.name), dirs_exist_ok=True)
             cache = full_cache if arm in (REFERENCE, CONTROL) else Path(empty_cache)
             top_k = len(case.configs) if arm == REFERENCE else None
             result = tune(case, timer, cache, overlap=arm == "overlap", top_k=top_k)
@@ -138,7 +147,7 @@ def main() -> None:
     torch.manual_seed(0)
     sizes = dict.fromkeys([SMALL, *options.sizes])
     cases = [make_case(name, size, count, device) for size in sizes for name in KERNELS]
-    cases.append(make_case("matmul", 128 if options.quick else LARGE, count, device, LARGE_TILES))
+    cases.append(make_case("matmul", 64 if options.quick else LARGE, count, device, LARGE_TILES))
     # The interpreter has one clock, and `do_bench` needs a GPU.
     timers = ["device", "do_bench", "wall"] if on_gpu else ["device"]
     runs: list[Run] = []

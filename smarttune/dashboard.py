@@ -43,6 +43,7 @@ class Mirror:
                     number = self.storage.get_study_id_from_name(study.name)
                 except KeyError:
                     number = self.storage.create_new_study([StudyDirection.MINIMIZE], study.name)
+                    self.storage.set_study_system_attr(number, "study:metric_names", ["ms"])
                     for name in ("device", "compiler", "timer", "key"):
                         self.storage.set_study_user_attr(number, name, study.identity.get(name))
                 for finalist in (study.attributes.get("finals") or [])[:1]:

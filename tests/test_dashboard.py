@@ -69,7 +69,7 @@ def until(browser, script):
 
 
 def column(browser, heading):
-    at = f"[...document.querySelectorAll('thead th')].findIndex(cell => cell.innerText.trim().endsWith(' {heading}'))"
+    at = f"[...document.querySelectorAll('thead th')].findIndex(cell => /^\\w+ {heading}\\b/.test(cell.innerText))"
     cells = "[...document.querySelectorAll('tbody tr')].map(row => row.cells[at].innerText)"
     return until(browser, f"(at => at >= 0 && {cells})({at})")
 
@@ -88,23 +88,20 @@ def test_studies_graphs_and_sortable_columns(serve, browser, empty_store):
     browser.get(f"{address}dashboard/studies/0")
     drawn = "[...document.querySelectorAll('.js-plotly-plot')].filter(plot => plot.id.includes('{}'))[0]?.{}"
     valid = sum(trial.status == "ok" for trial in trials)
-    assert until(browser, drawn.format("history", "data?.[0]?.y?.length")) == valid
+    assert until(browser, drawn.format("history", "querySelectorAll('.points .point').length")) == valid
     assert set(until(browser, drawn.format("importance", "data?.[0]?.y"))) == set(trials[0].config)
     assert until(browser, drawn.format("timeline", "querySelectorAll('.bars .point').length")) >= valid
 
-    browser.get(f"{address}dashboard/studies/0/trialTable")
+    browser.get(f"{address}dashboard/studies/0/smartSelection")
     assert set(column(browser, "BLOCK_M")) <= {"16", "32", "64", "128", "256"}
     for heading in ("compile_s", "predicted_compile_s", "status", "registers", "spills"):
-        before = column(browser, heading)
-        cell = f"//th[.//*[normalize-space()='UserAttribute {heading}'] or normalize-space()='UserAttribute {heading}']"
-        button = browser.find_element("xpath", f"{cell}//*[@role='button']")
+        button = browser.find_element("xpath", f"//th//*[@role='button'][text()='UserAttribute {heading}']")
         orders = []
         for _ in range(2):
             browser.execute_script("arguments[0].click()", button)
             values = [value if heading == "status" else float(value) for value in column(browser, heading) if value]
             assert values in (sorted(values), sorted(values, reverse=True)), heading
             orders.append(values)
-        assert before
         assert orders[0] != orders[1], heading
     assert {path: path.read_bytes() for path in empty_store.rglob("*.journal")} == files
 
