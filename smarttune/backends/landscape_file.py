@@ -13,8 +13,8 @@ from smarttune.backends.landscape import Landscape, Row
 from smarttune.core.config import TRITON_OPTIONS, config_key
 from smarttune.core.errors import InputError
 from smarttune.core.trial import Status
+from smarttune.core.user_files import read_user_file
 
-MOST_BYTES = 100 << 20
 _WORDS = {"true": True, "false": False, "none": None, "": None}
 
 
@@ -56,12 +56,7 @@ def read_landscape(path: str | Path) -> Landscape:
 
 def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]], bool]:
     """The header, the numbered lines below it, and whether a comma may be a decimal point."""
-    try:
-        if path.stat().st_size > MOST_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB")
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    content = read_user_file(path)
     try:
         text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError:

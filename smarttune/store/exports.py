@@ -8,11 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from smarttune.core.errors import InputError, SettingError
+from smarttune.core.user_files import read_user_file
 from smarttune.store.files import write_whole
 from smarttune.store.places import FORMAT, store_root
 from smarttune.store.winners import Winner, stored_winners
 
-MOST_BYTES = 100 << 20
 _FIELDS = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
 _loaded: dict[Path, list[Winner]] = {}
 _named_by_variable: dict[str, list[Winner]] = {}
@@ -77,12 +77,7 @@ def loaded_winners() -> list[Winner]:
 
 
 def read_export(path: Path) -> list[Winner]:
-    try:
-        if path.stat().st_size > MOST_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB")
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    content = read_user_file(path)
     try:
         data = json.loads(content)
     except (ValueError, RecursionError) as error:

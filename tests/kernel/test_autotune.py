@@ -197,6 +197,22 @@ def test_a_kernel_in_main_called_from_a_daemon(tmp_path, launch_device):
     assert run_script(tmp_path, source, launch_device)[0] == "3\n"
 
 
+def test_the_first_calls_tensors_are_freed_as_soon_as_the_caller_drops_them(tmp_path):
+    source = """
+        import gc, weakref
+        from tests.kernel.parts import *
+
+        gc.disable()
+        for options in ({}, {"policy": block_of_n}, {"do_bench": lambda call, quantiles: call() or 1.0}, {}):
+            x, out, n = vectors("cpu")
+            autotuned(**options)[over_n](x, out, n)
+            alive = weakref.ref(x)
+            del x
+            print(alive() is None)
+    """
+    assert run_script(tmp_path, source, CUDA_VISIBLE_DEVICES="")[0].split() == ["True"] * 4
+
+
 def test_no_config_fits(launch_device, empty_store):
     a, b, c = (torch.randn(256, 256, device=launch_device, dtype=torch.float16) for _ in range(3))
     space = {"BLOCK_M": [128, 256], "BLOCK_N": [256], "BLOCK_K": [256], "num_stages": [4]}
