@@ -16,6 +16,7 @@ from smarttune.backends.landscape import LandscapeBackend
 from smarttune.cli import main
 from smarttune.core.settings import Settings
 from smarttune.core.subject import Subject
+from smarttune.search.libraries import load_regressor
 from smarttune.search.space import Space
 from smarttune.study_run import run_study
 from tests.made_up import ExactReplay
@@ -24,6 +25,7 @@ SUBJECT = Subject("matmul", "source", "a recorded H200", "triton 3.6.0", "device
 
 
 def store_search(size, **options):
+    load_regressor(wait=True)
     found = recorded(FOLDER / "matmul.csv")
     subject = replace(SUBJECT, key=dict.fromkeys("MNK", size), specialisation=str(size), sizes=(size,))
     space, backend = Space.of_configs([row.config for row in found.rows.values()]), LandscapeBackend
@@ -102,7 +104,7 @@ def test_studies_graphs_and_sortable_columns(serve, browser, empty_store):
             values = [value if heading == "status" else float(value) for value in column(browser, heading) if value]
             assert values in (sorted(values), sorted(values, reverse=True)), heading
             orders.append(values)
-        assert orders[0] != orders[1], heading
+        assert orders[0] != orders[1] or len({getattr(trial, heading) for trial in trials} - {None}) == 1, heading
     assert {path: path.read_bytes() for path in empty_store.rglob("*.journal")} == files
 
 

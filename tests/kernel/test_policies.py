@@ -57,7 +57,8 @@ def test_random_may_stop_early_and_exhaustive_then_tries_the_rest(launch_device,
     assert statuses(searches[0]).count("ok") >= 20
     doubles(autotuned(space=FORTY, policy="exhaustive"), launch_device, 100)
     assert statuses(searches[1]) == ["ok"] * 40
-    assert sum(trial.resumed for trial in searches[1].trials) == statuses(searches[0]).count("ok")
+    finished = {trial.key for trial in searches[0].trials if trial.status != "skipped"}
+    assert {trial.key for trial in searches[1].trials if trial.resumed} == finished
 
 
 def test_a_function_says_what_is_timed_and_what_wins(launch_device, searches):
