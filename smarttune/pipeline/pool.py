@@ -14,7 +14,7 @@ from joblib.externals.loky.backend import resource_tracker
 
 from smarttune.core.backend import Role, Task
 from smarttune.core.errors import TuningError
-from smarttune.pipeline.slot import ProcessSlot
+from smarttune.pipeline.slot import ProcessSlot, wait_for_killed_executors
 from smarttune.pipeline.workers import Done
 
 # A CUDA context takes about half a gigabyte that the caller's job may come to need.
@@ -121,6 +121,7 @@ class Pool:
             for slot in slots:
                 slot.kill()
         self._slots.clear()
+        wait_for_killed_executors()
         home, self._home = self._home, None
         if home is not None:
             os.close(self._lifeline)

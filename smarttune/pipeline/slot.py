@@ -7,6 +7,8 @@ import shutil
 import signal
 import tempfile
 import threading
+import time
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from multiprocessing import connection
@@ -21,6 +23,7 @@ from smarttune.pipeline.worker_setup import OUTPUT_FILE, enter_worker
 from smarttune.pipeline.workers import Done
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_ending_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
 class ProcessSlot:
@@ -104,6 +107,8 @@ class ProcessSlot:
                     os.kill(process.pid, signal.SIGKILL)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+        threads = executor._executor_manager_thread, getattr(executor._call_queue, "_thread", None)
+        _ending_threads.update(filter(None, threads))
         executor.shutdown(wait=self._role.holds_device, kill_workers=True)
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -129,6 +134,13 @@ class ProcessSlot:
             # What follows is Python's dump of the stack, which says nothing about the kernel.
             output = file.read(1 << 20).split("Fatal Python error")[0].strip()[-1000:]
         return f"the worker died{cause}" + (f": {output}" if output else "")
+
+
+def wait_for_killed_executors() -> None:
+    """Their daemon threads free their semaphores. Cut short by the exit, they make loky warn of a leak."""
+    deadline = time.monotonic() + 2.0
+    for thread in list(_ending_threads):
+        thread.join(max(deadline - time.monotonic(), 0.0))
 
 
 class StartFailure(Exception):

@@ -1,6 +1,7 @@
 """What workers compile is what gets launched, and they compile it with little around them."""
 
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -191,3 +192,9 @@ def test_the_comparisons_launcher_is_built_for_the_signature_that_it_has():
     arguments = dict(zip(difference._compare.arg_names, values, strict=True))
     real = private.Specialiser(difference._compare, DEFAULT_TARGET)(arguments).signature
     assert nvidia.make_launcher({}, real, None) == nvidia.make_launcher({}, difference.SIGNATURE, None)
+
+
+def test_closing_the_pool_leaves_no_thread_that_the_exit_could_cut_short():
+    tune_double(vectors("cpu"))
+    POOL.close()
+    assert not {"QueueFeederThread", "ExecutorManagerThread"} & {thread.name for thread in threading.enumerate()}
