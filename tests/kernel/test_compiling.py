@@ -180,7 +180,9 @@ def test_the_comparison_compiles_for_the_gpu(kind, bits):
     values = Memory(0, f"uint{bits}")
     arguments = values, values, values, Memory(0), Memory(0, "float64"), 1000, 0.1, 0.0, kind, True, True, 8
     compiled = compile_here(difference._compare, **dict(zip(difference._compare.arg_names, arguments, strict=True)))
-    assert private.registers_and_spills(compiled)[1] <= 4
+    # Triton 3.9 spills two registers for float16.
+    allowed = 2 if kind == "float16" and triton.__version__ != "3.6.0" else 0
+    assert private.registers_and_spills(compiled)[1] <= allowed
 
 
 def test_the_comparisons_launcher_is_built_for_the_signature_that_it_has():
