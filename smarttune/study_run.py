@@ -85,13 +85,14 @@ def run_study(
         scheduler.stopwatch.charge("finals")
     # A run that only confirmed the finalists would replace the picture of the search with an empty one.
     is_news = not all(trial.resumed or trial.status is Status.SKIPPED for trial in search.trials)
-    study = log.finish(finalists, sampler, scheduler.timeline if is_news else None)
+    timeline = scheduler.timeline
+    study = log.finish(finalists, sampler, timeline if is_news else None)
     try:
         save_experience(subject, search.trials)
     except OSError as error:
         warn_unwritable(error)
     _report_disagreements(subject.kernel, search.trials, scheduler.jury.undecided)
-    return Outcome(search.trials, scheduler.stopwatch, finalists[0], study, scheduler.timeline)
+    return Outcome(search.trials, scheduler.stopwatch, finalists[0], study, timeline)
 
 
 def _deserves_more_time(trial: Trial, settings: Settings) -> bool:

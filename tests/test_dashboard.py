@@ -28,8 +28,8 @@ def store_search(size, **options):
     load_regressor(wait=True)
     found = recorded(FOLDER / "matmul.csv")
     subject = replace(SUBJECT, key=dict.fromkeys("MNK", size), specialisation=str(size), sizes=(size,))
-    space, backend = Space.of_configs([row.config for row in found.rows.values()]), LandscapeBackend
-    parts = backend(found, f"{size}x{size}x{size}"), ExactReplay.workers_class(15), Settings(15, seed=0)
+    space = Space.of_configs([row.config for row in found.rows.values()])
+    parts = LandscapeBackend(found, f"{size}x{size}x{size}"), ExactReplay.workers_class(15), Settings(15, seed=0)
     return run_study(subject, space, *parts, lambda config: (1, 1, 1), **options)
 
 

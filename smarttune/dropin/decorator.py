@@ -109,10 +109,6 @@ def autotune(
     """
     if hasattr(configs, "arg_names"):
         raise InputError("autotune needs its arguments: write @smarttune.autotune(configs=..., key=...)")
-    if space is not None and configs is not None:
-        raise InputError("give one of space= and configs=, not both")
-    if not (configs is None or isinstance(configs, list)):
-        configs = list(configs)
     for argument, names in (("key", key), ("reset_to_zero", reset_to_zero), ("restore_value", restore_value)):
         if isinstance(names, str):
             raise InputError(f"{argument} must be a list of argument names, such as [{names!r}]")
@@ -120,7 +116,9 @@ def autotune(
         if not (function is None or callable(function)):
             raise InputError(f"{argument} must be a function, got {type(function).__name__}")
     keys = list(key or ())
-    candidates = None if space is None else Candidates.read(space, None, constraint)
+    candidates = None if space is None else Candidates.read(space, configs, constraint)
+    if not (configs is None or isinstance(configs, list)):
+        configs = list(configs)
     timeouts = {"compile_timeout": compile_timeout, "run_timeout": run_timeout}
     resolve_settings(workers=1, overlap=True, compile_timeout=compile_timeout, run_timeout=run_timeout)
     chosen = resolve_policy(policy), resolve_strategies(strategy, keys), timeouts

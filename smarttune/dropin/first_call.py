@@ -57,12 +57,12 @@ def options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, s
         yield from _without_timing(request)
         return
     shelf, asked = Shelf(request.subject), time.time()
-    rejected = [] if mode == "retune" else [*_loaded(request), *filter(_is_current(request), shelf.winners())]
+    rejected = [] if mode == "retune" else [*_loaded(request), *filter(request.is_current, shelf.winners())]
     for winner in rejected:
         yield request.live(winner.config), winner, "stored"
     while True:
         with shelf.locked():
-            stored = [each for each in filter(_is_current(request), shelf.winners()) if each not in rejected]
+            stored = [each for each in filter(request.is_current, shelf.winners()) if each not in rejected]
             fresh = [each for each in stored if mode != "retune" or each.published >= asked]
             if not fresh:
                 found = search(request, resume=mode != "retune")
@@ -75,16 +75,6 @@ def options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, s
     yield request.live(found.config), found, "searched"
 
 
-def _is_current(request: Request) -> Any:
-    def is_current(winner: Winner) -> bool:
-        """Whether a search would have nothing new to try."""
-        keys = request.candidates.keys
-        covers = winner.space == request.candidates.digest or (keys is not None and keys <= winner.timings.keys())
-        return covers and winner.search == request.search_name and request.live(winner.config) is not None
-
-    return is_current
-
-
 def _loaded(request: Request) -> list[Winner]:
     found = [each for each in loaded_winners() if each.is_of(request.subject) and request.live(each.config)]
     return sorted(found, key=lambda winner: winner.space != request.candidates.digest)
@@ -92,7 +82,7 @@ def _loaded(request: Request) -> list[Winner]:
 
 def _without_timing(request: Request) -> Iterator[tuple[Any, Winner | None, str]]:
     subject, shelf = request.subject, Shelf(request.subject)
-    stored = sorted(shelf.winners(), key=lambda winner: not _is_current(request)(winner))
+    stored = sorted(shelf.winners(), key=lambda winner: not request.is_current(winner))
     for winner in [*_loaded(request), *stored]:
         yield request.live(winner.config), winner, "stored"
     others = [each for each in loaded_winners() if each.is_of_kernel(subject)] + shelf.at_any_key()

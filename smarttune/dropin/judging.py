@@ -26,8 +26,9 @@ def judge_finalists(request: Request, backend: TritonBackend, finalists: list[Tr
     """They come in the order of the built-in timer, and go in the user's."""
     times: dict[Trial, float] = {}
     with backend.scratch_arguments() as arguments:
-        for trial in finalists if arguments is not None else ():
-            assert arguments is not None
+        if arguments is None:
+            return finalists
+        for trial in finalists:
             if not (request.machine.gpu and _is_beaten(trial, times, request.subject.timer)):
                 times[trial] = _users_time(request, arguments, trial)
     judged = sorted((trial for trial in times if times[trial] < math.inf), key=times.__getitem__)
@@ -49,7 +50,7 @@ def _is_beaten(trial: Trial, times: dict[Trial, float], timer: str) -> bool:
 def _users_time(request: Request, arguments: dict[str, Any], trial: Trial) -> float:
     tuner, config, count = request.tuner, request.live(trial.config), len(request.args)
     args, tuned = tuple(arguments.values())[:count], config.all_kwargs()
-    kwargs = request.kwargs | dict(list(arguments.items())[count:])
+    kwargs = request.kwargs | request.keywords_in(arguments)
     everything, run = arguments | kwargs | tuned, request.engine.launcher(tuner)
     restored = [(tensor, tensor.clone()) for name in tuner.restore_value for tensor in tensors_in(arguments.get(name))]
 

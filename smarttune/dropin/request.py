@@ -23,6 +23,7 @@ from smarttune.dropin.naming import function_name
 from smarttune.search.features import Encoder
 from smarttune.search.prior import load_prior
 from smarttune.search.space import MOST_LISTED, Space
+from smarttune.store.winners import Winner
 
 # How many configs of a space are tried for one that fits.
 MOST_FALLBACKS = 64
@@ -109,6 +110,16 @@ class Request:
         if found is None:
             return None
         return self.candidates.listed[config_key(found)] if self.candidates.listed else self._from_space(found)
+
+    def is_current(self, winner: Winner) -> bool:
+        """Whether a search would have nothing new to try."""
+        keys = self.candidates.keys
+        covers = winner.space == self.candidates.digest or (keys is not None and keys <= winner.timings.keys())
+        return covers and winner.search == self.search_name and self.live(winner.config) is not None
+
+    def keywords_in(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that the caller did not pass by position."""
+        return dict(list(arguments.items())[len(self.args) :])
 
     def in_order(self) -> Iterator[Any]:
         space = self.candidates.space

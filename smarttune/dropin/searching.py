@@ -73,12 +73,12 @@ def _expected(request: Request) -> Any:
         if set(named) <= given.keys() and inspect.Parameter.VAR_POSITIONAL not in kinds:
             wanted = given if inspect.Parameter.VAR_KEYWORD in kinds else [each.name for each in parameters]
             return function(**{name: given[name] for name in wanted if name in given})
-        return function(*request.args, **dict(list(given.items())[len(request.args) :]))
+        return function(*request.args, **request.keywords_in(given))
 
 
 def _driver(request: Request, policy: Callable[..., Any]) -> "Driver":
     configs = {request.live(config): config for config in listed(request.candidates, "this policy")}
-    kwargs = dict(list(request.call.given.items())[len(request.args) :])
+    kwargs = request.keywords_in(request.call.given)
 
     def own(config: Any, verb: str) -> Config:
         if not hasattr(config, "all_kwargs") or config not in configs:

@@ -29,15 +29,14 @@ def is_torch_compiling() -> bool:
 def shortlist(tuner: Any, engine: Engine) -> list[Any]:
     """The winners so far, or failing that a few modest configs."""
     options, frozen = engine.options, read_mode() == "frozen"
-    own = options.configs
-    if own is not None and (tuner.early_config_prune or tuner.perf_model or len(own) == 1):
+    own, is_pruned = options.configs, tuner.early_config_prune or tuner.perf_model
+    if own is not None and (is_pruned or len(own) == 1):
         return own
     if own is not None and len(own) <= SHORT_LIST and not frozen and options.constraint is None:
         return own
     candidates = options.space or Candidates.read(configs=own, constraint=options.constraint)
     stored = (candidates.space.find(winner.config) for winner in _stored(tuner, engine))
     chosen = [config for config in stored if config is not None]
-    is_pruned = tuner.early_config_prune or tuner.perf_model
     if is_pruned:
         # The winners may all be pruned away at another shape.
         chosen += modest_first(candidates.space)

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 
 from smarttune.core.errors import InputError, SettingError
@@ -20,7 +19,7 @@ _named_by_variable: dict[str, list[Winner]] = {}
 
 def to_json(winners: Iterable[Winner]) -> str:
     """The same winners always give the same text."""
-    records = [{name: asdict(winner)[name] for name in _FIELDS} for winner in sorted(winners, key=Winner.order)]
+    records = [{name: getattr(winner, name) for name in _FIELDS} for winner in sorted(winners, key=Winner.order)]
     return json.dumps({"format": FORMAT, "winners": records}, indent=2, sort_keys=True) + "\n"
 
 

@@ -60,7 +60,7 @@ class StudyLog:
         values: Mapping[str, Sequence[Plain]],
         grid_of: Callable[[Config], Sequence[int] | None],
     ) -> None:
-        self._subject, self._values, self._grid_of = subject, values, grid_of
+        self._subject, self._grid_of = subject, grid_of
         self._place = storage
         self._storage = kernel_folder(subject) / f"{study_id(subject)}.journal" if storage is None else storage
         self._study: optuna.Study | None = None

@@ -5,7 +5,7 @@ import fnmatch
 import json
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -149,11 +149,9 @@ class Shelf:
             warn_unwritable(error)
         return winner
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> contextlib.AbstractContextManager[None]:
         """One process searches, and the others wait for its winner. Where locks fail, `publish` still settles it."""
-        with exclusive(self._folder / f"{self._id}.lock"):
-            yield
+        return exclusive(self._folder / f"{self._id}.lock")
 
 
 def stored_winners(kernel: str = "*") -> list[Winner]:

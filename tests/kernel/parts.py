@@ -15,6 +15,7 @@ import smarttune
 
 ROOT = Path(__file__).parent.parent.parent
 BLOCKS = {"BLOCK": [64, 128, 256]}
+LARGE_SPACE = {"BLOCK": [2**power for power in range(5, 12)], "num_warps": [1, 2, 4, 8], "num_stages": range(1, 9)}
 
 
 @triton.constexpr_function
@@ -93,8 +94,7 @@ def block_of_n(bench, configs, args, kwargs):
 
 def with_faults(*faults):
     """Three sound configs, and one for each fault."""
-    sound = [triton.Config({"BLOCK": block}) for block in BLOCKS["BLOCK"]]
-    return [*sound, *(triton.Config({"BLOCK": 1024, "FAULT": fault}) for fault in faults)]
+    return [*blocks(), *(triton.Config({"BLOCK": 1024, "FAULT": fault}) for fault in faults)]
 
 
 def statuses(result):

@@ -5,9 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.kernel.parts import BLOCKS, autotuned, block_of_n, blocks, doubles, over_n, vectors
-
-WIDE = {"BLOCK": [2**power for power in range(5, 12)], "num_warps": [1, 2, 4, 8], "num_stages": range(1, 9)}
+from tests.kernel.parts import BLOCKS, LARGE_SPACE, autotuned, block_of_n, blocks, doubles, over_n, vectors
 
 
 @pytest.mark.gpu
@@ -55,7 +53,8 @@ def test_torch_compile(options):
 
 
 @pytest.mark.parametrize(
-    ("options", "shown"), [({"configs": blocks()}, 3), ({"space": WIDE}, 8), ({"configs": blocks(*range(1, 50))}, 8)]
+    ("options", "shown"),
+    [({"configs": blocks()}, 3), ({"space": LARGE_SPACE}, 8), ({"configs": blocks(*range(1, 50))}, 8)],
 )
 def test_torch_compile_is_never_shown_a_long_list(options, shown):
     tuner = autotuned(plain_double, **options)
@@ -63,7 +62,7 @@ def test_torch_compile_is_never_shown_a_long_list(options, shown):
         assert len(tuner.configs) == shown
 
 
-@pytest.mark.parametrize("options", [{"configs": blocks()}, {"space": WIDE}])
+@pytest.mark.parametrize("options", [{"configs": blocks()}, {"space": LARGE_SPACE}])
 def test_dynamos_guards_hold_when_a_winner_arrives(launch_device, options, monkeypatch):
     monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
     torch._dynamo.reset()

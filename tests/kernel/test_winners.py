@@ -11,7 +11,17 @@ import smarttune
 from smarttune.cli import main
 from smarttune.demo import matmul
 from smarttune.store import exports
-from tests.kernel.parts import autotuned, block_of_n, blocks, double, doubles, start_script, tune_double, vectors
+from tests.kernel.parts import (
+    LARGE_SPACE,
+    autotuned,
+    block_of_n,
+    blocks,
+    double,
+    doubles,
+    start_script,
+    tune_double,
+    vectors,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -205,7 +215,6 @@ def test_a_bad_export_is_refused(tmp_path, text, message):
 
 
 def test_a_space_shows_others_its_winners_or_a_short_list(launch_device):
-    space = {"BLOCK": [2**power for power in range(5, 12)], "num_warps": [1, 2, 4, 8], "num_stages": range(1, 9)}
-    assert len(autotuned(double, space=space).configs) == 8
-    best = doubles(autotuned(space=space, policy=lambda bench, configs, *_: (configs[70], {})), launch_device)
-    assert autotuned(space=space).configs == [best]
+    assert len(autotuned(double, space=LARGE_SPACE).configs) == 8
+    best = doubles(autotuned(space=LARGE_SPACE, policy=lambda bench, configs, *_: (configs[70], {})), launch_device)
+    assert autotuned(space=LARGE_SPACE).configs == [best]
