@@ -19,4 +19,11 @@ def run_part(module: str, arguments: list[str], caches: Path) -> list[dict[str, 
 
 
 def workers() -> list[Any]:
-    return [child for child in psutil.Process().children() if "popen_loky_posix" in " ".join(child.cmdline())]
+    found = []
+    for child in psutil.Process().children():
+        try:
+            if "popen_loky_posix" in " ".join(child.cmdline()):
+                found.append(child)
+        except psutil.Error:
+            continue
+    return found

@@ -37,12 +37,13 @@ from smarttune.core.settings import resolve_settings
 from smarttune.core.timeline import GPU_LANE
 from smarttune.dropin.request import modest_first
 from smarttune.job import Job
+from smarttune.search.search import ALWAYS_IN_FULL
 from smarttune.search.space import Space
 
 KERNELS = ("matmul", "layernorm", "rmsnorm", "softmax", "cross_entropy")
 SMALL, LARGE = 16, 4096
 # The longest list that is always tried in full: two waves of 15 workers and a little.
-CONFIGS = 32
+CONFIGS = ALWAYS_IN_FULL
 LARGE_TILES = {
     "BLOCK_M": [64, 128],
     "BLOCK_N": [64, 128],

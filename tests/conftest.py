@@ -2,6 +2,8 @@ import importlib.util
 
 import pytest
 
+from smarttune.store import exports
+
 # GPU machines without it can still run the kernel tests.
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings
@@ -24,6 +26,7 @@ def empty_store(tmp_path, monkeypatch):
     for name in ("OVERLAP_COMPILATION", "MODE", "WINNERS"):
         monkeypatch.delenv(f"SMARTTUNE_{name}", raising=False)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(exports, "_loaded", {})
     return tmp_path / "store"
 
 

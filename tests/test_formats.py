@@ -42,7 +42,6 @@ def as_when_it_was_stored(monkeypatch, tmp_path):
     if torch.cuda.is_available():
         pytest.skip("the sample was stored with no GPU")
     monkeypatch.setattr(triton, "__version__", "3.6.0")
-    monkeypatch.setattr(exports, "_loaded", {})
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
 
 

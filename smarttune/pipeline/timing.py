@@ -51,8 +51,6 @@ class Timing:
         if not ended:
             return
         trial, self.running = self.running, None
-        if trial is not None:
-            self._note("ok" if not isinstance(answer, Failure) else "killed" if answer.fatal else "failed")
         if trial is None:
             self.is_open = answer is None
             # A worker that died may have been unlucky, so a second gets its chance.
@@ -60,8 +58,10 @@ class Timing:
             if self._failed_opens >= 2:
                 self._backend.cannot_open(answer.error)
         elif isinstance(answer, Failure):
+            self._note("killed" if answer.fatal else "failed")
             self._fail(trial, answer)
         else:
+            self._note("ok")
             trial.timed_s = self._workers.now()
             self._ledger.timed(trial, answer)
 

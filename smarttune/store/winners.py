@@ -18,7 +18,6 @@ from smarttune.store.files import exclusive, write_whole
 from smarttune.store.places import FORMAT, kernel_folder, store_root, study_id, warn_unwritable
 
 SUFFIX = ".winner.json"
-_PLAIN = (bool, int, float, str, type(None))
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Winner:
             if not isinstance(given.get(name), kind):
                 raise ValueError(f"{name!r} is {'of the wrong type' if name in given else 'missing'}")
         for name in ("key", "config"):
-            if not all(isinstance(value, _PLAIN) for value in given[name].values()):
+            if not all(isinstance(value, Plain) for value in given[name].values()):
                 raise ValueError(f"{name!r} holds a value of the wrong type")
         try:
             given["timings"] = {

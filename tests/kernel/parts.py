@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 import smarttune
+from experiments.processes import workers as workers
 
 ROOT = Path(__file__).parent.parent.parent
 BLOCKS = {"BLOCK": [64, 128, 256]}
@@ -103,17 +104,6 @@ def statuses(result):
 
 def faulty(result):
     return {trial.config["FAULT"]: trial for trial in result.trials if trial.config.get("FAULT")}
-
-
-def workers(pid=None):
-    found = []
-    for child in psutil.Process(pid).children():
-        try:
-            if "popen_loky_posix" in " ".join(child.cmdline()):
-                found.append(child)
-        except psutil.Error:
-            continue
-    return found
 
 
 def is_running(process):

@@ -10,7 +10,6 @@ import triton
 import smarttune
 from smarttune.cli import main
 from smarttune.demo import matmul
-from smarttune.store import exports
 from tests.kernel.parts import (
     LARGE_SPACE,
     autotuned,
@@ -22,11 +21,6 @@ from tests.kernel.parts import (
     tune_double,
     vectors,
 )
-
-
-@pytest.fixture(autouse=True)
-def nothing_loaded(monkeypatch):
-    monkeypatch.setattr(exports, "_loaded", {})
 
 
 def block(device, n=1000, **options):
