@@ -64,7 +64,7 @@ class Bench:
         if rounds == 0 and run.first_ms > 10 * SEARCH_BUDGET_MS:
             return Reading(run.first_ms, mismatch, differences, doubts)
         times = self._device.time([self._shot(run, [run])] * max(rounds, 1), timeout)
-        return Reading(statistics.median(times), mismatch, differences, doubts)
+        return Reading(_middle_mean(times), mismatch, differences, doubts)
 
     def finals(self, launches: Sequence[Launch], timeout: float) -> list[float]:
         runs = [self._run(launch, timeout) for launch in launches]

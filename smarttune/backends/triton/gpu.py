@@ -2,11 +2,9 @@
 
 import contextlib
 import contextvars
-import ctypes
 import functools
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,14 +14,11 @@ import triton
 from smarttune.backends.triton import cuda, private
 from smarttune.backends.triton.device import Memory, RunTimeout, Shot
 from smarttune.backends.triton.difference import SIGNATURE, Comparer
+from smarttune.backends.triton.gate import Gate
 from smarttune.backends.triton.launch import FileSource, Launch, Source
 
 # Writing twice the L2's size leaves nothing of the previous launch in it.
 FLUSH_FACTOR = 2
-# The driver's queue holds about a thousand commands, and a call that finds it full would wait behind the gate.
-SHOTS_PER_GATE = 16
-# If some call does wait for the GPU behind the gate, the gate opens by itself.
-GATE_SECONDS = 0.5
 
 
 @functools.cache
@@ -47,7 +42,7 @@ def enter_gpu(uuid: bytes) -> None:
 class Gpu:
     """Works in the current context, on Triton's current stream."""
 
-    search_rounds = 7
+    search_rounds = 11
     final_rounds = 101
 
     def __init__(self, timer: str, *, can_abandon: bool) -> None:
@@ -58,9 +53,9 @@ class Gpu:
         self._allocations: dict[int, bool] = {}
         self._kernels: dict[str, Any] = {}
         self._stack_limit = cuda.stack_limit()
-        self._events = [cuda.create_event() for _ in range(2 * SHOTS_PER_GATE)]
-        self._gate = ctypes.c_uint32.from_address(self.allocate(4, on_host=True))
-        self._gate.value = 0
+        self._events = cuda.create_event(), cuda.create_event()
+        flag = self.allocate(4, on_host=True)
+        self._gate = Gate(flag, functools.partial(cuda.hold_stream, self._stream, flag))
         self._scratch = (0, 0)
         self._launch_context = contextvars.copy_context()
         self._launch_context.run(triton.set_allocator, self._allocate_scratch)
@@ -109,26 +104,15 @@ class Gpu:
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
         # Not behind the gate: a first launch may wait for the GPU, to load its code or to grow the stack.
-        self._enqueue(launch, 0)
-        self._wait(timeout, 1)
-        return cuda.elapsed_ms(self._events[0], self._events[1])
+        self._enqueue(launch)
+        self._wait(timeout)
+        return cuda.elapsed_ms(*self._events)
 
     def time(self, shots: Sequence[Shot], timeout: float) -> list[float]:
         if self._wall:
             return [self._wall_time(shot, timeout) for shot in shots]
-        flush, flush_size = self._flush_buffer
-        times = []
-        for start in range(0, len(shots), SHOTS_PER_GATE):
-            batch = shots[start : start + SHOTS_PER_GATE]
-            with self._gate_shut():
-                for index, shot in enumerate(batch):
-                    shot.prepare()
-                    if flush_size:
-                        self.fill(flush, 0, flush_size)
-                    self._enqueue(shot.launch, index)
-            self._wait(timeout, len(batch))
-            times += [cuda.elapsed_ms(*self._events[2 * index : 2 * index + 2]) for index in range(len(batch))]
-        return times
+        with self._gate.watched():
+            return [self._device_time(shot, timeout) for shot in shots]
 
     def close(self) -> None:
         for address in list(self._allocations):
@@ -141,38 +125,35 @@ class Gpu:
         if cuda.stack_limit() != self._stack_limit:
             cuda.set_stack_limit(self._stack_limit)
 
-    @contextlib.contextmanager
-    def _gate_shut(self) -> Iterator[None]:
-        """The GPU starts only when all launches are queued, so a busy CPU cannot put gaps between them."""
-        ticket = self._gate.value + 1
-        opener = threading.Timer(GATE_SECONDS, setattr, (self._gate, "value", ticket))
-        opener.start()
-        try:
-            cuda.hold_stream(self._stream, ctypes.addressof(self._gate), ticket)
-            yield
-        finally:
-            self._gate.value = ticket
-            opener.cancel()
-            opener.join()
-
-    def _enqueue(self, launch: Callable[[], None], index: int) -> None:
-        cuda.record(self._events[2 * index], self._stream)
+    def _enqueue(self, launch: Callable[[], None]) -> None:
+        cuda.record(self._events[0], self._stream)
         launch()
-        cuda.record(self._events[2 * index + 1], self._stream)
+        cuda.record(self._events[1], self._stream)
+
+    def _device_time(self, shot: Shot, timeout: float) -> float:
+        """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
+        flush, flush_size = self._flush_buffer
+        with self._gate.shut():
+            shot.prepare()
+            if flush_size:
+                self.fill(flush, 0, flush_size)
+            self._enqueue(shot.launch)
+        self._wait(timeout)
+        return cuda.elapsed_ms(*self._events)
 
     def _wall_time(self, shot: Shot, timeout: float) -> float:
         shot.prepare()
         self.synchronize()
         began = time.perf_counter()
         shot.launch()
-        self._wait(timeout, 1)
+        self._wait(timeout)
         return (time.perf_counter() - began) * 1e3
 
-    def _wait(self, timeout: float, launches: int) -> None:
+    def _wait(self, timeout: float) -> None:
         began = time.perf_counter()
         while not cuda.is_idle(self._stream):
             waited = time.perf_counter() - began
-            if waited > timeout * launches and not cuda.is_idle(self._stream):
+            if waited > timeout and not cuda.is_idle(self._stream):
                 if not self._can_abandon:
                     self.synchronize()
                 raise RunTimeout(timeout)
