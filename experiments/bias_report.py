@@ -14,6 +14,8 @@ from scipy import stats
 REFERENCE, CONTROL = "reference", "idle again"
 ARMS = (CONTROL, "no overlap", "overlap", "overlap, top k")
 GOAL = 0.02
+# Whose long readings say which config is best. `do_bench` aims at GPU time too, and is too noisy to judge itself.
+TRUTH_BY = {"device": "device", "do_bench": "device", "wall": "wall"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def score(runs: Sequence[Run]) -> list[Score]:
     for case, timer in dict.fromkeys((run.case, run.timer) for run in runs):
         own = [run for run in runs if (run.case, run.timer) == (case, timer)]
         idle = {run.repeat: run for run in own if run.arm == REFERENCE}
-        truth = {config: median(run.finals[config] for run in idle.values()) for config in own[0].readings}
+        judges = [run for run in runs if (run.case, run.timer, run.arm) == (case, TRUTH_BY[timer], REFERENCE)]
+        truth = {config: median(run.finals[config] for run in judges) for config in own[0].readings}
         scores += [_score_arm([run for run in own if run.arm == arm], idle, truth) for arm in ARMS]
     return scores
 

@@ -26,7 +26,7 @@ from triton.testing import do_bench
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from experiments import bias_report
-from experiments.bias_report import ARMS, CONTROL, REFERENCE, Run
+from experiments.bias_report import ARMS, CONTROL, REFERENCE, TRUTH_BY, Run
 from experiments.caller_timer import CallerTimed
 from experiments.kernels import PROBLEMS, Launch
 from smarttune import Result
@@ -74,8 +74,8 @@ def make_case(name: str, size: int, count: int, device: str, space: dict[str, li
 
 
 def short_do_bench(call: Callable[[], Any]) -> float:
-    """A quarter of Triton's default length, which would take the experiment past its eight minutes."""
-    return float(do_bench(call, warmup=5, rep=25, return_mode="median"))
+    """Triton's default length would take the experiment far past its eight minutes."""
+    return float(do_bench(call, warmup=3, rep=15, return_mode="median"))
 
 
 def tune(case: Case, timer: str, cache: Path, *, overlap: bool, top_k: int | None = None) -> Result:
@@ -115,7 +115,7 @@ def one_repeat(case: Case, timer: str, repeat: int, full_cache: Path) -> Iterato
             for launcher in full_cache.glob("*/*.so"):
                 shutil.copytree(launcher.parent, Path(empty_cache, launcher.parent.name), dirs_exist_ok=True)
             cache = full_cache if arm in (REFERENCE, CONTROL) else Path(empty_cache)
-            top_k = len(case.configs) if arm == REFERENCE else None
+            top_k = len(case.configs) if arm == REFERENCE and TRUTH_BY[timer] == timer else None
             result = tune(case, timer, cache, overlap=arm == "overlap", top_k=top_k)
         yield as_run(result, case, timer, arm, repeat, with_finals=arm in (REFERENCE, CONTROL))
         if arm == "overlap":
