@@ -84,7 +84,7 @@ def tune(case: Case, timer: str, cache: Path, *, overlap: bool, top_k: int | Non
     with tempfile.TemporaryDirectory() as store:
         os.environ |= {"TRITON_CACHE_DIR": str(cache), "SMARTTUNE_DIR": store}
         began, call = time.perf_counter(), Call(case.kernel, launch.args, launch.fixed, launch.grid)
-        job: Any = Job(call, Candidates.read(configs=case.configs), settings, launch.expectation(case.kernel))
+        job: Any = Job.of_call(call, Candidates.read(configs=case.configs), settings, launch.expectation(case.kernel))
         if timer == "do_bench":
             job.backend = CallerTimed(job.backend, case.kernel, launch, short_do_bench)
         result: Result = job.run(began)[0]

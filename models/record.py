@@ -18,12 +18,11 @@ from smarttune.backends.triton import private
 from smarttune.backends.triton.compile_worker import COMPILER, CompileJob, compile_job
 from smarttune.backends.triton.environment import Environment
 from smarttune.backends.triton.shipping import ship
+from smarttune.backends.triton.targets import TARGETS
 from smarttune.core.backend import Compiled, Task
 from smarttune.pipeline.pool import POOL
 
 DATA = Path(__file__).parent / "data"
-HOPPER = private.Target("cuda", 90, 32, 232448)
-MI300 = private.Target("hip", "gfx942", 64, 65536)
 
 
 def sample(recipe: Recipe, count: int) -> list[dict[str, int]]:
@@ -34,7 +33,7 @@ def sample(recipe: Recipe, count: int) -> list[dict[str, int]]:
 
 
 def compile_tasks(recipe: Recipe, configs: list[dict[str, int]]) -> Iterator[Task]:
-    target = MI300 if recipe.amd else HOPPER
+    target = TARGETS["gfx942" if recipe.amd else "sm_90"]
     tensors = itertools.chain((MockTensor(dtype) for dtype in recipe.tensors), itertools.repeat(4096))
     arguments = {param.name: next(tensors) for param in recipe.kernel.params if not param.is_constexpr}
     specialise, kernel = private.Specialiser(recipe.kernel, target), ship(recipe.kernel)

@@ -1,26 +1,35 @@
-"""One search of a Triton kernel, from its checked input to its result. `optimize` and the decorator both end here."""
+"""One search, from its checked input to its result. `optimize`, `choose` and the decorator all end here."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from smarttune.backends.triton import private
 from smarttune.backends.triton.backend import TritonBackend
-from smarttune.backends.triton.call import Call
+from smarttune.backends.triton.call import Call, check_expected
 from smarttune.backends.triton.compile_worker import COMPILER
+from smarttune.backends.triton.copying import CopyingBackend
 from smarttune.backends.triton.identity import identify
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.tensors import Layout
 from smarttune.candidates import Candidates
+from smarttune.core.backend import Candidate
+from smarttune.core.config import Config
 from smarttune.core.imports import import_apart
 from smarttune.core.settings import Settings
+from smarttune.core.subject import Subject
 from smarttune.core.trial import Trial
+from smarttune.pipeline.lease import Lease
 from smarttune.pipeline.pool import POOL
 from smarttune.result import NoValidConfigError, Result
-from smarttune.search.space import ABSENT
+from smarttune.search.space import ABSENT, Space
+from smarttune.sweeps.watching import note_time
 
 if TYPE_CHECKING:
     from smarttune.search.driven import Driver
+    from smarttune.search.prior import Prior
 
 _thread = threading.local()
 
@@ -30,28 +39,60 @@ def is_searching() -> bool:
     return getattr(_thread, "searching", False)
 
 
+@contextlib.contextmanager
+def workers_for(backend: CopyingBackend, space: Space, settings: Settings, began: float) -> Iterator[Lease]:
+    was_searching, _thread.searching = is_searching(), True
+    # Without overlap, searches on other GPUs must not compile meanwhile either.
+    alone = contextlib.nullcontext() if settings.overlap else POOL.turn("the cores")
+    try:
+        with POOL.turn(backend.machine.place), alone, backend.session(POOL.scratch_folder):
+            backend.check([space.config(point) for point in space.examples])
+            # A process that tunes a second kernel will tune more, so all workers start while this one compiles.
+            count = settings.workers if POOL.has_workers() else min(settings.workers, space.size)
+            with POOL.lease(COMPILER, count, backend.timing_role(), began) as leased:
+                # Imported only now, while the workers start.
+                import_apart("smarttune.study_run")
+                yield leased
+                if backend.machine.is_crowded():
+                    leased.timer.kill()
+    finally:
+        _thread.searching = was_searching
+
+
+@dataclass
 class Job:
     """Making one checks the input, and starts nothing."""
 
-    def __init__(
-        self,
-        call: Call,
-        candidates: Candidates,
-        settings: Settings,
-        expected: Any = None,
-        sampler: Any = None,
-        storage: Any = None,
-    ) -> None:
-        self._call, self._candidates, self._settings = call, candidates, settings
-        self._sampler, self._storage = sampler, storage
-        layout, axes = Layout(call.given), candidates.space.axes
-        self._machine = machine = Machine.of(layout.device)
+    backend: CopyingBackend
+    subject: Subject
+    candidates: Candidates
+    settings: Settings
+    sampler: Any = None
+    storage: Any = None
+    # For another compiler than Triton's: what it costs, and what its cache holds.
+    prior: "Prior | None" = None
+    is_compiled: Callable[[Config], bool] | None = None
+    # The winner with its binary, once there is one.
+    champion: Candidate | None = None
+
+    @classmethod
+    def of_call(cls, call: Call, candidates: Candidates, settings: Settings, expected: Any = None) -> "Job":
+        layout = Layout(call.given)
+        return cls.in_layout(call, candidates, settings, layout, check_expected(call.given, expected))
+
+    @classmethod
+    def in_layout(
+        cls, call: Call, candidates: Candidates, settings: Settings, layout: Layout, expected: dict[str, Any]
+    ) -> "Job":
+        machine = Machine.of(layout.device)
+        candidates = candidates.for_target(machine.target, call.name, call.parameters)
+        axes = candidates.space.axes
         values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in axes}
         always = [axis.name for axis in axes if len(values[axis.name]) == len(axis)]
         call.check_space(values, always, private.option_names(machine.target))
         pre_hooks = {key: config.pre_hook for key, config in candidates.listed.items()}
-        self.backend = TritonBackend(call, layout, machine, pre_hooks, call.check_expected(expected), settings.timer)
-        self.subject = identify(call, layout, machine.name, settings.timer)
+        backend = TritonBackend(call, layout, machine, pre_hooks, expected, settings.timer)
+        return cls(backend, identify(call, layout, machine.name, settings.timer), candidates, settings)
 
     def run(
         self,
@@ -60,39 +101,31 @@ class Job:
         resume: bool = True,
         driver: "Driver | None" = None,
         judge: Callable[[list[Trial]], list[Trial]] | None = None,
+        rival_ms: float | None = None,
     ) -> tuple[Result, Trial]:
         """The result and the winning trial. `began` is on `time.perf_counter`'s clock."""
-        backend, space, settings, machine = self.backend, self._candidates.space, self._settings, self._machine
-        was_searching, _thread.searching = is_searching(), True
-        try:
-            with POOL.lock, backend.session(POOL.scratch_folder):
-                backend.check([space.config(point) for point in space.examples])
-                # A process that tunes a second kernel will tune more, so all workers start while this one compiles.
-                count = settings.workers if POOL.has_workers() else min(settings.workers, space.size)
-                with POOL.lease(COMPILER, count, backend.timing_role(), began) as leased:
-                    # Imported only now, while the workers start.
-                    import_apart("smarttune.study_run")
-                    from smarttune.study_run import run_study
+        backend, space, machine = self.backend, self.candidates.space, self.backend.machine
+        with workers_for(backend, space, self.settings, began) as leased:
+            from smarttune.study_run import Costs, run_study
 
-                    parts = self.subject, space, backend, leased, settings, backend.grid_of
-                    outcome = run_study(*parts, self._sampler, self._storage, resume=resume, driver=driver, judge=judge)
-                    if machine.is_crowded():
-                        leased.timer.kill()
-        finally:
-            _thread.searching = was_searching
-        winner, listed = outcome.winner, self._candidates.listed
-        if winner is None or winner.final_ms is None or outcome.study is None:
-            raise NoValidConfigError(self._call.name, outcome.trials)
+            costs = Costs(self.prior, self.is_compiled, rival_ms, machine.target.most_registers)
+            parts = self.subject, space, backend, leased, self.settings, backend.grid_of, self.sampler, self.storage
+            outcome = run_study(*parts, resume=resume, driver=driver, judge=judge, costs=costs)
         outcome.stopwatch.charge("setup")
+        note_time(outcome.stopwatch.seconds)
+        winner, listed, self.champion = outcome.winner, self.candidates.listed, outcome.champion
+        if winner is None or winner.final_ms is None or outcome.study is None:
+            raise NoValidConfigError(backend.name, outcome.trials, outcome.stopwatch.seconds)
         result = Result(
-            best_config=listed[winner.key] if listed else self._call.triton_config(winner.config),
+            best_config=listed[winner.key] if listed else backend.as_users_config(winner.config),
             best_ms=winner.final_ms,
             trials=outcome.trials,
             breakdown=outcome.stopwatch.seconds,
             study=outcome.study,
-            device=machine.name,
+            device=self.subject.device,
             is_gpu_timing=machine.gpu is not None,
-            _kernel=self._call.name,
+            _kernel=backend.name,
             _timeline=outcome.timeline,
+            _notes=self.candidates.notes,
         )
         return result, winner

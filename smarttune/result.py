@@ -1,7 +1,7 @@
 """What a search gives back."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ from smarttune.core.errors import TuningError
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Trial
 from smarttune.report.sheet import draw_sheet
-from smarttune.report.summary import failures_by_cause, summary
+from smarttune.report.summary import failures_by_cause, line_to_paste, summary
 from smarttune.report.tables import data_frame, result_html
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Result:
     Attributes
     ----------
     best_config : triton.Config
-        The winner. Launch it with `kernel[grid](*args, **best_config.all_kwargs())`.
+        The winner. Launch it with `kernel[grid](*args, **best_config.all_kwargs())`. For another compiler, a dict.
     best_ms : float
         Its time in the finals, in milliseconds.
     trials : list of Trial
@@ -47,6 +47,7 @@ class Result:
     is_gpu_timing: bool
     _kernel: str = field(repr=False)
     _timeline: Timeline = field(repr=False)
+    _notes: Sequence[str] = field(default=(), repr=False)
 
     def plot(self, path: "str | os.PathLike[str] | None" = None) -> Any:
         """One sheet, as a matplotlib figure: the best time so far, what each worker did, and the compile times.
@@ -60,11 +61,15 @@ class Result:
         return data_frame(self.trials)
 
     def __str__(self) -> str:
-        winner = self.best_config.all_kwargs()
-        return summary(self._kernel, self._where, winner, self.best_ms, self.trials, self.breakdown)
+        return summary(self._kernel, self._where, self._line, self.best_ms, self.trials, self.breakdown, self._notes)
 
     def _repr_html_(self) -> str:
-        return result_html(self._title, self.best_config.all_kwargs(), self.trials, self.breakdown)
+        return result_html(self._title, self._line, self.trials, self.breakdown)
+
+    @property
+    def _line(self) -> str:
+        config = self.best_config
+        return repr(config) if isinstance(config, dict) else line_to_paste(config.all_kwargs())
 
     @property
     def _where(self) -> str:
@@ -76,9 +81,9 @@ class Result:
 
 
 class NoValidConfigError(TuningError):
-    def __init__(self, kernel: str, trials: Sequence[Trial]) -> None:
+    def __init__(self, kernel: str, trials: Sequence[Trial], breakdown: Mapping[str, float] | None = None) -> None:
         super().__init__(kernel, list(trials))
-        self.kernel, self.trials = kernel, list(trials)
+        self.kernel, self.trials, self.breakdown = kernel, list(trials), breakdown or {}
 
     def __str__(self) -> str:
         return "\n".join(

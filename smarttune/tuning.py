@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from smarttune.backends.triton.call import Call
@@ -11,10 +12,12 @@ from smarttune.candidates import Candidates
 from smarttune.core.errors import InputError
 from smarttune.core.imports import import_apart
 from smarttune.core.settings import resolve_settings
+from smarttune.core.trial import has_news
 from smarttune.job import Job
 from smarttune.report.progress import is_terminal
 from smarttune.result import Result
 from smarttune.store.winners import Shelf, Winner
+from smarttune.sweeps.watching import Tuned, note_winner
 
 if TYPE_CHECKING:
     import optuna
@@ -41,11 +44,12 @@ def optimize(
     sampler: "optuna.samplers.BaseSampler | None" = None,
     storage: "str | os.PathLike[str] | optuna.storages.BaseStorage | None" = None,
     seed: int | None = None,
+    expected_calls: float | None = None,
 ) -> Result:
     """Find the fastest valid config for `kernel[grid](*args, **kwargs, **config)`.
 
     Trials run in another process, on copies: the tensors are left as they were. With CPU tensors, configs are compiled
-    for sm_90 and launched in Triton's interpreter.
+    for `SMARTTUNE_TARGET` (sm_90) and launched in Triton's interpreter.
 
     Parameters
     ----------
@@ -81,6 +85,8 @@ def optimize(
         A database URL or a journal's path. By default a journal under `SMARTTUNE_DIR`.
     seed : int, optional
         Seeds the default sampler. Timings still vary from run to run.
+    expected_calls : float, optional
+        How often the kernel will be launched. A config that would take longer to compile than it could save is skipped.
 
     Returns
     -------
@@ -102,14 +108,16 @@ def optimize(
         compile_timeout=compile_timeout,
         run_timeout=run_timeout,
         seed=seed,
+        expected_calls=expected_calls,
     )
     call, candidates = Call(kernel, args, kwargs, grid), Candidates.read(space, configs, constraint)
-    job = Job(call, candidates, settings, expected, sampler, _check_optuna_arguments(sampler, storage))
-    result, winner = job.run(began)
+    resolved = _check_optuna_arguments(sampler, storage)
+    job = replace(Job.of_call(call, candidates, settings, expected), sampler=sampler, storage=resolved)
+    result, best = job.run(began)
+    winner = Winner.of(job.subject, best, result.trials, job.candidates.digest, "optimize")
     if storage is None:
-        Shelf(job.subject).publish(
-            Winner.of(job.subject, winner, result.trials, candidates.digest, "optimize"), replace=True
-        )
+        Shelf(job.subject).publish(winner, replace=True)
+    note_winner(Tuned.of(winner, searched=has_news(result.trials)))
     if is_terminal():
         print(result, file=sys.stderr)
     return result

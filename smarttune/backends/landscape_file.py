@@ -1,9 +1,5 @@
 """Reading a landscape's CSV file, as it was recorded or as a spreadsheet saved it again."""
 
-import codecs
-import csv
-import io
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,19 +8,20 @@ from typing import Any
 from smarttune.backends.landscape import Landscape, Row
 from smarttune.core.config import TRITON_OPTIONS, config_key
 from smarttune.core.errors import InputError
+from smarttune.core.tables import cell_value, column_name, read_text, tables_in
 from smarttune.core.trial import Status
-from smarttune.core.user_files import read_user_file
-
-_WORDS = {"true": True, "false": False, "none": None, "": None}
 
 
 def read_landscape(path: str | Path) -> Landscape:
     path = Path(path)
-    header, lines, decimal_comma = _read_table(path)
-    columns = [re.sub(r"\s*@\s*", "@", re.sub(r"(?<=\w)[ -](?=\w)", "_", name.lower())) for name in header]
+    table = next(tables_in(read_text(path), lambda cells: len(cells) > 2 and "status" in map(str.lower, cells)), None)
+    if table is None:
+        raise InputError(f"{path} is no landscape: no line names the parameters, 'status' and 'compile_s'")
+    header, decimal_comma = table.header, table.decimal_comma
+    columns = [re.sub(r"\s*@\s*", "@", column_name(name)) for name in header]
     for name in columns:
         if name and columns.count(name) > 1:
-            raise InputError(f"{path}: the header has two columns named {name!r}")
+            raise InputError(f"{path}, line {table.header_line}: the header has two columns named {name!r}")
     # Parameters keep their spelling, but Triton's options are known in any.
     parameters = [
         (place, columns[place] if columns[place] in TRITON_OPTIONS else name)
@@ -35,12 +32,10 @@ def read_landscape(path: str | Path) -> Landscape:
         raise InputError(f"{path}: the parameters' columns must come before 'status', and there are none")
     shapes = tuple(name.removeprefix("ms@") for name in columns if name.startswith("ms@"))
     rows: dict[str, Row] = {}
-    for number, cells in lines:
+    for number, cells in table.lines:
         try:
-            if len(cells) > len(header) and any(cells[len(header) :]):
-                raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
-            cells = [*cells, *[""] * len(header)]
-            config = {name: _value(cells[place], decimal_comma) for place, name in parameters}
+            cells = table.padded(cells)
+            config = {name: cell_value(cells[place], decimal_comma) for place, name in parameters}
             for name, value in config.items():
                 if isinstance(value, str) and re.match(r"\d[\d.,]*\s", value):
                     raise ValueError(f"{name} is {value!r}: write the number alone")
@@ -54,32 +49,12 @@ def read_landscape(path: str | Path) -> Landscape:
     return Landscape(path.stem, shapes, rows)
 
 
-def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]], bool]:
-    """The header, the numbered lines below it, and whether a comma may be a decimal point."""
-    content = read_user_file(path)
-    try:
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-        try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        lines = [(number, cells) for number, cells in lines if any(cells) and not cells[0].startswith("#")]
-        for place, (_, header) in enumerate(lines):
-            if len(header) > 2 and "status" in map(str.lower, header):
-                return header, [line for line in lines[place + 1 :] if line[1] != header], delimiter != ","
-    raise InputError(f"{path} is no landscape: no line names the parameters, 'status' and 'compile_s'")
-
-
 def _row(config: dict[str, Any], cells: dict[str, str], shapes: tuple[str, ...], decimal_comma: bool) -> Row:
     def number(name: str, kind: Callable[[Any], Any] = float) -> Any:
         text = cells.get(name, "")
         if text.lower() in ("", "nan", "na", "n/a", "#n/a", "null", "none", "-"):
             return None
-        value = _value(text, decimal_comma)
+        value = cell_value(text, decimal_comma)
         if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or kind(value) != value:
             raise ValueError(f"{name} must be a {'whole ' if kind is int else ''}number of at least 0, got {text!r}")
         return kind(value)
@@ -97,17 +72,3 @@ def _row(config: dict[str, Any], cells: dict[str, str], shapes: tuple[str, ...],
     quick = {shape: number(f"quick_ms@{shape}") or value for shape, value in ms.items()}
     resources = [number(name, int) for name in ("shared_bytes", "registers", "spills")]
     return Row(config, status, compile_s, number("before_llir_s"), resources[0], resources[1], resources[2], ms, quick)
-
-
-def _value(text: str, decimal_comma: bool) -> Any:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) and not decimal_comma:
-        raise ValueError(f"{text!r} may have a decimal comma or a thousands separator; write it without")
-    try:
-        value = float(text.replace(",", "."))
-    except ValueError:
-        return text
-    if not math.isfinite(value):
-        return text
-    return int(value) if value.is_integer() else value

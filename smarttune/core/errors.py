@@ -25,6 +25,11 @@ class UnsupportedError(TuningError):
     """Triton could run this, but smarttune cannot tune it."""
 
 
+class RunTimeout(Exception):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"one launch ran for more than {seconds:.3g} s (run_timeout)")
+
+
 class TuningWarning(UserWarning):
     """Tuning went on, but something deserves a look."""
 

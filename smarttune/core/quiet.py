@@ -2,16 +2,21 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator
+
+# Two threads would restore each other's level.
+_lock = threading.RLock()
 
 
 @contextlib.contextmanager
 def quiet_optuna() -> Iterator[None]:
     """Optuna announces each study that it creates or finds."""
     logger = logging.getLogger("optuna")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    with _lock:
+        level = logger.level
+        logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)

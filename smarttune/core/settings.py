@@ -27,6 +27,7 @@ class Settings:
     compile_timeout: float = DEFAULT_COMPILE_TIMEOUT
     run_timeout: float | None = None
     seed: int | None = None
+    expected_calls: float | None = None
     # Try every config, however many there are.
     exhaustive: bool = False
 
@@ -42,6 +43,7 @@ def resolve_settings(
     compile_timeout: float | None = None,
     run_timeout: float | None = None,
     seed: int | None = None,
+    expected_calls: float | None = None,
 ) -> Settings:
     """Arguments come first, then the environment, then the defaults."""
     timer = "device" if timer is None else timer
@@ -52,15 +54,16 @@ def resolve_settings(
     if overlap not in (True, False):
         raise InputError(f"overlap must be True, False or None, got {overlap!r}")
     return Settings(
-        workers=_whole("workers", workers) or _default_workers(),
+        workers=whole("workers", workers) or default_workers(),
         overlap=bool(overlap),
         timer=timer,
-        top_k=_whole("top_k", top_k) or DEFAULT_TOP_K,
-        max_trials=_whole("max_trials", max_trials),
+        top_k=whole("top_k", top_k) or DEFAULT_TOP_K,
+        max_trials=whole("max_trials", max_trials),
         max_seconds=_seconds("max_seconds", max_seconds),
         compile_timeout=_seconds("compile_timeout", compile_timeout) or DEFAULT_COMPILE_TIMEOUT,
         run_timeout=_seconds("run_timeout", run_timeout),
-        seed=_whole("seed", seed, least=0),
+        seed=whole("seed", seed, least=0),
+        expected_calls=positive("expected_calls", expected_calls),
     )
 
 
@@ -71,7 +74,7 @@ def read_mode() -> str:
     return mode
 
 
-def _whole(name: str, value: Any, least: int = 1) -> int | None:
+def whole(name: str, value: Any, least: int = 1) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
@@ -79,13 +82,18 @@ def _whole(name: str, value: Any, least: int = 1) -> int | None:
     return int(value)
 
 
-def _seconds(name: str, value: Any) -> float | None:
+def positive(name: str, value: Any, kind: str = "a number") -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise InputError(f"{name} must be a number of seconds above 0, got {value!r}")
+        raise InputError(f"{name} must be {kind} above 0, got {value!r}")
+    return float(value)
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    seconds = positive(name, value, "a number of seconds")
     # Timers overflow on infinity, and a year is as good.
-    return min(float(value), 365 * 86400.0)
+    return seconds and min(seconds, 365 * 86400.0)
 
 
 def _overlap_from_environment(default: bool) -> bool:
@@ -95,7 +103,8 @@ def _overlap_from_environment(default: bool) -> bool:
     return _FLAGS.get(text, default)
 
 
-def _default_workers() -> int:
+def default_workers(sharers: int = 1) -> int:
+    """`sharers` is the number of processes on this host that tune at once."""
     text = os.environ.get("SMARTTUNE_WORKERS", "").strip()
     if text:
         if not text.isdecimal() or int(text) < 1:
@@ -105,5 +114,5 @@ def _default_workers() -> int:
 
     # Ranks started by torchrun share the host's cores.
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    cores: int = cpu_count() // (max(int(ranks), 1) if ranks.isdecimal() else 1)
+    cores: int = cpu_count() // max(int(ranks) if ranks.isdecimal() else 1, sharers)
     return min(max(cores - 1, 2), MOST_DEFAULT_WORKERS)

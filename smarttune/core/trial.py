@@ -1,5 +1,6 @@
 """One config's way through a search."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -64,3 +65,8 @@ class Trial:
 
     def fail(self, status: Status, error: str | None) -> None:
         self.status, self.error, self.ms, self.final_ms = status, error, None, None
+
+
+def has_news(trials: Iterable[Trial]) -> bool:
+    """Whether a search tried something that no earlier run had."""
+    return not all(trial.resumed or trial.status is Status.SKIPPED for trial in trials)

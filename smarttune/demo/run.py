@@ -21,7 +21,7 @@ from smarttune.core.settings import resolve_settings
 from smarttune.demo.matmul import SPACE, grid, matmul
 from smarttune.pipeline.pool import POOL
 from smarttune.report.progress import is_terminal
-from smarttune.report.summary import summary
+from smarttune.report.summary import line_to_paste, summary
 from smarttune.result import NoValidConfigError
 from smarttune.search.space import Space
 from smarttune.study_run import run_study
@@ -89,4 +89,5 @@ def _tune_with_recorded_times(call: Call, max_trials: int | None) -> str:
     winner = outcome.winner
     if winner is None or winner.final_ms is None:
         raise NoValidConfigError(call.name, outcome.trials)
-    return summary(call.name, RECORDED, winner.config, winner.final_ms, outcome.trials, outcome.stopwatch.seconds)
+    line = line_to_paste(winner.config)
+    return summary(call.name, RECORDED, line, winner.final_ms, outcome.trials, outcome.stopwatch.seconds)

@@ -5,7 +5,7 @@ from typing import Any
 
 from smarttune.core.settings import read_mode
 from smarttune.dropin.engine import Engine
-from smarttune.dropin.first_call import can_search, live_timings, options
+from smarttune.dropin.first_call import announce, can_search, live_timings, options
 from smarttune.dropin.request import Request
 from smarttune.pipeline.pool import POOL
 
@@ -14,7 +14,7 @@ def answer(tuner: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, 
     """The first question settles the whole list. The answers rank its winner first, and nothing is launched."""
     engine.launcher(tuner)
     key = engine.keys.quick(args, kwargs)
-    with POOL.lock:
+    with POOL.turn((engine, key)):
         known = engine.answers.get(key)
         if known is None or config in known[1]:
             # A config that is asked for again starts a new round, perhaps on a list that was pruned otherwise.
@@ -25,7 +25,6 @@ def answer(tuner: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, 
             least = times.get(best, 0.0)
             ranked = {each: max(ms, math.nextafter(least, math.inf)) for each, ms in times.items()} | {best: least}
             known = engine.answers[key] = ranked, set()
-            if engine.on_choice is not None:
-                engine.on_choice(engine, how)
+            announce(request, key, best, winner, how)
         known[1].add(config)
         return [known[0].get(config, math.inf)] * 3

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from smarttune.core.errors import warn_once
 from smarttune.dropin.keys import Keys
 from smarttune.dropin.strategies import Strategy
+from smarttune.sweeps.watching import WATCHES, is_unsettled
 
 if TYPE_CHECKING:
     from smarttune.candidates import Candidates
@@ -41,6 +42,8 @@ class Engine:
         # None where `tuner.fn.run` serves.
         self._launcher: Callable[..., Any] | None = None
         self._is_ready = self.is_interpreted = False
+        # A list's only config, and its twin without the options that the target lacks.
+        self._only: tuple[Any, Any] = None, None
         for name in tuner.keys or ():
             if name not in tuner.arg_names:
                 warn_once(
@@ -48,13 +51,21 @@ class Engine:
                     f"the key {name!r} is no argument of {self.name}({', '.join(tuner.arg_names)}), so it is ignored",
                 )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process has its own devices and its own installation."""
+        return vars(self) | {"on_choice": None, "_launcher": None, "_is_ready": False, "_only": (None, None)}
+
     def run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], configs: list[Any] | None) -> Any:
         """`configs` is None for a space."""
         if configs is not None and len(configs) == 1:
-            return self.launch(tuner, configs[0], args, kwargs)
+            if configs[0] is not self._only[0]:
+                from smarttune.dropin.shortlist import launchable
+
+                self._only = configs[0], launchable(tuner, configs)[0]
+            return self.launch(tuner, self._only[1], args, kwargs)
         key = self.keys.quick(args, kwargs)
         config = tuner.cache.get(key)
-        if config is not None:
+        if config is not None and not (WATCHES and is_unsettled((self, key))):
             return self.launch(tuner, config, args, kwargs)
         from smarttune.dropin.first_call import first_call
 

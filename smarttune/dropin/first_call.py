@@ -11,8 +11,8 @@ import torch
 import triton
 
 from smarttune.backends.triton import private
-from smarttune.backends.triton.launching import DOES_NOT_FIT, innermost
-from smarttune.core.config import config_key
+from smarttune.backends.triton.launching import DOES_NOT_FIT
+from smarttune.core.config import config_key, plain_config
 from smarttune.core.errors import TuningError, describe, warn_once
 from smarttune.core.settings import read_mode
 from smarttune.dropin.engine import Engine
@@ -22,14 +22,15 @@ from smarttune.job import is_searching
 from smarttune.pipeline.pool import POOL
 from smarttune.store.exports import loaded_winners
 from smarttune.store.winners import Shelf, Winner, nearest_first
+from smarttune.sweeps.watching import Tuned, is_unsettled, note_winner
 
 
 def first_call(tuner: Any, engine: Engine, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     request, mode = Request(tuner, engine, args, kwargs), read_mode()
     if not can_search(request):
         return _make_do(request, key)
-    with POOL.lock:
-        if key in tuner.cache:
+    with POOL.turn((engine, key)):
+        if key in tuner.cache and not is_unsettled((engine, key)):
             # Another thread has settled it.
             return engine.launch(tuner, tuner.cache[key], args, kwargs)
         began, choices = time.perf_counter(), _Attempts(request, resets=True)
@@ -138,10 +139,20 @@ class _Attempts:
         return TuningError(f"none of {count} configs of {name} fits, such as {config}: {describe(error)}")
 
 
-def _report(request: Request, key: Any, winner: Winner | None, how: str) -> None:
-    tuner, engine = request.tuner, request.engine
+def announce(request: Request, key: Any, config: Any, winner: Winner | None, how: str) -> None:
+    """Tell the installation and the sweep, if there is one, how a key was settled."""
+    engine = request.engine
     if engine.on_choice is not None:
         engine.on_choice(engine, how)
+    if winner is None:
+        note_winner(Tuned(engine.name, plain_config(config.all_kwargs()), None, 0, False), (engine, key))
+    else:
+        note_winner(Tuned.of(winner, searched=how == "searched"), (engine, key))
+
+
+def _report(request: Request, key: Any, winner: Winner | None, how: str) -> None:
+    tuner, engine = request.tuner, request.engine
+    announce(request, key, tuner.cache[key], winner, how)
     if how == "guessed":
         source = "the first config that fits" if winner is None else f"the winner for {dict(winner.key)}"
         warn_once(
@@ -151,7 +162,7 @@ def _report(request: Request, key: Any, winner: Winner | None, how: str) -> None
         )
     elif winner is not None:
         tuner.configs_timings = {config: [ms] * 3 for config, ms in live_timings(request, winner).items()}
-        private.tell_listener(tuner, innermost(tuner.fn), key, searched=how == "searched")
+        private.tell_listener(tuner, private.innermost(tuner.fn), key, searched=how == "searched")
     if how == "searched" and triton.knobs.autotuning.print:
         print(f"smarttune: {engine.name} with key {key} took {tuner.bench_time:.2f} s; best: {tuner.cache[key]}")
 

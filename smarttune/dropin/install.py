@@ -156,6 +156,10 @@ def install() -> Installation:
     return _active
 
 
+def is_installed() -> bool:
+    return _active is not None
+
+
 def uninstall() -> None:
     """Undo `install`, if it is in force."""
     if _active is not None:

@@ -17,9 +17,9 @@ from smarttune.backends.triton.tensors import launch_device, named_tensors, unwr
 from smarttune.candidates import Candidates
 from smarttune.core.config import CONFIG_OPTIONS, Config, config_key
 from smarttune.core.errors import InputError, UnsupportedError
+from smarttune.core.naming import function_name
 from smarttune.core.subject import Subject
 from smarttune.dropin.engine import Engine
-from smarttune.dropin.naming import function_name
 from smarttune.search.features import Encoder
 from smarttune.search.prior import load_prior
 from smarttune.search.space import MOST_LISTED, Space
@@ -54,6 +54,12 @@ class Request:
 
     @functools.cached_property
     def candidates(self) -> Candidates:
+        pruned = self._pruned()
+        if not pruned.uneven_options:
+            return pruned
+        return pruned.for_target(self.machine.target, self.engine.name, self.tuner.arg_names)
+
+    def _pruned(self) -> Candidates:
         tuner, options = self.tuner, self.engine.options
         space = options.space
         if space is not None and not (tuner.early_config_prune or tuner.perf_model):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from smarttune.backends.triton import private
+from smarttune.backends.triton.backend import TritonBackend
 from smarttune.core.config import Config
 from smarttune.core.errors import InputError, warn
 from smarttune.core.imports import import_apart
@@ -20,6 +21,7 @@ from smarttune.dropin.policies import Bench
 from smarttune.dropin.request import Request, listed
 from smarttune.job import Job
 from smarttune.store.winners import Winner
+from smarttune.sweeps.watching import current_watch
 
 if TYPE_CHECKING:
     from smarttune.search.driven import Driver, Measure
@@ -43,12 +45,15 @@ def search(request: Request, *, resume: bool) -> Winner:
     if not request.tuner.user_defined_pre_hook:
         # The launch would zero them anyway, and now the copies start from zeros too.
         request.zero_outputs()
-    job = Job(request.call, candidates, settings, _expected(request), sampler)
+    job = replace(Job.of_call(request.call, candidates, settings, _expected(request)), sampler=sampler)
+    backend = job.backend
+    assert isinstance(backend, TritonBackend)
     driver = None if isinstance(policy, str) else _driver(request, policy)
-    judge = None if request.do_bench is None else lambda finalists: judge_finalists(request, job.backend, finalists)
+    judge = None if request.do_bench is None else lambda finalists: judge_finalists(request, backend, finalists)
     _warm_up_triton()
     result, best = job.run(began, resume=resume, driver=driver, judge=judge)
-    _count_key(request)
+    if current_watch() is None:  # A sweep meets many keys on purpose.
+        _count_key(request)
     return Winner.of(request.subject, best, result.trials, candidates.digest, request.search_name, job.subject)
 
 

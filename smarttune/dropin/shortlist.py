@@ -6,9 +6,10 @@ import torch
 
 from smarttune.backends.triton.call import triton_config
 from smarttune.backends.triton.identity import compiler_name
-from smarttune.backends.triton.launching import innermost
 from smarttune.backends.triton.machine import Machine
+from smarttune.backends.triton.private import innermost
 from smarttune.backends.triton.shipping import source_digest
+from smarttune.backends.triton.targets import UNEVEN_OPTIONS
 from smarttune.candidates import Candidates
 from smarttune.core.config import config_key
 from smarttune.core.settings import read_mode
@@ -31,10 +32,10 @@ def shortlist(tuner: Any, engine: Engine) -> list[Any]:
     options, frozen = engine.options, read_mode() == "frozen"
     own, is_pruned = options.configs, tuner.early_config_prune or tuner.perf_model
     if own is not None and (is_pruned or len(own) == 1):
-        return own
+        return launchable(tuner, own)
     if own is not None and len(own) <= SHORT_LIST and not frozen and options.constraint is None:
-        return own
-    candidates = options.space or Candidates.read(configs=own, constraint=options.constraint)
+        return launchable(tuner, own)
+    candidates = _for_target(tuner, options.space or Candidates.read(configs=own, constraint=options.constraint))
     stored = (candidates.space.find(winner.config) for winner in _stored(tuner, engine))
     chosen = [config for config in stored if config is not None]
     if is_pruned:
@@ -48,9 +49,23 @@ def shortlist(tuner: Any, engine: Engine) -> list[Any]:
     return shown[: SHORT_LIST if is_pruned else 1 if frozen else MOST_SHOWN]
 
 
+def launchable(tuner: Any, configs: list[Any]) -> list[Any]:
+    """The configs without the options that the target lacks."""
+    settings = (setting for config in configs for setting in config.all_kwargs().items())
+    if all(name not in UNEVEN_OPTIONS or (name, value) == ("num_ctas", 1) for name, value in settings):
+        return configs
+    return list(_for_target(tuner, Candidates.read(configs=configs)).listed.values())
+
+
+def _for_target(tuner: Any, candidates: Candidates) -> Candidates:
+    if not candidates.uneven_options:
+        return candidates
+    return candidates.for_target(Machine.at_hand().target, tuner.base_fn.__name__, tuner.arg_names)
+
+
 def _stored(tuner: Any, engine: Engine) -> list[Winner]:
     """Those with the largest keys first."""
-    on_gpu = torch.cuda.is_initialized() and torch.version.hip is None
+    on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     identity = engine.name, source_digest(innermost(tuner.fn)), Machine.of(device).name, compiler_name()
     everything = [*loaded_winners(), *Shelf(Subject(*identity, "", {}, "", ())).of_any_timer()]

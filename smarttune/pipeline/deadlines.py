@@ -1,7 +1,10 @@
 """How long a compilation or a launch may take."""
 
+import math
+
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
+from smarttune.pipeline.payback import Payback
 from smarttune.search.search import Search
 
 # Any config may take this many times what the leaders took to compile.
@@ -22,31 +25,43 @@ LEAST_RUN_SECONDS, RUN_FACTOR = 5.0, 100.0
 class Deadlines:
     """Deadlines move with every result, and apply to compilations that are already running."""
 
-    def __init__(self, search: Search, settings: Settings) -> None:
-        self._search, self._settings = search, settings
+    def __init__(self, search: Search, settings: Settings, payback: Payback | None = None) -> None:
+        self._search, self._settings, self._payback = search, settings, payback
 
     def compile_seconds(self, trial: Trial) -> float:
         search = self._search
         gain = None if search.in_full or search.is_contender(trial) else search.gain(trial)
         factor = MOST_FACTOR if gain is None else min(max(gain / GAIN_PER_FACTOR, LEAST_FACTOR), MOST_FACTOR)
-        return self._settings.compile_timeout if trial.built else self._scaled(factor)
+        if trial.built:
+            return self._settings.compile_timeout
+        return min(self._scaled(factor), self._paying_seconds() if self._must_pay(trial) else math.inf)
 
     def soonest_kill(self) -> float:
-        return self._scaled(LEAST_FACTOR)
+        return min(self._scaled(LEAST_FACTOR), self._paying_seconds())
 
     def is_absolute(self, seconds: float) -> bool:
         return seconds >= self._settings.compile_timeout
 
     def explain_kill(self, seconds: float) -> str:
         limit = "compile_timeout" if self.is_absolute(seconds) else "far longer than the leading configs took"
+        if self._payback and seconds >= self._paying_seconds():
+            limit = self._payback.explain(self._search.ranking())
         return f"killed after {seconds:.3g} s of compiling ({limit})"
+
+    def cannot_pay(self, trial: Trial) -> str | None:
+        """Why the config is not worth compiling, if `expected_calls` says so."""
+        if self._payback is None or not self._must_pay(trial):
+            return None
+        return self._payback.objection(self._search.predicted_compile_s(trial), self._search.ranking())
 
     def is_affordable(self, trial: Trial) -> bool:
         """Whether the config is expected to compile before its deadline. If not, it is deferred."""
         search, allowed = self._search, self.compile_seconds(trial)
         if trial.status is Status.COMPILE_TIMEOUT and allowed < RETRY_FACTOR * (trial.compile_s or 0.0):
             return False
-        if self.is_absolute(self.soonest_kill()) or search.has_binary(trial):
+        if self.cannot_pay(trial):
+            return False
+        if self.is_absolute(self._scaled(LEAST_FACTOR)) or search.has_binary(trial):
             return True
         return search.predicted_compile_s(trial) <= allowed
 
@@ -55,6 +70,12 @@ class Deadlines:
             return self._settings.run_timeout
         leaders = self._search.ranking()
         return max(RUN_FACTOR * (leaders[0].ms or 0.0) / 1e3, LEAST_RUN_SECONDS) if leaders else FIRST_RUN_SECONDS
+
+    def _must_pay(self, trial: Trial) -> bool:
+        return self._payback is not None and not (trial.built or self._payback.is_compiled(trial.config))
+
+    def _paying_seconds(self) -> float:
+        return max(self._payback.could_save(self._search.ranking()), LEAST_SECONDS) if self._payback else math.inf
 
     def _scaled(self, factor: float) -> float:
         search, limit = self._search, self._settings.compile_timeout

@@ -1,4 +1,4 @@
-"""The process's workers. They outlive a search, and serve one search at a time."""
+"""The process's workers. They outlive a search, and serve one search on each device at a time."""
 
 import contextlib
 import multiprocessing.util
@@ -6,16 +6,16 @@ import os
 import shutil
 import tempfile
 import threading
-import time
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 from joblib.externals.loky.backend import resource_tracker
 
-from smarttune.core.backend import Role, Task
+from smarttune.core.backend import Role
 from smarttune.core.errors import TuningError
+from smarttune.pipeline.lease import Lease, Sharing, TimerSlot
 from smarttune.pipeline.slot import ProcessSlot, wait_for_killed_executors
-from smarttune.pipeline.workers import Done
 
 # A CUDA context takes about half a gigabyte that the caller's job may come to need.
 DEVICE_IDLE_SECONDS = 30.0
@@ -23,91 +23,74 @@ DEVICE_IDLE_SECONDS = 30.0
 MOST_WORKER_BYTES = 1 << 30
 
 
-class TimerSlot:
-    """The timing worker, or the caller's own process for tasks that ask for it."""
-
-    def __init__(self, process: ProcessSlot | None) -> None:
-        self.process = process
-        self._done: Done | None = None
-
-    def ready(self) -> bool:
-        return self._done is None and (self.process is None or self.process.ready())
-
-    def submit(self, task: Task) -> None:
-        if task.in_caller or self.process is None:
-            self.kill()
-            self.process = None
-            self._done = Done(task())
-        else:
-            self.process.submit(task)
-
-    def poll(self) -> Done | None:
-        done, self._done = self._done, None
-        return done if self.process is None else self.process.poll()
-
-    def kill(self) -> None:
-        self._done = None
-        if self.process is not None:
-            self.process.kill()
-
-    @property
-    def answered(self) -> bool:
-        return self._done is not None
-
-
-class Lease:
-    """The workers of one search, on the wall clock."""
-
-    def __init__(self, compilers: Sequence[ProcessSlot], timer: TimerSlot, news: threading.Event, began: float) -> None:
-        self.compilers, self.timer = compilers, timer
-        self._news, self._began = news, began
-
-    def now(self) -> float:
-        return time.perf_counter() - self._began
-
-    def wait(self, until: float) -> None:
-        if not self.timer.answered:
-            self._news.wait(max(until - self.now(), 0.0))
-        self._news.clear()
-
-
 class Pool:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self._leased = self._exit_hooks_set = False
-        self._news = threading.Event()
+        self._sharing = Sharing()
+        self._lock = self._sharing.lock
+        self._turns: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
+        self._leasing_threads: set[int] = set()
+        self._exit_hooks_set = False
         self._slots: dict[str, list[ProcessSlot]] = {}
         self._home: Path | None = None
         self._lifeline = -1
         self._idle_timers: dict[str, threading.Timer] = {}
 
+    def turn(self, topic: Hashable) -> "threading.RLock":
+        """The lock by which threads take turns at something, such as a GPU."""
+        with self._lock:
+            return self._turns.setdefault(topic, threading.RLock())
+
     @contextlib.contextmanager
     def lease(self, compiler: Role, count: int, timer: Role | None, began: float) -> Iterator[Lease]:
-        """Start the workers that are missing, side by side. Without a `timer` role, timing stays in the caller."""
-        with self.lock:
-            if self._leased:
+        """Start the workers that are missing, side by side. Without a `timer` role, timing stays in the caller.
+
+        The timing worker is not shared, so the caller must have the turn at its device.
+        """
+        sharing, thread = self._sharing, threading.get_ident()
+        with self._lock:
+            if thread in self._leasing_threads:
                 raise TuningError("a search cannot be started from inside another one's grid, hook or constraint")
-            self._leased = True
-            try:
-                timers = self._take(timer, 1) if timer else []
-                compilers = self._take(compiler, count)
-                self._close_first_at_exit()
-                yield Lease(compilers, TimerSlot(timers[0] if timers else None), self._news, began)
-                self._refresh(compilers)
-                if timer is not None and timer.holds_device:
-                    self._end_when_idle(timer, timers[0])
-            except BaseException:
-                self.close()
-                raise
-            finally:
-                self._leased = False
+            timers = self._take(timer, 1) if timer else []
+            compilers = self._take(compiler, count)
+            self._close_first_at_exit()
+            lease = Lease(sharing, compilers, TimerSlot(timers[0] if timers else None), began)
+            sharing.leases.append(lease)
+            self._leasing_threads.add(thread)
+        came_through = False
+        try:
+            yield lease
+            came_through = True
+        finally:
+            with self._lock:
+                self._leasing_threads.remove(thread)
+                sharing.leases.remove(lease)
+                for slot in sharing.held_by(lease):
+                    if slot.busy:
+                        slot.kill()
+                    sharing.release(slot)
+                if came_through:
+                    self._refresh(compilers)
+                    if timer is not None and timer.holds_device:
+                        self._end_when_idle(timer, timers[0])
+                elif sharing.leases:
+                    lease.timer.kill()
+                else:
+                    self._kill_all()
+                sharing.wake()
+
+    def interrupt(self) -> None:
+        """Pass Ctrl-C on to the searches of other threads."""
+        with self._lock:
+            for lease in self._sharing.leases:
+                lease.is_interrupted = True
+            self._sharing.wake()
 
     def has_workers(self) -> bool:
         return bool(self._slots)
 
     def scratch_folder(self) -> Path:
         """A folder that goes when this process does, even by SIGKILL."""
-        with self.lock:
+        with self._lock:
             if self._home is None:
                 self._home = Path(tempfile.mkdtemp(prefix="smarttune-"))
                 resource_tracker.register(str(self._home), "folder")
@@ -117,16 +100,19 @@ class Pool:
 
     def close(self) -> None:
         """End every worker. The next search starts new ones."""
-        for slots in self._slots.values():
-            for slot in slots:
-                slot.kill()
-        self._slots.clear()
-        wait_for_killed_executors()
+        self._kill_all()
         home, self._home = self._home, None
         if home is not None:
             os.close(self._lifeline)
             shutil.rmtree(home, ignore_errors=True)
             resource_tracker.unregister(str(home), "folder")
+
+    def _kill_all(self) -> None:
+        for slots in list(self._slots.values()):
+            for slot in slots:
+                slot.kill()
+        self._slots.clear()
+        wait_for_killed_executors()
 
     def _take(self, role: Role, count: int) -> list[ProcessSlot]:
         if role.name in self._idle_timers:
@@ -135,21 +121,24 @@ class Pool:
             self.close()  # A cleaner of temporary files has been here.
         home = self.scratch_folder()
         slots = self._slots.setdefault(role.name, [])
-        slots.extend(ProcessSlot(role, home, home / "lifeline", self._news) for _ in range(count - len(slots)))
-        for slot in slots[:count]:
+        slots.extend(ProcessSlot(role, home, home / "lifeline", self._sharing.wake) for _ in range(count - len(slots)))
+        for slot in self._unheld(slots[:count]):
             slot.start()
         return slots[:count]
 
     def _refresh(self, compilers: Sequence[ProcessSlot]) -> None:
         """Replace killed and bloated workers now, so that the next search finds them ready."""
-        for slot in compilers:
-            if slot.busy or _resident_bytes(slot.pid) > MOST_WORKER_BYTES:
+        for slot in self._unheld(compilers):
+            if _resident_bytes(slot.pid) > MOST_WORKER_BYTES:
                 slot.kill()
             slot.start()
 
+    def _unheld(self, slots: Sequence[ProcessSlot]) -> list[ProcessSlot]:
+        return [slot for slot in slots if slot not in self._sharing.holders]
+
     def _end_when_idle(self, role: Role, slot: ProcessSlot) -> None:
         def end() -> None:
-            with self.lock:
+            with self._lock:
                 if self._idle_timers.get(role.name) is timer:
                     slot.kill()
 

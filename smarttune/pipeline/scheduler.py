@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from smarttune.core.backend import Backend
+from smarttune.core.backend import Backend, Candidate
 from smarttune.core.phases import Stopwatch
 from smarttune.core.settings import Settings
 from smarttune.core.timeline import Timeline
@@ -21,6 +21,8 @@ from smarttune.search.search import Search
 JURY_SEATS = 12
 # Binaries that may wait for the GPU, for each worker. More would be chosen on old knowledge.
 BACKLOG_PER_WORKER = 1.0
+# A large space is given up after so many proposals in a row that cannot pay for their compilation.
+MOST_UNPAYING = 20
 
 
 class Scheduler:
@@ -48,7 +50,7 @@ class Scheduler:
         self._recalled = voters if search.in_full else voters[:JURY_SEATS]
         self._needed: set[Trial] = set()
         self._spent = set(search.trials)
-        self._batch = 0
+        self._batch = self._unpaying = 0
 
     def run(self, drive: Callable[[Callable[[], None]], None] = lambda catch_up: None) -> list[Trial]:
         """The finalists, the winner first. Empty if no config is valid.
@@ -72,6 +74,9 @@ class Scheduler:
             # After Ctrl-C too, every result is kept.
             self._ledger.close()
         return sorted(finalists, key=lambda trial: trial.final_ms or 0.0)
+
+    def candidate(self, trial: Trial) -> Candidate | None:
+        return self._ledger.candidate(trial) if self.jury.has_heard(trial) else None
 
     @property
     def timeline(self) -> Timeline:
@@ -118,8 +123,11 @@ class Scheduler:
                 return False
         elif len(timing.queue) >= max(BACKLOG_PER_WORKER * count, 4) and not self._search.in_full:
             return False
-        slot = self._compiling.idle_slot()
-        if slot is None or not self._has_more_to_start():
+        # In this order, because looking for an idle worker takes it from searches on other GPUs.
+        slot = (
+            self._compiling.idle_slot() if len(self._compiling.running) < count and self._has_more_to_start() else None
+        )
+        if slot is None:
             return False
         trial = self._next_trial()
         if trial is not None:
@@ -136,11 +144,15 @@ class Scheduler:
             self._deferred.remove(trial)
             return trial
         trial = self._search.ask()
-        if trial is not None and not self._deadlines.is_affordable(trial):
-            self._deferred.append(trial)
-            self._ledger.skipped(trial, f"predicted to compile for {trial.predicted_compile_s:.3g} s, for little gain")
-            return None
-        return trial
+        if trial is None or self._deadlines.is_affordable(trial):
+            self._unpaying = 0
+            return trial
+        objection = self._deadlines.cannot_pay(trial)
+        self._unpaying += objection is not None and not self._search.in_full
+        self._deferred.append(trial)
+        little_gain = f"predicted to compile for {trial.predicted_compile_s:.3g} s, for little gain"
+        self._ledger.skipped(trial, objection or little_gain)
+        return None
 
     def _due_deferred(self) -> Trial | None:
         """A deferred or killed config whose expected gain has come to justify its cost."""
@@ -155,7 +167,8 @@ class Scheduler:
         return asks or bool(self._recalled) or self._due_deferred() is not None
 
     def _may_ask(self) -> bool:
-        return len(self._spent) < (self._settings.max_trials or math.inf) and not self._is_out_of_time()
+        has_budget = len(self._spent) < (self._settings.max_trials or math.inf) and self._unpaying < MOST_UNPAYING
+        return has_budget and not self._is_out_of_time()
 
     def _is_out_of_time(self) -> bool:
         """A search with no valid config yet goes on: a late answer is of more use than none."""

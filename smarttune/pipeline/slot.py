@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from multiprocessing import connection
 from pathlib import Path
@@ -24,13 +24,14 @@ from smarttune.pipeline.workers import Done
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _ending_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_daemon_flag_lock = threading.Lock()
 
 
 class ProcessSlot:
     """A single-worker executor, because killing one worker of a shared loky pool fails every task in it."""
 
-    def __init__(self, role: Role, home: Path, lifeline: Path, news: threading.Event) -> None:
-        self._role, self._home, self._lifeline, self._news = role, home, lifeline, news
+    def __init__(self, role: Role, home: Path, lifeline: Path, on_news: Callable[[], None]) -> None:
+        self._role, self._home, self._lifeline, self._on_news = role, home, lifeline, on_news
         self._executor: Any = None
         self._process: Any = None
         self._folder = home
@@ -82,7 +83,7 @@ class ProcessSlot:
         else:
             self._running = _failed(StartFailure(self._start_failure))
             self._start_failure = None
-            self._news.set()
+            self._on_news()
 
     def poll(self) -> Done | None:
         if self._running is None or not self._running.done():
@@ -92,8 +93,9 @@ class ProcessSlot:
         if error is None:
             return Done(future.result())
         crash = str(error) if isinstance(error, StartFailure) else self._explain(error)
+        by_alarm = self._process is not None and self._process.exitcode == -signal.SIGALRM
         self.kill()
-        return Done(crash=crash, started=not isinstance(error, StartFailure))
+        return Done(crash=crash, started=not isinstance(error, StartFailure), by_alarm=by_alarm)
 
     def kill(self) -> None:
         self._starting = self._running = None
@@ -118,7 +120,7 @@ class ProcessSlot:
             future = self._executor.submit(task.function, *task.args)
         except BrokenProcessPool as error:
             future = _failed(error)
-        future.add_done_callback(lambda _: self._news.set())
+        future.add_done_callback(lambda _: self._on_news())
         return future
 
     def _explain(self, error: BaseException) -> str:
@@ -158,9 +160,10 @@ def _children_allowed() -> Iterator[None]:
     """Python forbids a daemonic process children lest they be orphaned. Ours die with the caller."""
     process = multiprocessing.current_process()
     config: dict[str, Any] = process._config  # type: ignore[attr-defined]
-    daemonic = process.daemon
-    config["daemon"] = False
-    try:
-        yield
-    finally:
-        config["daemon"] = daemonic
+    with _daemon_flag_lock:
+        daemonic = process.daemon
+        config["daemon"] = False
+        try:
+            yield
+        finally:
+            config["daemon"] = daemonic

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smarttune.core.backend import Backend, Failure, Task
+from smarttune.core.errors import RunTimeout
 from smarttune.core.timeline import GPU_LANE, Span
 from smarttune.core.trial import Status, Trial
 from smarttune.pipeline.deadlines import Deadlines
@@ -115,7 +116,9 @@ class Timing:
 
     def _poll(self) -> tuple[bool, Any]:
         done = self._slot.poll() if self.busy else None
-        if done is not None:
+        if done is not None and done.by_alarm:
+            answer = Failure(Status.RUN_TIMEOUT, str(RunTimeout(self._limit)), fatal=True)
+        elif done is not None:
             answer = done.answer if done.crash is None else Failure(Status.LAUNCH_ERROR, done.crash, fatal=True)
         elif self._workers.now() >= self.deadline:
             answer = Failure(Status.RUN_TIMEOUT, "the timing worker stopped answering", fatal=True)

@@ -15,6 +15,8 @@ class Done:
     crash: str | None = None
     # False if the worker never came up, so that the task is not to blame.
     started: bool = True
+    # The task had set an alarm for its own time limit, and that ended the worker.
+    by_alarm: bool = False
 
 
 class Slot(Protocol):

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from smarttune.core.config import CONFIG_OPTIONS, format_config
+from smarttune.core.config import format_config
+from smarttune.report.summary import brief_config
 
 
 def print_winners(winners: Sequence[Any]) -> None:
@@ -22,14 +23,9 @@ def print_winners(winners: Sequence[Any]) -> None:
         table = Table(*columns, Column("ms", justify="right"), Column("tried", justify="right"), box=box.SIMPLE_HEAD)
         for each in group:
             key = format_config(each.key).replace(".dtype=", ": ")
-            config = {name: value for name, value in each.config.items() if not _goes_without_saying(name, value)}
-            table.add_row(Text(key), Text(format_config(config)), f"{each.ms:.4g}", str(len(each.timings)))
+            table.add_row(Text(key), Text(brief_config(each.config)), f"{each.ms:.4g}", str(len(each.timings)))
         console.print(Text(title, style="bold"), table)
 
 
 def _title(winner: Any) -> str:
     return f"{winner.kernel} (source {winner.source[:8]}) on {winner.device}, {winner.compiler}, timer: {winner.timer}"
-
-
-def _goes_without_saying(name: str, value: Any) -> bool:
-    return name == "num_ctas" and value == CONFIG_OPTIONS[name]

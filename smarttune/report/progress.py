@@ -2,9 +2,13 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator
 
 from smarttune.core.trial import Trial
+
+# The terminal has room for one bar: a sweep's, or that of the first search.
+_shown = threading.Lock()
 
 
 def is_terminal() -> bool:
@@ -15,25 +19,38 @@ def is_terminal() -> bool:
 
 
 @contextlib.contextmanager
+def bar(title: str, total: int | None) -> Iterator[Callable[[int, Callable[[], str]], None]]:
+    """Gives the function to call with the count so far, and a function that describes it."""
+    if not (is_terminal() and _shown.acquire(blocking=False)):
+        yield lambda count, describe: None
+        return
+    try:
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+        columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        console, description = Console(stderr=True), TextColumn("{task.description}")
+        with Progress(*columns, description, console=console, transient=True, redirect_stdout=False) as shown:
+            task = shown.add_task("", total=total)
+            yield lambda count, describe: shown.update(task, completed=count, description=describe())
+    finally:
+        _shown.release()
+
+
+@contextlib.contextmanager
 def progress_bar(kernel: str, total: int | None) -> Iterator[Callable[[Trial], None]]:
     """Gives the function to call with each result. A search that stops by itself has no `total`."""
-    if not is_terminal():
-        yield lambda trial: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = TextColumn(f"tuning {kernel}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     trials: set[Trial] = set()
-    with Progress(
-        *columns, TextColumn("{task.description}"), console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("", total=total)
+
+    def describe() -> str:
+        times = [each.ms for each in trials if each.ms]
+        best = f"best {min(times):.4g} ms, " if times else ""
+        return f"{best}{len(trials) - len(times)} failed or skipped"
+
+    with bar(f"tuning {kernel}", total) as update:
 
         def advance(trial: Trial) -> None:
             trials.add(trial)
-            times = [each.ms for each in trials if each.ms]
-            best = f"best {min(times):.4g} ms, " if times else ""
-            bar.update(task, completed=len(trials), description=f"{best}{len(trials) - len(times)} failed or skipped")
+            update(len(trials), describe)
 
         yield advance

@@ -15,23 +15,34 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "fl
 def summary(
     kernel: str,
     device: str,
-    winner: Mapping[str, Any],
+    winner: str,
     best_ms: float,
     trials: Sequence[Trial],
     breakdown: Mapping[str, float],
+    notes: Sequence[str] = (),
 ) -> str:
     valid, resumed = sum(trial.status is Status.OK for trial in trials), sum(trial.resumed for trial in trials)
-    phases = [f"  {phase:8}{seconds:7.2f} s  {PHASES[phase]}" for phase, seconds in breakdown.items()]
     return "\n".join(
         [
             f"{kernel}: {best_ms:.4g} ms on {device}",
-            f"  {line_to_paste(winner)}",
+            f"  {winner}",
+            *notes,
             f"{len(trials)} configs, {valid} ok" + (f", {resumed} from an earlier run" if resumed else ""),
             *failures_by_cause(trials),
-            f"{sum(breakdown.values()):.2f} s in all",
-            *phases,
+            *time_by_phase(breakdown),
         ]
     )
+
+
+def time_by_phase(
+    breakdown: Mapping[str, float], total: str = "in all", phases: Mapping[str, str] = PHASES
+) -> list[str]:
+    lines = [f"  {phase:8}{seconds:7.2f} s  {phases[phase]}" for phase, seconds in breakdown.items()]
+    return [f"{sum(breakdown.values()):.2f} s {total}", *lines]
+
+
+def brief_config(config: Mapping[str, Any]) -> str:
+    return format_config({name: value for name, value in config.items() if (name, value) != ("num_ctas", 1)})
 
 
 def line_to_paste(config: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from smarttune.core.config import plain, plain_config
 from smarttune.core.extras import import_extra
 from smarttune.core.phases import PHASES
 from smarttune.core.trial import Trial
-from smarttune.report.summary import failures_by_cause, line_to_paste
+from smarttune.report.summary import failures_by_cause
 
 COLUMNS = ("ms", "final_ms", "compile_s", "predicted_compile_s", "registers", "spills", "shared_bytes", "error")
 MOST_ROWS = 5
@@ -26,7 +26,7 @@ def data_frame(trials: Sequence[Trial]) -> Any:
     return frame[[*(name for name in frame if name not in last), *last]].astype(numbers)
 
 
-def result_html(title: str, winner: Mapping[str, Any], trials: Sequence[Trial], breakdown: Mapping[str, float]) -> str:
+def result_html(title: str, winner: str, trials: Sequence[Trial], breakdown: Mapping[str, float]) -> str:
     valid = sorted((trial for trial in trials if trial.ms), key=lambda t: (t.final_ms is None, t.final_ms or t.ms))
     names = list(dict.fromkeys(name for trial in valid[:MOST_ROWS] for name in trial.config))
     fastest = [
@@ -36,7 +36,7 @@ def result_html(title: str, winner: Mapping[str, Any], trials: Sequence[Trial], 
     phases = [[phase, f"{seconds:.2f}", PHASES[phase]] for phase, seconds in breakdown.items()]
     failures = escape("\n".join(failures_by_cause(trials)))
     return (
-        f"<div><p><b>{escape(title)}</b></p><pre>{escape(line_to_paste(winner))}</pre>"
+        f"<div><p><b>{escape(title)}</b></p><pre>{escape(winner)}</pre>"
         f"{_table([*names, 'ms', 'registers', 'spills'], fastest)}"
         f"<details><summary>{len(trials)} configs, {len(valid)} ok</summary><pre>{failures}</pre></details>"
         f"<details><summary>{sum(breakdown.values()):.2f} s in all</summary>{_table(['phase', 's', ''], phases)}"

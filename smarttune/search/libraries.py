@@ -5,22 +5,27 @@ import functools
 import importlib
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 _REGRESSORS = "sklearn.linear_model"
 _loader: threading.Thread | None = None
+_lock = threading.Lock()
+# One for each search that is running. The first knows the caller's own limits.
+_limits: list[Any] = []
 
 
 def load_regressor(*, wait: bool) -> None:
     """Importing scikit-learn takes as long as many a search, so a thread does it while the prior serves alone."""
     global _loader
-    if _loader is None:
-        # Looking for BLAS while another thread loads a library can deadlock, so that is done first, and once.
-        _controller()
-        _loader = threading.Thread(target=importlib.import_module, args=(_REGRESSORS,))
-        _loader.start()
+    with _lock:
+        if _loader is None:
+            # Looking for BLAS while another thread loads a library can deadlock, so that is done first, and once.
+            _controller()
+            _loader = threading.Thread(target=importlib.import_module, args=(_REGRESSORS,))
+            _loader.start()
     if wait:
         _loader.join()
 
@@ -29,10 +34,16 @@ def has_regressor() -> bool:
     return _loader is not None and not _loader.is_alive() and _REGRESSORS in sys.modules
 
 
-def one_blas_thread() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
     """More threads would fight the workers for their cores."""
-    limit: contextlib.AbstractContextManager[Any] = _controller().limit(limits=1, user_api="blas")
-    return limit
+    with _lock:
+        _limits.append(_controller().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _lock:
+            _limits.pop().restore_original_limits()
 
 
 @functools.cache

@@ -36,9 +36,17 @@ class Outlook:
     """A table of points with a row each. Its columns are computed when asked for, and kept until the history moves."""
 
     def __init__(
-        self, history: History, encode: Encoder, compile_model: CompileModel, rng: np.random.Generator, *, whole: bool
+        self,
+        history: History,
+        encode: Encoder,
+        compile_model: CompileModel,
+        rng: np.random.Generator,
+        most_registers: int,
+        *,
+        whole: bool,
     ) -> None:
         self._history, self._encode, self._compile_model, self._rng = history, encode, compile_model, rng
+        self._most_registers = most_registers
         listed = history.space.points
         self._whole = listed is not None and (whole or len(listed) <= MOST_ROWS)
         self._hint_models: list[tuple[float, GaussianProcess, Floats, Floats]] | None = None
@@ -108,7 +116,9 @@ class Outlook:
         chance = 1 - 0.97 * resources.overflow_chance(self.features, rows, trials)
         leaders = history.ranking()[:1]
         if not any(leader.spills for leader in leaders) or len(history.results) < 10:
-            chance *= 1 - (1 - SPILL_DISCOUNT) * resources.spill_chance(self.features, rows, trials)
+            chance *= 1 - (1 - SPILL_DISCOUNT) * resources.spill_chance(
+                self.features, rows, trials, self._most_registers
+            )
         return chance
 
     @functools.cached_property

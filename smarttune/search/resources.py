@@ -30,12 +30,12 @@ def pressure(table: Features, rows: Sequence[int], trials: Sequence[Trial]) -> t
     return _regress(np.column_stack([tile, table.logs]), 0.6 * tile, [row for row, _ in known], wanted, weights)
 
 
-def spill_chance(table: Features, rows: Sequence[int], trials: Sequence[Trial]) -> Floats:
+def spill_chance(table: Features, rows: Sequence[int], trials: Sequence[Trial], most_registers: int) -> Floats:
     found = pressure(table, rows, trials)
     chance = np.zeros(len(table.tiles))
     if found is not None:
-        # A block's threads share 65,536 registers, and one thread has at most 255.
-        limit = np.minimum(255, 2048 / 2 ** table.tiles[:, _WARPS])
+        # On both vendors' GPUs, a block's warps share 2,048 registers for each of their lanes.
+        limit = np.minimum(most_registers, 2048 / 2 ** table.tiles[:, _WARPS])
         chance = normal_cdf((found[0] - np.log2(np.maximum(limit - BASE_REGISTERS, 4))) / found[1])
     for row, trial in zip(rows, trials, strict=True):
         if trial.spills is not None:

@@ -45,6 +45,8 @@ class Knowledge:
     experiences: Sequence[Experience] = ()
     # Configs to try first.
     first: Sequence[Config] = ()
+    # The most registers that the target gives a thread.
+    most_registers: int = 255
 
 
 class Search:
@@ -71,12 +73,13 @@ class Search:
             self._learn_cost(space.point(trial.config), trial, earlier=True)
         for trial in knowledge.resumed:
             self._resume(trial)
-        self._outlook = Outlook(history, encode, self._compile_model, rng, whole=in_full)
+        self._outlook = Outlook(history, encode, self._compile_model, rng, knowledge.most_registers, whole=in_full)
         self._outlook.update()
         first = [point for config in knowledge.first if (point := space.point(config)) is not None]
         if in_full:
-            # The slowest compilations first, so that none is left running alone; the quickest if time may run out.
-            order = np.argsort(self._outlook.costs * (1 if settings.max_seconds else -1), kind="stable")
+            # The slowest compilations first, so that none is left running alone; the quickest if some may be left out.
+            may_stop = settings.max_seconds or settings.expected_calls
+            order = np.argsort(self._outlook.costs * (1 if may_stop else -1), kind="stable")
             first = [self._outlook.points[row] for row in order]
         self._own_sampler = None if sampler else GainSampler(history, self._outlook, rng, first)
         self.sampler = sampler or self._own_sampler

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,9 @@ MOST_DRAWS = 200_000
 class _Absent:
     def __repr__(self) -> str:
         return "(not set)"
+
+    def __reduce__(self) -> str:
+        return "ABSENT"
 
 
 # The value of a parameter in those configs of a list that leave it out.
@@ -102,6 +105,14 @@ class Space:
         axes = [Axis(name, [config.get(name, ABSENT) for config in configs]) for name in names]
         points = [tuple(axis.index(config.get(axis.name, ABSENT)) or 0 for axis in axes) for config in configs]
         return cls(axes, constraint, points)
+
+    def without(self, names: Collection[str]) -> "Space":
+        """For a space of values. A config stays if the constraint allows it with some values of these parameters."""
+        gone = [axis for axis in self.axes if axis.name in names]
+        choices = itertools.product(*([(axis.name, value) for value in axis.values] for axis in gone))
+        rests, constraint = list(map(dict, choices)), self._constraint
+        kept = [axis for axis in self.axes if axis.name not in names]
+        return Space(kept, constraint and (lambda config: any(constraint(config | rest) for rest in rests)))
 
     @property
     def size(self) -> int:

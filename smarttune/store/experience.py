@@ -17,17 +17,20 @@ MOST_EXPERIENCES = 8
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError)
 
 
-def load_experiences(subject: Subject) -> list[Experience]:
-    """A file that cannot be read is passed over: it would only have saved time."""
-    found: list[tuple[float, Path, Experience]] = []
+def nearest_experiences(folder: Path, subject: Subject) -> list[tuple[Path, Experience]]:
+    """Without their trials. A file that cannot be read is passed over: it would only have saved time."""
+    found: list[tuple[Path, Experience]] = []
     with contextlib.suppress(OSError):
-        for path in sorted(kernel_folder(subject).glob("*.jsonl")):
+        for path in sorted(folder.glob("*.jsonl")):
             with contextlib.suppress(*_UNREADABLE), path.open() as file:
                 head = json.loads(file.readline())
-                experience = Experience(str(head["specialisation"]), tuple(map(int, head["sizes"])), ())
-                found.append((subject.distance(experience), path, experience))
+                found.append((path, Experience(str(head["specialisation"]), tuple(map(int, head["sizes"])), ())))
+    return sorted(found, key=lambda each: subject.distance(each[1]))[:MOST_EXPERIENCES]
+
+
+def load_experiences(subject: Subject) -> list[Experience]:
     experiences = []
-    for _, path, experience in sorted(found, key=lambda each: each[0])[:MOST_EXPERIENCES]:
+    for path, experience in nearest_experiences(kernel_folder(subject), subject):
         with contextlib.suppress(*_UNREADABLE):
             records = map(json.loads, path.read_text().splitlines()[1:])
             experiences.append(replace(experience, trials=list(filter(None, map(from_record, records)))))

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-def write_whole(path: Path, text: str, *, replace: bool = True) -> None:
+def write_whole(path: Path, content: str | bytes, *, replace: bool = True) -> None:
     """Raises `OSError`: without `replace`, `FileExistsError` if another writer came first."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
         if not replace:
             try:
                 os.link(draft, path)

@@ -1,7 +1,9 @@
 """Where things are stored, and what studies are called. `docs/storage.md` describes the format."""
 
+import contextlib
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from platformdirs import user_cache_path
 
@@ -9,7 +11,12 @@ from smarttune.core.config import digest
 from smarttune.core.errors import describe, warn_once
 from smarttune.core.subject import Subject
 
+if TYPE_CHECKING:
+    from smarttune.store.lending import Borrowed
+
 FORMAT = 1
+# On a Dask worker, this stands in for the store.
+borrowed: "Borrowed | None" = None
 
 
 def store_root() -> Path:
@@ -24,11 +31,22 @@ def warn_unwritable(error: BaseException, place: object = None) -> None:
 
 def kernel_folder(subject: Subject) -> Path:
     """Holds all shapes of one kernel, on one kind of device, with one compiler."""
-    return (
-        store_root()
-        / f"v{FORMAT}"
-        / f"{subject.kernel[:80]}-{digest(subject.source, subject.device, subject.compiler)}"
-    )
+    if borrowed is None:
+        return store_root() / kernel_place(subject)
+    borrowed.provide(subject)
+    return borrowed.root / kernel_place(subject)
+
+
+def kernel_place(subject: Subject) -> Path:
+    return Path(f"v{FORMAT}", f"{subject.kernel[:80]}-{digest(subject.source, subject.device, subject.compiler)}")
+
+
+def binaries_folder(name: str) -> Path | None:
+    """For what a user's compiler builds, or None if the store cannot be written."""
+    folder = store_root() / "binaries" / name
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
 
 
 def study_id(subject: Subject) -> str:

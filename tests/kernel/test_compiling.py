@@ -16,8 +16,8 @@ from smarttune.backends.landscape_file import read_landscape
 from smarttune.backends.triton import difference, private
 from smarttune.backends.triton.access import find_access
 from smarttune.backends.triton.device import Memory
-from smarttune.backends.triton.machine import DEFAULT_TARGET
 from smarttune.backends.triton.shipping import source_digest
+from smarttune.backends.triton.targets import DEFAULT_TARGET
 from smarttune.demo import matmul
 from smarttune.pipeline.pool import POOL
 from tests.kernel.parts import over_n, statuses, tune_double, vectors, workers

@@ -1,25 +1,22 @@
 """The backend for Triton kernels: turns a config into plain data for the workers."""
 
 import contextlib
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from smarttune.backends.triton import cuda, private, timing_worker
+from smarttune.backends.triton import private
 from smarttune.backends.triton.call import Call, canonical_grid
 from smarttune.backends.triton.compile_worker import CompileJob, compile_job
-from smarttune.backends.triton.environment import Environment
+from smarttune.backends.triton.copying import CopyingBackend
 from smarttune.backends.triton.hooks import Sandbox
-from smarttune.backends.triton.launch import Launch, Pointer, Problem, Source, map_leaves
+from smarttune.backends.triton.launch import Launch, Pointer, Source, map_leaves
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.shipping import ship
-from smarttune.backends.triton.staging import Stage
 from smarttune.backends.triton.tensors import Layout, is_tensor
-from smarttune.core.backend import Candidate, Failure, Role, Task
+from smarttune.core.backend import Candidate, Failure, Task
 from smarttune.core.config import Config, config_key, format_config
-from smarttune.core.errors import InputError, TuningError, describe, warn
+from smarttune.core.errors import InputError, describe
 from smarttune.core.trial import Status
 
 
@@ -34,7 +31,7 @@ class _Prepared:
     patches: tuple[tuple[int, Source], ...]
 
 
-class TritonBackend:
+class TritonBackend(CopyingBackend):
     def __init__(
         self,
         call: Call,
@@ -44,47 +41,17 @@ class TritonBackend:
         expected: Mapping[str, tuple[Any, Any]],
         timer: str,
     ) -> None:
-        self._call, self._layout, self._machine = call, layout, machine
-        self._pre_hooks, self._expected, self._timer = pre_hooks, expected, timer
-        self.votes = not expected
+        super().__init__(call.name, layout, machine, expected, timer)
+        self._call, self._pre_hooks = call, pre_hooks
         try:
-            call.function.cache_key  # noqa: B018  (computed now, so that it travels with the kernel)
-            self._kernel = ship(call.function)
+            with private.PATCH_LOCK:
+                call.function.cache_key  # noqa: B018  (computed now, so that it travels with the kernel)
+                self._kernel = ship(call.function)
         except Exception as error:
             raise InputError(f"{call.name} cannot be compiled: {describe(error)}") from error
-        self._environment = Environment.capture()
         self._specialise = private.Specialiser(call.function, machine.target)
         self._prepared: dict[str, _Prepared] = {}
-        self._stage: Stage | None = None
         self._sandbox: Sandbox | None = None
-        self._problem: Problem | None = None
-        self._in_place = False
-        self._signature: dict[str, Any] | None = None
-
-    @contextlib.contextmanager
-    def session(self, folder: Callable[[], Path]) -> Iterator[None]:
-        """All memory and files that the search needs in the caller's process are given back at its end."""
-        self._stage = Stage(folder)
-        try:
-            with self._machine.current():
-                try:
-                    yield
-                finally:
-                    if self._in_place:
-                        with contextlib.suppress(cuda.CudaError):
-                            timing_worker.close_problem()
-        finally:
-            self._sandbox = None
-            self._stage.close()
-
-    def timing_role(self) -> Role | None:
-        """The kind of timing worker to start, or None if the GPU has no room for one."""
-        regions = sum(block.size for block in self._layout.blocks)
-        shortage = self._machine.lack_of_room(2 * regions)
-        if shortage is not None:
-            self.cannot_open(shortage)
-            return None
-        return timing_worker.timing_role(self._machine.gpu)
 
     def check(self, configs: Sequence[Config]) -> None:
         """Raise if none of these configs can be launched: the fault is then in the grid, the hooks or the arguments."""
@@ -111,30 +78,16 @@ class TritonBackend:
         except Exception as error:
             return Failure(Status.LAUNCH_ERROR, describe(error))
         return Task(
-            compile_job, (CompileJob(self._kernel, prepared.specialisation, self._machine.target, self._environment),)
+            compile_job, (CompileJob(self._kernel, prepared.specialisation, self.machine.target, self._environment),)
         )
 
-    def open_task(self) -> Task:
-        return self._timing_task(timing_worker.open_problem, self._signature)
+    def launch_of(self, candidate: Candidate) -> Launch:
+        ready, key = self._prepare(candidate.config), config_key(candidate.config)
+        code = self._kernel if self.machine.gpu is None else b""
+        return Launch(key, candidate.binary, ready.grid, ready.arguments, ready.regions, ready.patches, code)
 
-    def cannot_open(self, reason: str) -> None:
-        if self._machine.gpu is None or self._in_place:
-            raise TuningError(f"cannot run trials of {self._call.name}: {reason}")
-        warn(
-            f"timing {self._call.name} in this process, on the caller's own tensors, because {reason}. What it writes "
-            "is restored, but a config that hangs or writes out of bounds is not contained."
-        )
-        self._in_place, self._problem = True, None
-
-    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
-        launches = [self._launch(witness) for witness in witnesses]
-        return self._timing_task(timing_worker.time_trial, self._launch(candidate), launches, timeout)
-
-    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
-        return self._timing_task(timing_worker.time_finals, [self._launch(each) for each in finalists], timeout)
-
-    def close_task(self) -> Task:
-        return Task(timing_worker.close_problem, in_caller=self._in_place)
+    def as_users_config(self, config: Config) -> Any:
+        return self._call.triton_config(config)
 
     @contextlib.contextmanager
     def scratch_arguments(self) -> Iterator[dict[str, Any] | None]:
@@ -155,26 +108,9 @@ class TritonBackend:
         self._sandbox = self._sandbox or Sandbox(self._layout, self._stage)
         return self._sandbox
 
-    def _timing_task(self, function: Callable[..., Any], *args: Any) -> Task:
-        if self._problem is None:
-            assert self._stage is not None
-            layout, in_place = self._layout, self._in_place
-            self._problem = Problem(
-                uuid.uuid4().hex,
-                self._stage.regions(layout, in_place=in_place),
-                layout.outputs(),
-                self._stage.expectations(layout, self._expected, in_place=in_place),
-                self._machine.gpu,
-                in_place,
-                self._timer,
-                self._kernel if self._machine.gpu is None else b"",
-                self._environment,
-            )
-        return Task(function, (self._problem, *args), in_caller=self._in_place)
-
-    def _launch(self, candidate: Candidate) -> Launch:
-        ready, key = self._prepare(candidate.config), config_key(candidate.config)
-        return Launch(key, candidate.binary, ready.grid, ready.arguments, ready.regions, ready.patches)
+    def _release(self) -> None:
+        self._sandbox = None
+        super()._release()
 
     def _prepare(self, config: Config) -> _Prepared:
         key = config_key(config)
@@ -183,7 +119,7 @@ class TritonBackend:
         call, pre_hook, sandbox = self._call, self._pre_hooks.get(key), None
         if pre_hook or call.run_hooks or call.before_trial or call.after_trial:
             sandbox = self._own_sandbox()
-        with self._machine.as_triton_target():
+        with self.machine.as_triton_target():
             arguments = call.arguments(config, sandbox.arguments(call.given) if sandbox else call.given, pre_hook)
             bound = call.bound(arguments)
             grid = canonical_grid(call.grid(dict(bound)) if callable(call.grid) else call.grid)

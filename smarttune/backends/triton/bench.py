@@ -9,6 +9,7 @@ from typing import Any
 from smarttune.backends.triton.copies import Copy, Span, allocate_anywhere
 from smarttune.backends.triton.device import Device, Memory, Shot
 from smarttune.backends.triton.difference import TOLERANCE, Comparer, Difference, item_bytes
+from smarttune.backends.triton.foreign import Functions
 from smarttune.backends.triton.launch import Address, Expectation, Launch, Output, Pointer, Problem, Source, map_leaves
 from smarttune.core.backend import Reading
 
@@ -40,6 +41,7 @@ class Bench:
         for copy in self._copies:
             copy.fill(self._locate)
         self._expected = {expectation: self._load_expectation(expectation) for expectation in problem.expectations}
+        self._functions = Functions(on_gpu=problem.gpu is not None, can_abandon=not problem.in_place)
         # For each witness, its copy of the regions that it changed.
         self._witnessed: dict[str, dict[int, int]] = {}
         # Regions that held the answer before any launch, and are therefore cleared. None until the first launch.
@@ -58,6 +60,8 @@ class Bench:
         self._keep_witnesses(witnesses, timeout)
         run = self._run(launch, timeout)
         mismatch, doubts = self._check_expected(run)
+        if launch.is_function and not (run.changes or self._expected):
+            mismatch = "it changed no argument; it must write its result into one that does not hold it yet"
         differences = {witness.key: self._check_against(run, witness) for witness in witnesses}
         # After the first, a launch this long is as good a reading as a series.
         rounds = min(self._device.search_rounds, int(SEARCH_BUDGET_MS / max(run.first_ms, 1e-6)))
@@ -85,6 +89,7 @@ class Bench:
         self._device.synchronize()
 
     def close(self) -> None:
+        self._functions.close()
         self._device.close()
 
     def _run(self, launch: Launch, timeout: float) -> _Run:
@@ -97,7 +102,10 @@ class Bench:
         arguments = {
             name: map_leaves(value, self._resolve, name) for name, value in pickle.loads(launch.arguments).items()
         }
-        call = self._device.bind(launch, arguments)
+        if launch.is_function:
+            call = self._functions.bind(launch, arguments, timeout)
+        else:
+            call = self._device.bind(launch, arguments)
         first_ms = self._device.first_launch(call, timeout)
         changes = {index: span for index, copy in enumerate(self._copies) if (span := copy.changes())}
         for index, (start, end) in changes.items():
@@ -131,7 +139,7 @@ class Bench:
 
     def _use_contents(self, launch: Launch) -> None:
         patches = dict(launch.patches)
-        cleared = self._stale - self._regions(launch, "reads") if self._stale else set()
+        cleared = self._stale & self._unread(launch) if self._stale else set()
         for index, copy in enumerate(self._copies):
             copy.use(patches.get(index) or ("zeros" if index in cleared else copy.region.source))
 
@@ -141,9 +149,19 @@ class Bench:
             return set(range(len(self._copies)))
         return {region for region, flag in zip(launch.regions, flags, strict=True) if flag and region is not None}
 
+    def _unread(self, launch: Launch) -> set[int]:
+        """What a user's function reads is not known. It is taken not to read what holds the answer already."""
+        everything = set(range(len(self._copies)))
+        if not launch.is_function:
+            return everything - self._regions(launch, "reads")
+        outputs = {each.output.name for each in self._expected}
+        return {index for index in everything if not outputs or self._copies[index].region.name in outputs}
+
     def _find_stale(self, run: _Run) -> set[int]:
         """Outputs that already hold the answer, where a config that skips some elements would look right."""
-        only_written = self._regions(run.launch, "writes") - self._regions(run.launch, "reads")
+        if run.launch.is_function and not self._expected:
+            return set()
+        only_written = self._regions(run.launch, "writes") & self._unread(run.launch)
         stale = set()
         for index in only_written - dict(run.launch.patches).keys():
             copy = self._copies[index]
@@ -169,7 +187,8 @@ class Bench:
             output = expectation.output
             assert output.start.region is not None
             copy = self._copies[output.start.region]
-            cleared = copy.content == "zeros"
+            # Elements that no config of a Triton kernel writes are excused. A function could pass by doing nothing.
+            cleared = copy.content == "zeros" and not run.launch.is_function
             found = self._compare(output, run, copy.address, values, copy.initial, mask=mask, cleared=cleared)
             if found.fault:
                 faults.append(f"{output.name} is not as expected: {found.fault}")
@@ -235,7 +254,8 @@ class Bench:
 
     def _resolve(self, leaf: Any, name: str) -> Any:
         if isinstance(leaf, Pointer):
-            return Memory(0 if leaf.region is None else self._locate(Address(leaf.region, leaf.offset)), leaf.dtype)
+            address = 0 if leaf.region is None else self._locate(Address(leaf.region, leaf.offset))
+            return Memory(address, leaf.dtype, leaf.view)
         return self._locate(leaf) if isinstance(leaf, Address) else leaf
 
 

@@ -89,29 +89,6 @@ class Call:
                 "and the rest must come from kwargs or from every config"
             )
 
-    def check_expected(self, expected: Any) -> dict[str, tuple[Any, Any]]:
-        """For each name, the argument and the values that it must hold."""
-        if expected is None:
-            return {}
-        if not isinstance(expected, Mapping):
-            raise InputError(f"expected must map argument names to tensors, got {type(expected).__name__}")
-        tensors, pairs = dict(named_tensors(self.given)), []
-        for name, values in expected.items():
-            if isinstance(values, tuple):
-                pairs += named_tensors({name: values})
-            else:
-                pairs.append((name, values))
-        for name, values in pairs:
-            if name not in tensors:
-                raise InputError(f"expected names {name!r}, but the tensor arguments are {', '.join(tensors)}")
-            if not isinstance(values, torch.Tensor):
-                raise InputError(f"expected[{name!r}] must be a tensor, got {type(values).__name__}")
-            if values.shape != unwrap(tensors[name]).shape:
-                raise InputError(
-                    f"expected[{name!r}] has shape {tuple(values.shape)}, but {name} has {tuple(tensors[name].shape)}"
-                )
-        return {name: (tensors[name], values) for name, values in pairs}
-
     def arguments(
         self, config: Config, given: Mapping[str, Any], pre_hook: Callable[..., Any] | None
     ) -> dict[str, Any]:
@@ -169,6 +146,30 @@ class Call:
             raise InputError(f"Triton cannot take {where}={_brief(leaf)}: it must be {kinds}")
 
         map_leaves(value, check, name)
+
+
+def check_expected(given: Mapping[str, Any], expected: Any) -> dict[str, tuple[Any, Any]]:
+    """For each name, the argument and the values that it must hold."""
+    if expected is None:
+        return {}
+    if not isinstance(expected, Mapping):
+        raise InputError(f"expected must map argument names to tensors, got {type(expected).__name__}")
+    tensors, pairs = dict(named_tensors(given)), []
+    for name, values in expected.items():
+        if isinstance(values, tuple):
+            pairs += named_tensors({name: values})
+        else:
+            pairs.append((name, values))
+    for name, values in pairs:
+        if name not in tensors:
+            raise InputError(f"expected names {name!r}, but the tensor arguments are {', '.join(tensors)}")
+        if not isinstance(values, torch.Tensor):
+            raise InputError(f"expected[{name!r}] must be a tensor, got {type(values).__name__}")
+        if values.shape != unwrap(tensors[name]).shape:
+            raise InputError(
+                f"expected[{name!r}] has shape {tuple(values.shape)}, but {name} has {tuple(tensors[name].shape)}"
+            )
+    return {name: (tensors[name], values) for name, values in pairs}
 
 
 def _is_constant(value: Any) -> bool:

@@ -41,6 +41,8 @@ class Binary:
     signature: dict[str, Any]
     access: Access | None
     precision: str
+    # In place of the files: a pickle of what a user's compile function returned.
+    artifact: bytes | None = None
 
 
 def warm_up() -> None:

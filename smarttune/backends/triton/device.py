@@ -8,12 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from smarttune.backends.triton.launch import Launch, Source
+from smarttune.backends.triton.launch import Launch, Source, View
 
-
-class RunTimeout(Exception):
-    def __init__(self, seconds: float) -> None:
-        super().__init__(f"one launch ran for more than {seconds:.3g} s (run_timeout)")
+# How many launches make one reading at most, in the search and in the finals.
+SEARCH_ROUNDS, FINAL_ROUNDS = 11, 101
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class Memory:
 
     address: int
     dtype: str = "uint8"
+    view: View | None = None
 
     def data_ptr(self) -> int:
         return self.address
@@ -36,7 +35,6 @@ class Shot:
 
 
 class Device(Protocol):
-    # How many launches make one reading in the search, and at most in the finals.
     search_rounds: int
     final_rounds: int
 

@@ -1,4 +1,4 @@
-"""Launching and timing on an NVIDIA GPU."""
+"""Launching and timing on a GPU."""
 
 import contextlib
 import contextvars
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import triton
 
-from smarttune.backends.triton import cuda, private
-from smarttune.backends.triton.device import Memory, RunTimeout, Shot
+from smarttune.backends.triton import private, runtime
+from smarttune.backends.triton.device import FINAL_ROUNDS, SEARCH_ROUNDS, Memory, Shot
 from smarttune.backends.triton.difference import SIGNATURE, Comparer
 from smarttune.backends.triton.gate import Gate
 from smarttune.backends.triton.launch import FileSource, Launch, Source
+from smarttune.core.errors import RunTimeout
 
 # Writing twice the L2's size leaves nothing of the previous launch in it.
 FLUSH_FACTOR = 2
@@ -26,8 +27,8 @@ def enter_gpu(uuid: bytes) -> None:
     """Give a worker its context. gcc and the driver each take most of a second, so they run side by side."""
 
     def create_context() -> tuple[int, int]:
-        index = cuda.find_device(uuid)
-        return index, cuda.retain_context(index)
+        index = runtime.find_device(uuid)
+        return index, runtime.retain_context(index)
 
     with ThreadPoolExecutor(3) as threads:
         created, utilities = threads.submit(create_context), threads.submit(private.build_cuda_utilities)
@@ -35,15 +36,28 @@ def enter_gpu(uuid: bytes) -> None:
         private.keep_torch_out()
         private.warm_up_compiler()
         index, context = created.result()
-    cuda.set_context(context)
-    private.use_cuda_without_torch(utilities.result(), index, cuda.create_stream(), cuda.capability(index))
+    runtime.set_context(context)
+    private.use_cuda_without_torch(utilities.result(), index, runtime.create_stream(), runtime.capability(index))
+
+
+def enter_gpu_with_torch(uuid: bytes) -> None:
+    """For Triton's AMD driver and for users' launches, which both need torch.
+
+    The stream is then the default one, whose events also cover a launch that names no stream.
+    """
+    import torch
+
+    if torch.version.hip is not None:
+        runtime.use_hip(private.hip_library())
+    torch.cuda.set_device(runtime.find_device(uuid))
+    torch.cuda.synchronize()
+    private.warm_up_compiler()
 
 
 class Gpu:
     """Works in the current context, on Triton's current stream."""
 
-    search_rounds = 11
-    final_rounds = 101
+    search_rounds, final_rounds = SEARCH_ROUNDS, FINAL_ROUNDS
 
     def __init__(self, timer: str, *, can_abandon: bool) -> None:
         self._wall = timer == "wall"
@@ -52,29 +66,29 @@ class Gpu:
         self._index, self._stream = private.current_device_and_stream()
         self._allocations: dict[int, bool] = {}
         self._kernels: dict[str, Any] = {}
-        self._stack_limit = cuda.stack_limit()
-        self._events = cuda.create_event(), cuda.create_event()
-        flag = self.allocate(4, on_host=True)
-        self._gate = Gate(flag, functools.partial(cuda.hold_stream, self._stream, flag))
+        self._stack_limit = runtime.stack_limit()
+        self._events = runtime.create_event(), runtime.create_event()
+        self._flag = runtime.allocate_flag()
+        self._gate = Gate(self._flag, functools.partial(runtime.hold_stream, self._stream, self._flag))
         self._scratch = (0, 0)
         self._launch_context = contextvars.copy_context()
         self._launch_context.run(triton.set_allocator, self._allocate_scratch)
         self.comparer = Comparer(self, rows=8)
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
-        address = cuda.allocate_pinned(size) if on_host else cuda.allocate(size)
+        address = runtime.allocate_pinned(size) if on_host else runtime.allocate(size)
         self._allocations[address] = on_host
         return address
 
     def free(self, address: int) -> None:
         self.synchronize()
-        (cuda.free_pinned if self._allocations.pop(address) else cuda.free)(address)
+        (runtime.free_pinned if self._allocations.pop(address) else runtime.free)(address)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        cuda.copy(target, source, size, self._stream)
+        runtime.copy(target, source, size, self._stream)
 
     def fill(self, address: int, byte: int, size: int) -> None:
-        cuda.fill(address, byte, size, self._stream)
+        runtime.fill(address, byte, size, self._stream)
 
     def load(self, target: int, source: Source, size: int) -> None:
         with contextlib.ExitStack() as held:
@@ -83,7 +97,7 @@ class Gpu:
                 address = content.ctypes.data
             elif source.handle:
                 # The caller's memory is unmapped again before any trial runs, so that a stray write cannot reach it.
-                address = held.enter_context(cuda.imported_memory(source.handle)) + source.offset
+                address = held.enter_context(runtime.imported_memory(source.handle)) + source.offset
             else:
                 address = source.address
             self.copy(target, address, size)
@@ -93,7 +107,7 @@ class Gpu:
         return self.comparer.changed_range(first, second, size)
 
     def synchronize(self) -> None:
-        cuda.synchronize(self._stream)
+        runtime.synchronize(self._stream)
 
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
         binary = launch.binary
@@ -106,7 +120,7 @@ class Gpu:
         # Not behind the gate: a first launch may wait for the GPU, to load its code or to grow the stack.
         self._enqueue(launch)
         self._wait(timeout)
-        return cuda.elapsed_ms(*self._events)
+        return runtime.elapsed_ms(*self._events)
 
     def time(self, shots: Sequence[Shot], timeout: float) -> list[float]:
         if self._wall:
@@ -117,18 +131,19 @@ class Gpu:
     def close(self) -> None:
         for address in list(self._allocations):
             self.free(address)
+        runtime.free_flag(self._flag)
         for kernel in self._kernels.values():
-            cuda.unload_module(private.release_module(kernel))
+            runtime.unload_module(private.release_module(kernel))
         for event in self._events:
-            cuda.destroy_event(event)
+            runtime.destroy_event(event)
         # A kernel that spills makes the driver reserve a larger stack for every thread that the GPU can hold.
-        if cuda.stack_limit() != self._stack_limit:
-            cuda.set_stack_limit(self._stack_limit)
+        if runtime.stack_limit() != self._stack_limit:
+            runtime.set_stack_limit(self._stack_limit)
 
     def _enqueue(self, launch: Callable[[], None]) -> None:
-        cuda.record(self._events[0], self._stream)
+        runtime.record(self._events[0], self._stream)
         launch()
-        cuda.record(self._events[1], self._stream)
+        runtime.record(self._events[1], self._stream)
 
     def _device_time(self, shot: Shot, timeout: float) -> float:
         """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
@@ -139,7 +154,7 @@ class Gpu:
                 self.fill(flush, 0, flush_size)
             self._enqueue(shot.launch)
         self._wait(timeout)
-        return cuda.elapsed_ms(*self._events)
+        return runtime.elapsed_ms(*self._events)
 
     def _wall_time(self, shot: Shot, timeout: float) -> float:
         shot.prepare()
@@ -151,9 +166,9 @@ class Gpu:
 
     def _wait(self, timeout: float) -> None:
         began = time.perf_counter()
-        while not cuda.is_idle(self._stream):
+        while not runtime.is_idle(self._stream):
             waited = time.perf_counter() - began
-            if waited > timeout and not cuda.is_idle(self._stream):
+            if waited > timeout and not runtime.is_idle(self._stream):
                 if not self._can_abandon:
                     self.synchronize()
                 raise RunTimeout(timeout)
@@ -162,7 +177,7 @@ class Gpu:
 
     @functools.cached_property
     def _flush_buffer(self) -> tuple[int, int]:
-        size = min(FLUSH_FACTOR * cuda.l2_bytes(self._index), cuda.free_bytes() // 2)
+        size = min(FLUSH_FACTOR * runtime.cache_bytes(self._index), runtime.free_bytes() // 2)
         try:
             return self.allocate(size), size
         except MemoryError:

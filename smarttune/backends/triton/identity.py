@@ -1,5 +1,7 @@
 """The subject of a study, from a call."""
 
+import functools
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import triton
@@ -13,6 +15,18 @@ from smarttune.core.subject import Subject
 
 
 def identify(call: Call, layout: Layout, device: str, timer: str) -> Subject:
+    parameters = call.parameters
+    # In the kernel's order, so that it does not matter which arguments came by keyword.
+    names = sorted(call.given, key=lambda name: (parameters[name].num if name in parameters else -1, name))
+    constants = [name for name in names if name not in parameters or parameters[name].is_constexpr]
+    found = describe_arguments({name: call.given[name] for name in names}, constants, layout)
+    return Subject(call.name, call.source_digest, device, compiler_name(), timer, *found)
+
+
+def describe_arguments(
+    arguments: Mapping[str, Any], constants: Collection[str], layout: Layout
+) -> tuple[dict[str, Plain], str, tuple[int, ...]]:
+    """A subject's key, specialisation and sizes."""
     key: dict[str, Plain] = {}
     traits: dict[str, Any] = {}
     sizes: list[int] = []
@@ -33,16 +47,11 @@ def identify(call: Call, layout: Layout, device: str, timer: str) -> Subject:
             key[name] = plain(leaf)
             traits[name] = leaf == 1, leaf % 16 == 0, abs(leaf) >= 1 << 31
 
-    # In the kernel's order, so that it does not matter which arguments came by keyword.
-    for name in sorted(
-        call.given, key=lambda name: (call.parameters[name].num if name in call.parameters else -1, name)
-    ):
-        constant = name not in call.parameters or call.parameters[name].is_constexpr
-        value = call.given[name]
-        map_leaves(value, lambda leaf, name, constant=constant: note(leaf, name, constant=constant), name)  # type: ignore[misc]
+    for name, value in arguments.items():
+        map_leaves(value, functools.partial(note, constant=name in constants), name)
         if is_descriptor(value):
             key[name] = f"descriptor{list(value.shape)} of {key[name]}"
-    return Subject(call.name, call.source_digest, device, compiler_name(), timer, key, digest(traits), tuple(sizes))
+    return key, digest(traits), tuple(sizes)
 
 
 def compiler_name() -> str:

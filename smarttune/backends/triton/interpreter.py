@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from smarttune.backends.triton import private
-from smarttune.backends.triton.device import RunTimeout, Shot, host_bytes
+from smarttune.backends.triton.device import FINAL_ROUNDS, SEARCH_ROUNDS, Shot, host_bytes
 from smarttune.backends.triton.difference import Comparer
 from smarttune.backends.triton.launch import FileSource, Launch, Source
+from smarttune.core.errors import RunTimeout
 
 # Address space around each allocation that faults when touched, as unmapped memory does on a GPU.
 FENCE_BYTES = 1 << 26
@@ -31,11 +32,10 @@ def enter_interpreter() -> None:
 
 
 class Interpreter:
-    search_rounds = 1
-    final_rounds = 3
-
-    def __init__(self, shipped_kernel: bytes) -> None:
-        self._kernel = pickle.loads(shipped_kernel)
+    def __init__(self, *, has_functions: bool) -> None:
+        # A user's function runs natively, so its times are worth taking with care.
+        self.search_rounds, self.final_rounds = (SEARCH_ROUNDS, FINAL_ROUNDS) if has_functions else (1, 3)
+        self._kernels: dict[bytes, Any] = {}
         self._maps: dict[int, mmap.mmap] = {}
         self.comparer = Comparer(self, rows=256)
 
@@ -70,7 +70,9 @@ class Interpreter:
         """The interpreter has no queue."""
 
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
-        return functools.partial(self._kernel[launch.grid], **arguments)
+        if launch.code not in self._kernels:
+            self._kernels[launch.code] = pickle.loads(launch.code)
+        return functools.partial(self._kernels[launch.code][launch.grid], **arguments)
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
         with _alarm(timeout):

@@ -28,12 +28,24 @@ Source = FileSource | DeviceSource
 
 
 @dataclass(frozen=True)
+class View:
+    """What a user's function needs of a tensor, and Triton does not."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    # The bytes from its first element to after its last.
+    size: int
+    on_host: bool
+
+
+@dataclass(frozen=True)
 class Pointer:
     """A tensor, as a place in a region. An empty tensor has no region."""
 
     region: int | None
     offset: int
     dtype: str
+    view: View | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +103,8 @@ class Problem:
     # Launch on the caller's own tensors, in the caller's process.
     in_place: bool
     timer: str
-    kernel: bytes
+    # Whether some launch is a user's function.
+    has_functions: bool
     environment: Environment
 
 
@@ -106,6 +119,12 @@ class Launch:
     regions: tuple[int | None, ...]
     # Regions whose content a hook has changed.
     patches: tuple[tuple[int, Source], ...] = ()
+    # The shipped kernel for the interpreter, or a user's function that loads the binary.
+    code: bytes = b""
+
+    @property
+    def is_function(self) -> bool:
+        return self.binary.artifact is not None
 
 
 def is_descriptor(value: Any) -> bool:

@@ -3,7 +3,6 @@
 import functools
 import linecache
 import pickle
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +12,11 @@ from triton.runtime import Heuristics
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from smarttune.backends.triton import private
-from smarttune.backends.triton.machine import DEFAULT_TARGET
 from smarttune.backends.triton.shipping import ship
+from smarttune.backends.triton.targets import stated_target
 
 # Raised before a launch, by a config that does not suit these arguments or this GPU.
 DOES_NOT_FIT = (OutOfResources, CompilationError, PTXASError)
-_interpreter_lock = threading.RLock()
 
 
 def stand_in_launcher(kernel: Any) -> Callable[..., Any] | None:
@@ -30,20 +28,14 @@ def stand_in_launcher(kernel: Any) -> Callable[..., Any] | None:
 
 
 def is_interpreted(kernel: Any) -> bool:
-    return private.is_interpreted(innermost(kernel))
-
-
-def innermost(kernel: Any) -> Any:
-    while not private.is_jit(kernel) and hasattr(kernel, "fn"):
-        kernel = kernel.fn
-    return kernel
+    return private.is_interpreted(private.innermost(kernel))
 
 
 class _Interpreted:
-    """Compiles for the default target, so that a config fails as it would there, and interprets the launch."""
+    """Compiles for the stated target, so that a config fails as it would there, and interprets the launch."""
 
     def __init__(self, kernel: Any) -> None:
-        self._kernel, self._function = kernel, innermost(kernel)
+        self._kernel, self._function = kernel, private.innermost(kernel)
         self._compiled: dict[str, Any] = {}
         private.mend_interpreter()
 
@@ -55,7 +47,7 @@ class _Interpreted:
             kernel = kernel.fn
         for hook in self._function.pre_run_hooks:
             hook(*args, **kwargs)
-        with _interpreter_lock:
+        with private.PATCH_LOCK:
             compiled = self._compile(named | kwargs)
             if not warmup:
                 defaults = {param.name: param.default for param in self._function.params}
@@ -66,12 +58,13 @@ class _Interpreted:
         return compiled
 
     def _compile(self, arguments: dict[str, Any]) -> Any:
-        spec = private.Specialiser(self._function, DEFAULT_TARGET)(arguments)
+        target = stated_target()
+        spec = private.Specialiser(self._function, target)(arguments)
         if repr(spec) not in self._compiled:
             try:
-                self._compiled[repr(spec)] = private.compile_kernel(self._function, spec, DEFAULT_TARGET)[0]
+                self._compiled[repr(spec)] = private.compile_kernel(self._function, spec, target)[0]
             except private.SharedMemoryExceeded as error:
-                raise OutOfResources(error.needed, DEFAULT_TARGET.shared_limit, "shared memory") from None
+                raise OutOfResources(error.needed, target.shared_limit, "shared memory") from None
         return self._compiled[repr(spec)]
 
     @functools.cached_property

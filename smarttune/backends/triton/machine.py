@@ -1,25 +1,43 @@
 """The device that a call's tensors are on, seen from the caller's process."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from smarttune.backends.triton import cuda, private
-from smarttune.core.errors import TuningError, UnsupportedError
+from smarttune.backends.triton import private, runtime
+from smarttune.backends.triton.targets import stated_target
+from smarttune.core.errors import TuningError
 
-# What CPU tensors are compiled for: an H100 or H200.
-DEFAULT_TARGET = private.Target("cuda", 90, 32, 232448)
 # A timing worker's context (0.5 GB on an H100), its L2 flush and the stack of kernels that spill.
 WORKER_BYTES = 1 << 30
+_thread = threading.local()
+
+
+def current_device() -> int:
+    """The GPU's index. With no GPU, the number of this thread's interpreter: a sweep may run several."""
+    return int(torch.cuda.current_device() if torch.cuda.is_available() else getattr(_thread, "interpreter", 0))
+
+
+@contextlib.contextmanager
+def on_device(number: int) -> Iterator[None]:
+    before, _thread.interpreter = getattr(_thread, "interpreter", 0), number
+    try:
+        with torch.cuda.device(number if torch.cuda.is_available() else -1):
+            yield
+    finally:
+        _thread.interpreter = before
 
 
 @dataclass(frozen=True)
 class Machine:
     name: str
     target: private.Target
+    # The same for all searches that would disturb each other's timings.
+    place: str
     # The GPU's index and UUID, or None where launches are interpreted.
     index: int | None = None
     gpu: bytes | None = None
@@ -27,12 +45,21 @@ class Machine:
     @classmethod
     def of(cls, device: Any) -> "Machine":
         if device.type == "cpu":
-            return cls(f"Triton's interpreter (compiled for sm_{DEFAULT_TARGET.arch})", DEFAULT_TARGET)
+            target, number = stated_target(), getattr(_thread, "interpreter", 0)
+            return cls(f"Triton's interpreter (compiled for {target.name})", target, f"interpreter {number}")
         if torch.version.hip is not None:
-            raise UnsupportedError("smarttune cannot time kernels on AMD GPUs yet")
-        major, minor = cuda.capability(device.index)
-        target = private.Target("cuda", 10 * major + minor, 32, cuda.shared_limit(device.index))
-        return cls(torch.cuda.get_device_name(device), target, device.index, cuda.device_uuid(device.index))
+            runtime.use_hip(private.hip_library())
+            target = private.amd_target(device.index)
+        else:
+            major, minor = runtime.capability(device.index)
+            target = private.Target("cuda", 10 * major + minor, 32, runtime.shared_limit(device.index))
+        uuid = runtime.device_uuid(device.index)
+        return cls(torch.cuda.get_device_name(device), target, f"GPU {device.index} {uuid.hex()}", device.index, uuid)
+
+    @classmethod
+    def at_hand(cls) -> "Machine":
+        """Where a launch would go, for those who have no tensors to tell by."""
+        return cls.of(torch.device("cuda", current_device()) if torch.cuda.is_available() else torch.device("cpu"))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -40,7 +67,7 @@ class Machine:
         if self.index is None:
             yield
             return
-        with torch.cuda.device(self.index), cuda.current_context(self.index):
+        with torch.cuda.device(self.index), runtime.current_context(self.index):
             if torch.cuda.is_current_stream_capturing():
                 raise TuningError("a kernel cannot be tuned while a CUDA graph is being captured")
             torch.cuda.synchronize()
@@ -54,11 +81,11 @@ class Machine:
         if self.index is None:
             return None
         needed = copies + WORKER_BYTES
-        if cuda.free_bytes() < needed:
+        if runtime.free_bytes() < needed:
             torch.cuda.empty_cache()
-        free = cuda.free_bytes()
+        free = runtime.free_bytes()
         return None if free >= needed else f"copies need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free"
 
     def is_crowded(self) -> bool:
         """Whether the caller is likely to want the memory that an idle timing worker holds."""
-        return self.index is not None and cuda.free_bytes() < torch.cuda.mem_get_info(self.index)[1] / 2
+        return self.index is not None and runtime.free_bytes() < torch.cuda.mem_get_info(self.index)[1] / 2

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import types
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -37,6 +38,15 @@ class Target:
     warp_size: int
     shared_limit: int
 
+    @property
+    def name(self) -> str:
+        return f"sm_{self.arch}" if self.backend == "cuda" else str(self.arch)
+
+    @property
+    def most_registers(self) -> int:
+        """For one thread. AMD's CDNA, with its waves of 64, counts the accumulation registers too."""
+        return 512 if self.warp_size == 64 else 255
+
     def for_triton(self) -> Any:
         return GPUTarget(self.backend, self.arch, self.warp_size)
 
@@ -61,6 +71,12 @@ def is_interpreted(value: Any) -> bool:
 
 def is_jit(value: Any) -> bool:
     return isinstance(value, JITFunction | jit.ConstexprFunction) or is_interpreted(value)
+
+
+def innermost(kernel: Any) -> Any:
+    while not is_jit(kernel) and hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    return kernel
 
 
 def as_compilable(function: Any) -> Any:
@@ -104,12 +120,13 @@ class _StandInDriver:
         return getattr(self._real or driver.default, name)
 
 
-_driver_lock = threading.RLock()
+# Held while the driver is a stand-in, or the language is the interpreter's.
+PATCH_LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
 def stand_in_driver(target: Target) -> Iterator[None]:
-    with _driver_lock:
+    with PATCH_LOCK:
         before = driver._active
         driver.set_active(_StandInDriver(target, before))
         try:
@@ -147,6 +164,28 @@ class Specialiser:
 
 def option_names(target: Target) -> frozenset[str]:
     return frozenset(vars(make_backend(target.for_triton()).parse_options({})))
+
+
+def takes_option(target: Target, name: str, value: Any) -> bool:
+    """A target may know an option, and yet refuse or overwrite all but its default."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return bool(vars(make_backend(target.for_triton()).parse_options({name: value})).get(name) == value)
+    except ValueError:
+        return False
+
+
+def hip_library() -> str:
+    from triton.backends.amd.driver import _get_path_to_hip_runtime_dylib
+
+    return str(_get_path_to_hip_runtime_dylib())
+
+
+def amd_target(device: int) -> Target:
+    found = driver.active.utils.get_device_properties(device)
+    arch = knobs.runtime.override_arch or found["arch"]
+    return Target("hip", arch.partition(":")[0], found["warpSize"], found["max_shared_mem"])
 
 
 def compiler_variables() -> dict[str, str]:
@@ -249,6 +288,12 @@ def _shared_bytes(module: Any, options: Any, target: Target) -> int | None:
 
 def registers_and_spills(compiled: Any) -> tuple[int | None, int | None]:
     """Per thread, as Triton counts them once a binary is loaded."""
+    if "amdgcn" in compiled.asm:
+        counts = [
+            re.search(rf"\.{name}:\s+(\d+)", compiled.asm["amdgcn"]) for name in ("vgpr_count", "vgpr_spill_count")
+        ]
+        registers, spills = (found and int(found[1]) for found in counts)
+        return registers, spills
     cubin = next((path for path in compiled.metadata_group.values() if path.endswith(".cubin")), None)
     if cubin is None:
         return None, None

@@ -24,7 +24,7 @@ from smarttune.core.config import digest, plain
 def ship(value: Any) -> bytes:
     """A pickle of a value that may hold jit functions. `pickle.loads` reads it."""
     buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
+    JitPickler(buffer).dump(value)
     return buffer.getvalue()
 
 
@@ -95,7 +95,7 @@ def _used_names(function: Any) -> dict[str, Any]:
     return {name: _narrow(scope[name], attributes) for name in sorted(names) if name in scope}
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class JitPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if private.is_jit(value):
             return _reduce_jit(value)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from smarttune.backends.triton import cuda
+from smarttune.backends.triton import runtime
 from smarttune.backends.triton.launch import DeviceSource, Expectation, FileSource, Region, Source
 from smarttune.backends.triton.tensors import Layout, span_bytes, unwrap
 
@@ -59,8 +59,8 @@ class Stage:
         if content.is_cuda:
             torch.cuda.synchronize(content.device)
             # Expandable segments and cudaMallocAsync give memory that has no IPC handle.
-            with contextlib.suppress(cuda.CudaError), cuda.current_context(content.device.index):
-                handle, offset = (b"", 0) if in_place else cuda.export_memory(content.data_ptr())
+            with contextlib.suppress(runtime.DriverError), runtime.current_context(content.device.index):
+                handle, offset = (b"", 0) if in_place else runtime.export_memory(content.data_ptr())
                 self._held.append(content)
                 return DeviceSource(content.data_ptr(), handle, offset)
         return self.write(content)

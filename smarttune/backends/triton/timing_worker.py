@@ -2,39 +2,49 @@
 
 import contextlib
 import gc
+import importlib
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from triton.runtime.errors import OutOfResources
 
-from smarttune.backends.triton import cuda, private
+from smarttune.backends.triton import private, runtime
 from smarttune.backends.triton.bench import Bench, OutOfBounds
-from smarttune.backends.triton.device import RunTimeout
-from smarttune.backends.triton.gpu import Gpu, enter_gpu
+from smarttune.backends.triton.gpu import Gpu, enter_gpu, enter_gpu_with_torch
 from smarttune.backends.triton.interpreter import Interpreter, enter_interpreter
 from smarttune.backends.triton.launch import Launch, Problem
 from smarttune.core.backend import Failure, Reading, Role, Task
-from smarttune.core.errors import describe
+from smarttune.core.errors import RunTimeout, describe
 from smarttune.core.trial import Status
 
 T = TypeVar("T")
 
-_bench: Bench | None = None
+
+class _Open(threading.local):
+    """In the caller's process, each GPU has a thread."""
+
+    bench: Bench | None = None
+
+
+_opened = _Open()
 _has_worked = False
 
 
-def timing_role(gpu: bytes | None) -> Role:
-    if gpu is None:
-        return Role("interpreter", Task(warm_up, (None,)), {"TRITON_INTERPRET": "1"})
-    return Role(f"timing (GPU {gpu.hex()})", Task(warm_up, (gpu,)), {"TRITON_INTERPRET": "0"}, holds_device=True)
+def timing_role(place: str, gpu: bytes | None, *, with_torch: bool) -> Role:
+    name, start = f"timing ({place}{', with torch' * with_torch})", Task(warm_up, (gpu, with_torch))
+    return Role(name, start, {"TRITON_INTERPRET": "0" if gpu else "1"}, holds_device=gpu is not None)
 
 
-def warm_up(gpu: bytes | None) -> None:
+def warm_up(gpu: bytes | None, with_torch: bool) -> None:
+    if with_torch:
+        importlib.import_module("torch")
     if gpu is None:
         enter_interpreter()
     else:
-        enter_gpu(gpu)
+        (enter_gpu_with_torch if with_torch else enter_gpu)(gpu)
     gc.freeze()
 
 
@@ -57,13 +67,23 @@ def time_trial(problem: Problem, launch: Launch, witnesses: Sequence[Launch], ti
     return _on_bench(problem, lambda bench: bench.trial(launch, witnesses, timeout))
 
 
+def time_against(problem: Problem, launch: Launch, reference: Launch, timeout: float) -> Reading | Failure:
+    """A trial whose outputs must be those of `reference`."""
+    reading = time_trial(problem, launch, [reference], timeout)
+    if isinstance(reading, Failure):
+        return reading
+    faults = [
+        f"{name} differs from {reference.key}'s: {how}" for name, how in reading.differences[reference.key].items()
+    ]
+    return replace(reading, mismatch="; ".join(faults) or reading.mismatch, differences={})
+
+
 def time_finals(problem: Problem, launches: Sequence[Launch], timeout: float) -> list[float] | Failure:
     return _on_bench(problem, lambda bench: bench.finals(launches, timeout))
 
 
 def close_problem() -> None:
-    global _bench
-    bench, _bench = _bench, None
+    bench, _opened.bench = _opened.bench, None
     if bench is not None:
         bench.close()
 
@@ -88,27 +108,27 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
 
 
 def _open(problem: Problem) -> Bench:
-    global _bench
-    if _bench is None or _bench.problem.id != problem.id:
+    if _opened.bench is None or _opened.bench.problem.id != problem.id:
         close_problem()
         if not problem.in_place:
             problem.environment.apply()
         device: Interpreter | Gpu
-        device = (
-            Interpreter(problem.kernel) if problem.gpu is None else Gpu(problem.timer, can_abandon=not problem.in_place)
-        )
+        if problem.gpu is None:
+            device = Interpreter(has_functions=problem.has_functions)
+        else:
+            device = Gpu(problem.timer, can_abandon=not problem.in_place)
         with contextlib.ExitStack() as on_error:
             on_error.callback(device.close)
-            _bench = Bench(problem, device, device.comparer)
+            _opened.bench = Bench(problem, device, device.comparer)
             on_error.pop_all()
-    return _bench
+    return _opened.bench
 
 
 def _context_lives(problem: Problem) -> bool:
     """After an illegal access, every CUDA call in the process fails."""
     try:
         if problem.gpu is not None:
-            cuda.synchronize_context()
-    except cuda.CudaError:
+            runtime.synchronize_context()
+    except runtime.DriverError:
         return False
     return True

@@ -1,4 +1,4 @@
-"""The few calls of the CUDA driver that timing needs.
+"""The few calls of the CUDA driver that timing needs, or on an AMD GPU their twins in HIP.
 
 Going to the driver spares a timing worker the 4 to 7 s that importing torch takes, at its start and after each crash.
 """
@@ -13,9 +13,39 @@ from typing import Any
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _L2_BYTES, _MAJOR, _MINOR, _SHARED_OPT_IN = 38, 75, 76, 97
 _STACK_LIMIT = 0
+# These take the same arguments.
+_HIP_TWINS = {
+    "cuInit": "hipInit",
+    "cuGetErrorString": "hipDrvGetErrorString",
+    "cuDeviceGetCount": "hipGetDeviceCount",
+    "cuDeviceGetUuid_v2": "hipDeviceGetUuid",
+    "cuCtxGetLimit": "hipDeviceGetLimit",
+    "cuCtxSetLimit": "hipDeviceSetLimit",
+    "cuCtxSynchronize": "hipDeviceSynchronize",
+    "cuMemGetInfo_v2": "hipMemGetInfo",
+    "cuMemAlloc_v2": "hipMalloc",
+    "cuMemFree_v2": "hipFree",
+    "cuMemHostAlloc": "hipHostMalloc",
+    "cuMemFreeHost": "hipHostFree",
+    "cuMemsetD8Async": "hipMemsetD8Async",
+    "cuMemGetAddressRange_v2": "hipMemGetAddressRange",
+    "cuIpcGetMemHandle": "hipIpcGetMemHandle",
+    "cuIpcOpenMemHandle_v2": "hipIpcOpenMemHandle",
+    "cuIpcCloseMemHandle": "hipIpcCloseMemHandle",
+    "cuStreamSynchronize": "hipStreamSynchronize",
+    "cuStreamQuery": "hipStreamQuery",
+    "cuEventCreate": "hipEventCreateWithFlags",
+    "cuEventDestroy_v2": "hipEventDestroy",
+    "cuEventRecord": "hipEventRecord",
+    "cuEventElapsedTime": "hipEventElapsedTime",
+    "cuModuleUnload": "hipModuleUnload",
+}
+# HIP reports the L2 alone, and an MI300 has this much cache behind it.
+_AMD_CACHE_BYTES = 256 << 20
+_hip_path: str | None = None
 
 
-class CudaError(RuntimeError):
+class DriverError(RuntimeError):
     pass
 
 
@@ -23,23 +53,38 @@ class _IpcHandle(ctypes.Structure):
     _fields_ = (("reserved", c_ubyte * 64),)
 
 
+def use_hip(library: str) -> None:
+    global _hip_path
+    _hip_path = library
+
+
 @functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL("libcuda.so.1")
-    _check(library, "cuInit", library.cuInit(0))
+def _library(hip_path: str | None) -> ctypes.CDLL:
+    library = ctypes.CDLL(hip_path or "libcuda.so.1")
+    _check(library, "cuInit", getattr(library, _own_name("cuInit"))(0))
     return library
+
+
+def _own_name(name: str) -> str:
+    return _HIP_TWINS.get(name, name) if _hip_path else name
 
 
 def _check(library: ctypes.CDLL, name: str, code: int) -> None:
     if code:
         text = c_char_p()
-        library.cuGetErrorString(code, byref(text))
-        message = f"{name}: {text.value.decode() if text.value else code}"
-        raise MemoryError(message) if code == _OUT_OF_MEMORY else CudaError(message)
+        getattr(library, _own_name("cuGetErrorString"))(code, byref(text))
+        if _hip_path:
+            library.hipGetLastError()  # Or torch would blame its next launch for it.
+        message = f"{_own_name(name)}: {text.value.decode() if text.value else code}"
+        raise MemoryError(message) if code == _OUT_OF_MEMORY else DriverError(message)
 
 
-def _call(name: str, *args: Any) -> None:
-    _check(_library(), name, getattr(_library(), name)(*args))
+def _call(name: str, *args: Any, allowed: int = 0) -> int:
+    library = _library(_hip_path)
+    code: int = getattr(library, _own_name(name))(*args)
+    if code != allowed:
+        _check(library, name, code)
+    return code
 
 
 def _get(name: str, kind: Any, *args: Any) -> int:
@@ -59,7 +104,7 @@ def find_device(uuid: bytes) -> int:
     for device in range(_get("cuDeviceGetCount", c_int)):
         if device_uuid(device) == uuid:
             return device
-    raise CudaError("the caller's GPU is not visible; was CUDA_VISIBLE_DEVICES changed?")
+    raise DriverError("the caller's GPU is not visible; was CUDA_VISIBLE_DEVICES changed?")
 
 
 def capability(device: int) -> tuple[int, int]:
@@ -70,8 +115,8 @@ def shared_limit(device: int) -> int:
     return _get("cuDeviceGetAttribute", c_int, _SHARED_OPT_IN, device)
 
 
-def l2_bytes(device: int) -> int:
-    return _get("cuDeviceGetAttribute", c_int, _L2_BYTES, device)
+def cache_bytes(device: int) -> int:
+    return _AMD_CACHE_BYTES if _hip_path else _get("cuDeviceGetAttribute", c_int, _L2_BYTES, device)
 
 
 def retain_context(device: int) -> int:
@@ -85,6 +130,14 @@ def set_context(context: int) -> None:
 
 @contextlib.contextmanager
 def current_context(device: int) -> Iterator[None]:
+    if _hip_path:
+        before = _get("hipGetDevice", c_int)
+        _call("hipSetDevice", device)
+        try:
+            yield
+        finally:
+            _call("hipSetDevice", before)
+        return
     _call("cuCtxPushCurrent_v2", c_void_p(retain_context(device)))
     try:
         yield
@@ -124,7 +177,11 @@ def free_pinned(address: int) -> None:
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
-    _call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), c_void_p(stream))
+    places, by_addresses = (c_uint64(target), c_uint64(source), c_size_t(size)), 4
+    if _hip_path:
+        _call("hipMemcpyAsync", *places, by_addresses, c_void_p(stream))
+    else:
+        _call("cuMemcpyAsync", *places, c_void_p(stream))
 
 
 def fill(address: int, byte: int, size: int, stream: int) -> None:
@@ -163,15 +220,28 @@ def synchronize_context() -> None:
 
 
 def is_idle(stream: int) -> bool:
-    code = _library().cuStreamQuery(c_void_p(stream))
-    if code != _NOT_READY:
-        _check(_library(), "cuStreamQuery", code)
-    return bool(code != _NOT_READY)
+    return _call("cuStreamQuery", c_void_p(stream), allowed=_NOT_READY) != _NOT_READY
+
+
+def allocate_flag() -> int:
+    """Memory that the host writes and a stream can wait on."""
+    signal_memory = 2
+    if _hip_path:
+        return _get("hipExtMallocWithFlags", c_void_p, c_size_t(8), c_uint(signal_memory))
+    return allocate_pinned(4)
+
+
+def free_flag(flag: int) -> None:
+    (free if _hip_path else free_pinned)(flag)
 
 
 def hold_stream(stream: int, flag: int, value: int) -> None:
     """Nothing queued after this starts until the 32 bits at `flag` reach `value`."""
-    _call("cuStreamWaitValue32_v2", c_void_p(stream), c_uint64(flag), c_uint(value), c_uint(0))
+    condition, all_bits = (c_void_p(stream), c_uint64(flag), c_uint(value), c_uint(0)), c_uint(0xFFFFFFFF)
+    if _hip_path:
+        _call("hipStreamWaitValue32", *condition, all_bits)
+    else:
+        _call("cuStreamWaitValue32_v2", *condition)
 
 
 def create_event() -> int:

@@ -1,0 +1,1 @@
+"""The backend for other compilers: a function that compiles a config, and one that loads the result."""

@@ -1,0 +1,110 @@
+"""Sending a user's function to a process that may not have its file, or should not spend time on its imports."""
+
+import contextlib
+import functools
+import io
+import linecache
+import pickle
+import site
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+from triton.runtime import KernelInterface
+
+from smarttune.backends.triton import private
+from smarttune.backends.triton.shipping import JitPickler
+from smarttune.core.errors import InputError, describe
+
+# Installed, even if from a clone.
+_OURS = ("smarttune", "torch", "triton")
+_registry_lock = threading.Lock()
+
+
+def pack(function: Any, what: str) -> bytes:
+    """A pickle that holds the user's own code and kernels by value, and installed packages by name.
+
+    If that code uses something that cannot be pickled, its module goes by name too.
+    """
+    try:
+        with _users_modules_by_value():
+            return _dump(function)
+    except Exception:
+        try:
+            return _dump(function)
+        except Exception as error:
+            raise InputError(f"{what} cannot be sent to another process: {describe(error)}") from error
+
+
+def _dump(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    pickler = _Packer(buffer)
+    pickler.dump(value)
+    sources = {file: lines for file in sorted(pickler.files) if (lines := linecache.getlines(file))}
+    return pickle.dumps(_Parcel(buffer.getvalue(), sources))
+
+
+class _Parcel:
+    def __init__(self, content: bytes, sources: dict[str, list[str]]) -> None:
+        self._content, self._sources = content, sources
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open_parcel, (self._content, self._sources)
+
+
+def _open_parcel(content: bytes, sources: dict[str, list[str]]) -> Any:
+    value = pickle.loads(content)
+    # A stored winner names the source of its `expected`, policy and timer, which must read as it does at home.
+    linecache.cache.update({file: (0, None, lines, file) for file, lines in sources.items()})
+    return value
+
+
+class _Packer(JitPickler):
+    def __init__(self, buffer: io.BytesIO) -> None:
+        super().__init__(buffer)
+        self.files: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            self.files.add(value.co_filename)
+            return _refile, (cloudpickle.dumps(value), value.co_filename)
+        if isinstance(value, KernelInterface):
+            inner = private.innermost(value)
+            module = sys.modules.get(getattr(inner, "__module__", ""))
+            if module is not None and not _is_users(module) and getattr(module, inner.__name__, None) is value:
+                return getattr, (module, inner.__name__)
+        return super().reducer_override(value)
+
+
+def _refile(code: bytes, file: str) -> Any:
+    """cloudpickle drops the file's name."""
+    return pickle.loads(code).replace(co_filename=file)
+
+
+@contextlib.contextmanager
+def _users_modules_by_value() -> Iterator[None]:
+    with _registry_lock, contextlib.ExitStack() as stack:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        for name, module in list(sys.modules.items()):
+            is_named_so = isinstance(module, types.ModuleType) and vars(module).get("__name__") == name
+            if is_named_so and name not in registered and _is_users(module):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _is_users(module: types.ModuleType) -> bool:
+    if module.__name__ == "__main__":
+        return True
+    file = vars(module).get("__file__")
+    is_source = isinstance(file, str) and file.endswith(".py") and not file.startswith(_installed_places())
+    return is_source and module.__name__.partition(".")[0] not in _OURS
+
+
+@functools.cache
+def _installed_places() -> tuple[str, ...]:
+    return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
