@@ -9,38 +9,55 @@ from typing import TYPE_CHECKING, Any
 from smarttune.core.errors import TuningError, TuningWarning
 
 if TYPE_CHECKING:
+    from smarttune.choosing.choice import Choice
+    from smarttune.choosing.choose import choose
+    from smarttune.choosing.implementation import Implementation, TritonImplementation
     from smarttune.dropin.decorator import autotune
     from smarttune.dropin.install import install, uninstall
     from smarttune.dropin.policies import Policy, register_policy
     from smarttune.dropin.strategies import register_strategy
     from smarttune.result import Result
     from smarttune.store.exports import load_winners
+    from smarttune.sweeps.result import SweepResult
+    from smarttune.sweeps.sweep import sweep
     from smarttune.tuning import optimize
 
 __all__ = [
+    "Choice",
+    "Implementation",
     "Policy",
     "Result",
+    "SweepResult",
+    "TritonImplementation",
     "TuningError",
     "TuningWarning",
     "autotune",
+    "choose",
     "install",
     "load_winners",
     "optimize",
     "register_policy",
     "register_strategy",
+    "sweep",
     "uninstall",
 ]
 
 # Every worker imports this package, and none should pay for torch or Optuna.
 _LAZY = {
+    "Choice": "smarttune.choosing.choice",
+    "Implementation": "smarttune.choosing.implementation",
     "Policy": "smarttune.dropin.policies",
     "Result": "smarttune.result",
+    "SweepResult": "smarttune.sweeps.result",
+    "TritonImplementation": "smarttune.choosing.implementation",
     "autotune": "smarttune.dropin.decorator",
+    "choose": "smarttune.choosing.choose",
     "install": "smarttune.dropin.install",
     "load_winners": "smarttune.store.exports",
     "optimize": "smarttune.tuning",
     "register_policy": "smarttune.dropin.policies",
     "register_strategy": "smarttune.dropin.strategies",
+    "sweep": "smarttune.sweeps.sweep",
     "uninstall": "smarttune.dropin.install",
 }
 

@@ -32,6 +32,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]")
     run.set_defaults(run=_run)
 
+    sweep = commands.add_parser("sweep", help="tune kernels for a table of shapes, ahead of time")
+    sweep.add_argument("function", metavar="MODULE:FUNCTION", help="it launches the kernels for one shape")
+    sweep.add_argument("shapes", metavar="SHAPES.csv", help="CSV or JSON, with a column for each of its parameters")
+    where = sweep.add_mutually_exclusive_group()
+    where.add_argument("--ngpus", metavar="N", help="how many GPUs to time on, or which, as in 0,2 or cuda:3")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    sweep.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    sweep.set_defaults(run=_sweep)
+
     show = commands.add_parser("show", help="list the stored winners")
     show.add_argument("kernel", nargs="?", default="*", metavar="KERNEL", help="a name, or a pattern such as 'chunk_*'")
     form = show.add_mutually_exclusive_group()
@@ -80,6 +89,12 @@ def _run(options: argparse.Namespace) -> None:
     from smarttune.dropin.script import run_script
 
     run_script(options.command[0], options.command[1:], is_module=options.is_module)
+
+
+def _sweep(options: argparse.Namespace) -> None:
+    from smarttune.sweeps.command import run_command
+
+    run_command(options.function, options.shapes, options.ngpus, options.scheduler, as_json=options.json)
 
 
 def _show(options: argparse.Namespace) -> None:

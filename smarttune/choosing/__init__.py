@@ -1,0 +1,1 @@
+"""`smarttune.choose`: one search over several implementations of an operation, from any compiler."""

@@ -1,0 +1,101 @@
+"""A sweep on a Dask cluster, seen from the caller. A shape is a task, and the caller's store is the only one."""
+
+import contextlib
+import pickle
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from smarttune.backends.triton.packing import pack
+from smarttune.core.errors import InputError, TuningError, describe, warn
+from smarttune.core.extras import import_extra
+from smarttune.core.settings import read_mode
+from smarttune.store.lending import lend, take_back
+from smarttune.store.places import store_root
+from smarttune.sweeps.cluster_worker import Errand, tune_remotely
+from smarttune.sweeps.columns import Shape
+from smarttune.sweeps.result import Row
+
+CONNECT_SECONDS = 20
+# How often the caller looks for finished shapes, between the workers' requests.
+POLL_SECONDS = 0.1
+
+
+def joblibs_client() -> Any:
+    """The client behind `joblib.parallel_config(backend="dask")`, if that is in force."""
+    if "joblib._dask" not in sys.modules:
+        return None
+    from joblib.parallel import get_active_backend
+
+    backend = get_active_backend()[0]
+    return backend.client if isinstance(backend, sys.modules["joblib._dask"].DaskDistributedBackend) else None
+
+
+def run_on_cluster(
+    function: Callable[..., Any],
+    shapes: Sequence[tuple[int, Shape]],
+    scheduler: Any,
+    on_done: Callable[[int, Row], None],
+) -> None:
+    distributed, packed = import_extra("distributed", "dask"), pack(function, "make_launch")
+    with _connected(distributed, scheduler) as client, contextlib.ExitStack() as stack:
+        hosts = Counter(worker["host"] for worker in client.scheduler_info(n_workers=-1)["workers"].values())
+        if not hosts:
+            warn("the cluster has no workers yet, so the sweep waits for one")
+        errand = Errand(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), dict(hosts))
+        requests, root = distributed.Queue(errand.name, client), store_root()
+        # A worker that is still tuning then finds its task cancelled, and stops.
+        running: dict[Any, tuple[int, Shape]] = {}
+        stack.callback(lambda: client.cancel(list(running)))
+        shared = client.submit(pickle.loads, pickle.dumps(errand), key=errand.name)
+        for turn, (place, shape) in enumerate(shapes):
+            task = client.submit(
+                tune_remotely, shared, pack(shape, "a shape"), key=f"{errand.name}-{place}", priority=-turn
+            )
+            running[task] = place, shape
+        while running:
+            with contextlib.suppress(TimeoutError, distributed.TimeoutError):
+                _answer(distributed, client, root, requests.get(POLL_SECONDS))
+            for task in [task for task in running if task.done()]:
+                place, shape = running.pop(task)
+                on_done(place, _outcome(task, shape))
+
+
+@contextlib.contextmanager
+def _connected(distributed: Any, scheduler: Any) -> Iterator[Any]:
+    if isinstance(scheduler, distributed.Client):
+        yield scheduler
+        return
+    if not (isinstance(scheduler, str) and scheduler.strip()) and not hasattr(scheduler, "scheduler_address"):
+        raise InputError(f"scheduler must be a Dask scheduler's address, a cluster or a Client, got {scheduler!r}")
+    try:
+        client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach the Dask scheduler at {scheduler}: {error}") from None
+    with client:
+        yield client
+
+
+def _answer(distributed: Any, client: Any, root: Path, request: bytes) -> None:
+    reply_to, verb, content = pickle.loads(request)
+    try:
+        answer = lend(root, content) if verb == "fetch" else take_back(root, content)
+    except OSError as error:
+        raise TuningError(f"the sweep cannot use the store at {root}: {describe(error)}") from error
+    distributed.Variable(reply_to, client).set(pickle.dumps(answer))
+
+
+def _outcome(task: Any, shape: Shape) -> Row:
+    if task.status in ("cancelled", "lost"):
+        raise TuningError("the sweep has lost the cluster. Finished shapes are stored, so it can be run again")
+    if task.status == "error":
+        return Row(shape, error=describe(task.exception()))
+    row, warnings = task.result()
+    for message in warnings:
+        warn(message)
+    found: Row = replace(row, shape=shape)
+    return found

@@ -1,0 +1,107 @@
+"""What a Dask worker does for one shape."""
+
+import contextlib
+import functools
+import os
+import pickle
+import tempfile
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from smarttune.backends.triton.machine import Machine, current_device
+from smarttune.core.errors import TuningError, TuningWarning
+from smarttune.core.settings import default_workers
+from smarttune.store.files import exclusive
+from smarttune.store.lending import borrowing
+from smarttune.sweeps.result import Row
+from smarttune.sweeps.tuning import reaching_every_tuner, tune_shape
+
+# A caller that has not answered for this long is taken to be gone.
+PATIENCE_SECONDS = 600.0
+# The store and the environment are the process's, however many threads the worker has.
+_one_shape = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Errand:
+    # Also that of the queue on which the caller listens.
+    name: str
+    function: bytes
+    mode: str
+    workers_by_host: Mapping[str, int]
+
+
+def tune_remotely(errand: Errand, packed_shape: bytes) -> tuple[Row, list[str]]:
+    """The row, and the warnings. All results are in the caller's store before it returns."""
+    import distributed
+
+    worker = distributed.get_worker()
+    ask = functools.partial(_ask, errand.name, worker, worker.get_current_task())
+    with _one_shape, _own_gpu():
+        workers = default_workers(errand.workers_by_host.get(worker.ip, 1))
+        with (
+            _environment(SMARTTUNE_MODE=errand.mode, SMARTTUNE_WORKERS=str(workers)),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always", TuningWarning)
+            row, stands = _tune_and_send(errand, packed_shape, ask)
+            if not stands:
+                # Another shape has the same key, and its winner came first.
+                os.environ["SMARTTUNE_MODE"] = "tune"
+                again, _ = _tune_and_send(errand, packed_shape, ask)
+                row = replace(again, breakdown=row.breakdown)
+    messages = [str(each.message) for each in caught if issubclass(each.category, TuningWarning)]
+    return replace(row, shape={}, device=str(worker.name)), messages
+
+
+def _tune_and_send(errand: Errand, packed_shape: bytes, ask: Any) -> tuple[Row, bool]:
+    with borrowing(functools.partial(ask, "fetch")) as store, reaching_every_tuner():
+        row = tune_shape(_unpack(errand.function), pickle.loads(packed_shape), current_device(), alone=True)
+        return row, ask("store", store.changes())
+
+
+@functools.lru_cache(maxsize=1)
+def _unpack(function: bytes) -> Any:
+    return pickle.loads(function)
+
+
+def _ask(queue: str, worker: Any, task: str, verb: str, content: Any) -> Any:
+    import distributed
+
+    client, began = worker.client, time.monotonic()
+    reply = distributed.Variable(f"{queue}-{uuid.uuid4().hex}", client)
+    distributed.Queue(queue, client).put(pickle.dumps((reply.name, verb, content)))
+    while time.monotonic() < began + PATIENCE_SECONDS:
+        with contextlib.suppress(TimeoutError, distributed.TimeoutError):
+            answer = pickle.loads(reply.get(1.0))
+            reply.delete()
+            return answer
+        if getattr(worker.state.tasks.get(task), "state", "cancelled") == "cancelled":
+            break
+    raise TuningError("the sweep's caller is gone")
+
+
+def _own_gpu() -> contextlib.AbstractContextManager[None]:
+    """Workers that were given one GPU take turns, or they would spoil each other's timings."""
+    gpu = Machine.at_hand().gpu
+    return (
+        exclusive(Path(tempfile.gettempdir(), f"smarttune-gpu-{gpu.hex()}.lock")) if gpu else contextlib.nullcontext()
+    )
+
+
+@contextlib.contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)

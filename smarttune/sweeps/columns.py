@@ -1,0 +1,144 @@
+"""Matching a table's columns to a function's parameters, and its cells to their types."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from smarttune.core.errors import InputError, warn
+from smarttune.core.tables import cell_value, column_name
+
+Shape = dict[str, Any]
+# The sweep gives this parameter itself.
+DEVICE = "device"
+_GROUPED = re.compile(r"[1-9]\d{0,2}(([.,'\u2019\s])\d{3})(\2\d{3})*")
+_FLAGS = {"yes": True, "no": False, "y": True, "n": False, "1": True, "0": False, "true": True, "false": False}
+
+
+class Columns:
+    """What cannot be used raises `ValueError`, and the reader adds where it is."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            every = inspect.signature(function).parameters.values()
+        except (TypeError, ValueError):
+            raise InputError(f"make_launch must be a function of one shape's sizes, got {function!r}") from None
+        self._name = getattr(function, "__name__", "make_launch")
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in every)
+        named = (each for each in every if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+        self._parameters = {each.name: each for each in named}
+        self.takes_device = self._parameters.pop(DEVICE, None) is not None
+        self._ignored: set[str] = set()
+
+    def __str__(self) -> str:
+        return f"{self._name}({', '.join(self._parameters)})"
+
+    def count_named(self, headings: Sequence[str]) -> int:
+        return len({name for heading in headings for name in self._fitting(heading)})
+
+    def could_be_header(self, cells: list[str]) -> bool:
+        is_names = all(column_name(cell).isidentifier() for cell in cells if cell)
+        return bool(self.count_named(cells)) or (self._takes_any and is_names)
+
+    def match(self, headings: Sequence[str]) -> list[str | None]:
+        """Each column's parameter, or None for one that is passed over."""
+        names = [self._match(heading) for heading in headings]
+        for name in filter(None, names):
+            if names.count(name) > 1:
+                raise ValueError(f"two columns are named {name}")
+        unused = [heading for heading, name in zip(headings, names, strict=True) if heading and not name]
+        missing = {name.lower(): name for name in self._parameters if name not in names}
+        for heading in unused:
+            for close in difflib.get_close_matches(column_name(heading), missing, 1, 0.7):
+                raise ValueError(f"{heading!r} is no parameter of {self}; did you mean {missing[close]!r}?")
+        self.complete(dict.fromkeys(filter(None, names)), "there is no column for")
+        if news := [heading for heading in unused if heading not in self._ignored]:
+            self._ignored.update(news)
+            warn(f"the sweep passes over the column {', '.join(map(repr, news))}, which {self} does not take")
+        return names
+
+    def complete(self, row: Shape, lack: str = "it has no value for") -> Shape:
+        missing = [name for name, each in self._parameters.items() if each.default is each.empty and name not in row]
+        if missing:
+            raise ValueError(f"{lack} {', '.join(missing)}, which {self} needs")
+        return row
+
+    def listed(self, record: Any) -> Any:
+        """A row of values as a list. A bare value is a row, if it is a number."""
+        values = record.tolist() if hasattr(record, "tolist") else record
+        if hasattr(values, "_asdict"):
+            return values._asdict()
+        return list(values) if isinstance(values, tuple) else [values] if isinstance(values, int | float) else values
+
+    def by_position(self, values: Sequence[Any]) -> Shape:
+        if len(values) > len(self._parameters):
+            raise ValueError(f"it has {len(values)} values, more than {self} takes")
+        return dict(zip(self._parameters, values, strict=False))
+
+    def from_text(self, name: str, text: str, *, decimal_comma: bool) -> Any:
+        kind = self._kind(name)
+        if kind == "str":
+            return text
+        if kind == "bool":
+            if text.lower() not in _FLAGS:
+                raise ValueError(f"{name} must be true or false, and is {text!r}")
+            return _FLAGS[text.lower()]
+        if grouped := _GROUPED.fullmatch(text):
+            if kind == "int" or grouped[3] or grouped[2] not in ".,":
+                return int(text.replace(grouped[2], ""))
+            if kind != "float":
+                raise ValueError(
+                    f"{name} is {text!r}, which may have a decimal or a thousands separator: write it without, or "
+                    f"annotate {name} as int or float"
+                )
+        return self._typed(name, cell_value(text, decimal_comma))
+
+    def from_json(self, row: Mapping[str, Any]) -> Shape:
+        """An empty value leaves the parameter to its default, as an empty cell does."""
+
+        def read(name: str, value: Any) -> Any:
+            if isinstance(value, str):
+                return self.from_text(name, value.strip(), decimal_comma=False)
+            return self._typed(name, int(value) if isinstance(value, float) and value.is_integer() else value)
+
+        return {name: read(name, value) for name, value in row.items() if value not in (None, "")}
+
+    def check_kinds(self, rows: Sequence[tuple[str, Shape]]) -> None:
+        """Text among numbers is a slip, a unit or a line of totals. Each row comes with its place."""
+        numeric = {name for _, row in rows for name, value in row.items() if type(value) in (int, float)}
+        for place, row in rows:
+            for name, value in row.items():
+                if isinstance(value, str) and name in numeric and self._kind(name) is None:
+                    raise InputError(f"{place}: {name} is {value!r}, where other rows have numbers")
+
+    def _match(self, heading: str) -> str | None:
+        fitting = self._fitting(heading)
+        if len(fitting) > 1:
+            raise ValueError(f"the column {heading!r} could be {' or '.join(fitting)}: spell it as the parameter is")
+        if fitting or not (self._takes_any and heading.strip()):
+            return next(iter(fitting), None)
+        return re.sub(r"[\s-]+", "_", heading.strip())
+
+    def _fitting(self, heading: str) -> list[str]:
+        if heading.strip() in self._parameters:
+            return [heading.strip()]
+        return [name for name in self._parameters if name.lower() == column_name(heading)]
+
+    def _kind(self, name: str) -> str | None:
+        """By the annotation, or else by the default if that is a flag or a float."""
+        parameter = self._parameters.get(name)
+        if parameter is None:
+            return None
+        if parameter.annotation is parameter.empty:
+            return type(parameter.default).__name__ if type(parameter.default) in (bool, float) else None
+        kind = str(getattr(parameter.annotation, "__name__", parameter.annotation))
+        return kind if kind in ("int", "float", "bool", "str") else "other"
+
+    def _typed(self, name: str, value: Any) -> Any:
+        kind = self._kind(name)
+        if (kind == "int" and type(value) is not int) or (kind == "float" and type(value) not in (int, float)):
+            raise ValueError(f"{name} must be a {'whole ' * (kind == 'int')}number, and is {value!r}")
+        if isinstance(value, str) and kind is None and re.fullmatch(r"\d[\d.,]*\s+\D+", value):
+            raise ValueError(f"{name} is {value!r}: write the number alone")
+        return float(value) if kind == "float" else value

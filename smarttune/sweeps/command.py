@@ -1,0 +1,61 @@
+"""`smarttune sweep`."""
+
+import importlib
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from smarttune.core.config import plain_config
+from smarttune.core.errors import InputError, TuningError, describe
+from smarttune.sweeps.result import SweepResult
+
+
+def run_command(target: str, shapes: str, ngpus: str | None, scheduler: str | None, *, as_json: bool) -> None:
+    function = _import_function(target)
+    # Only now, since the module may set variables that Triton reads when it is imported.
+    from smarttune.sweeps.sweep import run_sweep
+
+    result = run_sweep(function, shapes, _read_ngpus(ngpus), scheduler)
+    print(json.dumps(_as_json(result), indent=2) if as_json else result)
+    if result.failed:
+        raise TuningError(f"{len(result.failed)} of {len(result.rows)} shapes failed")
+
+
+def _import_function(target: str) -> Callable[..., Any]:
+    module, _, name = target.rpartition(":")
+    if not (module and name):
+        raise InputError(f"name the function as module:function or file.py:function, got {target!r}")
+    folder = Path.cwd()
+    if module.endswith(".py"):
+        if not Path(module).is_file():
+            raise InputError(f"there is no file {module}")
+        folder, module = Path(module).resolve().parent, Path(module).stem
+    sys.path.insert(0, str(folder))
+    try:
+        found: Any = importlib.import_module(module)
+    except (ImportError, SyntaxError, TypeError) as error:
+        raise InputError(f"cannot import {module}: {describe(error)}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise InputError(f"{module} has no function {name!r}")
+        found = getattr(found, part)
+    function: Callable[..., Any] = found
+    return function
+
+
+def _read_ngpus(text: str | None) -> int | list[str] | None:
+    if text is None:
+        return None
+    return int(text) if text.strip().isdecimal() else text.replace(",", " ").split()
+
+
+def _as_json(result: SweepResult) -> dict[str, Any]:
+    rows = [
+        {"shape": plain_config(row.shape), "winners": list(map(asdict, row.winners))}
+        | {"error": row.error, "device": row.device, "seconds": row.seconds}
+        for row in result.rows
+    ]
+    return {"seconds": result.seconds, "breakdown": result.breakdown, "rows": rows}

@@ -1,0 +1,75 @@
+"""A sweep on this machine's GPUs: a thread and a timing worker for each, and one pool of compile workers."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+
+from smarttune.backends.triton.machine import current_device
+from smarttune.core.errors import InputError
+from smarttune.core.settings import whole
+from smarttune.pipeline.pool import POOL
+from smarttune.sweeps.columns import Shape
+from smarttune.sweeps.result import Row
+from smarttune.sweeps.tuning import reaching_every_tuner, tune_shape
+
+
+def resolve_devices(ngpus: Any) -> list[int]:
+    """With no GPU, each number stands for an interpreter."""
+    if ngpus is None:
+        return [current_device()]
+    if isinstance(ngpus, str) or not isinstance(ngpus, Iterable):
+        devices = list(range(whole("ngpus", ngpus) or 0))
+    else:
+        devices = list(map(_index, ngpus))
+    if not devices or len(set(devices)) < len(devices):
+        raise InputError(f"ngpus must name one or more devices, each once, got {ngpus!r}")
+    if torch.cuda.is_available():
+        if max(devices) >= torch.cuda.device_count():
+            raise InputError(f"ngpus asks for cuda:{max(devices)}, and {torch.cuda.device_count()} GPUs are visible")
+        names = {device: torch.cuda.get_device_name(device) for device in devices}
+        if len(set(names.values())) > 1:
+            raise InputError(f"winners are stored for each GPU model, so sweep each by itself; ngpus names {names}")
+    return devices
+
+
+def _index(device: Any) -> int:
+    found = re.fullmatch(r"(?:cuda:)?(\d+)", str(device).strip().lower())
+    if found is None:
+        raise InputError(f"a device in ngpus must be an index, such as 0 or 'cuda:0', got {device!r}")
+    return int(found[1])
+
+
+def run_on_devices(
+    function: Callable[..., Any],
+    shapes: Sequence[tuple[int, Shape]],
+    devices: Sequence[int],
+    on_done: Callable[[int, Row], None],
+) -> None:
+    """The first shape goes alone, so that all others start warm, and no two GPUs ask for the same first binaries."""
+    waiting, alone = deque(shapes), len(devices) == 1
+
+    def work(device: int, most: int = len(shapes)) -> None:
+        for _ in range(most):
+            try:
+                place, shape = waiting.popleft()
+            except IndexError:
+                return
+            on_done(place, tune_shape(function, shape, device, alone=alone))
+
+    with reaching_every_tuner():
+        work(devices[0], len(shapes) if alone else 1)
+        with ThreadPoolExecutor(len(devices)) as threads:
+            lanes = []
+            try:
+                lanes += [threads.submit(work, device) for device in devices if waiting]
+                for lane in wait(lanes, return_when=FIRST_EXCEPTION).done:
+                    lane.result()
+            except BaseException:
+                waiting.clear()
+                while wait(lanes, 0.05).not_done:
+                    POOL.interrupt()
+                raise

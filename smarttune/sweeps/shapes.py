@@ -1,0 +1,147 @@
+"""A sweep's shapes, from a file or from Python, as keyword arguments of its function."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from smarttune.core.config import config_key, python_value
+from smarttune.core.errors import InputError
+from smarttune.core.tables import Table, read_text, tables_in
+from smarttune.sweeps.columns import Columns, Shape
+
+MOST_SHAPES = 10_000
+
+
+def read_shapes(shapes: Any, function: Callable[..., Any]) -> list[Shape]:
+    """Each shape once, in the table's order."""
+    columns = Columns(function)
+    if isinstance(shapes, str | os.PathLike):
+        path = Path(shapes).expanduser()
+        source, rows = str(path), _from_file(path, columns)
+    else:
+        data = shapes.to_dict("records") if hasattr(shapes, "to_dict") else shapes
+        source, rows = "shapes", _from_data("shapes", data, columns, is_typed=True)
+    if not rows:
+        raise InputError(f"{source} has no rows")
+    distinct = list({_identity(row): row for row in rows}.values())
+    if len(distinct) > MOST_SHAPES:
+        raise InputError(f"{source} has {len(distinct):,} shapes, and the limit is {MOST_SHAPES:,}")
+    return distinct
+
+
+def _identity(row: Shape) -> str:
+    """Objects that print alike may differ."""
+    known = int, float, str, tuple, list, type(None)
+    return config_key({name: value if isinstance(value, known) else id(value) for name, value in row.items()})
+
+
+def _from_file(path: Path, columns: Columns) -> list[Shape]:
+    text = read_text(path)
+    if path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(("[{", "[\n", "[\r", "[ ", "[[", "{")):
+        return _from_data(str(path), _parse_json(path, text), columns, is_typed=False)
+    table = _find_table(path, text, columns)
+    try:
+        names = columns.match(table.header)
+    except ValueError as error:
+        raise InputError(f"{path}, line {table.header_line}: {error}") from None
+    rows = []
+    for number, cells in table.lines:
+        try:
+            named = zip(names, table.header, table.padded(cells), strict=True)
+            row = {}
+            for name, heading, cell in named:
+                if cell and not heading and any(names[: table.header.index(heading)]):
+                    raise ValueError(f"{cell!r} is in a column that has no name")
+                if name and cell:
+                    row[name] = columns.from_text(name, cell, decimal_comma=table.decimal_comma)
+            rows.append((f"{path}, line {number}", columns.complete(row)))
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+    columns.check_kinds(rows)
+    return [row for _, row in rows]
+
+
+def _find_table(path: Path, text: str, columns: Columns) -> Table:
+    """The header is the line that names most parameters. Among equals it is the widest, and then the first."""
+
+    def merit(table: Table) -> tuple[int, int]:
+        return columns.count_named(table.header), sum(map(bool, table.header))
+
+    table = max(tables_in(text, columns.could_be_header), key=merit, default=None)
+    if table is None:
+        raise InputError(f"{path} has no header: no line names the parameters of {columns}")
+    return table
+
+
+def _parse_json(path: Path, text: str) -> Any:
+    """One document, or one on each line."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise InputError(f"{path}, line {error.lineno}: this is no valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None
+    rows = []
+    for number, line in enumerate(text.splitlines(), 1):
+        try:
+            rows += [json.loads(line, object_pairs_hook=_without_repeats)] if line.strip() else []
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {number}: this is no valid JSON: {getattr(error, 'msg', error)}") from None
+    return rows
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise ValueError(f"an object has a name twice among {', '.join(name for name, _ in pairs)}")
+    return found
+
+
+def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> list[Shape]:
+    """Python's values are passed on as they are. A file's may be numbers written as text."""
+    rows = []
+    for number, record in enumerate(_records(source, data, columns), 1):
+        try:
+            if isinstance(record, list | tuple):
+                record = columns.by_position(record)
+            if not isinstance(record, Mapping) or not all(isinstance(name, str) for name in record):
+                raise ValueError(f"it must map names to values, and is {record!r:.80}")
+            named = zip(columns.match(list(record)), record.values(), strict=True)
+            row = {name: python_value(value) for name, value in named if name}
+            if not is_typed:
+                row = columns.from_json(row)
+            if record:
+                rows.append((f"{source}, row {number}", columns.complete(row)))
+        except ValueError as error:
+            raise InputError(f"{source}, row {number}: {error}") from None
+    if not is_typed:
+        columns.check_kinds(rows)
+    return [row for _, row in rows]
+
+
+def _records(source: str, data: Any, columns: Columns) -> Iterable[Any]:
+    if isinstance(data, Mapping):
+        lists = {name: value for name, value in data.items() if isinstance(value, list | tuple | range)}
+        if len(lists) == 1 and not columns.count_named(list(map(str, data))):
+            # Such as {"title": ..., "shapes": [...]}.
+            (only,) = lists.values()
+            if all(isinstance(item, Mapping | list) for item in only):
+                return _records(source, only, columns)
+        if not lists:
+            return [data]
+        if len(lists) < len(data) or len({len(value) for value in lists.values()}) > 1:
+            raise InputError(f"{source} must be a list of rows, or columns of one length, and has {', '.join(data)}")
+        return [dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True)]
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes):
+        raise InputError(f"{source} must be a list of rows, or the path of a CSV or JSON file; got {data!r:.80}")
+    records = [columns.listed(record) for record in data]
+    first = records[0] if records else None
+    if isinstance(first, list) and all(isinstance(cell, str) for cell in first) and columns.count_named(first):
+        for number, cells in enumerate(records[1:], 1):
+            if not isinstance(cells, list) or len(cells) != len(first):
+                raise InputError(f"{source}, row {number}: it must be a list of {len(first)} values, as the header is")
+        return [dict(zip(first, cells, strict=True)) for cells in records[1:]]
+    return records

@@ -1,0 +1,111 @@
+"""The entry point."""
+
+import math
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from smarttune.core.errors import InputError, TuningError
+from smarttune.core.settings import read_mode
+from smarttune.report.progress import bar, is_terminal
+from smarttune.store.places import store_root
+from smarttune.sweeps.cluster import joblibs_client, run_on_cluster
+from smarttune.sweeps.columns import Shape
+from smarttune.sweeps.devices import resolve_devices, run_on_devices
+from smarttune.sweeps.result import Row, SweepResult
+from smarttune.sweeps.shapes import read_shapes
+
+_sweeping = threading.Lock()
+
+
+def sweep(
+    make_launch: Callable[..., Any], shapes: Any, *, ngpus: int | Iterable[Any] | None = None, scheduler: Any = None
+) -> SweepResult:
+    """Tune kernels for a table of shapes ahead of time, into the store that the decorator reads.
+
+    A shape that fails does not stop the rest. Running a sweep again resumes it.
+
+    Parameters
+    ----------
+    make_launch : callable
+        `make_launch(**row)` makes one shape's tensors on "cuda", and launches autotuned kernels on them, as the program
+        would. It may instead return the launch as a function, or `optimize`'s arguments as a dict. If it has a
+        parameter `device`, that gets the device's name.
+    shapes : path, list of dict or data frame
+        A CSV or JSON file, or its rows. Columns are matched to the function's parameters in any letter case.
+    ngpus : int or list, optional
+        How many GPUs to time on, or which. By default the current one.
+    scheduler : str or distributed.Client, optional
+        A Dask cluster to run on. By default that of joblib's Dask backend, if it is in force.
+
+    Returns
+    -------
+    SweepResult
+
+    Raises
+    ------
+    TuningError
+        For bad input, before anything is tuned.
+
+    Examples
+    --------
+    >>> def launch(M, N, K):
+    ...     a, b, c = (torch.randn(shape, device="cuda").half() for shape in ((M, K), (K, N), (M, N)))
+    ...     matmul[grid](a, b, c, M, N, K)
+    >>> print(smarttune.sweep(launch, "shapes.csv", ngpus=4))
+    """
+    result = run_sweep(make_launch, shapes, ngpus, scheduler)
+    if is_terminal():
+        print(result, file=sys.stderr)
+    return result
+
+
+def run_sweep(make_launch: Callable[..., Any], shapes: Any, ngpus: Any, scheduler: Any) -> SweepResult:
+    began, table = time.perf_counter(), read_shapes(shapes, make_launch)
+    if scheduler is not None and ngpus is not None:
+        raise InputError("give ngpus or scheduler, not both: on a cluster, each worker has one GPU")
+    if scheduler is None and ngpus is None:
+        scheduler = joblibs_client()
+    devices = resolve_devices(ngpus) if scheduler is None else []
+    _check_that_winners_can_be_stored()
+    rows: dict[int, Row] = {}
+    if not _sweeping.acquire(blocking=False):
+        raise TuningError("this process is running a sweep already")
+    try:
+        with bar("sweeping", len(table)) as update:
+
+            def on_done(place: int, row: Row) -> None:
+                rows[place] = row
+                update(len(rows), lambda: f"{sum(each.error is not None for each in list(rows.values()))} failed")
+
+            if scheduler is None:
+                run_on_devices(make_launch, in_tuning_order(table), devices, on_done)
+            else:
+                run_on_cluster(make_launch, in_tuning_order(table), scheduler, on_done)
+    finally:
+        _sweeping.release()
+    return SweepResult(rows=[rows[place] for place in range(len(table))], seconds=time.perf_counter() - began)
+
+
+def in_tuning_order(table: Sequence[Shape]) -> list[tuple[int, Shape]]:
+    """Each shape with its place in the table."""
+
+    def size(shape: Shape) -> float:
+        return sum(math.log(value) for value in shape.values() if type(value) is int and value > 0)
+
+    return sorted(enumerate(table), key=lambda placed: size(placed[1]))
+
+
+def _check_that_winners_can_be_stored() -> None:
+    """Elsewhere a warning will do, but a sweep has no other purpose."""
+    if read_mode() == "frozen":
+        raise InputError("SMARTTUNE_MODE is frozen, so a sweep would tune nothing")
+    root = store_root()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        raise InputError(f"a sweep cannot store its winners in {root}: {error.strerror}; set SMARTTUNE_DIR") from None
