@@ -1,17 +1,27 @@
 """An Optuna journal file that survives a killed writer."""
 
 import fcntl
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
-from optuna.storages.journal._file import BaseJournalFileLock
+from optuna.storages.journal._file import BaseJournalFileLock, get_lock_file
 
 
 def open_journal(path: Path) -> JournalStorage:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return JournalStorage(JournalFileBackend(str(path), _Lock(path)))
+    return JournalStorage(_UnsyncedFile(str(path), _Lock(path)))
+
+
+class _UnsyncedFile(JournalFileBackend):
+    """Optuna makes the GPU wait for the disk after each trial, which guards only against a loss of power."""
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with get_lock_file(self._lock), Path(self._file_path).open("ab") as file:
+            file.write("".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs).encode())
 
 
 class _Lock(BaseJournalFileLock):
