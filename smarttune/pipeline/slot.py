@@ -98,6 +98,7 @@ class ProcessSlot:
         return Done(crash=crash, started=not isinstance(error, StartFailure), by_alarm=by_alarm)
 
     def kill(self) -> None:
+        _wait_until_handed_over(self._running or self._starting)
         self._starting = self._running = None
         executor, process, self._executor, self._process = self._executor, self._process, None, None
         if executor is None:
@@ -136,6 +137,13 @@ class ProcessSlot:
             # What follows is Python's dump of the stack, which says nothing about the kernel.
             output = file.read(1 << 20).split("Fatal Python error")[0].strip()[-1000:]
         return f"the worker died{cause}" + (f": {output}" if output else "")
+
+
+def _wait_until_handed_over(future: "Future[Any] | None") -> None:
+    """loky's thread dies with a traceback if it is shut down between a task's submission and its taking it up."""
+    deadline = time.monotonic() + 0.5
+    while future is not None and not (future.running() or future.done()) and time.monotonic() < deadline:
+        time.sleep(0.0005)
 
 
 def wait_for_killed_executors() -> None:
