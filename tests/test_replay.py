@@ -89,6 +89,7 @@ def test_a_landscape_reads_the_same_however_it_was_saved(tmp_path, text, encodin
         ("300000", '"300,000"', "line 3: '300,000' may have a decimal comma"),
         ("2.5,2.0", ",", "line 2: a config whose status is ok needs times"),
         ("16,4", "16 KB,4", "line 2: BLOCK is '16 KB': write the number alone"),
+        ("64,4", "1.024,4", "line 4: BLOCK is '1.024': write it without a thousands separator"),
         ("status", "state", "is no landscape"),
     ],
 )

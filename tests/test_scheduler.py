@@ -12,6 +12,8 @@ from smarttune.core.backend import Failure, Task, Took
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
+from smarttune.pipeline.deadlines import Deadlines
+from smarttune.pipeline.payback import Payback
 from smarttune.pipeline.scheduler import Scheduler
 from smarttune.search.search import Knowledge, Search
 from smarttune.search.space import Space
@@ -159,3 +161,19 @@ def test_a_search_with_no_valid_config_counts_the_causes():
     causes = itertools.cycle([Status.COMPILE_ERROR, Status.OUT_OF_RESOURCES])
     with pytest.raises(smarttune.TuningError, match=r"(?s)80 tried.*40 compile_error, such as.*40 out_of_resources"):
         replay(landscape(row(config, 0, 0.1, next(causes)) for config in product(VALUES)))
+
+
+@pytest.mark.parametrize("count", [10, 80])
+def test_configs_that_cannot_pay_for_their_compilation_are_skipped(count):
+    def run(calls):
+        class Paying(ExactReplay):
+            deadlines_class = staticmethod(lambda *parts: Deadlines(*parts, Payback(calls, lambda config: False)))
+
+        found = landscape(row(config, bowl(config), 5.0) for config in product(VALUES)[:count])
+        return Paying(found, Settings(2, expected_calls=calls)).run(SHAPE, 0)
+
+    few, many = run(1e3), run(1e7)
+    assert many.slowdown == 1 and not any("expected calls" in (trial.error or "") for trial in many.trials)
+    assert few.seconds < 11 and sum(trial.built for trial in few.trials) <= 2
+    assert len(few.trials) < 30
+    assert all("over 1,000 expected calls" in trial.error for trial in few.trials if not trial.built)

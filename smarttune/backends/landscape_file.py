@@ -8,7 +8,7 @@ from typing import Any
 from smarttune.backends.landscape import Landscape, Row
 from smarttune.core.config import TRITON_OPTIONS, config_key
 from smarttune.core.errors import InputError
-from smarttune.core.tables import cell_value, column_name, read_text, tables_in
+from smarttune.core.tables import Table, cell_value, column_name, read_text, tables_in
 from smarttune.core.trial import Status
 
 
@@ -31,6 +31,7 @@ def read_landscape(path: str | Path) -> Landscape:
     if not parameters:
         raise InputError(f"{path}: the parameters' columns must come before 'status', and there are none")
     shapes = tuple(name.removeprefix("ms@") for name in columns if name.startswith("ms@"))
+    _check_for_thousands(path, table, parameters)
     rows: dict[str, Row] = {}
     for number, cells in table.lines:
         try:
@@ -47,6 +48,17 @@ def read_landscape(path: str | Path) -> Landscape:
     if not rows:
         raise InputError(f"{path} has a header and no rows")
     return Landscape(path.stem, shapes, rows)
+
+
+def _check_for_thousands(path: Path, table: Table, parameters: list[tuple[int, str]]) -> None:
+    """Among 256 and 512, a parameter of 1.024 is hardly a fraction."""
+    for place, name in parameters:
+        column = [(number, cells[place]) for number, cells in table.lines if place < len(cells)]
+        fractions = [(number, cell) for number, cell in column if re.fullmatch(r"\d+[.,]\d+", cell)]
+        all_grouped = fractions and all(re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) for _, cell in fractions)
+        if all_grouped and any(cell.isdecimal() for _, cell in column):
+            number, cell = fractions[0]
+            raise InputError(f"{path}, line {number}: {name} is {cell!r}: write it without a thousands separator")
 
 
 def _row(config: dict[str, Any], cells: dict[str, str], shapes: tuple[str, ...], decimal_comma: bool) -> Row:

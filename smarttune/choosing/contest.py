@@ -26,11 +26,7 @@ class _Winners(CopyingBackend):
         super().__init__("the winners", problem.layout, problem.machine, problem.expected, problem.settings.timer)
         self._entrants = {entrant.name: entrant for entrant in entrants}
         self.has_functions = any(entrant.job.backend.has_functions for entrant in entrants)
-
-    @property
-    def votes(self) -> bool:
-        """Each was checked in its own search."""
-        return False
+        self.reference = None if problem.expected else entrants[0].winning_launch()
 
     def compile_task(self, config: Config) -> Task | Failure:
         job = self._entrants[config[NAME]].job

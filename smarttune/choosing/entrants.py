@@ -4,14 +4,12 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from triton.runtime import Autotuner
 
 from smarttune.backends.functions.backend import FunctionBackend
 from smarttune.backends.triton.call import Call
-from smarttune.backends.triton.foreign import load_function
 from smarttune.backends.triton.identity import describe_arguments
 from smarttune.backends.triton.launch import Launch
 from smarttune.backends.triton.launching import stand_in_launcher
@@ -89,7 +87,7 @@ def _enter_functions(implementation: Implementation, problem: Problem) -> Entran
     backend = FunctionBackend(
         name,
         (compile_, load),
-        kept or Path(implementation._own_folder, built_by),
+        kept or implementation._own_folder / built_by,
         implementation._precision,
         problem.arguments,
         problem.layout,
@@ -104,9 +102,7 @@ def _enter_functions(implementation: Implementation, problem: Problem) -> Entran
     prior = Prior(math.log(seconds or 1e-3), ())
     job = Job(backend, subject, implementation._candidates, settings, prior=prior, is_compiled=backend.is_compiled)
     entry_seconds = 0.0 if backend.has_binaries() else seconds
-    return Entrant(
-        name, job, version is not None, entry_seconds, lambda _, binary: load_function(load, binary.artifact)
-    )
+    return Entrant(name, job, version is not None, entry_seconds, implementation._launcher)
 
 
 def _least_compile_seconds(subject: Subject) -> float | None:

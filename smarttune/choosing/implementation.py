@@ -1,12 +1,15 @@
 """The ways to compute an operation that a user can offer."""
 
 import functools
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from smarttune.backends.triton.difference import TOLERANCE
+from smarttune.backends.triton.foreign import load_function
 from smarttune.candidates import Candidates
 from smarttune.core.errors import InputError
 from smarttune.core.settings import positive
@@ -96,16 +99,17 @@ class Implementation(Entry):
         self._compile_seconds = positive("compile_seconds", compile_seconds, "a number of seconds")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_scratch"}
-
-    @property
-    def _own_folder(self) -> Path:
-        """For binaries that go when this object does."""
-        return Path(self._scratch.name)
+        return {name: value for name, value in vars(self).items() if name != "_own_folder"}
 
     @functools.cached_property
-    def _scratch(self) -> "tempfile.TemporaryDirectory[str]":
-        return tempfile.TemporaryDirectory(prefix="smarttune-binaries-", ignore_cleanup_errors=True)
+    def _own_folder(self) -> Path:
+        """For binaries that go when this object does."""
+        folder = Path(tempfile.mkdtemp(prefix="smarttune-binaries-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    def _launcher(self, config: Any, binary: Any) -> Callable[..., Any]:
+        return load_function(self._load, binary.artifact)
 
 
 class TritonImplementation(Entry):

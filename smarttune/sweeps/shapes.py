@@ -104,6 +104,8 @@ def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> l
     """Python's values are passed on as they are. A file's may be numbers written as text."""
     rows = []
     for number, record in enumerate(_records(source, data, columns), 1):
+        if record in (None, [], {}):
+            continue
         try:
             if isinstance(record, list | tuple):
                 record = columns.by_position(record)
@@ -113,8 +115,7 @@ def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> l
             row = {name: python_value(value) for name, value in named if name}
             if not is_typed:
                 row = columns.from_json(row)
-            if record:
-                rows.append((f"{source}, row {number}", columns.complete(row)))
+            rows.append((f"{source}, row {number}", columns.complete(row)))
         except ValueError as error:
             raise InputError(f"{source}, row {number}: {error}") from None
     if not is_typed:
@@ -124,6 +125,12 @@ def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> l
 
 def _records(source: str, data: Any, columns: Columns) -> Iterable[Any]:
     if isinstance(data, Mapping):
+        if data and all(isinstance(value, Mapping) for value in data.values()):
+            # Rows by their names, or columns as pandas writes them.
+            if not columns.count_named(list(map(str, data))):
+                return data.values()
+            indices = dict.fromkeys(index for column in data.values() for index in column)
+            return [{name: column.get(index) for name, column in data.items()} for index in indices]
         lists = {name: value for name, value in data.items() if isinstance(value, list | tuple | range)}
         if len(lists) == 1 and not columns.count_named(list(map(str, data))):
             # Such as {"title": ..., "shapes": [...]}.
