@@ -58,7 +58,7 @@ def one_process(cases: list[str]) -> None:
 
     import_seconds = time.perf_counter() - began
     import smarttune
-    from experiments.kernels import PROBLEMS
+    from experiments.kernels import PROBLEMS, check_output
 
     tuned = []
     for position, case in enumerate(cases):
@@ -93,9 +93,7 @@ def one_process(cases: list[str]) -> None:
     memory = workers_memory()
     for row, problem, launch, recorded in tuned:
         problem.kernel[launch.grid](*launch.args, **launch.fixed, **row["winner"])
-        torch.testing.assert_close(
-            launch.out, launch.expected(), rtol=2e-2, atol=0.02 * float(launch.out.float().std())
-        )
+        check_output(launch)
         ours, theirs = time_side_by_side(problem.kernel, launch, [row["winner"], recorded])
         print(json.dumps(row | memory | {"winner_ms": ours, "recorded_best_ms": theirs}), flush=True)
 

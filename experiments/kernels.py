@@ -28,6 +28,10 @@ class Launch:
         return {kernel.arg_names[[arg is self.out for arg in self.args].index(True)]: self.expected()}
 
 
+def check_output(launch: Launch) -> None:
+    torch.testing.assert_close(launch.out, launch.expected(), rtol=2e-2, atol=0.02 * float(launch.out.float().std()))
+
+
 @dataclass(frozen=True)
 class Problem:
     kernel: Any
