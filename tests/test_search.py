@@ -166,3 +166,14 @@ def test_any_sampler_covers_a_space_with_holes_and_proposes_nothing_twice(make):
 def test_the_ablations_run(variant):
     runs = list(VARIANTS[variant](load("softmax")).runs(0, "4096x4096"))
     assert geometric_mean(run.slowdown for run in runs) < 1.5
+
+
+def test_a_compilation_that_was_killed_is_not_run_again_for_as_long_at_the_next_shape():
+    slow = {"ROWS": 64, "COLS": 32, "num_warps": 8}
+    found = landscape(row(config, bowl(config), 1e3 if config == slow else 0.3) for config in product(VALUES))
+    runs = []
+    for seed in range(3):
+        runs.append(ExactReplay(found, SETTINGS).run(SHAPE, seed, earlier=runs))
+    killed = [trial for run in runs for trial in run.trials if trial.config == slow and trial.start_s is not None]
+    assert [str(trial.status) for trial in killed] == ["compile_timeout"]
+    assert all(run.slowdown == 1 for run in runs)

@@ -3,7 +3,7 @@
 import math
 
 from smarttune.core.settings import Settings
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import Trial
 from smarttune.pipeline.payback import Payback
 from smarttune.search.search import Search
 
@@ -57,7 +57,10 @@ class Deadlines:
     def is_affordable(self, trial: Trial) -> bool:
         """Whether the config is expected to compile before its deadline. If not, it is deferred."""
         search, allowed = self._search, self.compile_seconds(trial)
-        if trial.status is Status.COMPILE_TIMEOUT and allowed < RETRY_FACTOR * (trial.compile_s or 0.0):
+        in_vain = search.killed_after(trial)
+        # Until there are leaders, the deadline is the longest, and would be cut short once they are known.
+        is_too_soon = not (search.ranking() or search.in_full or search.is_spent())
+        if in_vain and (allowed < RETRY_FACTOR * in_vain or is_too_soon):
             return False
         if self.cannot_pay(trial):
             return False

@@ -141,6 +141,13 @@ class Search:
     def has_binary(self, trial: Trial) -> bool:
         return self._history.is_compiled(self._history.points[trial])
 
+    def killed_after(self, trial: Trial) -> float:
+        """The longest that its compilation has run in vain, here or at a shape that would have had the same binary."""
+        attempts = trial, self._history.binaries.get(self._history.points[trial])
+        return max(
+            each.compile_s or 0.0 if each and each.status is Status.COMPILE_TIMEOUT else 0.0 for each in attempts
+        )
+
     def gain(self, trial: Trial) -> float | None:
         """The share of the leader's time that the trial is expected to save, if there is a model yet."""
         self._outlook.update()
