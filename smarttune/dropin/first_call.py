@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import math
 import time
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ import triton
 
 from smarttune.backends.triton import private
 from smarttune.backends.triton.launching import DOES_NOT_FIT
-from smarttune.core.config import config_key, plain_config
+from smarttune.core.config import plain_config
 from smarttune.core.errors import TuningError, describe, warn_once
 from smarttune.core.settings import read_mode
 from smarttune.dropin.engine import Engine
@@ -168,6 +169,8 @@ def _report(request: Request, key: Any, winner: Winner | None, how: str) -> None
 
 
 def live_timings(request: Request, winner: Winner) -> dict[Any, float]:
-    tried = (config for config in request.candidates.configs or () if config_key(config) in winner.timings)
-    found = {request.live(config): winner.timings[config_key(config)] or math.inf for config in tried}
+    # A list keeps its own order. A space may have thousands of configs, of which few were tried.
+    keys = [key for key in request.candidates.listed or winner.timings if key in winner.timings]
+    configs = ((request.live(json.loads(key)), winner.timings[key]) for key in keys)
+    found = {config: ms or math.inf for config, ms in configs if config is not None}
     return found | {request.live(winner.config): winner.ms}
