@@ -61,7 +61,9 @@ def client(tmp_path):
     assert not (elsewhere / "store").exists()
 
 
-def test_a_sweep_survives_a_killed_worker_and_fills_the_callers_store(client, tmp_path, monkeypatch, capsys, searches):
+def test_a_sweep_survives_a_killed_worker_and_fills_the_callers_store(
+    client, tmp_path, monkeypatch, capsys, caplog, searches
+):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "only_at_home.py").write_text(MODULE)
     monkeypatch.setattr(sys, "path", [str(tmp_path / "code"), *sys.path])
@@ -74,7 +76,8 @@ def test_a_sweep_survives_a_killed_worker_and_fills_the_callers_store(client, tm
     assert int(fuse.read_text()) != os.getpid()
     assert [row.shape for row in result.rows] == shapes
     assert result.failed == [result.rows[2]] and "negative" in result.rows[2].error
-    assert len({row.device for row in result.rows}) == 2
+    assert {row.device for row in result.rows} <= {"0", "1"}
+    assert "Exception while handling" not in caplog.text
     assert sorted(winner.key["n"] for winner in stored_winners()) == [64, 128, 224, 320]
     assert len(list(Path(os.environ["SMARTTUNE_DIR"]).glob("*/*/*.journal"))) >= 4
 

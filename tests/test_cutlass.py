@@ -23,12 +23,7 @@ def test_a_compile_worker_builds_a_gemm_for_hoppers_tensor_cores_that_loads():
     )
     config = {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "CLUSTER_M": 1}
     with POOL.lease(COMPILER, 1, None, time.perf_counter()) as workers:
-        (slot,) = workers.compilers
-        while not slot.ready():
-            workers.wait(workers.now() + 1)
-        slot.submit(entrant.job.backend.compile_task(config))
-        while (done := slot.poll()) is None:
-            workers.wait(workers.now() + 1)
+        done = workers.run(workers.compilers[0], entrant.job.backend.compile_task(config))
     assert isinstance(done.answer, Compiled), done
     assert callable(entrant.launcher(config, done.answer.binary))
     assert entrant.job.is_compiled(config)

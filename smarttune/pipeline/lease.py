@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from smarttune.core.backend import Task
 from smarttune.pipeline.slot import ProcessSlot
-from smarttune.pipeline.workers import Done
+from smarttune.pipeline.workers import Done, Slot
 
 
 class TimerSlot:
@@ -112,6 +112,15 @@ class Lease:
 
     def now(self) -> float:
         return time.perf_counter() - self._began
+
+    def run(self, slot: Slot, task: Task) -> Done:
+        """For those with one task, and no deadline."""
+        while not slot.ready():
+            self.wait(self.now() + 1)
+        slot.submit(task)
+        while (done := slot.poll()) is None:
+            self.wait(self.now() + 60)
+        return done
 
     def wait(self, until: float) -> None:
         sharing = self._sharing

@@ -16,13 +16,12 @@ from smarttune.core.extras import import_extra
 from smarttune.core.settings import read_mode
 from smarttune.store.lending import lend, take_back
 from smarttune.store.places import store_root
-from smarttune.sweeps.cluster_worker import Errand, tune_remotely
+from smarttune.sweeps.cluster_worker import Errand, poll, tune_remotely
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.result import Row
 
 CONNECT_SECONDS = 20
-# How often the caller looks for finished shapes, between the workers' requests.
-POLL_SECONDS = 0.1
+_LOST = "the sweep has lost the cluster. Finished shapes are stored, and running it again resumes"
 
 
 def joblibs_client() -> Any:
@@ -47,7 +46,7 @@ def run_on_cluster(
         if not hosts:
             warn("the cluster has no workers yet, so the sweep waits for one")
         errand = Errand(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), dict(hosts))
-        requests, root = distributed.Queue(errand.name, client), store_root()
+        requests, root = stack.enter_context(contextlib.closing(distributed.Queue(errand.name, client))), store_root()
         # A worker that is still tuning then finds its task cancelled, and stops.
         running: dict[Any, tuple[int, Shape]] = {}
         stack.callback(lambda: client.cancel(list(running)))
@@ -58,9 +57,13 @@ def run_on_cluster(
             )
             running[task] = place, shape
         while running:
-            with contextlib.suppress(TimeoutError, distributed.TimeoutError):
-                _answer(distributed, client, root, requests.get(POLL_SECONDS))
-            for task in [task for task in running if task.done()]:
+            try:
+                for request in poll(requests):
+                    _answer(distributed, client, root, request)
+            except OSError as error:
+                raise TuningError(f"{_LOST}: {error}") from error
+            # A result that died with its worker is "lost" until it has been made again.
+            for task in [task for task in running if task.done() and task.status != "lost"]:
                 place, shape = running.pop(task)
                 on_done(place, _outcome(task, shape))
 
@@ -86,12 +89,13 @@ def _answer(distributed: Any, client: Any, root: Path, request: bytes) -> None:
         answer = lend(root, content) if verb == "fetch" else take_back(root, content)
     except OSError as error:
         raise TuningError(f"the sweep cannot use the store at {root}: {describe(error)}") from error
-    distributed.Variable(reply_to, client).set(pickle.dumps(answer))
+    with contextlib.closing(distributed.Queue(reply_to, client)) as replies:
+        replies.put(pickle.dumps(answer))
 
 
 def _outcome(task: Any, shape: Shape) -> Row:
-    if task.status in ("cancelled", "lost"):
-        raise TuningError("the sweep has lost the cluster. Finished shapes are stored, so it can be run again")
+    if task.status == "cancelled":
+        raise TuningError(_LOST)
     if task.status == "error":
         return Row(shape, error=describe(task.exception()))
     row, warnings = task.result()

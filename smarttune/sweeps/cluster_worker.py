@@ -19,11 +19,13 @@ from smarttune.core.errors import TuningError, TuningWarning
 from smarttune.core.settings import default_workers
 from smarttune.store.files import exclusive
 from smarttune.store.lending import borrowing
+from smarttune.sweeps.apart import is_ruined
 from smarttune.sweeps.result import Row
 from smarttune.sweeps.tuning import reaching_every_tuner, tune_shape
 
 # A caller that has not answered for this long is taken to be gone.
 PATIENCE_SECONDS = 600.0
+POLL_SECONDS = 0.02
 # The store and the environment are the process's, however many threads the worker has.
 _one_shape = threading.Lock()
 
@@ -44,6 +46,9 @@ def tune_remotely(errand: Errand, packed_shape: bytes) -> tuple[Row, list[str]]:
     worker = distributed.get_worker()
     ask = functools.partial(_ask, errand.name, worker, worker.get_current_task())
     with _one_shape, _own_gpu():
+        if worker.nanny and is_ruined(current_device()):
+            # It would fail every shape in no time. Dask restarts the worker, and hands this shape out again.
+            os._exit(1)
         workers = default_workers(errand.workers_by_host.get(worker.ip, 1))
         with (
             _environment(SMARTTUNE_MODE=errand.mode, SMARTTUNE_WORKERS=str(workers)),
@@ -71,19 +76,28 @@ def _unpack(function: bytes) -> Any:
     return pickle.loads(function)
 
 
+def poll(queue: Any) -> list[bytes]:
+    """What is in a Dask queue, or nothing after a short wait. Its own timeout would be logged as an error each time."""
+    messages: list[bytes] = queue.get(batch=True)
+    if not messages:
+        time.sleep(POLL_SECONDS)
+    return messages
+
+
 def _ask(queue: str, worker: Any, task: str, verb: str, content: Any) -> Any:
     import distributed
 
-    client, began = worker.client, time.monotonic()
-    reply = distributed.Variable(f"{queue}-{uuid.uuid4().hex}", client)
-    distributed.Queue(queue, client).put(pickle.dumps((reply.name, verb, content)))
-    while time.monotonic() < began + PATIENCE_SECONDS:
-        with contextlib.suppress(TimeoutError, distributed.TimeoutError):
-            answer = pickle.loads(reply.get(1.0))
-            reply.delete()
-            return answer
-        if getattr(worker.state.tasks.get(task), "state", "cancelled") == "cancelled":
-            break
+    with (
+        contextlib.closing(distributed.Queue(queue, worker.client)) as requests,
+        contextlib.closing(distributed.Queue(f"{queue}-{uuid.uuid4().hex}", worker.client)) as replies,
+    ):
+        requests.put(pickle.dumps((replies.name, verb, content)))
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while (
+            time.monotonic() < deadline and getattr(worker.state.tasks.get(task), "state", "cancelled") != "cancelled"
+        ):
+            for answer in poll(replies):
+                return pickle.loads(answer)
     raise TuningError("the sweep's caller is gone")
 
 

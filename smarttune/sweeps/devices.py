@@ -1,5 +1,6 @@
 """A sweep on this machine's GPUs: a thread and a timing worker for each, and one pool of compile workers."""
 
+import contextlib
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from smarttune.backends.triton.machine import current_device
 from smarttune.core.errors import InputError
 from smarttune.core.settings import whole
 from smarttune.pipeline.pool import POOL
+from smarttune.sweeps import apart
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.result import Row
 from smarttune.sweeps.tuning import reaching_every_tuner, tune_shape
@@ -53,12 +55,16 @@ def run_on_devices(
     waiting, alone = deque(shapes), len(devices) == 1
 
     def work(device: int, most: int = len(shapes)) -> None:
-        for _ in range(most):
-            try:
-                place, shape = waiting.popleft()
-            except IndexError:
-                return
-            on_done(place, tune_shape(function, shape, device, alone=alone))
+        with contextlib.ExitStack() as stack:
+            tune_apart = None
+            for _ in range(most):
+                try:
+                    place, shape = waiting.popleft()
+                except IndexError:
+                    return
+                if tune_apart is None and apart.is_ruined(device):
+                    tune_apart = stack.enter_context(apart.stand_in(function, device))
+                on_done(place, tune_apart(shape) if tune_apart else tune_shape(function, shape, device, alone=alone))
 
     with reaching_every_tuner():
         work(devices[0], len(shapes) if alone else 1)

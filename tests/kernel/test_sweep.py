@@ -25,6 +25,7 @@ from tests.kernel.parts import (
     doubles,
     is_running,
     over_n,
+    run_script,
     start_script,
     vectors,
     workers,
@@ -216,3 +217,26 @@ def test_kernels_that_autograd_launches_are_swept_and_missing_gpus_are_refused()
     assert [row.winners[0].tried for row in smarttune.sweep(launch, [64, 128], ngpus=[0]).rows] == [3, 3]
     with pytest.raises(smarttune.TuningError, match="GPUs are visible"):
         smarttune.sweep(launch, [64], ngpus=torch.cuda.device_count() + 1)
+
+
+def test_after_a_shape_has_ruined_the_context_the_rest_go_on_in_another_process(launch_device, tmp_path):
+    source = """
+        import sys
+        from smarttune.sweeps import apart
+        from tests.kernel.parts import *
+
+        def launch(n):
+            if n % 100 and sys.argv[1] == "cuda":
+                torch.zeros(1, device="cuda")[torch.tensor([n], device="cuda")].item()
+            elif n == 150:
+                apart.is_ruined = lambda device: True
+                raise RuntimeError("as after a device-side assert")
+            elif n == 250:
+                os.abort()
+            doubles(autotuned(), sys.argv[1], n)
+
+        print([row.error is None for row in smarttune.sweep(launch, [100, 150, 200, 250, 300]).rows])
+    """
+    output, _ = run_script(tmp_path, source, launch_device)
+    assert output.splitlines()[-1] == "[True, False, True, False, True]"
+    assert [winner.key["n"] for winner in stored_winners()] == [100, 200, 300]
