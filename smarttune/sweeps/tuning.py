@@ -17,7 +17,10 @@ from smarttune.sweeps.result import OWN_PHASE, Row
 from smarttune.sweeps.watching import watching
 from smarttune.tuning import optimize
 
-_NOTHING_TUNED = "the function launched no autotuned kernel that has several configs, and called no search"
+_NOTHING_TUNED = (
+    "the function launched no autotuned kernel that has several configs, and gave neither a function that does nor a "
+    "dict of optimize's arguments"
+)
 
 
 @contextlib.contextmanager

@@ -5,12 +5,13 @@ import torch
 import triton
 
 import smarttune
-from smarttune.backends.triton import private
+from smarttune.backends.triton import difference, private
+from smarttune.backends.triton.device import Memory
 from smarttune.backends.triton.targets import TARGETS, lacking_options
 from smarttune.core import errors
 from smarttune.demo import matmul
 from tests.kernel.parts import autotuned, doubles, statuses, tune_double, vectors
-from tests.kernel.test_compiling import NoMisses
+from tests.kernel.test_compiling import NoMisses, compile_here
 
 BOTH_VENDORS = {"BLOCK": [64, 128], "waves_per_eu": [1, 2], "maxnreg": [None, 128]}
 
@@ -107,3 +108,11 @@ def test_an_option_that_is_refused_or_overwritten_counts_as_lacking(monkeypatch)
     monkeypatch.setenv("SMARTTUNE_TARGET", "mi300")
     with pytest.raises(smarttune.TuningError, match="SMARTTUNE_TARGET must be one of"):
         tune_double(vectors("cpu"))
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("bytes", 8), ("float16", 16)])
+def test_the_comparison_of_outputs_compiles_for_amd(gfx942, kind, bits):
+    values = Memory(0, f"uint{bits}")
+    arguments = values, values, values, Memory(0), Memory(0, "float64"), 1000, 0.1, 0.0, kind, True, True, 8
+    named = dict(zip(difference._compare.arg_names, arguments, strict=True))
+    assert compile_here(difference._compare, gfx942, **named).metadata.target.arch == "gfx942"

@@ -119,3 +119,11 @@ def test_a_grid_that_fails_for_one_config_costs_that_config():
     assert [(trial.status, trial.error) for trial in result.trials if trial.error] == [
         ("launch_error", "KeyError: 256")
     ]
+
+
+def test_with_few_expected_calls_enough_configs_run_to_outvote_a_wrong_one(device, empty_cache):
+    # With its workers up, the search has its first times while most configs still wait.
+    tune_double(vectors(device, 10), space={"BLOCK": [16]})
+    result = tune_double(vectors(device), space={"BLOCK": [256, 512], "num_stages": range(1, 17)}, expected_calls=0.01)
+    assert statuses(result).count("ok") >= 3
+    assert "expected calls" in str(result)

@@ -1,13 +1,11 @@
 """Sending a user's function to a process that may not have its file, or should not spend time on its imports."""
 
 import contextlib
-import functools
 import io
 import linecache
 import pickle
-import site
+import re
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Iterator
@@ -20,8 +18,8 @@ from smarttune.backends.triton import private
 from smarttune.backends.triton.shipping import JitPickler
 from smarttune.core.errors import InputError, describe
 
-# Installed, even if from a clone.
-_OURS = ("smarttune", "torch", "triton")
+# Every worker has these, wherever they lie.
+_INSTALLED = {"smarttune", "torch", "triton", *sys.stdlib_module_names}
 _registry_lock = threading.Lock()
 
 
@@ -101,10 +99,5 @@ def _is_users(module: types.ModuleType) -> bool:
     if module.__name__ == "__main__":
         return True
     file = vars(module).get("__file__")
-    is_source = isinstance(file, str) and file.endswith(".py") and not file.startswith(_installed_places())
-    return is_source and module.__name__.partition(".")[0] not in _OURS
-
-
-@functools.cache
-def _installed_places() -> tuple[str, ...]:
-    return sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    is_source = isinstance(file, str) and file.endswith(".py") and not re.search("/(site|dist)-packages/", file)
+    return is_source and module.__name__.partition(".")[0] not in _INSTALLED
