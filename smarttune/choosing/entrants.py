@@ -96,7 +96,7 @@ def _enter_functions(implementation: Implementation, problem: Problem) -> Entran
         problem.settings.timer,
     )
     subject = problem.subject(name, digest(built_by, function_name(load, with_values=True)), "its own compiler")
-    seconds = _least_compile_seconds(subject) or implementation._compile_seconds
+    seconds = _least_compile_seconds(subject, implementation._compile_seconds)
     settings = replace(problem.settings, compile_timeout=problem.compile_timeout or SLOW_COMPILE_TIMEOUT)
     # Triton's prior knows nothing of this compiler. With no guess either, the first compilations are free to try.
     prior = Prior(math.log(seconds or 1e-3), ())
@@ -105,14 +105,12 @@ def _enter_functions(implementation: Implementation, problem: Problem) -> Entran
     return Entrant(name, job, version is not None, entry_seconds, implementation._launcher)
 
 
-def _least_compile_seconds(subject: Subject) -> float | None:
-    trials = (trial for experience in load_experiences(subject) for trial in experience.trials if not trial.cached)
-    seconds = [
-        trial.compile_s * (1 if trial.built else RETRY_FACTOR)
-        for trial in trials
-        if trial.compile_s and (trial.built or trial.status is Status.COMPILE_TIMEOUT)
-    ]
-    return min(seconds, default=None)
+def _least_compile_seconds(subject: Subject, guess: float | None) -> float | None:
+    """A measured time replaces the guess. A killed compilation can only raise it."""
+    trials = [trial for each in load_experiences(subject) for trial in each.trials if not trial.cached]
+    built = [trial.compile_s for trial in trials if trial.built and trial.compile_s]
+    killed = [trial.compile_s or 0.0 for trial in trials if trial.status is Status.COMPILE_TIMEOUT]
+    return min(built, default=max(guess or 0.0, RETRY_FACTOR * min(killed, default=0.0))) or None
 
 
 def _kernel_launcher(

@@ -1,5 +1,6 @@
 """Serving a subclass of `Autotuner` that has its own `run`, and asks for one config's time after another."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -7,6 +8,7 @@ from smarttune.core.settings import read_mode
 from smarttune.dropin.engine import Engine
 from smarttune.dropin.first_call import announce, can_search, live_timings, options
 from smarttune.dropin.request import Request
+from smarttune.job import is_searching
 from smarttune.pipeline.pool import POOL
 
 
@@ -14,7 +16,8 @@ def answer(tuner: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, 
     """The first question settles the whole list. The answers rank its winner first, and nothing is launched."""
     engine.launcher(tuner)
     key = engine.keys.quick(args, kwargs)
-    with POOL.turn((engine, key)):
+    # Inside a search, this thread holds the GPU, for which the key's holder may be waiting.
+    with contextlib.nullcontext() if is_searching() else POOL.turn((engine, key)):
         known = engine.answers.get(key)
         if known is None or config in known[1]:
             # A config that is asked for again starts a new round, perhaps on a list that was pruned otherwise.

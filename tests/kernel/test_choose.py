@@ -173,12 +173,14 @@ def test_what_cannot_pay_is_skipped_and_the_summary_says_why(device):
 
 
 def test_a_compiler_of_unknown_cost_is_cut_off_and_then_known():
-    slow = smarttune.Implementation("slow", lambda config: time.sleep(60), lambda _: print)
-    offered = [in_torch("torch", compile_seconds=0.001), slow]
-    assert "killed after" in smarttune.choose(offered, arguments("cpu"), expected_calls=1e3).skipped["slow"]
-    assert (
-        "predicted to compile" in smarttune.choose(offered, arguments("cpu", 500), expected_calls=1e3).skipped["slow"]
-    )
+    def reason(n, **options):
+        slow = smarttune.Implementation("slow", lambda config: time.sleep(60), lambda _: print, **options)
+        offered = [in_torch("torch", compile_seconds=0.001), slow]
+        return smarttune.choose(offered, arguments("cpu", n), expected_calls=1e3).skipped["slow"]
+
+    assert "killed after" in reason(1000)
+    assert "predicted to compile" in reason(500)
+    assert "predicted to compile for 60 s" in reason(200, compile_seconds=60)
 
 
 @pytest.mark.gpu
