@@ -161,6 +161,7 @@ def test_configs_that_abort_the_compiler_never_compile_or_fault(searches, launch
     assert statuses(searches[0]) == ["compile_error", "compile_timeout", "launch_error", "ok", "ok", "ok"]
 
 
+@pytest.mark.any_triton
 def test_a_killed_search_leaves_no_lock_in_force_and_resumes(tmp_path, launch_device, empty_store, searches):
     source = f"""
         from tests.kernel.parts import *

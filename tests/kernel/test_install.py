@@ -102,6 +102,7 @@ def test_what_smarttune_cannot_take_is_left_to_triton(launch_device):
 
 
 @pytest.mark.parametrize("command", [["script.py"], ["-m", "script"]])
+@pytest.mark.any_triton
 def test_run(tmp_path, monkeypatch, command):
     (tmp_path / "script.py").write_text(
         f"""import os, sys
