@@ -24,7 +24,7 @@ from smarttune.pipeline.workers import Done
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _ending_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
-_daemon_flag_lock = threading.Lock()
+_ending_lock, _daemon_flag_lock = threading.Lock(), threading.Lock()
 
 
 class ProcessSlot:
@@ -111,7 +111,8 @@ class ProcessSlot:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         threads = executor._executor_manager_thread, getattr(executor._call_queue, "_thread", None)
-        _ending_threads.update(filter(None, threads))
+        with _ending_lock:
+            _ending_threads.update(filter(None, threads))
         executor.shutdown(wait=self._role.holds_device, kill_workers=True)
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -149,8 +150,12 @@ def _wait_until_handed_over(future: "Future[Any] | None") -> None:
 def wait_for_killed_executors() -> None:
     """Their daemon threads free their semaphores. Cut short by the exit, they make loky warn of a leak."""
     deadline = time.monotonic() + 2.0
-    for thread in list(_ending_threads):
-        thread.join(max(deadline - time.monotonic(), 0.0))
+    with _ending_lock:
+        threads = list(_ending_threads)
+    # A manager may still be starting its feeder, which cannot be joined until then.
+    for thread in sorted(threads, key=lambda thread: not thread.is_alive()):
+        if thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0.0))
 
 
 class StartFailure(Exception):
