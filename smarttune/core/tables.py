@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import io
 import math
 import re
@@ -20,10 +21,15 @@ _WORDS = {"true": True, "false": False, "none": None, "": None}
 class Table:
     header: list[str]
     header_line: int
-    # Each line's number, and its cells.
-    lines: list[tuple[int, list[str]]]
+    # Each line's number and its cells, those of the title too.
+    every_line: list[tuple[int, list[str]]]
     # Whether a comma may be a decimal point.
     decimal_comma: bool
+
+    @functools.cached_property
+    def lines(self) -> list[tuple[int, list[str]]]:
+        """Those below the header. Any line may be tried as the header, so they are listed only for the chosen one."""
+        return [line for line in self.every_line if line[0] > self.header_line and line[1] != self.header]
 
     def padded(self, cells: list[str]) -> list[str]:
         """One cell for each column. Raises `ValueError` if there are more."""
@@ -51,13 +57,7 @@ def tables_in(text: str, is_header: Callable[[list[str]], bool]) -> Iterator[Tab
         except csv.Error:
             continue
         lines = [(number, cells) for number, cells in lines if any(cells) and not cells[0].startswith("#")]
-        seen = []
-        for place, (number, header) in enumerate(lines):
-            if header not in seen and is_header(header):
-                seen.append(header)
-                yield Table(
-                    header, number, [line for line in lines[place + 1 :] if line[1] != header], delimiter != ","
-                )
+        yield from (Table(cells, number, lines, delimiter != ",") for number, cells in lines if is_header(cells))
 
 
 def column_name(heading: str) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from smarttune.backends.triton.packing import pack
+from smarttune.backends.triton.packing import pack, pack_each
 from smarttune.core.errors import InputError, TuningError, describe, warn
 from smarttune.core.extras import import_extra
 from smarttune.core.settings import read_mode
@@ -51,9 +51,10 @@ def run_on_cluster(
         running: dict[Any, tuple[int, Shape]] = {}
         stack.callback(lambda: client.cancel(list(running)))
         shared = client.submit(pickle.loads, pickle.dumps(errand), key=errand.name)
+        packed_shapes = pack_each([shape for _, shape in shapes], "a shape")
         for turn, (place, shape) in enumerate(shapes):
             task = client.submit(
-                tune_remotely, shared, pack(shape, "a shape"), key=f"{errand.name}-{place}", priority=-turn
+                tune_remotely, shared, packed_shapes[turn], key=f"{errand.name}-{place}", priority=-turn
             )
             running[task] = place, shape
         while running:

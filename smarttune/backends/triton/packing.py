@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cloudpickle
@@ -28,14 +28,20 @@ def pack(function: Any, what: str) -> bytes:
 
     If that code uses something that cannot be pickled, its module goes by name too.
     """
+    return pack_each([function], what)[0]
+
+
+def pack_each(values: Sequence[Any], what: str) -> list[bytes]:
+    """Finding the user's modules takes far longer than pickling a shape, so it is done once for all."""
+    by_value: dict[int, bytes] = {}
+    with contextlib.suppress(Exception), _users_modules_by_value():
+        for place, value in enumerate(values):
+            with contextlib.suppress(Exception):
+                by_value[place] = _dump(value)
     try:
-        with _users_modules_by_value():
-            return _dump(function)
-    except Exception:
-        try:
-            return _dump(function)
-        except Exception as error:
-            raise InputError(f"{what} cannot be sent to another process: {describe(error)}") from error
+        return [by_value.get(place) or _dump(value) for place, value in enumerate(values)]
+    except Exception as error:
+        raise InputError(f"{what} cannot be sent to another process: {describe(error)}") from error
 
 
 def _dump(value: Any) -> bytes:
