@@ -10,12 +10,14 @@ import argparse
 import os
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 
 import smarttune
 from experiments import cutlass_gemm
 from experiments.kernels import PROBLEMS, check_output
+from experiments.processes import cache_variables
 from smarttune.demo.matmul import SPACE, grid, matmul
 
 
@@ -24,7 +26,7 @@ def choose(size: int, calls: float | None) -> tuple[smarttune.Choice, float]:
     offered = smarttune.TritonImplementation("triton", matmul, grid, space=SPACE), cutlass_gemm.implementation()
     args = dict(zip(matmul.arg_names, launch.args, strict=False))
     with tempfile.TemporaryDirectory() as empty:
-        os.environ |= {"TRITON_CACHE_DIR": f"{empty}/triton", "SMARTTUNE_DIR": f"{empty}/smarttune"}
+        os.environ |= cache_variables(Path(empty))
         began = time.perf_counter()
         choice = smarttune.choose(offered, args, expected=launch.expectation(matmul), expected_calls=calls)
         seconds = time.perf_counter() - began

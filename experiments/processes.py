@@ -10,9 +10,14 @@ from typing import Any
 import psutil
 
 
+def cache_variables(caches: Path) -> dict[str, str]:
+    """The environment that puts Triton's cache and the store into this folder."""
+    return {"TRITON_CACHE_DIR": str(caches / "triton"), "SMARTTUNE_DIR": str(caches / "smarttune")}
+
+
 def run_part(module: str, arguments: list[str], caches: Path) -> list[dict[str, Any]]:
     """The lines of JSON that the part printed."""
-    environment = os.environ | {"TRITON_CACHE_DIR": str(caches / "triton"), "SMARTTUNE_DIR": str(caches / "smarttune")}
+    environment = os.environ | cache_variables(caches)
     command = [sys.executable, "-m", module, *arguments]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     return [json.loads(line) for line in output.splitlines() if line.startswith("{")]

@@ -17,6 +17,7 @@ import torch
 
 import smarttune
 from experiments.kernels import PROBLEMS, check_output
+from experiments.processes import cache_variables
 from smarttune.backends.triton.call import triton_config
 from smarttune.demo.matmul import SPACE, matmul
 
@@ -31,7 +32,7 @@ def launch(M: int, N: int, K: int, device: str) -> None:
 
 
 def empty_caches(scratch: str) -> None:
-    os.environ |= {name: tempfile.mkdtemp(dir=scratch) for name in ("TRITON_CACHE_DIR", "SMARTTUNE_DIR")}
+    os.environ |= cache_variables(Path(tempfile.mkdtemp(dir=scratch)))
 
 
 def against_a_cold_search(row: Any, scratch: str) -> str:

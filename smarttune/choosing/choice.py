@@ -1,7 +1,7 @@
 """What `choose` gives back."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,5 +50,9 @@ class Choice:
             tried = f"{len(result.trials)} configs in {sum(result.breakdown.values()):.2f} s"
             lines += [f"{name}: {ms:.4g} ms, {tried}", f"  {result._line}", *result._notes]
             lines += failures_by_cause(result.trials)
-        lines += [f"{name} was skipped: {reason}" for name, reason in self.skipped.items()]
+        lines += skipped_lines(self.skipped)
         return "\n".join([*lines, *time_by_phase(self.breakdown)])
+
+
+def skipped_lines(skipped: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(f"{name} was skipped: {reason}" for name, reason in skipped.items())

@@ -9,7 +9,7 @@ from typing import Any
 from smarttune.backends.triton.call import check_expected
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.tensors import Layout, named_tensors, unwrap
-from smarttune.choosing.choice import Choice
+from smarttune.choosing.choice import Choice, skipped_lines
 from smarttune.choosing.entrants import Entrant, Problem, enter
 from smarttune.choosing.implementation import Implementation, TritonImplementation
 from smarttune.core.config import digest
@@ -130,7 +130,8 @@ class _Race:
         if not times:
             reasons = (f"{name}: {reason}" for name, reason in self._skipped.items())
             raise TuningError("\n".join(["no implementation has a valid config", *reasons]))
-        name, best = next(iter(times)), self._finishers[next(iter(times))]
+        name = next(iter(times))
+        best = self._finishers[name]
         config, champion = self._results[name].best_config, best.job.champion
         assert champion is not None
         self._publish(entrants, Trial({"implementation": name, **champion.config}, final_ms=times[name]))
@@ -199,5 +200,5 @@ class _Race:
         space = digest([job.candidates.digest for job in jobs.values()])
         winner = Winner.of(subject, best, trials, space, "choose", jobs[best.config["implementation"]].subject)
         Shelf(subject).publish(winner, replace=True)
-        notes = tuple(f"{name} was skipped: {reason}" for name, reason in self._skipped.items())
+        notes = skipped_lines(self._skipped)
         note_winner(Tuned.of(winner, searched=has_news(trial for _, trial in tried), notes=notes))

@@ -63,6 +63,11 @@ class Trial:
     def key(self) -> str:
         return config_key(self.config)
 
+    @property
+    def is_instructive(self) -> bool:
+        """Whether it has a binary or a result that a search at another shape can learn from."""
+        return self.built or self.status is not Status.SKIPPED
+
     def fail(self, status: Status, error: str | None) -> None:
         self.status, self.error, self.ms, self.final_ms = status, error, None, None
 

@@ -123,10 +123,10 @@ class Scheduler:
                 return False
         elif len(timing.queue) >= max(BACKLOG_PER_WORKER * count, 4) and not self._search.in_full:
             return False
-        # In this order, because looking for an idle worker takes it from searches on other GPUs.
-        slot = (
-            self._compiling.idle_slot() if len(self._compiling.running) < count and self._has_more_to_start() else None
-        )
+        if len(self._compiling.running) >= count or not self._has_more_to_start():
+            return False
+        # Only now, because looking for an idle worker takes it from searches on other GPUs.
+        slot = self._compiling.idle_slot()
         if slot is None:
             return False
         trial = self._next_trial()

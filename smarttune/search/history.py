@@ -38,7 +38,7 @@ class History:
         for experience in sorted(experiences, key=subject.distance, reverse=True):
             inside = {point: t for t in experience.trials if (point := self.space.point(t.config)) is not None}
             if experience.specialisation == subject.specialisation:
-                ended = {at: trial for at, trial in inside.items() if trial.built or trial.status is not Status.SKIPPED}
+                ended = {at: trial for at, trial in inside.items() if trial.is_instructive}
                 self.binaries |= {at: trial for at, trial in ended.items() if not self.is_compiled(at)}
             times = {point: trial.ms for point, trial in inside.items() if trial.ms}
             if times:

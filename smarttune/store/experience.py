@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from smarttune.core.subject import Experience, Subject
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import Trial
 from smarttune.store.files import write_whole
 from smarttune.store.places import FORMAT, kernel_folder, study_id
 from smarttune.store.records import from_record, to_record
@@ -40,6 +40,6 @@ def load_experiences(subject: Subject) -> list[Experience]:
 def save_experience(subject: Subject, trials: Sequence[Trial]) -> None:
     """Raises `OSError`."""
     head = {"format": FORMAT, "specialisation": subject.specialisation, "sizes": subject.sizes}
-    records = [to_record(trial) for trial in trials if trial.built or trial.status is not Status.SKIPPED]
+    records = [to_record(trial) for trial in trials if trial.is_instructive]
     text = "".join(json.dumps(line) + "\n" for line in [head, *records])
     write_whole(kernel_folder(subject) / f"{study_id(subject)}.jsonl", text)

@@ -107,7 +107,7 @@ def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> l
         if record in (None, [], {}):
             continue
         try:
-            if isinstance(record, list | tuple):
+            if isinstance(record, list):
                 record = columns.by_position(record)
             if not isinstance(record, Mapping) or not all(isinstance(name, str) for name in record):
                 raise ValueError(f"it must map names to values, and is {record!r:.80}")

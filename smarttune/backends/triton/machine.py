@@ -14,17 +14,23 @@ from smarttune.core.errors import TuningError
 
 # A timing worker's context (0.5 GB on an H100), its L2 flush and the stack of kernels that spill.
 WORKER_BYTES = 1 << 30
-_thread = threading.local()
+
+
+class _Thread(threading.local):
+    interpreter = 0
+
+
+_thread = _Thread()
 
 
 def current_device() -> int:
     """The GPU's index. With no GPU, the number of this thread's interpreter: a sweep may run several."""
-    return int(torch.cuda.current_device() if torch.cuda.is_available() else getattr(_thread, "interpreter", 0))
+    return int(torch.cuda.current_device() if torch.cuda.is_available() else _thread.interpreter)
 
 
 @contextlib.contextmanager
 def on_device(number: int) -> Iterator[None]:
-    before, _thread.interpreter = getattr(_thread, "interpreter", 0), number
+    before, _thread.interpreter = _thread.interpreter, number
     try:
         with torch.cuda.device(number if torch.cuda.is_available() else -1):
             yield
@@ -45,7 +51,7 @@ class Machine:
     @classmethod
     def of(cls, device: Any) -> "Machine":
         if device.type == "cpu":
-            target, number = stated_target(), getattr(_thread, "interpreter", 0)
+            target, number = stated_target(), _thread.interpreter
             return cls(f"Triton's interpreter (compiled for {target.name})", target, f"interpreter {number}")
         if torch.version.hip is not None:
             runtime.use_hip(private.hip_library())
