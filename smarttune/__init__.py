@@ -3,6 +3,9 @@
 The names in `__all__` are the public interface. The modules below this package are not.
 """
 
+# These cannot be imported once the main thread has ended, and joblib needs them in a thread that outlives it.
+import concurrent.futures.process
+import concurrent.futures.thread  # noqa: F401
 import importlib
 from typing import TYPE_CHECKING, Any
 

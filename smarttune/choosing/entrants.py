@@ -87,7 +87,7 @@ def _enter_functions(implementation: Implementation, problem: Problem) -> Entran
     backend = FunctionBackend(
         name,
         (compile_, load),
-        kept or implementation._own_folder / built_by,
+        kept or implementation._own_folder.path / built_by,
         implementation._precision,
         problem.arguments,
         problem.layout,

@@ -1,17 +1,14 @@
 """The ways to compute an operation that a user can offer."""
 
 import functools
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from smarttune.backends.triton.difference import TOLERANCE
 from smarttune.backends.triton.foreign import load_function
 from smarttune.candidates import Candidates
 from smarttune.core.errors import InputError
+from smarttune.core.scratch import ScratchFolder
 from smarttune.core.settings import positive
 from smarttune.search.space import Space
 
@@ -102,11 +99,9 @@ class Implementation(Entry):
         return {name: value for name, value in vars(self).items() if name != "_own_folder"}
 
     @functools.cached_property
-    def _own_folder(self) -> Path:
+    def _own_folder(self) -> ScratchFolder:
         """For binaries that go when this object does."""
-        folder = Path(tempfile.mkdtemp(prefix="smarttune-binaries-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return folder
+        return ScratchFolder()
 
     def _launcher(self, config: Any, binary: Any) -> Callable[..., Any]:
         return load_function(self._load, binary.artifact)

@@ -1,5 +1,7 @@
 """The errors and the warning that smarttune raises."""
 
+import logging
+import re
 import sys
 import warnings
 from collections.abc import Hashable
@@ -39,7 +41,20 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and _is_plumbing(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, TuningWarning, stacklevel=level)
+    warnings.warn(printable(message), TuningWarning, stacklevel=level)
+
+
+def notify(message: str) -> None:
+    """A warning about something that must not stop the program. Where warnings are errors, it is logged instead."""
+    try:
+        warn(message)
+    except TuningWarning as warning:
+        logging.getLogger("smarttune").warning("%s", warning)
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, so that a name cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def _is_plumbing(file: str) -> bool:

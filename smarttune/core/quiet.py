@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Iterator
 
+from smarttune.core.threads import fork_safe_lock
+
 # Two threads would restore each other's level.
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 @contextlib.contextmanager

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from smarttune.core.errors import InputError, SettingError
+from smarttune.core.host import room_for_workers
 
 MODES = ("tune", "frozen", "retune")
 TIMERS = ("device", "wall")
 DEFAULT_COMPILE_TIMEOUT = 120.0
 DEFAULT_TOP_K = 5
-# A search seldom has use for more configs in flight, and each worker costs memory.
-MOST_DEFAULT_WORKERS = 31
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -110,9 +109,4 @@ def default_workers(sharers: int = 1) -> int:
         if not text.isdecimal() or int(text) < 1:
             raise SettingError(f"SMARTTUNE_WORKERS must be a whole number of at least 1, got {text!r}")
         return int(text)
-    from joblib import cpu_count
-
-    # Ranks started by torchrun share the host's cores.
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    cores: int = cpu_count() // max(int(ranks) if ranks.isdecimal() else 1, sharers)
-    return min(max(cores - 1, 2), MOST_DEFAULT_WORKERS)
+    return room_for_workers(sharers)

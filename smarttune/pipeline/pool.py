@@ -3,8 +3,6 @@
 import contextlib
 import multiprocessing.util
 import os
-import shutil
-import tempfile
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,8 +12,9 @@ from joblib.externals.loky.backend import resource_tracker
 
 from smarttune.core.backend import Role
 from smarttune.core.errors import TuningError
+from smarttune.core.scratch import ScratchFolder
 from smarttune.pipeline.lease import Lease, Sharing, TimerSlot
-from smarttune.pipeline.slot import ProcessSlot, wait_for_killed_executors
+from smarttune.pipeline.slot import ProcessSlot, start_resource_trackers
 
 # A CUDA context takes about half a gigabyte that the caller's job may come to need.
 DEVICE_IDLE_SECONDS = 30.0
@@ -29,9 +28,9 @@ class Pool:
         self._lock = self._sharing.lock
         self._turns: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
         self._leasing_threads: set[int] = set()
-        self._exit_hooks_set = False
+        self._closes_at_exit = False
         self._slots: dict[str, list[ProcessSlot]] = {}
-        self._home: Path | None = None
+        self._home: ScratchFolder | None = None
         self._lifeline = -1
         self._idle_timers: dict[str, threading.Timer] = {}
 
@@ -52,7 +51,6 @@ class Pool:
                 raise TuningError("a search cannot be started from inside another one's grid, hook or constraint")
             timers = self._take(timer, 1) if timer else []
             compilers = self._take(compiler, count)
-            self._close_first_at_exit()
             lease = Lease(sharing, compilers, TimerSlot(timers[0] if timers else None), began)
             sharing.leases.append(lease)
             self._leasing_threads.add(thread)
@@ -92,11 +90,13 @@ class Pool:
         """A folder that goes when this process does, even by SIGKILL."""
         with self._lock:
             if self._home is None:
-                self._home = Path(tempfile.mkdtemp(prefix="smarttune-"))
-                resource_tracker.register(str(self._home), "folder")
-                os.mkfifo(self._home / "lifeline")
-                self._lifeline = os.open(self._home / "lifeline", os.O_RDWR)
-            return self._home
+                start_resource_trackers()
+                self._home = ScratchFolder()
+                resource_tracker.register(str(self._home.path), "folder")
+                os.mkfifo(self._home.path / "lifeline")
+                self._lifeline = os.open(self._home.path / "lifeline", os.O_RDWR)
+                self._close_at_exit()
+            return self._home.path
 
     def close(self) -> None:
         """End every worker. The next search starts new ones."""
@@ -104,20 +104,19 @@ class Pool:
         home, self._home = self._home, None
         if home is not None:
             os.close(self._lifeline)
-            shutil.rmtree(home, ignore_errors=True)
-            resource_tracker.unregister(str(home), "folder")
+            home.remove()
+            resource_tracker.unregister(str(home.path), "folder")
 
     def _kill_all(self) -> None:
         for slots in list(self._slots.values()):
             for slot in slots:
                 slot.kill()
         self._slots.clear()
-        wait_for_killed_executors()
 
     def _take(self, role: Role, count: int) -> list[ProcessSlot]:
         if role.name in self._idle_timers:
             self._idle_timers.pop(role.name).cancel()
-        if self._home is not None and not (self._home / "lifeline").exists():
+        if self._home is not None and not (self._home.path / "lifeline").exists():
             self.close()  # A cleaner of temporary files has been here.
         home = self.scratch_folder()
         slots = self._slots.setdefault(role.name, [])
@@ -146,18 +145,16 @@ class Pool:
         timer.daemon = True
         timer.start()
 
-    def _close_first_at_exit(self) -> None:
-        """loky and multiprocessing both wait for workers at exit, before `atexit` runs. Later hooks run earlier."""
-        if not self._exit_hooks_set:
-            self._exit_hooks_set = True
-            threading._register_atexit(self.close)  # type: ignore[attr-defined]
+    def _close_at_exit(self) -> None:
+        """After the program's last thread has ended. Unlike `atexit`, this also runs in a child of multiprocessing."""
+        if not self._closes_at_exit:
+            self._closes_at_exit = True
             multiprocessing.util.Finalize(None, self.close, exitpriority=100)
 
     def forget_after_fork(self) -> None:
         """A forked child must neither use its parent's workers nor keep them alive."""
         if self._home is not None:
             os.close(self._lifeline)
-        _inherited.append(dict(vars(self)))
         vars(self).update(vars(Pool()))
 
 
@@ -168,7 +165,5 @@ def _resident_bytes(pid: int | None) -> int:
         return 0
 
 
-# Collecting an inherited executor would tell the parent's worker to stop.
-_inherited: list[object] = []
 POOL = Pool()
 os.register_at_fork(after_in_child=POOL.forget_after_fork)

@@ -1,19 +1,39 @@
-"""What a new worker process does before its first task."""
+"""A worker process: how it cuts itself off from the caller, and its loop over tasks."""
 
 import fcntl
 import os
+import pickle
 import resource
 import signal
-import sys
 import tempfile
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-from joblib.externals.loky import process_executor
+import cloudpickle
+
+from smarttune.core.errors import describe
+from smarttune.pipeline.workers import Done
 
 OUTPUT_FILE = "output.log"
 
 
-def enter_worker(folder: str, lifeline: str) -> None:
+def serve(pipe: Connection, folder: str, lifeline: str) -> None:
+    os.set_inheritable(pipe.fileno(), False)
+    _enter(folder, lifeline)
+    while True:
+        try:
+            task = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            function, args = pickle.loads(task)
+            reply = cloudpickle.dumps(Done(function(*args)))
+        except BaseException as error:
+            reply = pickle.dumps(Done(crash=describe(error)))
+        pipe.send_bytes(reply)
+
+
+def _enter(folder: str, lifeline: str) -> None:
     # A group of its own: one signal then also ends ptxas, and the terminal's Ctrl-C reaches only the caller.
     os.setsid()
     _die_with_caller(lifeline)
@@ -23,8 +43,6 @@ def enter_worker(folder: str, lifeline: str) -> None:
     output = os.open(Path(folder, OUTPUT_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    # loky would replace a worker that has grown, and with it the copies that a timing worker holds.
-    process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
 
 
 def _die_with_caller(lifeline: str) -> None:

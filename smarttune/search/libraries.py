@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,9 +9,12 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from smarttune.core.imports import start_import
+from smarttune.core.threads import fork_safe_lock
+
 _REGRESSORS = "sklearn.linear_model"
 _loader: threading.Thread | None = None
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 # One for each search that is running. The first knows the caller's own limits.
 _limits: list[Any] = []
 
@@ -24,8 +26,7 @@ def load_regressor(*, wait: bool) -> None:
         if _loader is None:
             # Looking for BLAS while another thread loads a library can deadlock, so that is done first, and once.
             _controller()
-            _loader = threading.Thread(target=importlib.import_module, args=(_REGRESSORS,))
-            _loader.start()
+            _loader = start_import(_REGRESSORS)
     if wait:
         _loader.join()
 

@@ -14,7 +14,8 @@ from smarttune.core.config import Plain, config_key, digest, plain_config
 from smarttune.core.errors import warn_once
 from smarttune.core.subject import Subject
 from smarttune.core.trial import Status, Trial
-from smarttune.store.files import exclusive, write_whole
+from smarttune.store.files import write_whole
+from smarttune.store.locks import exclusive
 from smarttune.store.places import FORMAT, kernel_folder, store_root, study_id, warn_unwritable
 
 SUFFIX = ".winner.json"
@@ -150,7 +151,7 @@ class Shelf:
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """One process searches, and the others wait for its winner. Where locks fail, `publish` still settles it."""
-        return exclusive(self._folder / f"{self._id}.lock")
+        return exclusive(self._folder / f"{self._id}.lock", f"tuning {self._subject.kernel}")
 
 
 def stored_winners(kernel: str = "*") -> list[Winner]:

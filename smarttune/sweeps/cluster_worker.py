@@ -17,8 +17,8 @@ from typing import Any
 from smarttune.backends.triton.machine import Machine, current_device
 from smarttune.core.errors import TuningError, TuningWarning
 from smarttune.core.settings import default_workers
-from smarttune.store.files import exclusive
 from smarttune.store.lending import borrowing
+from smarttune.store.locks import exclusive
 from smarttune.sweeps.apart import is_ruined
 from smarttune.sweeps.result import Row
 from smarttune.sweeps.tuning import reaching_every_tuner, tune_shape
@@ -104,9 +104,9 @@ def _ask(queue: str, worker: Any, task: str, verb: str, content: Any) -> Any:
 def _own_gpu() -> contextlib.AbstractContextManager[None]:
     """Workers that were given one GPU take turns, or they would spoil each other's timings."""
     gpu = Machine.at_hand().gpu
-    return (
-        exclusive(Path(tempfile.gettempdir(), f"smarttune-gpu-{gpu.hex()}.lock")) if gpu else contextlib.nullcontext()
-    )
+    if gpu is None:
+        return contextlib.nullcontext()
+    return exclusive(Path(tempfile.gettempdir(), f"smarttune-gpu-{gpu.hex()}.lock"), "timing on this GPU")
 
 
 @contextlib.contextmanager

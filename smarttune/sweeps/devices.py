@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from smarttune.backends.triton.machine import current_device
 from smarttune.core.errors import InputError
 from smarttune.core.settings import whole
+from smarttune.core.threads import in_thread
 from smarttune.pipeline.pool import POOL
 from smarttune.sweeps import apart
 from smarttune.sweeps.columns import Shape
@@ -68,14 +69,13 @@ def run_on_devices(
 
     with reaching_every_tuner():
         work(devices[0], len(shapes) if alone else 1)
-        with ThreadPoolExecutor(len(devices)) as threads:
-            lanes = []
-            try:
-                lanes += [threads.submit(work, device) for device in devices if waiting]
-                for lane in wait(lanes, return_when=FIRST_EXCEPTION).done:
-                    lane.result()
-            except BaseException:
-                waiting.clear()
-                while wait(lanes, 0.05).not_done:
-                    POOL.interrupt()
-                raise
+        lanes = []
+        try:
+            lanes += [in_thread(work, device) for device in devices if waiting]
+            for lane in wait(lanes, return_when=FIRST_EXCEPTION).done:
+                lane.result()
+        except BaseException:
+            waiting.clear()
+            while wait(lanes, 0.05).not_done:
+                POOL.interrupt()
+            raise

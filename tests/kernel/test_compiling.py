@@ -196,7 +196,12 @@ def test_the_comparisons_launcher_is_built_for_the_signature_that_it_has():
     assert nvidia.make_launcher({}, real, None) == nvidia.make_launcher({}, difference.SIGNATURE, None)
 
 
-def test_closing_the_pool_leaves_no_thread_that_the_exit_could_cut_short():
+def test_closing_the_pool_leaves_no_thread_and_no_zombie():
     tune_double(vectors("cpu"))
+    started = workers()
     POOL.close()
-    assert not {"QueueFeederThread", "ExecutorManagerThread"} & {thread.name for thread in threading.enumerate()}
+    for thread in threading.enumerate():
+        if thread.name == "smarttune worker":
+            thread.join(30)
+            assert not thread.is_alive()
+    assert not any(worker.is_running() for worker in started)

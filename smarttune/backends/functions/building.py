@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import os
 import shutil
 import tempfile
@@ -19,7 +20,8 @@ from smarttune.core.backend import Compiled, Failure
 from smarttune.core.config import Config
 from smarttune.core.errors import describe
 from smarttune.core.trial import Status
-from smarttune.store.files import exclusive, write_whole
+from smarttune.store.files import write_whole
+from smarttune.store.locks import exclusive
 
 # Written last, so a folder without it is a compilation that was cut short.
 ARTIFACT_FILE = ".artifact.pickle"
@@ -40,7 +42,8 @@ def build(job: BuildJob) -> Compiled | Failure:
     record = job.folder / ARTIFACT_FILE
     try:
         job.environment.apply()
-        with exclusive(job.folder.with_suffix(".lock")):
+        # The deadline of this compilation ends the wait.
+        with exclusive(job.folder.with_suffix(".lock"), "compiling this config", patience=math.inf):
             cached = record.exists()
             function = None if cached else unpack(job.compile)
             began = time.perf_counter()

@@ -22,7 +22,8 @@ DOES_NOT_FIT = (OutOfResources, CompilationError, PTXASError)
 def stand_in_launcher(kernel: Any) -> Callable[..., Any] | None:
     """With no GPU, a function to take the place of `kernel.run`."""
     if is_interpreted(kernel):
-        private.mend_interpreter()
+        with private.PATCH_LOCK:
+            private.mend_interpreter()
         return None
     return None if torch.cuda.is_available() or torch.accelerator.is_available() else _Interpreted(kernel)
 
@@ -37,7 +38,8 @@ class _Interpreted:
     def __init__(self, kernel: Any) -> None:
         self._kernel, self._function = kernel, private.innermost(kernel)
         self._compiled: dict[str, Any] = {}
-        private.mend_interpreter()
+        with private.PATCH_LOCK:
+            private.mend_interpreter()
 
     def __call__(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         named, kernel = dict(zip(self._function.arg_names, args, strict=False)), self._kernel

@@ -6,7 +6,6 @@ import linecache
 import pickle
 import re
 import sys
-import threading
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,10 +16,11 @@ from triton.runtime import KernelInterface
 from smarttune.backends.triton import private
 from smarttune.backends.triton.shipping import JitPickler
 from smarttune.core.errors import InputError, describe
+from smarttune.core.threads import fork_safe_lock
 
 # Every worker has these, wherever they lie.
 _INSTALLED = {"smarttune", "torch", "triton", *sys.stdlib_module_names}
-_registry_lock = threading.Lock()
+_registry_lock = fork_safe_lock()
 
 
 def pack(function: Any, what: str) -> bytes:

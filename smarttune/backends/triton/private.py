@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import os
 import re
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from triton.runtime import cache, jit
 from triton.runtime.driver import driver
 
 from smarttune.backends.triton.access import Operation, Program
+from smarttune.core.threads import fork_safe_lock
 
 JITFunction = jit.JITFunction
 TensorWrapper = jit.TensorWrapper
@@ -65,8 +67,8 @@ class Specialisation:
 
 
 def is_interpreted(value: Any) -> bool:
-    interpreter = sys.modules.get("triton.runtime.interpreter")
-    return interpreter is not None and isinstance(value, interpreter.InterpretedFunction)
+    # Another thread may be halfway through importing the module.
+    return isinstance(value, getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", ()))
 
 
 def is_jit(value: Any) -> bool:
@@ -121,18 +123,53 @@ class _StandInDriver:
 
 
 # Held while the driver is a stand-in, or the language is the interpreter's.
-PATCH_LOCK = threading.RLock()
+PATCH_LOCK = fork_safe_lock()
+# The patches in force, each with the thread that will undo it.
+_patches: list[tuple[int, contextlib.ExitStack]] = []
+
+
+@contextlib.contextmanager
+def _patching() -> Iterator[contextlib.ExitStack]:
+    with PATCH_LOCK, contextlib.ExitStack() as undo:
+        _patches.append((threading.get_ident(), undo))
+        undo.callback(_patches.pop)
+        yield undo
+
+
+def _undo_other_threads_patches() -> None:
+    while _patches and _patches[-1][0] != threading.get_ident():
+        _patches[-1][1].close()
+
+
+os.register_at_fork(after_in_child=_undo_other_threads_patches)
+
+
+def _replace(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def _in_this_thread(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    thread = threading.get_ident()
+    return lambda *args, **kwargs: (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def stand_in_driver(target: Target) -> Iterator[None]:
-    with PATCH_LOCK:
-        before = driver._active
-        driver.set_active(_StandInDriver(target, before))
-        try:
-            yield
-        finally:
-            driver._active = before
+    with _patching() as undo:
+        _replace(undo, driver, "_active", _StandInDriver(target, driver._active))
+        yield
+
+
+@contextlib.contextmanager
+def intercepted(function: Any, run: Callable[..., Any]) -> Iterator[None]:
+    """This thread's launches of a jit function go to `run`, whatever wrappers they have come through."""
+    with _patching() as undo:
+        _replace(undo, function, "run", _in_this_thread(run, function.run))
+        yield
 
 
 class Specialiser:
@@ -249,13 +286,10 @@ def compile_kernel(kernel: Any, spec: Specialisation, target: Target) -> tuple[A
 
     # Triton's own stage hook would change the cache key.
     backend.add_stages = add_checked_stages
-    compiler_module.make_backend = lambda _: backend
-    try:
-        with stand_in_driver(target):
-            source = source_class(kernel, spec.signature, spec.constexprs, spec.attrs)
-            return triton.compile(source, target=target.for_triton(), options=spec.options), not lowered
-    finally:
-        compiler_module.make_backend = make_backend
+    with _patching() as undo, stand_in_driver(target):
+        _replace(undo, compiler_module, "make_backend", _in_this_thread(lambda _: backend, make_backend))
+        source = source_class(kernel, spec.signature, spec.constexprs, spec.attrs)
+        return triton.compile(source, target=target.for_triton(), options=spec.options), not lowered
 
 
 def _shared_bytes(module: Any, options: Any, target: Target) -> int | None:
@@ -424,14 +458,12 @@ def interpret_on_bare_addresses() -> None:
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
     """Run jit functions, Triton's own too, in the interpreter, and then leave the language fit for compiling."""
-    from unittest import mock
-
     from triton.runtime import interpreter
 
-    patch_language, scopes = interpreter._patch_lang, []
+    patch_language = interpreter._patch_lang
 
     def patch_and_remember(function: Any) -> Any:
-        scopes.append(patch_language(function))
+        undo.callback(patch_language(function).restore)
         return types.SimpleNamespace(restore=lambda: None)
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -440,18 +472,13 @@ def interpreting() -> Iterator[None]:
     def as_method(function: Any, owner: Any, _: Any = None) -> Any:
         return functools.partial(function, owner) if isinstance(owner, triton.language.tensor) else function
 
-    with (
-        knobs.runtime.scope(),
-        mock.patch.object(interpreter, "_patch_lang", patch_and_remember),
-        mock.patch.object(JITFunction, "__call__", call),
-        mock.patch.object(JITFunction, "__get__", as_method, create=True),
-    ):
+    with _patching() as undo:
+        undo.enter_context(knobs.runtime.scope())
+        _replace(undo, interpreter, "_patch_lang", patch_and_remember)
+        _replace(undo, JITFunction, "__call__", call)
+        _replace(undo, JITFunction, "__get__", as_method)
         knobs.runtime.interpret = True
-        try:
-            yield
-        finally:
-            for scope in reversed(scopes):
-                scope.restore()
+        yield
 
 
 @functools.cache

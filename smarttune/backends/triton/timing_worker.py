@@ -5,7 +5,7 @@ import gc
 import importlib
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from smarttune.backends.triton.interpreter import Interpreter, enter_interpreter
 from smarttune.backends.triton.launch import Launch, Problem
 from smarttune.core.backend import Failure, Reading, Role, Task
 from smarttune.core.errors import RunTimeout, describe
+from smarttune.core.threads import in_thread
 from smarttune.core.trial import Status
 
 T = TypeVar("T")
@@ -49,18 +50,16 @@ def warm_up(gpu: bytes | None, with_torch: bool) -> None:
 
 
 def open_problem(problem: Problem, signature: dict[str, Any] | None) -> Failure | None:
-    with ThreadPoolExecutor(1) as beside:
+    def warm_up(bench: Bench) -> None:
+        # Only a head start: if it fails, so does the first launch, which then reports why.
+        beside = [in_thread(private.build_launcher, signature)] if signature and problem.gpu else []
+        global _has_worked
+        # A new worker is late already. Later ones wait for the compilers, with time to spare.
+        bench.warm_up(floats_too=_has_worked and problem.gpu is not None)
+        _has_worked = True
+        wait(beside)
 
-        def warm_up(bench: Bench) -> None:
-            # Only a head start: if it fails, so does the first launch, which then reports why.
-            if signature is not None and problem.gpu is not None:
-                beside.submit(private.build_launcher, signature)
-            global _has_worked
-            # A new worker is late already. Later ones wait for the compilers, with time to spare.
-            bench.warm_up(floats_too=_has_worked and problem.gpu is not None)
-            _has_worked = True
-
-        return _on_bench(problem, warm_up)
+    return _on_bench(problem, warm_up)
 
 
 def time_trial(problem: Problem, launch: Launch, witnesses: Sequence[Launch], timeout: float) -> Reading | Failure:

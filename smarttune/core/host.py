@@ -1,0 +1,77 @@
+"""The machine that smarttune runs on: how many workers it has room for, and which errors are its fault."""
+
+import contextlib
+import math
+import os
+import re
+from pathlib import Path
+
+# A search seldom has use for more configs in flight, and each worker costs memory.
+MOST_DEFAULT_WORKERS = 31
+# An idle compile worker holds about 150 MiB. LLVM and ptxas take the rest for a large config.
+BYTES_PER_WORKER = 512 << 20
+# How many ranks Slurm, Open MPI, MPICH and MVAPICH have started on this host.
+_RANK_VARIABLES = (
+    ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"),
+    ("OMPI_COMM_WORLD_LOCAL_SIZE",),
+    ("MPI_LOCALNRANKS",),
+    ("MV2_COMM_WORLD_LOCAL_SIZE",),
+)
+_HOST_TROUBLE = re.compile(
+    r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded|Read-only file system"
+    r"|Input/output error|Stale file handle|Too many open files|Cannot allocate memory|std::bad_alloc"
+    r"|^PermissionError|^BlockingIOError|^\w*MemoryError|(CUDA|HIP)\b.{0,20}out of memory|Memory allocation failure"
+    # The kernel's out-of-memory killer, a job scheduler or a person. A crashing compiler dies of other signals.
+    r"|the worker died \((Killed|Terminated|Hangup|Interrupt)\)"
+    r"|error code -(9|15|25)\b|died with <Signals.SIG(KILL|TERM|XFSZ)",
+    re.MULTILINE,
+)
+
+
+def is_host_trouble(error: str | None) -> bool:
+    """Whether an error says nothing about the config that met it. It takes text, as stored trials have no more."""
+    return _HOST_TROUBLE.search(error or "") is not None
+
+
+def room_for_workers(sharers: int = 1) -> int:
+    """This process's share of the cores and the memory. `sharers` is the number of processes known to tune at once."""
+    from joblib import cpu_count
+
+    launched = max(_count(*names) for names in _RANK_VARIABLES)
+    ranks = max(launched, _count("LOCAL_WORLD_SIZE"), sharers)
+    # Slurm and MPI may bind each rank to its own cores, which are then not divided again. torchrun never does.
+    host_cores = _count("SLURM_CPUS_ON_NODE", default=os.cpu_count() or 1)
+    cores: int = cpu_count()
+    is_bound = cores * launched <= host_cores
+    cores //= max(_count("LOCAL_WORLD_SIZE"), sharers) if is_bound else ranks
+    by_memory = free_memory() / ranks / BYTES_PER_WORKER
+    return max(int(min(max(cores - 1, 2), MOST_DEFAULT_WORKERS, by_memory)), 1)
+
+
+def free_memory(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> float:
+    """In bytes: the least of what the host and each control group around this process have left."""
+    free = [_field(proc / "meminfo", "MemAvailable:") * 1024]
+    with contextlib.suppress(OSError):
+        for line in (proc / "self/cgroup").read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            if controller in ("", "memory"):
+                limit, used = ("memory.limit_in_bytes", "total_rss") if controller else ("memory.max", "anon")
+                own = Path(name.lstrip("/"))
+                for group in (cgroups / controller / each for each in (own, *own.parents)):
+                    free.append(_field(group / limit, "") - _field(group / "memory.stat", used, default=0))
+    return min(free)
+
+
+def _field(path: Path, name: str, default: float = math.inf) -> float:
+    with contextlib.suppress(OSError):
+        if found := re.search(rf"^{name}\s*(\d+)", path.read_text(), re.MULTILINE):
+            return int(found[1])
+    return default
+
+
+def _count(*names: str, default: int = 1) -> int:
+    """The first of these variables that is set. Slurm writes lists such as "8(x2),4", of which the largest counts."""
+    for name in names:
+        if counts := re.findall(r"(?:^|,)([1-9]\d*)", os.environ.get(name, "").strip()):
+            return max(map(int, counts))
+    return default

@@ -1,0 +1,45 @@
+"""Threads and locks that keep working after a fork, and after the main thread has ended."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def fork_safe_lock(wait_seconds: float = 1.0) -> "threading.RLock":
+    """A reentrant lock that a forked child finds free, although the thread that held it is not in the child.
+
+    A fork first waits this long for the holder, so that the child seldom sees its work half done.
+    """
+    lock, forking = threading.RLock(), threading.local()
+
+    def before() -> None:
+        forking.holds = lock.acquire(timeout=wait_seconds)
+
+    def after(*, in_child: bool) -> None:
+        if getattr(forking, "holds", False):
+            lock.release()
+        elif in_child:
+            lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+    os.register_at_fork(
+        before=before, after_in_parent=lambda: after(in_child=False), after_in_child=lambda: after(in_child=True)
+    )
+    return lock
+
+
+def in_thread(function: Callable[..., T], *args: Any) -> "Future[T]":
+    """Call a function in a new thread. A `ThreadPoolExecutor` would refuse once the main thread has ended."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call).start()
+    return future

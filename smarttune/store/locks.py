@@ -1,0 +1,120 @@
+"""A lock between processes, for which nobody waits in silence or for ever.
+
+It is a file that exists while the lock is held. `flock` on it ends with its process. Where the file system has no
+`flock`, making the file is what takes the lock. Either way the holder touches the file every second, so that those
+who wait can tell a slow holder from one that is stopped or dead.
+"""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from smarttune.core.errors import notify
+
+HEARTBEAT_SECONDS = 1.0
+ANNOUNCE_SECONDS = 10.0
+# A holder that has not touched the file for this long is taken to be stopped or dead.
+SILENCE_SECONDS = 20.0
+PATIENCE_SECONDS = 600.0
+
+
+@contextlib.contextmanager
+def exclusive(path: Path, purpose: str, *, patience: float | None = None, is_brief: bool = False) -> Iterator[None]:
+    """Hold the lock if it can be had, and else go on without it.
+
+    `purpose` completes "another process, which is ...". A brief hold needs no heartbeat, and saves its thread.
+    """
+    with contextlib.ExitStack() as stack:
+        file = None
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = _acquire(path, purpose, patience or PATIENCE_SECONDS)
+        if file is not None:
+            stack.callback(_release, path, file)
+            if not is_brief:
+                stack.enter_context(_heartbeat(file))
+        yield
+
+
+def _acquire(path: Path, purpose: str, patience: float) -> int | None:
+    began = last_sign = time.monotonic()
+    seen, is_announced = None, False
+    while (file := _try_lock(path)) is None:
+        now = time.monotonic()
+        with contextlib.suppress(FileNotFoundError):
+            found = path.stat()
+            if seen != (seen := (found.st_ino, found.st_mtime_ns)):
+                last_sign = now
+        if now - began > patience:
+            notify(f"going on without the lock {path}, after waiting {now - began:.0f} s for the process that has it")
+            return None
+        if now - last_sign > SILENCE_SECONDS:
+            notify(f"taking over the lock {path}: the process that was {purpose} is stopped or dead")
+            path.unlink(missing_ok=True)
+            last_sign = now
+        elif now - began > ANNOUNCE_SECONDS and not is_announced:
+            notify(f"waiting for another process, which is {purpose} and has the lock {path}")
+            is_announced = True
+        time.sleep(min(0.001 + (now - began) / 10, 0.05))
+    return file
+
+
+def _try_lock(path: Path) -> int | None:
+    try:
+        file, is_new = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
+    except FileExistsError:
+        file, is_new = -1, False
+        with contextlib.suppress(FileNotFoundError):
+            file = os.open(path, os.O_RDWR)
+    if file < 0:
+        return None
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder may have removed the file meanwhile.
+        is_held = _is_at(path, file)
+    except BlockingIOError:
+        is_held = False
+    except OSError:
+        is_held = is_new
+    if not is_held:
+        os.close(file)
+    return file if is_held else None
+
+
+def _release(path: Path, file: int) -> None:
+    with contextlib.suppress(OSError):
+        if _is_at(path, file):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        # Unlocked outright: a child forked meanwhile would keep the lock through its copy of the descriptor.
+        fcntl.flock(file, fcntl.LOCK_UN)
+    os.close(file)
+
+
+def _is_at(path: Path, file: int) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+@contextlib.contextmanager
+def _heartbeat(file: int) -> Iterator[None]:
+    released = threading.Event()
+
+    def beat() -> None:
+        while not released.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(file)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        released.set()
+        thread.join()
