@@ -20,6 +20,7 @@ import smarttune
 from experiments.landscapes import FOLDER, recorded
 from experiments.processes import run_part
 from smarttune.backends.landscape import Landscape, LandscapeBackend, Row
+from smarttune.core.backend import Launches
 from smarttune.core.settings import Settings
 from smarttune.core.subject import Subject
 from smarttune.pipeline.simulation import SimulatedWorkers
@@ -56,7 +57,7 @@ class ReplayedMatmul:
         subject = Subject("matmul", "", "replay", "", "", {"M": M}, specialisation, (M, 4096, 4096, 4096, M, 4096))
         binaries, workers = self._binaries.setdefault(specialisation, set()), SimulatedWorkers(15)
         backend = LandscapeBackend(at_rows(self._landscape, M), SHAPE, binaries)
-        outcome = run_study(subject, self._space, backend, workers, Settings(15), lambda config: None)
+        outcome = run_study(subject, self._space, backend, workers, Settings(15), Launches())
         binaries |= {trial.key for trial in outcome.trials if trial.built}
         assert outcome.winner is not None
         winner = Winner.of(subject, outcome.winner, outcome.trials, "", "")

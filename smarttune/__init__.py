@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.errors import TuningError, TuningWarning
+from smarttune.core.extras import explaining_missing_triton
 
 if TYPE_CHECKING:
     from smarttune.choosing.choice import Choice
@@ -68,7 +69,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'smarttune' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    with explaining_missing_triton():
+        return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from smarttune.backends.triton.call import read_configs
 from smarttune.backends.triton.private import Target
 from smarttune.backends.triton.targets import UNEVEN_OPTIONS, lacking_options
-from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest, plain
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
 from smarttune.core.errors import InputError, warn_once
 from smarttune.search.space import Space
 
@@ -27,8 +27,8 @@ class Candidates:
         if configs is None:
             return cls(Space.of_values(space, constraint), {})
         pairs = read_configs(configs)
-        listed = {config_key(config): own for config, own in pairs}
-        return cls(Space.of_configs([config for config, _ in pairs], constraint), listed)
+        points = Space.of_configs([config for config, _ in pairs], constraint)
+        return cls(points, {config_key(points.labelled(config)): own for config, own in pairs})
 
     @property
     def uneven_options(self) -> list[str]:
@@ -67,7 +67,7 @@ class Candidates:
     @functools.cached_property
     def digest(self) -> str:
         if self.keys is None:
-            return digest({axis.name: [plain(value) for value in axis.values] for axis in self.space.axes})
+            return digest({axis.name: axis.labels for axis in self.space.axes})
         return digest(sorted(self.keys))
 
 

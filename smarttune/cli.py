@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from smarttune.core.errors import InputError, TuningError
+from smarttune.core.errors import InputError, TuningError, printable
+from smarttune.core.extras import explaining_missing_triton
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,12 +64,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.run is _run and not (options.is_module or Path(options.command[0]).exists()):
         run.error(f"there is no file {options.command[0]}")
     try:
-        options.run(options)
+        with explaining_missing_triton():
+            options.run(options)
         sys.stdout.flush()
     except TuningError as error:
         if options.run is _run:
             raise  # The script's author needs the traceback.
-        print(f"smarttune: {error}", file=sys.stderr)
+        print(printable(f"smarttune: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130

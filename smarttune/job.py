@@ -1,6 +1,7 @@
 """One search, from its checked input to its result. `optimize`, `choose` and the decorator all end here."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,15 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.backends.triton import private
 from smarttune.backends.triton.backend import TritonBackend
-from smarttune.backends.triton.call import Call, check_expected
+from smarttune.backends.triton.call import Call
 from smarttune.backends.triton.compile_worker import COMPILER
 from smarttune.backends.triton.copying import CopyingBackend
+from smarttune.backends.triton.expectations import OutputRules
 from smarttune.backends.triton.identity import identify
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.tensors import Layout
 from smarttune.candidates import Candidates
 from smarttune.core.backend import Candidate
+from smarttune.core.checks import Checks
 from smarttune.core.config import Config
+from smarttune.core.errors import EmptyLaunch
 from smarttune.core.imports import import_apart
 from smarttune.core.settings import Settings
 from smarttune.core.subject import Subject
@@ -31,6 +35,8 @@ if TYPE_CHECKING:
     from smarttune.search.driven import Driver
     from smarttune.search.prior import Prior
 
+# So many configs are tried for one that can be launched, before the call itself is blamed.
+MOST_CHECKED = 128
 _thread = threading.local()
 
 
@@ -39,14 +45,24 @@ def is_searching() -> bool:
     return getattr(_thread, "searching", False)
 
 
+def check_call(backend: CopyingBackend, space: Space) -> None:
+    points = itertools.islice(itertools.chain(space.examples, space.points or ()), MOST_CHECKED)
+    backend.check(map(space.config, points))
+
+
 @contextlib.contextmanager
-def workers_for(backend: CopyingBackend, space: Space, settings: Settings, began: float) -> Iterator[Lease]:
+def workers_for(
+    backend: CopyingBackend, space: Space, settings: Settings, began: float, *, needs_work: bool = False
+) -> Iterator[Lease]:
+    """With `needs_work`, an empty grid raises `EmptyLaunch`."""
     was_searching, _thread.searching = is_searching(), True
     # Without overlap, searches on other GPUs must not compile meanwhile either.
     alone = contextlib.nullcontext() if settings.overlap else POOL.turn("the cores")
     try:
         with POOL.turn(backend.machine.place), alone, backend.session(POOL.scratch_folder):
-            backend.check([space.config(point) for point in space.examples])
+            check_call(backend, space)
+            if needs_work and backend.launches_nothing:
+                raise EmptyLaunch
             # A process that tunes a second kernel will tune more, so all workers start while this one compiles.
             count = settings.workers if POOL.has_workers() else min(settings.workers, space.size)
             with POOL.lease(COMPILER, count, backend.timing_role(), began) as leased:
@@ -76,22 +92,26 @@ class Job:
     champion: Candidate | None = None
 
     @classmethod
-    def of_call(cls, call: Call, candidates: Candidates, settings: Settings, expected: Any = None) -> "Job":
+    def of_call(
+        cls, call: Call, candidates: Candidates, settings: Settings, expected: Any = None, checks: Checks | None = None
+    ) -> "Job":
         layout = Layout(call.given)
-        return cls.in_layout(call, candidates, settings, layout, check_expected(call.given, expected))
+        return cls.in_layout(
+            call, candidates, settings, layout, OutputRules.read(call.given, expected, checks or Checks())
+        )
 
     @classmethod
     def in_layout(
-        cls, call: Call, candidates: Candidates, settings: Settings, layout: Layout, expected: dict[str, Any]
+        cls, call: Call, candidates: Candidates, settings: Settings, layout: Layout, rules: OutputRules
     ) -> "Job":
         machine = Machine.of(layout.device)
         candidates = candidates.for_target(machine.target, call.name, call.parameters)
         axes = candidates.space.axes
         values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in axes}
         always = [axis.name for axis in axes if len(values[axis.name]) == len(axis)]
-        call.check_space(values, always, private.option_names(machine.target))
+        call.check_space(values, always, private.option_names(machine.target), is_list=bool(candidates.listed))
         pre_hooks = {key: config.pre_hook for key, config in candidates.listed.items()}
-        backend = TritonBackend(call, layout, machine, pre_hooks, expected, settings.timer)
+        backend = TritonBackend(call, layout, machine, pre_hooks, rules, settings.timer)
         return cls(backend, identify(call, layout, machine.name, settings.timer), candidates, settings)
 
     def run(
@@ -102,14 +122,17 @@ class Job:
         driver: "Driver | None" = None,
         judge: Callable[[list[Trial]], list[Trial]] | None = None,
         rival_ms: float | None = None,
+        needs_work: bool = False,
     ) -> tuple[Result, Trial]:
         """The result and the winning trial. `began` is on `time.perf_counter`'s clock."""
         backend, space, machine = self.backend, self.candidates.space, self.backend.machine
-        with workers_for(backend, space, self.settings, began) as leased:
+        with workers_for(backend, space, self.settings, began, needs_work=needs_work) as leased:
             from smarttune.study_run import Costs, run_study
 
-            costs = Costs(self.prior, self.is_compiled, rival_ms, machine.target.most_registers)
-            parts = self.subject, space, backend, leased, self.settings, backend.grid_of, self.sampler, self.storage
+            costs = Costs(
+                self.prior, self.is_compiled, rival_ms, machine.target.most_registers, bool(backend.rules.expected)
+            )
+            parts = self.subject, space, backend, leased, self.settings, backend, self.sampler, self.storage
             outcome = run_study(*parts, resume=resume, driver=driver, judge=judge, costs=costs)
         outcome.stopwatch.charge("setup")
         note_time(outcome.stopwatch.seconds)

@@ -7,30 +7,28 @@ from pathlib import Path
 
 import optuna
 
-from smarttune.core.backend import Backend, Candidate
-from smarttune.core.config import Config, config_key, format_config, plain
-from smarttune.core.errors import warn
+from smarttune.core.backend import Backend, Candidate, Launches
+from smarttune.core.config import Config, config_key
 from smarttune.core.phases import Stopwatch
 from smarttune.core.settings import Settings
 from smarttune.core.subject import Experience, Subject
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial, has_news
 from smarttune.pipeline.deadlines import LEAST_RUN_SECONDS, Deadlines
+from smarttune.pipeline.jury import QUORUM
 from smarttune.pipeline.payback import Payback
 from smarttune.pipeline.scheduler import Scheduler
 from smarttune.pipeline.workers import Workers
 from smarttune.report.progress import progress_bar
+from smarttune.report.troubles import report_troubles
 from smarttune.search.driven import DrivenSearch, Driver
 from smarttune.search.libraries import load_regressor
 from smarttune.search.prior import Prior, load_prior
 from smarttune.search.search import Knowledge, Search, is_tried_in_full
-from smarttune.search.space import ABSENT, Space
+from smarttune.search.space import Space
 from smarttune.store.experience import load_experiences, save_experience
 from smarttune.store.places import warn_unwritable
 from smarttune.store.studies import StudyLog
-
-# Without `expected`, a wrong config can be outvoted only by two others.
-LEAST_VOTERS = 3
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,8 @@ class Costs:
     is_compiled: Callable[[Config], bool] | None = None
     rival_ms: float | None = None
     most_registers: int = Knowledge.most_registers
+    # With `expected`, one valid config is believed. Without it, a vote has to be paid for.
+    has_expected: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def run_study(
     backend: Backend,
     workers: Workers,
     settings: Settings,
-    grid_of: Callable[[Config], Sequence[int] | None],
+    launches: Launches,
     sampler: optuna.samplers.BaseSampler | None = None,
     storage: optuna.storages.BaseStorage | Path | None = None,
     *,
@@ -71,11 +71,12 @@ def run_study(
 ) -> Outcome:
     """A `driver` requests configs and picks the winner, in the sampler's place. A `judge` ranks the finalists anew."""
     in_full, costs = is_tried_in_full(space, settings), costs or Costs()
-    values = {axis.name: [plain(value) for value in axis.values if value is not ABSENT] for axis in space.axes}
-    log = StudyLog(subject, storage, values, grid_of)
+    log = StudyLog(subject, storage, space.labels, launches)
     log.began = datetime.now() - timedelta(seconds=workers.now())
-    earlier = log.earlier_trials(space.find) if resume else []
-    resumed = [trial for trial in earlier if not _deserves_more_time(trial, settings)]
+    earlier = log.earlier_trials(space.find)
+    # Without `resume` every time is taken anew, but a verdict stands until a comparison clears it.
+    suspects = {trial.key: trial.error or "" for trial in earlier if trial.status is Status.WRONG_RESULT}
+    resumed = [trial for trial in earlier if resume and not _deserves_more_time(trial, settings)]
     experiences = load_experiences(subject)
     knowledge = Knowledge(costs.prior or load_prior(), subject, resumed, experiences, (), costs.most_registers)
     driven = DrivenSearch(space, knowledge, settings, driver) if driver else None
@@ -83,7 +84,12 @@ def run_study(
     payback = None
     if settings.expected_calls is not None:
         is_compiled = costs.is_compiled or _compiled_before(subject, experiences)
-        payback = Payback(settings.expected_calls, is_compiled, costs.rival_ms, LEAST_VOTERS if backend.votes else 1)
+        payback = Payback(
+            settings.expected_calls,
+            is_compiled,
+            costs.rival_ms,
+            QUORUM if backend.votes and not costs.has_expected else 1,
+        )
     if not in_full:
         load_regressor(wait=False)
     with progress_bar(subject.kernel, space.size - len(resumed) if in_full and not driven else None) as advance:
@@ -91,9 +97,12 @@ def run_study(
         def on_result(trial: Trial) -> None:
             log.add(trial)
             advance(trial)
+            launches.on_result(trial)
 
         deadlines = Deadlines(search, settings, payback)
-        scheduler = Scheduler(search, backend, workers, settings, on_result=on_result, deadlines=deadlines)
+        scheduler = Scheduler(
+            search, backend, workers, settings, on_result=on_result, deadlines=deadlines, suspects=suspects
+        )
         try:
             finalists = scheduler.run(driven.drive) if driven else scheduler.run()
         except BaseException:
@@ -113,7 +122,8 @@ def run_study(
     timeline = scheduler.timeline
     study = log.finish(finalists, sampler, timeline if has_news(search.trials) else None)
     _leave_experience(subject, search.trials)
-    _report_disagreements(subject.kernel, search.trials, scheduler.jury.undecided)
+    jury = scheduler.jury
+    report_troubles(subject.kernel, search.trials, jury.undecided, jury.unsteady)
     return Outcome(search.trials, scheduler.stopwatch, finalists[0], study, timeline, scheduler.candidate(finalists[0]))
 
 
@@ -133,15 +143,3 @@ def _leave_experience(subject: Subject, trials: Sequence[Trial]) -> None:
 def _deserves_more_time(trial: Trial, settings: Settings) -> bool:
     limit = settings.run_timeout or LEAST_RUN_SECONDS
     return trial.status is Status.RUN_TIMEOUT and limit > (trial.run_limit_s or 0.0)
-
-
-def _report_disagreements(kernel: str, trials: Sequence[Trial], undecided: Sequence[str]) -> None:
-    wrong = [trial for trial in trials if trial.status is Status.WRONG_RESULT]
-    if wrong:
-        example = f"{format_config(wrong[0].config)}: {wrong[0].error}"
-        warn(f"{len(wrong)} of {len(trials)} configs of {kernel} give wrong results and cannot win, such as {example}")
-    if undecided:
-        warn(
-            f"the configs of {kernel} disagree on {', '.join(undecided)} with no clear majority, so that output is "
-            "not checked. If it should not depend on the config, pass expected=."
-        )

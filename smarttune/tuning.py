@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.backends.triton.call import Call
 from smarttune.candidates import Candidates
+from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.imports import import_apart
-from smarttune.core.settings import resolve_settings
+from smarttune.core.settings import read_mode, resolve_settings
 from smarttune.core.trial import has_news
 from smarttune.job import Job
+from smarttune.publishing import publish
 from smarttune.report.progress import is_terminal
 from smarttune.result import Result
-from smarttune.store.winners import Shelf, Winner
+from smarttune.store.winners import Winner
 from smarttune.sweeps.watching import Tuned, note_winner
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ def optimize(
     configs: Iterable[Any] | None = None,
     constraint: Callable[[dict[str, Any]], bool] | None = None,
     expected: Mapping[str, Any] | None = None,
+    check: Mapping[str, Any] | bool | None = None,
     max_trials: int | None = None,
     max_seconds: float | None = None,
     compile_timeout: float | None = None,
@@ -63,7 +66,10 @@ def optimize(
     constraint : callable, optional
         Takes a config as a dict, and says whether it may be tried.
     expected : dict of str to torch.Tensor, optional
-        What arguments must hold after one launch. Without it, configs are compared with each other.
+        What arguments must hold after one launch. For all other outputs, configs are compared with each other.
+    check : dict or False, optional
+        How arguments are compared, by name: `False` for not at all, `{"atol": ..., "rtol": ...}`, or a function of the
+        tensor and the config, whose results are compared in its place. `check=False` compares nothing.
     max_trials : int, optional
         The most configs to try, those of earlier runs of the same study included.
     max_seconds : float, optional
@@ -112,11 +118,13 @@ def optimize(
     )
     call, candidates = Call(kernel, args, kwargs, grid), Candidates.read(space, configs, constraint)
     resolved = _check_optuna_arguments(sampler, storage)
-    job = replace(Job.of_call(call, candidates, settings, expected), sampler=sampler, storage=resolved)
-    result, best = job.run(began)
+    job = replace(
+        Job.of_call(call, candidates, settings, expected, Checks.read(check)), sampler=sampler, storage=resolved
+    )
+    result, best = job.run(began, resume=read_mode() != "retune")
     winner = Winner.of(job.subject, best, result.trials, job.candidates.digest, "optimize")
-    if storage is None:
-        Shelf(job.subject).publish(winner, replace=True)
+    if storage is None and not job.backend.launches_nothing:
+        publish(job.subject, winner, result.trials, replace=True)
     note_winner(Tuned.of(winner, searched=has_news(result.trials)))
     if is_terminal():
         print(result, file=sys.stderr)

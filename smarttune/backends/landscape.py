@@ -71,6 +71,9 @@ class LandscapeBackend:
         seconds = TIMING_OVERHEAD + min(10 * row.ms[self._shape], 50) / 1e3
         return Task(Took, (seconds, Reading(row.quick_ms[self._shape])))
 
+    def repeat_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task | None:
+        return None
+
     def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
         times = [self._rows[config_key(finalist.config)].ms[self._shape] for finalist in finalists]
         return Task(Took, (sum(TIMING_OVERHEAD + min(25 * ms, 125) / 1e3 for ms in times), times))

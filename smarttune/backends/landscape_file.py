@@ -8,13 +8,15 @@ from typing import Any
 from smarttune.backends.landscape import Landscape, Row
 from smarttune.core.config import TRITON_OPTIONS, config_key
 from smarttune.core.errors import InputError
-from smarttune.core.tables import Table, cell_value, column_name, read_text, tables_in
+from smarttune.core.tables import cell_value, column_name, read_text, tables_in
 from smarttune.core.trial import Status
 
 
 def read_landscape(path: str | Path) -> Landscape:
     path = Path(path)
-    table = next(tables_in(read_text(path), lambda cells: len(cells) > 2 and "status" in map(str.lower, cells)), None)
+    table = next(
+        tables_in(path, read_text(path), lambda cells: len(cells) > 2 and "status" in map(str.lower, cells)), None
+    )
     if table is None:
         raise InputError(f"{path} is no landscape: no line names the parameters, 'status' and 'compile_s'")
     header, decimal_comma = table.header, table.decimal_comma
@@ -31,9 +33,10 @@ def read_landscape(path: str | Path) -> Landscape:
     if not parameters:
         raise InputError(f"{path}: the parameters' columns must come before 'status', and there are none")
     shapes = tuple(name.removeprefix("ms@") for name in columns if name.startswith("ms@"))
-    _check_for_thousands(path, table, parameters)
+    lines = list(table.lines())
+    _check_for_thousands(path, lines, parameters)
     rows: dict[str, Row] = {}
-    for number, cells in table.lines:
+    for number, cells in lines:
         try:
             cells = table.padded(cells)
             config = {name: cell_value(cells[place], decimal_comma) for place, name in parameters}
@@ -50,10 +53,10 @@ def read_landscape(path: str | Path) -> Landscape:
     return Landscape(path.stem, shapes, rows)
 
 
-def _check_for_thousands(path: Path, table: Table, parameters: list[tuple[int, str]]) -> None:
+def _check_for_thousands(path: Path, lines: list[tuple[int, list[str]]], parameters: list[tuple[int, str]]) -> None:
     """Among 256 and 512, a parameter of 1.024 is hardly a fraction."""
     for place, name in parameters:
-        column = [(number, cells[place]) for number, cells in table.lines if place < len(cells)]
+        column = [(number, cells[place]) for number, cells in lines if place < len(cells)]
         fractions = [(number, cell) for number, cell in column if re.fullmatch(r"\d+[.,]\d+", cell)]
         all_grouped = fractions and all(re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) for _, cell in fractions)
         if all_grouped and any(cell.isdecimal() for _, cell in column):
@@ -66,7 +69,7 @@ def _row(config: dict[str, Any], cells: dict[str, str], shapes: tuple[str, ...],
         text = cells.get(name, "")
         if text.lower() in ("", "nan", "na", "n/a", "#n/a", "null", "none", "-"):
             return None
-        value = cell_value(text, decimal_comma)
+        value = cell_value(text, decimal_comma, is_number=True)
         if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or kind(value) != value:
             raise ValueError(f"{name} must be a {'whole ' if kind is int else ''}number of at least 0, got {text!r}")
         return kind(value)

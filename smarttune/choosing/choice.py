@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from smarttune.core.errors import printable
 from smarttune.report.summary import failures_by_cause, time_by_phase
 from smarttune.result import Result
 
@@ -51,7 +52,7 @@ class Choice:
             lines += [f"{name}: {ms:.4g} ms, {tried}", f"  {result._line}", *result._notes]
             lines += failures_by_cause(result.trials)
         lines += skipped_lines(self.skipped)
-        return "\n".join([*lines, *time_by_phase(self.breakdown)])
+        return printable("\n".join([*lines, *time_by_phase(self.breakdown)]))
 
 
 def skipped_lines(skipped: Mapping[str, str]) -> tuple[str, ...]:

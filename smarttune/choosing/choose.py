@@ -6,22 +6,25 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from smarttune.backends.triton.call import check_expected
+from smarttune.backends.triton.expectations import OutputRules
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.tensors import Layout, named_tensors, unwrap
 from smarttune.choosing.choice import Choice, skipped_lines
 from smarttune.choosing.entrants import Entrant, Problem, enter
 from smarttune.choosing.implementation import Implementation, TritonImplementation
+from smarttune.core.checks import Checks
 from smarttune.core.config import digest
 from smarttune.core.errors import InputError, TuningError, warn
 from smarttune.core.phases import PHASES
-from smarttune.core.settings import positive, resolve_settings
+from smarttune.core.settings import positive, read_mode, resolve_settings
 from smarttune.core.trial import Status, Trial, has_news
+from smarttune.job import check_call
 from smarttune.pipeline.payback import Payback
 from smarttune.pipeline.pool import POOL
+from smarttune.publishing import publish
 from smarttune.report.progress import is_terminal
 from smarttune.result import NoValidConfigError, Result
-from smarttune.store.winners import Shelf, Winner
+from smarttune.store.winners import Winner
 from smarttune.sweeps.watching import Tuned, note_winner
 
 
@@ -30,6 +33,7 @@ def choose(
     args: Mapping[str, Any],
     *,
     expected: Mapping[str, Any] | None = None,
+    check: Mapping[str, Any] | bool | None = None,
     size: float | None = None,
     expected_calls: float | None = None,
     max_trials: int | None = None,
@@ -50,7 +54,9 @@ def choose(
     args : dict
         The operation's arguments by name, outputs included, in the order in which a launch takes them.
     expected : dict of str to torch.Tensor, optional
-        What arguments must hold after one launch. Without it, the first winner's outputs must be matched.
+        What arguments must hold after one launch. For all other outputs, the first winner's must be matched.
+    check : dict or False, optional
+        How arguments are compared, as in `optimize`.
     size : float, optional
         The problem's size, such as M * N * K, for `min_size`. By default the elements of the largest tensor.
     expected_calls : float, optional
@@ -90,7 +96,8 @@ def choose(
         raise InputError("args must map the names of the operation's arguments to their values, a tensor among them")
     size = positive("size", size) or max(unwrap(tensor).numel() for _, tensor in named_tensors(args))
     layout, own_timeout = Layout(args), compile_timeout and settings.compile_timeout
-    problem = Problem(args, layout, Machine.of(layout.device), check_expected(args, expected), settings, own_timeout)
+    rules = OutputRules.read(args, expected, Checks.read(check))
+    problem = Problem(args, layout, Machine.of(layout.device), rules, settings, own_timeout)
     skipped = {each.name: reason for each in offered if (reason := each._objection(args, size))}
     entrants = sorted((enter(each, problem) for each in offered if each.name not in skipped), key=lambda e: e.order)
     choice = _Race(problem, skipped).run(entrants, began)
@@ -115,6 +122,8 @@ class _Race:
         self._problem, self._skipped = problem, skipped
         self._results: dict[str, Result] = {}
         self._finishers: dict[str, Entrant] = {}
+        # The trials of the implementations that have no winner, or lost it in the finals.
+        self._unfinished: list[Trial] = []
         self._breakdown = dict.fromkeys(PHASES, 0.0)
 
     def run(self, entrants: Sequence[Entrant], began: float) -> Choice:
@@ -122,8 +131,7 @@ class _Race:
         with POOL.turn(self._problem.machine.place), contextlib.ExitStack() as sessions:
             for entrant in entrants:
                 sessions.enter_context(entrant.job.backend.session(POOL.scratch_folder))
-                space = entrant.job.candidates.space
-                entrant.job.backend.check([space.config(point) for point in space.examples])
+                check_call(entrant.job.backend, entrant.job.candidates.space)
             for entrant in entrants:
                 self._search(entrant)
             times = self._final_times()
@@ -155,13 +163,18 @@ class _Race:
         if objection:
             self._skipped[entrant.name] = objection
             return
-        if self._finishers and not self._problem.expected:
-            job.backend.reference = next(iter(self._finishers.values())).winning_launch()
+        if self._finishers:
+            job.backend.reference = next(iter(self._finishers.values())).as_reference()
         try:
-            result, _ = job.run(time.perf_counter(), resume=entrant.resumes, rival_ms=rival_ms)
+            result, _ = job.run(
+                time.perf_counter(), resume=entrant.resumes and read_mode() != "retune", rival_ms=rival_ms
+            )
         except NoValidConfigError as error:
             self._charge(error.breakdown)
-            if calls and all(trial.status in (Status.SKIPPED, Status.COMPILE_TIMEOUT) for trial in error.trials):
+            self._unfinished += error.trials
+            if calls and all(
+                t.status in (Status.SKIPPED, Status.COMPILE_TIMEOUT) and not t.is_unlucky for t in error.trials
+            ):
                 self._skipped[entrant.name] = error.trials[0].error or str(error)
             else:
                 self._fail(entrant.name, str(error))
@@ -178,6 +191,7 @@ class _Race:
         self._charge(breakdown)
         for name, trial in trials.items():
             if trial.final_ms is None:
+                self._unfinished.append(trial)
                 self._fail(name, f"its winner ended as {trial.status} in the finals: {trial.error}")
         times = {name: trial.final_ms for name, trial in trials.items() if trial.final_ms is not None}
         return dict(sorted(times.items(), key=lambda named: named[1]))
@@ -199,6 +213,7 @@ class _Race:
         trials = [Trial({"implementation": name, **t.config}, t.status, t.ms, t.final_ms) for name, t in tried]
         space = digest([job.candidates.digest for job in jobs.values()])
         winner = Winner.of(subject, best, trials, space, "choose", jobs[best.config["implementation"]].subject)
-        Shelf(subject).publish(winner, replace=True)
+        if not jobs[best.config["implementation"]].backend.launches_nothing:
+            publish(subject, winner, [*self._unfinished, *(trial for _, trial in tried)], replace=True)
         notes = skipped_lines(self._skipped)
         note_winner(Tuned.of(winner, searched=has_news(trial for _, trial in tried), notes=notes))

@@ -23,10 +23,12 @@ class _Winners(CopyingBackend):
     """Its configs are the implementations' names."""
 
     def __init__(self, entrants: Sequence[Entrant], problem: Problem) -> None:
-        super().__init__("the winners", problem.layout, problem.machine, problem.expected, problem.settings.timer)
+        # The user's check functions take real configs, and have passed each winner already.
+        rules = problem.rules.without_functions()
+        super().__init__("the winners", problem.layout, problem.machine, rules, problem.settings.timer)
         self._entrants = {entrant.name: entrant for entrant in entrants}
         self.has_functions = any(entrant.job.backend.has_functions for entrant in entrants)
-        self.reference = None if problem.expected else entrants[0].winning_launch()
+        self.reference = entrants[0].as_reference()
 
     def compile_task(self, config: Config) -> Task | Failure:
         job = self._entrants[config[NAME]].job
@@ -34,7 +36,7 @@ class _Winners(CopyingBackend):
         return job.backend.compile_task(job.champion.config)
 
     def launch_of(self, candidate: Candidate) -> Launch:
-        return self._entrants[candidate.config[NAME]].winning_launch()
+        return self._entrants[candidate.config[NAME]].as_reference().launch
 
 
 def run_contest(entrants: Sequence[Entrant], problem: Problem) -> tuple[dict[str, Trial], dict[str, float]]:

@@ -10,8 +10,9 @@ from triton.runtime import Autotuner
 
 from smarttune.backends.functions.backend import FunctionBackend
 from smarttune.backends.triton.call import Call
+from smarttune.backends.triton.copying import Reference
+from smarttune.backends.triton.expectations import OutputRules
 from smarttune.backends.triton.identity import describe_arguments
-from smarttune.backends.triton.launch import Launch
 from smarttune.backends.triton.launching import stand_in_launcher
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.tensors import Layout
@@ -36,7 +37,7 @@ class Problem:
     arguments: Mapping[str, Any]
     layout: Layout
     machine: Machine
-    expected: dict[str, Any]
+    rules: OutputRules
     settings: Settings
     # As the user gave it.
     compile_timeout: float | None
@@ -63,9 +64,9 @@ class Entrant:
         """The cheap come first, so that their time shows what the costly could save."""
         return self.job.backend.has_functions, math.inf if self.entry_seconds is None else self.entry_seconds
 
-    def winning_launch(self) -> Launch:
+    def as_reference(self) -> Reference:
         assert self.job.champion is not None
-        return replace(self.job.backend.launch_of(self.job.champion), key=self.name)
+        return self.job.backend.as_reference(self.job.champion, self.name)
 
 
 def enter(implementation: Implementation | TritonImplementation, problem: Problem) -> Entrant:
@@ -73,7 +74,7 @@ def enter(implementation: Implementation | TritonImplementation, problem: Proble
         call = Call(
             implementation._kernel, (), implementation._kernel_arguments(problem.arguments), implementation._grid
         )
-        job = Job.in_layout(call, implementation._candidates, problem.settings, problem.layout, problem.expected)
+        job = Job.in_layout(call, implementation._candidates, problem.settings, problem.layout, problem.rules)
         launcher = functools.partial(_kernel_launcher, implementation, tuple(problem.arguments))
         return Entrant(implementation.name, job, True, 0.0, launcher)
     return _enter_functions(implementation, problem)
@@ -92,7 +93,7 @@ def _enter_functions(implementation: Implementation, problem: Problem) -> Entran
         problem.arguments,
         problem.layout,
         machine,
-        problem.expected,
+        problem.rules,
         problem.settings.timer,
     )
     subject = problem.subject(name, digest(built_by, function_name(load, with_values=True)), "its own compiler")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from smarttune.core.config import Config
-from smarttune.core.trial import Status
+from smarttune.core.trial import Status, Trial
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Task:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     in_caller: bool = False
+    # Completes a `Reading` in the caller's process, which alone has the user's functions.
+    then: "Callable[[Reading], Reading] | None" = None
 
     def __call__(self) -> Any:
         return self.function(*self.args)
@@ -40,6 +42,8 @@ class Failure:
     # The worker can no longer be trusted, and is replaced.
     fatal: bool = False
     shared_bytes: int | None = None
+    # For an autotuner's `post_hook`, if it survives being pickled.
+    exception: BaseException | None = None
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,20 @@ class Reading:
     """The answer to a timing task."""
 
     ms: float
-    # How the output misses `expected`, if it does.
+    # How the output misses `expected`, or that of another implementation, if it does.
     mismatch: str | None = None
     # For each witness, by its config's key: the outputs that differ from its own, and how.
     differences: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     # Counts of things that are faults only if another config has fewer, such as elements left unwritten.
     doubts: Mapping[str, int] = field(default_factory=dict)
+    # If the mismatch is only with another implementation: the outputs that differ.
+    unlike_reference: tuple[str, ...] = ()
+    # All that it wrote was compared with known values, or is exempt.
+    needs_no_vote: bool = False
+    # After repeated launches: the outputs that differ between them, and how.
+    unsteady: Mapping[str, str] = field(default_factory=dict)
+    # For outputs that a user's function compares: their bytes, once for each different launch.
+    contents: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,20 @@ class Candidate:
 
     config: Config
     binary: Any
+
+
+class Launches:
+    """What a study asks about each config's launch, and tells about its end. By itself it knows of no launches."""
+
+    def grid_of(self, config: Config) -> Sequence[int] | None:
+        return None
+
+    def traits_of(self, config: Config) -> Mapping[str, Any]:
+        """What the config's time depends on besides its own values and its grid, as plain data."""
+        return {}
+
+    def on_result(self, trial: Trial) -> None:
+        return
 
 
 class Backend(Protocol):
@@ -101,6 +127,9 @@ class Backend(Protocol):
 
     def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
         """A task that answers `Reading` or `Failure`. `timeout` is for one launch."""
+
+    def repeat_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task | None:
+        """As `time_task`, but it checks several launches and times none. None if there is nothing to check."""
 
     def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
         """A task that times the finalists in turns, and answers their milliseconds or `Failure`."""

@@ -3,8 +3,11 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
+
+from smarttune.core.errors import printable
 
 Config = dict[str, Any]
 Plain = bool | int | float | str | None
@@ -21,6 +24,12 @@ CONFIG_OPTIONS: Mapping[str, Any] = {
 TRITON_OPTIONS = frozenset({*CONFIG_OPTIONS, "waves_per_eu", "matrix_instr_nonkdim", "kpack"})
 
 
+class LabelledConfig(Config):
+    """A config of a space in which two values would have the same plain form, and so have labels in its place."""
+
+    labels: Mapping[str, Plain]
+
+
 def plain(value: Any) -> Plain:
     """The value itself if JSON can hold it, else a text that is the same in every process."""
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
@@ -31,7 +40,7 @@ def plain(value: Any) -> Plain:
     if callable(value) and hasattr(value, "__name__"):
         # Two jit functions from one factory share their name.
         return f"{value.__name__}#{value.cache_key[:8]}" if hasattr(value, "cache_key") else str(value.__name__)
-    return str(value)
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))
 
 
 def python_value(value: Any) -> Any:
@@ -40,7 +49,8 @@ def python_value(value: Any) -> Any:
 
 
 def plain_config(config: Mapping[str, Any]) -> dict[str, Plain]:
-    return {name: plain(value) for name, value in config.items()}
+    labels = config.labels if isinstance(config, LabelledConfig) else {}
+    return {name: labels[name] if name in labels else plain(value) for name, value in config.items()}
 
 
 def config_key(config: Mapping[str, Any]) -> str:
@@ -49,7 +59,7 @@ def config_key(config: Mapping[str, Any]) -> str:
 
 
 def format_config(config: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={plain(value)}" for name, value in config.items())
+    return printable(", ".join(f"{name}={value}" for name, value in plain_config(config).items()))
 
 
 def digest(*parts: Any) -> str:

@@ -1,10 +1,11 @@
 """The errors and the warning that smarttune raises."""
 
 import logging
+import pickle
 import re
 import sys
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent.parent)
@@ -25,6 +26,14 @@ class SettingError(InputError):
 
 class UnsupportedError(TuningError):
     """Triton could run this, but smarttune cannot tune it."""
+
+
+class NothingLaunched(UnsupportedError):
+    """Tuning failed before the caller's launch, so Triton's own tuner can still take the call."""
+
+
+class EmptyLaunch(Exception):
+    """Every config's grid is empty, so timing would say nothing."""
 
 
 class RunTimeout(Exception):
@@ -61,10 +70,19 @@ def _is_plumbing(file: str) -> bool:
     return file.startswith(_PACKAGE) or "/triton/runtime/" in file
 
 
-def warn_once(topic: Hashable, message: str) -> None:
+def warn_once(topic: Hashable, message: str, how: Callable[[str], None] = warn) -> None:
     if topic not in _warned:
         _warned.add(topic)
-        warn(message)
+        how(message)
+
+
+def portable(error: BaseException) -> BaseException | None:
+    """The error as it would arrive in another process, or None if it cannot be sent."""
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return None
+    return copy
 
 
 def describe(error: BaseException, limit: int = 1500) -> str:

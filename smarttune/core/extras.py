@@ -1,6 +1,8 @@
-"""Importing what only an extra installs."""
+"""Importing what an installation may lack."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 from smarttune.core.errors import TuningError
@@ -18,3 +20,15 @@ def import_extra(module: str, extra: str) -> Any:
         raise MissingExtraError(
             f"this needs {package}: pip install 'smarttune[{extra}]', or in a clone pip install '.[{extra}]'"
         ) from error
+
+
+@contextlib.contextmanager
+def explaining_missing_triton() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise TuningError(
+            "Triton is missing: this build of torch has come without it. Run: pip install triton"
+        ) from None

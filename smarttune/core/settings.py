@@ -29,6 +29,8 @@ class Settings:
     expected_calls: float | None = None
     # Try every config, however many there are.
     exhaustive: bool = False
+    # Another tuner stands by, so a kernel that never ends on copies is given up quickly.
+    has_fallback: bool = False
 
 
 def resolve_settings(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from smarttune.core.config import Plain
 from smarttune.core.trial import Trial
@@ -24,6 +24,13 @@ class Subject:
     specialisation: str
     # The sizes in the key, by which shapes are near or far.
     sizes: tuple[int, ...]
+    # What else a time depends on. It is no part of any name in the store, but is kept with each result and compared.
+    conditions: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def has_variables(self) -> bool:
+        """Whether a setting of this process changes the binaries, as TRITON_DEBUG does."""
+        return "variables" in self.conditions
 
     def distance(self, other: "Experience") -> float:
         """In octaves: the root of the mean square over the sizes, and one more for another specialisation."""

@@ -1,9 +1,7 @@
 """Reading a CSV file as people and spreadsheets save it."""
 
-import codecs
 import csv
-import functools
-import io
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -11,25 +9,39 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bs4 import UnicodeDammit
+
 from smarttune.core.errors import InputError
 from smarttune.core.user_files import read_user_file
 
+# The header is looked for among so many lines, not counting blank ones and comments.
+MOST_TITLE_LINES = 2000
 _WORDS = {"true": True, "false": False, "none": None, "": None}
 
 
 @dataclass(frozen=True)
 class Table:
+    """One way to read a text: with this delimiter, and with this line as its header."""
+
+    path: Path
+    text: str
+    delimiter: str
     header: list[str]
     header_line: int
-    # Each line's number and its cells, those of the title too.
-    every_line: list[tuple[int, list[str]]]
-    # Whether a comma may be a decimal point.
-    decimal_comma: bool
 
-    @functools.cached_property
-    def lines(self) -> list[tuple[int, list[str]]]:
-        """Those below the header. Any line may be tried as the header, so they are listed only for the chosen one."""
-        return [line for line in self.every_line if line[0] > self.header_line and line[1] != self.header]
+    @property
+    def decimal_comma(self) -> bool:
+        """Whether a comma may be a decimal point."""
+        return self.delimiter != ","
+
+    def lines(self) -> Iterator[tuple[int, list[str]]]:
+        """The number and the cells of each line below the header. They are read only as far as they are asked for."""
+        try:
+            for number, cells in _lines(self.text, self.delimiter):
+                if number > self.header_line and cells != self.header:
+                    yield number, cells
+        except csv.Error as error:
+            raise InputError(f"{self.path} is no CSV file: {error}") from None
 
     def padded(self, cells: list[str]) -> list[str]:
         """One cell for each column. Raises `ValueError` if there are more."""
@@ -42,22 +54,29 @@ def read_text(path: Path) -> str:
     content = read_user_file(path)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook: save the sheet as CSV")
-    try:
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    return str(UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup)
 
 
-def tables_in(text: str, is_header: Callable[[list[str]], bool]) -> Iterator[Table]:
+def tables_in(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> Iterator[Table]:
     """A reading for each delimiter and each line that could be the header. What stands above that is a title."""
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
         try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+            lines = list(itertools.islice(_lines(text, delimiter), MOST_TITLE_LINES))
         except csv.Error:
             continue
-        lines = [(number, cells) for number, cells in lines if any(cells) and not cells[0].startswith("#")]
-        yield from (Table(cells, number, lines, delimiter != ",") for number, cells in lines if is_header(cells))
+        yield from (Table(path, text, delimiter, cells, number) for number, cells in lines if is_header(cells))
+
+
+def text_lines(text: str) -> Iterator[str]:
+    """Each with its ending. Splitting a large text all at once would take many times its size."""
+    return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
+
+
+def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(text_lines(text), delimiter=delimiter, skipinitialspace=True)
+    for cells in ([cell.strip() for cell in line] for line in reader):
+        if any(cells) and not cells[0].startswith("#"):
+            yield reader.line_num, cells
 
 
 def column_name(heading: str) -> str:
@@ -65,14 +84,17 @@ def column_name(heading: str) -> str:
     return re.sub(r"(?<=\w)[\s-]+(?=\w)", "_", heading.strip().lower())
 
 
-def cell_value(text: str, decimal_comma: bool) -> Any:
-    """A number, a flag, None, or else the text. Raises `ValueError` for a number that could be two."""
+def cell_value(text: str, decimal_comma: bool, *, is_number: bool = False) -> Any:
+    """A number, a flag, None, or else the text. Raises `ValueError` for a number that could be two.
+
+    Where commas separate cells, "3,3" is text, such as a pair of sizes, unless the column can only hold a number.
+    """
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) and not decimal_comma:
         raise ValueError(f"{text!r} may have a decimal comma or a thousands separator; write it without")
     try:
-        value = float(text.replace(",", "."))
+        value = float(text.replace(",", ".") if decimal_comma or is_number else text)
     except ValueError:
         return text
     if not math.isfinite(value):

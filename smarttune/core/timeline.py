@@ -1,5 +1,8 @@
 """What each worker and the GPU did, and when."""
 
+import itertools
+import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,9 +34,21 @@ class Timeline:
         known = ((0.0 if trial.resumed else trial.timed_s or 0.0, trial.ms) for trial in trials if trial.ms)
         return cls(list(spans), sorted(known))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, most_bytes: float = math.inf) -> dict[str, Any]:
+        """To fit, it keeps only the readings that set a record, and then only the longest spans."""
         spans = [[span.lane, round(span.start_s, 4), round(span.end_s, 4), span.outcome] for span in self.spans]
-        return {"spans": spans, "readings": [[round(at, 4), ms] for at, ms in self.readings]}
+        readings = [[round(at, 4), ms] for at, ms in self.readings]
+        data: dict[str, Any] = {"spans": spans, "readings": readings}
+        if len(json.dumps(data)) > most_bytes:
+            best = itertools.accumulate((ms for _, ms in readings), min)
+            data["readings"] = [each for each, least in zip(readings, best, strict=True) if each[1] == least]
+        while len(json.dumps(data)) > most_bytes:
+            if len(data["readings"]) > len(data["spans"]):
+                data["readings"] = data["readings"][::-2][::-1]
+            else:
+                longest = sorted(data["spans"], key=lambda span: span[1] - span[2])[: len(data["spans"]) * 9 // 10]
+                data["spans"] = sorted(longest, key=lambda span: span[2])
+        return data
 
     @classmethod
     def from_json(cls, data: Any) -> "Timeline":

@@ -58,6 +58,12 @@ class Trial:
     reading_ms: float | None = field(default=None, repr=False)
     # The limit that a `run_timeout` ran into.
     run_limit_s: float | None = field(default=None, repr=False)
+    # For a `wrong_result` that only differs from other launches: the outputs that do.
+    differing: tuple[str, ...] = field(default=(), repr=False)
+    # Skipped because the host had trouble, so that nothing is known about the config.
+    is_unlucky: bool = field(default=False, repr=False)
+    # What its compilation or its launch raised, where that is known.
+    exception: BaseException | None = field(default=None, repr=False)
 
     @cached_property
     def key(self) -> str:

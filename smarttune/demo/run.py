@@ -12,6 +12,7 @@ from smarttune.backends.landscape_file import read_landscape
 from smarttune.backends.triton.backend import TritonBackend
 from smarttune.backends.triton.call import Call
 from smarttune.backends.triton.compile_worker import COMPILER
+from smarttune.backends.triton.expectations import OutputRules
 from smarttune.backends.triton.identity import identify
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.tensors import Layout
@@ -80,12 +81,10 @@ def run_demo(max_trials: int | None) -> None:
 def _tune_with_recorded_times(call: Call, max_trials: int | None) -> str:
     began, settings = time.perf_counter(), resolve_settings(max_trials=max_trials)
     layout = Layout(call.given)
-    compiler = TritonBackend(call, layout, Machine.of(layout.device), {}, {}, settings.timer)
+    compiler = TritonBackend(call, layout, Machine.of(layout.device), {}, OutputRules(), settings.timer)
     subject = identify(call, layout, RECORDED, settings.timer)
-    with POOL.lease(COMPILER, settings.workers, None, began) as workers:
-        outcome = run_study(
-            subject, Space.of_values(SPACE), _RecordedTimes(compiler), workers, settings, compiler.grid_of
-        )
+    with compiler.session(POOL.scratch_folder), POOL.lease(COMPILER, settings.workers, None, began) as workers:
+        outcome = run_study(subject, Space.of_values(SPACE), _RecordedTimes(compiler), workers, settings, compiler)
     winner = outcome.winner
     if winner is None or winner.final_ms is None:
         raise NoValidConfigError(call.name, outcome.trials)

@@ -4,12 +4,14 @@ import contextlib
 import math
 from typing import Any
 
+from smarttune.core.errors import EmptyLaunch
 from smarttune.core.settings import read_mode
 from smarttune.dropin.engine import Engine
 from smarttune.dropin.first_call import announce, can_search, live_timings, options
 from smarttune.dropin.request import Request
 from smarttune.job import is_searching
 from smarttune.pipeline.pool import POOL
+from smarttune.store.winners import Winner
 
 
 def answer(tuner: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any], config: Any) -> list[float]:
@@ -22,8 +24,10 @@ def answer(tuner: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, 
         if known is None or config in known[1]:
             # A config that is asked for again starts a new round, perhaps on a list that was pruned otherwise.
             request = Request(tuner, engine, args, kwargs)
-            choices = options(request, read_mode() if can_search(request) else "frozen")
-            best, winner, how = next(choice for choice in choices if choice[0] is not None)
+            try:
+                best, winner, how = _first(request, read_mode() if can_search(request) else "frozen")
+            except EmptyLaunch:
+                best, winner, how = _first(request, "frozen")
             times = {} if winner is None else live_timings(request, winner)
             least = times.get(best, 0.0)
             ranked = {each: max(ms, math.nextafter(least, math.inf)) for each, ms in times.items()} | {best: least}
@@ -31,3 +35,7 @@ def answer(tuner: Any, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, 
             announce(request, key, best, winner, how)
         known[1].add(config)
         return [known[0].get(config, math.inf)] * 3
+
+
+def _first(request: Request, mode: str) -> tuple[Any, Winner | None, str]:
+    return next(choice for choice in options(request, mode) if choice[0] is not None)

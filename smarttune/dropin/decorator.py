@@ -1,6 +1,8 @@
 """`smarttune.autotune`."""
 
 import copy
+import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,12 +10,26 @@ from typing import Any
 from triton.runtime import Autotuner
 
 from smarttune.candidates import Candidates
+from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.settings import resolve_settings
+from smarttune.dropin.answering import answer
 from smarttune.dropin.engine import Engine, Options
+from smarttune.dropin.interception import interception, keep_dynamo_out
 from smarttune.dropin.policies import resolve_policy
 from smarttune.dropin.shortlist import is_torch_compiling, shortlist
 from smarttune.dropin.strategies import resolve_strategies
+
+
+class _Shortlist(list[Any]):
+    """What `.configs` gives in place of the tuner's own space or list. Assigning it back restores those."""
+
+    def __init__(self, configs: list[Any], options: Options) -> None:
+        super().__init__(configs)
+        self.space, self.own = options.space, options.configs
+
+    def stands_for(self, options: Options) -> bool:
+        return self.space is options.space and self.own is options.configs
 
 
 class Tuner(Autotuner):  # type: ignore[misc]
@@ -24,7 +40,9 @@ class Tuner(Autotuner):  # type: ignore[misc]
             for name in set(tritons[argument] or ()) - set(fn.arg_names):
                 raise InputError(f"{argument} names {name!r}, but the kernel's arguments are {', '.join(fn.arg_names)}")
         self._options, space = options, options.space
-        self._shown: list[Any] | None = None
+        # What torch has been shown, and a tuner for just those configs.
+        self._shown: _Shortlist | None = None
+        self._for_torch: Tuner | None = None
         # Newer releases of Triton refuse a key that is no argument. Here it costs a warning.
         super().__init__(fn, fn.arg_names, options.configs, [name for name in key if name in fn.arg_names], **tritons)
         if space is not None:
@@ -34,19 +52,33 @@ class Tuner(Autotuner):  # type: ignore[misc]
 
     @property
     def configs(self) -> list[Any]:
-        """torch.compile tunes all of these by itself, so it is never shown a whole space."""
-        configs, compiling = self._options.configs, is_torch_compiling()
-        if configs is not None and not compiling:
-            return configs
-        shown = self._shown or shortlist(self, self._engine)
-        if compiling:
-            # It reads them again in later stages, and in its guards at every call.
-            self._shown = shown
+        """torch tunes all of these by itself, so it is never shown a whole space."""
+        options = self._options
+        is_torch = _is_called_by("torch.") or is_torch_compiling()
+        if options.configs is not None and not is_torch:
+            return options.configs
+        if self._shown is not None and self._shown.stands_for(options):
+            return self._shown
+        shown = _Shortlist(shortlist(self, self._engine), options)
+        if is_torch:
+            # It computes a grid for each, and reads them again in later stages and at every call.
+            self._shown, self._for_torch = shown, None
         return shown
 
     @configs.setter
     def configs(self, configs: list[Any]) -> None:
-        self._options.space, self._options.configs, self._shown = None, configs, None
+        own = (configs.space, configs.own) if isinstance(configs, _Shortlist) else (None, configs)
+        self._options.space, self._options.configs = own
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if (
+            self._shown is not None
+            and _is_called_by("torch._higher_order_ops.")
+            and self._shown != self._options.configs
+        ):
+            return functools.partial(self._run_shown, grid=grid, warmup=False)
+        launch: Callable[..., Any] = super().__getitem__(grid)
+        return launch
 
     def __copy__(self) -> "Tuner":
         twin = object.__new__(type(self))
@@ -55,7 +87,39 @@ class Tuner(Autotuner):  # type: ignore[misc]
         return twin
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        if Autotuner.run is _INTERCEPTION.function:
+            return self._engine.run(self, args, kwargs, self._options.configs)
+        # A patch of the base class comes first. Its call of Triton's `run` ends in `run_unpatched`.
+        _INTERCEPTION.begin()
+        return super().run(*args, **kwargs)
+
+    def run_unpatched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._engine.run(self, args, kwargs, self._options.configs)
+
+    def _bench(self, *args: Any, config: Any, **kwargs: Any) -> list[float]:
+        """For a patch of `run` that times the configs itself."""
+        return answer(self, self._engine, args, kwargs, config)
+
+    def _run_shown(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's grid function knows only the configs that torch was shown, so the search is among those."""
+        twin = self._for_torch
+        if twin is None:
+            twin = copy.copy(self)
+            twin._options.space, twin._options.configs, twin.cache = None, list(self._shown or ()), {}
+            twin._engine = Engine(twin, twin._options, foreign=False)
+            self._for_torch = twin
+        launched = twin.run(*args, **kwargs)
+        self.best_config: Any = twin.best_config
+        return launched
+
+
+def _is_called_by(package: str) -> bool:
+    """Whether the function that asks was called from there."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith(package)
+
+
+_INTERCEPTION = interception()
+keep_dynamo_out(Tuner.run, Tuner.__getitem__, Tuner._bench, Tuner._run_shown)
 
 
 def autotune(
@@ -75,6 +139,7 @@ def autotune(
     space: Mapping[str, Iterable[Any]] | None = None,
     constraint: Callable[[dict[str, Any]], bool] | None = None,
     expected: Callable[..., Mapping[str, Any]] | None = None,
+    check: Mapping[str, Any] | bool | None = None,
     strategy: Any = None,
     policy: Any = None,
     compile_timeout: float | None = None,
@@ -93,6 +158,8 @@ def autotune(
         Takes a config as a dict, and says whether it may be tried.
     expected : callable, optional
         Takes the arguments, as one dict or by name, and gives a dict of what tensors must hold after the launch.
+    check : dict or False, optional
+        How arguments are compared, as in `optimize`.
     strategy : str, callable, list or dict, default "exact"
         Maps a key argument to its bucket: "exact", "log", "align32", a registered name or a function. One for all keys,
         a list with one for each, or a dict by name.
@@ -121,7 +188,7 @@ def autotune(
         configs = list(configs)
     timeouts = {"compile_timeout": compile_timeout, "run_timeout": run_timeout}
     resolve_settings(workers=1, overlap=True, compile_timeout=compile_timeout, run_timeout=run_timeout)
-    chosen = resolve_policy(policy), resolve_strategies(strategy, keys), timeouts
+    chosen = resolve_policy(policy), resolve_strategies(strategy, keys), timeouts, Checks.read(check)
 
     def decorate(fn: Any) -> Tuner:
         if not hasattr(fn, "arg_names"):

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from smarttune.core.checks import Checks
 from smarttune.core.errors import warn_once
-from smarttune.dropin.keys import Keys
+from smarttune.dropin.keys import Key, Keys
 from smarttune.dropin.strategies import Strategy
 from smarttune.sweeps.watching import WATCHES, is_unsettled
 
@@ -25,14 +26,19 @@ class Options:
     policy: str | Callable[..., Any] = "bayesian"
     strategies: Mapping[str, Strategy] = field(default_factory=dict)
     timeouts: Mapping[str, Any] = field(default_factory=dict)
+    checks: Checks = field(default_factory=Checks)
 
 
 class Engine:
     def __init__(self, tuner: Any, options: Options, *, foreign: bool) -> None:
         self.options, self.name = options, str(tuner.base_fn.__name__)
+        # Whether the tuner is Triton's, and could do without smarttune.
+        self.is_foreign = foreign
         self.keys = Keys(tuner.arg_names, tuner.keys or (), options.strategies, in_call_order=foreign)
         # The store's keys of the searches so far.
         self.searched: list[Mapping[str, Any]] = []
+        # Calls with one key in `.cache` may differ in the dtypes inside tuples and descriptors. Each has a winner.
+        self._variants: dict[Key, dict[Key, Any]] = {}
         # Keys that have been launched on a makeshift config.
         self.makeshifts: dict[Any, Any] = {}
         # For a subclass with its own `run`: by key, each config's time, and those that it has asked for.
@@ -64,13 +70,24 @@ class Engine:
                 self._only = configs[0], launchable(tuner, configs)[0]
             return self.launch(tuner, self._only[1], args, kwargs)
         key = self.keys.quick(args, kwargs)
-        config = tuner.cache.get(key)
+        config = self.known(tuner, key) if key[1] else tuner.cache.get(key[0])
         if config is not None and not (WATCHES and is_unsettled((self, key))):
             return self.launch(tuner, config, args, kwargs)
         from smarttune.dropin.first_call import first_call
 
         self._get_ready(tuner)
         return first_call(tuner, self, key, args, kwargs)
+
+    def known(self, tuner: Any, key: tuple[Key, Key]) -> Any:
+        """The key's config or None. What a user has put into `.cache`, or taken out, holds for all variants."""
+        config, variants = tuner.cache.get(key[0]), self._variants.get(key[0], {})
+        return variants.get(key[1]) if any(config is each for each in variants.values()) else config
+
+    def remember(self, tuner: Any, key: tuple[Key, Key], config: Any) -> None:
+        if key[1]:
+            earlier = self._variants.get(key[0], {}) if key[0] in tuner.cache else {}
+            self._variants[key[0]] = {**earlier, key[1]: config}
+        tuner.cache[key[0]] = config
 
     def launch(self, tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tuner.best_config, tuned = config, config.all_kwargs()

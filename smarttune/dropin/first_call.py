@@ -14,13 +14,14 @@ import triton
 from smarttune.backends.triton import private
 from smarttune.backends.triton.launching import DOES_NOT_FIT
 from smarttune.core.config import plain_config
-from smarttune.core.errors import TuningError, describe, warn_once
+from smarttune.core.errors import EmptyLaunch, NothingLaunched, SettingError, TuningError, describe, warn_once
 from smarttune.core.settings import read_mode
 from smarttune.dropin.engine import Engine
 from smarttune.dropin.request import Request
 from smarttune.dropin.searching import search
 from smarttune.job import is_searching
 from smarttune.pipeline.pool import POOL
+from smarttune.publishing import publish
 from smarttune.store.exports import loaded_winners
 from smarttune.store.winners import Shelf, Winner, nearest_first
 from smarttune.sweeps.watching import Tuned, is_unsettled, note_winner
@@ -30,18 +31,23 @@ def first_call(tuner: Any, engine: Engine, key: Any, args: tuple[Any, ...], kwar
     request, mode = Request(tuner, engine, args, kwargs), read_mode()
     if not can_search(request):
         return _make_do(request, key)
-    with POOL.turn((engine, key)):
-        if key in tuner.cache and not is_unsettled((engine, key)):
+    with POOL.turn((engine, key)), contextlib.suppress(EmptyLaunch):
+        if (known := engine.known(tuner, key)) is not None and not is_unsettled((engine, key)):
             # Another thread has settled it.
-            return engine.launch(tuner, tuner.cache[key], args, kwargs)
+            return engine.launch(tuner, known, args, kwargs)
         began, choices = time.perf_counter(), _Attempts(request, resets=True)
         for config, winner, how in choices.of(options(request, mode)):
             with choices.attempt(config, is_last=how in ("searched", "only")):
                 launched = engine.launch(tuner, config, args, kwargs)
-                tuner.cache[key], tuner.bench_time = config, time.perf_counter() - began
-                _report(request, key, winner, how)
+                engine.remember(tuner, key, config)
+                tuner.bench_time = time.perf_counter() - began
+                _report(request, key, config, winner, how)
                 return launched
         raise choices.exhausted()
+    launched = _make_do(request, key)
+    config, notes = plain_config(tuner.best_config.all_kwargs()), ("the grid is empty, so nothing was tuned",)
+    note_winner(Tuned(engine.name, config, None, 0, False, notes))
+    return launched
 
 
 def can_search(request: Request) -> bool:
@@ -51,6 +57,17 @@ def can_search(request: Request) -> bool:
 
 def options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, str]]:
     """Configs in the order of preference. The next is asked for only if one does not fit."""
+    try:
+        yield from _options(request, mode)
+    except (SettingError, EmptyLaunch, Warning):
+        raise
+    except Exception as error:
+        if request.triton_can_take_over:
+            raise NothingLaunched(str(error) if isinstance(error, TuningError) else describe(error)) from error
+        raise
+
+
+def _options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, str]]:
     space = request.candidates.space
     if space.size == 1:
         yield request.live(space.config(space.examples[0])), None, "only"
@@ -61,14 +78,19 @@ def options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, s
     shelf, asked = Shelf(request.subject), time.time()
     rejected = [] if mode == "retune" else [*_loaded(request), *filter(request.is_current, shelf.winners())]
     for winner in rejected:
+        if winner.published:
+            shelf.adopt(winner)
         yield request.live(winner.config), winner, "stored"
     while True:
         with shelf.locked():
             stored = [each for each in filter(request.is_current, shelf.winners()) if each not in rejected]
             fresh = [each for each in stored if mode != "retune" or each.published >= asked]
             if not fresh:
-                found = search(request, resume=mode != "retune")
-                winner = shelf.publish(found, replace=mode == "retune" or bool(rejected))
+                found, trials = search(request, resume=mode != "retune")
+                is_stale = any(
+                    not request.still_holds(each) for each in shelf.winners() if each.holds_under(request.subject)
+                )
+                winner = publish(request.subject, found, trials, replace=mode == "retune" or bool(rejected) or is_stale)
                 break
         rejected.append(fresh[0])
         yield request.live(fresh[0].config), fresh[0], "stored"
@@ -79,12 +101,14 @@ def options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, s
 
 def _loaded(request: Request) -> list[Winner]:
     found = [each for each in loaded_winners() if each.is_of(request.subject) and request.live(each.config)]
+    found = [each for each in found if request.still_holds(each, but_for=["constraint"])]
     return sorted(found, key=lambda winner: winner.space != request.candidates.digest)
 
 
 def _without_timing(request: Request) -> Iterator[tuple[Any, Winner | None, str]]:
     subject, shelf = request.subject, Shelf(request.subject)
-    stored = sorted(shelf.winners(), key=lambda winner: not request.is_current(winner))
+    stored = [each for each in shelf.winners() if request.still_holds(each, but_for=["constraint"])]
+    stored.sort(key=lambda winner: not request.is_current(winner))
     for winner in [*_loaded(request), *stored]:
         yield request.live(winner.config), winner, "stored"
     others = [each for each in loaded_winners() if each.is_of_kernel(subject)] + shelf.at_any_key()
@@ -151,9 +175,9 @@ def announce(request: Request, key: Any, config: Any, winner: Winner | None, how
         note_winner(Tuned.of(winner, searched=how == "searched"), (engine, key))
 
 
-def _report(request: Request, key: Any, winner: Winner | None, how: str) -> None:
+def _report(request: Request, key: Any, config: Any, winner: Winner | None, how: str) -> None:
     tuner, engine = request.tuner, request.engine
-    announce(request, key, tuner.cache[key], winner, how)
+    announce(request, key, config, winner, how)
     if how == "guessed":
         source = "the first config that fits" if winner is None else f"the winner for {dict(winner.key)}"
         warn_once(
@@ -163,9 +187,9 @@ def _report(request: Request, key: Any, winner: Winner | None, how: str) -> None
         )
     elif winner is not None:
         tuner.configs_timings = {config: [ms] * 3 for config, ms in live_timings(request, winner).items()}
-        private.tell_listener(tuner, private.innermost(tuner.fn), key, searched=how == "searched")
+        private.tell_listener(tuner, private.innermost(tuner.fn), key[0], searched=how == "searched")
     if how == "searched" and triton.knobs.autotuning.print:
-        print(f"smarttune: {engine.name} with key {key} took {tuner.bench_time:.2f} s; best: {tuner.cache[key]}")
+        print(f"smarttune: {engine.name} with key {key[0]} took {tuner.bench_time:.2f} s; best: {config}")
 
 
 def live_timings(request: Request, winner: Winner) -> dict[Any, float]:

@@ -5,15 +5,15 @@ import importlib.abc
 import importlib.util
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from smarttune.core.errors import InputError, SettingError, TuningError, UnsupportedError, warn
+from smarttune.core.checks import Checks
+from smarttune.core.errors import InputError, NothingLaunched, notify
 from smarttune.core.settings import read_mode
 from smarttune.dropin.engine import Engine, Options
-from smarttune.result import NoValidConfigError
+from smarttune.dropin.interception import TUNER_MODULE, interception, keep_dynamo_out
 
-_TUNER_MODULE = "triton.runtime.autotuner"
 _ENGINE = "_smarttune_engine"
 
 
@@ -31,10 +31,12 @@ class Installation:
     """
 
     def __init__(self) -> None:
+        self._checks: dict[str, Checks] = {}
+        self._usual_checks = Checks()
         self.left_to_triton: list[str] = []
         self._tuned: dict[Engine, None] = {}
         self._choices: Counter[str] = Counter()
-        self._patches: list[tuple[type, str, Any, Any]] = []
+        self._unpatch: Callable[[], None] | None = None
         self._finder: _AfterImport | None = None
         self._refused: set[Engine] = set()
 
@@ -53,10 +55,9 @@ class Installation:
             _active = None
         if self._finder in sys.meta_path:
             sys.meta_path.remove(self._finder)
-        for owner, name, original, ours in self._patches:
-            # If a library has wrapped ours meanwhile, ours stays, and passes calls on.
-            if vars(owner).get(name) is ours:
-                setattr(owner, name, original)
+        unpatch, self._unpatch = self._unpatch, None
+        if unpatch is not None:
+            unpatch()
 
     def __enter__(self) -> "Installation":
         return self
@@ -72,30 +73,20 @@ class Installation:
         return text + (f"; left to Triton: {', '.join(self.left_to_triton)}" if self.left_to_triton else "")
 
     def _begin(self) -> None:
-        if _TUNER_MODULE in sys.modules:
+        if TUNER_MODULE in sys.modules:
             self._patch()
         else:
             # A script may set TRITON_INTERPRET or the like before it imports Triton.
-            self._finder = _AfterImport(_TUNER_MODULE, self._patch)
+            self._finder = _AfterImport(TUNER_MODULE, self._patch)
             sys.meta_path.insert(0, self._finder)
 
     def _patch(self) -> None:
-        owner = sys.modules[_TUNER_MODULE].Autotuner
-        tritons_run, tritons_bench = owner.run, owner._bench
+        owner, diverted = sys.modules[TUNER_MODULE].Autotuner, interception()
+        tritons_bench = owner._bench
 
-        def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-            engine = self._engine(tuner)
-            if engine is None:
-                return tritons_run(tuner, *args, **kwargs)
-            try:
-                return engine.run(tuner, args, kwargs, tuner.configs)
-            except Exception as error:
-                if not self._gives_up(engine, error):
-                    raise
-            return tritons_run(tuner, *args, **kwargs)
-
+        @functools.wraps(tritons_bench, updated=())
         def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
-            """Reached by subclasses whose `run` is all their own."""
+            """Reached by subclasses and patches whose `run` is all their own."""
             engine = self._engine(tuner)
             if engine is not None:
                 from smarttune.dropin.answering import answer
@@ -105,43 +96,62 @@ class Installation:
                 except Exception as error:
                     if not self._gives_up(engine, error):
                         raise
+            if _active is self and read_mode() == "frozen":
+                return [0.0] * 3  # All tie, so the first wins.
             return tritons_bench(tuner, *args, config=config, **kwargs)
 
-        for name, original, ours in (("run", tritons_run, run), ("_bench", tritons_bench, bench)):
-            setattr(owner, name, functools.wraps(original, updated=())(ours))
-            self._patches.append((owner, name, original, ours))
+        def unpatch() -> None:
+            diverted.end()
+            # If a library has wrapped ours meanwhile, ours stays, and passes calls on.
+            if vars(owner).get("_bench") is bench:
+                owner._bench = tritons_bench
+
+        owner._bench, diverted.installed, self._unpatch = bench, self._run, unpatch
+        diverted.begin()
+        keep_dynamo_out(bench)
+
+    def _run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        engine = self._engine(tuner)
+        if engine is not None:
+            try:
+                return engine.run(tuner, args, kwargs, tuner.configs)
+            except Exception as error:
+                if not self._gives_up(engine, error):
+                    raise
+        return interception().tritons_run(tuner, *args, **kwargs)
 
     def _engine(self, tuner: Any) -> Engine | None:
         if _active is not self:
             return None
         engine: Engine | None = tuner.__dict__.get(_ENGINE)
         if engine is None:
+            keep_dynamo_out()  # torch may have been imported after Triton.
             engine = tuner.__dict__.setdefault(_ENGINE, Engine(tuner, Options(), foreign=True))
-        engine.on_choice = _count
+        engine.on_choice, engine.options.checks = _count, self._checks.get(engine.name, self._usual_checks)
         return None if engine in self._refused else engine
 
     def _gives_up(self, engine: Engine, error: Exception) -> bool:
-        """Only where nothing was launched, and Triton may yet succeed."""
-        if not isinstance(error, TuningError) or isinstance(error, SettingError) or read_mode() == "frozen":
-            return False
-        if isinstance(error, NoValidConfigError):
-            if any(trial.status not in ("compile_error", "compile_timeout") for trial in error.trials):
-                return False
-        elif not isinstance(error, InputError | UnsupportedError):
+        if not isinstance(error, NothingLaunched):
             return False
         self._refused.add(engine)
         self.left_to_triton.append(engine.name)
-        warn(f"{engine.name} is left to Triton's own tuner: {error}")
+        untimed = ", which takes its first config in frozen mode" if read_mode() == "frozen" else ""
+        notify(f"{engine.name} is left to Triton's own tuner{untimed}: {error}")
         return True
 
 
 _active: Installation | None = None
 
 
-def install() -> Installation:
+def install(*, check: Mapping[str, Any] | bool | None = None) -> Installation:
     """Tune every kernel under `triton.autotune`, or a subclass of its `Autotuner`, with smarttune.
 
     It reaches kernels that were imported before the call and after. Calling it again gives the same installation.
+
+    Parameters
+    ----------
+    check : dict or False, optional
+        By kernel name, the `check=` of `optimize`: `{"layer_norm_bwd": {"scratch": False}}`. False compares nothing.
 
     Examples
     --------
@@ -150,9 +160,16 @@ def install() -> Installation:
     >>> print(installation)
     """
     global _active
+    is_by_name = isinstance(check, Mapping) and all(isinstance(name, str) for name in check)
+    if not (is_by_name or isinstance(check, bool | None)):
+        raise InputError(f'check must be False, or a dict such as {{"kernel": {{"out": False}}}}; got {check!r}')
+    checks = {name: Checks.read(rules) for name, rules in check.items()} if isinstance(check, Mapping) else {}
     if _active is None:
         _active = Installation()
         _active._begin()
+    _active._checks |= checks
+    if isinstance(check, bool):
+        _active._usual_checks = Checks.read(check)
     return _active
 
 

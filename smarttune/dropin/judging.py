@@ -48,9 +48,9 @@ def _is_beaten(trial: Trial, times: dict[Trial, float], timer: str) -> bool:
 
 
 def _users_time(request: Request, arguments: dict[str, Any], trial: Trial) -> float:
-    tuner, config, count = request.tuner, request.live(trial.config), len(request.args)
-    args, tuned = tuple(arguments.values())[:count], config.all_kwargs()
-    kwargs = request.kwargs | request.keywords_in(arguments)
+    tuner, config = request.tuner, request.live(trial.config)
+    (args, keywords), tuned = request.call.split(arguments), config.all_kwargs()
+    kwargs = request.kwargs | keywords
     everything, run = arguments | kwargs | tuned, request.engine.launcher(tuner)
     restored = [(tensor, tensor.clone()) for name in tuner.restore_value for tensor in tensors_in(arguments.get(name))]
 

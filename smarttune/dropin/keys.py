@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from smarttune.core.config import Plain, plain, python_value
-from smarttune.core.errors import InputError
-from smarttune.dropin.strategies import Strategy
+from smarttune.dropin.strategies import Strategy, is_built_in
 
+Key = tuple[Any, ...]
 _WITHOUT_DTYPE = frozenset({int, float, bool, str, type(None)})
 _dtype_texts: dict[Any, str] = {}
 
@@ -21,9 +21,16 @@ class Keys:
         self._names, self._known = tuple(names), frozenset(names)
         self._keys = [(name, names.index(name), strategies.get(name)) for name in keys if name in names]
         self._in_call_order = in_call_order
+        # A numpy integer shares its bucket with Python's, so its dtype is no part of the key.
+        self._bucketed = {name for name, _, strategy in self._keys if is_built_in(strategy)}
 
-    def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Key, Key]:
+        """Triton's key, and the dtypes inside tuples and descriptors, which that leaves out."""
         key, count = [], len(args)
+        inner: list[str] = []
+        named = len(self._names)
+        if self._bucketed:
+            args, kwargs = self._with_python_numbers(args, kwargs)
         for name, place, strategy in self._keys:
             if place < count:
                 value = args[place]
@@ -32,38 +39,52 @@ class Keys:
             else:
                 continue
             key.append(value if type(value) is int and strategy is None else _bucket(value, strategy))
-        for value in args:
+        for value in args[:named]:
             if type(value) not in _WITHOUT_DTYPE:
-                _add_dtypes(value, key)
+                _add_dtypes(value, key, inner)
+        if count > named:
+            _add_dtypes(tuple(args[named:]), inner, inner)
         for name in kwargs if self._in_call_order else self._names[count:]:
             value = kwargs.get(name)
             if type(value) not in _WITHOUT_DTYPE and name in self._known:
-                _add_dtypes(value, key)
-        return tuple(key)
+                _add_dtypes(value, key, inner)
+        return tuple(key), tuple(inner)
+
+    def values(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _bucket(arguments[name], strategy) for name, _, strategy in self._keys if name in arguments}
 
     def named(self, arguments: Mapping[str, Any]) -> dict[str, Plain]:
-        key: dict[str, Plain] = {}
-        for name, _, strategy in self._keys:
-            if name in arguments:
-                key[name] = plain(python_value(_bucket(arguments[name], strategy)))
-                if " at 0x" in str(key[name]):
-                    raise InputError(f"the key {name} is {key[name]}, which cannot be stored: use a number or a string")
+        key = {name: plain(python_value(value)) for name, value in self.values(arguments).items()}
         for name in self._names:
             dtypes: list[str] = []
-            _add_dtypes(arguments.get(name), dtypes)
+            _add_dtypes(
+                python_value(arguments.get(name)) if name in self._bucketed else arguments.get(name), dtypes, dtypes
+            )
             if dtypes:
                 key[f"{name}.dtype"] = " ".join(dtypes).replace("torch.", "")
         return key
+
+    def _with_python_numbers(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        for name, place, _ in self._keys:
+            value = args[place] if place < len(args) else kwargs.get(name)
+            if type(value) is not int and name in self._bucketed and (number := python_value(value)) is not value:
+                if place < len(args):
+                    args = (*args[:place], number, *args[place + 1 :])
+                else:
+                    kwargs = {**kwargs, name: number}
+        return args, kwargs
 
 
 def _bucket(value: Any, strategy: Strategy | None) -> Any:
     if hasattr(value, "data_ptr"):
         # A tensor hashes by identity: each would be a new key, and be kept alive.
-        value = tuple(value.shape)
+        value = tuple(getattr(value, "shape", ()))
     return value if strategy is None else strategy(value)
 
 
-def _add_dtypes(value: Any, key: list[Any]) -> None:
+def _add_dtypes(value: Any, key: list[Any], inner: list[str]) -> None:
     dtype = getattr(value, "dtype", None)
     if dtype is not None:
         try:
@@ -72,6 +93,6 @@ def _add_dtypes(value: Any, key: list[Any]) -> None:
             key.append(_dtype_texts.setdefault(dtype, str(dtype)))
     elif isinstance(value, tuple):
         for item in value:
-            _add_dtypes(item, key)
+            _add_dtypes(item, inner, inner)
     elif hasattr(value, "block_shape"):
-        _add_dtypes(value.base, key)
+        _add_dtypes(value.base, inner, inner)

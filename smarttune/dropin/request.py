@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,14 @@ import torch
 
 from smarttune.backends.triton import private
 from smarttune.backends.triton.call import Call, triton_config
+from smarttune.backends.triton.conditions import conditions_of, file_digest, heuristic_values, outline_digest
 from smarttune.backends.triton.identity import compiler_name
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.tensors import launch_device, named_tensors, unwrap
 from smarttune.candidates import Candidates
-from smarttune.core.config import CONFIG_OPTIONS, Config, config_key
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
 from smarttune.core.errors import InputError, UnsupportedError
+from smarttune.core.fingerprints import fingerprint, inexact_values
 from smarttune.core.naming import function_name
 from smarttune.core.subject import Subject
 from smarttune.dropin.engine import Engine
@@ -40,7 +42,11 @@ class Request:
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
-        return dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs
+        return private.by_name(private.innermost(self.tuner.fn), self.args, self.tuner.arg_names) | self.kwargs
+
+    @property
+    def triton_can_take_over(self) -> bool:
+        return self.engine.is_foreign and (self.engine.is_interpreted or torch.accelerator.is_available())
 
     @functools.cached_property
     def call(self) -> Call:
@@ -80,8 +86,8 @@ class Request:
     def machine(self) -> Machine:
         views = named_tensors(self.arguments)
         for name, view in views:
-            if view.device.type not in ("cpu", "cuda"):
-                raise UnsupportedError(f"smarttune cannot time kernels on {view.device}, where {name} is")
+            if (device := unwrap(view).device).type not in ("cpu", "cuda"):
+                raise UnsupportedError(f"smarttune cannot time kernels on {device}, where {name} is")
         machine = Machine.of(launch_device(views))
         if machine.gpu is None and torch.cuda.is_available() and not self.engine.is_interpreted:
             raise InputError(f"the tensors of {self.engine.name} are on the CPU: move them to the GPU")
@@ -101,14 +107,22 @@ class Request:
             timer += f", then warmup={tuner.num_warmups} rep={tuner.num_reps} use_cuda_graph={tuner.use_cuda_graph}"
         elif self.do_bench is not None:
             timer += f", then {function_name(self.do_bench)}"
-        key = self.engine.keys.named(self.arguments)
-        return Subject(self.call.name, self.call.source_digest, self.machine.name, compiler_name(), timer, key, "", ())
+        keys, call, space = self.engine.keys, self.call, self.candidates.space
+        conditions = conditions_of(call, keys.values(self.arguments))
+        if self.do_bench is not None:
+            conditions["timer"] = fingerprint(self.do_bench)
+        # The digest of a space that can be listed shows what its constraint does.
+        if space.points is None and space.constraint is not None:
+            conditions["constraint"] = fingerprint(space.constraint)
+        identity = call.name, call.source.digest, self.machine.name, compiler_name(), timer
+        return Subject(*identity, keys.named(self.arguments), "", (), conditions)
 
     @functools.cached_property
     def search_name(self) -> str:
         policy, expected = self.engine.options.policy, self.engine.options.expected
         name = policy if isinstance(policy, str) else function_name(policy)
-        return name if expected is None else f"{name}, checked by {function_name(expected)}"
+        name += "" if expected is None else f", checked by {function_name(expected)}"
+        return name + (f", check {checks}" if (checks := self.engine.options.checks.digest) else "")
 
     def live(self, config: Mapping[str, Any]) -> Any:
         """The `triton.Config` for a config or its plain form, or None if the live, pruned list lacks it."""
@@ -121,11 +135,26 @@ class Request:
         """Whether a search would have nothing new to try."""
         keys = self.candidates.keys
         covers = winner.space == self.candidates.digest or (keys is not None and keys <= winner.timings.keys())
-        return covers and winner.search == self.search_name and self.live(winner.config) is not None
+        return covers and winner.search == self.search_name and self.still_holds(winner)
 
-    def keywords_in(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the caller did not pass by position."""
-        return dict(list(arguments.items())[len(self.args) :])
+    def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
+        """Whether its config is live, and would be compiled and timed as it was when it won."""
+        if self.live(winner.config) is None or not winner.holds_under(self.subject, but_for):
+            return False
+        now = self.traits_of(winner.config) if winner.traits else {}
+        return all(now.get(name, trait) == trait for name, trait in winner.traits.items())
+
+    def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
+        """What a config stands for that its stored form does not show."""
+        tuned = self.live(config).all_kwargs()
+        inexact = inexact_values(tuned)
+        if tuned.get("ir_override"):
+            inexact["ir_override"] = file_digest(tuned["ir_override"])
+        traits = {"values": digest(inexact)} if inexact else {}
+        # A heuristic may rightly give another value for other arguments of the same key.
+        if self.call.heuristics and (values := heuristic_values(self.call, tuned)) is not None:
+            traits[f"heuristics at {outline_digest(self.call.given)}"] = values
+        return traits
 
     def in_order(self) -> Iterator[Any]:
         space = self.candidates.space

@@ -16,6 +16,7 @@ from smarttune.core.config import Config
 from smarttune.core.errors import InputError, warn
 from smarttune.core.imports import import_apart
 from smarttune.core.settings import resolve_settings
+from smarttune.core.trial import Trial
 from smarttune.dropin.judging import judge_finalists
 from smarttune.dropin.policies import Bench
 from smarttune.dropin.request import Request, listed
@@ -30,10 +31,10 @@ if TYPE_CHECKING:
 MANY_KEYS = 16
 
 
-def search(request: Request, *, resume: bool) -> Winner:
+def search(request: Request, *, resume: bool) -> tuple[Winner, list[Trial]]:
     began, options, candidates = time.perf_counter(), request.engine.options, request.candidates
     policy, sampler = options.policy, None
-    settings = resolve_settings(**options.timeouts)
+    settings = replace(resolve_settings(**options.timeouts), has_fallback=request.triton_can_take_over)
     if policy not in ("bayesian", "random"):
         listed(candidates, "this policy")
         settings = replace(settings, exhaustive=True)
@@ -45,16 +46,17 @@ def search(request: Request, *, resume: bool) -> Winner:
     if not request.tuner.user_defined_pre_hook:
         # The launch would zero them anyway, and now the copies start from zeros too.
         request.zero_outputs()
-    job = replace(Job.of_call(request.call, candidates, settings, _expected(request)), sampler=sampler)
+    job = replace(Job.of_call(request.call, candidates, settings, _expected(request), options.checks), sampler=sampler)
     backend = job.backend
     assert isinstance(backend, TritonBackend)
     driver = None if isinstance(policy, str) else _driver(request, policy)
     judge = None if request.do_bench is None else lambda finalists: judge_finalists(request, backend, finalists)
     _warm_up_triton()
-    result, best = job.run(began, resume=resume, driver=driver, judge=judge)
+    result, best = job.run(began, resume=resume, driver=driver, judge=judge, needs_work=True)
     if current_watch() is None:  # A sweep meets many keys on purpose.
         _count_key(request)
-    return Winner.of(request.subject, best, result.trials, candidates.digest, request.search_name, job.subject)
+    winner = Winner.of(request.subject, best, result.trials, candidates.digest, request.search_name, job.subject)
+    return replace(winner, traits=request.traits_of(winner.config)), result.trials
 
 
 @functools.cache
@@ -78,12 +80,12 @@ def _expected(request: Request) -> Any:
         if set(named) <= given.keys() and inspect.Parameter.VAR_POSITIONAL not in kinds:
             wanted = given if inspect.Parameter.VAR_KEYWORD in kinds else [each.name for each in parameters]
             return function(**{name: given[name] for name in wanted if name in given})
-        return function(*request.args, **request.keywords_in(given))
+        return function(*request.args, **request.call.split(given)[1])
 
 
 def _driver(request: Request, policy: Callable[..., Any]) -> "Driver":
     configs = {request.live(config): config for config in listed(request.candidates, "this policy")}
-    kwargs = request.keywords_in(request.call.given)
+    kwargs = request.call.split(request.call.given)[1]
 
     def own(config: Any, verb: str) -> Config:
         if not hasattr(config, "all_kwargs") or config not in configs:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from smarttune.backends.triton.call import triton_config
+from smarttune.backends.triton.call import python_values, triton_config
 from smarttune.backends.triton.identity import compiler_name
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.private import innermost
-from smarttune.backends.triton.shipping import source_digest
+from smarttune.backends.triton.sources import Source
 from smarttune.backends.triton.targets import UNEVEN_OPTIONS
 from smarttune.candidates import Candidates
 from smarttune.core.config import config_key
@@ -32,7 +32,8 @@ def shortlist(tuner: Any, engine: Engine) -> list[Any]:
     options, frozen = engine.options, read_mode() == "frozen"
     own, is_pruned = options.configs, tuner.early_config_prune or tuner.perf_model
     if own is not None and (is_pruned or len(own) == 1):
-        return launchable(tuner, own)
+        is_constrained = options.constraint is not None and len(own) > 1
+        return launchable(tuner, [each for each in own if _allows(options.constraint, each)] if is_constrained else own)
     if own is not None and len(own) <= SHORT_LIST and not frozen and options.constraint is None:
         return launchable(tuner, own)
     candidates = _for_target(tuner, options.space or Candidates.read(configs=own, constraint=options.constraint))
@@ -57,6 +58,10 @@ def launchable(tuner: Any, configs: list[Any]) -> list[Any]:
     return list(_for_target(tuner, Candidates.read(configs=configs)).listed.values())
 
 
+def _allows(constraint: Any, config: Any) -> bool:
+    return bool(constraint(python_values(config.all_kwargs())))
+
+
 def _for_target(tuner: Any, candidates: Candidates) -> Candidates:
     if not candidates.uneven_options:
         return candidates
@@ -67,7 +72,7 @@ def _stored(tuner: Any, engine: Engine) -> list[Winner]:
     """Those with the largest keys first."""
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    identity = engine.name, source_digest(innermost(tuner.fn)), Machine.of(device).name, compiler_name()
+    identity = engine.name, Source.of(innermost(tuner.fn)).digest, Machine.of(device).name, compiler_name()
     everything = [*loaded_winners(), *Shelf(Subject(*identity, "", {}, "", ())).of_any_timer()]
     found = [each for each in everything if (each.kernel, each.source, each.device, each.compiler) == identity]
     return sorted(found, key=Winner.order, reverse=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from smarttune.core.config import python_value
 from smarttune.core.errors import InputError
 
 Strategy = Callable[[Any], Any]
@@ -14,6 +15,7 @@ def _on_sizes(bucket: Callable[[Any], int]) -> Strategy:
     """One strategy may serve all keys, so it passes over flags and names, and reaches into shapes."""
 
     def strategy(value: Any) -> Any:
+        value = python_value(value)
         if isinstance(value, tuple):
             return tuple(map(strategy, value))
         is_size = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
@@ -29,6 +31,10 @@ _REGISTRY: dict[str, Strategy | None] = {
     "align32": _on_sizes(lambda size: -(-size // 32) * 32),
 }
 _BUILT_IN = frozenset(_REGISTRY)
+
+
+def is_built_in(strategy: Strategy | None) -> bool:
+    return strategy is not None and any(strategy is _REGISTRY[name] for name in _BUILT_IN)
 
 
 def register_strategy(name: str) -> Callable[[S], S]:

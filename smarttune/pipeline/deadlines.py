@@ -3,7 +3,7 @@
 import math
 
 from smarttune.core.settings import Settings
-from smarttune.core.trial import Trial
+from smarttune.core.trial import Status, Trial
 from smarttune.pipeline.payback import Payback
 from smarttune.search.search import Search
 
@@ -20,6 +20,8 @@ RETRY_FACTOR = 2.0
 # Without `run_timeout`: the limit for one launch before there is a leader, and afterwards.
 FIRST_RUN_SECONDS = 60.0
 LEAST_RUN_SECONDS, RUN_FACTOR = 5.0, 100.0
+# A kernel that waits for a peer never ends on copies. Where another tuner stands by, it gets these few tries.
+FALLBACK_RUN_SECONDS, FALLBACK_TRIES = 3.0, 3
 
 
 class Deadlines:
@@ -72,7 +74,15 @@ class Deadlines:
         if self._settings.run_timeout is not None:
             return self._settings.run_timeout
         leaders = self._search.ranking()
-        return max(RUN_FACTOR * (leaders[0].ms or 0.0) / 1e3, LEAST_RUN_SECONDS) if leaders else FIRST_RUN_SECONDS
+        if not leaders:
+            return FALLBACK_RUN_SECONDS if self._settings.has_fallback else FIRST_RUN_SECONDS
+        return max(RUN_FACTOR * (leaders[0].ms or 0.0) / 1e3, LEAST_RUN_SECONDS)
+
+    def never_ends(self) -> bool:
+        """Whether the kernel should be left to the tuner that stands by."""
+        if not self._settings.has_fallback or self._search.ranking():
+            return False
+        return sum(trial.status is Status.RUN_TIMEOUT for trial in self._search.trials) >= FALLBACK_TRIES
 
     def _must_pay(self, trial: Trial) -> bool:
         return self._payback is not None and not (trial.built or self._payback.is_compiled(trial.config))

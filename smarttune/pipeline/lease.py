@@ -81,15 +81,19 @@ class Sharing:
 class _SharedSlot:
     def __init__(self, process: ProcessSlot, lease: "Lease", sharing: Sharing) -> None:
         self._process, self._lease, self._sharing = process, lease, sharing
+        self._done: Done | None = None
 
     def ready(self) -> bool:
         return self._sharing.claim(self._process, self._lease)
 
     def submit(self, task: Task) -> None:
-        self._process.submit(task)
+        if task.in_caller:
+            self._done = Done(task())
+        else:
+            self._process.submit(task)
 
     def poll(self) -> Done | None:
-        done = self._process.poll()
+        done, self._done = self._done or self._process.poll(), None
         if done is not None:
             self._sharing.release(self._process)
         return done

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from smarttune.core.backend import Candidate, Compiled, Failure, Reading
+from smarttune.core.host import is_host_trouble
 from smarttune.core.timeline import Span
 from smarttune.core.trial import Status, Trial
-from smarttune.pipeline.jury import Jury
+from smarttune.pipeline.jury import Jury, Verdict
 from smarttune.search.search import Search
 
 
@@ -23,6 +24,7 @@ class Ledger:
         return Candidate(trial.config, self._binaries[trial])
 
     def started(self, trial: Trial) -> None:
+        trial.is_unlucky = False
         self._search.started(trial)
         self.jury.seat(trial)
 
@@ -37,7 +39,7 @@ class Ledger:
     def killed(self, trial: Trial, seconds: float, reason: str) -> None:
         """Not final: the config may get a longer deadline."""
         trial.fail(Status.COMPILE_TIMEOUT, reason)
-        trial.compile_s, trial.built, trial.cached = seconds, False, False
+        trial.compile_s, trial.built, trial.cached, trial.reading_ms = seconds, False, False, None
         self._search.compiled(trial)
         self._leave(trial)
 
@@ -48,9 +50,22 @@ class Ledger:
         self._leave(trial)
 
     def failed(self, trial: Trial, failure: Failure) -> None:
-        trial.fail(failure.status, failure.error)
+        trial.is_unlucky, trial.exception = is_host_trouble(failure.error), failure.exception
+        trial.fail(Status.SKIPPED if trial.is_unlucky else failure.status, failure.error)
         trial.reading_ms, trial.shared_bytes = None, failure.shared_bytes or trial.shared_bytes
         self._leave(trial)
+        if not trial.is_unlucky:
+            self.announce(trial)
+
+    def barred(self, trial: Trial, verdict: Verdict) -> None:
+        trial.fail(Status.WRONG_RESULT, verdict.reason)
+        trial.differing = verdict.outputs
+        self._search.ended(trial)
+        self.announce(trial)
+
+    def pardoned(self, trial: Trial) -> None:
+        trial.status, trial.error, trial.ms, trial.differing = Status.OK, None, trial.reading_ms, ()
+        self._search.ended(trial)
         self.announce(trial)
 
     def timed(self, trial: Trial, reading: Reading) -> None:
@@ -65,12 +80,14 @@ class Ledger:
         """Apply the jury's verdicts so far."""
         self.jury.deliberate(more_to_come=more_voters)
         for trial in list(self._doubtful):
-            fault = self.jury.fault(trial) if trial.status is Status.OK else None
-            if fault is not None:
-                trial.fail(Status.WRONG_RESULT, fault)
-                self._search.ended(trial)
+            verdict = self.jury.verdict(trial) if trial.status is Status.OK else None
+            if verdict is not None:
+                self.barred(trial, verdict)
             if trial.status is not Status.OK or self.jury.is_final(trial):
                 self._doubtful.remove(trial)
+                if not trial.is_unlucky:
+                    self.announce(trial)
+            elif self.jury.is_proven(trial):
                 self.announce(trial)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """The loop that keeps the compile workers and the GPU busy, until the search is settled and the finals are run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from smarttune.core.backend import Backend, Candidate
 from smarttune.core.phases import Stopwatch
@@ -12,6 +12,7 @@ from smarttune.pipeline.compiling import Compiling
 from smarttune.pipeline.deadlines import Deadlines
 from smarttune.pipeline.jury import Jury
 from smarttune.pipeline.ledger import Ledger
+from smarttune.pipeline.repeats import RepeatCheck
 from smarttune.pipeline.timing import Timing
 from smarttune.pipeline.workers import Workers
 from smarttune.search.libraries import one_blas_thread
@@ -23,6 +24,8 @@ JURY_SEATS = 12
 BACKLOG_PER_WORKER = 1.0
 # A large space is given up after so many proposals in a row that cannot pay for their compilation.
 MOST_UNPAYING = 20
+# How often configs that met trouble with the host are tried again, each time after all the others.
+HOST_RETRIES = 2
 
 
 class Scheduler:
@@ -35,22 +38,31 @@ class Scheduler:
         *,
         on_result: Callable[[Trial], None] = lambda trial: None,
         deadlines: Deadlines | None = None,
+        suspects: Mapping[str, str] | None = None,
     ) -> None:
+        """`suspects` has the verdicts of earlier runs by config key, besides those of the resumed trials."""
         self._search, self._workers, self._settings = search, workers, settings
         self._deadlines = deadlines or Deadlines(search, settings)
-        self.jury = Jury(votes=backend.votes, seats=search.size if search.in_full else JURY_SEATS)
+        barred = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
+        seats = search.size if search.in_full else JURY_SEATS
+        self.jury = Jury(votes=backend.votes, seats=seats, suspects={**(suspects or {}), **barred})
         self._ledger = Ledger(search, self.jury, on_result)
         self._compiling = Compiling(backend, workers, self._ledger, self._deadlines)
         self._timing = Timing(backend, workers, self._ledger, self._deadlines)
+        self._repeats = RepeatCheck(search, self._timing, self._ledger)
         self.stopwatch = Stopwatch(workers.now)
         # Predicted outliers and killed configs, until their expected gain justifies their cost.
         self._deferred = [trial for trial in search.trials if trial.status is Status.COMPILE_TIMEOUT]
         # Resumed trials whose output must be seen in this run: the voters, and later the finalists.
-        voters = [trial for trial in search.trials if trial.blind and trial.reading_ms and backend.votes]
-        self._recalled = voters if search.in_full else voters[:JURY_SEATS]
+        self._recalled: list[Trial] = []
+        if backend.votes:
+            self._recalled = [trial for trial in self._unheard_voters() if trial.blind][:seats]
+            self._recalled += self._call_for_quorum()
+        if search.in_full:
+            self._recalled += [trial for trial in search.trials if trial.key in barred and trial.reading_ms]
         self._needed: set[Trial] = set()
         self._spent = set(search.trials)
-        self._batch = self._unpaying = 0
+        self._batch = self._unpaying = self._host_retries = 0
 
     def run(self, drive: Callable[[Callable[[], None]], None] = lambda catch_up: None) -> list[Trial]:
         """The finalists, the winner first. Empty if no config is valid.
@@ -65,7 +77,10 @@ class Scheduler:
                     self._search_until_settled()
                     finalists = self._search.ranking()[: self._settings.top_k]
                     self.stopwatch.charge("sampler")
-                    came_through = not finalists or self._timing.finals(finalists)
+                    chosen = [trial for trial in self._search.chosen if trial.status is Status.OK]
+                    came_through = not finalists or (
+                        self._repeats.all_pass([*finalists, *chosen]) and self._timing.finals(finalists)
+                    )
                     self.stopwatch.charge("finals")
                     if came_through:
                         break
@@ -90,7 +105,7 @@ class Scheduler:
             more_voters = bool(self._recalled) or (self._may_ask() and self._search.owes_blind_sample())
             self._ledger.judge(more_voters=more_voters)
             self._deferred += compiling.kill_overdue()
-            if self._is_over():
+            if self._deadlines.never_ends() or self._is_over():
                 break
             self._feed_timer()
             if not self._feed_compiler():
@@ -185,19 +200,43 @@ class Scheduler:
                 return False
         elif queue or any(self.jury.awaits(trial) or self._search.is_worth_waiting_for(trial) for trial in compiling):
             return False
+        unlucky = [trial for trial in self._search.trials if trial.is_unlucky]
+        if unlucky and self._host_retries < HOST_RETRIES and not self._is_out_of_time():
+            self._host_retries += 1
+            return self._recall(unlucky)
         if self._search.is_paused:
             return True
+        if voters := self._call_for_quorum():
+            return self._recall(voters)
         if self.jury.is_open:
             # The verdicts may unseat the leader, and so revive the search.
             self.jury.close()
             self._ledger.judge(more_voters=False)
             return self._is_over()
-        # A stored time is trusted, a stored verdict is not: the data or `expected` may have changed.
-        unseen = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.jury.has_heard(t)))
-        fastest = sorted(unseen, key=lambda trial: trial.reading_ms or 0.0)[: self._settings.top_k]
-        self._recalled = [trial for trial in fastest if not self.jury.has_heard(trial) and trial not in compiling]
-        self._needed = {trial for trial in fastest if not self.jury.has_heard(trial)}
-        return not self._needed
+        # A stored time is trusted, but a stored verdict is checked: the data or `expected` may have changed.
+        timed = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.jury.has_heard(t)))
+        fastest = sorted(timed, key=lambda trial: trial.reading_ms or 0.0)[: self._settings.top_k]
+        contenders = dict.fromkeys([*fastest, *(trial for trial in self._search.chosen if trial.reading_ms)])
+        return self._recall([trial for trial in contenders if not self.jury.has_heard(trial)])
+
+    def _recall(self, trials: list[Trial]) -> bool:
+        """Have these compiled and launched before the search ends. Says whether there are none."""
+        busy = {*self._compiling.running, *self._timing.queue}
+        self._recalled, self._needed = [trial for trial in trials if trial not in busy], set(trials)
+        return not trials
+
+    def _unheard_voters(self) -> list[Trial]:
+        resumed = (trial for trial in self._search.trials if trial.status is Status.OK)
+        return [trial for trial in resumed if not (self.jury.has_heard(trial) or self.jury.is_suspect(trial))]
+
+    def _call_for_quorum(self) -> list[Trial]:
+        """Resumed trials that make up the quorum: the slowest, because skipping work is what makes a config fast."""
+        needed = max(self.jury.votes_needed() - len(self._recalled), 0)
+        others = (trial for trial in self._unheard_voters() if trial not in self._recalled)
+        called = sorted(others, key=lambda trial: trial.ms or 0.0, reverse=True)[:needed]
+        for trial in called:
+            self.jury.seat(trial, for_quorum=True)
+        return called
 
     def _wait(self) -> None:
         timing, now = self._timing, self._workers.now()

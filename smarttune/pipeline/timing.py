@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from smarttune.core.backend import Backend, Failure, Task
+from smarttune.core.backend import Backend, Candidate, Failure, Reading, Task
 from smarttune.core.errors import RunTimeout
 from smarttune.core.timeline import GPU_LANE, Span
 from smarttune.core.trial import Status, Trial
@@ -26,6 +26,7 @@ class Timing:
         self.is_open = False
         self._limit = self._began = 0.0
         self._failed_opens = 0
+        self._task: Task | None = None
         # When the task in the worker is given up, or infinity if there is none.
         self.deadline = math.inf
 
@@ -44,7 +45,7 @@ class Timing:
     def start(self, trial: Trial) -> None:
         self.queue.remove(trial)
         self.running, self._limit = trial, self._deadlines.run_seconds()
-        witnesses = [self._ledger.candidate(witness) for witness in self._ledger.jury.witnesses]
+        witnesses = self._witnesses()
         self._submit(self._backend.time_task(self._ledger.candidate(trial), witnesses, self._limit), 1 + len(witnesses))
 
     def collect(self) -> None:
@@ -65,6 +66,20 @@ class Timing:
             self._note("ok")
             trial.timed_s = self._workers.now()
             self._ledger.timed(trial, answer)
+
+    def repeat(self, trial: Trial) -> Reading | None:
+        """Check several launches of a finalist. None if one of them failed, and the config is then marked so."""
+        self._wait_until_open()
+        witnesses = self._witnesses()
+        task = self._backend.repeat_task(self._ledger.candidate(trial), witnesses, self._limit)
+        if task is None:
+            return Reading(0.0)
+        answer: Reading | Failure = self._finish(task, 2 + len(witnesses))
+        self._note("finals")
+        if isinstance(answer, Failure):
+            self._fail(trial, answer)
+            return None
+        return answer
 
     def finals(self, finalists: Sequence[Trial]) -> bool:
         """Time them in turns, and say whether all came through. One that does not is marked as failed."""
@@ -88,11 +103,17 @@ class Timing:
         else:
             self._slot.kill()
 
-    def _time_in_turns(self, finalists: Sequence[Trial]) -> Any:
+    def _witnesses(self) -> list[Candidate]:
+        return [self._ledger.candidate(witness) for witness in self._ledger.jury.witnesses]
+
+    def _wait_until_open(self) -> None:
         while not self.can_start():
             self._workers.wait(min(self.deadline, self._workers.now() + 1.0))
             self.collect()
         self._limit = self._deadlines.run_seconds()
+
+    def _time_in_turns(self, finalists: Sequence[Trial]) -> Any:
+        self._wait_until_open()
         candidates = [self._ledger.candidate(trial) for trial in finalists]
         answer = self._finish(self._backend.finals_task(candidates, self._limit), len(finalists))
         self._note("finals")
@@ -110,12 +131,13 @@ class Timing:
             self._workers.wait(self.deadline)
 
     def _submit(self, task: Task, configs: int) -> None:
-        self._began = self._workers.now()
+        self._began, self._task = self._workers.now(), task
         self._slot.submit(task)
         self.deadline = self._workers.now() + SPARE_SECONDS + LAUNCHES_PER_CONFIG * configs * self._limit
 
     def _poll(self) -> tuple[bool, Any]:
         done = self._slot.poll() if self.busy else None
+        answer: Any
         if done is not None and done.by_alarm:
             answer = Failure(Status.RUN_TIMEOUT, str(RunTimeout(self._limit)), fatal=True)
         elif done is not None:
@@ -128,6 +150,8 @@ class Timing:
         if isinstance(answer, Failure) and answer.fatal:
             self._slot.kill()
             self.is_open = False
+        if isinstance(answer, Reading) and self._task is not None and self._task.then is not None:
+            answer = self._task.then(answer)
         return True, answer
 
     def _fail(self, trial: Trial, failure: Failure) -> None:

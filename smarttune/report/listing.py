@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from smarttune.core.config import format_config
+from smarttune.core.errors import printable
 from smarttune.report.summary import brief_config
 
 
@@ -24,8 +25,9 @@ def print_winners(winners: Sequence[Any]) -> None:
         for each in group:
             key = format_config(each.key).replace(".dtype=", ": ")
             table.add_row(Text(key), Text(brief_config(each.config)), f"{each.ms:.4g}", str(len(each.timings)))
-        console.print(Text(title, style="bold"), table)
+        console.print(Text(printable(title), style="bold"), table)
 
 
 def _title(winner: Any) -> str:
-    return f"{winner.kernel} (source {winner.source[:8]}) on {winner.device}, {winner.compiler}, timer: {winner.timer}"
+    compiler = " ".join(filter(None, [winner.compiler, (winner.conditions or {}).get("variables")]))
+    return f"{winner.kernel} (source {winner.source[:8]}) on {winner.device}, {compiler}, timer: {winner.timer}"

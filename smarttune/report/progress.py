@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from smarttune.core.errors import printable
 from smarttune.core.trial import Trial
 
 # The terminal has room for one bar: a sweep's, or that of the first search.
@@ -28,10 +29,15 @@ def bar(title: str, total: int | None) -> Iterator[Callable[[int, Callable[[], s
         from rich.console import Console
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-        columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        columns = (
+            TextColumn("{task.fields[title]}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+        )
         console, description = Console(stderr=True), TextColumn("{task.description}")
         with Progress(*columns, description, console=console, transient=True, redirect_stdout=False) as shown:
-            task = shown.add_task("", total=total)
+            task = shown.add_task("", total=total, title=printable(title))
             yield lambda count, describe: shown.update(task, completed=count, description=describe())
     finally:
         _shown.release()

@@ -1,10 +1,13 @@
 """The text that tells how a search ended."""
 
+import enum
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from smarttune.core.config import CONFIG_OPTIONS, format_config
+from smarttune.core.errors import printable
 from smarttune.core.phases import PHASES
 from smarttune.core.trial import Status, Trial
 
@@ -22,16 +25,15 @@ def summary(
     notes: Sequence[str] = (),
 ) -> str:
     valid, resumed = sum(trial.status is Status.OK for trial in trials), sum(trial.resumed for trial in trials)
-    return "\n".join(
-        [
-            f"{kernel}: {best_ms:.4g} ms on {device}",
-            f"  {winner}",
-            *notes,
-            f"{len(trials)} configs, {valid} ok" + (f", {resumed} from an earlier run" if resumed else ""),
-            *failures_by_cause(trials),
-            *time_by_phase(breakdown),
-        ]
-    )
+    lines = [
+        f"{kernel}: {best_ms:.4g} ms on {device}",
+        f"  {winner}",
+        *notes,
+        f"{len(trials)} configs, {valid} ok" + (f", {resumed} from an earlier run" if resumed else ""),
+        *failures_by_cause(trials),
+        *time_by_phase(breakdown),
+    ]
+    return printable("\n".join(lines))
 
 
 def time_by_phase(
@@ -64,10 +66,18 @@ def failures_by_cause(trials: Sequence[Trial]) -> list[str]:
 
 
 def _source(value: Any) -> str:
+    if isinstance(value, enum.Enum):
+        kind = type(value).__qualname__.rpartition("<locals>.")[2]
+        return f"{kind}.{value.name}" if str(value.name).isidentifier() else f"{kind}({value.value!r})"
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return f"{type(value).__name__}({', '.join(map(_source, value))})"
     if isinstance(value, tuple):
         return f"({', '.join(map(_source, value))}{',' * (len(value) == 1)})"
     if type(value).__name__ == "dtype" and type(value).__module__.startswith("triton"):
         return f"tl.{_DTYPES.get(value.name, value.name.replace('fp8', 'float8'))}"
     if isinstance(value, float) and value - value != 0:
         return f'float("{value}")'
-    return str(value.__name__) if callable(value) and hasattr(value, "__name__") else repr(value)
+    if not (callable(value) and hasattr(value, "__name__")):
+        return repr(value)
+    is_builtin = getattr(sys.modules.get("triton.language"), value.__name__, None) is value
+    return f"tl.{value.__name__}" if is_builtin else str(value.__name__)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from smarttune.core.config import format_config
+from smarttune.core.errors import printable
 from smarttune.report.summary import brief_config, time_by_phase
 
 _HEADINGS = ("shape", "kernel", "winner", "ms", "tried", "seconds")
@@ -24,7 +25,8 @@ def sweep_summary(
         if row.error is not None:
             lines += [f"{format_config(row.shape)} failed:", textwrap.indent(row.error, "    ")]
     lines.append(f"{len(rows)} shape{'s' * (len(rows) != 1)} in {seconds:.2f} s: {counts}")
-    return "\n".join(lines + time_by_phase(breakdown, f"on {devices} devices" if devices > 1 else "by phase", phases))
+    lines += time_by_phase(breakdown, f"on {devices} devices" if devices > 1 else "by phase", phases)
+    return printable("\n".join(lines))
 
 
 def _table(rows: Sequence[Any]) -> list[str]:

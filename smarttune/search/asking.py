@@ -7,7 +7,6 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState
 
-from smarttune.core.config import plain
 from smarttune.core.quiet import quiet_optuna
 from smarttune.core.trial import Status, Trial
 from smarttune.search.history import History
@@ -31,7 +30,7 @@ class Asker:
         with quiet_optuna():
             storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], "search")
         self._study = _Study("search", storage, sampler)
-        self._choices = {axis.name: [plain(value) for value in axis.values] for axis in history.space.axes}
+        self._choices = {axis.name: axis.labels for axis in history.space.axes}
         self._distributions: dict[str, BaseDistribution] = {
             name: CategoricalDistribution(choices) for name, choices in self._choices.items()
         }

@@ -20,7 +20,6 @@ class DrivenSearch(Search):
         super().__init__(space, knowledge, settings)
         self._driver = driver
         self._requested: deque[Point] = deque()
-        self._choice: Trial | None = None
         self._first_batch = True
 
     def drive(self, catch_up: Callable[[], None]) -> None:
@@ -34,12 +33,11 @@ class DrivenSearch(Search):
             return [history.trials[point] for point in points]
 
         self.is_paused = True
-        (self._choice,) = measure([self._driver(measure)])
+        self.chosen = measure([self._driver(measure)])
         self.is_paused = False
 
     def put_choice_first(self, finalists: list[Trial], kernel: str) -> list[Trial]:
-        choice = self._choice
-        assert choice is not None
+        (choice,) = self.chosen
         if choice.status is not Status.OK:
             shown = format_config(choice.config)
             warn(f"the policy of {kernel} chose {shown}, which ended as {choice.status}; the fastest valid config wins")

@@ -9,7 +9,6 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 
-from smarttune.core.config import plain
 from smarttune.search import resources
 from smarttune.search.history import History
 from smarttune.search.outlook import Outlook, Rows
@@ -57,7 +56,7 @@ class GainSampler(optuna.samplers.BaseSampler):
         """The parameters are chosen together, in `before_trial`."""
         axes = self._history.space.axes
         place = next(place for place, axis in enumerate(axes) if axis.name == param_name)
-        return plain(axes[place].values[self._choice[place]])
+        return axes[place].labels[self._choice[place]]
 
     def owes_blind_sample(self) -> bool:
         history = self._history

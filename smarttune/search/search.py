@@ -52,6 +52,8 @@ class Knowledge:
 class Search:
     # Whether more may be requested later, so that the vote must stay open.
     is_paused = False
+    # What a user's policy has picked. It is checked as a finalist is, however slow it may be.
+    chosen: Sequence[Trial] = ()
 
     def __init__(
         self,

@@ -2,13 +2,15 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from smarttune.core.config import Config, plain, python_value
+from smarttune.core.config import Config, LabelledConfig, Plain, plain, python_value
 from smarttune.core.errors import InputError, describe
+from smarttune.core.fingerprints import exact
 
 Point = tuple[int, ...]
 
@@ -38,20 +40,27 @@ class Axis:
     """One parameter. Numbers are in rising order, followed by any other values."""
 
     def __init__(self, name: str, values: Iterable[Any]) -> None:
-        distinct = {repr(plain(value)): value for value in map(python_value, values)}.values()
+        distinct = {repr(exact(value)): value for value in map(python_value, values)}.values()
         numbers = sorted(filter(is_number, distinct))
         self.name = name
         self.values = (*numbers, *(value for value in distinct if not is_number(value)))
         # One other value, as in `maxnreg=[64, 128, None]`, can stand at the end of an order.
         self.ordered = len(self.values) - len(numbers) <= 1 or len(self.values) == 2
-        self._indices = {repr(plain(value)): index for index, value in enumerate(self.values)}
+        # What each value is called in the store: its plain form, unless another value has the same.
+        counts = Counter(repr(plain(value)) for value in self.values)
+        self.labels: list[Plain] = [plain(v) if counts[repr(plain(v))] == 1 else exact(v) for v in self.values]
+        self.has_namesakes = len(counts) < len(self.values)
+        forms = (*enumerate(map(exact, self.values)), *enumerate(self.labels))
+        self._indices = {repr(form): index for index, form in forms}
+        self._by_identity = {id(value): index for index, value in enumerate(self.values)}
 
     def __len__(self) -> int:
         return len(self.values)
 
     def index(self, value: Any) -> int | None:
         """Takes the value or its plain form."""
-        return self._indices.get(repr(plain(value)))
+        index = self._by_identity.get(id(value))
+        return index if index is not None and self.values[index] is value else self._indices.get(repr(exact(value)))
 
 
 class Space:
@@ -61,7 +70,8 @@ class Space:
         if constraint is not None and not callable(constraint):
             raise InputError(f"constraint must be a function of a config, got {constraint!r}")
         self.axes = tuple(axes)
-        self._constraint = constraint
+        self.constraint = constraint
+        self._with_namesakes = [axis for axis in axes if axis.has_namesakes]
         self._sizes = [len(axis) for axis in axes]
         self._members: set[Point] | None = None
         self._is_list = listed is not None
@@ -110,7 +120,7 @@ class Space:
         """For a space of values. A config stays if the constraint allows it with some values of these parameters."""
         gone = [axis for axis in self.axes if axis.name in names]
         choices = itertools.product(*([(axis.name, value) for value in axis.values] for axis in gone))
-        rests, constraint = list(map(dict, choices)), self._constraint
+        rests, constraint = list(map(dict, choices)), self.constraint
         kept = [axis for axis in self.axes if axis.name not in names]
         return Space(kept, constraint and (lambda config: any(constraint(config | rest) for rest in rests)))
 
@@ -121,7 +131,22 @@ class Space:
 
     def config(self, point: Point) -> Config:
         pairs = zip(self.axes, point, strict=True)
-        return {axis.name: axis.values[index] for axis, index in pairs if axis.values[index] is not ABSENT}
+        return self.labelled({axis.name: axis.values[at] for axis, at in pairs if axis.values[at] is not ABSENT})
+
+    def labelled(self, config: Config) -> Config:
+        """The config with the labels that its key needs, if its values have namesakes."""
+        if not self._with_namesakes:
+            return config
+        found, axes = LabelledConfig(config), (axis for axis in self._with_namesakes if axis.name in config)
+        found.labels = {axis.name: axis.labels[axis.index(config[axis.name]) or 0] for axis in axes}
+        return found
+
+    @property
+    def labels(self) -> dict[str, list[Plain]]:
+        """Each parameter's values, as they are stored."""
+        return {
+            axis.name: [axis.labels[at] for at, v in enumerate(axis.values) if v is not ABSENT] for axis in self.axes
+        }
 
     def point(self, config: Mapping[str, Any]) -> Point | None:
         """The point of a config or of its plain form, or None if it is outside the space."""
@@ -138,10 +163,10 @@ class Space:
     def allows(self, point: Point) -> bool:
         if self._members is not None:
             return point in self._members
-        if self._constraint is None:
+        if self.constraint is None:
             return True
         try:
-            return bool(self._constraint(self.config(point)))
+            return bool(self.constraint(self.config(point)))
         except Exception as error:
             raise InputError(f"constraint fails on {self.config(point)}: {describe(error)}") from error
 

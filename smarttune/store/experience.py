@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from smarttune.core.host import is_host_trouble
 from smarttune.core.subject import Experience, Subject
-from smarttune.core.trial import Trial
+from smarttune.core.trial import Status, Trial
 from smarttune.store.files import write_whole
 from smarttune.store.places import FORMAT, kernel_folder, study_id
 from smarttune.store.records import from_record, to_record
@@ -33,13 +34,20 @@ def load_experiences(subject: Subject) -> list[Experience]:
     for path, experience in nearest_experiences(kernel_folder(subject), subject):
         with contextlib.suppress(*_UNREADABLE):
             records = map(json.loads, path.read_text().splitlines()[1:])
-            experiences.append(replace(experience, trials=list(filter(None, map(from_record, records)))))
+            trials = [each for each in map(from_record, records) if each and not is_host_trouble(each.error)]
+            experiences.append(replace(experience, trials=trials))
     return experiences
 
 
 def save_experience(subject: Subject, trials: Sequence[Trial]) -> None:
-    """Raises `OSError`."""
+    """Configs that only earlier searches of the subject have tried are kept. Raises `OSError`."""
+    path, found = kernel_folder(subject) / f"{study_id(subject)}.jsonl", {}
+    with contextlib.suppress(*_UNREADABLE):
+        first, *records = map(json.loads, path.read_text().splitlines())
+        if first["specialisation"] == subject.specialisation:
+            found = {trial.key: trial for trial in map(from_record, records) if trial}
+    for trial in trials:
+        if trial.status is not Status.SKIPPED or (trial.built and trial.key not in found):
+            found[trial.key] = trial
     head = {"format": FORMAT, "specialisation": subject.specialisation, "sizes": subject.sizes}
-    records = [to_record(trial) for trial in trials if trial.is_instructive]
-    text = "".join(json.dumps(line) + "\n" for line in [head, *records])
-    write_whole(kernel_folder(subject) / f"{study_id(subject)}.jsonl", text)
+    write_whole(path, "".join(json.dumps(line) + "\n" for line in [head, *map(to_record, found.values())]))

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.user_files import read_user_file
@@ -19,8 +20,16 @@ _named_by_variable: dict[str, list[Winner]] = {}
 
 def to_json(winners: Iterable[Winner]) -> str:
     """The same winners always give the same text."""
-    records = [{name: getattr(winner, name) for name in _FIELDS} for winner in sorted(winners, key=Winner.order)]
+    records = list(map(_record, sorted(winners, key=Winner.order)))
     return json.dumps({"format": FORMAT, "winners": records}, indent=2, sort_keys=True) + "\n"
+
+
+def _record(winner: Winner) -> dict[str, Any]:
+    record = {name: getattr(winner, name) for name in _FIELDS}
+    # Adopting a winner teaches nothing new about it, so its export does not change.
+    if winner.conditions is not None and not winner.is_adopted:
+        record["conditions"] = winner.conditions
+    return record | ({"traits": winner.traits} if winner.traits else {})
 
 
 def export_winners(kernel: str, file: str | None) -> None:

@@ -3,11 +3,11 @@
 import contextlib
 import hashlib
 import re
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from smarttune.core.scratch import ScratchFolder
 from smarttune.core.subject import Subject
 from smarttune.store import places
 from smarttune.store.experience import nearest_experiences
@@ -30,19 +30,40 @@ def lend(root: Path, subject: Subject) -> Files:
 
 
 def take_back(root: Path, changes: Changes) -> bool:
-    """False if another's winner has come in meanwhile. That stands, as does any file that is no longer as lent."""
+    """False if another's winner has come in meanwhile. That stands. Studies that have grown meanwhile are merged."""
     for name in changes:
         if not _NAME.fullmatch(name):
             raise ValueError(f"{name!r} is no file of the store")
     outdated = {name for name, (lent, _) in changes.items() if _digest(_read(root / name)) != lent}
     # Winners go last: once one is there, its shape counts as done.
-    for name in sorted(changes.keys() - outdated, key=lambda name: (changes[name][1] is None, name.endswith(SUFFIX))):
+    for name in sorted(changes, key=lambda name: (changes[name][1] is None, name.endswith(SUFFIX))):
         content = changes[name][1]
-        if content is None:
+        if content is not None and name.endswith(".journal"):
+            _append_news(root / name, content)
+        elif name in outdated:
+            if content is not None and name.endswith(".jsonl"):
+                _merge_experience(root / name, content)
+        elif content is None:
             (root / name).unlink(missing_ok=True)
         else:
             write_whole(root / name, content)
     return not any(name.endswith(SUFFIX) for name in outdated)
+
+
+def _append_news(journal: Path, content: bytes) -> None:
+    """Each line of a journal names its writer, so those that are new can follow whatever others have appended."""
+    from smarttune.store.journal import appending
+
+    journal.parent.mkdir(parents=True, exist_ok=True)
+    with appending(journal) as file:
+        known = set(journal.read_bytes().splitlines(keepends=True))
+        file.writelines(line for line in content.splitlines(keepends=True) if line not in known)
+
+
+def _merge_experience(path: Path, content: bytes) -> None:
+    ours, theirs = (each.splitlines(keepends=True) for each in (_read(path) or content, content))
+    if ours[0] == theirs[0]:
+        write_whole(path, b"".join(dict.fromkeys([*ours, *theirs])))
 
 
 class Borrowed:
@@ -73,12 +94,13 @@ class Borrowed:
 @contextlib.contextmanager
 def borrowing(fetch: Callable[[Subject], Files]) -> Iterator[Borrowed]:
     """Meanwhile, this process keeps its winners and studies in a borrowed store."""
-    with tempfile.TemporaryDirectory(prefix="smarttune-store-") as root:
-        places.borrowed = Borrowed(Path(root), fetch)
-        try:
-            yield places.borrowed
-        finally:
-            places.borrowed = None
+    folder = ScratchFolder()
+    places.borrowed = Borrowed(folder.path, fetch)
+    try:
+        yield places.borrowed
+    finally:
+        places.borrowed = None
+        folder.remove()
 
 
 def _read(path: Path) -> bytes | None:

@@ -24,7 +24,8 @@ _FIELDS: Mapping[str, type | tuple[type, ...]] = {
 
 def to_record(trial: Trial) -> dict[str, Any]:
     known = {name: getattr(trial, name) for name in _FIELDS if getattr(trial, name) is not None}
-    return {"config": plain_config(trial.config), "status": trial.status.value, **known}
+    differing = {"differing": list(trial.differing)} if trial.differing else {}
+    return {"config": plain_config(trial.config), "status": trial.status.value, **known, **differing}
 
 
 def from_record(record: Any) -> Trial | None:
@@ -32,6 +33,7 @@ def from_record(record: Any) -> Trial | None:
     try:
         known = {name: record[name] for name in _FIELDS if name in record}
         trial = Trial(dict(record["config"]), Status(record["status"]), resumed=True, **known)
+        trial.differing = tuple(map(str, record.get("differing", ())))
     except (KeyError, TypeError, ValueError):
         return None
     if not all(isinstance(value, _FIELDS[name]) for name, value in known.items()):

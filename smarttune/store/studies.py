@@ -15,8 +15,11 @@ from optuna.distributions import BaseDistribution
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from smarttune.core.config import Config, Plain, plain_config
+from smarttune.core.backend import Launches
+from smarttune.core.config import Config, Plain, digest, plain_config
 from smarttune.core.errors import InputError, describe, warn_once
+from smarttune.core.fingerprints import inexact_values
+from smarttune.core.host import is_host_trouble
 from smarttune.core.quiet import quiet_optuna
 from smarttune.core.subject import Subject
 from smarttune.core.timeline import Timeline
@@ -26,6 +29,8 @@ from smarttune.store.journal import open_journal
 from smarttune.store.places import FORMAT, kernel_folder, study_id, study_name, warn_unwritable
 from smarttune.store.records import from_record, to_record
 
+# MySQL keeps an attribute in a column of 64 KiB.
+MOST_ATTRIBUTE_BYTES = 60_000
 _STATES = {Status.OK: TrialState.COMPLETE, Status.SKIPPED: TrialState.PRUNED, Status.COMPILE_TIMEOUT: TrialState.PRUNED}
 
 
@@ -58,15 +63,17 @@ class StudyLog:
         subject: Subject,
         storage: BaseStorage | Path | None,
         values: Mapping[str, Sequence[Plain]],
-        grid_of: Callable[[Config], Sequence[int] | None],
+        launches: Launches,
     ) -> None:
-        self._subject, self._grid_of = subject, grid_of
+        self._subject, self._launches = subject, launches
         self._place = storage
         self._storage = kernel_folder(subject) / f"{study_id(subject)}.journal" if storage is None else storage
         self._study: optuna.Study | None = None
         self._stored: list[FrozenTrial] = []
         self._unwritten: list[FrozenTrial] = []
         self._all: list[FrozenTrial] = []
+        # Verdicts wait for a valid config. If there is none, the fault may as well be in `expected`.
+        self._verdicts: list[FrozenTrial] | None = []
         self.began = datetime.now()
         self.failed = False
         with self._guarded():
@@ -76,25 +83,32 @@ class StudyLog:
         self._distributions: dict[str, BaseDistribution] = {
             name: distribution_for(choices, stored.get(name)) for name, choices in values.items()
         }
-        self._latest = {
-            trial.key: (trial, frozen) for frozen in self._stored if (trial := from_record(frozen.user_attrs))
-        }
+        # By config key, the oldest first.
+        self._records: dict[str, list[tuple[Trial, Mapping[str, Any]]]] = {}
+        for frozen in self._stored:
+            if trial := from_record(frozen.user_attrs):
+                self._records.setdefault(trial.key, []).append((trial, frozen.user_attrs))
 
     def earlier_trials(self, config_of: Callable[[Config], Config | None]) -> list[Trial]:
-        """The latest result of each config that `config_of` finds in the space, if it would get the same grid."""
-        found = []
-        for trial, frozen in self._latest.values():
-            config = None if trial.status is Status.SKIPPED else config_of(trial.config)
-            if config is not None and list(self._grid_of(config) or ()) == frozen.user_attrs.get("grid"):
-                found.append(trial)
+        """The latest result of each config that `config_of` finds in the space, if it would be launched alike."""
+        found, unmarked_hold = [], self._adopt_unmarked_records()
+        for records in self._records.values():
+            results = [(trial, record) for trial, record in records if trial.status is not Status.SKIPPED]
+            config = config_of(results[0][0].config) if results else None
+            if config is None:
+                continue
+            now = self._circumstances(config)
+            unmarked = now["conditions"] if unmarked_hold else None
+            alike = [
+                t for t, r in results if {"grid": r.get("grid"), "conditions": r.get("conditions", unmarked)} == now
+            ]
+            found += [trial for trial in alike[-1:] if not is_host_trouble(trial.error)]
         return found
 
     def add(self, trial: Trial) -> None:
-        if trial.status is Status.SKIPPED and (trial.error is None or trial.key in self._latest):
+        if trial.status is Status.SKIPPED and (trial.error is None or trial.key in self._records):
             return
-        record = to_record(trial)
-        if trial.status is not Status.SKIPPED:
-            record["grid"] = list(self._grid_of(trial.config) or ())
+        record = to_record(trial) | ({} if trial.status is Status.SKIPPED else self._circumstances(trial.config))
         shown = {name: value for name, value in record["config"].items() if holds(self._distributions[name], value)}
         frozen = optuna.create_trial(
             state=_STATES.get(trial.status, TrialState.FAIL),
@@ -106,6 +120,11 @@ class StudyLog:
         if trial.start_s is not None and trial.end_s is not None:
             frozen.datetime_start = self.began + timedelta(seconds=trial.start_s)
             frozen.datetime_complete = self.began + timedelta(seconds=trial.end_s)
+        if trial.status is Status.WRONG_RESULT and self._verdicts is not None:
+            self._verdicts.append(frozen)
+            return
+        if trial.status is Status.OK:
+            self._release_verdicts()
         self._all.append(frozen)
         self._unwritten.append(frozen)
         if self._study is not None or trial.status is Status.OK:
@@ -124,17 +143,43 @@ class StudyLog:
     ) -> optuna.Study:
         """The finalists come in the order of their final times."""
         finals = [{"config": plain_config(trial.config), "ms": trial.final_ms} for trial in finalists]
+        finals = finals[: max(len(finals) * MOST_ATTRIBUTE_BYTES // len(json.dumps(finals)), 1)]
+        self._release_verdicts()
         self.flush()
         with self._guarded():
             self._open().set_user_attr("finals", finals)
             if timeline is not None:
-                self._open().set_user_attr("timeline", timeline.to_json())
+                self._open().set_user_attr("timeline", timeline.to_json(MOST_ATTRIBUTE_BYTES))
         study = self._open()
         if self.failed:
             study.set_user_attr("finals", finals)
         if sampler is not None:
             study.sampler = sampler
         return study
+
+    def _circumstances(self, config: Config) -> dict[str, Any]:
+        # A heuristic counts by the values that it gives, which are among the traits, and not by its code.
+        conditions = {name: value for name, value in self._subject.conditions.items() if name != "heuristics"}
+        marks = conditions, inexact_values(config), self._launches.traits_of(config)
+        return {"grid": list(self._launches.grid_of(config) or ()), "conditions": digest(*marks)}
+
+    def _adopt_unmarked_records(self) -> bool:
+        """Whether records without conditions hold. They get those of the first run that finds them."""
+        records = (pair for records in self._records.values() for pair in records)
+        if all("conditions" in record or trial.status is Status.SKIPPED for trial, record in records):
+            return False
+        conditions, adopted = dict(self._subject.conditions), None
+        with self._guarded():
+            adopted = self._open().user_attrs.get("assumed_conditions")
+            # A debugging run must not claim them for itself.
+            if adopted is None and not self._subject.has_variables:
+                self._open().set_user_attr("assumed_conditions", conditions)
+        return adopted in (None, conditions)
+
+    def _release_verdicts(self) -> None:
+        verdicts, self._verdicts = self._verdicts or [], None
+        self._all += verdicts
+        self._unwritten += verdicts
 
     def _load(self) -> None:
         storage = self._storage

@@ -5,8 +5,8 @@ import fnmatch
 import json
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,11 @@ class Winner:
     # The id of the study that has the trials.
     study: str = ""
     published: float = 0.0
+    # Its subject's. A file may have none: it then holds under any, until a run adopts it and writes down its own.
+    conditions: Mapping[str, str] | None = None
+    is_adopted: bool = False
+    # Digests of what its config stood for, each compared only where the same name comes up again.
+    traits: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -54,7 +59,7 @@ class Winner:
         timings = {trial.key: trial.final_ms or trial.ms for trial in trials if trial.status is not Status.SKIPPED}
         identity = subject.kernel, subject.source, subject.device, subject.compiler, subject.timer, subject.key
         found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or subject)
-        return cls(*identity, *found, time.time())
+        return cls(*identity, *found, time.time(), dict(subject.conditions))
 
     @classmethod
     def from_json(cls, data: Any) -> "Winner":
@@ -64,7 +69,9 @@ class Winner:
         texts = dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str)
         kinds: dict[str, Any] = texts | dict.fromkeys(("key", "config"), dict) | {"timings": list}
         kinds |= dict.fromkeys(("ms", "published"), int | float)
-        given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0} | data
+        kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict}
+        given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0}
+        given |= {"conditions": None, "is_adopted": False, "traits": {}} | data
         for name, kind in kinds.items():
             if not isinstance(given.get(name), kind):
                 raise ValueError(f"{name!r} is {'of the wrong type' if name in given else 'missing'}")
@@ -90,12 +97,19 @@ class Winner:
     def is_of(self, subject: Subject) -> bool:
         return self.is_of_kernel(subject) and digest(self.key) == digest(subject.key)
 
+    def holds_under(self, subject: Subject, but_for: Collection[str] = ()) -> bool:
+        if self.conditions is None:
+            return True
+        names = {*self.conditions, *subject.conditions} - set(but_for)
+        return all(self.conditions.get(name) == subject.conditions.get(name) for name in names)
+
     def order(self) -> tuple[Any, ...]:
         key = [
             (name, (0, value) if isinstance(value, int | float) else (1, str(value)))
             for name, value in sorted(self.key.items())
         ]
-        return self.kernel, self.device, self.compiler, self.source, self.timer, key, self.space, self.ms
+        variables = str((self.conditions or {}).get("variables", ""))
+        return self.kernel, self.device, self.compiler, self.source, self.timer, variables, key, self.space, self.ms
 
 
 def nearest_first(winners: Iterable[Winner], key: Mapping[str, Plain]) -> list[Winner]:
@@ -118,6 +132,8 @@ class Shelf:
 
     def __init__(self, subject: Subject) -> None:
         self._subject, self._folder, self._id = subject, kernel_folder(subject), study_id(subject)
+        # Why the last winner could not be stored.
+        self.error: OSError | None = None
 
     def winners(self) -> list[Winner]:
         """The oldest first, so that all processes agree."""
@@ -132,26 +148,46 @@ class Shelf:
 
     def publish(self, winner: Winner, *, replace: bool) -> Winner:
         """The winner that stands: without `replace`, another process's if that came first."""
-        path = self._folder / f"{self._id}-{digest(winner.space, winner.search)}{SUFFIX}"
-        text = json.dumps({"format": FORMAT, **winner.in_full()}) + "\n"
+        names = [winner.space, winner.search, *filter(None, [winner.conditions])]
+        path, text = self._folder / f"{self._id}-{digest(*names)}{SUFFIX}", _as_text(winner)
         try:
             try:
                 write_whole(path, text, replace=replace)
             except FileExistsError:
-                if (first := _read(path)) is not None:
+                first = _read(path)
+                if first is not None and first.holds_under(self._subject):
                     return first
                 write_whole(path, text)
             for other, older in _read_all(self._folder, f"{self._id}-*").items():
                 outdated = replace or older.timings.keys() <= winner.timings.keys()
-                if other != path and older.search == winner.search and outdated:
+                if other != path and older.search == winner.search and outdated and self._supersedes(older):
                     other.unlink(missing_ok=True)
         except OSError as error:
+            self.error = error
             warn_unwritable(error)
         return winner
+
+    def adopt(self, winner: Winner) -> None:
+        """Give a winner without conditions those of now, so that a later change to them is noticed."""
+        if winner.conditions is not None or self._subject.has_variables:
+            return
+        adopted = replace(winner, conditions=dict(self._subject.conditions), is_adopted=True)
+        with contextlib.suppress(OSError):
+            for path, found in _read_all(self._folder, f"{self._id}-*").items():
+                if found == winner:
+                    write_whole(path, _as_text(adopted))
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """One process searches, and the others wait for its winner. Where locks fail, `publish` still settles it."""
         return exclusive(self._folder / f"{self._id}.lock", f"tuning {self._subject.kernel}")
+
+    def _supersedes(self, older: Winner) -> bool:
+        """One that was found under other conditions stays, for when they return."""
+        return not self._subject.has_variables if older.conditions is None else older.holds_under(self._subject)
+
+
+def _as_text(winner: Winner) -> str:
+    return json.dumps({"format": FORMAT, **winner.in_full()}) + "\n"
 
 
 def stored_winners(kernel: str = "*") -> list[Winner]:

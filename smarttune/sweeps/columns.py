@@ -30,6 +30,7 @@ class Columns:
         self._parameters = {each.name: each for each in named}
         self.takes_device = self._parameters.pop(DEVICE, None) is not None
         self._ignored: set[str] = set()
+        self._matches: dict[tuple[str, ...], list[str | None]] = {}
 
     def __str__(self) -> str:
         return f"{self._name}({', '.join(self._parameters)})"
@@ -43,6 +44,11 @@ class Columns:
 
     def match(self, headings: Sequence[str]) -> list[str | None]:
         """Each column's parameter, or None for one that is passed over."""
+        if tuple(headings) not in self._matches:
+            self._matches[tuple(headings)] = self._match_all(headings)
+        return self._matches[tuple(headings)]
+
+    def _match_all(self, headings: Sequence[str]) -> list[str | None]:
         names = [self._match(heading) for heading in headings]
         for name in filter(None, names):
             if names.count(name) > 1:
@@ -92,7 +98,7 @@ class Columns:
                     f"{name} is {text!r}, which may have a decimal or a thousands separator: write it without, or "
                     f"annotate {name} as int or float"
                 )
-        return self._typed(name, cell_value(text, decimal_comma))
+        return self._typed(name, cell_value(text, decimal_comma, is_number=kind in ("int", "float")))
 
     def from_json(self, row: Mapping[str, Any]) -> Shape:
         """An empty value leaves the parameter to its default, as an empty cell does."""
@@ -123,7 +129,8 @@ class Columns:
     def _fitting(self, heading: str) -> list[str]:
         if heading.strip() in self._parameters:
             return [heading.strip()]
-        return [name for name in self._parameters if name.lower() == column_name(heading)]
+        wanted = column_name(heading)
+        return [name for name in self._parameters if name.lower() == wanted]
 
     def _kind(self, name: str) -> str | None:
         """By the annotation, or else by the default if that is a flag or a float."""

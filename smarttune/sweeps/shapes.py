@@ -1,17 +1,27 @@
 """A sweep's shapes, from a file or from Python, as keyword arguments of its function."""
 
+import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from smarttune.core.config import config_key, python_value
 from smarttune.core.errors import InputError
-from smarttune.core.tables import Table, read_text, tables_in
+from smarttune.core.tables import Table, read_text, tables_in, text_lines
 from smarttune.sweeps.columns import Columns, Shape
 
 MOST_SHAPES = 10_000
+# A JSON text this long is first read piece by piece, since it takes twenty times its size when it is parsed whole.
+_LONG_JSON = 1 << 18
+# Each row with its place in its source.
+Rows = Iterator[tuple[str, Shape]]
+
+
+class _TooManyShapes(InputError):
+    pass
 
 
 def read_shapes(shapes: Any, function: Callable[..., Any]) -> list[Shape]:
@@ -19,16 +29,30 @@ def read_shapes(shapes: Any, function: Callable[..., Any]) -> list[Shape]:
     columns = Columns(function)
     if isinstance(shapes, str | os.PathLike):
         path = Path(shapes).expanduser()
-        source, rows = str(path), _from_file(path, columns)
+        rows = _distinct(str(path), _from_file(path, columns))
+        columns.check_kinds(rows)
     else:
-        data = shapes.to_dict("records") if hasattr(shapes, "to_dict") else shapes
-        source, rows = "shapes", _from_data("shapes", data, columns, is_typed=True)
-    if not rows:
+        rows = _distinct("shapes", _from_data("shapes", _without_frame(shapes), columns, is_typed=True))
+    return [row for _, row in rows]
+
+
+def _distinct(source: str, rows: Rows) -> list[tuple[str, Shape]]:
+    """It stops reading at the first shape too many."""
+    found: dict[str, tuple[str, Shape]] = {}
+    for place, row in rows:
+        found.setdefault(_identity(row), (place, row))
+        if len(found) > MOST_SHAPES:
+            raise _TooManyShapes(f"{source} has more than {MOST_SHAPES:,} shapes, which is the limit")
+    if not found:
         raise InputError(f"{source} has no rows")
-    distinct = list({_identity(row): row for row in rows}.values())
-    if len(distinct) > MOST_SHAPES:
-        raise InputError(f"{source} has {len(distinct):,} shapes, and the limit is {MOST_SHAPES:,}")
-    return distinct
+    return list(found.values())
+
+
+def _without_frame(shapes: Any) -> Any:
+    if not hasattr(shapes, "iloc"):
+        return shapes.to_dict("records") if hasattr(shapes, "to_dict") else shapes
+    parts = (shapes.iloc[start : start + MOST_SHAPES] for start in range(0, len(shapes), MOST_SHAPES))
+    return (record for part in parts for record in part.to_dict("records"))
 
 
 def _identity(row: Shape) -> str:
@@ -37,17 +61,24 @@ def _identity(row: Shape) -> str:
     return config_key({name: value if isinstance(value, known) else id(value) for name, value in row.items()})
 
 
-def _from_file(path: Path, columns: Columns) -> list[Shape]:
+def _from_file(path: Path, columns: Columns) -> Rows:
     text = read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(("[{", "[\n", "[\r", "[ ", "[[", "{")):
-        return _from_data(str(path), _parse_json(path, text), columns, is_typed=False)
+    if path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\{|\[[{\[\n\r ])", text):
+        if len(text) > _LONG_JSON:
+            _refuse_long_json(str(path), text, columns)
+        yield from _from_data(str(path), _parse_json(path, text), columns, is_typed=False)
+        return
     table = _find_table(path, text, columns)
     try:
         names = columns.match(table.header)
     except ValueError as error:
         raise InputError(f"{path}, line {table.header_line}: {error}") from None
-    rows = []
-    for number, cells in table.lines:
+    seen: set[tuple[str, ...]] = set()
+    for number, cells in table.lines():
+        if tuple(cells) in seen:
+            continue
+        if len(seen) < MOST_SHAPES:
+            seen.add(tuple(cells))
         try:
             named = zip(names, table.header, table.padded(cells), strict=True)
             row = {}
@@ -56,11 +87,9 @@ def _from_file(path: Path, columns: Columns) -> list[Shape]:
                     raise ValueError(f"{cell!r} is in a column that has no name")
                 if name and cell:
                     row[name] = columns.from_text(name, cell, decimal_comma=table.decimal_comma)
-            rows.append((f"{path}, line {number}", columns.complete(row)))
+            yield f"{path}, line {number}", columns.complete(row)
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
-    columns.check_kinds(rows)
-    return [row for _, row in rows]
 
 
 def _find_table(path: Path, text: str, columns: Columns) -> Table:
@@ -69,10 +98,28 @@ def _find_table(path: Path, text: str, columns: Columns) -> Table:
     def merit(table: Table) -> tuple[int, int]:
         return columns.count_named(table.header), sum(map(bool, table.header))
 
-    table = max(tables_in(text, columns.could_be_header), key=merit, default=None)
+    table = max(tables_in(path, text, columns.could_be_header), key=merit, default=None)
     if table is None:
         raise InputError(f"{path} has no header: no line names the parameters of {columns}")
     return table
+
+
+def _refuse_long_json(source: str, text: str, columns: Columns) -> None:
+    """Count the rows of a document on each line, or of the first list. Any other fault is left for later."""
+
+    def listed(start: int) -> Iterator[Any]:
+        decoder, separator = json.JSONDecoder(), re.compile(r"\s*[\[,]\s*")
+        while found := separator.match(text, start):
+            item, start = decoder.raw_decode(text, found.end())
+            yield item
+
+    short_lines = itertools.takewhile(lambda line: len(line) < _LONG_JSON, filter(str.strip, text_lines(text)))
+    for records in (listed(text.find("[")), map(json.loads, short_lines)):
+        try:
+            _distinct(source, _from_data(source, records, columns, is_typed=False))
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, _TooManyShapes):
+                raise
 
 
 def _parse_json(path: Path, text: str) -> Any:
@@ -100,9 +147,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> list[Shape]:
+def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> Rows:
     """Python's values are passed on as they are. A file's may be numbers written as text."""
-    rows = []
     for number, record in enumerate(_records(source, data, columns), 1):
         if record in (None, [], {}):
             continue
@@ -115,12 +161,9 @@ def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> l
             row = {name: python_value(value) for name, value in named if name}
             if not is_typed:
                 row = columns.from_json(row)
-            rows.append((f"{source}, row {number}", columns.complete(row)))
+            yield f"{source}, row {number}", columns.complete(row)
         except ValueError as error:
             raise InputError(f"{source}, row {number}: {error}") from None
-    if not is_typed:
-        columns.check_kinds(rows)
-    return [row for _, row in rows]
 
 
 def _records(source: str, data: Any, columns: Columns) -> Iterable[Any]:
@@ -130,7 +173,7 @@ def _records(source: str, data: Any, columns: Columns) -> Iterable[Any]:
             if not columns.count_named(list(map(str, data))):
                 return data.values()
             indices = dict.fromkeys(index for column in data.values() for index in column)
-            return [{name: column.get(index) for name, column in data.items()} for index in indices]
+            return ({name: column.get(index) for name, column in data.items()} for index in indices)
         lists = {name: value for name, value in data.items() if isinstance(value, list | tuple | range)}
         if len(lists) == 1 and not columns.count_named(list(map(str, data))):
             # Such as {"title": ..., "shapes": [...]}.
@@ -141,14 +184,19 @@ def _records(source: str, data: Any, columns: Columns) -> Iterable[Any]:
             return [data]
         if len(lists) < len(data) or len({len(value) for value in lists.values()}) > 1:
             raise InputError(f"{source} must be a list of rows, or columns of one length, and has {', '.join(data)}")
-        return [dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True)]
+        return (dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True))
     if not isinstance(data, Iterable) or isinstance(data, str | bytes):
         raise InputError(f"{source} must be a list of rows, or the path of a CSV or JSON file; got {data!r:.80}")
-    records = [columns.listed(record) for record in data]
-    first = records[0] if records else None
-    if isinstance(first, list) and all(isinstance(cell, str) for cell in first) and columns.count_named(first):
-        for number, cells in enumerate(records[1:], 1):
-            if not isinstance(cells, list) or len(cells) != len(first):
-                raise InputError(f"{source}, row {number}: it must be a list of {len(first)} values, as the header is")
-        return [dict(zip(first, cells, strict=True)) for cells in records[1:]]
-    return records
+    return _under_header(source, map(columns.listed, data), columns)
+
+
+def _under_header(source: str, records: Iterator[Any], columns: Columns) -> Iterator[Any]:
+    """If the first record is a list of names, the others are lists of their values."""
+    first = next(records, None)
+    if not (isinstance(first, list) and all(isinstance(cell, str) for cell in first) and columns.count_named(first)):
+        yield from itertools.chain([first], records)
+        return
+    for number, cells in enumerate(records, 1):
+        if not isinstance(cells, list) or len(cells) != len(first):
+            raise InputError(f"{source}, row {number}: it must be a list of {len(first)} values, as the header is")
+        yield dict(zip(first, cells, strict=True))

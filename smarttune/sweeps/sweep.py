@@ -106,6 +106,7 @@ def _check_that_winners_can_be_stored() -> None:
     root = store_root()
     try:
         root.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()
+        with tempfile.TemporaryFile(dir=root) as file:
+            file.write(b"A full disk may still take an empty file.")
     except OSError as error:
         raise InputError(f"a sweep cannot store its winners in {root}: {error.strerror}; set SMARTTUNE_DIR") from None

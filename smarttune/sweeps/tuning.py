@@ -49,7 +49,7 @@ def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone
         with contextlib.suppress(RuntimeError):
             torch.cuda.empty_cache()
     breakdown = {**watch.seconds, OWN_PHASE: time.perf_counter() - began - sum(watch.seconds.values())}
-    error = error or (None if watch.tuned else _NOTHING_TUNED)
+    error = error or watch.error or (None if watch.tuned else _NOTHING_TUNED)
     return Row(shape, tuple(watch.tuned), error, name if on_gpu else f"interpreter {device}", breakdown)
 
 

@@ -33,6 +33,8 @@ class Watch:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     # The tuners' keys that this shape has settled. Any other is looked up in the store, even if its tuner knows it.
     settled: set[Hashable] = field(default_factory=set)
+    # Why some winner is not in the store.
+    error: str | None = None
 
 
 # By device and not by thread, since autograd launches from threads of its own. None stands for every device.
@@ -65,6 +67,11 @@ def note_winner(tuned: Tuned, key: Hashable = None) -> None:
     if (watch := current_watch()) is not None:
         watch.tuned.append(tuned)
         watch.settled.add(key)
+
+
+def note_unstored(reason: str) -> None:
+    if (watch := current_watch()) is not None:
+        watch.error = watch.error or reason
 
 
 def note_time(breakdown: Mapping[str, float]) -> None:

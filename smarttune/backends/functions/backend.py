@@ -8,6 +8,7 @@ from typing import Any
 from smarttune.backends.functions.building import ARTIFACT_FILE, BuildJob, build
 from smarttune.backends.triton.copying import CopyingBackend
 from smarttune.backends.triton.difference import TOLERANCE
+from smarttune.backends.triton.expectations import OutputRules
 from smarttune.backends.triton.launch import Launch, View, map_leaves
 from smarttune.backends.triton.machine import Machine
 from smarttune.backends.triton.packing import pack
@@ -28,11 +29,11 @@ class FunctionBackend(CopyingBackend):
         arguments: Mapping[str, Any],
         layout: Layout,
         machine: Machine,
-        expected: Mapping[str, tuple[Any, Any]],
+        rules: OutputRules,
         timer: str,
     ) -> None:
         """`functions` are the one that compiles and the one that loads. `binaries` gets a folder for each config."""
-        super().__init__(name, layout, machine, expected, timer)
+        super().__init__(name, layout, machine, rules, timer)
         self._compile, self._load = pack(functions[0], f"{name}'s compile"), pack(functions[1], f"{name}'s load")
         self._binaries, self._precision = binaries, precision or _coarsest_float(arguments)
         self._arguments = pack(

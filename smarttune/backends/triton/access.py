@@ -9,6 +9,8 @@ Value = int | None
 
 _READS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
 _WRITES = {"tt.store", "tt.descriptor_store", "tt.descriptor_scatter"}
+# Inline PTX and external functions can use an integer as an address.
+_OPAQUE = {"tt.elementwise_inline_asm", "tt.extern_elementwise"}
 _PASSES_ON = {
     *("arith.select", "tt.addptr", "tt.advance", "tt.bitcast", "tt.broadcast", "tt.cat", "tt.expand_dims", "tt.join"),
     *(
@@ -30,6 +32,8 @@ class Operation:
     results: tuple[Value, ...]
     region: int
     inner_regions: tuple[int, ...]
+    # Whether some operand is a 64-bit integer, which may be an address.
+    takes_words: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def find_access(program: Program | None) -> Access | None:
             flow(carried, op.results)
         elif op.name == "scf.yield" and owner is not None and owner.name in ("scf.for", "scf.if"):
             flow(op.operands, program.region_arguments[op.region][1:] if owner.name == "scf.for" else owner.results)
-        elif op.name in ("tt.int_to_ptr", "tt.load") and any(op.results):
+        elif (op.name in ("tt.int_to_ptr", "tt.load") and any(op.results)) or (op.name in _OPAQUE and op.takes_words):
             return None
         else:
             if op.name not in _WRITES:

@@ -7,20 +7,21 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from triton.runtime import Autotuner, Heuristics
 
 from smarttune.backends.triton import private
 from smarttune.backends.triton.launch import is_descriptor, map_leaves
-from smarttune.backends.triton.shipping import source_digest
-from smarttune.backends.triton.tensors import is_tensor, named_tensors, unwrap
-from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, python_value
-from smarttune.core.errors import InputError
+from smarttune.backends.triton.sources import Source
+from smarttune.backends.triton.tensors import is_tensor
+from smarttune.core.config import CONFIG_OPTIONS, Config, python_value
+from smarttune.core.errors import InputError, UnsupportedError
+from smarttune.core.fingerprints import exact
 
 # Tells apart configs of a list that differ only in their `pre_hook`.
 HOOK_NUMBER = "pre_hook"
+MOST_WARPS = 32
 
 
 def _power_of_two(limit: int) -> tuple[Callable[[Any], bool], str]:
@@ -30,11 +31,15 @@ def _power_of_two(limit: int) -> tuple[Callable[[Any], bool], str]:
 
 
 _OPTION_RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
-    "num_warps": _power_of_two(32),
+    "num_warps": _power_of_two(MOST_WARPS),
     "num_ctas": _power_of_two(16),
     "num_stages": (lambda value: type(value) is int and value >= 0, "a whole number of at least 0"),
     "maxnreg": (lambda value: value is None or (type(value) is int and value > 0), "None or a whole number above 0"),
 }
+
+
+class _Launched(BaseException):
+    """Stops a wrapper at its launch, so that it keeps nothing of one that did not take place."""
 
 
 class Call:
@@ -44,6 +49,13 @@ class Call:
             if isinstance(kernel, Heuristics):
                 self.heuristics += kernel.values.items()
             kernel = kernel.fn
+        # A tracer or the like, which gets the launch first and passes it on.
+        self.wrapper = None if private.is_jit(kernel) else kernel
+        while not private.is_jit(kernel) and hasattr(kernel, "fn") and hasattr(kernel, "run"):
+            if isinstance(kernel, Autotuner):
+                raise UnsupportedError(f"{kernel.base_fn.__name__} has another autotuner below a wrapper")
+            kernel = kernel.fn
+        self._kernel = kernel
         if not (isinstance(kernel, private.JITFunction) or private.is_interpreted(kernel)):
             raise InputError(f"kernel must be a function decorated with @triton.jit, got {kernel!r}")
         self.run_hooks = list(kernel.pre_run_hooks)
@@ -52,19 +64,33 @@ class Call:
         self.after_trial: Callable[..., Any] | None = None
         self.function = private.as_compilable(kernel)
         self.name: str = self.function.__name__
-        self.source_digest = source_digest(kernel)
-        if self.function is not kernel:
+        self.source = Source.of(kernel)
+        self.is_interpreted = self.function is not kernel
+        if self.is_interpreted:
             # Triton cannot hash interpreted helpers.
-            self.function.hash = self.source_digest
+            self.function.hash = self.source.digest
         self.parameters: dict[str, Any] = {param.name: param for param in self.function.params}
-        self.given = self._bind(args, kwargs)
-        self.positional = len(args)
+        self._variadic = private.variadic_name(self.function)
+        self._names = list(getattr(self.wrapper, "arg_names", self.parameters))
+        self.given = self._bind(args, kwargs, self._names)
+        self.positional = len(self.given) - len(kwargs or ())
         if not callable(grid):
             canonical_grid(grid)
         self.grid = grid
 
-    def check_space(self, axes: Mapping[str, Iterable[Any]], always: Collection[str], options: Collection[str]) -> None:
-        """`axes` has every value of every tuned name, and `always` the names that each config sets."""
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self.run_hooks or self.before_trial or self.after_trial or self.wrapper is not None)
+
+    def check_space(
+        self, axes: Mapping[str, Iterable[Any]], always: Collection[str], options: Collection[str], *, is_list: bool
+    ) -> None:
+        """`axes` has every value of every tuned name, and `always` the names that each config sets.
+
+        A list's entries are checked one by one, by `check_config`, so that an invalid one does not stop the rest.
+        """
+        if self.wrapper is not None:
+            return  # It may add, take and convert arguments.
         known = [*self.parameters, *sorted(options)]
         for name in (*self.given, *axes):
             if name not in known and name != HOOK_NUMBER:
@@ -77,11 +103,11 @@ class Call:
             if name in self.given:
                 where = "args" if name in list(self.given)[: self.positional] else "kwargs"
                 raise InputError(f"{name} is tuned, but {where} gives it too")
-            for value in values:
+            for value in () if is_list else values:
                 self._check_value(name, value, tuned=True)
         for name, value in self.given.items():
             self._check_value(name, value, tuned=False)
-        supplied = {*self.given, *always, *dict(self.heuristics)}
+        supplied = {*self.given, *always, *dict(self.heuristics), self._variadic}
         missing = [name for name, param in self.parameters.items() if name not in supplied and not has_default(param)]
         if missing:
             raise InputError(
@@ -89,10 +115,14 @@ class Call:
                 "and the rest must come from kwargs or from every config"
             )
 
-    def arguments(
+    def check_config(self, config: Config) -> None:
+        for name, value in config.items():
+            self._check_value(name, value, tuned=True)
+
+    def after_pre_hooks(
         self, config: Config, given: Mapping[str, Any], pre_hook: Callable[..., Any] | None
     ) -> dict[str, Any]:
-        """Everything that a launch takes by name, after the hooks and heuristics have run, in Triton's order."""
+        """What an autotuner passes on, by name."""
         defaults = {name: value for name, value in CONFIG_OPTIONS.items() if value is not None}
         arguments = {**defaults, **given, **config}
         arguments.pop(HOOK_NUMBER, None)
@@ -100,30 +130,57 @@ class Call:
             pre_hook(dict(arguments))
         if self.before_trial is not None:
             self.before_trial(dict(arguments))
+        return arguments
+
+    def resolve(self, passed: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[int, int, int]]:
+        """What reaches the jit function after the heuristics, any wrapper and its own hooks, and the grid."""
+        arguments, grid = dict(passed), self.grid
         for name, heuristic in self.heuristics:
             arguments[name] = heuristic(dict(arguments))
+        args, kwargs = self.split(arguments)
+        if self.wrapper is not None:
+            args, kwargs, grid = self._through_wrapper(args, kwargs)
+            arguments = self._bind(args, kwargs, list(self.parameters))
         for hook in self.run_hooks:
-            values = list(arguments.items())
-            positional = list(self.given)[: self.positional]
-            hook(*(arguments[name] for name in positional), **{k: v for k, v in values if k not in positional})
-        return arguments
+            hook(*args, **kwargs)
+        return arguments, canonical_grid(grid(self.bound(arguments)) if callable(grid) else grid)
+
+    def split(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """By position and by keyword, as the caller passed them."""
+        keywords = dict(arguments)
+        args: list[Any] = []
+        for name in self._names[: self.positional]:
+            args += keywords.pop(name) if name == self._variadic else [keywords.pop(name)]
+        return tuple(args), keywords
 
     def bound(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The kernel's parameters in order, as a grid function gets them."""
-        return {name: arguments.get(name, param.default) for name, param in self.parameters.items()}
+        defaults = ((name, () if name == self._variadic else param.default) for name, param in self.parameters.items())
+        return {name: arguments.get(name, default) for name, default in defaults}
 
     def triton_config(self, config: Config) -> Any:
         return triton_config({name: value for name, value in self.given.items() if name in CONFIG_OPTIONS} | config)
 
-    def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
+    def _through_wrapper(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        def stop(*args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+            raise _Launched(args, kwargs, grid)
+
+        assert self.wrapper is not None
+        try:
+            with private.intercepted(self._kernel, stop):
+                self.wrapper.run(*args, grid=self.grid, warmup=False, **kwargs)
+        except _Launched as launched:
+            return launched.args
+        raise UnsupportedError(f"the {type(self.wrapper).__name__} around {self.name} does not pass its launch on")
+
+    def _bind(self, args: Any, kwargs: Any, names: list[str]) -> dict[str, Any]:
         if not isinstance(args, tuple | list):
             raise InputError(f"args must be a tuple of the kernel's arguments, got {type(args).__name__}")
         if not isinstance(kwargs, Mapping | None):
             raise InputError(f"kwargs must be a dict, got {type(kwargs).__name__}")
-        if len(args) > len(self.parameters):
-            names = ", ".join(self.parameters)
-            raise InputError(f"args has {len(args)} arguments, but {self.name}({names}) takes {len(self.parameters)}")
-        given = dict(zip(self.parameters, args, strict=False))
+        if len(args) > len(names) and self._variadic is None:
+            raise InputError(f"args has {len(args)} arguments, but {self.name}({', '.join(names)}) takes {len(names)}")
+        given = private.by_name(self.function, args, names)
         for name in given.keys() & (kwargs or {}).keys():
             raise InputError(f"{name} is given in both args and kwargs")
         return {**given, **(kwargs or {})}
@@ -148,35 +205,11 @@ class Call:
         map_leaves(value, check, name)
 
 
-def check_expected(given: Mapping[str, Any], expected: Any) -> dict[str, tuple[Any, Any]]:
-    """For each name, the argument and the values that it must hold."""
-    if expected is None:
-        return {}
-    if not isinstance(expected, Mapping):
-        raise InputError(f"expected must map argument names to tensors, got {type(expected).__name__}")
-    tensors, pairs = dict(named_tensors(given)), []
-    for name, values in expected.items():
-        if isinstance(values, tuple):
-            pairs += named_tensors({name: values})
-        else:
-            pairs.append((name, values))
-    for name, values in pairs:
-        if name not in tensors:
-            raise InputError(f"expected names {name!r}, but the tensor arguments are {', '.join(tensors)}")
-        if not isinstance(values, torch.Tensor):
-            raise InputError(f"expected[{name!r}] must be a tensor, got {type(values).__name__}")
-        if values.shape != unwrap(tensors[name]).shape:
-            raise InputError(
-                f"expected[{name!r}] has shape {tuple(values.shape)}, but {name} has {tuple(tensors[name].shape)}"
-            )
-    return {name: (tensors[name], values) for name, values in pairs}
-
-
 def _is_constant(value: Any) -> bool:
-    """Enums, layouts and the like: hashable, and printed by value, since Triton keys its cache by that text."""
+    """Enums, layouts, functions and the like. A bare `object()` has nothing in it for a kernel to use."""
     if is_tensor(value) or is_descriptor(value) or isinstance(value, np.ndarray):
         return False
-    return type(value).__hash__ is not None and " at 0x" not in repr(value)
+    return type(value).__hash__ is not None and type(value) is not object
 
 
 def _brief(value: Any) -> str:
@@ -213,7 +246,7 @@ def read_configs(configs: Any) -> list[tuple[Config, Any]]:
     for index, config in enumerate(configs):
         if not isinstance(config, triton.Config):
             raise InputError(f"configs[{index}] must be a triton.Config, got {config!r}")
-        alike = variants.setdefault(config_key(python_values(config.all_kwargs())), [])
+        alike = variants.setdefault(repr(sorted((name, exact(v)) for name, v in config.all_kwargs().items())), [])
         if all(config.pre_hook is not other.pre_hook for other in alike):
             alike.append(config)
     return [

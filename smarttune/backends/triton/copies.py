@@ -2,16 +2,14 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Literal
 
 from smarttune.backends.triton.device import Device
-from smarttune.backends.triton.launch import Address, Region, Source
+from smarttune.backends.triton.launch import Address, Content, FileSource, Region
 
 # Bytes on each side of a copy that show a write just out of bounds, which a GPU would not notice.
 GUARD_BYTES = 1 << 18
 ALIGNMENT = 4096
 
-Content = Source | Literal["zeros"]
 Span = tuple[int, int]
 
 
@@ -103,10 +101,12 @@ class Copy:
         if self._guard:
             device.fill(address - self._guard, self._guard_byte, self._guard)
             device.fill(address + size, self._guard_byte, self._guard)
-        if content == "zeros":
-            device.fill(address, 0, size)
+        given = 0 if content == "zeros" else content.size if isinstance(content, FileSource) else size
+        if given < size:
+            device.fill(address + given, 0, size - given)
+        if content == "zeros" or not given:
             return address
-        device.load(address, content, size)
+        device.load(address, content, given)
         if self._locate is not None and self.region.addresses:
             words = (ctypes.c_uint64 * len(self.region.addresses))()
             for index, (offset, target) in enumerate(self.region.addresses):

@@ -2,18 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import triton
 import triton.language as tl
 
 from smarttune.backends.triton.device import Device, Memory, host_bytes
+from smarttune.backends.triton.launch import item_bytes
 
 # How far results may lie apart, as a share of their size, by the coarsest float type on their way. Orders of
 # summation, TF32 products and rounded intermediates move a result by a few of that type's steps.
 TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2, "bfloat16": 4e-2}
 _SMALLEST_STEP = {"float64": 0.0, "float32": 1.2e-38, "float16": 6e-8, "bfloat16": 1.2e-38}
-_ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 # Mantissa bits and exponent bias.
 _EIGHT_BIT = {
     "float8_e4m3fn": (3, 7),
@@ -22,11 +23,12 @@ _EIGHT_BIT = {
     "float8_e5m2fnuz": (2, 16),
 }
 _MOST_PROGRAMS = 1024
-_FIELDS = 8
+_FIELDS = 16
+POINTERS = ("actual", "reference", "initial", "mask", "report")
 
 
 @triton.jit
-def _decode(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def decode(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "float64":
         value = bits.to(tl.float64, bitcast=True)
     elif KIND == "float32":
@@ -45,7 +47,7 @@ def _decode(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     return value.to(tl.float64)
 
 
-@triton.jit(do_not_specialize=["actual", "reference", "initial", "mask", "report", "count"])
+@triton.jit(do_not_specialize=[*POINTERS, "count"])
 def _compare(
     actual: tl.tensor,
     reference: tl.tensor,
@@ -80,7 +82,7 @@ def _compare(
                 first = tl.minimum(first, tl.min(tl.where(differ, at, count)))
                 last = tl.maximum(last, tl.max(tl.where(differ, at + 1, 0)))
         else:
-            x, y = _decode(ours, KIND), _decode(theirs, KIND)
+            x, y = decode(ours, KIND), decode(theirs, KIND)
             differ = differ & (x != y) & ((x == x) | (y == y))
             error = tl.where(differ, tl.maximum(tl.abs(x - y) - step, 0.0) / tolerance, 0.0)
             error = tl.where(differ & ~(tl.abs(x - y) < float("inf")), float("inf"), error)
@@ -100,7 +102,7 @@ def _compare(
             errors += tl.sum(tl.where(telling, error * error, 0.0), 1)
             squares += row_squares
             counted += row_count
-    report += tl.program_id(0) * 8
+    report += tl.program_id(0) * 16
     tl.store(report, first.to(tl.float64))
     tl.store(report + 1, last.to(tl.float64))
     tl.store(report + 2, tl.max(worst))
@@ -122,9 +124,18 @@ class Difference:
     holes: int = 0
 
 
-def item_bytes(dtype: str) -> int:
-    """The size of the units in which a dtype is compared. Whatever is no known float is compared byte by byte."""
-    return _ITEM_BYTES.get(dtype, 1)
+def float_kind(dtype: str) -> str | int | None:
+    """How `decode` reads the dtype, or None if it is no known float."""
+    if dtype in _EIGHT_BIT:
+        return 100 * _EIGHT_BIT[dtype][0] + _EIGHT_BIT[dtype][1]
+    return dtype if dtype in TOLERANCE else None
+
+
+def tolerance_for(dtype: str, precision: str) -> float:
+    """For an output of this dtype, of a kernel whose coarsest float type is `precision`. 0 if it must be equal."""
+    if dtype in _EIGHT_BIT:
+        return 2.0 ** -_EIGHT_BIT[dtype][0]
+    return max(TOLERANCE[dtype], TOLERANCE[precision]) if dtype in TOLERANCE else 0.0
 
 
 class Comparer:
@@ -133,7 +144,7 @@ class Comparer:
         self._report = device.allocate(_MOST_PROGRAMS * _FIELDS * 8, on_host=True)
 
     def changed_range(self, first: int, second: int, size: int) -> tuple[int, int] | None:
-        report = self._run("bytes", size, first, second)
+        report = self.run(_compare, "uint8", size, (first, second, 0, 0), 1.0, 0.0, "bytes", False, False)
         start, end = int(report[:, 0].min()), int(report[:, 1].max())
         return (start, end) if end else None
 
@@ -148,19 +159,15 @@ class Comparer:
         *,
         mask: int = 0,
         cleared: bool = False,
+        noise: float = 0.0,
     ) -> Difference:
         """Floats agree if each error is within the tolerance of the value plus the typical value, and if all errors
-        together are within half of it. NaN agrees with NaN."""
-        kind: str | int
+        together are within half of it. NaN agrees with NaN. The first `noise` of each error does not count."""
+        tolerance, step = tolerance_for(dtype, precision) or 1.0, _SMALLEST_STEP.get(dtype, 0.0)
         if dtype in _EIGHT_BIT:
-            mantissa, bias = _EIGHT_BIT[dtype]
-            kind = 100 * mantissa + bias
-            tolerance, step = 2.0**-mantissa, 2.0 ** (1 - bias - mantissa)
-        elif dtype in TOLERANCE:
-            kind, tolerance, step = dtype, max(TOLERANCE[dtype], TOLERANCE[precision]), _SMALLEST_STEP[dtype]
-        else:
-            kind, tolerance, step = "bytes", 1.0, 0.0
-        report = self._run(kind, count, actual, reference, initial, mask, cleared, tolerance, step)
+            step = 2.0 ** (1 - sum(_EIGHT_BIT[dtype]))
+        rest = tolerance, step + noise, float_kind(dtype) or "bytes", bool(mask), cleared
+        report = self.run(_compare, f"uint{8 * item_bytes(dtype)}", count, (actual, reference, initial, mask), *rest)
         worst, (errors, squares, counted, holes) = report[:, 2].max(), report[:, 3:7].sum(axis=0)
         typical = math.sqrt(squares / counted) if counted else 0.0
         fault = None
@@ -174,23 +181,16 @@ class Comparer:
             fault = f"a relative error of {math.sqrt(errors / squares) * tolerance:.2g}, over {tolerance / 2:.2g}"
         return Difference(fault, int(holes))
 
-    def _run(
-        self,
-        kind: str | int,
-        count: int,
-        actual: int,
-        reference: int,
-        initial: int = 0,
-        mask: int = 0,
-        cleared: bool = False,
-        tolerance: float = 1.0,
-        step: float = 0.0,
+    def run(
+        self, kernel: Any, bits: str, count: int, addresses: tuple[int, int, int, int], *rest: Any
     ) -> "np.typing.NDArray[np.float64]":
-        bits = f"uint{8 * _ITEM_BYTES.get(str(kind), 1)}"
+        """Launch a kernel with `_compare`'s signature, and give each program's report.
+
+        `addresses` are those of the values, the reference, the initial content and the mask.
+        """
         programs = min(max(triton.cdiv(count, self._rows * 128), 1), _MOST_PROGRAMS)
-        memory = Memory(actual, bits), Memory(reference, bits), Memory(initial, bits), Memory(mask)
-        report = Memory(self._report, "float64")
+        memory = *(Memory(address, bits) for address in addresses[:3]), Memory(addresses[3])
         with np.errstate(all="ignore"):
-            _compare[(programs,)](*memory, report, count, tolerance, step, kind, bool(mask), cleared, self._rows)
+            kernel[(programs,)](*memory, Memory(self._report, "float64"), count, *rest, self._rows)
         self._device.synchronize()
         return host_bytes(self._report, programs * _FIELDS * 8).view(np.float64).reshape(programs, _FIELDS).copy()

@@ -5,8 +5,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+# A launch that returned only when it was over could not be given up at its deadline.
+NON_BLOCKING = {"CUDA_LAUNCH_BLOCKING": "0", "HIP_LAUNCH_BLOCKING": "0", "AMD_SERIALIZE_KERNEL": "0"}
 # Each worker has its own value of these.
-_WORKERS_OWN = ("TMPDIR", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_WORKERS_OWN = ("TMPDIR", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", *NON_BLOCKING)
 
 
 @dataclass(frozen=True)

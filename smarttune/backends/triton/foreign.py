@@ -3,7 +3,6 @@
 import functools
 import pickle
 import signal
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +41,8 @@ class Functions:
     def _as_tensor(self, leaf: Any, name: str) -> Any:
         import torch
 
+        from smarttune.backends.triton.pointers import device_bytes
+
         if not isinstance(leaf, Memory) or leaf.view is None:
             return leaf
         view, dtype = leaf.view, getattr(torch, leaf.dtype)
@@ -49,8 +50,7 @@ class Functions:
         if not view.size:
             return torch.empty(view.shape, dtype=dtype, device="cuda" if on_gpu else "cpu")
         if on_gpu:
-            interface = {"shape": (view.size,), "typestr": "|u1", "data": (leaf.address, False), "version": 2}
-            content = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+            content = device_bytes(leaf.address, view.size)
         else:
             content = torch.from_numpy(host_bytes(leaf.address, view.size))
         return content.view(dtype).as_strided(view.shape, view.strides)

@@ -5,14 +5,21 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator
 
+from smarttune.backends.triton.runtime import DriverError
+
 # A call that has waited this long for the GPU, as under CUDA_LAUNCH_BLOCKING, is waiting behind the gate.
 STUCK_SECONDS = 0.25
 
 
 class Gate:
     def __init__(self, flag: int, hold: Callable[[int], None]) -> None:
-        """`hold(ticket)` makes the stream wait until the 32 bits of pinned memory at `flag` reach the ticket."""
-        self._passed, self._hold = ctypes.c_uint32.from_address(flag), hold
+        """`hold(ticket)` makes the stream wait until the 32 bits of pinned memory at `flag` reach the ticket.
+
+        Where streams cannot wait, as on some virtual GPUs, the gate stays open. Clearing the cache before each launch
+        then keeps the GPU busy while the launch is queued.
+        """
+        self._passed, self._hold = ctypes.c_uint32.from_address(flag) if flag else ctypes.c_uint32(), hold
+        self._is_supported = bool(flag)
         self._passed.value = self._ticket = 0
         self._is_stuck = False
 
@@ -40,9 +47,12 @@ class Gate:
     @contextlib.contextmanager
     def shut(self) -> Iterator[None]:
         try:
-            if not self._is_stuck:
+            if self._is_supported and not self._is_stuck:
                 self._ticket += 1
-                self._hold(self._ticket)
+                try:
+                    self._hold(self._ticket)
+                except DriverError:
+                    self._is_supported = False
             yield
         finally:
             self._passed.value = self._ticket

@@ -70,9 +70,12 @@ class Gpu:
         self._events = runtime.create_event(), runtime.create_event()
         self._flag = runtime.allocate_flag()
         self._gate = Gate(self._flag, functools.partial(runtime.hold_stream, self._stream, self._flag))
-        self._scratch = (0, 0)
+        # By purpose: an address and a size.
+        self._scratch: dict[str, tuple[int, int]] = {}
         self._launch_context = contextvars.copy_context()
-        self._launch_context.run(triton.set_allocator, self._allocate_scratch)
+        self._launch_context.run(triton.set_allocator, functools.partial(self._allocate_scratch, "kernel"))
+        if can_abandon:
+            private.set_profile_allocator(functools.partial(self._allocate_scratch, "profile"))
         self.comparer = Comparer(self, rows=8)
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
@@ -119,8 +122,7 @@ class Gpu:
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
         # Not behind the gate: a first launch may wait for the GPU, to load its code or to grow the stack.
         self._enqueue(launch)
-        self._wait(timeout)
-        return runtime.elapsed_ms(*self._events)
+        return self._elapsed_ms(timeout)
 
     def time(self, shots: Sequence[Shot], timeout: float) -> list[float]:
         if self._wall:
@@ -153,8 +155,15 @@ class Gpu:
             if flush_size:
                 self.fill(flush, 0, flush_size)
             self._enqueue(shot.launch)
+        return self._elapsed_ms(timeout)
+
+    def _elapsed_ms(self, timeout: float) -> float:
         self._wait(timeout)
-        return runtime.elapsed_ms(*self._events)
+        ms = runtime.elapsed_ms(*self._events)
+        # In the caller's process, CUDA_LAUNCH_BLOCKING makes a launch return only when it is over.
+        if not self._can_abandon and ms > 1e3 * timeout:
+            raise RunTimeout(timeout)
+        return ms
 
     def _wall_time(self, shot: Shot, timeout: float) -> float:
         shot.prepare()
@@ -183,10 +192,10 @@ class Gpu:
         except MemoryError:
             return 0, 0
 
-    def _allocate_scratch(self, size: int, alignment: int, stream: int | None) -> Memory:
-        if size + alignment > self._scratch[1]:
-            if self._scratch[1]:
-                self.free(self._scratch[0])
-                self._scratch = (0, 0)
-            self._scratch = self.allocate(size + alignment), size + alignment
-        return Memory(self._scratch[0] + -self._scratch[0] % alignment)
+    def _allocate_scratch(self, purpose: str, size: int, alignment: int, stream: int | None) -> Memory:
+        if size + alignment > self._scratch.get(purpose, (0, 0))[1]:
+            if purpose in self._scratch:
+                self.free(self._scratch.pop(purpose)[0])
+            self._scratch[purpose] = self.allocate(size + alignment), size + alignment
+        address = self._scratch[purpose][0]
+        return Memory(address + -address % alignment)

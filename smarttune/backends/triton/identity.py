@@ -8,6 +8,7 @@ import triton
 
 from smarttune.backends.triton import private
 from smarttune.backends.triton.call import Call
+from smarttune.backends.triton.conditions import conditions_of
 from smarttune.backends.triton.launch import is_descriptor, map_leaves
 from smarttune.backends.triton.tensors import Layout, dtype_name, is_tensor, unwrap
 from smarttune.core.config import Plain, digest, plain
@@ -19,8 +20,12 @@ def identify(call: Call, layout: Layout, device: str, timer: str) -> Subject:
     # In the kernel's order, so that it does not matter which arguments came by keyword.
     names = sorted(call.given, key=lambda name: (parameters[name].num if name in parameters else -1, name))
     constants = [name for name in names if name not in parameters or parameters[name].is_constexpr]
-    found = describe_arguments({name: call.given[name] for name in names}, constants, layout)
-    return Subject(call.name, call.source_digest, device, compiler_name(), timer, *found)
+    key, specialisation, sizes = describe_arguments({name: call.given[name] for name in names}, constants, layout)
+    conditions = conditions_of(call, {name: call.given[name] for name in constants})
+    # Under other conditions, the binaries are others too.
+    specialisation = digest(specialisation, conditions) if conditions else specialisation
+    identity = call.name, call.source.digest, device, compiler_name(), timer
+    return Subject(*identity, key, specialisation, sizes, conditions)
 
 
 def describe_arguments(

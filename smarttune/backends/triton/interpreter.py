@@ -72,7 +72,9 @@ class Interpreter:
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
         if launch.code not in self._kernels:
             self._kernels[launch.code] = pickle.loads(launch.code)
-        return functools.partial(self._kernels[launch.code][launch.grid], **arguments)
+        kernel = self._kernels[launch.code]
+        args, kwargs = private.as_call(kernel, arguments)
+        return functools.partial(kernel[launch.grid], *args, **kwargs)
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
         with _alarm(timeout):

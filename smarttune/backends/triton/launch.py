@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from smarttune.backends.triton.compile_worker import Binary
 from smarttune.backends.triton.environment import Environment
+from smarttune.core.checks import Tolerance
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class FileSource:
     """Bytes that wait in a file."""
 
     path: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ class DeviceSource:
 
 
 Source = FileSource | DeviceSource
+# What a region holds before a launch. Zeros follow a file that is shorter than the region.
+Content = Source | Literal["zeros"]
+_FLOAT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+
+
+def item_bytes(dtype: str) -> int:
+    """The size of the units in which a dtype is compared. Whatever is no known float is compared byte by byte."""
+    return _FLOAT_BYTES.get(dtype, 1)
 
 
 @dataclass(frozen=True)
@@ -64,13 +74,15 @@ class Region:
     size: int
     # The original's address, whose alignment the copy keeps.
     address: int
-    source: Source
+    source: Content
     # The bytes from the first to the last that some argument shows.
     shown: tuple[int, int]
     # Pinned host memory that a GPU kernel reaches across the bus.
     on_host: bool = False
     # Offsets at which the region holds addresses.
     addresses: tuple[tuple[int, Address], ...] = ()
+    # A hook has enlarged or made it, so the caller has no memory of this size.
+    is_workspace: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,14 +92,25 @@ class Output:
     name: str
     start: Pointer
     count: int
+    # A byte for each element, zero for those that are left out, as in the gaps of a strided tensor.
+    mask: Source | None = None
+    # The user's, in place of the built-in rule.
+    tolerance: Tolerance | None = None
+
+    @property
+    def region(self) -> int:
+        assert self.start.region is not None
+        return self.start.region
+
+    @property
+    def size(self) -> int:
+        return self.count * item_bytes(self.start.dtype)
 
 
 @dataclass(frozen=True)
 class Expectation:
     output: Output
     values: Source
-    # A byte per element, zero in the gaps of a strided tensor.
-    mask: Source | None
 
 
 @dataclass(frozen=True)
@@ -96,8 +119,13 @@ class Problem:
 
     id: str
     regions: tuple[Region, ...]
+    # All that the regions hold, by dtype.
+    contents: tuple[Output, ...]
+    # What is compared between configs, what with known values, and what by a function in the caller's process.
     outputs: tuple[Output, ...]
     expectations: tuple[Expectation, ...]
+    reduced: tuple[Output, ...]
+    is_checked: bool
     # The GPU's UUID, or None for the interpreter.
     gpu: bytes | None
     # Launch on the caller's own tensors, in the caller's process.
@@ -118,9 +146,11 @@ class Launch:
     # The region of each tensor that the compiled kernel takes, in order.
     regions: tuple[int | None, ...]
     # Regions whose content a hook has changed.
-    patches: tuple[tuple[int, Source], ...] = ()
+    patches: tuple[tuple[int, FileSource], ...] = ()
     # The shipped kernel for the interpreter, or a user's function that loads the binary.
     code: bytes = b""
+    # It is the winner of another implementation, whose outputs stand in for `expected`.
+    is_of_other_kernel: bool = False
 
     @property
     def is_function(self) -> bool:

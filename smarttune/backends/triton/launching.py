@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from triton.compiler.errors import CompilationError
-from triton.runtime import Heuristics
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from smarttune.backends.triton import private
@@ -42,21 +41,20 @@ class _Interpreted:
             private.mend_interpreter()
 
     def __call__(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        named, kernel = dict(zip(self._function.arg_names, args, strict=False)), self._kernel
-        while isinstance(kernel, Heuristics):
-            for name, heuristic in kernel.values.items():
-                kwargs[name] = heuristic(named | kwargs)
-            kernel = kernel.fn
-        for hook in self._function.pre_run_hooks:
+        with private.intercepted(self._function, self._run):
+            return self._kernel.run(*args, grid=grid, warmup=warmup, **kwargs)
+
+    def _run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        function = self._function
+        for hook in function.pre_run_hooks:
             hook(*args, **kwargs)
-        with private.PATCH_LOCK:
-            compiled = self._compile(named | kwargs)
-            if not warmup:
-                defaults = {param.name: param.default for param in self._function.params}
-                sizes = tuple(grid(defaults | named | kwargs) if callable(grid) else grid)
-                twin = self._twin
-                with private.interpreting():
-                    twin.run(*args, grid=sizes, warmup=False, **kwargs)
+        arguments = private.by_name(function, args) | kwargs
+        compiled = self._compile(arguments)
+        if not warmup:
+            defaults = {param.name: param.default for param in function.params}
+            sizes, twin = tuple(grid(defaults | arguments) if callable(grid) else grid), self._twin
+            with private.interpreting():
+                twin.run(*args, grid=sizes, warmup=False, **kwargs)
         return compiled
 
     def _compile(self, arguments: dict[str, Any]) -> Any:

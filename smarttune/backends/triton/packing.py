@@ -7,20 +7,18 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
 from triton.runtime import KernelInterface
 
 from smarttune.backends.triton import private
-from smarttune.backends.triton.shipping import JitPickler
+from smarttune.backends.triton.shipping import JitPickler, by_value
 from smarttune.core.errors import InputError, describe
-from smarttune.core.threads import fork_safe_lock
 
 # Every worker has these, wherever they lie.
 _INSTALLED = {"smarttune", "torch", "triton", *sys.stdlib_module_names}
-_registry_lock = fork_safe_lock()
 
 
 def pack(function: Any, what: str) -> bytes:
@@ -33,13 +31,13 @@ def pack(function: Any, what: str) -> bytes:
 
 def pack_each(values: Sequence[Any], what: str) -> list[bytes]:
     """Finding the user's modules takes far longer than pickling a shape, so it is done once for all."""
-    by_value: dict[int, bytes] = {}
-    with contextlib.suppress(Exception), _users_modules_by_value():
+    whole: dict[int, bytes] = {}
+    with contextlib.suppress(Exception), by_value(_users_modules()):
         for place, value in enumerate(values):
             with contextlib.suppress(Exception):
-                by_value[place] = _dump(value)
+                whole[place] = _dump(value)
     try:
-        return [by_value.get(place) or _dump(value) for place, value in enumerate(values)]
+        return [whole.get(place) or _dump(value) for place, value in enumerate(values)]
     except Exception as error:
         raise InputError(f"{what} cannot be sent to another process: {describe(error)}") from error
 
@@ -89,16 +87,9 @@ def _refile(code: bytes, file: str) -> Any:
     return pickle.loads(code).replace(co_filename=file)
 
 
-@contextlib.contextmanager
-def _users_modules_by_value() -> Iterator[None]:
-    with _registry_lock, contextlib.ExitStack() as stack:
-        registered = cloudpickle.list_registry_pickle_by_value()
-        for name, module in list(sys.modules.items()):
-            is_named_so = isinstance(module, types.ModuleType) and vars(module).get("__name__") == name
-            if is_named_so and name not in registered and _is_users(module):
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
+def _users_modules() -> list[types.ModuleType]:
+    modules = [(name, each) for name, each in list(sys.modules.items()) if isinstance(each, types.ModuleType)]
+    return [module for name, module in modules if vars(module).get("__name__") == name and _is_users(module)]
 
 
 def _is_users(module: types.ModuleType) -> bool:

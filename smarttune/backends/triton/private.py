@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import inspect
 import os
 import re
 import subprocess
@@ -13,7 +14,7 @@ import threading
 import types
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,6 @@ from smarttune.backends.triton.access import Operation, Program
 from smarttune.core.threads import fork_safe_lock
 
 JITFunction = jit.JITFunction
-TensorWrapper = jit.TensorWrapper
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,28 @@ def innermost(kernel: Any) -> Any:
     while not is_jit(kernel) and hasattr(kernel, "fn"):
         kernel = kernel.fn
     return kernel
+
+
+def variadic_name(function: Any) -> str | None:
+    """The name of a jit function's `*args`, if it has one."""
+    code = function.fn.__code__
+    return code.co_varnames[code.co_argcount + code.co_kwonlyargcount] if code.co_flags & inspect.CO_VARARGS else None
+
+
+def by_name(function: Any, args: Sequence[Any], names: Sequence[str] | None = None) -> dict[str, Any]:
+    """Positional arguments by their parameters' names, with a tuple for `*args`. A wrapper may have its own `names`."""
+    names, variadic = list(names or function.arg_names), variadic_name(function)
+    if variadic is not None and variadic in names[: len(args)]:
+        args = (*args[: names.index(variadic)], tuple(args[names.index(variadic) :]))
+    return dict(zip(names, args, strict=False))
+
+
+def as_call(function: Any, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments by keyword, except `*args` and the parameters before it."""
+    variadic, code, keywords = variadic_name(function), function.fn.__code__, dict(arguments)
+    rest = keywords.pop(variadic, ()) if variadic else ()
+    first = [keywords.pop(name) for name in code.co_varnames[: code.co_argcount]] if rest else []
+    return (*first, *rest), keywords
 
 
 def as_compilable(function: Any) -> Any:
@@ -188,8 +210,9 @@ class Specialiser:
 
     def __call__(self, arguments: Mapping[str, Any]) -> Specialisation:
         # The real driver would first spend half a second in gcc.
+        args, kwargs = as_call(self._twin, arguments)
         with stand_in_driver(self._target):
-            JITFunction.run(self._twin, grid=None, warmup=True, **arguments)
+            JITFunction.run(self._twin, *args, grid=None, warmup=True, **kwargs)
         assert self._found is not None
         return self._found
 
@@ -230,6 +253,31 @@ def compiler_variables() -> dict[str, str]:
     return dict(get_cache_invalidating_env_vars())
 
 
+def compiler_hooks() -> list[Any]:
+    """What this process has added to the compiler's passes, as Proton's instrumentation does. No worker has it."""
+    from triton.backends import backends
+
+    found = [getattr(backend.compiler, "instrumentation", None) for backend in backends.values()]
+    # Triton 3.9 keeps them in one table.
+    found.append(getattr(sys.modules.get("triton._instrumentation"), "_callbacks", None))
+    return list(filter(None, [knobs.runtime.add_stages_inspection_hook, *found]))
+
+
+def compiler_switches() -> dict[str, Any]:
+    """Knobs that change the binary, and that a program can set without their variables."""
+    return {"TRITON_DEBUG": knobs.runtime.debug, "TRITON_INSTRUMENTATION_MODE": knobs.compilation.instrumentation_mode}
+
+
+def override_folder() -> str | None:
+    """Where Triton looks for files that replace its own IR, if it does."""
+    return str(knobs.cache.override_dir) if knobs.compilation.override else None
+
+
+def follow_callers_knobs(spec: Specialisation) -> None:
+    """Triton reads this one when it is imported, and the caller may have set it since."""
+    knobs.compilation.instrumentation_mode = spec.options.get("instrumentation_mode", "")
+
+
 # Autotuners
 
 
@@ -263,7 +311,7 @@ def warm_up_compiler() -> None:
     importlib.import_module("triton.compiler.code_generator")
 
 
-def compile_kernel(kernel: Any, spec: Specialisation, target: Target) -> tuple[Any, bool]:
+def compile_kernel(kernel: Any, spec: Specialisation, target: Target, salt: str = "") -> tuple[Any, bool]:
     """The compiled kernel, and whether it was in Triton's cache. Raises `SharedMemoryExceeded` before LLVM runs."""
     source_class = ASTSource
     if kernel.is_gluon():
@@ -289,6 +337,8 @@ def compile_kernel(kernel: Any, spec: Specialisation, target: Target) -> tuple[A
     with _patching() as undo, stand_in_driver(target):
         _replace(undo, compiler_module, "make_backend", _in_this_thread(lambda _: backend, make_backend))
         source = source_class(kernel, spec.signature, spec.constexprs, spec.attrs)
+        if salt:
+            source.hash = functools.partial(str, source.hash() + salt)
         return triton.compile(source, target=target.for_triton(), options=spec.options), not lowered
 
 
@@ -370,7 +420,9 @@ def read_program(compiled: Any, target: Target) -> Program | None:
             pointers(op.get_result, op.get_num_results()),
         )
         regions = tuple(op.get_region(index).id() for index in range(op.get_num_regions()))
-        operations.append(Operation(op.get_name(), operands, results, region, regions))
+        kinds = (str(op.get_operand(index).get_type()) for index in range(op.get_num_operands()))
+        takes_words = "elementwise" in op.get_name() and any(re.search(r"(^|x)i64\b", kind) for kind in kinds)
+        operations.append(Operation(op.get_name(), operands, results, region, regions, takes_words))
 
     module.walk(visit)
     entry = module.get_function(module.get_entry_func_name())
@@ -413,6 +465,13 @@ def use_cuda_without_torch(utilities: Any, device: int, stream: int, capability:
     made.get_current_stream = lambda _: stream
     made.get_device_capability = lambda _: capability
     driver.set_active(made)
+
+
+def set_profile_allocator(allocate: Callable[..., Any]) -> None:
+    """An instrumented binary writes its measurements to memory that this gives."""
+    from triton.runtime import _allocation
+
+    _allocation.set_profile_allocator(allocate)
 
 
 def current_device_and_stream() -> tuple[int, int]:

@@ -6,12 +6,15 @@ Going to the driver spares a timing worker the 4 to 7 s that importing torch tak
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Iterator
 from ctypes import byref, c_char, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any
 
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _L2_BYTES, _MAJOR, _MINOR, _SHARED_OPT_IN = 38, 75, 76, 97
+_MPS_ENABLED = 133
 _STACK_LIMIT = 0
 # These take the same arguments.
 _HIP_TWINS = {
@@ -81,6 +84,8 @@ def _check(library: ctypes.CDLL, name: str, code: int) -> None:
 
 def _call(name: str, *args: Any, allowed: int = 0) -> int:
     library = _library(_hip_path)
+    if not hasattr(library, _own_name(name)):
+        raise DriverError(f"this driver has no {_own_name(name)}")
     code: int = getattr(library, _own_name(name))(*args)
     if code != allowed:
         _check(library, name, code)
@@ -113,6 +118,17 @@ def capability(device: int) -> tuple[int, int]:
 
 def shared_limit(device: int) -> int:
     return _get("cuDeviceGetAttribute", c_int, _SHARED_OPT_IN, device)
+
+
+def uses_mps(device: int) -> bool:
+    """Whether the GPU is shared through NVIDIA's Multi-Process Service."""
+    if _hip_path:
+        return False
+    try:
+        return bool(_get("cuDeviceGetAttribute", c_int, _MPS_ENABLED, device))
+    except DriverError:
+        # Drivers before CUDA 12.3 do not know the attribute. A client finds the service by this pipe.
+        return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
 
 
 def cache_bytes(device: int) -> int:
@@ -188,9 +204,15 @@ def fill(address: int, byte: int, size: int, stream: int) -> None:
     _call("cuMemsetD8Async", c_uint64(address), c_ubyte(byte), c_size_t(size), c_void_p(stream))
 
 
+def allocation_around(address: int) -> tuple[int, int]:
+    """Its start and its size."""
+    size = c_size_t()
+    return _get("cuMemGetAddressRange_v2", c_uint64, byref(size), c_uint64(address)), size.value
+
+
 def export_memory(address: int) -> tuple[bytes, int]:
     """The IPC handle of the allocation around an address, and the address's offset in it."""
-    base = _get("cuMemGetAddressRange_v2", c_uint64, byref(c_size_t()), c_uint64(address))
+    base, _ = allocation_around(address)
     handle = _IpcHandle()
     _call("cuIpcGetMemHandle", byref(handle), c_uint64(base))
     return bytes(handle), address - base
@@ -224,15 +246,19 @@ def is_idle(stream: int) -> bool:
 
 
 def allocate_flag() -> int:
-    """Memory that the host writes and a stream can wait on."""
+    """Memory that the host writes and a stream can wait on, or 0 if the GPU has none."""
     signal_memory = 2
     if _hip_path:
-        return _get("hipExtMallocWithFlags", c_void_p, c_size_t(8), c_uint(signal_memory))
+        try:
+            return _get("hipExtMallocWithFlags", c_void_p, c_size_t(8), c_uint(signal_memory))
+        except DriverError:
+            return 0
     return allocate_pinned(4)
 
 
 def free_flag(flag: int) -> None:
-    (free if _hip_path else free_pinned)(flag)
+    if flag:
+        (free if _hip_path else free_pinned)(flag)
 
 
 def hold_stream(stream: int, flag: int, value: int) -> None:

@@ -4,111 +4,93 @@ A `JITFunction` does not pickle, and importing its module in a worker would be s
 or impossible (`__main__`, notebooks, closures). So it travels as its code, its source and the names that it uses.
 """
 
-import ast
 import builtins
-import collections
-import inspect
+import contextlib
+import functools
 import io
 import linecache
+import os
 import sys
 import types
+import uuid
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import cloudpickle
 import triton.language as tl
 
 from smarttune.backends.triton import private
-from smarttune.core.config import digest, plain
+from smarttune.backends.triton.sources import is_installed, used_names
+from smarttune.core.threads import fork_safe_lock
+
+# Held while modules are registered with cloudpickle, whose registry all threads share.
+_registry_lock = fork_safe_lock()
+_THIS_IMPORT = uuid.uuid4().hex
+_BY_NAME = ("smarttune", "torch", "cloudpickle")
 
 
 def ship(value: Any) -> bytes:
     """A pickle of a value that may hold jit functions. `pickle.loads` reads it."""
     buffer = io.BytesIO()
-    JitPickler(buffer).dump(value)
+    try:
+        _ByValuePickler(buffer).dump(value)
+    except Exception:
+        # A class or a function holds something that does not pickle, so the worker has to import its module.
+        buffer = io.BytesIO()
+        JitPickler(buffer).dump(value)
     return buffer.getvalue()
 
 
-def source_digest(kernel: Any) -> str:
-    """Changes with the source of the kernel, of its helpers and of its constants, but not with their line numbers."""
-    seen: dict[int, int] = {}
-
-    def outline(value: Any) -> Any:
-        if isinstance(value, _ModulePart):
-            return {name: outline(item) for name, item in value.members.items()}
-        if isinstance(value, tl.constexpr):
-            return outline(value.value)
-        if isinstance(value, tuple | list):
-            return [outline(item) for item in value]
-        if isinstance(value, types.ModuleType) or (private.is_jit(value) and _is_installed(value.fn.__module__)):
-            return value.__name__
-        if not (private.is_jit(value) or isinstance(value, type)):
-            # Other objects print their address.
-            return plain(value) if isinstance(value, int | float | str | tl.dtype) else type(value).__name__
-        if id(value) in seen:
-            return seen[id(value)]
-        seen[id(value)] = len(seen)
-        if isinstance(value, type):
-            return {name: outline(item) for name, item in vars(value).items() if private.is_jit(item)}
-        function = private.as_compilable(value)
-        options = {name: option for name, option in private.jit_recipe(function)[1].items() if name != "repr"}
-        used = {name: outline(item) for name, item in _used_names(function).items()}
-        return [function.src, str(options), outline(function.fn.__defaults__ or ()), used]
-
-    return digest(outline(kernel))
-
-
-def _is_installed(module: str | None) -> bool:
-    """Whether a worker imports this module quickly and safely."""
-    top = (module or "").partition(".")[0]
-    return top in ("triton", "numpy") or top in sys.stdlib_module_names
-
-
-class _ModulePart:
-    """Those members of a user's module that a kernel names."""
-
-    def __init__(self, module: types.ModuleType, attributes: set[str], parents: tuple[Any, ...] = ()) -> None:
-        self.name = module.__name__
-        self.members = {
-            name: _narrow(item, attributes, (*parents, module))
-            for name, item in sorted(vars(module).items())
-            if name in attributes and not any(item is parent for parent in (*parents, module))
-        }
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return types.ModuleType, (self.name,), self.members
-
-
-def _narrow(value: Any, attributes: set[str], parents: tuple[Any, ...] = ()) -> Any:
-    if isinstance(value, types.ModuleType) and not _is_installed(value.__name__):
-        return _ModulePart(value, attributes, parents)
-    return value
-
-
-def _used_names(function: Any) -> dict[str, Any]:
-    """The globals and closure variables in the function's source, annotations and defaults included."""
-    nodes = list(ast.walk(ast.parse(function.src)))
-    code = function.fn.__code__
-    names = {node.id for node in nodes if isinstance(node, ast.Name)} - {*code.co_varnames, *code.co_cellvars}
-    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    attributes |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    scope = collections.ChainMap(dict(inspect.getclosurevars(function.fn).nonlocals), function.fn.__globals__)
-    return {name: _narrow(scope[name], attributes) for name in sorted(names) if name in scope}
+@contextlib.contextmanager
+def by_value(modules: Iterable[types.ModuleType]) -> Iterator[None]:
+    """Meanwhile, cloudpickle sends the classes and functions of these modules whole, and not by their names."""
+    with _registry_lock, contextlib.ExitStack() as stack:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        for module in modules:
+            if module.__name__ not in registered:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 class JitPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles jit functions by value."""
+
     def reducer_override(self, value: Any) -> Any:
         if private.is_jit(value):
             return _reduce_jit(value)
-        if isinstance(value, type) and issubclass(value, tuple) and not _is_installed(value.__module__):
-            fields = getattr(value, "_fields", None)
-            if fields and not any(map(private.is_jit, vars(value).values())):
-                return collections.namedtuple, (value.__name__, fields)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
+            return *reduced[:5], functools.partial(_fill_class, reduced[5], _this_process())
+        return reduced
+
+
+class _ByValuePickler(JitPickler):
+    """Also pickles by value the classes and plain functions that a kernel uses."""
+
+    def reducer_override(self, value: Any) -> Any:
+        name = value.__module__ if isinstance(value, type | types.FunctionType) else None
+        module = sys.modules.get(name or "")
+        is_source = module is not None and module.__name__ == name and str(vars(module).get("__file__")).endswith(".py")
+        if module is None or not is_source or is_installed(name) or str(name).partition(".")[0] in _BY_NAME:
+            return super().reducer_override(value)
+        with by_value([module]):
+            return super().reducer_override(value)
+
+
+def _this_process() -> tuple[str, int]:
+    return _THIS_IMPORT, os.getpid()
+
+
+def _fill_class(fill: Any, sender: tuple[str, int], made: type, state: Any) -> None:
+    """In the process that sent it, cloudpickle gives back the user's own class, whose members must not be replaced."""
+    if sender != _this_process():
+        fill(made, state)
 
 
 def _reduce_jit(value: Any) -> tuple[Any, ...]:
     raw = value.fn
-    if _is_installed(raw.__module__) and getattr(sys.modules[raw.__module__], raw.__name__, None) is value:
+    if is_installed(raw.__module__) and getattr(sys.modules[raw.__module__], raw.__name__, None) is value:
         return getattr, (sys.modules[raw.__module__], raw.__name__)
     function = private.as_compilable(value)
     kind, options = private.jit_recipe(function)
@@ -121,7 +103,7 @@ def _reduce_jit(value: Any) -> tuple[Any, ...]:
     code = raw.__code__, raw.__code__.co_filename
     arguments = kind, options, code, details, lines, function.src, function.hash
     # The names follow as state, so that functions may refer to each other.
-    return _rebuild, arguments, _used_names(function), None, None, _bind_names
+    return _rebuild, arguments, used_names(function), None, None, _bind_names
 
 
 def _rebuild(
@@ -159,4 +141,6 @@ def _publish_source(function: Any) -> None:
     """Triton reads source through `inspect`, and the file may be gone, edited or a notebook's cell."""
     first, lines = function.source_lines
     file = function.__code__.co_filename
-    linecache.cache[file] = (0, None, ["\n"] * (first - 1) + lines, file)
+    linecache.checkcache(file)
+    if linecache.getlines(file)[first - 1 :][: len(lines)] != lines:
+        linecache.cache[file] = (0, None, ["\n"] * (first - 1) + lines, file)

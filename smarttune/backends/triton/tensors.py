@@ -1,16 +1,14 @@
 """The caller's tensors, seen as places in regions of memory."""
 
 import bisect
-import gc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from smarttune.backends.triton import private
-from smarttune.backends.triton.difference import item_bytes
-from smarttune.backends.triton.launch import Address, Output, Pointer, map_leaves
+from smarttune.backends.triton.launch import Address, Output, Pointer, item_bytes, map_leaves
+from smarttune.backends.triton.pointers import has_memory, live_tensors, tensor_behind
 from smarttune.core.errors import InputError
 
 # User-space addresses lie in this range; sizes, indices and most seeds do not.
@@ -22,11 +20,12 @@ _TRITON_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp6
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | private.TensorWrapper)
+    """Triton takes any object with these two for a pointer."""
+    return isinstance(value, torch.Tensor) or (hasattr(value, "data_ptr") and hasattr(value, "dtype"))
 
 
 def unwrap(tensor: Any) -> Any:
-    return tensor.base if isinstance(tensor, private.TensorWrapper) else tensor
+    return tensor if isinstance(tensor, torch.Tensor) else tensor_behind(tensor)
 
 
 def dtype_name(tensor: Any) -> str:
@@ -94,6 +93,17 @@ class Block:
         return whole
 
 
+@dataclass(frozen=True)
+class Workspace:
+    """A region that a config's callbacks have enlarged or made, with room for the largest size so far."""
+
+    name: str
+    dtype: str
+    size: int
+    # Whether the caller gets to see it. A tensor that a heuristic makes is not compared.
+    is_argument: bool
+
+
 class Layout:
     """The blocks behind a launch's arguments, including those that it reaches through stored addresses."""
 
@@ -101,12 +111,33 @@ class Layout:
         views = named_tensors(arguments)
         for name, view in views:
             if unwrap(view).layout != torch.strided or unwrap(view).device.type not in ("cpu", "cuda"):
-                raise InputError(f"argument {name} must be a dense CPU or CUDA tensor, got one on {view.device}")
+                raise InputError(
+                    f"argument {name} must be a dense CPU or CUDA tensor, got one on {unwrap(view).device}"
+                )
         self.device = launch_device(views)
         scalars = [(name, leaf) for name, leaf in _leaves(arguments) if type(leaf) is int]
         self._tables: list[tuple[int, int]] = []
         self.blocks = _merge(views + self._reached_by_address(views, scalars))
         self._starts = [block.start for block in self.blocks]
+        # Tensors without memory, which a hook may yet resize.
+        self.empties = [unwrap(view) for _, view in views if self.block_of(unwrap(view)) is None]
+        # By the index of their region, which for a new one lies beyond the blocks.
+        self.workspaces: dict[int, Workspace] = {}
+
+    def make_room(self, index: int | None, workspace: Workspace) -> int:
+        """Enlarge a region, or without an index add one. Gives its index."""
+        if index is None:
+            added = {each.name: at for at, each in self.workspaces.items() if at >= len(self.blocks)}
+            index = added.get(workspace.name, len(self.blocks) + len(added))
+        if index not in self.workspaces or self.workspaces[index].size < workspace.size:
+            self.workspaces[index] = workspace
+        return index
+
+    def block_of(self, tensor: Any) -> int | None:
+        """The index of the block that holds a tensor's storage."""
+        start = tensor.untyped_storage().data_ptr() if has_memory(tensor) else -1
+        index = bisect.bisect_right(self._starts, start) - 1
+        return index if index >= 0 and start < self.blocks[index].end else None
 
     def locate(self, address: int) -> Address | None:
         index = bisect.bisect_right(self._starts, address) - 1
@@ -122,11 +153,8 @@ class Layout:
         in_tables = any(self.locate(held) for _, held in self._tables)
         return in_tables or any(self.as_address(leaf) for _, leaf in _leaves(arguments))
 
-    def pointer(self, tensor: Any, address: int | None = None) -> Pointer:
-        """`address` is that of the original, if the tensor is a copy."""
-        place = self.locate(tensor.data_ptr() if address is None else address)
-        if place is None and unwrap(tensor).numel():
-            raise InputError("a hook or a heuristic gave the kernel a tensor that is not among its arguments")
+    def pointer(self, tensor: Any) -> Pointer:
+        place = self.locate(tensor.data_ptr() or 0)
         return Pointer(place.region if place else None, place.offset if place else 0, dtype_name(tensor))
 
     def addresses_in(self, index: int) -> tuple[tuple[int, Address], ...]:
@@ -134,17 +162,13 @@ class Layout:
         inside = ((at - block.start, self.locate(held)) for at, held in self._tables if block.start <= at < block.end)
         return tuple((offset, target) for offset, target in inside if target is not None)
 
-    def outputs(self) -> tuple[Output, ...]:
+    def outputs(self, index: int) -> list[Output]:
         """A block of one dtype is compared as a whole, so that writes between and around its views count."""
-        outputs = []
-        for index, block in enumerate(self.blocks):
-            dtypes = {dtype_name(view) for _, view in block.views}
-            if len(dtypes) == 1:
-                dtype = dtypes.pop()
-                outputs.append(Output(block.name, Pointer(index, 0, dtype), block.size // item_bytes(dtype)))
-            else:
-                outputs += [self.output(name, view) for name, view in block.views if unwrap(view).numel()]
-        return tuple(outputs)
+        block = self.blocks[index]
+        dtype, *others = {dtype_name(view) for _, view in block.views}
+        if others:
+            return [self.output(name, view) for name, view in block.views if unwrap(view).numel()]
+        return [Output(block.name, Pointer(index, 0, dtype), block.size // item_bytes(dtype))]
 
     def output(self, name: str, view: Any) -> Output:
         return Output(name, self.pointer(view), span_bytes(unwrap(view)) // item_bytes(dtype_name(view)))
@@ -162,7 +186,7 @@ class Layout:
                 self._tables += table
                 wanted += [(f"{name}[{index}]", held) for index, (_, held) in enumerate(table)]
             if wanted and live is None:
-                live = _merge([("", tensor) for tensor in _live_tensors(self.device)])
+                live = _merge([("", tensor) for tensor in live_tensors() if tensor.device == self.device])
             unread = []
             starts = [block.start for block in live or ()]
             for name, address in wanted:
@@ -177,16 +201,17 @@ class Layout:
 
 
 def launch_device(views: list[tuple[str, Any]]) -> Any:
+    views = [(name, unwrap(view)) for name, view in views]
     gpus = {view.device: name for name, view in views if view.device.type == "cuda"}
     if not gpus:
-        on_gpu = torch.cuda.is_available() and all(unwrap(view).is_pinned() for _, view in views)
+        on_gpu = torch.cuda.is_available() and all(view.is_pinned() for _, view in views)
         return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     if len(gpus) > 1:
         places = ", ".join(f"{name} is on {device}" for device, name in gpus.items())
         raise InputError(f"all tensors must be on one GPU, but {places}")
     device, other = gpus.popitem()
     for name, view in views:
-        if view.device.type == "cpu" and unwrap(view).numel() and not unwrap(view).is_pinned():
+        if view.device.type == "cpu" and view.numel() and not view.is_pinned():
             raise InputError(f"argument {name} is on the CPU and {other} on {device}: move {name} there, or pin it")
     return device
 
@@ -210,18 +235,6 @@ def _possible_addresses(tensor: Any) -> list[tuple[int, int]]:
     if tensor.dtype not in (torch.int64, torch.uint64) or not 0 < span_bytes(tensor) <= 8 * _MOST_ADDRESSES:
         return []
     start = tensor.storage_offset() * 8
-    words = storage_bytes(tensor)[start : start + span_bytes(tensor)].cpu().numpy().view("int64")
+    words = storage_bytes(tensor)[start : start + span_bytes(tensor)].to("cpu", copy=True).numpy().view("int64")
     places = ((words >= _ADDRESSES[0]) & (words < _ADDRESSES[1])).nonzero()[0]
     return [(tensor.data_ptr() + 8 * int(place), int(words[place])) for place in places]
-
-
-def _live_tensors(device: Any) -> list[Any]:
-    found = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
-    return [item for item in found if item.device == device and item.layout == torch.strided and _has_memory(item)]
-
-
-def _has_memory(tensor: Any) -> bool:
-    try:
-        return bool(tensor.untyped_storage().data_ptr())
-    except RuntimeError:
-        return False

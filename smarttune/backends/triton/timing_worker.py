@@ -6,18 +6,19 @@ import importlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from triton.runtime.errors import OutOfResources
 
 from smarttune.backends.triton import private, runtime
-from smarttune.backends.triton.bench import Bench, OutOfBounds
+from smarttune.backends.triton.bench import Bench
+from smarttune.backends.triton.environment import NON_BLOCKING
 from smarttune.backends.triton.gpu import Gpu, enter_gpu, enter_gpu_with_torch
 from smarttune.backends.triton.interpreter import Interpreter, enter_interpreter
 from smarttune.backends.triton.launch import Launch, Problem
+from smarttune.backends.triton.runs import OutOfBounds
 from smarttune.core.backend import Failure, Reading, Role, Task
-from smarttune.core.errors import RunTimeout, describe
+from smarttune.core.errors import RunTimeout, describe, portable
 from smarttune.core.threads import in_thread
 from smarttune.core.trial import Status
 
@@ -36,7 +37,7 @@ _has_worked = False
 
 def timing_role(place: str, gpu: bytes | None, *, with_torch: bool) -> Role:
     name, start = f"timing ({place}{', with torch' * with_torch})", Task(warm_up, (gpu, with_torch))
-    return Role(name, start, {"TRITON_INTERPRET": "0" if gpu else "1"}, holds_device=gpu is not None)
+    return Role(name, start, {"TRITON_INTERPRET": "0" if gpu else "1", **NON_BLOCKING}, holds_device=gpu is not None)
 
 
 def warm_up(gpu: bytes | None, with_torch: bool) -> None:
@@ -66,15 +67,8 @@ def time_trial(problem: Problem, launch: Launch, witnesses: Sequence[Launch], ti
     return _on_bench(problem, lambda bench: bench.trial(launch, witnesses, timeout))
 
 
-def time_against(problem: Problem, launch: Launch, reference: Launch, timeout: float) -> Reading | Failure:
-    """A trial whose outputs must be those of `reference`."""
-    reading = time_trial(problem, launch, [reference], timeout)
-    if isinstance(reading, Failure):
-        return reading
-    faults = [
-        f"{name} differs from {reference.key}'s: {how}" for name, how in reading.differences[reference.key].items()
-    ]
-    return replace(reading, mismatch="; ".join(faults) or reading.mismatch, differences={})
+def check_repeats(problem: Problem, launch: Launch, witnesses: Sequence[Launch], timeout: float) -> Reading | Failure:
+    return _on_bench(problem, lambda bench: bench.repeats(launch, witnesses, timeout))
 
 
 def time_finals(problem: Problem, launches: Sequence[Launch], timeout: float) -> list[float] | Failure:
@@ -101,9 +95,11 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
         close_problem()  # Any copy may have been hit, so the next task loads them anew.
         return Failure(Status.LAUNCH_ERROR, str(error))
     except (OutOfResources, MemoryError) as error:
-        return Failure(Status.OUT_OF_RESOURCES, describe(error))
+        return Failure(Status.OUT_OF_RESOURCES, describe(error), exception=portable(error))
     except Exception as error:
-        return Failure(Status.LAUNCH_ERROR, describe(error), fatal=not _context_lives(problem))
+        return Failure(
+            Status.LAUNCH_ERROR, describe(error), fatal=not _context_lives(problem), exception=portable(error)
+        )
 
 
 def _open(problem: Problem) -> Bench:

@@ -1,0 +1,164 @@
+"""Digests of users' objects that are the same in every process, and change when the object's meaning does.
+
+`plain` and `function_name` give the names under which things are stored. Those cannot change, and they miss a lot:
+every lambda is "<lambda>", and a timer has one name whatever it has captured. Fingerprints are kept beside them.
+"""
+
+import dis
+import enum
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from smarttune.core.config import Plain, digest, plain, python_value
+
+# Libraries whose version is recorded elsewhere, or does not matter. Their functions and classes count by name.
+_LIBRARIES = {"triton", "torch", "numpy", "smarttune", *sys.stdlib_module_names}
+# Objects of these packages print what they are, as a dtype or a layout does.
+_PRINTED = {"triton", "torch", "numpy", "pathlib", "decimal", "fractions"}
+_MUTATING_METHODS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "put", "clear"}
+# What Python and pickle add to a class, and what moves with its line number.
+_CLASS_NOISE = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__qualname__"}
+_DEPTH = 10
+_MOST_ITEMS = 256
+
+
+def fingerprint(value: Any) -> str:
+    return digest(_Walk(by_bytecode=False).outline(value, _DEPTH))
+
+
+def exact(value: Any) -> Plain:
+    """`plain(value)`, with a suffix unless that is the value itself. Different values get different results."""
+    shown = plain(value := python_value(value))
+    return shown if shown is value else f"{shown}#{digest(_Walk(by_bytecode=True).outline(value, _DEPTH))[:8]}"
+
+
+def inexact_values(values: Mapping[str, Any]) -> dict[str, Plain]:
+    """The exact forms of those values that their plain forms do not tell apart from others."""
+    return {name: form for name, value in values.items() if (form := exact(value)) != plain(python_value(value))}
+
+
+class _Walk:
+    """Follows an object to the code and the constants behind it, and passes over its counters and logs."""
+
+    def __init__(self, *, by_bytecode: bool) -> None:
+        # Bytecode tells apart lambdas that share a line, but differs between releases of Python.
+        self._by_bytecode = by_bytecode
+        self._seen: dict[int, Any] = {}
+        self._assigned: set[str] = set()
+        self._fills_containers = False
+
+    def outline(self, value: Any, depth: int) -> Any:
+        value = python_value(value)
+        if value is None or type(value) in (bool, int, float, str, bytes, range):
+            return repr(value)
+        if isinstance(value, types.ModuleType):
+            return value.__name__
+        if not depth or hasattr(type(value), "data_ptr"):
+            return type(value).__name__
+        if isinstance(value, enum.Enum):
+            return [type(value).__name__, value.name, self.outline(value.value, depth - 1)]
+        if isinstance(value, tuple | frozenset | list | set | dict):
+            return self._container(value, depth - 1)
+        if id(value) in self._seen:
+            return list(self._seen).index(id(value))
+        self._seen[id(value)] = value
+        return self._object(value, depth - 1)
+
+    def _container(self, value: Any, depth: int) -> Any:
+        if len(value) > _MOST_ITEMS or (self._fills_containers and isinstance(value, list | set | dict)):
+            return type(value).__name__
+        items = [self.outline(item, depth) for item in (value.items() if isinstance(value, dict) else value)]
+        return [
+            self.outline(type(value), depth),
+            sorted(items, key=str) if isinstance(value, set | frozenset) else items,
+        ]
+
+    def _object(self, value: Any, depth: int) -> Any:
+        if isinstance(value, functools.partial):
+            return [self.outline(each, depth) for each in (value.func, value.args, tuple(value.keywords.items()))]
+        if isinstance(value, types.MethodType):
+            return [self.outline(value.__func__, depth), self.outline(value.__self__, depth)]
+        if isinstance(value, staticmethod | classmethod | property):
+            return self.outline(getattr(value, "__func__", None) or getattr(value, "fget", None), depth)
+        if isinstance(value, type):
+            return self._class(value, depth)
+        if isinstance(value, types.FunctionType):
+            return self._function(value, None, depth)
+        if _package(type(value)) == "triton" and inspect.isfunction(getattr(value, "fn", None)):
+            return self._function(value.fn, getattr(value, "src", None), depth)
+        if _package(type(value)) == "triton" and type(value).__name__ == "constexpr":
+            return self.outline(value.value, depth)
+        if _package(type(value)) in _LIBRARIES and not isinstance(value, types.SimpleNamespace):
+            is_printed = _package(type(value)) in _PRINTED and " object at 0x" not in repr(value)
+            if is_printed or inspect.isbuiltin(value):
+                return [type(value).__name__, plain(repr(value))]
+            if _package(type(value)) != "triton":
+                return [type(value).__name__, self.outline(getattr(value, "__wrapped__", None), depth)]
+        # The class comes first, as its methods tell which attributes are counters.
+        kind = self.outline(type(value), depth)
+        slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+        return [kind, self._named(getattr(value, "__dict__", slots), depth)]
+
+    def _class(self, value: type, depth: int) -> Any:
+        if _package(value) in _LIBRARIES:
+            return f"{value.__module__}.{value.__qualname__}"
+        if issubclass(value, enum.Enum):
+            return [self.outline(member, depth) for member in value]
+        members = {name: item for name, item in vars(value).items() if name not in _CLASS_NOISE}
+        methods = [self.outline(item, depth) for item in members.values() if callable(item)]
+        # Tuples, because these are no logs, whatever the methods do.
+        declared = [tuple(getattr(value, name, {}).items()) for name in ("__annotations__", "_field_defaults")]
+        data = {name: item for name, item in members.items() if not (callable(item) or name.startswith("_"))}
+        return [value.__name__, methods, self.outline((*declared, *value.__bases__), depth), self._named(data, depth)]
+
+    def _function(self, function: types.FunctionType, source: str | None, depth: int) -> Any:
+        code = function.__code__
+        captured = {
+            name: _content(cell) for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+        }
+        if function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES:
+            # It may wrap the user's code, as the classes of Triton's aggregates do.
+            return [function.__module__, function.__name__, self._named(captured, depth)]
+        steps = list(_instructions(code))
+        if code.co_name not in ("__init__", "__post_init__"):
+            stores = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
+            self._assigned |= {step.argval for step in steps if step.opname in stores} - set(code.co_cellvars)
+            names = {step.argval for step in steps if step.opname in ("LOAD_METHOD", "LOAD_ATTR")}
+            self._fills_containers |= bool(names & _MUTATING_METHODS) or any(s.opname == "STORE_SUBSCR" for s in steps)
+        loaded = (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+        used = {name: function.__globals__[name] for name in loaded if name in function.__globals__}
+        text = source or _source(code)
+        if not text or (self._by_bytecode and code.co_name == "<lambda>"):
+            text = str([(step.opname, step.argrepr) for step in steps if not inspect.iscode(step.argval)])
+        defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
+        return [text, self.outline(defaults, depth), self._named(used | captured, depth)]
+
+    def _named(self, values: dict[str, Any], depth: int) -> Any:
+        return {name: self.outline(values[name], depth) for name in sorted(values) if name not in self._assigned}
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    inner = (step for each in code.co_consts if inspect.iscode(each) for step in _instructions(each))
+    return [*dis.get_instructions(code), *inner]
+
+
+def _source(code: types.CodeType) -> str:
+    try:
+        return " ".join(inspect.getsource(code).split())
+    except Exception:  # It has no file, or is a lambda in the middle of an expression that `inspect` cannot parse.
+        return ""

@@ -1,0 +1,69 @@
+"""Taking the place of Triton's own `Autotuner.run`, beneath any patches of it. Imports neither torch nor Triton.
+
+A framework that patches `run` keeps the function that it replaced, and calls that. So the class is left alone, and the
+code inside Triton's function is swapped: every such call then ends here, whether it was patched before or after.
+"""
+
+import functools
+import gc
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+TUNER_MODULE = "triton.runtime.autotuner"
+Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _diverted(self: Any, *args: Any, **kwargs: Any) -> Any:
+    # This code runs with the globals of Triton's module.
+    return _smarttune_run(self, args, kwargs)  # type: ignore[name-defined]  # noqa: F821
+
+
+class Interception:
+    """Triton's `run`, and who gets its calls: smarttune's own tuners always, and an installation while there is one."""
+
+    def __init__(self) -> None:
+        module = vars(sys.modules[TUNER_MODULE])
+        run = module["Autotuner"].run
+        found = [run] if _is_tritons_run(run, module) else gc.get_referrers(module)
+        # If a patch has let go of Triton's function, nothing can call it, and an empty one serves as well.
+        self.function: Any = next((each for each in found if _is_tritons_run(each, module)), lambda: None)
+        # The function as Triton wrote it.
+        self.tritons_run = types.FunctionType(self.function.__code__, module)
+        self.installed: Run | None = None
+        module["_smarttune_run"] = self._run
+
+    def begin(self) -> None:
+        self.function.__code__ = _diverted.__code__
+
+    def end(self) -> None:
+        self.installed, self.function.__code__ = None, self.tritons_run.__code__
+
+    def _run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if hasattr(tuner, "run_unpatched"):
+            return tuner.run_unpatched(args, kwargs)
+        if self.installed is not None:
+            return self.installed(tuner, args, kwargs)
+        return self.tritons_run(tuner, *args, **kwargs)
+
+
+@functools.cache
+def interception() -> Interception:
+    """Triton's module must have been imported."""
+    return Interception()
+
+
+def keep_dynamo_out(*functions: Any) -> None:
+    """After a graph break, torch.compile would trace these and all that they call, as it never does Triton's own."""
+    if "torch" in sys.modules:
+        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+        for function in (_diverted, *functions):
+            set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+
+
+def _is_tritons_run(value: Any, module: dict[str, Any]) -> bool:
+    if not isinstance(value, types.FunctionType) or value.__globals__ is not module:
+        return False
+    return value.__qualname__ == "Autotuner.run" and value.__code__.co_filename == module["__file__"]

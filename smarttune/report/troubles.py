@@ -1,0 +1,58 @@
+"""The warnings with which a search ends."""
+
+from collections.abc import Iterable, Sequence
+
+from smarttune.core.config import format_config
+from smarttune.core.errors import notify, warn
+from smarttune.core.trial import Status, Trial
+
+
+def report_troubles(kernel: str, trials: Sequence[Trial], undecided: Sequence[str], unsteady: Sequence[str]) -> None:
+    """The last two name outputs that went unchecked: for want of a majority, and because no config repeats itself."""
+
+    def count(some: Sequence[Trial]) -> str:
+        return f"{len(some)} of {len(trials)} configs of {kernel}"
+
+    # A static assertion is how a kernel's author rules configs out on purpose.
+    uncompiled = [trial for trial in trials if trial.status is Status.COMPILE_ERROR and not trial.resumed]
+    if uncompiled := [trial for trial in uncompiled if "CompileTimeAssertionFailure" not in (trial.error or "")]:
+        notify(f"{count(uncompiled)} failed to compile, such as {_example(uncompiled)}")
+    if unlucky := [trial for trial in trials if trial.is_unlucky]:
+        notify(
+            f"{count(unlucky)} met trouble with the host, so no winner is stored and the next run tries them again. "
+            f"One is {_example(unlucky)}"
+        )
+    barred = [trial for trial in trials if trial.status is Status.WRONG_RESULT]
+    if wrong := [trial for trial in barred if not trial.differing]:
+        warn(f"{count(wrong)} give wrong results and cannot win, such as {_example(wrong)}")
+    if differing := [trial for trial in barred if trial.differing]:
+        outputs = [name for trial in differing for name in trial.differing]
+        warn(
+            f"the output of {count(differing)} differs from the others', so they cannot win. "
+            f"One is {_example(differing)}. If it may differ, {_how_to_exempt(kernel, outputs)}"
+        )
+    if undecided:
+        warn(
+            f"the configs of {kernel} disagree on {', '.join(undecided)} with no clear majority, so that output is not "
+            f"checked. If it should not depend on the config, pass expected=. If it may, "
+            f"{_how_to_exempt(kernel, undecided)}"
+        )
+    if unsteady:
+        warn(
+            f"{', '.join(unsteady)} of {kernel} differs from launch to launch with every config, which may be a race. "
+            f"If that is meant, {_how_to_exempt(kernel, unsteady)}"
+        )
+
+
+def _example(trials: Sequence[Trial]) -> str:
+    return f"{format_config(trials[0].config)}: {trials[0].error}"
+
+
+def _how_to_exempt(kernel: str, outputs: Iterable[str]) -> str:
+    # Arguments that share their memory are compared as one, under the name "a and b".
+    names = dict.fromkeys(name for output in outputs for name in output.split(" and "))
+    rules = "{" + ", ".join(f'"{name}": False' for name in names) + "}"
+    return (
+        f'write check={rules}, or install(check={{"{kernel}": {rules}}}). '
+        "In place of False, a tolerance or a function keeps it checked."
+    )
