@@ -41,6 +41,9 @@ class CallerTimed:
     def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
         return Task(self._read, (candidate,), in_caller=True)
 
+    def repeat_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> None:
+        return None
+
     def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
         def finals() -> list[float]:
             rounds = [[self._timer(self._call(each)) for each in finalists] for _ in range(FINAL_ROUNDS)]

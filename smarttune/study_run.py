@@ -20,7 +20,7 @@ from smarttune.pipeline.payback import Payback
 from smarttune.pipeline.scheduler import Scheduler
 from smarttune.pipeline.workers import Workers
 from smarttune.report.progress import progress_bar
-from smarttune.report.troubles import report_troubles
+from smarttune.report.troubles import report_compile_errors, report_troubles
 from smarttune.search.driven import DrivenSearch, Driver
 from smarttune.search.libraries import load_regressor
 from smarttune.search.prior import Prior, load_prior
@@ -123,6 +123,7 @@ def run_study(
     study = log.finish(finalists, sampler, timeline if has_news(search.trials) else None)
     _leave_experience(subject, search.trials)
     jury = scheduler.jury
+    report_compile_errors(subject.kernel, search.trials, is_tritons=costs.prior is None)
     report_troubles(subject.kernel, search.trials, jury.undecided, jury.unsteady)
     return Outcome(search.trials, scheduler.stopwatch, finalists[0], study, timeline, scheduler.candidate(finalists[0]))
 

@@ -14,6 +14,7 @@ import pytest
 from experiments.landscapes import FOLDER, recorded
 from smarttune.backends.landscape import LandscapeBackend
 from smarttune.cli import main
+from smarttune.core.backend import Launches
 from smarttune.core.settings import Settings
 from smarttune.core.subject import Subject
 from smarttune.search.libraries import load_regressor
@@ -30,7 +31,7 @@ def store_search(size, **options):
     subject = replace(SUBJECT, key=dict.fromkeys("MNK", size), specialisation=str(size), sizes=(size,))
     space = Space.of_configs([row.config for row in found.rows.values()])
     parts = LandscapeBackend(found, f"{size}x{size}x{size}"), ExactReplay.workers_class(15), Settings(15, seed=0)
-    return run_study(subject, space, *parts, lambda config: (1, 1, 1), **options)
+    return run_study(subject, space, *parts, Launches(), **options)
 
 
 @pytest.fixture

@@ -72,3 +72,14 @@ def test_a_stored_experience_is_read(empty_store):
 def test_an_export_is_used(searches):
     smarttune.load_winners(SAMPLE / "export.json")
     assert (launch(), searches) == ({"BLOCK": 1024}, [])
+
+
+def test_a_winner_without_conditions_takes_those_of_its_first_plain_run(empty_store, searches, monkeypatch):
+    shutil.copytree(SAMPLE / "store", empty_store)
+    for debug in "101":
+        monkeypatch.setenv("TRITON_DEBUG", debug)
+        assert searches == []
+        launch((64, 1024))
+    assert len(searches) == 1
+    monkeypatch.setenv("TRITON_DEBUG", "0")
+    assert (launch(), len(searches)) == ({"BLOCK": 1024}, 1)

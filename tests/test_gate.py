@@ -2,6 +2,7 @@ import ctypes
 import time
 
 from smarttune.backends.triton.gate import Gate
+from smarttune.backends.triton.runtime import DriverError
 
 
 def test_the_gate_opens_after_each_launch_and_stays_open_once_a_launch_has_waited_behind_it():
@@ -18,3 +19,16 @@ def test_the_gate_opens_after_each_launch_and_stays_open_once_a_launch_has_waite
     assert tickets == [1, 2]
     with gate.watched(), gate.shut():
         assert (flag.value, tickets) == (2, [1, 2, 3])
+
+
+def test_the_gate_stays_open_where_streams_cannot_wait():
+    def refuse(ticket):
+        tickets.append(ticket)
+        raise DriverError("operation not supported")
+
+    flag, tickets = ctypes.c_uint32(), []
+    gate = Gate(ctypes.addressof(flag), refuse)
+    for _ in range(3):
+        with gate.shut():
+            tickets.append("launch")
+    assert tickets == [1, "launch", "launch", "launch"]

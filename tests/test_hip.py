@@ -12,7 +12,7 @@ from smarttune.backends.triton import runtime
 
 STREAM = 0x1234567890
 # Only for NVIDIA's targets, and for the worker that does without torch.
-NVIDIA_ONLY = {"capability", "shared_limit", "retain_context", "set_context", "create_stream"}
+NVIDIA_ONLY = {"capability", "shared_limit", "retain_context", "set_context", "create_stream", "allocation_around"}
 
 
 def test_every_call_of_the_timer_has_its_twin(tmp_path, monkeypatch):
@@ -26,6 +26,7 @@ def test_every_call_of_the_timer_has_its_twin(tmp_path, monkeypatch):
     with runtime.current_context(1):
         assert runtime.free_bytes() == 2 << 33
     assert runtime.free_bytes() == 1 << 33
+    assert not runtime.uses_mps(0)
     assert runtime.cache_bytes(0) >= 256 << 20
     runtime.set_stack_limit(2048)
     assert runtime.stack_limit() == 2048

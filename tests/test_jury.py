@@ -19,8 +19,8 @@ def hold_vote(blind, chosen=""):
         differences = {w.key: {} if outputs[w] == outputs[trial] else {"out": "differs"} for w in jury.witnesses}
         jury.hear(trial, Reading(1.0, differences=differences))
         jury.deliberate(more_to_come=False)
-    assert not jury.is_open
-    return "".join(sorted(outputs[trial] for trial in order if jury.fault(trial))), jury.undecided
+    jury.close()
+    return "".join(sorted(outputs[trial] for trial in order if jury.verdict(trial))), jury.undecided
 
 
 @given(st.permutations("aaaaaaabbc"), st.text("abd", max_size=30))
@@ -28,6 +28,11 @@ def test_the_blind_majority_decides_in_any_order_however_the_sampler_crowds(blin
     assert hold_vote("".join(blind), chosen) == ("".join(sorted("bbc" + chosen.replace("a", ""))), [])
 
 
-@pytest.mark.parametrize("blind", ["ab", "abc", "aabb", "aaabb", "aabcd"])
+@pytest.mark.parametrize("blind", ["abc", "aabb", "aaabb", "aabcd"])
 def test_without_a_clear_majority_no_config_is_called_wrong(blind):
     assert hold_vote(blind, "aaaa") == ("", ["out"])
+
+
+@pytest.mark.parametrize(("chosen", "outcome"), [("", ("", ["out"])), ("a", ("b", [])), ("bb", ("a", []))])
+def test_other_configs_make_up_the_quorum(chosen, outcome):
+    assert hold_vote("ab", chosen) == outcome

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -105,3 +106,37 @@ def test_the_size_limit():
     assert len(read_shapes(range(shapes.MOST_SHAPES), lambda n: None)) == 10_000
     with pytest.raises(TuningError, match="10,001 shapes, and the limit is 10,000"):
         read_shapes(range(shapes.MOST_SHAPES + 1), lambda n: None)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "line", "end"),
+    [
+        ("shapes.csv", "M,N\n", "{},8\n", "no,number,here"),
+        ("shapes.jsonl", "", '{{"M": {}, "N": 8}}\n', "no JSON"),
+        ("shapes.json", '{"shapes": [', '{{"M": {}, "N": 8}}, ', "no JSON"),
+        ("shapes.json", "[", "[{}, 8],\n", "no JSON"),
+    ],
+)
+def test_an_oversized_table_is_refused_without_being_read_to_its_end(tmp_path, name, start, line, end):
+    (tmp_path / name).write_text(start + "".join(map(line.format, range(40_000))) + end)
+    with pytest.raises(TuningError, match="the limit is 10,000"):
+        read_shapes(tmp_path / name, lambda M, N: None)
+
+
+def test_endless_shapes_are_refused_and_repeated_ones_are_not(tmp_path):
+    with pytest.raises(TuningError, match="the limit is 10,000"):
+        read_shapes(({"M": size} for size in itertools.count()), lambda M: None)
+    (tmp_path / "shapes.csv").write_text("M\n" + "1\n2\n" * 20_000)
+    assert read_shapes(tmp_path / "shapes.csv", lambda M: None) == [{"M": 1}, {"M": 2}]
+
+
+@pytest.mark.parametrize(("text", "value"), [('M,window\n1,"3,3"', "3,3"), ("M;window\n1;3,3", 3.3)])
+def test_a_comma_is_a_decimal_point_only_where_it_separates_no_cells(tmp_path, text, value):
+    (tmp_path / "shapes.csv").write_text(text)
+    assert read_shapes(tmp_path / "shapes.csv", lambda M, window: None) == [{"M": 1, "window": value}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_encodings(tmp_path, encoding):
+    (tmp_path / "shapes.csv").write_bytes("M,name\r\n1,größe €\r\n".encode(encoding))
+    assert read_shapes(tmp_path / "shapes.csv", lambda M, name: None) == [{"M": 1, "name": "größe €"}]

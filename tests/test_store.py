@@ -10,11 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import smarttune
+from smarttune.core.backend import Launches
 from smarttune.core.config import plain
 from smarttune.core.subject import Subject
+from smarttune.core.timeline import Span, Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.store.experience import MOST_EXPERIENCES, load_experiences, save_experience
 from smarttune.store.journal import open_journal
+from smarttune.store.lending import borrowing, lend, take_back
 from smarttune.store.records import to_record
 from smarttune.store.studies import StudyLog
 
@@ -22,7 +25,7 @@ SUBJECT = Subject("kernel", "source", "a GPU", "triton 3.6.0", "device", {"n": 1
 
 
 def open_log(storage=None, values=range(100)):
-    return StudyLog(SUBJECT, storage, {"A": [plain(value) for value in values]}, lambda config: (1, 1, 1))
+    return StudyLog(SUBJECT, storage, {"A": [plain(value) for value in values]}, Launches())
 
 
 def timed(value, ms=1.0):
@@ -30,7 +33,7 @@ def timed(value, ms=1.0):
 
 
 def stored(storage=None):
-    return open_log(storage).earlier_trials(lambda config: config)
+    return open_log(storage).earlier_trials(lambda config: {"A": (1, 2)} if config == {"A": "(1, 2)"} else config)
 
 
 value = st.one_of(st.integers(-5, 10**6), st.booleans(), st.none(), st.floats(), st.text(max_size=3), st.just((1, 2)))
@@ -48,7 +51,9 @@ def test_the_latest_result_of_every_config_comes_back_however_the_space_changes(
                 if status is not Status.OK:
                     trial.fail(status, "why")
                 log.add(trial)
-                latest[trial.key] = to_record(trial)
+                # Verdicts are kept only from a search in which some config is valid.
+                if status is not Status.WRONG_RESULT or any(each is Status.OK for _, each in results):
+                    latest[trial.key] = to_record(trial)
             log.flush()
         assert {trial.key: to_record(trial) for trial in stored(path)} == latest
 
@@ -115,3 +120,32 @@ def test_optuna_dashboard_opens_the_journal(empty_store):
     assert study["name"].startswith("kernel(n=1024)")
     shown = [(trial["state"], trial["params"][0]["param_external_value"]) for trial in study["trials"]]
     assert shown == [("Complete", "64"), ("Fail", "32")]
+
+
+def test_a_long_timeline_fits_an_attribute_of_mysql():
+    spans = [Span(at % 31, at / 7, at / 7 + (at == 5) + 0.3, "ok") for at in range(20_000)]
+    log = open_log()
+    log.add(timed(1))
+    study = log.finish([timed(1)] * 3000, None, Timeline(spans, [(at / 7, 1 + 1 / (at + 1)) for at in range(9000)]))
+    assert max(len(json.dumps(value)) for value in study.user_attrs.values()) < 65_535
+    kept = Timeline.from_json(study.user_attrs["timeline"])
+    assert kept.readings[-1][1] == 1 + 1 / 9000
+    assert max(span.end_s - span.start_s for span in kept.spans) > 1
+
+
+@pytest.mark.parametrize("lent", [True, False])
+def test_results_from_a_cluster_join_those_appended_meanwhile(empty_store, lent):
+    def add(value):
+        open_log().add(timed(value))
+        save_experience(SUBJECT, [timed(value)])
+
+    if lent:
+        add(1)
+    files = lend(empty_store, SUBJECT)
+    with borrowing(lambda subject: files) as borrowed:
+        add(2)
+        changes = borrowed.changes()
+    add(3)
+    assert take_back(empty_store, changes)
+    for trials in (stored(), load_experiences(SUBJECT)[0].trials):
+        assert sorted(trial.config["A"] for trial in trials) == [1, 2, 3][not lent :]

@@ -57,8 +57,12 @@ def notify(message: str) -> None:
     """A warning about something that must not stop the program. Where warnings are errors, it is logged instead."""
     try:
         warn(message)
-    except TuningWarning as warning:
-        logging.getLogger("smarttune").warning("%s", warning)
+    except TuningWarning:
+        log_warning(message)
+
+
+def log_warning(message: str) -> None:
+    logging.getLogger("smarttune").warning("%s", printable(message))
 
 
 def printable(text: str) -> str:

@@ -14,7 +14,16 @@ import triton
 from smarttune.backends.triton import private
 from smarttune.backends.triton.launching import DOES_NOT_FIT
 from smarttune.core.config import plain_config
-from smarttune.core.errors import EmptyLaunch, NothingLaunched, SettingError, TuningError, describe, warn_once
+from smarttune.core.errors import (
+    EmptyLaunch,
+    InputError,
+    NothingLaunched,
+    SettingError,
+    TuningError,
+    UnsupportedError,
+    describe,
+    warn_once,
+)
 from smarttune.core.settings import read_mode
 from smarttune.dropin.engine import Engine
 from smarttune.dropin.request import Request
@@ -62,7 +71,9 @@ def options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, s
     except (SettingError, EmptyLaunch, Warning):
         raise
     except Exception as error:
-        if request.triton_can_take_over:
+        # With no GPU Triton's tuner fails too, and its error would hide the report on the trials.
+        is_refusal = request.engine.is_foreign and isinstance(error, InputError | UnsupportedError)
+        if is_refusal or request.triton_can_take_over:
             raise NothingLaunched(str(error) if isinstance(error, TuningError) else describe(error)) from error
         raise
 

@@ -120,7 +120,10 @@ class Timing:
         return answer
 
     def _note(self, outcome: str) -> None:
-        self._ledger.spans.append(Span(GPU_LANE, self._began, self._workers.now(), outcome))
+        spans, began = self._ledger.spans, self._began
+        if outcome == "finals" and spans and spans[-1].outcome == "finals":
+            began = spans.pop().start_s
+        spans.append(Span(GPU_LANE, began, self._workers.now(), outcome))
 
     def _finish(self, task: Task, configs: int) -> Any:
         self._submit(task, configs)

@@ -3,8 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from smarttune.core.config import format_config
-from smarttune.core.errors import notify, warn
+from smarttune.core.errors import log_warning, notify, warn
 from smarttune.core.trial import Status, Trial
+
+
+def report_compile_errors(kernel: str, trials: Sequence[Trial], *, is_tritons: bool) -> None:
+    """Triton's own tuner would have raised, so its kernels get a warning. Other compilers often refuse configs."""
+    failed = [trial for trial in trials if trial.status is Status.COMPILE_ERROR and not trial.resumed]
+    # A static assertion is how a kernel's author rules configs out on purpose.
+    if failed := [trial for trial in failed if "CompileTimeAssertionFailure" not in (trial.error or "")]:
+        message = f"{len(failed)} of {len(trials)} configs of {kernel} failed to compile, such as {_example(failed)}"
+        (notify if is_tritons else log_warning)(message)
 
 
 def report_troubles(kernel: str, trials: Sequence[Trial], undecided: Sequence[str], unsteady: Sequence[str]) -> None:
@@ -13,10 +22,6 @@ def report_troubles(kernel: str, trials: Sequence[Trial], undecided: Sequence[st
     def count(some: Sequence[Trial]) -> str:
         return f"{len(some)} of {len(trials)} configs of {kernel}"
 
-    # A static assertion is how a kernel's author rules configs out on purpose.
-    uncompiled = [trial for trial in trials if trial.status is Status.COMPILE_ERROR and not trial.resumed]
-    if uncompiled := [trial for trial in uncompiled if "CompileTimeAssertionFailure" not in (trial.error or "")]:
-        notify(f"{count(uncompiled)} failed to compile, such as {_example(uncompiled)}")
     if unlucky := [trial for trial in trials if trial.is_unlucky]:
         notify(
             f"{count(unlucky)} met trouble with the host, so no winner is stored and the next run tries them again. "

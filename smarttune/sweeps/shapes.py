@@ -42,7 +42,7 @@ def _distinct(source: str, rows: Rows) -> list[tuple[str, Shape]]:
     for place, row in rows:
         found.setdefault(_identity(row), (place, row))
         if len(found) > MOST_SHAPES:
-            raise _TooManyShapes(f"{source} has more than {MOST_SHAPES:,} shapes, which is the limit")
+            raise _TooManyShapes(f"{source} has at least {len(found):,} shapes, and the limit is {MOST_SHAPES:,}")
     if not found:
         raise InputError(f"{source} has no rows")
     return list(found.values())

@@ -149,7 +149,7 @@ def test_views_in_a_tuple_and_a_none_that_is_to_be_restored(launch_device, searc
     ],
 )
 def test_bad_configs_do_not_win(launch_device, searches, expected):
-    with pytest.warns(smarttune.TuningWarning, match="wrong results"):
+    with pytest.warns(smarttune.TuningWarning, match="cannot win"):
         best = doubles(autotuned(configs=with_faults("wrong", "overruns"), expected=expected), launch_device)
     assert "FAULT" not in best.kwargs
     assert statuses(searches[0]) == ["launch_error", "ok", "ok", "ok", "wrong_result"]

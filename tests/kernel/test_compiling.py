@@ -16,7 +16,7 @@ from smarttune.backends.landscape_file import read_landscape
 from smarttune.backends.triton import difference, private
 from smarttune.backends.triton.access import find_access
 from smarttune.backends.triton.device import Memory
-from smarttune.backends.triton.shipping import source_digest
+from smarttune.backends.triton.sources import Source
 from smarttune.backends.triton.targets import DEFAULT_TARGET
 from smarttune.demo import matmul
 from smarttune.pipeline.pool import POOL
@@ -106,7 +106,7 @@ def test_the_source_digest_follows_helpers_and_constants_but_not_line_numbers(tm
         file.write_text(source)
         scope = {"__name__": file.stem}
         exec(compile(source, str(file), "exec"), scope)
-        return source_digest(scope["kernel"])
+        return Source.of(scope["kernel"]).digest
 
     assert digest_of() == digest_of(padding="\n\n")
     assert len({digest_of(), digest_of(helper="x - STEP"), digest_of(step=2)}) == 3

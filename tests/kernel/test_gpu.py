@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 import smarttune
+from smarttune.backends.triton import runtime
 from smarttune.backends.triton.machine import Machine
 from smarttune.pipeline.pool import POOL
 from tests.kernel.parts import BLOCKS, over_n, run_script, statuses, tune_double, vectors, with_faults, workers
@@ -98,3 +99,50 @@ def test_memory_without_an_ipc_handle(tmp_path):
     output, errors = run_script(tmp_path, source, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
     assert output == "['ok', 'ok', 'ok']\n"
     assert "in this process" not in errors
+
+
+def test_run_timeout_holds_when_launches_block(tmp_path):
+    source = """
+        from tests.kernel.parts import *
+
+        print(statuses(tune_double(vectors("cuda"), configs=with_faults("spins"), run_timeout=0.5)))
+    """
+    assert run_script(tmp_path, source, CUDA_LAUNCH_BLOCKING="1")[0] == "['ok', 'ok', 'ok', 'run_timeout']\n"
+
+
+def test_mps_is_reported(monkeypatch):
+    assert isinstance(runtime.uses_mps(0), bool)
+    monkeypatch.setattr(runtime, "uses_mps", lambda device: True)
+    with pytest.warns(smarttune.TuningWarning, match="shared through MPS"):
+        tune_double(vectors("cuda"))
+
+
+def test_the_timer_works_where_streams_cannot_wait(monkeypatch):
+    def refuse(*_):
+        raise runtime.DriverError("cuStreamWaitValue32: operation not supported")
+
+    # Trials run in this process, where the driver's answer can be replaced.
+    monkeypatch.setattr(Machine, "lack_of_room", lambda self, copies: "the test says so")
+    monkeypatch.setattr(runtime, "hold_stream", refuse)
+    with pytest.warns(smarttune.TuningWarning, match="in this process"):
+        assert statuses(tune_double(vectors("cuda"))) == ["ok"] * 3
+
+
+def test_protons_instrumentation_reaches_the_tuned_binary(tmp_path):
+    source = """
+        import sys
+        import triton.profiler as proton, triton.profiler.language as pl
+        from tests.kernel.parts import *
+
+        @triton.jit
+        def fill(out, BLOCK: tl.constexpr):
+            pl.enter_scope("body")
+            tl.store(out + tl.arange(0, BLOCK) % 64, 1.0)
+            pl.exit_scope("body")
+
+        pl.enable_semantic("triton")
+        proton.start(sys.argv[1], backend="instrumentation")
+        print(autotuned(fill, key=[])[(1,)](torch.zeros(64, device="cuda")).metadata.profile_scratch_size > 0)
+        proton.finalize()
+    """
+    assert run_script(tmp_path, source, str(tmp_path / "profile"))[0] == "True\n"

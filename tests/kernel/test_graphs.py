@@ -32,8 +32,8 @@ def plain_double(x, out, n, BLOCK: tl.constexpr):
 
 def through(tuner):
     def function(x):
-        out = torch.empty_like(x)
-        tuner[over_n](x, out, len(x))
+        out = torch.zeros_like(x)
+        tuner[over_n](x, out, x.numel())
         return out + 1
 
     return function
@@ -78,3 +78,77 @@ def test_dynamos_guards_hold_when_a_winner_arrives(launch_device, options, monke
         each(x)
     assert len(graphs) == 1
     assert "triton_kernel_wrapper" in graphs[0].code
+
+
+def exported(tuner, x):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return through(torch.library.wrap_triton(tuner))(x)
+
+    return torch.export.export(Model(), (x,), strict=False).module()(x)
+
+
+def as_triton_op(tuner, x):
+    @torch.library.triton_op(f"smarttune_test::op{id(tuner)}", mutates_args=())
+    def operation(x: torch.Tensor) -> torch.Tensor:
+        return through(torch.library.wrap_triton(tuner))(x)
+
+    eager, compiled = operation(x), torch.compile(operation, backend="inductor" if x.is_cuda else "aot_eager")(x)
+    return torch.minimum(eager, compiled)
+
+
+def after_a_graph_break(tuner, x):
+    torch.utils._triton.has_triton = lambda: False  # So torch leaves the launch to Python.
+    return torch.compile(through(tuner), backend="aot_eager")(x)
+
+
+PATHS = {
+    "wrap_triton": lambda tuner, x: through(torch.library.wrap_triton(tuner))(x),
+    "aot_eager": lambda tuner, x: torch.compile(through(tuner), backend="aot_eager", fullgraph=True)(x),
+    "dynamic": lambda tuner, x: torch.compile(through(tuner), backend="eager", dynamic=True, fullgraph=True)(x),
+    "inductor": lambda tuner, x: torch.compile(through(tuner), fullgraph=True)(x),
+    "export": exported,
+    "triton_op": as_triton_op,
+    "graph break": after_a_graph_break,
+}
+# At 300 elements the policy picks 64, which with the grid of the earlier winner, 256, would leave most of them out.
+KINDS = {
+    "space": {"space": BLOCKS},
+    "list": {"configs": blocks()},
+    "constrained": {"configs": blocks(), "constraint": bool},
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("space", "tune"), ("space", "retune"), ("list", "tune"), ("list", "frozen"), ("constrained", "tune")],
+)
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:SMARTTUNE_MODE is frozen")
+def test_every_path_through_torch_launches_a_config_with_its_own_grid(launch_device, path, kind, mode, monkeypatch):
+    if (path, launch_device) == ("inductor", "cpu"):
+        pytest.skip("Inductor needs a GPU for Triton kernels")
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    torch._dynamo.reset()
+    tuner = autotuned(plain_double, policy=block_of_n, **KINDS[kind])
+    assert doubles(tuner, launch_device, 1024).kwargs["BLOCK"] == 256
+    monkeypatch.setenv("SMARTTUNE_MODE", mode)
+    x = torch.rand(300, device=launch_device) + 1
+    for _ in range(2):
+        assert torch.equal(PATHS[path](tuner, x), 2 * x + 1)
+        doubles(tuner, launch_device, 300)
+
+
+@triton.jit
+def add_in_place(x, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at, at < n) + 1, at < n)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_inductors_own_trials_honour_restore_value():
+    torch._dynamo.reset()
+    tuner, x = autotuned(add_in_place, space=BLOCKS, restore_value=["x"]), torch.zeros(5000, device="cuda")
+    torch.compile(lambda x: tuner[over_n](x, len(x)), fullgraph=True)(x)
+    assert x.unique().tolist() == [1]

@@ -8,7 +8,7 @@ import triton
 from triton.runtime import Autotuner
 
 import smarttune
-from tests.kernel.parts import ROOT, blocks, double, doubles, over_n, vectors
+from tests.kernel.parts import ROOT, autotuned, blocks, double, doubles, over_n, run_script, vectors
 from tests.kernel.test_copies import total_and_scale
 
 
@@ -119,3 +119,77 @@ sys.exit(3)
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (3, "__main__ ['--help', '-m', '--', 'x']\n"), done.stderr
     assert done.stderr == "smarttune tuned 1 kernel: 1 searched, 0 from the store\n"
+
+
+def pin_the_first(seen):
+    """A patch of the base class, as frameworks make for reproducible runs."""
+    original = Autotuner.run
+
+    def run(self, *args, **kwargs):
+        seen.append(self)
+        every, self.configs = self.configs, self.configs[:1]
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            self.configs = every
+
+    Autotuner.run = run
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_patch_of_run_is_honoured_under_install(launch_device, searches, when):
+    seen, tuner = [], stock()
+    for step in (lambda: pin_the_first(seen), smarttune.install)[:: 1 if when == "before" else -1]:
+        step()
+    assert (doubles(tuner, launch_device), seen, searches) == (tuner.configs[0], [tuner], [])
+
+
+def test_a_patch_of_run_reaches_a_space_and_leaves_it_whole(launch_device, searches):
+    seen, tuner, original = [], autotuned(space={"BLOCK": [64, 128, 256], "num_warps": [1, 2, 4]}), Autotuner.run
+    pin_the_first(seen)
+    doubles(tuner, launch_device)
+    assert (seen, searches) == ([tuner], [])
+    Autotuner.run = lambda *args, **kwargs: original(*args, **kwargs)
+    doubles(tuner, launch_device)
+    assert len(searches[0].trials) == 9
+
+
+def test_a_patch_with_its_own_loop_gets_one_search(launch_device, searches):
+    Autotuner.run, tuner = Replacing.run, autotuned()
+    tuner[over_n](*vectors(launch_device))
+    assert [tuner.best_config] == [each.best_config for each in searches]
+
+
+@pytest.mark.any_triton
+def test_a_kernel_that_waits_for_a_peer_is_left_to_triton(tmp_path, launch_device):
+    source = """
+        import sys, threading, time, torch, triton, triton.language as tl, smarttune
+
+        def timer(call, quantiles):
+            call()
+            return [1.0]
+
+        @triton.autotune([triton.Config({}, num_warps=w) for w in (1, 2)], [], do_bench=timer)
+        @triton.jit
+        def exchange(flags, out, patience):
+            turn = tl.load(flags, volatile=True) + 1
+            tl.store(flags, turn)
+            while (tl.load(flags + 1, volatile=True) < turn) & (patience > 0):
+                patience -= 1
+            tl.store(out, patience > 0)
+
+        def peer():
+            while True:
+                flags[1] = flags[0].item()
+                time.sleep(0.01)
+
+        flags = torch.zeros(2, dtype=torch.int32, pin_memory=sys.argv[1] == "cuda")
+        out = torch.zeros(1, dtype=torch.int32, device=sys.argv[1])
+        threading.Thread(target=peer, daemon=True).start()
+        with smarttune.install() as installation:
+            exchange[(1,)](flags, out, 20_000_000)
+        print(out.item(), installation.left_to_triton)
+    """
+    output, errors = run_script(tmp_path, source, launch_device, TRITON_INTERPRET=str(int(launch_device == "cpu")))
+    assert output == "1 ['exchange']\n"
+    assert "left to Triton's own tuner" in errors

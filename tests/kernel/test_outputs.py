@@ -12,12 +12,16 @@ from tests.kernel.parts import BLOCKS, faulty, over_n, statuses, tune_double, ve
 both_checks = pytest.mark.parametrize("checked", [True, False], ids=["expected", "vote"])
 
 
+def verdict(checked):
+    return "give wrong results" if checked else "differs from the others"
+
+
 @both_checks
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
 def test_wrong_configs_are_reported_and_do_not_win(device, checked, dtype):
     x, out, n = vectors(device, dtype=dtype)
     configs = with_faults("wrong", "one wrong")
-    with pytest.warns(smarttune.TuningWarning, match="2 of 5 configs of double give wrong results"):
+    with pytest.warns(smarttune.TuningWarning, match=f"2 of 5 configs of double {verdict(checked)}"):
         result = tune_double((x, out, n), configs=configs, expected={"out": 2 * x} if checked else None)
     assert [(trial.status, trial.ms) for trial in faulty(result).values()] == [("wrong_result", None)] * 2
     assert result.best_config in configs[:3]
@@ -27,7 +31,7 @@ def test_wrong_configs_are_reported_and_do_not_win(device, checked, dtype):
 @both_checks
 def test_a_config_that_skips_elements_is_caught_though_the_output_already_holds_the_answer(device, checked):
     x, _, n = vectors(device)
-    with pytest.warns(smarttune.TuningWarning, match="wrong results"):
+    with pytest.warns(smarttune.TuningWarning, match=verdict(checked)):
         result = tune_double((x, 2 * x, n), configs=with_faults("skips"), expected={"out": 2 * x} if checked else None)
     assert statuses(result) == ["ok", "ok", "ok", "wrong_result"]
     assert faulty(result)["skips"].status == "wrong_result"
@@ -36,7 +40,7 @@ def test_a_config_that_skips_elements_is_caught_though_the_output_already_holds_
 @both_checks
 def test_a_config_that_writes_past_its_view_inside_a_larger_storage_is_caught(device, checked):
     x, out, _ = vectors(device, 2000)
-    with pytest.warns(smarttune.TuningWarning, match="wrong results"):
+    with pytest.warns(smarttune.TuningWarning, match=verdict(checked)):
         result = tune_double(
             (x, out[:1000], 1000), configs=with_faults("overruns"), expected={"out": 2 * x[:1000]} if checked else None
         )
@@ -83,13 +87,13 @@ def partial_sums(x, out, parts, n, BLOCK: tl.constexpr, FACTOR: tl.constexpr = 2
     tl.store(out + at, value * FACTOR, at < n)
 
 
-def test_an_output_that_depends_on_the_config_warns_while_the_others_are_still_checked(device):
+def test_partial_sums_pass_while_the_others_are_still_checked(device):
     x, out, n = vectors(device)
     configs = [*with_faults(), triton.Config({"BLOCK": 512, "FACTOR": 3})]
-    with pytest.warns(smarttune.TuningWarning) as caught:
+    with pytest.warns(smarttune.TuningWarning, match='check={"out": False}') as caught:
         result = smarttune.optimize(partial_sums, (x, out, torch.zeros(16, device=device), n), over_n, configs=configs)
     assert statuses(result) == ["ok", "ok", "ok", "wrong_result"]
-    assert any("disagree on parts with no clear majority" in str(warning.message) for warning in caught)
+    assert [word for word in ("wrong", "parts") if word in str(caught[0].message)] == []
 
 
 @triton.jit

@@ -177,7 +177,7 @@ def _judged_by(reference: str, reading: Reading) -> Reading:
     faults = "; ".join(f"{name} differs from {reference}'s: {how}" for name, how in differences.items())
     return replace(
         reading,
-        mismatch=reading.mismatch or faults or None,
+        mismatch="; ".join(filter(None, [reading.mismatch, faults])) or None,
         unlike_reference=() if reading.mismatch else tuple(differences),
         differences={},
         needs_no_vote=True,

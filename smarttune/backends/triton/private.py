@@ -82,9 +82,16 @@ def innermost(kernel: Any) -> Any:
 
 
 def variadic_name(function: Any) -> str | None:
-    """The name of a jit function's `*args`, if it has one."""
+    """The name of a jit function's `*args`, if it has one. Triton 3.6 takes it for an ordinary parameter."""
     code = function.fn.__code__
-    return code.co_varnames[code.co_argcount + code.co_kwonlyargcount] if code.co_flags & inspect.CO_VARARGS else None
+    if code.co_flags & inspect.CO_VARARGS and _binds_variadic_arguments():
+        return str(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+    return None
+
+
+@functools.cache
+def _binds_variadic_arguments() -> bool:
+    return "VAR_POSITIONAL" in inspect.getsource(jit.create_function_from_signature)
 
 
 def by_name(function: Any, args: Sequence[Any], names: Sequence[str] | None = None) -> dict[str, Any]:
@@ -529,20 +536,22 @@ def interpreting() -> Iterator[None]:
         return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
 
     def as_method(function: Any, owner: Any, _: Any = None) -> Any:
-        return functools.partial(function, owner) if isinstance(owner, triton.language.tensor) else function
+        is_bound = isinstance(owner, triton.language.tensor) or getattr(owner, "__triton_aggregate__", False)
+        return functools.partial(function, owner) if is_bound else function
 
     with _patching() as undo:
         undo.enter_context(knobs.runtime.scope())
         _replace(undo, interpreter, "_patch_lang", patch_and_remember)
         _replace(undo, JITFunction, "__call__", call)
-        _replace(undo, JITFunction, "__get__", as_method)
+        for kind in (JITFunction, interpreter.InterpretedFunction):
+            _replace(undo, kind, "__get__", as_method)
         knobs.runtime.interpret = True
         yield
 
 
 @functools.cache
 def mend_interpreter() -> None:
-    """Correct three of the interpreter's faults."""
+    """Correct four of the interpreter's faults."""
     import numpy as np
     import triton.language as tl
     from triton.runtime import interpreter
@@ -565,7 +574,17 @@ def mend_interpreter() -> None:
         holds_tensor = isinstance(value, tl.constexpr) and isinstance(value.value, tl.tensor)
         return value.value if holds_tensor else to_tensor(self, value, *args, **kwargs)
 
-    to_tensor = interpreter.TritonSemantic.to_tensor
+    def callable_here(value: Any) -> Any:
+        # The interpreter swaps `tl.exp` in its module, which does nothing for one that is passed as a constexpr.
+        if not (inspect.isfunction(value) and tl.core.is_builtin(value)):
+            return value
+        return functools.partial(value, _semantic=interpreter.TritonSemantic(interpreter.interpreter_builder))
+
+    def launch_with_builtins(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return launch(self, *map(callable_here, args), **{name: callable_here(v) for name, v in kwargs.items()})
+
+    to_tensor, launch = interpreter.TritonSemantic.to_tensor, interpreter.GridExecutor.__call__
+    interpreter.GridExecutor.__call__ = launch_with_builtins
     interpreter.TritonSemantic.to_tensor = unwrap_then_convert
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
