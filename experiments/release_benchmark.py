@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent.parent
 PAIR = [("matmul", (2048, 2048, 2048)), ("attention", (32, 1024))]
@@ -35,7 +36,7 @@ def measure_optimize(run: int, folder: Path) -> None:
         problem = PROBLEMS[name]
         launch = problem.launch(shape, "cuda")
         empty_caches(folder / str(turn))
-        options = {"kwargs": launch.fixed, "space": problem.space, "constraint": problem.allowed}
+        options: dict[str, Any] = {"kwargs": launch.fixed, "space": problem.space, "constraint": problem.allowed}
         began = time.perf_counter()
         result = smarttune.optimize(problem.kernel, launch.args, launch.grid, seed=run * SEARCHES + turn, **options)
         job = f"`optimize`, {name}, warm workers" if turn else "`optimize`, a process's first kernel"

@@ -14,6 +14,9 @@ def triton_cache(shared_cache, monkeypatch):
 
     torch.manual_seed(0)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(shared_cache))
+    # Inductor sets these for the whole process.
+    for name in ("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH"):
+        monkeypatch.delenv(name, raising=False)
     # Triton 3.9 warns unless this is set.
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
 

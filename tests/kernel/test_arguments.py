@@ -98,8 +98,8 @@ def test_lambdas_are_different_values_with_different_binaries(device):
 
 @pytest.mark.parametrize("values", [[tl.float16, "fp16"], [(1, 2), ("1", "2")], [None, "None"]])
 def test_values_that_print_alike_stay_apart(values):
-    configs = [triton.Config({"BLOCK": 256, "FAULT": value}) for value in values]
-    first, again = (tune_double(vectors("cpu"), configs=configs) for _ in range(2))
+    configs = [triton.Config({"SIZE": value, "BLOCK": 1}) for value in values]
+    first, again = (smarttune.optimize(sized, (torch.zeros(1),), (1,), configs=configs) for _ in range(2))
     assert len({trial.key for trial in first.trials}) == 2
     assert [trial.resumed for trial in again.trials] == [True, True]
 
@@ -127,13 +127,13 @@ def test_any_object_with_an_address_and_a_dtype_is_copied(device):
 @pytest.mark.skipif(triton.__version__.startswith("3.6"), reason="Triton 3.6 has no variadic kernels")
 def test_variadic_arguments(launch_device, searches):
     @triton.jit
-    def total(out, n, *terms, BLOCK: tl.constexpr):
-        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    def total(out, n, *terms):
+        at = tl.arange(0, 1024)
         tl.store(out + at, tl.load(terms[0] + at, at < n) + tl.load(terms[1] + at, at < n), at < n)
 
     x, y, n = vectors(launch_device)
     out = torch.empty_like(x)
-    autotuned(total)[over_n](out, n, x, y)
+    autotuned(total, space={"num_warps": [1, 2, 4]})[(1,)](out, n, x, y)
     assert statuses(searches[0]) == ["ok"] * 3
     assert torch.equal(out, x + y)
 

@@ -226,7 +226,7 @@ class TritonBackend(CopyingBackend):
                 map_leaves(value, note, name)
         current = {name: map_leaves(v, lambda leaf, _: sandbox.current(leaf), name) for name, v in arguments.items()}
         specialisation = self._specialise(current)
-        self._signature = specialisation.signature
+        self._signature = specialisation.plain_signature
         detached = ship({name: map_leaves(value, detach, name) for name, value in self._call.bound(current).items()})
         regions, patches = tuple(pointer.region for pointer in pointers), tuple(sandbox.patches().items())
         return _Prepared(specialisation, grid, detached, regions, patches, derived, resized)

@@ -88,7 +88,7 @@ def compile_here(
     if shared > target.shared_limit:
         return _too_large(shared, target)
     access = find_access(private.read_program(compiled, target))
-    binary = Binary(dict(compiled.metadata_group), compiled.hash, spec.signature, access, _precision(compiled))
+    binary = Binary(dict(compiled.metadata_group), compiled.hash, spec.plain_signature, access, _precision(compiled))
     return Compiled(binary, seconds, cached, shared, *private.registers_and_spills(compiled))
 
 

@@ -4,6 +4,7 @@ Those name a result in the store. Conditions are kept with the result, and it is
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Mapping
@@ -77,6 +78,8 @@ def binary_variables() -> str:
     switches = {name: str(value) for name, value in private.compiler_switches().items() if value}
     values = {name: os.environ.get(name, "").strip() for name in _VARIABLES} | switches
     found = {name: _FLAGS.get(value.lower(), value) for name, value in values.items()}
+    # A tool counts by its content, so that winners hold on a machine that has it in another place.
+    found |= {name: file_digest(path)[:8] or path for name, path in values.items() if path and name.endswith("_PATH")}
     if hooks := private.compiler_hooks():
         found["hooks"] = fingerprint(tuple(hooks))
     if folder := private.override_folder():
@@ -86,5 +89,11 @@ def binary_variables() -> str:
 
 def file_digest(path: Any) -> str:
     with contextlib.suppress(OSError):
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+        found = Path(path).stat()
+        return _content_digest(Path(path), found.st_size, found.st_mtime_ns)
     return ""
+
+
+@functools.lru_cache(maxsize=256)
+def _content_digest(path: Path, size: int, modified: int) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -62,6 +62,15 @@ class Specialisation:
     attrs: dict[tuple[int, ...], Any]
     options: dict[str, Any]
 
+    @property
+    def plain_signature(self) -> dict[str, Any]:
+        """With plain tuples for the user's named ones, whose module a worker would have to import."""
+
+        def plain(kind: Any) -> Any:
+            return tuple(map(plain, kind)) if isinstance(kind, tuple) else kind
+
+        return {name: plain(kind) for name, kind in self.signature.items()}
+
 
 # Jit functions
 
@@ -521,6 +530,11 @@ def interpret_on_bare_addresses() -> None:
     interpreter.GridExecutor._restore_args_dev = lambda self, *_: None
 
 
+def _as_method(function: Any, owner: Any, _: Any = None) -> Any:
+    is_bound = isinstance(owner, triton.language.tensor) or getattr(owner, "__triton_aggregate__", False)
+    return functools.partial(function, owner) if is_bound else function
+
+
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
     """Run jit functions, Triton's own too, in the interpreter, and then leave the language fit for compiling."""
@@ -535,23 +549,18 @@ def interpreting() -> Iterator[None]:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
 
-    def as_method(function: Any, owner: Any, _: Any = None) -> Any:
-        is_bound = isinstance(owner, triton.language.tensor) or getattr(owner, "__triton_aggregate__", False)
-        return functools.partial(function, owner) if is_bound else function
-
     with _patching() as undo:
         undo.enter_context(knobs.runtime.scope())
         _replace(undo, interpreter, "_patch_lang", patch_and_remember)
         _replace(undo, JITFunction, "__call__", call)
-        for kind in (JITFunction, interpreter.InterpretedFunction):
-            _replace(undo, kind, "__get__", as_method)
+        _replace(undo, JITFunction, "__get__", _as_method)
         knobs.runtime.interpret = True
         yield
 
 
 @functools.cache
 def mend_interpreter() -> None:
-    """Correct four of the interpreter's faults."""
+    """Correct some of the interpreter's faults."""
     import numpy as np
     import triton.language as tl
     from triton.runtime import interpreter
@@ -585,6 +594,8 @@ def mend_interpreter() -> None:
 
     to_tensor, launch = interpreter.TritonSemantic.to_tensor, interpreter.GridExecutor.__call__
     interpreter.GridExecutor.__call__ = launch_with_builtins
+    # Without this, an aggregate's methods get no `self`.
+    interpreter.InterpretedFunction.__get__ = _as_method
     interpreter.TritonSemantic.to_tensor = unwrap_then_convert
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
