@@ -558,6 +558,18 @@ def interpreting() -> Iterator[None]:
         yield
 
 
+class _ByKeyword:
+    """A kernel with `*args`, for the interpreter, which passes every argument by keyword."""
+
+    def __init__(self, function: Any) -> None:
+        self.fn, self.__name__, self.__globals__ = function, function.__name__, function.__globals__
+        self.__signature__ = inspect.signature(function)
+
+    def __call__(self, **arguments: Any) -> Any:
+        args, kwargs = as_call(self, arguments)
+        return self.fn(*args, **kwargs)
+
+
 @functools.cache
 def mend_interpreter() -> None:
     """Correct some of the interpreter's faults."""
@@ -590,6 +602,8 @@ def mend_interpreter() -> None:
         return functools.partial(value, _semantic=interpreter.TritonSemantic(interpreter.interpreter_builder))
 
     def launch_with_builtins(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if inspect.isfunction(self.fn) and variadic_name(self) is not None:
+            self.fn = _ByKeyword(self.fn)
         return launch(self, *map(callable_here, args), **{name: callable_here(v) for name, v in kwargs.items()})
 
     to_tensor, launch = interpreter.TritonSemantic.to_tensor, interpreter.GridExecutor.__call__
