@@ -115,12 +115,24 @@ def test_the_size_limit():
         ("shapes.jsonl", "", '{{"M": {}, "N": 8}}\n', "no JSON"),
         ("shapes.json", '{"shapes": [', '{{"M": {}, "N": 8}}, ', "no JSON"),
         ("shapes.json", "[", "[{}, 8],\n", "no JSON"),
+        ("shapes.json", "{", '"row {0}": {{"M": {0}, "N": 8}}, ', "no JSON"),
+        ("shapes.json", '{"M": [', "{}, ", '0], "N": [' + "8, " * 20_000 + "no JSON"),
+        ("shapes.json", '{"M": {', '"{0}": {0}, ', '"": 0}, "N": {' + '"0": 8, ' * 20_000 + "no JSON"),
     ],
+    ids=["csv", "lines", "wrapped", "lists", "rows by name", "columns", "pandas columns"],
 )
 def test_an_oversized_table_is_refused_without_being_read_to_its_end(tmp_path, name, start, line, end):
     (tmp_path / name).write_text(start + "".join(map(line.format, range(40_000))) + end)
     with pytest.raises(TuningError, match="the limit is 10,000"):
         read_shapes(tmp_path / name, lambda M, N: None)
+
+
+@pytest.mark.parametrize("orient", ["records", "index", "columns", "values"])
+def test_a_long_json_file_at_the_limit_is_read_whole(tmp_path, orient):
+    rows = [{"M": size, "N": [size, 8]} for size in range(shapes.MOST_SHAPES)]
+    pd.DataFrame(rows).to_json(tmp_path / "shapes.json", orient=orient, indent=4)
+    found = read_shapes(tmp_path / "shapes.json", lambda M, N: None)
+    assert [{"M": row["M"], "N": list(row["N"])} for row in found] == rows
 
 
 def test_endless_shapes_are_refused_and_repeated_ones_are_not(tmp_path):

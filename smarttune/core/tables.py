@@ -69,7 +69,7 @@ def tables_in(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> 
 
 def text_lines(text: str) -> Iterator[str]:
     """Each with its ending. Splitting a large text all at once would take many times its size."""
-    return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
+    return (line[0] for line in re.finditer(r"[^\r\n]+\r?\n?|\r\n?|\n", text))
 
 
 def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -19,7 +19,7 @@ _FLAGS = {"yes": True, "no": False, "y": True, "n": False, "1": True, "0": False
 class Columns:
     """What cannot be used raises `ValueError`, and the reader adds where it is."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], *, warns: bool = True) -> None:
         try:
             every = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
@@ -29,6 +29,7 @@ class Columns:
         named = (each for each in every if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
         self._parameters = {each.name: each for each in named}
         self.takes_device = self._parameters.pop(DEVICE, None) is not None
+        self.function, self._warns = function, warns
         self._ignored: set[str] = set()
         self._matches: dict[tuple[str, ...], list[str | None]] = {}
 
@@ -59,7 +60,7 @@ class Columns:
             for close in difflib.get_close_matches(column_name(heading), missing, 1, 0.7):
                 raise ValueError(f"{heading!r} is no parameter of {self}; did you mean {missing[close]!r}?")
         self.complete(dict.fromkeys(filter(None, names)), "there is no column for")
-        if news := [heading for heading in unused if heading not in self._ignored]:
+        if self._warns and (news := [heading for heading in unused if heading not in self._ignored]):
             self._ignored.update(news)
             warn(f"the sweep passes over the column {', '.join(map(repr, news))}, which {self} does not take")
         return names

@@ -16,6 +16,7 @@ from smarttune.sweeps.columns import Columns, Shape
 MOST_SHAPES = 10_000
 # A JSON text this long is first read piece by piece, since it takes twenty times its size when it is parsed whole.
 _LONG_JSON = 1 << 18
+_MOST_JSON_COLUMNS = 100
 # Each row with its place in its source.
 Rows = Iterator[tuple[str, Shape]]
 
@@ -65,7 +66,7 @@ def _from_file(path: Path, columns: Columns) -> Rows:
     text = read_text(path)
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\{|\[[{\[\n\r ])", text):
         if len(text) > _LONG_JSON:
-            _refuse_long_json(str(path), text, columns)
+            _refuse_long_json(str(path), text, Columns(columns.function, warns=False))
         yield from _from_data(str(path), _parse_json(path, text), columns, is_typed=False)
         return
     table = _find_table(path, text, columns)
@@ -105,16 +106,25 @@ def _find_table(path: Path, text: str, columns: Columns) -> Table:
 
 
 def _refuse_long_json(source: str, text: str, columns: Columns) -> None:
-    """Count the rows of a document on each line, or of the first list. Any other fault is left for later."""
+    """Count the rows in each layout that the text may have. Any other fault is left for later."""
 
-    def listed(start: int) -> Iterator[Any]:
-        decoder, separator = json.JSONDecoder(), re.compile(r"\s*[\[,]\s*")
+    def values(start: int) -> Iterator[Any]:
+        """Those of the list or the object that opens here."""
+        decoder, separator = json.JSONDecoder(), re.compile(r'\s*[\[{,]\s*(?:"[^"]*"\s*:\s*)?')
         while found := separator.match(text, start):
             item, start = decoder.raw_decode(text, found.end())
             yield item
 
+    def across_columns() -> Iterator[Any]:
+        openings = itertools.islice(re.finditer(r":\s*[\[{]", text), _MOST_JSON_COLUMNS)
+        ends = ((text.rfind('"', 0, found.start()), found.end() - 1) for found in openings)
+        named = {text[text.rfind('"', 0, end) + 1 : end]: values(start) for end, start in ends}
+        for cells in zip(*named.values(), strict=False):
+            yield dict(zip(named, cells, strict=True))
+
     short_lines = itertools.takewhile(lambda line: len(line) < _LONG_JSON, filter(str.strip, text_lines(text)))
-    for records in (listed(text.find("[")), map(json.loads, short_lines)):
+    listed, by_name = (values(text.find(opening)) if opening in text else () for opening in "[{")
+    for records in (listed, map(json.loads, short_lines), across_columns(), by_name):
         try:
             _distinct(source, _from_data(source, records, columns, is_typed=False))
         except (ValueError, RecursionError) as error:
