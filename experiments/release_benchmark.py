@@ -1,13 +1,17 @@
-"""`optimize` and fla's first call, in this checkout and in another, in turns on one GPU from empty caches.
+"""`optimize` and fla's first call, in this checkout and in another, on one GPU from empty caches.
 
     git worktree add ../release COMMIT && pip install fla-core
     python -m experiments.release_benchmark ../release [--runs 4] [--only optimize]
 
-A search's length varies with its seed and with the timings, so each process of `optimize` runs several.
+A host's compile speed drifts by more than the difference that is sought. So a run keeps one process for each checkout,
+the two take turns search by search, and each search is compared with its twin.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -15,19 +19,28 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+Row = dict[str, Any]
 HERE = Path(__file__).resolve().parent.parent
 PAIR = [("matmul", (2048, 2048, 2048)), ("attention", (32, 1024))]
 SEARCHES = 7
+READY = "ready for a turn"
 
 
 def empty_caches(folder: Path) -> None:
     os.environ |= {"TRITON_CACHE_DIR": str(folder / "triton"), "SMARTTUNE_DIR": str(folder / "smarttune")}
 
 
-def measure_optimize(run: int, folder: Path) -> None:
+def wait_for_turn() -> None:
+    print(READY, flush=True)
+    if not sys.stdin.readline():
+        sys.exit()
+
+
+def measure_optimize(run: int, folder: Path) -> Iterator[Row]:
     import smarttune
     from experiments.kernels import PROBLEMS
 
@@ -37,23 +50,84 @@ def measure_optimize(run: int, folder: Path) -> None:
         launch = problem.launch(shape, "cuda")
         empty_caches(folder / str(turn))
         options: dict[str, Any] = {"kwargs": launch.fixed, "space": problem.space, "constraint": problem.allowed}
+        wait_for_turn()
         began = time.perf_counter()
         result = smarttune.optimize(problem.kernel, launch.args, launch.grid, seed=run * SEARCHES + turn, **options)
-        job = f"`optimize`, {name}, warm workers" if turn else "`optimize`, a process's first kernel"
-        row = {"job": job, "seconds": time.perf_counter() - began, "ms": result.best_ms, "phases": result.breakdown}
-        print(json.dumps(row), flush=True)
+        seconds = time.perf_counter() - began
+        job = f"{name}, warm workers" if turn else "a process's first kernel"
+        yield {
+            "jobs": [f"`optimize`, {job}", "`optimize`, all searches"],
+            "seconds": seconds,
+            "ms": result.best_ms,
+            "phases": result.breakdown,
+            # These tell a search that tries more configs from a host that compiles more slowly.
+            "trials": len(result.trials),
+            "median_compile_s": statistics.median(trial.compile_s or 0.0 for trial in result.trials if trial.built),
+        }
 
 
-def measure_fla(run: int, folder: Path) -> None:
+def measure_fla(run: int, folder: Path) -> Iterator[Row]:
     import smarttune
     from experiments.fla_benchmark import make_calls, seconds
 
     empty_caches(folder)
     smarttune.install()
-    print(json.dumps({"job": "fla's first call", "seconds": seconds(make_calls("chunk_gated_delta_rule")[0])}))
+    call = make_calls("chunk_gated_delta_rule")[0]
+    wait_for_turn()
+    yield {"jobs": ["fla's first call"], "seconds": seconds(call)}
 
 
-JOBS = {"optimize": measure_optimize, "fla": measure_fla}
+JOBS: dict[str, Callable[[int, Path], Iterator[Row]]] = {"optimize": measure_optimize, "fla": measure_fla}
+
+
+def serve(job: str, run: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for row in JOBS[job](run, Path(folder)):
+            print(json.dumps(row), flush=True)
+        # Ending the workers and removing the caches must not fall into the other checkout's turn.
+        print(json.dumps({"finished": True}), flush=True)
+        wait_for_turn()
+
+
+def rows_until_ready(process: "subprocess.Popen[str]") -> list[Row]:
+    assert process.stdout is not None
+    rows: list[Row] = []
+    for line in process.stdout:
+        if line.strip() == READY:
+            return rows
+        if line.startswith("{"):
+            rows.append(json.loads(line))
+    raise subprocess.CalledProcessError(process.wait(), process.args)
+
+
+def take_turns(checkouts: tuple[Path, Path], job: str, run: int) -> Iterator[tuple[Row, Row]]:
+    """The two checkouts' rows for each search. Each goes first equally often, on either kernel."""
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for checkout in checkouts:
+            command = [sys.executable, __file__, str(checkout), "--child", "--only", job, "--runs", str(run)]
+            started = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            processes.append(stack.enter_context(started))
+        for process in processes:
+            rows_until_ready(process)
+        for turn in itertools.count():
+            rows = {}
+            for side in (0, 1)[:: (-1) ** (run + turn // 2)]:
+                print(file=processes[side].stdin, flush=True)
+                rows[side] = rows_until_ready(processes[side])
+                print(checkouts[side].name, json.dumps(rows[side][0]), file=sys.stderr, flush=True)
+            yield rows[0][0], rows[1][0]
+            if "finished" in rows[0][-1]:
+                return
+
+
+def ratio_with_error(pairs: list[tuple[float, float]]) -> tuple[float, float]:
+    """The ratio of the two means, and its standard error, from which whatever slows both of a pair drops out."""
+    ours, theirs = (statistics.fmean(side) for side in zip(*pairs, strict=True))
+    ratio = ours / theirs
+    if len(pairs) < 2:
+        return ratio, math.nan
+    return ratio, statistics.stdev(a - ratio * b for a, b in pairs) / math.sqrt(len(pairs)) / theirs
 
 
 def main() -> None:
@@ -63,31 +137,24 @@ def main() -> None:
     parser.add_argument("--only", choices=JOBS)
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    # Without it, the other side would import the installed package, and this checkout be compared with itself.
+    if not (options.other / "smarttune" / "__init__.py").is_file():
+        parser.error(f"{options.other} is no checkout of smarttune")
     if options.child:
         sys.path.insert(0, str(options.other))
-        with tempfile.TemporaryDirectory() as folder:
-            return JOBS[options.only](options.runs, Path(folder))
-    checkouts = HERE, options.other.resolve()
-    times: dict[str, dict[Path, list[float]]] = defaultdict(lambda: defaultdict(list))
+        serve(options.only, options.runs)
+        return
+    times: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for job in [options.only] if options.only else JOBS:
         for run in range(options.runs):
-            for checkout in checkouts[:: (-1) ** run]:
-                command = [sys.executable, __file__, str(checkout), "--child", "--only", job, "--runs", str(run)]
-                lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-                for row in (json.loads(line) for line in lines if line.startswith("{")):
-                    print(checkout.name, json.dumps(row), file=sys.stderr, flush=True)
-                    times[row["job"]][checkout].append(row["seconds"])
-    print("| Mean seconds (standard error) | Runs | This checkout | The other | Ratio |\n|---|---|---|---|---|")
-    for job, found in times.items():
-        ours, theirs = (found[checkout] for checkout in checkouts)
-        ratio = statistics.fmean(ours) / statistics.fmean(theirs)
-        print(f"| {job} | {len(ours)} | {with_error(ours)} | {with_error(theirs)} | {ratio:.3f} |")
-    return None
-
-
-def with_error(times: list[float]) -> str:
-    error = statistics.stdev(times) / len(times) ** 0.5 if len(times) > 1 else float("nan")
-    return f"{statistics.fmean(times):.2f} ({error:.2f})"
+            for ours, theirs in take_turns((HERE, options.other.resolve()), job, run):
+                for name in ours["jobs"]:
+                    times[name].append((ours["seconds"], theirs["seconds"]))
+    print("| Mean seconds | Pairs | This checkout | The other | Ratio (standard error) |\n" + "|---" * 5 + "|")
+    for name, pairs in sorted(times.items()):
+        means = " | ".join(f"{statistics.fmean(side):.2f}" for side in zip(*pairs, strict=True))
+        ratio, error = ratio_with_error(pairs)
+        print(f"| {name} | {len(pairs)} | {means} | {ratio:.3f} ({error:.3f}) |")
 
 
 if __name__ == "__main__":
