@@ -23,6 +23,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 Row = dict[str, Any]
 HERE = Path(__file__).resolve().parent.parent
 PAIR = [("matmul", (2048, 2048, 2048)), ("attention", (32, 1024))]
@@ -34,7 +36,21 @@ def empty_caches(folder: Path) -> None:
     os.environ |= {"TRITON_CACHE_DIR": str(folder / "triton"), "SMARTTUNE_DIR": str(folder / "smarttune")}
 
 
+def workers_cpu_seconds() -> float:
+    seconds = 0.0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            seconds += sum(child.cpu_times()[:2])
+    return seconds
+
+
 def wait_for_turn() -> None:
+    # Workers killed at a search's end are replaced at once, and their start must not slow the other checkout.
+    for _ in range(50):
+        before = workers_cpu_seconds()
+        time.sleep(0.2)
+        if abs(workers_cpu_seconds() - before) < 0.05:
+            break
     print(READY, flush=True)
     if not sys.stdin.readline():
         sys.exit()
