@@ -44,8 +44,6 @@ class Jury:
         self.witnesses: list[Trial] = []
         self._kinds: list[Trial] = []
         self._majorities: dict[str, Trial] = {}
-        # Outputs on which any two configs have differed.
-        self._disputed: list[str] = []
         # Outputs on which configs disagree with no clear majority.
         self.undecided: list[str] = []
         # Outputs that no config gives alike on every launch.
@@ -76,17 +74,14 @@ class Jury:
     def hear(self, trial: Trial, reading: Reading) -> None:
         if trial in self._kinds:
             return  # It was timed again after trouble with the host, and others have been judged by its first output.
-        is_new, self._readings[trial] = trial not in self._readings, reading
-        if not is_new or any(reading.differences.values()):
-            differences = (found for each in self._readings.values() for found in each.differences.values())
-            self._disputed = sorted({name for found in differences for name in found})
+        self._readings[trial] = reading
         if reading.mismatch is not None:
             self.excuse(trial)
             return
         for doubt, count in reading.doubts.items():
             self._least_doubts[doubt] = min(count, self._least_doubts.get(doubt, count))
         self.is_open = self.lacks_quorum
-        if self.is_open and (not self._kinds or any(self._kind(trial, name) is trial for name in self._disputed)):
+        if self.is_open and (not self._kinds or any(self._kind(trial, name) is trial for name in self._disputed())):
             self._kinds.append(trial)
             self.witnesses = list(self._kinds)
 
@@ -97,7 +92,7 @@ class Jury:
         cast = [trial for trial in self._voters if trial in self._readings]
         missing = (self._seats if more_to_come else len(self._voters)) - len(cast)
         if missing:
-            is_decided = len(cast) >= QUORUM and all(self._majority(n, cast, missing) for n in ["", *self._disputed])
+            is_decided = len(cast) >= QUORUM and all(self._majority(n, cast, missing) for n in ["", *self._disputed()])
         else:
             is_decided = not self.votes_needed()
         if is_decided:
@@ -111,7 +106,7 @@ class Jury:
         cast += [trial for trial in self._trusted() if trial not in cast][: max(QUORUM - len(cast), 0)]
         if not cast:
             return
-        found = {name: self._majority(name, cast, 0) for name in self._disputed}
+        found = {name: self._majority(name, cast, 0) for name in self._disputed()}
         self.undecided = [name for name, witness in found.items() if witness is None]
         # The first witness speaks for every output on which all have agreed so far.
         self._majorities = {"": self._kinds[0], **{name: w for name, w in found.items() if w is not None}}
@@ -166,10 +161,14 @@ class Jury:
         compared = all(self._kind(trial, name) in {self._kind(t, name) for t in trusted} for name in self.undecided)
         if self._readings[trial].needs_no_vote or (trusted and compared):
             return None
-        return Verdict(self._suspects[trial.key].removesuffix(_UNCLEARED) + _UNCLEARED, tuple(self._disputed))
+        return Verdict(self._suspects[trial.key].removesuffix(_UNCLEARED) + _UNCLEARED, tuple(self._disputed()))
+
+    def _disputed(self) -> list[str]:
+        differences = (found for reading in self._readings.values() for found in reading.differences.values())
+        return sorted({name for found in differences for name in found})
 
     def _decided(self) -> list[str]:
-        return [name for name in self._disputed if self._majorities and name not in self.undecided]
+        return [name for name in self._disputed() if self._majorities and name not in self.undecided]
 
     def _reference(self, name: str) -> Trial:
         return self._majorities.get(name) or self._kinds[0]
