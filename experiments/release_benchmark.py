@@ -9,7 +9,6 @@ the two take turns search by search, and each search is compared with its twin.
 
 import argparse
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -33,7 +32,10 @@ READY = "ready for a turn"
 
 
 def empty_caches(folder: Path) -> None:
-    os.environ |= {"TRITON_CACHE_DIR": str(folder / "triton"), "SMARTTUNE_DIR": str(folder / "smarttune")}
+    # Nothing of `experiments` may be imported before the child has chosen its checkout.
+    from experiments.processes import cache_variables
+
+    os.environ |= cache_variables(folder)
 
 
 def workers_cpu_seconds() -> float:
@@ -101,7 +103,6 @@ def serve(job: str, run: int) -> None:
         for row in JOBS[job](run, Path(folder)):
             print(json.dumps(row), flush=True)
         # Ending the workers and removing the caches must not fall into the other checkout's turn.
-        print(json.dumps({"finished": True}), flush=True)
         wait_for_turn()
 
 
@@ -117,7 +118,7 @@ def rows_until_ready(process: "subprocess.Popen[str]") -> list[Row]:
 
 
 def take_turns(checkouts: tuple[Path, Path], job: str, run: int) -> Iterator[tuple[Row, Row]]:
-    """The two checkouts' rows for each search. Each goes first equally often, on either kernel."""
+    """The two checkouts' rows for each search. Who goes first changes after each pair of kernels, and each run."""
     with contextlib.ExitStack() as stack:
         processes = []
         for checkout in checkouts:
@@ -126,15 +127,13 @@ def take_turns(checkouts: tuple[Path, Path], job: str, run: int) -> Iterator[tup
             processes.append(stack.enter_context(started))
         for process in processes:
             rows_until_ready(process)
-        for turn in itertools.count():
+        for turn in range(SEARCHES if job == "optimize" else 1):
             rows = {}
             for side in (0, 1)[:: (-1) ** (run + turn // 2)]:
                 print(file=processes[side].stdin, flush=True)
-                rows[side] = rows_until_ready(processes[side])
-                print(checkouts[side].name, json.dumps(rows[side][0]), file=sys.stderr, flush=True)
-            yield rows[0][0], rows[1][0]
-            if "finished" in rows[0][-1]:
-                return
+                (rows[side],) = rows_until_ready(processes[side])
+                print(checkouts[side].name, json.dumps(rows[side]), file=sys.stderr, flush=True)
+            yield rows[0], rows[1]
 
 
 def ratio_with_error(pairs: list[tuple[float, float]]) -> tuple[float, float]:
