@@ -179,15 +179,19 @@ def test_a_kernel_that_waits_for_a_peer_is_left_to_triton(tmp_path, launch_devic
             tl.store(out, patience > 0)
 
         def peer():
-            while True:
+            while not finished.is_set():
                 flags[1] = flags[0].item()
                 time.sleep(0.01)
 
         flags = torch.zeros(2, dtype=torch.int32, pin_memory=sys.argv[1] == "cuda")
         out = torch.zeros(1, dtype=torch.int32, device=sys.argv[1])
-        threading.Thread(target=peer, daemon=True).start()
+        finished, thread = threading.Event(), threading.Thread(target=peer, daemon=True)
+        thread.start()
         with smarttune.install() as installation:
             exchange[(1,)](flags, out, 20_000_000)
+        # A thread that is inside torch when Python exits aborts the process.
+        finished.set()
+        thread.join()
         print(out.item(), installation.left_to_triton)
     """
     output, errors = run_script(tmp_path, source, launch_device, TRITON_INTERPRET=str(int(launch_device == "cpu")))
