@@ -189,10 +189,10 @@ def test_a_kernel_that_waits_for_a_peer_is_left_to_triton(tmp_path, launch_devic
         thread.start()
         with smarttune.install() as installation:
             exchange[(1,)](flags, out, 20_000_000)
-        # A thread that is inside torch when Python exits aborts the process.
+        print(out.item(), installation.left_to_triton)
+        # The kernel needs its peer until it has ended. A thread that is inside torch at the exit aborts the process.
         finished.set()
         thread.join()
-        print(out.item(), installation.left_to_triton)
     """
     output, errors = run_script(tmp_path, source, launch_device, TRITON_INTERPRET=str(int(launch_device == "cpu")))
     assert output == "1 ['exchange']\n"
