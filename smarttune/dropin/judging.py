@@ -14,8 +14,9 @@ from smarttune.core.trial import Trial
 from smarttune.dropin.request import Request, tensors_in
 
 QUANTILES = (0.5, 0.2, 0.8)
-# Two timers measure the same thing if they agree within this share, or within a microsecond.
-AGREEMENT = 0.1
+# Two timers measure the same thing if they agree within this share, or within these milliseconds. On an H100, Triton's
+# `do_bench` reads 0.6 to 1.9 us more than the built-in timer for most short kernels.
+AGREEMENT, AGREEMENT_MS = 0.1, 2e-3
 # A finalist this far behind cannot then catch up, and Triton's `do_bench` would spend 0.12 s on it.
 BEHIND = 1.02
 # Timers that have agreed with the built-in one on two configs. Libraries give all their kernels the same.
@@ -39,7 +40,8 @@ def judge_finalists(request: Request, backend: TritonBackend, finalists: list[Tr
 
 def _is_beaten(trial: Trial, times: dict[Trial, float], timer: str) -> bool:
     ours = [each.final_ms or 0.0 for each in times]
-    agree = all(math.isclose(a, b, rel_tol=AGREEMENT, abs_tol=1e-3) for a, b in zip(ours, times.values(), strict=True))
+    pairs = zip(ours, times.values(), strict=True)
+    agree = all(math.isclose(a, b, rel_tol=AGREEMENT, abs_tol=AGREEMENT_MS) for a, b in pairs)
     if not agree:
         _agreeing.discard(timer)
     elif len(times) >= 2:
