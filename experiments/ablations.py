@@ -8,14 +8,14 @@ from typing import Any
 
 import optuna
 
-from smarttune.backends.landscape import Landscape
+from smarttune.api.replay import Replay
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
-from smarttune.pipeline.deadlines import Deadlines
-from smarttune.replay import Replay
+from smarttune.scheduler.deadlines import Deadlines
 from smarttune.search.prior import Prior
 from smarttune.search.search import Knowledge, Search
 from smarttune.search.space import Space
+from smarttune.tunables.landscape import Landscape
 
 SETTINGS = Settings(workers=15)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from experiments.kernels import Launch
-from smarttune.backends.triton.backend import TritonBackend
-from smarttune.backends.triton.launching import stand_in_launcher
 from smarttune.core.backend import Candidate, Reading, Task
+from smarttune.triton_compat.cpu_launch import stand_in_launcher
+from smarttune.tunables.kernel import TritonBackend
 
 FINAL_ROUNDS = 3
 Timer = Callable[[Callable[[], Any]], float]

@@ -16,8 +16,8 @@ import numpy as np
 from experiments.ablations import VARIANTS, WHOLE
 from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
 from models.train import OBSERVATIONS, leave_one_kernel_out, read_recordings
-from smarttune.backends.landscape import Landscape
-from smarttune.replay import Run
+from smarttune.api.replay import Run
+from smarttune.tunables.landscape import Landscape
 
 Scored = list[tuple[Landscape, Run]]
 HUB_SEEDS_PER_SEED = 6

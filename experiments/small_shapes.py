@@ -30,15 +30,15 @@ from experiments.bias_report import ARMS, CONTROL, REFERENCE, TRUTH_BY, Run
 from experiments.caller_timer import CallerTimed
 from experiments.kernels import PROBLEMS, Launch
 from smarttune import Result
-from smarttune.backends.triton.call import Call, triton_config
-from smarttune.candidates import Candidates
 from smarttune.core.config import TRITON_OPTIONS, format_config
 from smarttune.core.settings import resolve_settings
 from smarttune.core.timeline import GPU_LANE
-from smarttune.dropin.request import modest_first
-from smarttune.job import Job
+from smarttune.dispatch.request import modest_first
 from smarttune.search.search import ALWAYS_IN_FULL
 from smarttune.search.space import Space
+from smarttune.session.session import Job
+from smarttune.tunables.call import Call, triton_config
+from smarttune.tunables.config_set import Candidates
 
 KERNELS = ("matmul", "layernorm", "rmsnorm", "softmax", "cross_entropy")
 SMALL, LARGE = 16, 4096

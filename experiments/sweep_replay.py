@@ -19,15 +19,15 @@ import numpy as np
 import smarttune
 from experiments.landscapes import FOLDER, recorded
 from experiments.processes import run_part
-from smarttune.backends.landscape import Landscape, LandscapeBackend, Row
 from smarttune.core.backend import Launches
+from smarttune.core.keys import Subject
 from smarttune.core.settings import Settings
-from smarttune.core.subject import Subject
-from smarttune.pipeline.simulation import SimulatedWorkers
 from smarttune.search.space import Space
+from smarttune.session.events import Tuned, note_winner
+from smarttune.session.search_run import run_study
 from smarttune.store.winners import Shelf, Winner
-from smarttune.study_run import run_study
-from smarttune.sweeps.watching import Tuned, note_winner
+from smarttune.tunables.landscape import Landscape, LandscapeBackend, Row
+from smarttune.workers.simulation import SimulatedWorkers
 
 SMALL, LARGE, SHAPE = "16x4096x4096", "4096x4096x4096", "any"
 

@@ -14,13 +14,13 @@ from typing import Any
 from triton.runtime.jit import MockTensor
 
 from models.kernels import RECIPES, Recipe
-from smarttune.backends.triton import private
-from smarttune.backends.triton.compile_worker import COMPILER, CompileJob, compile_job
-from smarttune.backends.triton.environment import Environment
-from smarttune.backends.triton.shipping import ship
-from smarttune.backends.triton.targets import TARGETS
 from smarttune.core.backend import Compiled, Task
-from smarttune.pipeline.pool import POOL
+from smarttune.core.environment import Environment
+from smarttune.triton_compat import private
+from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile_job
+from smarttune.triton_compat.shipping import ship
+from smarttune.triton_compat.targets import TARGETS
+from smarttune.workers.pool import POOL
 
 DATA = Path(__file__).parent / "data"
 

@@ -13,18 +13,18 @@ from smarttune.core.errors import TuningError, TuningWarning
 from smarttune.core.extras import explaining_missing_triton
 
 if TYPE_CHECKING:
-    from smarttune.choosing.choice import Choice
-    from smarttune.choosing.choose import choose
-    from smarttune.choosing.implementation import Implementation, TritonImplementation
-    from smarttune.dropin.decorator import autotune
-    from smarttune.dropin.install import install, uninstall
-    from smarttune.dropin.policies import Policy, register_policy
-    from smarttune.dropin.strategies import register_strategy
-    from smarttune.result import Result
+    from smarttune.api.choice import Choice
+    from smarttune.api.choose import choose
+    from smarttune.api.decorator import autotune
+    from smarttune.api.implementation import Implementation, TritonImplementation
+    from smarttune.api.install import install, uninstall
+    from smarttune.api.optimize import optimize
+    from smarttune.dispatch.policies import Policy, register_policy
+    from smarttune.dispatch.strategies import register_strategy
+    from smarttune.session.result import Result
     from smarttune.store.exports import load_winners
     from smarttune.sweeps.result import SweepResult
     from smarttune.sweeps.sweep import sweep
-    from smarttune.tuning import optimize
 
 __all__ = [
     "Choice",
@@ -48,21 +48,21 @@ __all__ = [
 
 # Every worker imports this package, and none should pay for torch or Optuna.
 _LAZY = {
-    "Choice": "smarttune.choosing.choice",
-    "Implementation": "smarttune.choosing.implementation",
-    "Policy": "smarttune.dropin.policies",
-    "Result": "smarttune.result",
+    "Choice": "smarttune.api.choice",
+    "Implementation": "smarttune.api.implementation",
+    "Policy": "smarttune.dispatch.policies",
+    "Result": "smarttune.session.result",
     "SweepResult": "smarttune.sweeps.result",
-    "TritonImplementation": "smarttune.choosing.implementation",
-    "autotune": "smarttune.dropin.decorator",
-    "choose": "smarttune.choosing.choose",
-    "install": "smarttune.dropin.install",
+    "TritonImplementation": "smarttune.api.implementation",
+    "autotune": "smarttune.api.decorator",
+    "choose": "smarttune.api.choose",
+    "install": "smarttune.api.install",
     "load_winners": "smarttune.store.exports",
-    "optimize": "smarttune.tuning",
-    "register_policy": "smarttune.dropin.policies",
-    "register_strategy": "smarttune.dropin.strategies",
+    "optimize": "smarttune.api.optimize",
+    "register_policy": "smarttune.dispatch.policies",
+    "register_strategy": "smarttune.dispatch.strategies",
     "sweep": "smarttune.sweeps.sweep",
-    "uninstall": "smarttune.dropin.install",
+    "uninstall": "smarttune.api.install",
 }
 
 

@@ -88,7 +88,7 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from smarttune.dropin.script import run_script
+    from smarttune.api.script import run_script
 
     run_script(options.command[0], options.command[1:], is_module=options.is_module)
 
@@ -101,11 +101,11 @@ def _sweep(options: argparse.Namespace) -> None:
 
 def _show(options: argparse.Namespace) -> None:
     from smarttune.report.listing import print_winners
-    from smarttune.store.places import store_root
+    from smarttune.store.store import store_root
     from smarttune.store.winners import stored_winners
 
     if options.plot is not None:
-        from smarttune.dashboard import plot_latest
+        from smarttune.report.dashboard import plot_latest
 
         plot_latest(options.kernel, options.plot)
         return
@@ -119,7 +119,7 @@ def _show(options: argparse.Namespace) -> None:
 
 
 def _dashboard(options: argparse.Namespace) -> None:
-    from smarttune.dashboard import serve
+    from smarttune.report.dashboard import serve
 
     serve(options.kernel, options.storage, options.port)
 
@@ -131,10 +131,10 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _replay(options: argparse.Namespace) -> None:
-    from smarttune.backends.landscape_file import read_landscape
+    from smarttune.api.replay import Replay
     from smarttune.core.settings import resolve_settings
-    from smarttune.replay import Replay
     from smarttune.report.replays import print_replays
+    from smarttune.tunables.landscape_file import read_landscape
 
     if options.seeds < 1:
         raise InputError(f"--seeds must be at least 1, got {options.seeds}")

@@ -41,7 +41,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def searches(monkeypatch):
     """The result of every search, in order."""
-    from smarttune.job import Job
+    from smarttune.session.session import Job
 
     results, run = [], Job.run
 

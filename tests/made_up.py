@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 
-from smarttune.backends.landscape import Landscape, Row
+from smarttune.api.replay import Replay
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.pipeline.simulation import SimulatedWorkers
-from smarttune.replay import Replay
+from smarttune.tunables.landscape import Landscape, Row
+from smarttune.workers.simulation import SimulatedWorkers
 
 SHAPE = "64"
 VALUES = {"ROWS": [16, 32, 64, 128, 256], "COLS": [16, 32, 64, 128], "num_warps": [1, 2, 4, 8]}

@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 
 import smarttune
 from smarttune.cli import main
-from smarttune.store.lending import take_back
+from smarttune.store.remote import take_back
 from smarttune.store.winners import stored_winners
 
 MODULE = """

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from experiments import cutlass_gemm
-from smarttune.backends.triton.compile_worker import COMPILER
-from smarttune.backends.triton.machine import Machine
-from smarttune.backends.triton.tensors import Layout
-from smarttune.choosing.entrants import Problem, enter
+from smarttune.api.contenders import Problem, enter
+from smarttune.bench.machine import Machine
+from smarttune.bench.tensors import Layout
 from smarttune.core.backend import Compiled
 from smarttune.core.settings import resolve_settings
-from smarttune.pipeline.pool import POOL
+from smarttune.triton_compat.compile_worker import COMPILER
+from smarttune.workers.pool import POOL
 
 
 @pytest.mark.skipif(not (cutlass_gemm.headers() and shutil.which("nvcc")), reason="needs nvcc and nvidia-cutlass")

@@ -12,14 +12,14 @@ import psutil
 import pytest
 
 from experiments.landscapes import FOLDER, recorded
-from smarttune.backends.landscape import LandscapeBackend
 from smarttune.cli import main
 from smarttune.core.backend import Launches
+from smarttune.core.keys import Subject
 from smarttune.core.settings import Settings
-from smarttune.core.subject import Subject
 from smarttune.search.libraries import load_regressor
 from smarttune.search.space import Space
-from smarttune.study_run import run_study
+from smarttune.session.search_run import run_study
+from smarttune.tunables.landscape import LandscapeBackend
 from tests.made_up import ExactReplay
 
 SUBJECT = Subject("matmul", "source", "a recorded H200", "triton 3.6.0", "device", {}, "", ())

@@ -11,9 +11,9 @@ import triton.language as tl
 
 import smarttune
 from smarttune.cli import main
-from smarttune.core.subject import Subject
+from smarttune.core.keys import Subject
 from smarttune.store import exports
-from smarttune.store.experience import load_experiences
+from smarttune.store.past_searches import load_experiences
 from tests.kernel.parts import blocks, over_n, vectors
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"

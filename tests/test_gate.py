@@ -1,8 +1,8 @@
 import ctypes
 import time
 
-from smarttune.backends.triton.gate import Gate
-from smarttune.backends.triton.runtime import DriverError
+from smarttune.bench.driver import DriverError
+from smarttune.bench.gate import Gate
 
 
 def test_the_gate_opens_after_each_launch_and_stays_open_once_a_launch_has_waited_behind_it():

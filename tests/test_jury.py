@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from smarttune.core.backend import Reading
 from smarttune.core.trial import Trial
-from smarttune.pipeline.jury import Jury
+from smarttune.scheduler.vote import Jury
 
 
 def hold_vote(blind, chosen=""):

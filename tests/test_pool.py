@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from smarttune.core.backend import Role, Task
-from smarttune.pipeline.pool import Pool
+from smarttune.workers.pool import Pool
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 ROLE = Role("compile", Task(int))

@@ -7,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import smarttune
-from smarttune.backends.landscape import LandscapeBackend
 from smarttune.core.backend import Failure, Task, Took
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.pipeline.deadlines import Deadlines
-from smarttune.pipeline.payback import Payback
-from smarttune.pipeline.scheduler import Scheduler
+from smarttune.scheduler.deadlines import Deadlines
+from smarttune.scheduler.payback import Payback
+from smarttune.scheduler.scheduler import Scheduler
 from smarttune.search.search import Knowledge, Search
 from smarttune.search.space import Space
+from smarttune.tunables.landscape import LandscapeBackend
 from tests.made_up import SHAPE, VALUES, ExactReplay, bowl, landscape, product, replay, rough, row
 
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 import smarttune
 from smarttune.core.backend import Launches
 from smarttune.core.config import plain
-from smarttune.core.subject import Subject
+from smarttune.core.keys import Subject
 from smarttune.core.timeline import Span, Timeline
 from smarttune.core.trial import Status, Trial
-from smarttune.store.experience import MOST_EXPERIENCES, load_experiences, save_experience
 from smarttune.store.journal import open_journal
-from smarttune.store.lending import borrowing, lend, take_back
+from smarttune.store.past_searches import MOST_EXPERIENCES, load_experiences, save_experience
 from smarttune.store.records import to_record
+from smarttune.store.remote import borrowing, lend, take_back
 from smarttune.store.studies import StudyLog
 
 SUBJECT = Subject("kernel", "source", "a GPU", "triton 3.6.0", "device", {"n": 1024}, "specialisation", (1024,))

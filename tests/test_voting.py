@@ -5,16 +5,16 @@ from dataclasses import replace
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from smarttune.backends.landscape import LandscapeBackend
 from smarttune.core.backend import Failure, Task, Took
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.pipeline.jury import QUORUM
-from smarttune.pipeline.scheduler import Scheduler
+from smarttune.scheduler.scheduler import Scheduler
+from smarttune.scheduler.vote import QUORUM
 from smarttune.search.search import Knowledge, Search
 from smarttune.search.space import Space
 from smarttune.store.records import from_record, to_record
+from smarttune.tunables.landscape import LandscapeBackend
 from tests.made_up import SHAPE, ExactReplay, landscape, row
 
 FAST = 30

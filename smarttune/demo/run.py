@@ -7,26 +7,26 @@ from pathlib import Path
 
 import torch
 
-from smarttune.backends.landscape import LandscapeBackend
-from smarttune.backends.landscape_file import read_landscape
-from smarttune.backends.triton.backend import TritonBackend
-from smarttune.backends.triton.call import Call
-from smarttune.backends.triton.compile_worker import COMPILER
-from smarttune.backends.triton.expectations import OutputRules
-from smarttune.backends.triton.identity import identify
-from smarttune.backends.triton.machine import Machine
-from smarttune.backends.triton.tensors import Layout
+from smarttune.api.optimize import optimize
+from smarttune.bench.machine import Machine
+from smarttune.bench.output_rules import OutputRules
+from smarttune.bench.tensors import Layout
 from smarttune.core.backend import Candidate, Failure, Task
 from smarttune.core.config import Config
 from smarttune.core.settings import resolve_settings
 from smarttune.demo.matmul import SPACE, grid, matmul
-from smarttune.pipeline.pool import POOL
 from smarttune.report.progress import is_terminal
 from smarttune.report.summary import line_to_paste, summary
-from smarttune.result import NoValidConfigError
 from smarttune.search.space import Space
-from smarttune.study_run import run_study
-from smarttune.tuning import optimize
+from smarttune.session.result import NoValidConfigError
+from smarttune.session.search_run import run_study
+from smarttune.triton_compat.compile_worker import COMPILER
+from smarttune.tunables.call import Call
+from smarttune.tunables.identity import identify
+from smarttune.tunables.kernel import TritonBackend
+from smarttune.tunables.landscape import LandscapeBackend
+from smarttune.tunables.landscape_file import read_landscape
+from smarttune.workers.pool import POOL
 
 SIZE = 2048
 SHAPE = f"{SIZE}x{SIZE}x{SIZE}"

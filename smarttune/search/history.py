@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from smarttune.core.subject import Experience, Subject
+from smarttune.core.keys import Experience, Subject
 from smarttune.core.trial import Status, Trial
 from smarttune.search.space import Point, Space
 

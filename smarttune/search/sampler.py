@@ -11,8 +11,8 @@ from optuna.trial import FrozenTrial
 
 from smarttune.search import resources
 from smarttune.search.history import History
-from smarttune.search.outlook import Outlook, Rows
 from smarttune.search.space import Point
+from smarttune.search.surrogate import Outlook, Rows
 
 # Configs chosen blind to time, spread over the space: they found the model, and vote on the right output.
 BLIND_SAMPLE = 12

@@ -8,18 +8,18 @@ import numpy as np
 import optuna
 
 from smarttune.core.config import Config
+from smarttune.core.keys import Experience, Subject
 from smarttune.core.settings import Settings
-from smarttune.core.subject import Experience, Subject
 from smarttune.core.trial import Status, Trial
 from smarttune.search import stopping
-from smarttune.search.asking import Asker
+from smarttune.search.ask_tell import Asker
 from smarttune.search.compile_model import CompileModel, Observation
 from smarttune.search.features import Encoder
 from smarttune.search.history import History
-from smarttune.search.outlook import Outlook
 from smarttune.search.prior import Prior, load_prior
 from smarttune.search.sampler import GainSampler
 from smarttune.search.space import Point, Space
+from smarttune.search.surrogate import Outlook
 
 # Below this size a model could save nothing: it needs about as many results before it knows anything.
 ALWAYS_IN_FULL = 32

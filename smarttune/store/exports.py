@@ -10,7 +10,7 @@ from typing import Any
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.user_files import read_user_file
 from smarttune.store.files import write_whole
-from smarttune.store.places import FORMAT, store_root
+from smarttune.store.store import FORMAT, store_root
 from smarttune.store.winners import Winner, stored_winners
 
 _FIELDS = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")

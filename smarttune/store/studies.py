@@ -20,14 +20,14 @@ from smarttune.core.config import Config, Plain, digest, plain_config
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.host import is_host_trouble
+from smarttune.core.keys import Subject
 from smarttune.core.quiet import quiet_optuna
-from smarttune.core.subject import Subject
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.store.distributions import distribution_for, holds
 from smarttune.store.journal import open_journal
-from smarttune.store.places import FORMAT, kernel_folder, study_id, study_name, warn_unwritable
 from smarttune.store.records import from_record, to_record
+from smarttune.store.store import FORMAT, kernel_folder, study_id, study_name, warn_unwritable
 
 # MySQL keeps an attribute in a column of 64 KiB.
 MOST_ATTRIBUTE_BYTES = 60_000

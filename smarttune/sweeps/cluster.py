@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from smarttune.backends.triton.packing import pack, pack_each
 from smarttune.core.errors import InputError, TuningError, describe, warn
 from smarttune.core.extras import import_extra
 from smarttune.core.settings import read_mode
-from smarttune.store.lending import lend, take_back
-from smarttune.store.places import store_root
+from smarttune.store.remote import lend, take_back
+from smarttune.store.store import store_root
 from smarttune.sweeps.cluster_worker import Errand, poll, tune_remotely
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.result import Row
+from smarttune.triton_compat.packing import pack, pack_each
 
 CONNECT_SECONDS = 20
 _LOST = "the sweep has lost the cluster. Finished shapes are stored, and running it again resumes"

@@ -14,14 +14,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from smarttune.backends.triton.machine import Machine, current_device
+from smarttune.bench.machine import Machine, current_device
 from smarttune.core.errors import TuningError, TuningWarning
 from smarttune.core.settings import default_workers
-from smarttune.store.lending import borrowing
 from smarttune.store.locks import exclusive
-from smarttune.sweeps.apart import is_ruined
+from smarttune.store.remote import borrowing
+from smarttune.sweeps.one_shape import reaching_every_tuner, tune_shape
+from smarttune.sweeps.recovery import is_ruined
 from smarttune.sweeps.result import Row
-from smarttune.sweeps.tuning import reaching_every_tuner, tune_shape
 
 # A caller that has not answered for this long is taken to be gone.
 PATIENCE_SECONDS = 600.0

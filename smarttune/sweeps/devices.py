@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from smarttune.backends.triton.machine import current_device
+from smarttune.bench.machine import current_device
 from smarttune.core.errors import InputError
 from smarttune.core.settings import whole
 from smarttune.core.threads import in_thread
-from smarttune.pipeline.pool import POOL
-from smarttune.sweeps import apart
+from smarttune.sweeps import recovery
 from smarttune.sweeps.columns import Shape
+from smarttune.sweeps.one_shape import reaching_every_tuner, tune_shape
 from smarttune.sweeps.result import Row
-from smarttune.sweeps.tuning import reaching_every_tuner, tune_shape
+from smarttune.workers.pool import POOL
 
 
 def resolve_devices(ngpus: Any) -> list[int]:
@@ -63,8 +63,8 @@ def run_on_devices(
                     place, shape = waiting.popleft()
                 except IndexError:
                     return
-                if tune_apart is None and apart.is_ruined(device):
-                    tune_apart = stack.enter_context(apart.stand_in(function, device))
+                if tune_apart is None and recovery.is_ruined(device):
+                    tune_apart = stack.enter_context(recovery.stand_in(function, device))
                 on_done(place, tune_apart(shape) if tune_apart else tune_shape(function, shape, device, alone=alone))
 
     with reaching_every_tuner():

@@ -6,7 +6,7 @@ from typing import Any
 
 from smarttune.core.phases import PHASES
 from smarttune.report.sweeps import sweep_summary
-from smarttune.sweeps.watching import Tuned
+from smarttune.session.events import Tuned
 
 OWN_PHASE = "launch"
 SWEEP_PHASES = {**PHASES, OWN_PHASE: "the function itself: its tensors and its launches"}

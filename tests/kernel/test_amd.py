@@ -5,11 +5,12 @@ import torch
 import triton
 
 import smarttune
-from smarttune.backends.triton import difference, private
-from smarttune.backends.triton.device import Memory
-from smarttune.backends.triton.targets import TARGETS, lacking_options
+from smarttune.bench import compare
+from smarttune.bench.device import Memory
 from smarttune.core import errors
 from smarttune.demo import matmul
+from smarttune.triton_compat import private
+from smarttune.triton_compat.targets import TARGETS, lacking_options
 from tests.kernel.parts import autotuned, doubles, statuses, tune_double, vectors
 from tests.kernel.test_compiling import NoMisses, compile_here
 
@@ -114,5 +115,5 @@ def test_an_option_that_is_refused_or_overwritten_counts_as_lacking(monkeypatch)
 def test_the_comparison_of_outputs_compiles_for_amd(gfx942, kind, bits):
     values = Memory(0, f"uint{bits}")
     arguments = values, values, values, Memory(0), Memory(0, "float64"), 1000, 0.1, 0.0, kind, True, True, 8
-    named = dict(zip(difference._compare.arg_names, arguments, strict=True))
-    assert compile_here(difference._compare, gfx942, **named).metadata.target.arch == "gfx942"
+    named = dict(zip(compare._compare.arg_names, arguments, strict=True))
+    assert compile_here(compare._compare, gfx942, **named).metadata.target.arch == "gfx942"

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import smarttune
 from smarttune.demo import matmul
-from smarttune.pipeline.pool import POOL
+from smarttune.workers.pool import POOL
 from tests.kernel.parts import (
     BLOCKS,
     autotuned,

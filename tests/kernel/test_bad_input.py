@@ -3,7 +3,7 @@ import torch
 import triton
 
 import smarttune
-from smarttune.pipeline.pool import POOL
+from smarttune.workers.pool import POOL
 from tests.kernel.parts import BLOCKS, double, over_n, vectors, workers
 
 X, OUT, N = vectors("cpu")

@@ -188,7 +188,7 @@ def test_a_compiler_of_unknown_cost_is_cut_off_and_then_known():
 
 @pytest.mark.gpu
 def test_a_launch_on_the_default_stream_is_timed_in_full_and_in_the_callers_process_too(monkeypatch):
-    from smarttune.backends.triton.machine import Machine
+    from smarttune.bench.machine import Machine
 
     def load(cycles):
         def launch(x, out, n):

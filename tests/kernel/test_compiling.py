@@ -12,14 +12,15 @@ import triton.language as tl
 from triton.runtime.cache import FileCacheManager
 
 import smarttune
-from smarttune.backends.landscape_file import read_landscape
-from smarttune.backends.triton import difference, private
-from smarttune.backends.triton.access import find_access
-from smarttune.backends.triton.device import Memory
-from smarttune.backends.triton.sources import Source
-from smarttune.backends.triton.targets import DEFAULT_TARGET
+from smarttune.bench import compare
+from smarttune.bench.device import Memory
 from smarttune.demo import matmul
-from smarttune.pipeline.pool import POOL
+from smarttune.triton_compat import private
+from smarttune.triton_compat.access import find_access
+from smarttune.triton_compat.sources import Source
+from smarttune.triton_compat.targets import DEFAULT_TARGET
+from smarttune.tunables.landscape_file import read_landscape
+from smarttune.workers.pool import POOL
 from tests.kernel.parts import over_n, statuses, tune_double, vectors, workers
 
 OFFSET = tl.constexpr(1.0)
@@ -179,7 +180,7 @@ def test_reads_and_writes_are_followed_through_loops_and_branches():
 def test_the_comparison_compiles_for_the_gpu(kind, bits):
     values = Memory(0, f"uint{bits}")
     arguments = values, values, values, Memory(0), Memory(0, "float64"), 1000, 0.1, 0.0, kind, True, True, 8
-    compiled = compile_here(difference._compare, **dict(zip(difference._compare.arg_names, arguments, strict=True)))
+    compiled = compile_here(compare._compare, **dict(zip(compare._compare.arg_names, arguments, strict=True)))
     # Triton 3.9 spills two registers for float16.
     allowed = 2 if kind == "float16" and triton.__version__ != "3.6.0" else 0
     assert private.registers_and_spills(compiled)[1] <= allowed
@@ -191,9 +192,9 @@ def test_the_comparisons_launcher_is_built_for_the_signature_that_it_has():
         pytest.skip("this Triton builds no launchers")
     pointers = [torch.zeros(1, dtype=dtype) for dtype in [torch.uint16] * 3 + [torch.uint8, torch.float64]]
     values = [*pointers, 7, 1.0, 0.0, "float16", False, False, 8]
-    arguments = dict(zip(difference._compare.arg_names, values, strict=True))
-    real = private.Specialiser(difference._compare, DEFAULT_TARGET)(arguments).signature
-    assert nvidia.make_launcher({}, real, None) == nvidia.make_launcher({}, difference.SIGNATURE, None)
+    arguments = dict(zip(compare._compare.arg_names, values, strict=True))
+    real = private.Specialiser(compare._compare, DEFAULT_TARGET)(arguments).signature
+    assert nvidia.make_launcher({}, real, None) == nvidia.make_launcher({}, compare.SIGNATURE, None)
 
 
 def test_closing_the_pool_leaves_no_thread_and_no_zombie():

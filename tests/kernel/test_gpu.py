@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 import smarttune
-from smarttune.backends.triton import runtime
-from smarttune.backends.triton.machine import Machine
-from smarttune.pipeline.pool import POOL
+from smarttune.bench import driver
+from smarttune.bench.machine import Machine
+from smarttune.workers.pool import POOL
 from tests.kernel.parts import BLOCKS, over_n, run_script, statuses, tune_double, vectors, with_faults, workers
 from tests.kernel.test_copies import total_and_scale
 
@@ -111,19 +111,19 @@ def test_run_timeout_holds_when_launches_block(tmp_path):
 
 
 def test_mps_is_reported(monkeypatch):
-    assert isinstance(runtime.uses_mps(0), bool)
-    monkeypatch.setattr(runtime, "uses_mps", lambda device: True)
+    assert isinstance(driver.uses_mps(0), bool)
+    monkeypatch.setattr(driver, "uses_mps", lambda device: True)
     with pytest.warns(smarttune.TuningWarning, match="shared through MPS"):
         tune_double(vectors("cuda"))
 
 
 def test_the_timer_works_where_streams_cannot_wait(monkeypatch):
     def refuse(*_):
-        raise runtime.DriverError("cuStreamWaitValue32: operation not supported")
+        raise driver.DriverError("cuStreamWaitValue32: operation not supported")
 
     # Trials run in this process, where the driver's answer can be replaced.
     monkeypatch.setattr(Machine, "lack_of_room", lambda self, copies: "the test says so")
-    monkeypatch.setattr(runtime, "hold_stream", refuse)
+    monkeypatch.setattr(driver, "hold_stream", refuse)
     with pytest.warns(smarttune.TuningWarning, match="in this process"):
         assert statuses(tune_double(vectors("cuda"))) == ["ok"] * 3
 

@@ -1,0 +1,1 @@
+"""The entry points: `optimize`, the decorator, `install`, `choose` and replay."""

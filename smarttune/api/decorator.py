@@ -1,0 +1,212 @@
+"""`smarttune.autotune`."""
+
+import copy
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from triton.runtime import Autotuner
+
+from smarttune.core.checks import Checks
+from smarttune.core.errors import InputError
+from smarttune.core.settings import resolve_settings
+from smarttune.dispatch.answering import answer
+from smarttune.dispatch.dispatcher import Engine, Options
+from smarttune.dispatch.policies import resolve_policy
+from smarttune.dispatch.shortlist import is_torch_compiling, shortlist
+from smarttune.dispatch.strategies import resolve_strategies
+from smarttune.triton_compat.autotuner import interception, keep_dynamo_out
+from smarttune.tunables.config_set import Candidates
+
+
+class _Shortlist(list[Any]):
+    """What `.configs` gives in place of the tuner's own space or list. Assigning it back restores those."""
+
+    def __init__(self, configs: list[Any], options: Options) -> None:
+        super().__init__(configs)
+        self.space, self.own = options.space, options.configs
+
+    def stands_for(self, options: Options) -> bool:
+        return self.space is options.space and self.own is options.configs
+
+
+class Tuner(Autotuner):  # type: ignore[misc]
+    """An `Autotuner` whose searches are smarttune's. It keeps nothing of a call, so threads may share it."""
+
+    def __init__(self, fn: Any, key: Sequence[str], options: Options, **tritons: Any) -> None:
+        for argument in ("reset_to_zero", "restore_value"):
+            for name in set(tritons[argument] or ()) - set(fn.arg_names):
+                raise InputError(f"{argument} names {name!r}, but the kernel's arguments are {', '.join(fn.arg_names)}")
+        self._options, space = options, options.space
+        # What torch has been shown, and a tuner for just those configs.
+        self._shown: _Shortlist | None = None
+        self._for_torch: Tuner | None = None
+        # Newer releases of Triton refuse a key that is no argument. Here it costs a warning.
+        super().__init__(fn, fn.arg_names, options.configs, [name for name in key if name in fn.arg_names], **tritons)
+        if space is not None:
+            options.space, options.configs = space, None
+        self.keys = list(key)
+        self._engine = Engine(self, options, foreign=False)
+
+    @property
+    def configs(self) -> list[Any]:
+        """torch tunes all of these by itself, so it is never shown a whole space."""
+        options = self._options
+        is_torch = _is_called_by("torch.") or is_torch_compiling()
+        if options.configs is not None and not is_torch:
+            return options.configs
+        if self._shown is not None and self._shown.stands_for(options):
+            return self._shown
+        shown = _Shortlist(shortlist(self, self._engine), options)
+        if is_torch:
+            # It computes a grid for each, and reads them again in later stages and at every call.
+            self._shown, self._for_torch = shown, None
+        return shown
+
+    @configs.setter
+    def configs(self, configs: list[Any]) -> None:
+        own = (configs.space, configs.own) if isinstance(configs, _Shortlist) else (None, configs)
+        self._options.space, self._options.configs = own
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if (
+            self._shown is not None
+            and _is_called_by("torch._higher_order_ops.")
+            and self._shown != self._options.configs
+        ):
+            return functools.partial(self._run_shown, grid=grid, warmup=False)
+        launch: Callable[..., Any] = super().__getitem__(grid)
+        return launch
+
+    def __copy__(self) -> "Tuner":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self), _options=replace(self._options), _engine=copy.copy(self._engine))
+        twin._engine.options = twin._options
+        return twin
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if Autotuner.run is _INTERCEPTION.function:
+            return self._engine.run(self, args, kwargs, self._options.configs)
+        # A patch of the base class comes first. Its call of Triton's `run` ends in `run_unpatched`.
+        _INTERCEPTION.begin()
+        return super().run(*args, **kwargs)
+
+    def run_unpatched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._engine.run(self, args, kwargs, self._options.configs)
+
+    def _bench(self, *args: Any, config: Any, **kwargs: Any) -> list[float]:
+        """For a patch of `run` that times the configs itself."""
+        return answer(self, self._engine, args, kwargs, config)
+
+    def _run_shown(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's grid function knows only the configs that torch was shown, so the search is among those."""
+        twin = self._for_torch
+        if twin is None:
+            twin = copy.copy(self)
+            twin._options.space, twin._options.configs, twin.cache = None, list(self._shown or ()), {}
+            twin._engine = Engine(twin, twin._options, foreign=False)
+            self._for_torch = twin
+        launched = twin.run(*args, **kwargs)
+        self.best_config: Any = twin.best_config
+        return launched
+
+
+def _is_called_by(package: str) -> bool:
+    """Whether the function that asks was called from there."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith(package)
+
+
+_INTERCEPTION = interception()
+keep_dynamo_out(Tuner.run, Tuner.__getitem__, Tuner._bench, Tuner._run_shown)
+
+
+def autotune(
+    configs: Iterable[Any] | None = None,
+    key: Sequence[str] | None = None,
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+    *,
+    space: Mapping[str, Iterable[Any]] | None = None,
+    constraint: Callable[[dict[str, Any]], bool] | None = None,
+    expected: Callable[..., Mapping[str, Any]] | None = None,
+    check: Mapping[str, Any] | bool | None = None,
+    strategy: Any = None,
+    policy: Any = None,
+    compile_timeout: float | None = None,
+    run_timeout: float | None = None,
+) -> Callable[[Any], Any]:
+    """A drop-in for `triton.autotune`, whose arguments come first and mean the same.
+
+    Each key is tuned once and its winner stored, whatever `cache_results` says. Trials run on copies in another
+    process, so the caller's tensors see one launch. `do_bench` times only the finalists.
+
+    Parameters
+    ----------
+    space : dict of str to list, optional
+        The values of each tuned parameter and launch option, in place of `configs`.
+    constraint : callable, optional
+        Takes a config as a dict, and says whether it may be tried.
+    expected : callable, optional
+        Takes the arguments, as one dict or by name, and gives a dict of what tensors must hold after the launch.
+    check : dict or False, optional
+        How arguments are compared, as in `optimize`.
+    strategy : str, callable, list or dict, default "exact"
+        Maps a key argument to its bucket: "exact", "log", "align32", a registered name or a function. One for all keys,
+        a list with one for each, or a dict by name.
+    policy : str, callable or Policy, default "bayesian"
+        "bayesian", "exhaustive", "random", a registered name, a `Policy`, or a function like `Policy.choose`.
+    compile_timeout, run_timeout : float, optional
+        As in `optimize`.
+
+    Examples
+    --------
+    >>> @smarttune.autotune(space={"BLOCK": [256, 1024], "num_warps": [4, 8]}, key=["n"], strategy="log")
+    ... @triton.jit
+    ... def scale(x, out, n, BLOCK: tl.constexpr): ...
+    """
+    if hasattr(configs, "arg_names"):
+        raise InputError("autotune needs its arguments: write @smarttune.autotune(configs=..., key=...)")
+    for argument, names in (("key", key), ("reset_to_zero", reset_to_zero), ("restore_value", restore_value)):
+        if isinstance(names, str):
+            raise InputError(f"{argument} must be a list of argument names, such as [{names!r}]")
+    for argument, function in (("expected", expected), ("constraint", constraint), ("do_bench", do_bench)):
+        if not (function is None or callable(function)):
+            raise InputError(f"{argument} must be a function, got {type(function).__name__}")
+    keys = list(key or ())
+    candidates = None if space is None else Candidates.read(space, configs, constraint)
+    if not (configs is None or isinstance(configs, list)):
+        configs = list(configs)
+    timeouts = {"compile_timeout": compile_timeout, "run_timeout": run_timeout}
+    resolve_settings(workers=1, overlap=True, compile_timeout=compile_timeout, run_timeout=run_timeout)
+    chosen = resolve_policy(policy), resolve_strategies(strategy, keys), timeouts, Checks.read(check)
+
+    def decorate(fn: Any) -> Tuner:
+        if not hasattr(fn, "arg_names"):
+            raise InputError(f"autotune must stand above @triton.jit, but got {fn!r}")
+        return Tuner(
+            fn,
+            keys,
+            Options(candidates, configs, constraint, expected, *chosen),
+            reset_to_zero=reset_to_zero,
+            restore_value=restore_value,
+            pre_hook=pre_hook,
+            post_hook=post_hook,
+            prune_configs_by=prune_configs_by,
+            warmup=warmup,
+            rep=rep,
+            use_cuda_graph=use_cuda_graph,
+            do_bench=do_bench,
+            cache_results=cache_results,
+        )
+
+    return decorate

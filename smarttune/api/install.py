@@ -1,0 +1,208 @@
+"""`smarttune.install`: giving every `triton.autotune`d kernel smarttune's search. Imports neither torch nor Triton."""
+
+import functools
+import importlib.abc
+import importlib.util
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from smarttune.core.checks import Checks
+from smarttune.core.errors import InputError, NothingLaunched, notify
+from smarttune.core.settings import read_mode
+from smarttune.dispatch.dispatcher import Engine, Options
+from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out
+
+_ENGINE = "_smarttune_engine"
+
+
+class Installation:
+    """What `install` gives back. As a context manager it undoes itself; `print` it for a report.
+
+    Attributes
+    ----------
+    kernels : list of str
+        The kernels that got a config from smarttune, by a search or from the store. `len(kernels)` counts them.
+    searches : int
+        How many keys were searched.
+    left_to_triton : list of str
+        Kernels that smarttune could not take, each with a warning, and that Triton tuned itself.
+    """
+
+    def __init__(self) -> None:
+        self._checks: dict[str, Checks] = {}
+        self._usual_checks = Checks()
+        self.left_to_triton: list[str] = []
+        self._tuned: dict[Engine, None] = {}
+        self._choices: Counter[str] = Counter()
+        self._unpatch: Callable[[], None] | None = None
+        self._finder: _AfterImport | None = None
+        self._refused: set[Engine] = set()
+
+    @property
+    def kernels(self) -> list[str]:
+        return [engine.name for engine in self._tuned]
+
+    @property
+    def searches(self) -> int:
+        return self._choices["searched"]
+
+    def undo(self) -> None:
+        """New keys are Triton's to tune again. Known keys keep their winners."""
+        global _active
+        if _active is self:
+            _active = None
+        if self._finder in sys.meta_path:
+            sys.meta_path.remove(self._finder)
+        unpatch, self._unpatch = self._unpatch, None
+        if unpatch is not None:
+            unpatch()
+
+    def __enter__(self) -> "Installation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def __str__(self) -> str:
+        count, stored = len(self._tuned), self._choices["stored"]
+        text = f"smarttune tuned {count} kernel{'s' * (count != 1)}: {self.searches} searched, {stored} from the store"
+        if self._choices["guessed"]:
+            text += f", {self._choices['guessed']} without a stored winner"
+        return text + (f"; left to Triton: {', '.join(self.left_to_triton)}" if self.left_to_triton else "")
+
+    def _begin(self) -> None:
+        if TUNER_MODULE in sys.modules:
+            self._patch()
+        else:
+            # A script may set TRITON_INTERPRET or the like before it imports Triton.
+            self._finder = _AfterImport(TUNER_MODULE, self._patch)
+            sys.meta_path.insert(0, self._finder)
+
+    def _patch(self) -> None:
+        owner, diverted = sys.modules[TUNER_MODULE].Autotuner, interception()
+        tritons_bench = owner._bench
+
+        @functools.wraps(tritons_bench, updated=())
+        def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+            """Reached by subclasses and patches whose `run` is all their own."""
+            engine = self._engine(tuner)
+            if engine is not None:
+                from smarttune.dispatch.answering import answer
+
+                try:
+                    return answer(tuner, engine, args, kwargs, config)
+                except Exception as error:
+                    if not self._gives_up(engine, error):
+                        raise
+            if _active is self and read_mode() == "frozen":
+                return [0.0] * 3  # All tie, so the first wins.
+            return tritons_bench(tuner, *args, config=config, **kwargs)
+
+        def unpatch() -> None:
+            diverted.end()
+            # If a library has wrapped ours meanwhile, ours stays, and passes calls on.
+            if vars(owner).get("_bench") is bench:
+                owner._bench = tritons_bench
+
+        owner._bench, diverted.installed, self._unpatch = bench, self._run, unpatch
+        diverted.begin()
+        keep_dynamo_out(bench)
+
+    def _run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        engine = self._engine(tuner)
+        if engine is not None:
+            try:
+                return engine.run(tuner, args, kwargs, tuner.configs)
+            except Exception as error:
+                if not self._gives_up(engine, error):
+                    raise
+        return interception().tritons_run(tuner, *args, **kwargs)
+
+    def _engine(self, tuner: Any) -> Engine | None:
+        if _active is not self:
+            return None
+        engine: Engine | None = tuner.__dict__.get(_ENGINE)
+        if engine is None:
+            keep_dynamo_out()  # torch may have been imported after Triton.
+            engine = tuner.__dict__.setdefault(_ENGINE, Engine(tuner, Options(), foreign=True))
+        engine.on_choice, engine.options.checks = _count, self._checks.get(engine.name, self._usual_checks)
+        return None if engine in self._refused else engine
+
+    def _gives_up(self, engine: Engine, error: Exception) -> bool:
+        if not isinstance(error, NothingLaunched):
+            return False
+        self._refused.add(engine)
+        self.left_to_triton.append(engine.name)
+        untimed = ", which takes its first config in frozen mode" if read_mode() == "frozen" else ""
+        notify(f"{engine.name} is left to Triton's own tuner{untimed}: {error}")
+        return True
+
+
+_active: Installation | None = None
+
+
+def install(*, check: Mapping[str, Any] | bool | None = None) -> Installation:
+    """Tune every kernel under `triton.autotune`, or a subclass of its `Autotuner`, with smarttune.
+
+    It reaches kernels that were imported before the call and after. Calling it again gives the same installation.
+
+    Parameters
+    ----------
+    check : dict or False, optional
+        By kernel name, the `check=` of `optimize`: `{"layer_norm_bwd": {"scratch": False}}`. False compares nothing.
+
+    Examples
+    --------
+    >>> with smarttune.install() as installation:
+    ...     model(batch)
+    >>> print(installation)
+    """
+    global _active
+    is_by_name = isinstance(check, Mapping) and all(isinstance(name, str) for name in check)
+    if not (is_by_name or isinstance(check, bool | None)):
+        raise InputError(f'check must be False, or a dict such as {{"kernel": {{"out": False}}}}; got {check!r}')
+    checks = {name: Checks.read(rules) for name, rules in check.items()} if isinstance(check, Mapping) else {}
+    if _active is None:
+        _active = Installation()
+        _active._begin()
+    _active._checks |= checks
+    if isinstance(check, bool):
+        _active._usual_checks = Checks.read(check)
+    return _active
+
+
+def is_installed() -> bool:
+    return _active is not None
+
+
+def uninstall() -> None:
+    """Undo `install`, if it is in force."""
+    if _active is not None:
+        _active.undo()
+
+
+def _count(engine: Engine, how: str) -> None:
+    if _active is not None and how != "only":
+        _active._tuned[engine] = None
+        _active._choices[how] += 1
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then = name, then
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
+        if name != self._name:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_then(module: Any) -> None:
+            execute(module)
+            self._then()
+
+        spec.loader.exec_module = execute_then
+        return spec

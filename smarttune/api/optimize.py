@@ -1,0 +1,144 @@
+"""`smarttune.optimize`."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from smarttune.core.checks import Checks
+from smarttune.core.errors import InputError
+from smarttune.core.imports import import_apart
+from smarttune.core.settings import read_mode, resolve_settings
+from smarttune.core.trial import has_news
+from smarttune.report.progress import is_terminal
+from smarttune.session.events import Tuned, note_winner
+from smarttune.session.publishing import publish
+from smarttune.session.result import Result
+from smarttune.session.session import Job
+from smarttune.store.winners import Winner
+from smarttune.tunables.call import Call
+from smarttune.tunables.config_set import Candidates
+
+if TYPE_CHECKING:
+    import optuna
+
+
+def optimize(
+    kernel: Any,
+    args: Sequence[Any],
+    grid: Sequence[int] | Callable[[dict[str, Any]], Sequence[int]],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    space: Mapping[str, Iterable[Any]] | None = None,
+    configs: Iterable[Any] | None = None,
+    constraint: Callable[[dict[str, Any]], bool] | None = None,
+    expected: Mapping[str, Any] | None = None,
+    check: Mapping[str, Any] | bool | None = None,
+    max_trials: int | None = None,
+    max_seconds: float | None = None,
+    compile_timeout: float | None = None,
+    run_timeout: float | None = None,
+    workers: int | None = None,
+    overlap: bool | None = None,
+    timer: str | None = None,
+    top_k: int | None = None,
+    sampler: "optuna.samplers.BaseSampler | None" = None,
+    storage: "str | os.PathLike[str] | optuna.storages.BaseStorage | None" = None,
+    seed: int | None = None,
+    expected_calls: float | None = None,
+) -> Result:
+    """Find the fastest valid config for `kernel[grid](*args, **kwargs, **config)`.
+
+    Trials run in another process, on copies: the tensors are left as they were. With CPU tensors, configs are compiled
+    for `SMARTTUNE_TARGET` (sm_90) and launched in Triton's interpreter.
+
+    Parameters
+    ----------
+    kernel : triton.JITFunction
+        May be wrapped in `triton.heuristics`, or in `triton.autotune`, whose own configs are then ignored.
+    args, grid, kwargs
+        As in a launch, less what is tuned.
+    space : dict of str to list, optional
+        The values of each tuned parameter and launch option. Give this or `configs`.
+    configs : list of triton.Config, optional
+    constraint : callable, optional
+        Takes a config as a dict, and says whether it may be tried.
+    expected : dict of str to torch.Tensor, optional
+        What arguments must hold after one launch. For all other outputs, configs are compared with each other.
+    check : dict or False, optional
+        How arguments are compared, by name: `False` for not at all, `{"atol": ..., "rtol": ...}`, or a function of the
+        tensor and the config, whose results are compared in its place. `check=False` compares nothing.
+    max_trials : int, optional
+        The most configs to try, those of earlier runs of the same study included.
+    max_seconds : float, optional
+        When to stop and run the finals. The search goes on until one config is valid.
+    compile_timeout : float, default 120
+        The most seconds for one compilation. A space too large to try in full also gets relative deadlines.
+    run_timeout : float, optional
+        The most seconds for one launch. By default 100 times the leader's time and at least 5, or 60 with no leader.
+    workers : int, optional
+        Compile workers. By default `SMARTTUNE_WORKERS`, or one less than the cores.
+    overlap : bool, optional
+        Whether timing runs beside compilation. By default `SMARTTUNE_OVERLAP_COMPILATION`, or on unless `timer="wall"`.
+    timer : {"device", "wall"}, default "device"
+        GPU time with a cold L2 cache, or the host's time to launch and wait.
+    top_k : int, default 5
+        How many of the fastest configs are timed again to pick the winner.
+    sampler : optuna.samplers.BaseSampler, optional
+    storage : str, path or optuna.storages.BaseStorage, optional
+        A database URL or a journal's path. By default a journal under `SMARTTUNE_DIR`.
+    seed : int, optional
+        Seeds the default sampler. Timings still vary from run to run.
+    expected_calls : float, optional
+        How often the kernel will be launched. A config that would take longer to compile than it could save is skipped.
+
+    Returns
+    -------
+    Result
+
+    Raises
+    ------
+    TuningError
+        For bad input, before any worker starts, and if no config is valid.
+    """
+    began = time.perf_counter()
+    settings = resolve_settings(
+        workers=workers,
+        overlap=overlap,
+        timer=timer,
+        top_k=top_k,
+        max_trials=max_trials,
+        max_seconds=max_seconds,
+        compile_timeout=compile_timeout,
+        run_timeout=run_timeout,
+        seed=seed,
+        expected_calls=expected_calls,
+    )
+    call, candidates = Call(kernel, args, kwargs, grid), Candidates.read(space, configs, constraint)
+    resolved = _check_optuna_arguments(sampler, storage)
+    job = replace(
+        Job.of_call(call, candidates, settings, expected, Checks.read(check)), sampler=sampler, storage=resolved
+    )
+    result, best = job.run(began, resume=read_mode() != "retune")
+    winner = Winner.of(job.subject, best, result.trials, job.candidates.digest, "optimize")
+    if storage is None and not job.backend.launches_nothing:
+        publish(job.subject, winner, result.trials, replace=True)
+    note_winner(Tuned.of(winner, searched=has_news(result.trials)))
+    if is_terminal():
+        print(result, file=sys.stderr)
+    return result
+
+
+def _check_optuna_arguments(sampler: Any, storage: Any) -> Any:
+    if sampler is None and storage is None:
+        return None
+    import_apart("smarttune.store.studies")
+    from optuna.samplers import BaseSampler
+
+    from smarttune.store.studies import resolve_storage
+
+    if not isinstance(sampler, BaseSampler | None):
+        raise InputError(f"sampler must be an Optuna sampler, such as optuna.samplers.TPESampler(); got {sampler!r}")
+    return None if storage is None else resolve_storage(storage)

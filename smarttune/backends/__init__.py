@@ -1,1 +1,0 @@
-"""What "compile" and "time" mean: Triton, or a recorded landscape."""

@@ -1,0 +1,196 @@
+"""Comparing outputs where they lie. Copying them to the host would cost more than timing a config does."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from smarttune.bench.device import Device, Memory, host_bytes
+from smarttune.bench.launch import item_bytes
+
+# How far results may lie apart, as a share of their size, by the coarsest float type on their way. Orders of
+# summation, TF32 products and rounded intermediates move a result by a few of that type's steps.
+TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2, "bfloat16": 4e-2}
+_SMALLEST_STEP = {"float64": 0.0, "float32": 1.2e-38, "float16": 6e-8, "bfloat16": 1.2e-38}
+# Mantissa bits and exponent bias.
+_EIGHT_BIT = {
+    "float8_e4m3fn": (3, 7),
+    "float8_e4m3fnuz": (3, 8),
+    "float8_e5m2": (2, 15),
+    "float8_e5m2fnuz": (2, 16),
+}
+_MOST_PROGRAMS = 1024
+_FIELDS = 16
+POINTERS = ("actual", "reference", "initial", "mask", "report")
+
+
+@triton.jit
+def decode(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "float64":
+        value = bits.to(tl.float64, bitcast=True)
+    elif KIND == "float32":
+        value = bits.to(tl.float32, bitcast=True)
+    elif KIND == "float16":
+        value = bits.to(tl.float16, bitcast=True).to(tl.float32)
+    elif KIND == "bfloat16":
+        value = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        # KIND is 100 times the mantissa's bits, plus the bias: newer Tritons cannot compare a tuple with a string.
+        steps: tl.constexpr = 2 ** (KIND // 100)
+        shift: tl.constexpr = KIND // 100 + KIND % 100
+        exponent, mantissa = (bits.to(tl.int32) & 127) // steps, bits.to(tl.int32) % steps
+        value = tl.where(exponent > 0, mantissa + steps, 2 * mantissa) * tl.exp2(exponent - 1.0 * shift)
+        value = tl.where(bits >= 128, -value, value)
+    return value.to(tl.float64)
+
+
+@triton.jit(do_not_specialize=[*POINTERS, "count"])
+def _compare(
+    actual: tl.tensor,
+    reference: tl.tensor,
+    initial: tl.tensor,
+    mask: tl.tensor,
+    report: tl.tensor,
+    count: tl.int64,
+    tolerance: tl.float32,
+    step: tl.float32,
+    KIND: tl.constexpr,
+    MASKED: tl.constexpr,
+    CLEARED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """One kernel for floats and bytes, because Triton 3.6 spends 0.35 s in gcc on each signature."""
+    first, last = count, count * 0
+    worst = tl.zeros((ROWS,), tl.float64)
+    errors, squares, counted, holes = worst, worst, worst, worst
+    for start in range(tl.program_id(0).to(tl.int64) * ROWS * 128, count, tl.num_programs(0) * ROWS * 128):
+        place = tl.arange(0, ROWS)[:, None] * 128 + tl.arange(0, 128)[None, :]
+        at = place.to(tl.int64) + start
+        inside = at < count
+        if MASKED:
+            inside = inside & (tl.load(mask + at, inside, 0) != 0)
+        ours, theirs = tl.load(actual + at, inside, 0), tl.load(reference + at, inside, 0)
+        differ = ours != theirs
+        if KIND == "bytes":
+            if CLEARED:
+                holes += tl.sum((differ & (ours == 0)).to(tl.int32), 1)
+                differ = differ & (ours != 0)
+            if tl.max(differ.to(tl.int32)) > 0:
+                first = tl.minimum(first, tl.min(tl.where(differ, at, count)))
+                last = tl.maximum(last, tl.max(tl.where(differ, at + 1, 0)))
+        else:
+            x, y = decode(ours, KIND), decode(theirs, KIND)
+            differ = differ & (x != y) & ((x == x) | (y == y))
+            error = tl.where(differ, tl.maximum(tl.abs(x - y) - step, 0.0) / tolerance, 0.0)
+            error = tl.where(differ & ~(tl.abs(x - y) < float("inf")), float("inf"), error)
+            # Memory that the kernel left alone, and sentinels such as -1e30, say nothing of the result's scale.
+            telling = (theirs != tl.load(initial + at, inside, 0)) & (tl.abs(y) < 1e18)
+            if CLEARED:
+                telling = telling & (ours != 0)
+            row_squares = tl.sum(tl.where(telling, y * y, 0.0), 1)
+            row_count = tl.sum(telling.to(tl.int32), 1)
+            excess = error - tl.where(tl.abs(y) < float("inf"), tl.abs(y), 0.0)
+            excess = tl.where((excess > 0) & (excess * excess * row_count[:, None] < row_squares[:, None]), 0.0, excess)
+            if CLEARED:
+                hole = (ours == 0) & differ
+                holes += tl.sum((hole & (excess > 0)).to(tl.int32), 1)
+                error, excess = tl.where(hole, 0.0, error), tl.where(hole, 0.0, excess)
+            worst = tl.maximum(worst, tl.max(excess, 1))
+            errors += tl.sum(tl.where(telling, error * error, 0.0), 1)
+            squares += row_squares
+            counted += row_count
+    report += tl.program_id(0) * 16
+    tl.store(report, first.to(tl.float64))
+    tl.store(report + 1, last.to(tl.float64))
+    tl.store(report + 2, tl.max(worst))
+    tl.store(report + 3, tl.sum(errors))
+    tl.store(report + 4, tl.sum(squares))
+    tl.store(report + 5, tl.sum(counted))
+    tl.store(report + 6, tl.sum(holes))
+
+
+# `_compare`'s, as far as a launcher tells types apart.
+SIGNATURE = dict(zip(_compare.arg_names, ["*u8"] * 5 + ["i64", "fp32", "fp32"] + ["constexpr"] * 4, strict=True))
+
+
+@dataclass(frozen=True)
+class Difference:
+    # How the values differ, or None if they agree.
+    fault: str | None
+    # Elements that are zero in an output that was cleared, and should not be.
+    holes: int = 0
+
+
+def float_kind(dtype: str) -> str | int | None:
+    """How `decode` reads the dtype, or None if it is no known float."""
+    if dtype in _EIGHT_BIT:
+        return 100 * _EIGHT_BIT[dtype][0] + _EIGHT_BIT[dtype][1]
+    return dtype if dtype in TOLERANCE else None
+
+
+def tolerance_for(dtype: str, precision: str) -> float:
+    """For an output of this dtype, of a kernel whose coarsest float type is `precision`. 0 if it must be equal."""
+    if dtype in _EIGHT_BIT:
+        return 2.0 ** -_EIGHT_BIT[dtype][0]
+    return max(TOLERANCE[dtype], TOLERANCE[precision]) if dtype in TOLERANCE else 0.0
+
+
+class Comparer:
+    def __init__(self, device: Device, rows: int) -> None:
+        self._device, self._rows = device, rows
+        self._report = device.allocate(_MOST_PROGRAMS * _FIELDS * 8, on_host=True)
+
+    def changed_range(self, first: int, second: int, size: int) -> tuple[int, int] | None:
+        report = self.run(_compare, "uint8", size, (first, second, 0, 0), 1.0, 0.0, "bytes", False, False)
+        start, end = int(report[:, 0].min()), int(report[:, 1].max())
+        return (start, end) if end else None
+
+    def compare(
+        self,
+        actual: int,
+        reference: int,
+        initial: int,
+        count: int,
+        dtype: str,
+        precision: str,
+        *,
+        mask: int = 0,
+        cleared: bool = False,
+        noise: float = 0.0,
+    ) -> Difference:
+        """Floats agree if each error is within the tolerance of the value plus the typical value, and if all errors
+        together are within half of it. NaN agrees with NaN. The first `noise` of each error does not count."""
+        tolerance, step = tolerance_for(dtype, precision) or 1.0, _SMALLEST_STEP.get(dtype, 0.0)
+        if dtype in _EIGHT_BIT:
+            step = 2.0 ** (1 - sum(_EIGHT_BIT[dtype]))
+        rest = tolerance, step + noise, float_kind(dtype) or "bytes", bool(mask), cleared
+        report = self.run(_compare, f"uint{8 * item_bytes(dtype)}", count, (actual, reference, initial, mask), *rest)
+        worst, (errors, squares, counted, holes) = report[:, 2].max(), report[:, 3:7].sum(axis=0)
+        typical = math.sqrt(squares / counted) if counted else 0.0
+        fault = None
+        if report[:, 1].max():
+            fault = f"the values differ, first at byte {int(report[:, 0].min())}"
+        elif not worst < math.inf:
+            fault = "NaN or infinity on one side only"
+        elif worst > typical:
+            fault = f"errors of {worst * tolerance:.3g} and more where a typical value is {typical:.3g}"
+        elif errors > squares / 4 > 0:
+            fault = f"a relative error of {math.sqrt(errors / squares) * tolerance:.2g}, over {tolerance / 2:.2g}"
+        return Difference(fault, int(holes))
+
+    def run(
+        self, kernel: Any, bits: str, count: int, addresses: tuple[int, int, int, int], *rest: Any
+    ) -> "np.typing.NDArray[np.float64]":
+        """Launch a kernel with `_compare`'s signature, and give each program's report.
+
+        `addresses` are those of the values, the reference, the initial content and the mask.
+        """
+        programs = min(max(triton.cdiv(count, self._rows * 128), 1), _MOST_PROGRAMS)
+        memory = *(Memory(address, bits) for address in addresses[:3]), Memory(addresses[3])
+        with np.errstate(all="ignore"):
+            kernel[(programs,)](*memory, Memory(self._report, "float64"), count, *rest, self._rows)
+        self._device.synchronize()
+        return host_bytes(self._report, programs * _FIELDS * 8).view(np.float64).reshape(programs, _FIELDS).copy()

@@ -1,0 +1,202 @@
+"""Launching and timing on a GPU."""
+
+import contextlib
+import contextvars
+import functools
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import triton
+
+from smarttune.bench import driver
+from smarttune.bench.compare import SIGNATURE, Comparer
+from smarttune.bench.device import FINAL_ROUNDS, SEARCH_ROUNDS, Memory, Shot
+from smarttune.bench.gate import Gate
+from smarttune.bench.launch import FileSource, Launch, Source
+from smarttune.core.errors import RunTimeout
+from smarttune.triton_compat import private
+
+# Writing twice the L2's size leaves nothing of the previous launch in it.
+FLUSH_FACTOR = 2
+
+
+@functools.cache
+def enter_gpu(uuid: bytes) -> None:
+    """Give a worker its context. gcc and the driver each take most of a second, so they run side by side."""
+
+    def create_context() -> tuple[int, int]:
+        index = driver.find_device(uuid)
+        return index, driver.retain_context(index)
+
+    with ThreadPoolExecutor(3) as threads:
+        created, utilities = threads.submit(create_context), threads.submit(private.build_cuda_utilities)
+        threads.submit(private.build_launcher, SIGNATURE)
+        private.keep_torch_out()
+        private.warm_up_compiler()
+        index, context = created.result()
+    driver.set_context(context)
+    private.use_cuda_without_torch(utilities.result(), index, driver.create_stream(), driver.capability(index))
+
+
+def enter_gpu_with_torch(uuid: bytes) -> None:
+    """For Triton's AMD driver and for users' launches, which both need torch.
+
+    The stream is then the default one, whose events also cover a launch that names no stream.
+    """
+    import torch
+
+    if torch.version.hip is not None:
+        driver.use_hip(private.hip_library())
+    torch.cuda.set_device(driver.find_device(uuid))
+    torch.cuda.synchronize()
+    private.warm_up_compiler()
+
+
+class Gpu:
+    """Works in the current context, on Triton's current stream."""
+
+    search_rounds, final_rounds = SEARCH_ROUNDS, FINAL_ROUNDS
+
+    def __init__(self, timer: str, *, can_abandon: bool) -> None:
+        self._wall = timer == "wall"
+        # A worker with a hung kernel is killed. The caller's process can only wait.
+        self._can_abandon = can_abandon
+        self._index, self._stream = private.current_device_and_stream()
+        self._allocations: dict[int, bool] = {}
+        self._kernels: dict[str, Any] = {}
+        self._stack_limit = driver.stack_limit()
+        self._events = driver.create_event(), driver.create_event()
+        self._flag = driver.allocate_flag()
+        self._gate = Gate(self._flag, functools.partial(driver.hold_stream, self._stream, self._flag))
+        # By purpose: an address and a size.
+        self._scratch: dict[str, tuple[int, int]] = {}
+        self._launch_context = contextvars.copy_context()
+        self._launch_context.run(triton.set_allocator, functools.partial(self._allocate_scratch, "kernel"))
+        if can_abandon:
+            private.set_profile_allocator(functools.partial(self._allocate_scratch, "profile"))
+        self.comparer = Comparer(self, rows=8)
+
+    def allocate(self, size: int, *, on_host: bool = False) -> int:
+        address = driver.allocate_pinned(size) if on_host else driver.allocate(size)
+        self._allocations[address] = on_host
+        return address
+
+    def free(self, address: int) -> None:
+        self.synchronize()
+        (driver.free_pinned if self._allocations.pop(address) else driver.free)(address)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        driver.copy(target, source, size, self._stream)
+
+    def fill(self, address: int, byte: int, size: int) -> None:
+        driver.fill(address, byte, size, self._stream)
+
+    def load(self, target: int, source: Source, size: int) -> None:
+        with contextlib.ExitStack() as held:
+            if isinstance(source, FileSource):
+                content = np.memmap(source.path, np.uint8, "r")
+                address = content.ctypes.data
+            elif source.handle:
+                # The caller's memory is unmapped again before any trial runs, so that a stray write cannot reach it.
+                address = held.enter_context(driver.imported_memory(source.handle)) + source.offset
+            else:
+                address = source.address
+            self.copy(target, address, size)
+            self.synchronize()
+
+    def changed_range(self, first: int, second: int, size: int) -> tuple[int, int] | None:
+        return self.comparer.changed_range(first, second, size)
+
+    def synchronize(self) -> None:
+        driver.synchronize(self._stream)
+
+    def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
+        binary = launch.binary
+        if binary.hash not in self._kernels:
+            self._kernels[binary.hash] = private.load_kernel(binary.files, binary.hash, binary.signature)
+        run = self._kernels[binary.hash][launch.grid]
+        return functools.partial(self._launch_context.run, run, *arguments.values(), stream=self._stream)
+
+    def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
+        # Not behind the gate: a first launch may wait for the GPU, to load its code or to grow the stack.
+        self._enqueue(launch)
+        return self._elapsed_ms(timeout)
+
+    def time(self, shots: Sequence[Shot], timeout: float) -> list[float]:
+        if self._wall:
+            return [self._wall_time(shot, timeout) for shot in shots]
+        with self._gate.watched():
+            return [self._device_time(shot, timeout) for shot in shots]
+
+    def close(self) -> None:
+        for address in list(self._allocations):
+            self.free(address)
+        driver.free_flag(self._flag)
+        for kernel in self._kernels.values():
+            driver.unload_module(private.release_module(kernel))
+        for event in self._events:
+            driver.destroy_event(event)
+        # A kernel that spills makes the driver reserve a larger stack for every thread that the GPU can hold.
+        if driver.stack_limit() != self._stack_limit:
+            driver.set_stack_limit(self._stack_limit)
+
+    def _enqueue(self, launch: Callable[[], None]) -> None:
+        driver.record(self._events[0], self._stream)
+        launch()
+        driver.record(self._events[1], self._stream)
+
+    def _device_time(self, shot: Shot, timeout: float) -> float:
+        """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
+        flush, flush_size = self._flush_buffer
+        with self._gate.shut():
+            shot.prepare()
+            if flush_size:
+                self.fill(flush, 0, flush_size)
+            self._enqueue(shot.launch)
+        return self._elapsed_ms(timeout)
+
+    def _elapsed_ms(self, timeout: float) -> float:
+        self._wait(timeout)
+        ms = driver.elapsed_ms(*self._events)
+        # In the caller's process, CUDA_LAUNCH_BLOCKING makes a launch return only when it is over.
+        if not self._can_abandon and ms > 1e3 * timeout:
+            raise RunTimeout(timeout)
+        return ms
+
+    def _wall_time(self, shot: Shot, timeout: float) -> float:
+        shot.prepare()
+        self.synchronize()
+        began = time.perf_counter()
+        shot.launch()
+        self._wait(timeout)
+        return (time.perf_counter() - began) * 1e3
+
+    def _wait(self, timeout: float) -> None:
+        began = time.perf_counter()
+        while not driver.is_idle(self._stream):
+            waited = time.perf_counter() - began
+            if waited > timeout and not driver.is_idle(self._stream):
+                if not self._can_abandon:
+                    self.synchronize()
+                raise RunTimeout(timeout)
+            if waited > 0.02:
+                time.sleep(waited / 1000)
+
+    @functools.cached_property
+    def _flush_buffer(self) -> tuple[int, int]:
+        size = min(FLUSH_FACTOR * driver.cache_bytes(self._index), driver.free_bytes() // 2)
+        try:
+            return self.allocate(size), size
+        except MemoryError:
+            return 0, 0
+
+    def _allocate_scratch(self, purpose: str, size: int, alignment: int, stream: int | None) -> Memory:
+        if size + alignment > self._scratch.get(purpose, (0, 0))[1]:
+            if purpose in self._scratch:
+                self.free(self._scratch.pop(purpose)[0])
+            self._scratch[purpose] = self.allocate(size + alignment), size + alignment
+        address = self._scratch[purpose][0]
+        return Memory(address + -address % alignment)

@@ -1,0 +1,113 @@
+"""Launching in Triton's interpreter, for machines without a GPU. Its times are no GPU timings."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import pickle
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from smarttune.bench.compare import Comparer
+from smarttune.bench.device import FINAL_ROUNDS, SEARCH_ROUNDS, Shot, host_bytes
+from smarttune.bench.launch import FileSource, Launch, Source
+from smarttune.core.errors import RunTimeout
+from smarttune.triton_compat import private
+
+# Address space around each allocation that faults when touched, as unmapped memory does on a GPU.
+FENCE_BYTES = 1 << 26
+
+
+@functools.cache
+def enter_interpreter() -> None:
+    private.keep_torch_out()
+    private.mend_interpreter()
+    private.interpret_on_bare_addresses()
+    np.seterr(all="ignore")
+
+
+class Interpreter:
+    def __init__(self, *, has_functions: bool) -> None:
+        # A user's function runs natively, so its times are worth taking with care.
+        self.search_rounds, self.final_rounds = (SEARCH_ROUNDS, FINAL_ROUNDS) if has_functions else (1, 3)
+        self._kernels: dict[bytes, Any] = {}
+        self._maps: dict[int, mmap.mmap] = {}
+        self.comparer = Comparer(self, rows=256)
+
+    def allocate(self, size: int, *, on_host: bool = False) -> int:
+        size += -size % mmap.PAGESIZE
+        memory = mmap.mmap(-1, size + 2 * FENCE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + FENCE_BYTES
+        for fence in (address - FENCE_BYTES, address + size):
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(FENCE_BYTES), 0)
+        self._maps[address] = memory
+        return address
+
+    def free(self, address: int) -> None:
+        self._maps.pop(address).close()
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def fill(self, address: int, byte: int, size: int) -> None:
+        ctypes.memset(address, byte, size)
+
+    def load(self, target: int, source: Source, size: int) -> None:
+        assert isinstance(source, FileSource)
+        with Path(source.path).open("rb") as file:
+            file.readinto(host_bytes(target, size).data)
+
+    def changed_range(self, first: int, second: int, size: int) -> tuple[int, int] | None:
+        differ = host_bytes(first, size) != host_bytes(second, size)
+        return (int(differ.argmax()), size - int(differ[::-1].argmax())) if differ.any() else None
+
+    def synchronize(self) -> None:
+        """The interpreter has no queue."""
+
+    def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
+        if launch.code not in self._kernels:
+            self._kernels[launch.code] = pickle.loads(launch.code)
+        kernel = self._kernels[launch.code]
+        args, kwargs = private.as_call(kernel, arguments)
+        return functools.partial(kernel[launch.grid], *args, **kwargs)
+
+    def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
+        with _alarm(timeout):
+            began = time.perf_counter()
+            launch()
+            return (time.perf_counter() - began) * 1e3
+
+    def time(self, shots: Sequence[Shot], timeout: float) -> list[float]:
+        times = []
+        for shot in shots:
+            shot.prepare()
+            times.append(self.first_launch(shot.launch, timeout))
+        return times
+
+    def close(self) -> None:
+        for address in list(self._maps):
+            self.free(address)
+
+
+class _Alarm(BaseException):
+    """The interpreter wraps every `Exception` in one of its own."""
+
+
+@contextlib.contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    def ring(*_: object) -> None:
+        raise _Alarm
+
+    signal.signal(signal.SIGALRM, ring)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+    except _Alarm:
+        raise RunTimeout(seconds) from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -1,0 +1,98 @@
+"""The device that a call's tensors are on, seen from the caller's process."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from smarttune.bench import driver
+from smarttune.core.errors import TuningError
+from smarttune.triton_compat import private
+from smarttune.triton_compat.targets import stated_target
+
+# A timing worker's context (0.5 GB on an H100), its L2 flush and the stack of kernels that spill.
+WORKER_BYTES = 1 << 30
+
+
+class _Thread(threading.local):
+    interpreter = 0
+
+
+_thread = _Thread()
+
+
+def current_device() -> int:
+    """The GPU's index. With no GPU, the number of this thread's interpreter: a sweep may run several."""
+    return int(torch.cuda.current_device() if torch.cuda.is_available() else _thread.interpreter)
+
+
+@contextlib.contextmanager
+def on_device(number: int) -> Iterator[None]:
+    before, _thread.interpreter = _thread.interpreter, number
+    try:
+        with torch.cuda.device(number if torch.cuda.is_available() else -1):
+            yield
+    finally:
+        _thread.interpreter = before
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    target: private.Target
+    # The same for all searches that would disturb each other's timings.
+    place: str
+    # The GPU's index and UUID, or None where launches are interpreted.
+    index: int | None = None
+    gpu: bytes | None = None
+
+    @classmethod
+    def of(cls, device: Any) -> "Machine":
+        if device.type == "cpu":
+            target, number = stated_target(), _thread.interpreter
+            return cls(f"Triton's interpreter (compiled for {target.name})", target, f"interpreter {number}")
+        if torch.version.hip is not None:
+            driver.use_hip(private.hip_library())
+            target = private.amd_target(device.index)
+        else:
+            major, minor = driver.capability(device.index)
+            target = private.Target("cuda", 10 * major + minor, 32, driver.shared_limit(device.index))
+        uuid = driver.device_uuid(device.index)
+        return cls(torch.cuda.get_device_name(device), target, f"GPU {device.index} {uuid.hex()}", device.index, uuid)
+
+    @classmethod
+    def at_hand(cls) -> "Machine":
+        """Where a launch would go, for those who have no tensors to tell by."""
+        return cls.of(torch.device("cuda", current_device()) if torch.cuda.is_available() else torch.device("cpu"))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this the current device, with the caller's pending work on it finished."""
+        if self.index is None:
+            yield
+            return
+        with torch.cuda.device(self.index), driver.current_context(self.index):
+            if torch.cuda.is_current_stream_capturing():
+                raise TuningError("a kernel cannot be tuned while a CUDA graph is being captured")
+            torch.cuda.synchronize()
+            yield
+
+    def as_triton_target(self) -> contextlib.AbstractContextManager[None]:
+        return private.stand_in_driver(self.target) if self.index is None else contextlib.nullcontext()
+
+    def lack_of_room(self, copies: int) -> str | None:
+        """Why a timing worker with this many bytes of copies does not fit, or None."""
+        if self.index is None:
+            return None
+        needed = copies + WORKER_BYTES
+        if driver.free_bytes() < needed:
+            torch.cuda.empty_cache()
+        free = driver.free_bytes()
+        return None if free >= needed else f"copies need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free"
+
+    def is_crowded(self) -> bool:
+        """Whether the caller is likely to want the memory that an idle timing worker holds."""
+        return self.index is not None and driver.free_bytes() < torch.cuda.mem_get_info(self.index)[1] / 2

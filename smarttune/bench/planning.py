@@ -1,0 +1,129 @@
+"""The timing worker's problem: the regions to copy, and how each part of them is checked."""
+
+import uuid
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from smarttune.bench.launch import DeviceSource, Expectation, Output, Pointer, Problem, Region, item_bytes
+from smarttune.bench.output_rules import OutputRules
+from smarttune.bench.staging import Stage
+from smarttune.bench.tensors import Block, Layout, Workspace, span_bytes, unwrap
+from smarttune.core.checks import Tolerance
+from smarttune.core.environment import Environment
+
+
+class Planner:
+    """Makes one `Problem`."""
+
+    def __init__(self, layout: Layout, rules: OutputRules, stage: Stage, *, in_place: bool) -> None:
+        self._layout, self._stage, self._in_place = layout, stage, in_place
+        self._checks, self._expected = rules.checks, rules.expected
+        self._voted: list[Output] = []
+        self._reduced: list[Output] = []
+        self._expectations: list[Expectation] = []
+
+    def problem(self, gpu: bytes | None, timer: str, environment: Environment, *, has_functions: bool) -> Problem:
+        regions, contents, workspaces = [], [], self._layout.workspaces
+        for index in sorted({*range(len(self._layout.blocks)), *workspaces}):
+            workspace = workspaces.get(index)
+            regions.append(self._region(index, workspace))
+            if workspace is None:
+                contents += self._layout.outputs(index)
+                self._plan_block(index, self._layout.blocks[index])
+                continue
+            whole = Output(
+                workspace.name, Pointer(index, 0, workspace.dtype), workspace.size // item_bytes(workspace.dtype)
+            )
+            contents.append(whole)
+            if workspace.is_argument:
+                self._plan(whole)
+        outputs = tuple(contents), tuple(self._voted), tuple(self._expectations), tuple(self._reduced)
+        is_checked = self._checks.is_on
+        return Problem(
+            uuid.uuid4().hex,
+            tuple(regions),
+            *outputs,
+            is_checked,
+            gpu,
+            self._in_place,
+            timer,
+            has_functions,
+            environment,
+        )
+
+    def _region(self, index: int, workspace: Workspace | None) -> Region:
+        layout = self._layout
+        if index >= len(layout.blocks):
+            assert workspace is not None
+            return Region(workspace.name, workspace.size, 0, "zeros", (0, workspace.size), is_workspace=True)
+        block = layout.blocks[index]
+        if workspace is not None:
+            source = self._stage.write(block.content())
+            return Region(block.name, workspace.size, block.start, source, (0, workspace.size), is_workspace=True)
+        shared = DeviceSource(block.start) if self._in_place else self._stage.share(block.content(), in_place=False)
+        on_host = block.device != layout.device
+        return Region(block.name, block.size, block.start, shared, block.shown, on_host, layout.addresses_in(index))
+
+    def _plan_block(self, index: int, block: Block) -> None:
+        """Views that the user has named are checked by themselves. The vote is on the rest of the block."""
+        named = {n: view for n, view in block.views if n in self._expected or self._checks.rule_for(n) is not None}
+        for name, view in named.items():
+            if unwrap(view).numel():
+                self._plan(self._layout.output(name, view), unwrap(view))
+        others = [name for name, _ in block.views if name not in named]
+        if not named:
+            self._voted += self._layout.outputs(index)
+        elif others:
+            rest = torch.ones(block.size, dtype=torch.uint8, device=self._device_for(block))
+            for view in map(unwrap, named.values()):
+                _bytes_of(view, rest, view.data_ptr() - block.start).fill_(0)
+            for output in self._layout.outputs(index):
+                mask = rest[output.start.offset :][: output.size : item_bytes(output.start.dtype)].contiguous()
+                if output.name not in named and mask.any():
+                    name = " and ".join(dict.fromkeys(others)) if output.name == block.name else output.name
+                    self._voted.append(
+                        replace(output, name=name, mask=self._stage.share(mask, in_place=self._in_place))
+                    )
+
+    def _plan(self, output: Output, view: Any = None) -> None:
+        rule = self._checks.rule_for(output.name)
+        if rule is False:
+            return
+        if callable(rule):
+            self._reduced.append(output)
+            return
+        output = replace(output, tolerance=rule if isinstance(rule, Tolerance) else None)
+        if view is not None and not view.is_contiguous():
+            mask = torch.zeros(span_bytes(view), dtype=torch.uint8, device=self._device_for(view))
+            _bytes_of(view, mask, 0).fill_(1)
+            mask = mask[:: item_bytes(output.start.dtype)].contiguous()
+            output = replace(output, mask=self._stage.share(mask, in_place=self._in_place))
+        if output.name not in self._expected or view is None:
+            self._voted.append(output)
+            return
+        values = self._expected[output.name].detach().resolve_conj().resolve_neg()
+        if not (view.is_contiguous() and values.is_contiguous() and values.dtype == view.dtype):
+            values = _laid_out_like(view, values, self._device_for(values))
+        content = values.reshape(-1).view(torch.uint8)
+        self._expectations.append(Expectation(output, self._stage.share(content, in_place=self._in_place)))
+
+    def _device_for(self, beside: Any) -> Any:
+        """Trials run in place because the GPU is full."""
+        return "cpu" if self._in_place else beside.device
+
+
+def _bytes_of(view: Any, flags: Any, offset: int) -> Any:
+    """Among one flag for each byte, those of the view's elements."""
+    size = view.element_size()
+    return flags.as_strided((*view.shape, size), (*(stride * size for stride in view.stride()), 1), offset)
+
+
+def _laid_out_like(view: Any, values: Any, device: Any) -> Any:
+    """The values at the view's strides."""
+    # Along a broadcast dimension there is one element.
+    single = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())
+    laid_out = torch.zeros(span_bytes(view) // view.element_size(), dtype=view.dtype, device=device)
+    laid_out.as_strided(view[single].shape, view.stride()).copy_(values[single])
+    return laid_out

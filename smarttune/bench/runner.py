@@ -1,0 +1,129 @@
+"""Launching a config on the copies, each time from the memory as the caller left it."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from smarttune.bench.copies import Copy, Span, allocate_anywhere
+from smarttune.bench.device import Device, Memory, Shot
+from smarttune.bench.foreign import Functions
+from smarttune.bench.launch import Address, Launch, Pointer, Problem, map_leaves
+
+
+class OutOfBounds(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Run:
+    """A config that has had a launch."""
+
+    launch: Launch
+    call: Callable[[], None]
+    ms: float
+    # The bytes that it changed, by region.
+    changes: dict[int, Span]
+    timeout: float
+
+
+class Runner:
+    """Owns the copies of one search's regions, and launches on them."""
+
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self.device = device
+        self.copies = [
+            Copy(device, region, index, in_place=problem.in_place and not region.is_workspace)
+            for index, region in enumerate(problem.regions)
+        ]
+        for copy in self.copies:
+            copy.fill(self._locate)
+        self._functions = Functions(on_gpu=problem.gpu is not None, can_abandon=not problem.in_place)
+        # Regions that held the answer before any launch. They start from zeros, for launches that do not read them.
+        self.cleared: set[int] = set()
+
+    def run(self, launch: Launch, timeout: float) -> Run:
+        """Raises `OutOfBounds`."""
+        written = self.regions(launch, "writes")
+        for index in written:
+            self.copies[index].protect()
+        self.reset(launch)
+        arguments = {
+            name: map_leaves(value, self._resolve, name) for name, value in pickle.loads(launch.arguments).items()
+        }
+        if launch.is_function:
+            call = self._functions.bind(launch, arguments, timeout)
+        else:
+            call = self.device.bind(launch, arguments)
+        ms = self.device.first_launch(call, timeout)
+        changes = {index: span for index, copy in enumerate(self.copies) if (span := copy.changes())}
+        own_sizes = {index: source.size for index, source in launch.patches}
+        for index, (start, end) in changes.items():
+            region = self.copies[index].region
+            size = own_sizes.get(index, region.size)
+            if index not in written:
+                raise OutOfBounds(f"wrote out of bounds, into {region.name}, which the kernel only reads")
+            if start < 0 or end > size:
+                where = f"{-start} bytes before" if start < 0 else f"{end - size} bytes past"
+                raise OutOfBounds(f"wrote out of bounds, up to {where} the memory of {region.name}")
+        return Run(launch, call, ms, changes, timeout)
+
+    def reset(self, launch: Launch) -> None:
+        self._use_contents(launch)
+        for copy in self.copies:
+            copy.restore(copy.changes())
+
+    def run_again(self, run: Run) -> None:
+        """The quick way, if nothing else has been launched or changed since."""
+        for index, span in run.changes.items():
+            self.copies[index].restore(span)
+        self.device.first_launch(run.call, run.timeout)
+
+    def shot(self, run: Run, all_runs: Sequence[Run]) -> Shot:
+        """What a launch may read back, it must find as it was: after any of `all_runs`."""
+        spans = {}
+        for index in self.regions(run.launch, "reads"):
+            found = [other.changes[index] for other in all_runs if index in other.changes]
+            if found:
+                spans[index] = min(start for start, _ in found), max(end for _, end in found)
+
+        def prepare() -> None:
+            self._use_contents(run.launch)
+            for index, span in spans.items():
+                self.copies[index].restore(span)
+
+        return Shot(prepare, run.call)
+
+    def regions(self, launch: Launch, use: str) -> set[int]:
+        """Those that the launch may read or write. `use` is "reads" or "writes"."""
+        flags = getattr(launch.binary.access, use, ())
+        if launch.binary.access is None or len(flags) != len(launch.regions):
+            return set(range(len(self.copies)))
+        return {region for region, flag in zip(launch.regions, flags, strict=True) if flag and region is not None}
+
+    def snapshot(self, index: int) -> int:
+        """A new allocation with what the region holds now."""
+        copy = self.copies[index]
+        address = allocate_anywhere(self.device, copy.region.size)
+        self.device.copy(address, copy.address, copy.region.size)
+        return address
+
+    def close(self) -> None:
+        self._functions.close()
+        self.device.close()
+
+    def _use_contents(self, launch: Launch) -> None:
+        patches = dict(launch.patches)
+        # What a user's function reads is not known. It is taken not to read what holds the answer already.
+        cleared = self.cleared if launch.is_function else self.cleared - self.regions(launch, "reads")
+        for index, copy in enumerate(self.copies):
+            copy.use(patches.get(index) or ("zeros" if index in cleared else copy.region.source))
+
+    def _locate(self, address: Address) -> int:
+        return self.copies[address.region].address + address.offset
+
+    def _resolve(self, leaf: Any, name: str) -> Any:
+        if isinstance(leaf, Pointer):
+            address = 0 if leaf.region is None else self._locate(Address(leaf.region, leaf.offset))
+            return Memory(address, leaf.dtype, leaf.view)
+        return self._locate(leaf) if isinstance(leaf, Address) else leaf

@@ -1,0 +1,215 @@
+"""Running a config's hooks, heuristics and grid on copies. They are closures, so they run in the caller's process."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from smarttune.bench.launch import FileSource, Pointer, map_leaves
+from smarttune.bench.staging import Stage
+from smarttune.bench.tensors import Layout, Workspace, dtype_name, is_tensor, span_bytes, storage_bytes, unwrap
+
+_ALIGNMENT = 512
+_CHUNK_BYTES = 1 << 26
+# These tell about a tensor, and neither read its memory nor lead to it.
+_METADATA = {
+    *("size", "stride", "numel", "nelement", "dim", "element_size", "is_contiguous", "storage_offset", "get_device"),
+    *("is_floating_point", "is_pinned", "__len__", "__hash__", "shape", "dtype", "device", "ndim", "is_cuda", "layout"),
+    *("requires_grad", "itemsize", "nbytes", "_version", "is_leaf", "grad_fn"),
+}
+# An address may be taken in order to fill a small table by other means. That of a large tensor tells its alignment.
+_MOST_TABLE_BYTES = 1 << 20
+
+
+class Sandbox:
+    """Copies of a layout's blocks, each made when it is first needed.
+
+    What a config's callbacks write to them becomes a patch for the timing worker's copies.
+    """
+
+    def __init__(self, layout: Layout, stage: Stage) -> None:
+        self._layout, self._stage = layout, stage
+        self._copies: dict[int, Any] = {}
+        self._last_patches: dict[int, tuple[Any, FileSource]] = {}
+        # For the config at hand: the blocks in use, and by a tensor's id, that tensor and what stands in for it.
+        self._used: set[int] = set()
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        # Also for that config: the bytes that its tensors need in each block, and the regions that it has made.
+        self._sizes: dict[int, int] = {}
+        self._made: dict[int, tuple[int, FileSource]] = {}
+        # Whether some callback has reached an original, as through a closure.
+        self.has_redirected = False
+
+    def begin(self) -> None:
+        """Forget what the last config's callbacks have done."""
+        for index in self._used:
+            if self._has_grown(index):
+                del self._copies[index]
+        self._used, self._stand_ins, self._sizes, self._made = set(), {}, {}, {}
+
+    def arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: map_leaves(value, self._stand_in_leaf, name) for name, value in arguments.items()}
+
+    def redirecting(self) -> contextlib.AbstractContextManager[Any]:
+        """Meanwhile, this thread's torch operations on the originals go to the copies."""
+        found: contextlib.AbstractContextManager[Any] = _Redirect(self._redirect)
+        return found
+
+    def current(self, leaf: Any) -> Any:
+        """What stands in for the tensor, which a callback may have resized, or else the tensor."""
+        return self._stand_ins.get(id(leaf), (leaf, leaf))[1]
+
+    def original_address(self, address: int) -> int:
+        for index in self._used:
+            if 0 <= address - self._copies[index].data_ptr() <= self._layout.blocks[index].size:
+                return int(self._layout.blocks[index].start + address - self._copies[index].data_ptr())
+        return address
+
+    def pointer(self, tensor: Any, name: str, *, is_argument: bool) -> Pointer:
+        """The tensor's place among the timing worker's copies, which get room for whatever a callback has grown."""
+        view, dtype, layout = unwrap(tensor), dtype_name(tensor), self._layout
+        storage = view.untyped_storage()
+        for index in self._used:
+            if self._copies[index].untyped_storage().data_ptr() == storage.data_ptr() and view.numel():
+                offset = view.data_ptr() - self._copies[index].data_ptr()
+                self._sizes[index] = max(self._sizes.get(index, 0), offset + span_bytes(view))
+                if self._sizes[index] > layout.blocks[index].size:
+                    layout.make_room(index, Workspace(name, dtype, self._sizes[index], is_argument=True))
+                return Pointer(index, offset, dtype)
+        if not view.numel() or layout.block_of(view) is not None:
+            return layout.pointer(tensor)
+        if storage.data_ptr() not in self._made:
+            index = layout.make_room(None, Workspace(name, dtype, storage.nbytes(), is_argument))
+            self._made[storage.data_ptr()] = index, self._stage.write(storage_bytes(view))
+        return Pointer(self._made[storage.data_ptr()][0], view.data_ptr() - storage.data_ptr(), dtype)
+
+    def patches(self) -> dict[int, FileSource]:
+        """The regions that the callbacks have changed, once `pointer` has seen all tensors of the launch."""
+        found, sizes = dict(self._made.values()), self._sizes
+        for index in self._used:
+            copy, block = self._copies[index], self._layout.blocks[index]
+            if sizes.get(index, 0) > block.size:
+                found[index] = self._stage.write(storage_bytes(copy)[copy.storage_offset() :][: sizes[index]])
+            elif not _equal(copy, block.content()):
+                # Most hooks write the same for every config.
+                if index not in self._last_patches or not _equal(copy, self._last_patches[index][0]):
+                    self._last_patches[index] = _aligned_copy(copy, 0), self._stage.write(copy)
+                found[index] = self._last_patches[index][1]
+        return found
+
+    def is_beside_originals(self) -> bool:
+        return all(self._copy(index).device == block.device for index, block in enumerate(self._layout.blocks))
+
+    @contextlib.contextmanager
+    def as_backup(self) -> Iterator[None]:
+        """The originals may be written to meanwhile."""
+        copies = [self._copy(index) for index in range(len(self._layout.blocks))]
+        try:
+            yield
+        finally:
+            if self._layout.device.type == "cuda":
+                torch.cuda.synchronize()
+            for block, copy in zip(self._layout.blocks, copies, strict=True):
+                for part in (storage_bytes(unwrap(view)) for _, view in block.views):
+                    start = part.data_ptr() - block.start
+                    if 0 <= start <= block.size - part.numel():  # Unless a hook has resized it.
+                        part.copy_(copy[start:][: part.numel()])
+
+    def _copy(self, index: int) -> Any:
+        if index not in self._used:
+            block = self._layout.blocks[index]
+            if index in self._copies:
+                self._copies[index].copy_(block.content())
+            else:
+                self._copies[index] = _aligned_copy(block.content(), block.start)
+            self._used.add(index)
+        return self._copies[index]
+
+    def _has_grown(self, index: int) -> bool:
+        copy = self._copies[index]
+        storage, end = copy.untyped_storage().data_ptr(), copy.data_ptr() + copy.numel()
+        views = (view for _, view in self._stand_ins.values() if view.untyped_storage().data_ptr() == storage)
+        return any(view.data_ptr() + span_bytes(view) > end for view in views)
+
+    def _stand_in_leaf(self, leaf: Any, name: str) -> Any:
+        if not is_tensor(leaf):
+            return leaf
+        stand_in = self._stand_in(unwrap(leaf))
+        return stand_in if isinstance(leaf, torch.Tensor) else _PointerStandIn(leaf, stand_in)
+
+    def _stand_in(self, tensor: Any) -> Any:
+        """A view of the copy, of the tensor's own class and with its attributes."""
+        if id(tensor) not in self._stand_ins:
+            index = self._layout.block_of(tensor)
+            if index is None:
+                view = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            else:
+                copy, offset = self._copy(index), tensor.untyped_storage().data_ptr() - self._layout.blocks[index].start
+                start = (copy.storage_offset() + offset) // tensor.element_size() + tensor.storage_offset()
+                view = torch.empty(0, dtype=tensor.dtype, device=copy.device)
+                view.set_(copy.untyped_storage(), start, tensor.shape, tensor.stride())
+            stand_in = torch.Tensor._make_subclass(type(tensor), view, tensor.requires_grad and tensor.is_leaf)
+            vars(stand_in).update(vars(tensor))
+            self._stand_ins[id(tensor)] = tensor, stand_in
+        return self._stand_ins[id(tensor)][1]
+
+    def _redirect(self, tensor: Any, operation: str) -> Any:
+        if operation in _METADATA or id(tensor) in self._stand_ins:
+            self.has_redirected |= operation not in _METADATA
+            return self.current(tensor)
+        index = self._layout.block_of(tensor)
+        if index is None and not any(tensor is each for each in self._layout.empties):
+            return tensor
+        is_large = index is not None and self._layout.blocks[index].size > _MOST_TABLE_BYTES
+        if operation == "data_ptr" and is_large and index not in self._used:
+            return tensor
+        self.has_redirected = True
+        return self._stand_in(tensor)
+
+
+class _Redirect(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, redirect: Callable[[Any, str], Any]) -> None:
+        super().__init__()
+        self._redirect = redirect
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        # Reading an attribute arrives as the `__get__` of its descriptor.
+        name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: self._redirect(tensor, name), (args, kwargs or {}))
+        if name not in ("resize_", "resize_as_"):
+            return function(*args, **kwargs)
+        # Whatever the new memory happens to hold would look like a difference between configs.
+        size = args[0].untyped_storage().nbytes()
+        result = function(*args, **kwargs)
+        storage_bytes(args[0])[size:].zero_()
+        return result
+
+
+class _PointerStandIn:
+    """Stands in for an object that Triton takes as a pointer, with that object's attributes and the copy's memory."""
+
+    def __init__(self, original: Any, tensor: Any) -> None:
+        self._original, self.base, self.dtype = original, tensor, original.dtype
+
+    def data_ptr(self) -> int:
+        return int(self.base.data_ptr())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.base if hasattr(torch.Tensor, name) else self._original, name)
+
+
+def _aligned_copy(content: Any, like: int) -> Any:
+    try:
+        room = torch.zeros(content.numel() + _ALIGNMENT, dtype=torch.uint8, device=content.device)
+    except torch.OutOfMemoryError:
+        room = torch.zeros(content.numel() + _ALIGNMENT, dtype=torch.uint8)
+    return room[(like - room.data_ptr()) % _ALIGNMENT :][: content.numel()].copy_(content)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    pairs = zip(first.split(_CHUNK_BYTES), second.split(_CHUNK_BYTES), strict=True)
+    return all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in pairs)

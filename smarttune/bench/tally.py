@@ -1,0 +1,147 @@
+"""The kernels behind the user's tolerances, and behind the second look at outputs that disagree.
+
+They take the arguments of the comparison kernel, so that Triton 3.6 builds no further launcher for them.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from smarttune.bench.compare import POINTERS, Comparer, decode, float_kind
+from smarttune.bench.launch import item_bytes
+from smarttune.core.checks import Tolerance
+
+_INTEGER_BYTES = {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
+
+
+@triton.jit(do_not_specialize=[*POINTERS, "count"])
+def _tally(
+    actual: tl.tensor,
+    reference: tl.tensor,
+    initial: tl.tensor,
+    mask: tl.tensor,
+    report: tl.tensor,
+    count: tl.int64,
+    atol: tl.float32,
+    rtol: tl.float32,
+    KIND: tl.constexpr,
+    MASKED: tl.constexpr,
+    MASK_STEP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Reports the fields of `Tally`, in their order."""
+    written = tl.zeros((), tl.float64)
+    total, total_before, squares, reference_squares, gap_squares = written, written, written, written, written
+    shared_squares, shared_gap_squares, largest, largest_gap, excess = written, written, written, written, written
+    for start in range(tl.program_id(0).to(tl.int64) * ROWS * 128, count, tl.num_programs(0) * ROWS * 128):
+        at = tl.arange(0, ROWS * 128).to(tl.int64) + start
+        inside = at < count
+        if MASKED:
+            inside = inside & (tl.load(mask + at * MASK_STEP, inside, 0) != 0)
+        ours, theirs = tl.load(actual + at, inside, 0), tl.load(reference + at, inside, 0)
+        before = tl.load(initial + at, inside, 0)
+        if KIND == "integer":
+            x, y, z = ours.to(tl.float64), theirs.to(tl.float64), before.to(tl.float64)
+            # Large integers may differ and still be one float.
+            gap = tl.where(ours != theirs, tl.maximum(tl.abs(x - y), 1.0), 0.0)
+        else:
+            x, y, z = decode(ours, KIND), decode(theirs, KIND), decode(before, KIND)
+            gap = tl.where(tl.abs(x - y) < float("inf"), tl.abs(x - y), float("inf"))
+            gap = tl.where((x == y) | ((x != x) & (y != y)), 0.0, gap)
+        is_ours = ours != before
+        is_shared = is_ours & (theirs != before)
+        written += tl.sum(is_ours.to(tl.int32))
+        total += tl.sum(tl.where(is_ours, x, 0.0))
+        total_before += tl.sum(tl.where(is_ours, z, 0.0))
+        squares += tl.sum(tl.where(is_ours, x * x, 0.0))
+        reference_squares += tl.sum(tl.where(is_ours, y * y, 0.0))
+        gap_squares += tl.sum(tl.where(is_ours, gap * gap, 0.0))
+        shared_squares += tl.sum(tl.where(is_shared, y * y, 0.0))
+        shared_gap_squares += tl.sum(tl.where(is_shared, gap * gap, 0.0))
+        largest = tl.maximum(largest, tl.max(tl.where(tl.abs(x) < 1e18, tl.abs(x), 0.0)))
+        largest_gap = tl.maximum(largest_gap, tl.max(tl.where(is_ours, gap, 0.0)))
+        allowed = atol + rtol * tl.where(tl.abs(y) < float("inf"), tl.abs(y), 0.0)
+        excess = tl.maximum(excess, tl.max(tl.where(gap > allowed, gap, 0.0)))
+    report += tl.program_id(0) * 16
+    tl.store(report, written)
+    tl.store(report + 1, total)
+    tl.store(report + 2, total_before)
+    tl.store(report + 3, squares)
+    tl.store(report + 4, reference_squares)
+    tl.store(report + 5, gap_squares)
+    tl.store(report + 6, shared_squares)
+    tl.store(report + 7, shared_gap_squares)
+    tl.store(report + 8, largest)
+    tl.store(report + 9, largest_gap)
+    tl.store(report + 10, excess)
+
+
+@triton.jit(do_not_specialize=[*POINTERS, "count"])
+def _perturb(
+    actual: tl.tensor,
+    reference: tl.tensor,
+    initial: tl.tensor,
+    mask: tl.tensor,
+    report: tl.tensor,
+    count: tl.int64,
+    seed: tl.float32,
+    unused: tl.float32,
+    KIND: tl.constexpr,
+    MASKED: tl.constexpr,
+    BITS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Flips the lowest bits of each float at random. Zeros, infinities and NaN stay as they are."""
+    for start in range(tl.program_id(0).to(tl.int64) * ROWS * 128, count, tl.num_programs(0) * ROWS * 128):
+        at = tl.arange(0, ROWS * 128).to(tl.int64) + start
+        bits = tl.load(actual + at, at < count, 0)
+        size = tl.abs(decode(bits, KIND))
+        mixed = (at + 1 + count * (seed + 0.0 * size).to(tl.int64)) * 0x2545F4914F6CDD1D
+        mixed = (mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D
+        flips = ((mixed >> 32) & (2**BITS - 1)).to(bits.dtype)
+        tl.store(actual + at, bits ^ flips, (at < count) & (size > 0) & (size < float("inf")))
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over the elements that a launch has written, which are those that are no longer as they were."""
+
+    written: float
+    total: float
+    total_before: float
+    squares: float
+    # Of the reference at the same places, and of the gaps between the two.
+    reference_squares: float
+    gap_squares: float
+    # The same, only where the reference is written too.
+    shared_squares: float
+    shared_gap_squares: float
+    # The largest of all elements, written or not, other than sentinels such as -1e30.
+    largest: float
+    largest_gap: float
+    # The largest gap that is beyond the tolerance, among all elements.
+    excess: float
+
+
+def tally(
+    comparer: Comparer,
+    addresses: tuple[int, int, int],
+    count: int,
+    dtype: str,
+    mask: int = 0,
+    tolerance: Tolerance | None = None,
+) -> Tally:
+    """`addresses` are those of the values, the reference and the content before the launch."""
+    kind, limits = float_kind(dtype), tolerance or Tolerance()
+    step = _INTEGER_BYTES.get(dtype, 1)
+    bits = dtype if dtype in _INTEGER_BYTES else f"uint{8 * item_bytes(dtype)}"
+    rest = limits.atol, limits.rtol, kind or "integer", bool(mask), step
+    report = comparer.run(_tally, bits, count // step, (*addresses, mask), *rest)
+    return Tally(*report[:, :8].sum(axis=0).tolist(), *report[:, 8:11].max(axis=0).tolist())
+
+
+def perturb(comparer: Comparer, address: int, count: int, dtype: str, bits: int, seed: int) -> None:
+    comparer.run(
+        _perturb, f"uint{8 * item_bytes(dtype)}", count, (address, 0, 0, 0), float(seed), 0.0, dtype, False, bits
+    )

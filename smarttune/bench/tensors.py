@@ -1,0 +1,240 @@
+"""The caller's tensors, seen as places in regions of memory."""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from smarttune.bench.launch import Address, Output, Pointer, item_bytes, map_leaves
+from smarttune.bench.pointers import has_memory, live_tensors, tensor_behind
+from smarttune.core.errors import InputError
+
+# User-space addresses lie in this range; sizes, indices and most seeds do not.
+_ADDRESSES = (1 << 40, 1 << 48)
+# Tables of addresses are short. Longer int64 tensors are taken for data.
+_MOST_ADDRESSES = 1 << 16
+_TRITON_FP8 = {"fp8e4nv": "float8_e4m3fn", "fp8e4b8": "float8_e4m3fnuz", "fp8e5": "float8_e5m2"}
+_TRITON_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", **_TRITON_FP8}
+
+
+def is_tensor(value: Any) -> bool:
+    """Triton takes any object with these two for a pointer."""
+    return isinstance(value, torch.Tensor) or (hasattr(value, "data_ptr") and hasattr(value, "dtype"))
+
+
+def unwrap(tensor: Any) -> Any:
+    return tensor if isinstance(tensor, torch.Tensor) else tensor_behind(tensor)
+
+
+def dtype_name(tensor: Any) -> str:
+    name = str(tensor.dtype).removeprefix("torch.")
+    return _TRITON_FLOATS.get(name, name)
+
+
+def span_bytes(tensor: Any) -> int:
+    """From a tensor's first byte to after its last."""
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int((last + 1) * tensor.element_size())
+
+
+def storage_bytes(tensor: Any) -> Any:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def named_tensors(arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, leaf) for name, leaf in _leaves(arguments) if is_tensor(leaf)]
+
+
+def _leaves(arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    for name, value in arguments.items():
+        map_leaves(value, lambda leaf, name: found.append((name, leaf)), name)
+    return found
+
+
+@dataclass
+class Block:
+    """Storages that overlap in memory, which is nearly always just one."""
+
+    start: int
+    end: int
+    views: list[tuple[str, Any]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return " and ".join(dict.fromkeys(name for name, _ in self.views))
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def device(self) -> Any:
+        return unwrap(self.views[0][1]).device
+
+    @property
+    def shown(self) -> tuple[int, int]:
+        bases = [unwrap(view) for _, view in self.views]
+        first, last = min(base.data_ptr() for base in bases), max(base.data_ptr() + span_bytes(base) for base in bases)
+        return first - self.start, last - self.start
+
+    def content(self) -> Any:
+        """All bytes as one tensor: the caller's own memory, unless several storages make up the block."""
+        parts = [storage_bytes(unwrap(view)) for _, view in self.views]
+        whole = next((part for part in parts if part.numel() == self.size), None)
+        if whole is None:
+            whole = torch.empty(self.size, dtype=torch.uint8, device=self.device)
+            for part in parts:
+                whole[part.data_ptr() - self.start :][: part.numel()] = part
+        return whole
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A region that a config's callbacks have enlarged or made, with room for the largest size so far."""
+
+    name: str
+    dtype: str
+    size: int
+    # Whether the caller gets to see it. A tensor that a heuristic makes is not compared.
+    is_argument: bool
+
+
+class Layout:
+    """The blocks behind a launch's arguments, including those that it reaches through stored addresses."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        views = named_tensors(arguments)
+        for name, view in views:
+            if unwrap(view).layout != torch.strided or unwrap(view).device.type not in ("cpu", "cuda"):
+                raise InputError(
+                    f"argument {name} must be a dense CPU or CUDA tensor, got one on {unwrap(view).device}"
+                )
+        self.device = launch_device(views)
+        scalars = [(name, leaf) for name, leaf in _leaves(arguments) if type(leaf) is int]
+        self._tables: list[tuple[int, int]] = []
+        self.blocks = _merge(views + self._reached_by_address(views, scalars))
+        self._starts = [block.start for block in self.blocks]
+        # Tensors without memory, which a hook may yet resize.
+        self.empties = [unwrap(view) for _, view in views if self.block_of(unwrap(view)) is None]
+        # By the index of their region, which for a new one lies beyond the blocks.
+        self.workspaces: dict[int, Workspace] = {}
+
+    def make_room(self, index: int | None, workspace: Workspace) -> int:
+        """Enlarge a region, or without an index add one. Gives its index."""
+        if index is None:
+            added = {each.name: at for at, each in self.workspaces.items() if at >= len(self.blocks)}
+            index = added.get(workspace.name, len(self.blocks) + len(added))
+        if index not in self.workspaces or self.workspaces[index].size < workspace.size:
+            self.workspaces[index] = workspace
+        return index
+
+    def block_of(self, tensor: Any) -> int | None:
+        """The index of the block that holds a tensor's storage."""
+        start = tensor.untyped_storage().data_ptr() if has_memory(tensor) else -1
+        index = bisect.bisect_right(self._starts, start) - 1
+        return index if index >= 0 and start < self.blocks[index].end else None
+
+    def locate(self, address: int) -> Address | None:
+        index = bisect.bisect_right(self._starts, address) - 1
+        if index < 0 or address > self.blocks[index].end:
+            return None
+        return Address(index, address - self.blocks[index].start)
+
+    def as_address(self, value: Any) -> Address | None:
+        return self.locate(value) if type(value) is int and _ADDRESSES[0] <= value < _ADDRESSES[1] else None
+
+    def holds_addresses(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether the kernel reaches some block through an integer."""
+        in_tables = any(self.locate(held) for _, held in self._tables)
+        return in_tables or any(self.as_address(leaf) for _, leaf in _leaves(arguments))
+
+    def pointer(self, tensor: Any) -> Pointer:
+        place = self.locate(tensor.data_ptr() or 0)
+        return Pointer(place.region if place else None, place.offset if place else 0, dtype_name(tensor))
+
+    def addresses_in(self, index: int) -> tuple[tuple[int, Address], ...]:
+        block = self.blocks[index]
+        inside = ((at - block.start, self.locate(held)) for at, held in self._tables if block.start <= at < block.end)
+        return tuple((offset, target) for offset, target in inside if target is not None)
+
+    def outputs(self, index: int) -> list[Output]:
+        """A block of one dtype is compared as a whole, so that writes between and around its views count."""
+        block = self.blocks[index]
+        dtype, *others = {dtype_name(view) for _, view in block.views}
+        if others:
+            return [self.output(name, view) for name, view in block.views if unwrap(view).numel()]
+        return [Output(block.name, Pointer(index, 0, dtype), block.size // item_bytes(dtype))]
+
+    def output(self, name: str, view: Any) -> Output:
+        return Output(name, self.pointer(view), span_bytes(unwrap(view)) // item_bytes(dtype_name(view)))
+
+    def _reached_by_address(
+        self, views: list[tuple[str, Any]], scalars: list[tuple[str, int]]
+    ) -> list[tuple[str, Any]]:
+        """Grouped kernels take tables of `data_ptr()`s. What those point to is copied too, and the copied tables
+        point to the copies."""
+        wanted = [(name, value) for name, value in scalars if _ADDRESSES[0] <= value < _ADDRESSES[1]]
+        unread, reached, live = list(views), {}, None
+        while unread or wanted:
+            for name, view in unread:
+                table = _possible_addresses(unwrap(view))
+                self._tables += table
+                wanted += [(f"{name}[{index}]", held) for index, (_, held) in enumerate(table)]
+            if wanted and live is None:
+                live = _merge([("", tensor) for tensor in live_tensors() if tensor.device == self.device])
+            unread = []
+            starts = [block.start for block in live or ()]
+            for name, address in wanted:
+                at = bisect.bisect_right(starts, address) - 1
+                if live and at >= 0 and address < live[at].end and at not in reached:
+                    tensors = [tensor for _, tensor in live[at].views]
+                    tensor = max(tensors, key=lambda tensor: (tensor.data_ptr() == address, span_bytes(tensor)))
+                    reached[at] = (f"the tensor at {name}", tensor)
+                    unread.append(reached[at])
+            wanted = []
+        return list(reached.values())
+
+
+def launch_device(views: list[tuple[str, Any]]) -> Any:
+    views = [(name, unwrap(view)) for name, view in views]
+    gpus = {view.device: name for name, view in views if view.device.type == "cuda"}
+    if not gpus:
+        on_gpu = torch.cuda.is_available() and all(view.is_pinned() for _, view in views)
+        return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if len(gpus) > 1:
+        places = ", ".join(f"{name} is on {device}" for device, name in gpus.items())
+        raise InputError(f"all tensors must be on one GPU, but {places}")
+    device, other = gpus.popitem()
+    for name, view in views:
+        if view.device.type == "cpu" and view.numel() and not view.is_pinned():
+            raise InputError(f"argument {name} is on the CPU and {other} on {device}: move {name} there, or pin it")
+    return device
+
+
+def _merge(views: list[tuple[str, Any]]) -> list[Block]:
+    blocks: list[Block] = []
+    for name, view in sorted(views, key=lambda named: unwrap(named[1]).untyped_storage().data_ptr()):
+        storage = unwrap(view).untyped_storage()
+        start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        if start == end:
+            continue
+        if not blocks or start >= blocks[-1].end:
+            blocks.append(Block(start, end))
+        blocks[-1].end = max(blocks[-1].end, end)
+        blocks[-1].views.append((name, view))
+    return blocks
+
+
+def _possible_addresses(tensor: Any) -> list[tuple[int, int]]:
+    """Where an int64 tensor holds what may be an address, and that address."""
+    if tensor.dtype not in (torch.int64, torch.uint64) or not 0 < span_bytes(tensor) <= 8 * _MOST_ADDRESSES:
+        return []
+    start = tensor.storage_offset() * 8
+    words = storage_bytes(tensor)[start : start + span_bytes(tensor)].to("cpu", copy=True).numpy().view("int64")
+    places = ((words >= _ADDRESSES[0]) & (words < _ADDRESSES[1])).nonzero()[0]
+    return [(tensor.data_ptr() + 8 * int(place), int(words[place])) for place in places]

@@ -1,1 +1,0 @@
-"""`smarttune.choose`: one search over several implementations of an operation, from any compiler."""

@@ -1,0 +1,1 @@
+"""From a launch's key to its config: memory, exports, the store, a guess or a search."""

@@ -1,0 +1,194 @@
+"""A launch whose key is new to this process: its live configs, and its place in the store."""
+
+import copy
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from smarttune.bench.machine import Machine
+from smarttune.bench.tensors import launch_device, named_tensors, unwrap
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
+from smarttune.core.errors import InputError, UnsupportedError
+from smarttune.core.fingerprints import fingerprint, inexact_values
+from smarttune.core.keys import Subject
+from smarttune.core.naming import function_name
+from smarttune.dispatch.dispatcher import Engine
+from smarttune.search.features import Encoder
+from smarttune.search.prior import load_prior
+from smarttune.search.space import MOST_LISTED, Space
+from smarttune.store.winners import Winner
+from smarttune.triton_compat import private
+from smarttune.tunables.call import Call, triton_config
+from smarttune.tunables.conditions import conditions_of, file_digest, heuristic_values, outline_digest
+from smarttune.tunables.config_set import Candidates
+from smarttune.tunables.identity import compiler_name
+
+# How many configs of a space are tried for one that fits.
+MOST_FALLBACKS = 64
+
+
+@dataclass
+class Request:
+    tuner: Any
+    engine: Engine
+    args: tuple[Any, ...]
+    # With `grid` and `warmup`, as `run` gets them.
+    kwargs: dict[str, Any]
+    _made: dict[str, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        return private.by_name(private.innermost(self.tuner.fn), self.args, self.tuner.arg_names) | self.kwargs
+
+    @property
+    def triton_can_take_over(self) -> bool:
+        return self.engine.is_foreign and (self.engine.is_interpreted or torch.accelerator.is_available())
+
+    @functools.cached_property
+    def call(self) -> Call:
+        kwargs = {name: value for name, value in self.kwargs.items() if name not in ("grid", "warmup")}
+        call = Call(self.tuner.fn, self.args, kwargs, self.kwargs.get("grid") or (1,))
+        if self.tuner.user_defined_pre_hook:
+            call.before_trial = self.tuner.pre_hook
+        if self.tuner.user_defined_post_hook:
+            call.after_trial = self.tuner.post_hook
+        return call
+
+    @functools.cached_property
+    def candidates(self) -> Candidates:
+        pruned = self._pruned()
+        if not pruned.uneven_options:
+            return pruned
+        return pruned.for_target(self.machine.target, self.engine.name, self.tuner.arg_names)
+
+    def _pruned(self) -> Candidates:
+        tuner, options = self.tuner, self.engine.options
+        space = options.space
+        if space is not None and not (tuner.early_config_prune or tuner.perf_model):
+            return space
+        # A twin, because pruning reads the call's arguments from the tuner, which other threads share.
+        twin = copy.copy(tuner)
+        twin.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
+        if space is not None:
+            twin.configs = [self._from_space(config) for config in listed(space, "prune_configs_by")]
+        elif options.configs is not None:
+            twin.configs = options.configs
+        pruned = list(twin.prune_configs(dict(self.kwargs)))
+        if not pruned:
+            raise InputError(f"prune_configs_by leaves no config of {self.engine.name}")
+        return Candidates.read(configs=pruned, constraint=options.constraint if space is None else None)
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        views = named_tensors(self.arguments)
+        for name, view in views:
+            if (device := unwrap(view).device).type not in ("cpu", "cuda"):
+                raise UnsupportedError(f"smarttune cannot time kernels on {device}, where {name} is")
+        machine = Machine.of(launch_device(views))
+        if machine.gpu is None and torch.cuda.is_available() and not self.engine.is_interpreted:
+            raise InputError(f"the tensors of {self.engine.name} are on the CPU: move them to the GPU")
+        return machine
+
+    @functools.cached_property
+    def do_bench(self) -> Any:
+        found = private.users_do_bench(self.tuner)
+        # The timers that `warmup`, `rep` and `use_cuda_graph` stand for need a GPU.
+        from_triton = getattr(found, "__module__", "").startswith("triton.")
+        return None if from_triton and self.machine.gpu is None else found
+
+    @functools.cached_property
+    def subject(self) -> Subject:
+        tuner, timer = self.tuner, "device"
+        if (tuner.num_warmups, tuner.num_reps, tuner.use_cuda_graph) != (None, None, False):
+            timer += f", then warmup={tuner.num_warmups} rep={tuner.num_reps} use_cuda_graph={tuner.use_cuda_graph}"
+        elif self.do_bench is not None:
+            timer += f", then {function_name(self.do_bench)}"
+        keys, call, space = self.engine.keys, self.call, self.candidates.space
+        conditions = conditions_of(call, keys.values(self.arguments))
+        if self.do_bench is not None:
+            conditions["timer"] = fingerprint(self.do_bench)
+        # The digest of a space that can be listed shows what its constraint does.
+        if space.points is None and space.constraint is not None:
+            conditions["constraint"] = fingerprint(space.constraint)
+        identity = call.name, call.source.digest, self.machine.name, compiler_name(), timer
+        return Subject(*identity, keys.named(self.arguments), "", (), conditions)
+
+    @functools.cached_property
+    def search_name(self) -> str:
+        policy, expected = self.engine.options.policy, self.engine.options.expected
+        name = policy if isinstance(policy, str) else function_name(policy)
+        name += "" if expected is None else f", checked by {function_name(expected)}"
+        return name + (f", check {checks}" if (checks := self.engine.options.checks.digest) else "")
+
+    def live(self, config: Mapping[str, Any]) -> Any:
+        """The `triton.Config` for a config or its plain form, or None if the live, pruned list lacks it."""
+        found = self.candidates.space.find(config)
+        if found is None:
+            return None
+        return self.candidates.listed[config_key(found)] if self.candidates.listed else self._from_space(found)
+
+    def is_current(self, winner: Winner) -> bool:
+        """Whether a search would have nothing new to try."""
+        keys = self.candidates.keys
+        covers = winner.space == self.candidates.digest or (keys is not None and keys <= winner.timings.keys())
+        return covers and winner.search == self.search_name and self.still_holds(winner)
+
+    def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
+        """Whether its config is live, and would be compiled and timed as it was when it won."""
+        if self.live(winner.config) is None or not winner.holds_under(self.subject, but_for):
+            return False
+        now = self.traits_of(winner.config) if winner.traits else {}
+        return all(now.get(name, trait) == trait for name, trait in winner.traits.items())
+
+    def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
+        """What a config stands for that its stored form does not show."""
+        tuned = self.live(config).all_kwargs()
+        inexact = inexact_values(tuned)
+        if tuned.get("ir_override"):
+            inexact["ir_override"] = file_digest(tuned["ir_override"])
+        traits = {"values": digest(inexact)} if inexact else {}
+        # A heuristic may rightly give another value for other arguments of the same key.
+        if self.call.heuristics and (values := heuristic_values(self.call, tuned)) is not None:
+            traits[f"heuristics at {outline_digest(self.call.given)}"] = values
+        return traits
+
+    def in_order(self) -> Iterator[Any]:
+        space = self.candidates.space
+        return map(self.live, (self.candidates.configs or []) if self.candidates.listed else modest_first(space))
+
+    def zero_outputs(self, arguments: Mapping[str, Any] | None = None) -> None:
+        for name in self.tuner.reset_to_zero:
+            for tensor in tensors_in((arguments or self.arguments).get(name)):
+                tensor.zero_()
+
+    def _from_space(self, config: Config) -> Any:
+        key = config_key(config)
+        if key not in self._made:
+            # An option that the call gives is left to the call.
+            self._made[key] = triton_config({name: None for name in CONFIG_OPTIONS if name in self.kwargs} | config)
+        return self._made[key]
+
+
+def tensors_in(value: Any) -> list[Any]:
+    return [unwrap(tensor).detach() for _, tensor in named_tensors({"": value})]
+
+
+def listed(candidates: Candidates, user: str) -> list[Config]:
+    if candidates.configs is None:
+        size = candidates.space.size
+        raise InputError(
+            f"{user} needs a list of all configs, and the space has {size:,}; the limit is {MOST_LISTED:,}"
+        )
+    return candidates.configs
+
+
+def modest_first(space: Space) -> list[Config]:
+    """Some configs of a space, the same in every process: from middling tiles down to small ones, then the large."""
+    points = space.sample(np.random.default_rng(0), MOST_FALLBACKS) or space.examples
+    order = np.argsort(load_prior().log_seconds(Encoder(space)(points).tiles), kind="stable").tolist()
+    middle = (len(order) + 1) // 2
+    return [space.config(points[at]) for at in [*reversed(order[:middle]), *order[middle:]]]

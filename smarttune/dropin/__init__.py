@@ -1,1 +1,0 @@
-"""The drop-in for `triton.autotune`: the decorator, `install`, and what they share."""

@@ -1,1 +1,0 @@
-"""When things run: the scheduler, deadlines, output checks, finals and killable workers."""

@@ -1,0 +1,119 @@
+"""`smarttune dashboard` and `smarttune show --plot`: looking at stored studies."""
+
+import copy
+import json
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable
+from socketserver import ThreadingMixIn
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+
+from optuna.storages import InMemoryStorage
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial
+
+from smarttune.core.config import format_config
+from smarttune.core.errors import InputError, TuningError
+from smarttune.core.extras import import_extra
+from smarttune.core.quiet import quiet_optuna
+from smarttune.report.sheet import draw_sheet
+from smarttune.store.reading import StudyReader
+from smarttune.store.store import store_root
+
+HOST = "127.0.0.1"
+REFRESH_SECONDS = 2.0
+_COLUMNS = ("status", "compile_s", "predicted_compile_s", "registers", "spills", "shared_bytes", "error")
+
+
+class Mirror:
+    """All studies in one storage, which the dashboard needs. It is a copy, so that the dashboard can harm nothing."""
+
+    def __init__(self, reader: StudyReader) -> None:
+        self.storage = InMemoryStorage()
+        self._reader, self._lock, self._refreshed = reader, threading.Lock(), -REFRESH_SECONDS
+
+    def refresh(self) -> None:
+        with self._lock, quiet_optuna():
+            if time.monotonic() < self._refreshed + REFRESH_SECONDS:
+                return
+            for study in self._reader.changed():
+                try:
+                    number = self.storage.get_study_id_from_name(study.name)
+                except KeyError:
+                    number = self.storage.create_new_study([StudyDirection.MINIMIZE], study.name)
+                    self.storage.set_study_system_attr(number, "study:metric_names", ["ms"])
+                    for name in ("device", "compiler", "timer", "key"):
+                        self.storage.set_study_user_attr(number, name, study.identity.get(name))
+                for finalist in (study.attributes.get("finals") or [])[:1]:
+                    self.storage.set_study_user_attr(number, "winner", format_config(finalist["config"]))
+                for trial in study.frozen[self.storage.get_n_trials(number) :]:
+                    self.storage.create_new_trial(number, _for_people(trial))
+            self._refreshed = time.monotonic()
+
+
+def _for_people(trial: FrozenTrial) -> FrozenTrial:
+    shown, record = copy.copy(trial), trial.user_attrs
+    columns = {name: record[name] for name in _COLUMNS if name in record}
+    shown.user_attrs = {name: round(value, 3) if type(value) is float else value for name, value in columns.items()}
+    if "error" in record:
+        shown.user_attrs["error"] = str(record["error"]).partition("\n")[0][:200]
+    if record.get("config", {}).keys() - trial.params.keys():
+        # A value that the study's distribution cannot hold is missing among the parameters.
+        shown.user_attrs["config"] = format_config(record["config"])
+    return shown
+
+
+def make_application(mirror: Mirror) -> Callable[..., Iterable[bytes]]:
+    inner = import_extra("optuna_dashboard", "dashboard").wsgi(mirror.storage)
+
+    def application(request: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
+        path = request["PATH_INFO"]
+        if path.startswith("/api/studies"):
+            mirror.refresh()
+        if request["REQUEST_METHOD"] != "GET" or not re.fullmatch(r"/api/studies/\d+/?", path):
+            answer: Iterable[bytes] = inner(request, respond)
+            return answer
+        # The page can sort text, but the server allows it only for numbers.
+        heads: list[Any] = []
+        study = json.loads(b"".join(inner(request, lambda status, *_: heads.append(status))))
+        for column in study.get("union_user_attrs", ()):
+            column["sortable"] |= column["key"] == "status"
+        respond(heads[0], [("Content-Type", "application/json")])
+        return [json.dumps(study).encode()]
+
+    return application
+
+
+class _Server(ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+
+
+class _QuietHandler(WSGIRequestHandler):
+    def log_message(self, *_: Any) -> None:
+        return
+
+
+def serve(kernel: str, storage: str | None, port: int) -> None:
+    mirror = Mirror(StudyReader(kernel, storage))
+    application = make_application(mirror)
+    mirror.refresh()
+    try:
+        server = make_server(HOST, port, application, _Server, _QuietHandler)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on {HOST}:{port} ({error}); choose another with --port") from None
+    with server:
+        count, address = len(mirror.storage.get_all_studies()), f"http://{HOST}:{server.server_port}/"
+        print(f"{count} {'study' if count == 1 else 'studies'} at {address} (Ctrl-C stops it)", flush=True)
+        server.serve_forever()
+
+
+def plot_latest(kernel: str, path: str) -> None:
+    import_extra("matplotlib", "plots")
+    studies = list(StudyReader(kernel).changed())
+    if not studies:
+        raise TuningError(f"no study{'' if kernel == '*' else f' of {kernel}'} is stored in {store_root()}")
+    study = studies[-1]
+    draw_sheet(f"{study.name} on {study.identity.get('device')}", study.timeline, study.trials, path)
+    print(f"{path}: {study.name}" + (f", the latest of {len(studies)} studies" if len(studies) > 1 else ""))

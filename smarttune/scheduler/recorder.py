@@ -1,0 +1,109 @@
+"""Writing what workers answer into trials, and announcing each trial once its result is final."""
+
+from collections.abc import Callable
+from typing import Any
+
+from smarttune.core.backend import Candidate, Compiled, Failure, Reading
+from smarttune.core.host import is_host_trouble
+from smarttune.core.timeline import Span
+from smarttune.core.trial import Status, Trial
+from smarttune.scheduler.vote import Jury, Verdict
+from smarttune.search.search import Search
+
+
+class Ledger:
+    def __init__(self, search: Search, jury: Jury, on_result: Callable[[Trial], None]) -> None:
+        self._search, self.jury, self._on_result = search, jury, on_result
+        self._binaries: dict[Trial, Any] = {}
+        # The status that was last announced, or found in the study.
+        self._announced = {trial: trial.status for trial in search.trials}
+        self._doubtful: list[Trial] = []
+        self.spans: list[Span] = []
+
+    def candidate(self, trial: Trial) -> Candidate:
+        return Candidate(trial.config, self._binaries[trial])
+
+    def started(self, trial: Trial) -> None:
+        trial.is_unlucky = False
+        self._search.started(trial)
+        self.jury.seat(trial)
+
+    def compiled(self, trial: Trial, answer: Compiled) -> None:
+        self._binaries[trial] = answer.binary
+        if not trial.built:
+            trial.status, trial.error, trial.built = Status.SKIPPED, None, True
+            trial.compile_s, trial.cached = answer.seconds, answer.cached
+            trial.shared_bytes, trial.registers, trial.spills = answer.shared_bytes, answer.registers, answer.spills
+            self._search.compiled(trial)
+
+    def killed(self, trial: Trial, seconds: float, reason: str) -> None:
+        """Not final: the config may get a longer deadline."""
+        trial.fail(Status.COMPILE_TIMEOUT, reason)
+        trial.compile_s, trial.built, trial.cached, trial.reading_ms = seconds, False, False, None
+        self._search.compiled(trial)
+        self._leave(trial)
+
+    def skipped(self, trial: Trial, reason: str) -> None:
+        """A trial keeps any result that it has from before."""
+        if trial.status is Status.SKIPPED:
+            trial.error = reason
+        self._leave(trial)
+
+    def failed(self, trial: Trial, failure: Failure) -> None:
+        trial.is_unlucky, trial.exception = is_host_trouble(failure.error), failure.exception
+        trial.fail(Status.SKIPPED if trial.is_unlucky else failure.status, failure.error)
+        trial.reading_ms, trial.shared_bytes = None, failure.shared_bytes or trial.shared_bytes
+        self._leave(trial)
+        if not trial.is_unlucky:
+            self.announce(trial)
+
+    def barred(self, trial: Trial, verdict: Verdict) -> None:
+        trial.fail(Status.WRONG_RESULT, verdict.reason)
+        trial.differing = verdict.outputs
+        self._search.ended(trial)
+        self.announce(trial)
+
+    def pardoned(self, trial: Trial) -> None:
+        trial.status, trial.error, trial.ms, trial.differing = Status.OK, None, trial.reading_ms, ()
+        self._search.ended(trial)
+        self.announce(trial)
+
+    def timed(self, trial: Trial, reading: Reading) -> None:
+        # A resumed trial was launched for its output. Its time stays, so that the search resumes where it stopped.
+        trial.reading_ms = trial.reading_ms or reading.ms
+        trial.status, trial.error, trial.ms = Status.OK, None, trial.reading_ms
+        self.jury.hear(trial, reading)
+        self._doubtful.append(trial)
+        self._search.ended(trial)
+
+    def judge(self, *, more_voters: bool) -> None:
+        """Apply the jury's verdicts so far."""
+        self.jury.deliberate(more_to_come=more_voters)
+        for trial in list(self._doubtful):
+            verdict = self.jury.verdict(trial) if trial.status is Status.OK else None
+            if verdict is not None:
+                self.barred(trial, verdict)
+            if trial.status is not Status.OK or self.jury.is_final(trial):
+                self._doubtful.remove(trial)
+                if not trial.is_unlucky:
+                    self.announce(trial)
+            elif self.jury.is_proven(trial):
+                self.announce(trial)
+
+    def close(self) -> None:
+        """Announce all that is left."""
+        self.jury.close()
+        self.judge(more_voters=False)
+        for trial in self._search.trials:
+            self.announce(trial)
+
+    def announce(self, trial: Trial) -> None:
+        if self._announced.get(trial) is not trial.status:
+            if trial not in self._announced:
+                self._search.tell(trial)
+            self._announced[trial] = trial.status
+            self._on_result(trial)
+
+    def _leave(self, trial: Trial) -> None:
+        self.jury.excuse(trial)
+        self._search.ended(trial)

@@ -1,0 +1,252 @@
+"""The loop that keeps the compile workers and the GPU busy, until the search is settled and the finals are run."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from smarttune.core.backend import Backend, Candidate
+from smarttune.core.phases import Stopwatch
+from smarttune.core.settings import Settings
+from smarttune.core.timeline import Timeline
+from smarttune.core.trial import Status, Trial
+from smarttune.scheduler.compile_queue import Compiling
+from smarttune.scheduler.deadlines import Deadlines
+from smarttune.scheduler.recorder import Ledger
+from smarttune.scheduler.repeats import RepeatCheck
+from smarttune.scheduler.timing_queue import Timing
+from smarttune.scheduler.vote import Jury
+from smarttune.search.libraries import one_blas_thread
+from smarttune.search.search import Search
+from smarttune.workers.interface import Workers
+
+# The voters of a search that does not try everything.
+JURY_SEATS = 12
+# Binaries that may wait for the GPU, for each worker. More would be chosen on old knowledge.
+BACKLOG_PER_WORKER = 1.0
+# A large space is given up after so many proposals in a row that cannot pay for their compilation.
+MOST_UNPAYING = 20
+# How often configs that met trouble with the host are tried again, each time after all the others.
+HOST_RETRIES = 2
+
+
+class Scheduler:
+    def __init__(
+        self,
+        search: Search,
+        backend: Backend,
+        workers: Workers,
+        settings: Settings,
+        *,
+        on_result: Callable[[Trial], None] = lambda trial: None,
+        deadlines: Deadlines | None = None,
+        suspects: Mapping[str, str] | None = None,
+    ) -> None:
+        """`suspects` has the verdicts of earlier runs by config key, besides those of the resumed trials."""
+        self._search, self._workers, self._settings = search, workers, settings
+        self._deadlines = deadlines or Deadlines(search, settings)
+        barred = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
+        seats = search.size if search.in_full else JURY_SEATS
+        self.jury = Jury(votes=backend.votes, seats=seats, suspects={**(suspects or {}), **barred})
+        self._ledger = Ledger(search, self.jury, on_result)
+        self._compiling = Compiling(backend, workers, self._ledger, self._deadlines)
+        self._timing = Timing(backend, workers, self._ledger, self._deadlines)
+        self._repeats = RepeatCheck(search, self._timing, self._ledger)
+        self.stopwatch = Stopwatch(workers.now)
+        # Predicted outliers and killed configs, until their expected gain justifies their cost.
+        self._deferred = [trial for trial in search.trials if trial.status is Status.COMPILE_TIMEOUT]
+        # Resumed trials whose output must be seen in this run: the voters, and later the finalists.
+        self._recalled: list[Trial] = []
+        if backend.votes:
+            self._recalled = [trial for trial in self._unheard_voters() if trial.blind][:seats]
+            self._recalled += self._call_for_quorum()
+        if search.in_full:
+            self._recalled += [trial for trial in search.trials if trial.key in barred and trial.reading_ms]
+        self._needed: set[Trial] = set()
+        self._spent = set(search.trials)
+        self._batch = self._unpaying = self._host_retries = 0
+
+    def run(self, drive: Callable[[Callable[[], None]], None] = lambda catch_up: None) -> list[Trial]:
+        """The finalists, the winner first. Empty if no config is valid.
+
+        `drive` runs first, and gets a function that works off whatever the search has been asked for.
+        """
+        self.stopwatch.charge("setup")
+        try:
+            drive(self._search_until_settled)
+            with one_blas_thread():
+                while True:
+                    self._search_until_settled()
+                    finalists = self._search.ranking()[: self._settings.top_k]
+                    self.stopwatch.charge("sampler")
+                    chosen = [trial for trial in self._search.chosen if trial.status is Status.OK]
+                    came_through = not finalists or (
+                        self._repeats.all_pass([*finalists, *chosen]) and self._timing.finals(finalists)
+                    )
+                    self.stopwatch.charge("finals")
+                    if came_through:
+                        break
+            self._timing.close()
+        finally:
+            # After Ctrl-C too, every result is kept.
+            self._ledger.close()
+        return sorted(finalists, key=lambda trial: trial.final_ms or 0.0)
+
+    def candidate(self, trial: Trial) -> Candidate | None:
+        return self._ledger.candidate(trial) if self.jury.has_heard(trial) else None
+
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline.of(self._ledger.spans, self._search.trials)
+
+    def _search_until_settled(self) -> None:
+        compiling, timing = self._compiling, self._timing
+        while True:
+            timing.collect()
+            timing.queue += compiling.collect()
+            more_voters = bool(self._recalled) or (self._may_ask() and self._search.owes_blind_sample())
+            self._ledger.judge(more_voters=more_voters)
+            self._deferred += compiling.kill_overdue()
+            if self._deadlines.never_ends() or self._is_over():
+                break
+            self._feed_timer()
+            if not self._feed_compiler():
+                self._wait()
+        compiling.abandon()
+        while timing.queue:
+            self._ledger.skipped(timing.queue.pop(), "the search ended before it was timed")
+
+    def _feed_timer(self) -> None:
+        timing, count = self._timing, len(self._workers.compilers)
+        if not (timing.can_start() and timing.queue):
+            return
+        if not self._settings.overlap:
+            if self._compiling.running or (self._batch < count and self._has_more_to_start()):
+                return
+            self._batch = count
+        voters = [trial for trial in timing.queue if self.jury.awaits(trial)]
+        trial = voters[0] if voters else max(timing.queue, key=lambda trial: self._search.gain(trial) or 0.0)
+        self.stopwatch.charge("sampler")
+        timing.start(trial)
+        self.stopwatch.charge("timing")
+
+    def _feed_compiler(self) -> bool:
+        """Take up one config, so that the GPU is seen to between two proposals. Says whether there was one."""
+        timing, count = self._timing, len(self._workers.compilers)
+        if not self._settings.overlap:
+            if not (self._compiling.running or timing.queue or timing.running):
+                self._batch = 0
+            if self._batch >= count:
+                return False
+        elif len(timing.queue) >= max(BACKLOG_PER_WORKER * count, 4) and not self._search.in_full:
+            return False
+        if len(self._compiling.running) >= count or not self._has_more_to_start():
+            return False
+        # Only now, because looking for an idle worker takes it from searches on other GPUs.
+        slot = self._compiling.idle_slot()
+        if slot is None:
+            return False
+        trial = self._next_trial()
+        if trial is not None:
+            self._batch += 1
+            self._spent.add(trial)
+            self._compiling.start(slot, trial)
+        return True
+
+    def _next_trial(self) -> Trial | None:
+        if self._recalled:
+            return self._recalled.pop(0)
+        trial = self._due_deferred()
+        if trial is not None:
+            self._deferred.remove(trial)
+            return trial
+        trial = self._search.ask()
+        if trial is None or self._deadlines.is_affordable(trial):
+            self._unpaying = 0
+            return trial
+        objection = self._deadlines.cannot_pay(trial)
+        self._unpaying += objection is not None and not self._search.in_full
+        self._deferred.append(trial)
+        little_gain = f"predicted to compile for {trial.predicted_compile_s:.3g} s, for little gain"
+        self._ledger.skipped(trial, objection or little_gain)
+        return None
+
+    def _due_deferred(self) -> Trial | None:
+        """A deferred or killed config whose expected gain has come to justify its cost."""
+        if self._is_out_of_time():
+            return None
+        may_spend = self._may_ask()
+        due = (trial for trial in self._deferred if may_spend or trial in self._spent)
+        return next((t for t in due if self._deadlines.is_affordable(t) and self._search.is_worth_waiting_for(t)), None)
+
+    def _has_more_to_start(self) -> bool:
+        asks = self._may_ask() and not self._search.is_settled()
+        return asks or bool(self._recalled) or self._due_deferred() is not None
+
+    def _may_ask(self) -> bool:
+        has_budget = len(self._spent) < (self._settings.max_trials or math.inf) and self._unpaying < MOST_UNPAYING
+        return has_budget and not self._is_out_of_time()
+
+    def _is_out_of_time(self) -> bool:
+        """A search with no valid config yet goes on: a late answer is of more use than none."""
+        return self._workers.now() >= (self._settings.max_seconds or math.inf) and bool(self._search.ranking())
+
+    def _is_over(self) -> bool:
+        compiling, queue = self._compiling.running, self._timing.queue
+        if self._timing.running or self._has_more_to_start():
+            return False
+        if any(trial in self._needed for trial in (*compiling, *queue)):
+            return False
+        if self._is_out_of_time():
+            if any(map(self.jury.awaits, queue)):
+                return False
+        elif queue or any(self.jury.awaits(trial) or self._search.is_worth_waiting_for(trial) for trial in compiling):
+            return False
+        unlucky = [trial for trial in self._search.trials if trial.is_unlucky]
+        if unlucky and self._host_retries < HOST_RETRIES and not self._is_out_of_time():
+            self._host_retries += 1
+            return self._recall(unlucky)
+        if self._search.is_paused:
+            return True
+        if voters := self._call_for_quorum():
+            return self._recall(voters)
+        if self.jury.is_open:
+            # The verdicts may unseat the leader, and so revive the search.
+            self.jury.close()
+            self._ledger.judge(more_voters=False)
+            return self._is_over()
+        # A stored time is trusted, but a stored verdict is checked: the data or `expected` may have changed.
+        timed = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.jury.has_heard(t)))
+        fastest = sorted(timed, key=lambda trial: trial.reading_ms or 0.0)[: self._settings.top_k]
+        contenders = dict.fromkeys([*fastest, *(trial for trial in self._search.chosen if trial.reading_ms)])
+        return self._recall([trial for trial in contenders if not self.jury.has_heard(trial)])
+
+    def _recall(self, trials: list[Trial]) -> bool:
+        """Have these compiled and launched before the search ends. Says whether there are none."""
+        busy = {*self._compiling.running, *self._timing.queue}
+        self._recalled, self._needed = [trial for trial in trials if trial not in busy], set(trials)
+        return not trials
+
+    def _unheard_voters(self) -> list[Trial]:
+        resumed = (trial for trial in self._search.trials if trial.status is Status.OK)
+        return [trial for trial in resumed if not (self.jury.has_heard(trial) or self.jury.is_suspect(trial))]
+
+    def _call_for_quorum(self) -> list[Trial]:
+        """Resumed trials that make up the quorum: the slowest, because skipping work is what makes a config fast."""
+        needed = max(self.jury.votes_needed() - len(self._recalled), 0)
+        others = (trial for trial in self._unheard_voters() if trial not in self._recalled)
+        called = sorted(others, key=lambda trial: trial.ms or 0.0, reverse=True)[:needed]
+        for trial in called:
+            self.jury.seat(trial, for_quorum=True)
+        return called
+
+    def _wait(self) -> None:
+        timing, now = self._timing, self._workers.now()
+        if self._compiling.running and (timing.is_open or not timing.queue):
+            phase = "compile"
+        else:
+            phase = "timing" if timing.running else "start"
+        budget = self._settings.max_seconds or math.inf
+        self.stopwatch.charge("sampler")
+        self._workers.wait(
+            min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
+        )
+        self.stopwatch.charge(phase)

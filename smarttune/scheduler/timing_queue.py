@@ -1,0 +1,162 @@
+"""The timing worker's queue: one launch at a time, a new worker after each crash, and the finals."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from smarttune.core.backend import Backend, Candidate, Failure, Reading, Task
+from smarttune.core.errors import RunTimeout
+from smarttune.core.timeline import GPU_LANE, Span
+from smarttune.core.trial import Status, Trial
+from smarttune.scheduler.deadlines import Deadlines
+from smarttune.scheduler.recorder import Ledger
+from smarttune.workers.interface import Workers
+
+# A worker enforces the limit on each launch itself. These bound a whole task, in case the worker cannot.
+SPARE_SECONDS = 120.0
+LAUNCHES_PER_CONFIG = 5
+
+
+class Timing:
+    def __init__(self, backend: Backend, workers: Workers, ledger: Ledger, deadlines: Deadlines) -> None:
+        self._backend, self._workers, self._ledger, self._deadlines = backend, workers, ledger, deadlines
+        self._slot = workers.timer
+        self.queue: list[Trial] = []
+        self.running: Trial | None = None
+        self.is_open = False
+        self._limit = self._began = 0.0
+        self._failed_opens = 0
+        self._task: Task | None = None
+        # When the task in the worker is given up, or infinity if there is none.
+        self.deadline = math.inf
+
+    @property
+    def busy(self) -> bool:
+        return self.deadline < math.inf
+
+    def can_start(self) -> bool:
+        """Whether a trial could start now. Opens the problem in a worker that has not seen it."""
+        if self.busy or not self._slot.ready():
+            return False
+        if not self.is_open:
+            self._submit(self._backend.open_task(), 0)
+        return self.is_open
+
+    def start(self, trial: Trial) -> None:
+        self.queue.remove(trial)
+        self.running, self._limit = trial, self._deadlines.run_seconds()
+        witnesses = self._witnesses()
+        self._submit(self._backend.time_task(self._ledger.candidate(trial), witnesses, self._limit), 1 + len(witnesses))
+
+    def collect(self) -> None:
+        ended, answer = self._poll()
+        if not ended:
+            return
+        trial, self.running = self.running, None
+        if trial is None:
+            self.is_open = answer is None
+            # A worker that died may have been unlucky, so a second gets its chance.
+            self._failed_opens = 0 if answer is None else self._failed_opens + (1 if answer.fatal else 2)
+            if self._failed_opens >= 2:
+                self._backend.cannot_open(answer.error)
+        elif isinstance(answer, Failure):
+            self._note("killed" if answer.fatal else "failed")
+            self._fail(trial, answer)
+        else:
+            self._note("ok")
+            trial.timed_s = self._workers.now()
+            self._ledger.timed(trial, answer)
+
+    def repeat(self, trial: Trial) -> Reading | None:
+        """Check several launches of a finalist. None if one of them failed, and the config is then marked so."""
+        self._wait_until_open()
+        witnesses = self._witnesses()
+        task = self._backend.repeat_task(self._ledger.candidate(trial), witnesses, self._limit)
+        if task is None:
+            return Reading(0.0)
+        answer: Reading | Failure = self._finish(task, 2 + len(witnesses))
+        self._note("finals")
+        if isinstance(answer, Failure):
+            self._fail(trial, answer)
+            return None
+        return answer
+
+    def finals(self, finalists: Sequence[Trial]) -> bool:
+        """Time them in turns, and say whether all came through. One that does not is marked as failed."""
+        answer = self._time_in_turns(finalists)
+        if not isinstance(answer, Failure):
+            for trial, ms in zip(finalists, answer, strict=True):
+                trial.final_ms = ms
+            return True
+        # Some config fails only now and then. Alone, each shows whether it is the one.
+        for trial in finalists:
+            alone = answer if len(finalists) == 1 else self._time_in_turns([trial])
+            if isinstance(alone, Failure):
+                self._fail(trial, alone)
+                return False
+            trial.final_ms = alone[0]
+        return True
+
+    def close(self) -> None:
+        if self.is_open:
+            self._finish(self._backend.close_task(), 0)
+        else:
+            self._slot.kill()
+
+    def _witnesses(self) -> list[Candidate]:
+        return [self._ledger.candidate(witness) for witness in self._ledger.jury.witnesses]
+
+    def _wait_until_open(self) -> None:
+        while not self.can_start():
+            self._workers.wait(min(self.deadline, self._workers.now() + 1.0))
+            self.collect()
+        self._limit = self._deadlines.run_seconds()
+
+    def _time_in_turns(self, finalists: Sequence[Trial]) -> Any:
+        self._wait_until_open()
+        candidates = [self._ledger.candidate(trial) for trial in finalists]
+        answer = self._finish(self._backend.finals_task(candidates, self._limit), len(finalists))
+        self._note("finals")
+        return answer
+
+    def _note(self, outcome: str) -> None:
+        spans, began = self._ledger.spans, self._began
+        if outcome == "finals" and spans and spans[-1].outcome == "finals":
+            began = spans.pop().start_s
+        spans.append(Span(GPU_LANE, began, self._workers.now(), outcome))
+
+    def _finish(self, task: Task, configs: int) -> Any:
+        self._submit(task, configs)
+        while True:
+            ended, answer = self._poll()
+            if ended:
+                return answer
+            self._workers.wait(self.deadline)
+
+    def _submit(self, task: Task, configs: int) -> None:
+        self._began, self._task = self._workers.now(), task
+        self._slot.submit(task)
+        self.deadline = self._workers.now() + SPARE_SECONDS + LAUNCHES_PER_CONFIG * configs * self._limit
+
+    def _poll(self) -> tuple[bool, Any]:
+        done = self._slot.poll() if self.busy else None
+        answer: Any
+        if done is not None and done.by_alarm:
+            answer = Failure(Status.RUN_TIMEOUT, str(RunTimeout(self._limit)), fatal=True)
+        elif done is not None:
+            answer = done.answer if done.crash is None else Failure(Status.LAUNCH_ERROR, done.crash, fatal=True)
+        elif self._workers.now() >= self.deadline:
+            answer = Failure(Status.RUN_TIMEOUT, "the timing worker stopped answering", fatal=True)
+        else:
+            return False, None
+        self.deadline = math.inf
+        if isinstance(answer, Failure) and answer.fatal:
+            self._slot.kill()
+            self.is_open = False
+        if isinstance(answer, Reading) and self._task is not None and self._task.then is not None:
+            answer = self._task.then(answer)
+        return True, answer
+
+    def _fail(self, trial: Trial, failure: Failure) -> None:
+        trial.run_limit_s = self._limit if failure.status is Status.RUN_TIMEOUT else None
+        self._ledger.failed(trial, failure)

@@ -1,0 +1,1 @@
+"""Running searches, publishing their winners, and telling listeners about both."""

@@ -1,0 +1,105 @@
+"""What a compile worker runs. It never imports torch and sees no GPU."""
+
+import functools
+import gc
+import hashlib
+import pickle
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from triton.runtime.errors import OutOfResources
+
+from smarttune.core.backend import Compiled, Failure, Role, Task
+from smarttune.core.environment import Environment
+from smarttune.core.errors import describe, portable
+from smarttune.core.trial import Status
+from smarttune.triton_compat import private
+from smarttune.triton_compat.access import Access, find_access
+
+# From the coarsest float type in a kernel's IR to the type whose tolerance its results get. Products of fp8 inputs
+# are exact, and fp8 outputs have a tolerance of their own. A product says tf32 whatever its type, and only one of
+# float32 is rounded to it.
+_PRECISIONS = (
+    (r"(?<![a-zA-Z])(bf16|f8E\w+)\b|\dxbf16|\dxf8E|bf16x3", "bfloat16"),
+    (r"(\b|\dx)f16\b|inputPrecision = tf32\b.* : tensor<[\dx]+f32> \*", "float16"),
+    (r"(\b|\dx)f32\b", "float32"),
+)
+
+
+@dataclass(frozen=True)
+class CompileJob:
+    kernel: bytes
+    specialisation: bytes
+    target: private.Target
+    environment: Environment
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, as its files in Triton's cache."""
+
+    files: dict[str, str]
+    hash: str
+    signature: dict[str, Any]
+    access: Access | None
+    precision: str
+    # In place of the files: a pickle of what a user's compile function returned.
+    artifact: bytes | None = None
+
+
+def warm_up() -> None:
+    private.warm_up_compiler()
+    gc.freeze()
+
+
+COMPILER = Role(
+    "compile", Task(warm_up), {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+)
+
+
+@functools.lru_cache(maxsize=32)
+def unpack(shipped: bytes) -> Any:
+    return pickle.loads(shipped)
+
+
+def compile_job(job: CompileJob) -> Compiled | Failure:
+    job.environment.apply()
+    kernel, spec = unpack(job.kernel), pickle.loads(job.specialisation)
+    private.follow_callers_knobs(spec)
+    # Triton keys its cache by how constants print. An address says nothing in a worker, which soon uses it again.
+    salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
+    return compile_here(kernel, spec, job.target, salt)
+
+
+def compile_here(
+    kernel: Any, spec: private.Specialisation, target: private.Target, salt: str = ""
+) -> Compiled | Failure:
+    try:
+        began = time.perf_counter()
+        compiled, cached = private.compile_kernel(kernel, spec, target, salt)
+        seconds = time.perf_counter() - began
+    except private.SharedMemoryExceeded as error:
+        return _too_large(error.needed, target)
+    except Exception as error:
+        return Failure(Status.COMPILE_ERROR, describe(error), exception=portable(error))
+    shared = compiled.metadata.shared
+    if shared > target.shared_limit:
+        return _too_large(shared, target)
+    access = find_access(private.read_program(compiled, target))
+    binary = Binary(dict(compiled.metadata_group), compiled.hash, spec.plain_signature, access, _precision(compiled))
+    return Compiled(binary, seconds, cached, shared, *private.registers_and_spills(compiled))
+
+
+def _too_large(needed: int, target: private.Target) -> Failure:
+    error = f"needs {needed} bytes of shared memory, and the limit is {target.shared_limit}"
+    exception = OutOfResources(needed, target.shared_limit, "shared memory")
+    return Failure(Status.OUT_OF_RESOURCES, error, shared_bytes=needed, exception=exception)
+
+
+def _precision(compiled: Any) -> str:
+    text = compiled.asm.get("ttir") or compiled.asm.get("source", "")
+    # Locations quote the names of files and variables.
+    text = re.sub(r'"[^"\n]*"', "", text)
+    return next((name for pattern, name in _PRECISIONS if re.search(pattern, text)), "float64")

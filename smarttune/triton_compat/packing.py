@@ -1,0 +1,100 @@
+"""Sending a user's function to a process that may not have its file, or should not spend time on its imports."""
+
+import contextlib
+import io
+import linecache
+import pickle
+import re
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+from triton.runtime import KernelInterface
+
+from smarttune.core.errors import InputError, describe
+from smarttune.triton_compat import private
+from smarttune.triton_compat.shipping import JitPickler, by_value
+
+# Every worker has these, wherever they lie.
+_INSTALLED = {"smarttune", "torch", "triton", *sys.stdlib_module_names}
+
+
+def pack(function: Any, what: str) -> bytes:
+    """A pickle that holds the user's own code and kernels by value, and installed packages by name.
+
+    If that code uses something that cannot be pickled, its module goes by name too.
+    """
+    return pack_each([function], what)[0]
+
+
+def pack_each(values: Sequence[Any], what: str) -> list[bytes]:
+    """Finding the user's modules takes far longer than pickling a shape, so it is done once for all."""
+    whole: dict[int, bytes] = {}
+    with contextlib.suppress(Exception), by_value(_users_modules()):
+        for place, value in enumerate(values):
+            with contextlib.suppress(Exception):
+                whole[place] = _dump(value)
+    try:
+        return [whole.get(place) or _dump(value) for place, value in enumerate(values)]
+    except Exception as error:
+        raise InputError(f"{what} cannot be sent to another process: {describe(error)}") from error
+
+
+def _dump(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    pickler = _Packer(buffer)
+    pickler.dump(value)
+    sources = {file: lines for file in sorted(pickler.files) if (lines := linecache.getlines(file))}
+    return pickle.dumps(_Parcel(buffer.getvalue(), sources))
+
+
+class _Parcel:
+    def __init__(self, content: bytes, sources: dict[str, list[str]]) -> None:
+        self._content, self._sources = content, sources
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open_parcel, (self._content, self._sources)
+
+
+def _open_parcel(content: bytes, sources: dict[str, list[str]]) -> Any:
+    value = pickle.loads(content)
+    # A stored winner names the source of its `expected`, policy and timer, which must read as it does at home.
+    linecache.cache.update({file: (0, None, lines, file) for file, lines in sources.items()})
+    return value
+
+
+class _Packer(JitPickler):
+    def __init__(self, buffer: io.BytesIO) -> None:
+        super().__init__(buffer)
+        self.files: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            self.files.add(value.co_filename)
+            return _refile, (cloudpickle.dumps(value), value.co_filename)
+        if isinstance(value, KernelInterface):
+            inner = private.innermost(value)
+            module = sys.modules.get(getattr(inner, "__module__", ""))
+            if module is not None and not _is_users(module) and getattr(module, inner.__name__, None) is value:
+                return getattr, (module, inner.__name__)
+        return super().reducer_override(value)
+
+
+def _refile(code: bytes, file: str) -> Any:
+    """cloudpickle drops the file's name."""
+    return pickle.loads(code).replace(co_filename=file)
+
+
+def _users_modules() -> list[types.ModuleType]:
+    modules = [(name, each) for name, each in list(sys.modules.items()) if isinstance(each, types.ModuleType)]
+    return [module for name, module in modules if vars(module).get("__name__") == name and _is_users(module)]
+
+
+def _is_users(module: types.ModuleType) -> bool:
+    if module.__name__ == "__main__":
+        return True
+    file = vars(module).get("__file__")
+    is_source = isinstance(file, str) and file.endswith(".py") and not re.search("/(site|dist)-packages/", file)
+    return is_source and module.__name__.partition(".")[0] not in _INSTALLED

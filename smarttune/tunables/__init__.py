@@ -1,0 +1,1 @@
+"""The things that can be tuned, with a module for each kind."""

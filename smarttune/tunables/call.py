@@ -1,0 +1,260 @@
+"""A user's call of a kernel, checked: `kernel[grid](*args, **kwargs, **config)` for any config."""
+
+import difflib
+import inspect
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import Autotuner, Heuristics
+
+from smarttune.bench.launch import is_descriptor, map_leaves
+from smarttune.bench.tensors import is_tensor
+from smarttune.core.config import CONFIG_OPTIONS, Config, python_value
+from smarttune.core.errors import InputError, UnsupportedError
+from smarttune.core.fingerprints import exact
+from smarttune.triton_compat import private
+from smarttune.triton_compat.sources import Source
+
+# Tells apart configs of a list that differ only in their `pre_hook`.
+HOOK_NUMBER = "pre_hook"
+MOST_WARPS = 32
+
+
+def _power_of_two(limit: int) -> tuple[Callable[[Any], bool], str]:
+    return lambda value: type(value) is int and 1 <= value <= limit and value & (value - 1) == 0, (
+        f"a power of two from 1 to {limit}"
+    )
+
+
+_OPTION_RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
+    "num_warps": _power_of_two(MOST_WARPS),
+    "num_ctas": _power_of_two(16),
+    "num_stages": (lambda value: type(value) is int and value >= 0, "a whole number of at least 0"),
+    "maxnreg": (lambda value: value is None or (type(value) is int and value > 0), "None or a whole number above 0"),
+}
+
+
+class _Launched(BaseException):
+    """Stops a wrapper at its launch, so that it keeps nothing of one that did not take place."""
+
+
+class Call:
+    def __init__(self, kernel: Any, args: Any, kwargs: Any, grid: Any) -> None:
+        self.heuristics: list[tuple[str, Callable[[dict[str, Any]], Any]]] = []
+        while isinstance(kernel, Autotuner | Heuristics):
+            if isinstance(kernel, Heuristics):
+                self.heuristics += kernel.values.items()
+            kernel = kernel.fn
+        # A tracer or the like, which gets the launch first and passes it on.
+        self.wrapper = None if private.is_jit(kernel) else kernel
+        while not private.is_jit(kernel) and hasattr(kernel, "fn") and hasattr(kernel, "run"):
+            if isinstance(kernel, Autotuner):
+                raise UnsupportedError(f"{kernel.base_fn.__name__} has another autotuner below a wrapper")
+            kernel = kernel.fn
+        self._kernel = kernel
+        if not (isinstance(kernel, private.JITFunction) or private.is_interpreted(kernel)):
+            raise InputError(f"kernel must be a function decorated with @triton.jit, got {kernel!r}")
+        self.run_hooks = list(kernel.pre_run_hooks)
+        # An autotuner's own `pre_hook` and `post_hook`, which run around trials only.
+        self.before_trial: Callable[..., Any] | None = None
+        self.after_trial: Callable[..., Any] | None = None
+        self.function = private.as_compilable(kernel)
+        self.name: str = self.function.__name__
+        self.source = Source.of(kernel)
+        self.is_interpreted = self.function is not kernel
+        if self.is_interpreted:
+            # Triton cannot hash interpreted helpers.
+            self.function.hash = self.source.digest
+        self.parameters: dict[str, Any] = {param.name: param for param in self.function.params}
+        self._variadic = private.variadic_name(self.function)
+        self._names = list(getattr(self.wrapper, "arg_names", self.parameters))
+        self.given = self._bind(args, kwargs, self._names)
+        self.positional = len(self.given) - len(kwargs or ())
+        if not callable(grid):
+            canonical_grid(grid)
+        self.grid = grid
+
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self.run_hooks or self.before_trial or self.after_trial or self.wrapper is not None)
+
+    def check_space(
+        self, axes: Mapping[str, Iterable[Any]], always: Collection[str], options: Collection[str], *, is_list: bool
+    ) -> None:
+        """`axes` has every value of every tuned name, and `always` the names that each config sets.
+
+        A list's entries are checked one by one, by `check_config`, so that an invalid one does not stop the rest.
+        """
+        if self.wrapper is not None:
+            return  # It may add, take and convert arguments.
+        known = [*self.parameters, *sorted(options)]
+        for name in (*self.given, *axes):
+            if name not in known and name != HOOK_NUMBER:
+                close = difflib.get_close_matches(name, known, 1)
+                raise InputError(
+                    f"{name!r} is neither a parameter of {self.name}({', '.join(self.parameters)}) nor a launch option"
+                    + (f"; did you mean {close[0]!r}?" if close else "")
+                )
+        for name, values in axes.items():
+            if name in self.given:
+                where = "args" if name in list(self.given)[: self.positional] else "kwargs"
+                raise InputError(f"{name} is tuned, but {where} gives it too")
+            for value in () if is_list else values:
+                self._check_value(name, value, tuned=True)
+        for name, value in self.given.items():
+            self._check_value(name, value, tuned=False)
+        supplied = {*self.given, *always, *dict(self.heuristics), self._variadic}
+        missing = [name for name, param in self.parameters.items() if name not in supplied and not has_default(param)]
+        if missing:
+            raise InputError(
+                f"{self.name} has no value for {', '.join(missing)}: args has {self.positional} arguments, "
+                "and the rest must come from kwargs or from every config"
+            )
+
+    def check_config(self, config: Config) -> None:
+        for name, value in config.items():
+            self._check_value(name, value, tuned=True)
+
+    def after_pre_hooks(
+        self, config: Config, given: Mapping[str, Any], pre_hook: Callable[..., Any] | None
+    ) -> dict[str, Any]:
+        """What an autotuner passes on, by name."""
+        defaults = {name: value for name, value in CONFIG_OPTIONS.items() if value is not None}
+        arguments = {**defaults, **given, **config}
+        arguments.pop(HOOK_NUMBER, None)
+        if pre_hook is not None:
+            pre_hook(dict(arguments))
+        if self.before_trial is not None:
+            self.before_trial(dict(arguments))
+        return arguments
+
+    def resolve(self, passed: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[int, int, int]]:
+        """What reaches the jit function after the heuristics, any wrapper and its own hooks, and the grid."""
+        arguments, grid = dict(passed), self.grid
+        for name, heuristic in self.heuristics:
+            arguments[name] = heuristic(dict(arguments))
+        args, kwargs = self.split(arguments)
+        if self.wrapper is not None:
+            args, kwargs, grid = self._through_wrapper(args, kwargs)
+            arguments = self._bind(args, kwargs, list(self.parameters))
+        for hook in self.run_hooks:
+            hook(*args, **kwargs)
+        return arguments, canonical_grid(grid(self.bound(arguments)) if callable(grid) else grid)
+
+    def split(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """By position and by keyword, as the caller passed them."""
+        keywords = dict(arguments)
+        args: list[Any] = []
+        for name in self._names[: self.positional]:
+            args += keywords.pop(name) if name == self._variadic else [keywords.pop(name)]
+        return tuple(args), keywords
+
+    def bound(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The kernel's parameters in order, as a grid function gets them."""
+        defaults = ((name, () if name == self._variadic else param.default) for name, param in self.parameters.items())
+        return {name: arguments.get(name, default) for name, default in defaults}
+
+    def triton_config(self, config: Config) -> Any:
+        return triton_config({name: value for name, value in self.given.items() if name in CONFIG_OPTIONS} | config)
+
+    def _through_wrapper(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        def stop(*args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+            raise _Launched(args, kwargs, grid)
+
+        assert self.wrapper is not None
+        try:
+            with private.intercepted(self._kernel, stop):
+                self.wrapper.run(*args, grid=self.grid, warmup=False, **kwargs)
+        except _Launched as launched:
+            return launched.args
+        raise UnsupportedError(f"the {type(self.wrapper).__name__} around {self.name} does not pass its launch on")
+
+    def _bind(self, args: Any, kwargs: Any, names: list[str]) -> dict[str, Any]:
+        if not isinstance(args, tuple | list):
+            raise InputError(f"args must be a tuple of the kernel's arguments, got {type(args).__name__}")
+        if not isinstance(kwargs, Mapping | None):
+            raise InputError(f"kwargs must be a dict, got {type(kwargs).__name__}")
+        if len(args) > len(names) and self._variadic is None:
+            raise InputError(f"args has {len(args)} arguments, but {self.name}({', '.join(names)}) takes {len(names)}")
+        given = private.by_name(self.function, args, names)
+        for name in given.keys() & (kwargs or {}).keys():
+            raise InputError(f"{name} is given in both args and kwargs")
+        return {**given, **(kwargs or {})}
+
+    def _check_value(self, name: str, value: Any, *, tuned: bool) -> None:
+        if name in _OPTION_RULES and not _OPTION_RULES[name][0](value):
+            raise InputError(f"{name} must be {_OPTION_RULES[name][1]}, got {value!r}")
+        if name not in self.parameters:
+            return
+        constant = tuned or self.parameters[name].is_constexpr
+
+        def check(leaf: Any, where: str) -> None:
+            if leaf is None or isinstance(leaf, int | float | str | tl.dtype | tl.constexpr) or private.is_jit(leaf):
+                return
+            if not constant and is_tensor(leaf):
+                return
+            if constant and _is_constant(leaf):
+                return
+            kinds = "a number, a string, None, a tuple, " + ("a dtype or a jit function" if constant else "or a tensor")
+            raise InputError(f"Triton cannot take {where}={_brief(leaf)}: it must be {kinds}")
+
+        map_leaves(value, check, name)
+
+
+def _is_constant(value: Any) -> bool:
+    """Enums, layouts, functions and the like. A bare `object()` has nothing in it for a kernel to use."""
+    if is_tensor(value) or is_descriptor(value) or isinstance(value, np.ndarray):
+        return False
+    return type(value).__hash__ is not None and type(value) is not object
+
+
+def _brief(value: Any) -> str:
+    return "<a tensor>" if is_tensor(value) else repr(value)[:80]
+
+
+def has_default(param: Any) -> bool:
+    return param.default is not inspect.Parameter.empty
+
+
+def canonical_grid(grid: Any) -> tuple[int, int, int]:
+    try:
+        sizes = [operator.index(size) for size in grid]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
+        raise InputError(
+            f"grid must be a tuple of one to three whole numbers, or a function that gives one; got {grid!r}"
+        )
+    x, y, z = [*sizes, 1, 1][:3]
+    return x, y, z
+
+
+def triton_config(config: Config) -> Any:
+    options = {name: value for name, value in config.items() if name in CONFIG_OPTIONS}
+    return triton.Config({name: value for name, value in config.items() if name not in CONFIG_OPTIONS}, **options)
+
+
+def read_configs(configs: Any) -> list[tuple[Config, Any]]:
+    """Each `triton.Config` of a list once, with the dict that stands for it."""
+    if isinstance(configs, Mapping) or not isinstance(configs, Iterable):
+        raise InputError(f"configs must be a list of triton.Config, got {type(configs).__name__}")
+    variants: dict[str, list[Any]] = {}
+    for index, config in enumerate(configs):
+        if not isinstance(config, triton.Config):
+            raise InputError(f"configs[{index}] must be a triton.Config, got {config!r}")
+        alike = variants.setdefault(repr(sorted((name, exact(v)) for name, v in config.all_kwargs().items())), [])
+        if all(config.pre_hook is not other.pre_hook for other in alike):
+            alike.append(config)
+    return [
+        (python_values(config.all_kwargs()) | ({HOOK_NUMBER: number} if len(alike) > 1 else {}), config)
+        for alike in variants.values()
+        for number, config in enumerate(alike)
+    ]
+
+
+def python_values(config: Mapping[str, Any]) -> Config:
+    return {name: python_value(value) for name, value in config.items()}

@@ -1,0 +1,79 @@
+"""What may be tried: a space, and the `triton.Config` that stands for each of its points."""
+
+import copy
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
+from smarttune.core.errors import InputError, warn_once
+from smarttune.search.space import Space
+from smarttune.triton_compat.private import Target
+from smarttune.triton_compat.targets import UNEVEN_OPTIONS, lacking_options
+from smarttune.tunables.call import read_configs
+
+
+class Candidates:
+    def __init__(self, space: Space, listed: dict[str, Any]) -> None:
+        """`listed` has a list's own `triton.Config`s by their keys, and is empty for a space of values."""
+        self.space, self.listed = space, listed
+        self.notes: tuple[str, ...] = ()
+        self._fitted: dict[tuple[str, ...], Candidates] = {}
+
+    @classmethod
+    def read(cls, space: Any = None, configs: Any = None, constraint: Any = None) -> "Candidates":
+        if (space is None) == (configs is None):
+            raise InputError("give one of space= and configs=" + ("" if space is None else ", not both"))
+        if configs is None:
+            return cls(Space.of_values(space, constraint), {})
+        pairs = read_configs(configs)
+        points = Space.of_configs([config for config, _ in pairs], constraint)
+        return cls(points, {config_key(points.labelled(config)): own for config, own in pairs})
+
+    @property
+    def uneven_options(self) -> list[str]:
+        """Those that it sets, and that some target lacks. Every `triton.Config` has `num_ctas=1`, which all take."""
+        axes = (axis for axis in self.space.axes if (axis.name, axis.values) != ("num_ctas", (1,)))
+        return [axis.name for axis in axes if axis.name in UNEVEN_OPTIONS]
+
+    def for_target(self, target: Target, kernel: str, parameters: Collection[str]) -> "Candidates":
+        """Without the options that the target lacks. Configs that differ only in those become one."""
+        names = tuple(
+            name for name in self.uneven_options if name not in parameters and name in lacking_options(target)
+        )
+        if not names:
+            return self
+        if names not in self._fitted:
+            if self.listed:
+                owns = (self.listed[config_key(config)] for config in self.configs or ())
+                self._fitted[names] = Candidates.read(configs=[_without(own, names) for own in owns])
+            else:
+                self._fitted[names] = Candidates(self.space.without(names), {})
+        fitted = self._fitted[names]
+        note = f"{target.name} has no {' or '.join(names)}, so {kernel} is tuned without"
+        fitted.notes = (f"{note}: {fitted.space.size:,} configs in place of {self.space.size:,}",)
+        warn_once(note, fitted.notes[0])
+        return fitted
+
+    @functools.cached_property
+    def configs(self) -> list[Config] | None:
+        """None for a space too large to list."""
+        return None if self.space.points is None else [self.space.config(point) for point in self.space.points]
+
+    @functools.cached_property
+    def keys(self) -> set[str] | None:
+        return None if self.configs is None else set(map(config_key, self.configs))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        if self.keys is None:
+            return digest({axis.name: axis.labels for axis in self.space.axes})
+        return digest(sorted(self.keys))
+
+
+def _without(config: Any, names: Collection[str]) -> Any:
+    twin = copy.copy(config)
+    twin.kwargs = {name: value for name, value in config.kwargs.items() if name not in names}
+    for name in CONFIG_OPTIONS.keys() & set(names):
+        setattr(twin, name, CONFIG_OPTIONS[name])
+    return config if twin == config else twin

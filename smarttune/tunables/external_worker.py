@@ -1,0 +1,92 @@
+"""What a compile worker runs for a user's compiler. Each config has a folder, which is also its cache."""
+
+import contextlib
+import inspect
+import math
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from smarttune.core.backend import Compiled, Failure
+from smarttune.core.config import Config
+from smarttune.core.environment import Environment
+from smarttune.core.errors import describe
+from smarttune.core.trial import Status
+from smarttune.store.files import write_whole
+from smarttune.store.locks import exclusive
+from smarttune.triton_compat.compile_worker import Binary, unpack
+
+# Written last, so a folder without it is a compilation that was cut short.
+ARTIFACT_FILE = ".artifact.pickle"
+_OUTPUT_SHOWN = 1000
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    # The packed function.
+    compile: bytes
+    config: Config
+    folder: Path
+    precision: str
+    environment: Environment
+
+
+def build(job: BuildJob) -> Compiled | Failure:
+    record = job.folder / ARTIFACT_FILE
+    try:
+        job.environment.apply()
+        # The deadline of this compilation ends the wait.
+        with exclusive(job.folder.with_suffix(".lock"), "compiling this config", patience=math.inf):
+            cached = record.exists()
+            function = None if cached else unpack(job.compile)
+            began = time.perf_counter()
+            if not cached:
+                write_whole(record, cloudpickle.dumps(_compile(function, job)))
+            seconds = time.perf_counter() - began
+        return Compiled(Binary({}, job.folder.name, {}, None, job.precision, record.read_bytes()), seconds, cached)
+    except (Exception, SystemExit) as error:
+        return Failure(Status.COMPILE_ERROR, "\n".join(filter(None, [describe(error), _compilers_output(error)])))
+
+
+def _compile(function: Any, job: BuildJob) -> Any:
+    shutil.rmtree(job.folder, ignore_errors=True)
+    job.folder.mkdir(parents=True)
+    with _temporary_files_in(job.folder):
+        return function(dict(job.config), job.folder) if _takes_a_folder(function) else function(dict(job.config))
+
+
+def _takes_a_folder(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind({})
+    except TypeError:
+        return True
+    except ValueError:
+        return False
+    return "folder" in inspect.signature(function).parameters
+
+
+@contextlib.contextmanager
+def _temporary_files_in(folder: Path) -> Iterator[None]:
+    """The worker's own go when it is killed, which may be before the binary is loaded."""
+    before = tempfile.gettempdir()
+    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
+    try:
+        yield
+    finally:
+        os.environ["TMPDIR"] = tempfile.tempdir = before
+
+
+def _compilers_output(error: BaseException) -> str:
+    """The start of what a subprocess wrote, since the first error causes the rest. The worker's stderr is a file."""
+    output = getattr(error, "stderr", None) or getattr(error, "output", None)
+    if not isinstance(output, str | bytes):
+        with Path("/proc/self/fd/2").open("rb") as file:
+            output = file.read(_OUTPUT_SHOWN)
+    return (output.decode(errors="replace") if isinstance(output, bytes) else output)[:_OUTPUT_SHOWN].strip()

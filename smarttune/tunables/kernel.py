@@ -1,0 +1,232 @@
+"""The backend for Triton kernels: turns a config into plain data for the workers."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from smarttune.bench.launch import FileSource, Launch, Pointer, map_leaves
+from smarttune.bench.machine import Machine
+from smarttune.bench.output_rules import OutputRules
+from smarttune.bench.sandbox import Sandbox
+from smarttune.bench.tensors import Layout, dtype_name, is_tensor, named_tensors, unwrap
+from smarttune.core.backend import Candidate, Failure, Task
+from smarttune.core.config import Config, Plain, config_key, format_config
+from smarttune.core.errors import InputError, TuningError, UnsupportedError, describe, notify, warn_once
+from smarttune.core.fingerprints import exact
+from smarttune.core.host import is_host_trouble
+from smarttune.core.trial import Status, Trial
+from smarttune.triton_compat import private
+from smarttune.triton_compat.compile_worker import CompileJob, compile_here, compile_job
+from smarttune.triton_compat.shipping import ship
+from smarttune.tunables.call import MOST_WARPS, Call
+from smarttune.tunables.conditions import file_digest
+from smarttune.tunables.on_device import CopyingBackend
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """A config after its hooks, heuristics and grid have run, which they do once."""
+
+    specialisation: private.Specialisation
+    grid: tuple[int, int, int]
+    arguments: bytes
+    regions: tuple[int | None, ...]
+    patches: tuple[tuple[int, FileSource], ...]
+    # The values that heuristics or a wrapper have set.
+    derived: Mapping[str, Plain]
+    # Tensors without memory, of the shapes that hooks have given to arguments.
+    resized: Mapping[str, Any]
+
+
+class TritonBackend(CopyingBackend):
+    """Compiles and launches one call of a Triton kernel, with any config."""
+
+    def __init__(
+        self,
+        call: Call,
+        layout: Layout,
+        machine: Machine,
+        pre_hooks: Mapping[str, Callable[..., Any] | None],
+        rules: OutputRules,
+        timer: str,
+    ) -> None:
+        super().__init__(call.name, layout, machine, rules, timer)
+        self._call, self._pre_hooks, self._tensors = call, pre_hooks, dict(named_tensors(call.given))
+        try:
+            with private.PATCH_LOCK:
+                call.function.cache_key  # noqa: B018  (computed now, so that it travels with the kernel)
+                self._kernel = ship(call.function)
+        except Exception as error:
+            raise InputError(f"{call.name} cannot be compiled: {describe(error)}") from error
+        self._specialise = private.Specialiser(call.function, machine.target)
+        self._compiles_here = bool(private.compiler_hooks()) and not call.is_interpreted
+        self._prepared: dict[str, _Prepared | Exception] = {}
+        self._sandbox: Sandbox | None = None
+
+    def check(self, configs: Iterable[Config]) -> None:
+        """Raise if none of these configs can be launched: the fault is then in the grid, the hooks or the arguments."""
+        failures, self.launches_nothing = [], False
+        for config in configs:
+            try:
+                self.launches_nothing = 0 in self._prepare(config).grid
+            except Exception as error:
+                failures.append((config, error))
+            else:
+                if not self.launches_nothing:
+                    return
+        if self.launches_nothing:
+            return
+        config, first = failures[0]
+        cause = str(first) if isinstance(first, TuningError) else describe(first)
+        kind = UnsupportedError if isinstance(first, UnsupportedError) else InputError
+        raise kind(f"{self._call.name} cannot be launched with {format_config(config)}: {cause}") from first
+
+    def grid_of(self, config: Config) -> tuple[int, ...] | None:
+        with contextlib.suppress(Exception):
+            return self._prepare(config).grid
+        return None
+
+    def traits_of(self, config: Config) -> Mapping[str, Any]:
+        with contextlib.suppress(Exception):
+            override = config.get("ir_override")
+            return {**self._prepare(config).derived, **({"ir_override": file_digest(override)} if override else {})}
+        return {}
+
+    def resized_by(self, config: Config) -> Mapping[str, Any]:
+        return self._prepare(config).resized
+
+    def compile_task(self, config: Config) -> Task | Failure:
+        if type(warps := config.get("num_warps")) is int and warps > MOST_WARPS:
+            too_many = OutOfResources(warps, MOST_WARPS, "warps")
+            error = f"needs {warps} warps, and the limit is {MOST_WARPS}"
+            return Failure(Status.OUT_OF_RESOURCES, error, exception=too_many)
+        try:
+            self._call.check_config(config)
+        except InputError as invalid:
+            return Failure(Status.COMPILE_ERROR, str(invalid), exception=invalid)
+        try:
+            prepared = self._prepare(config)
+            shipped = ship(prepared.specialisation)
+        except Exception as failure:
+            return Failure(Status.LAUNCH_ERROR, describe(failure), exception=failure)
+        if 0 in prepared.grid and not self.launches_nothing:
+            return Failure(Status.LAUNCH_ERROR, f"its grid {prepared.grid} is empty, and other configs have work to do")
+        if not self._compiles_here:
+            return Task(compile_job, (CompileJob(self._kernel, shipped, self.machine.target, self._environment),))
+        message = (
+            "this process has hooks in Triton's compiler, which no worker has. Configs are compiled here, one after "
+            "another and with no deadline."
+        )
+        warn_once("compiler hooks", message, notify)
+        return Task(compile_here, (self._call.function, prepared.specialisation, self.machine.target), in_caller=True)
+
+    def launch_of(self, candidate: Candidate) -> Launch:
+        ready, key = self._prepare(candidate.config), config_key(candidate.config)
+        code = self._kernel if self.machine.gpu is None else b""
+        return Launch(key, candidate.binary, ready.grid, ready.arguments, ready.regions, ready.patches, code)
+
+    def on_result(self, trial: Trial) -> None:
+        """An autotuner's `post_hook` hears of a failure. The pre-hooks run again first, as it may undo their work."""
+        has_failed = trial.status not in (Status.OK, Status.WRONG_RESULT, Status.SKIPPED)
+        # If the config could not even be prepared, the hook has heard of that.
+        if self._call.after_trial and has_failed and not isinstance(self._prepared.get(trial.key), Exception):
+            with self._after_pre_hooks(trial.config) as passed:
+                self._call.after_trial(passed, exception=trial.exception or TuningError(trial.error))
+
+    def as_users_config(self, config: Config) -> Any:
+        return self._call.triton_config(config)
+
+    @contextlib.contextmanager
+    def scratch_arguments(self) -> Iterator[dict[str, Any] | None]:
+        """Arguments on which the caller's process may launch, or None if the GPU has no room for them."""
+        given, blocks, sandbox = self._call.given, self._layout.blocks, self._fresh_sandbox()
+        if self._in_place or not sandbox.is_beside_originals():
+            yield None
+        elif self._layout.holds_addresses(given) or any(block.device != self._layout.device for block in blocks):
+            # Addresses would lead from the copies back to the originals, and a copy of pinned memory is not pinned.
+            with sandbox.as_backup():
+                yield given
+        else:
+            # Redirecting slows down every torch operation, so it is only for callbacks that were seen to need it.
+            with sandbox.redirecting() if sandbox.has_redirected else contextlib.nullcontext():
+                yield sandbox.arguments(given)
+
+    def _fresh_sandbox(self) -> Sandbox:
+        assert self._stage is not None
+        self._sandbox = self._sandbox or Sandbox(self._layout, self._stage)
+        self._sandbox.begin()
+        return self._sandbox
+
+    def _release(self) -> None:
+        self._sandbox, self._prepared = None, {}
+        super()._release()
+
+    @contextlib.contextmanager
+    def _after_pre_hooks(self, config: Config) -> Iterator[dict[str, Any]]:
+        """Meanwhile, the user's callbacks reach only copies of the tensors."""
+        call, pre_hook, sandbox = self._call, self._pre_hooks.get(config_key(config)), self._fresh_sandbox()
+        given = sandbox.arguments(call.given) if pre_hook or call.has_hooks else call.given
+        with self.machine.as_triton_target(), sandbox.redirecting():
+            yield call.after_pre_hooks(config, given, pre_hook)
+
+    def _prepare(self, config: Config) -> _Prepared:
+        key = config_key(config)
+        if key not in self._prepared:
+            try:
+                self._call.check_config(config)
+                self._prepared[key] = self._run_callbacks(config)
+            except Exception as error:
+                if is_host_trouble(describe(error)):
+                    raise
+                self._prepared[key] = error
+        if isinstance(found := self._prepared[key], Exception):
+            raise found
+        return found
+
+    def _run_callbacks(self, config: Config) -> _Prepared:
+        call = self._call
+        with self._after_pre_hooks(config) as passed:
+            assert self._sandbox is not None
+            try:
+                arguments, grid = call.resolve(passed)
+                with torch._C.DisableTorchFunction():
+                    prepared = self._detach(self._sandbox, arguments, passed, grid)
+            except Exception as error:
+                if call.after_trial is not None:
+                    call.after_trial(passed, exception=error)
+                raise
+            if call.after_trial is not None:
+                call.after_trial(passed, exception=None)
+        return prepared
+
+    def _detach(
+        self, sandbox: Sandbox, arguments: Mapping[str, Any], passed: Mapping[str, Any], grid: tuple[int, int, int]
+    ) -> _Prepared:
+        pointers: list[Pointer] = []
+        resized, derived = {}, {}
+
+        def detach(leaf: Any, name: str) -> Any:
+            if not is_tensor(leaf):
+                return (type(leaf) is int and self._layout.as_address(sandbox.original_address(leaf))) or leaf
+            pointers.append(sandbox.pointer(leaf, name, is_argument=name in self._tensors))
+            if name in self._tensors and (view := unwrap(leaf)).shape != unwrap(self._tensors[name]).shape:
+                resized[name] = torch.empty_strided(view.shape, view.stride(), dtype=view.dtype, device="meta")
+            return pointers[-1]
+
+        def note(leaf: Any, name: str) -> None:
+            is_address = type(leaf) is int and self._layout.as_address(sandbox.original_address(leaf))
+            derived[name] = dtype_name(leaf) if is_tensor(leaf) else "address" if is_address else exact(leaf)
+
+        for name, value in arguments.items():
+            if name not in passed or passed[name] is not value:
+                map_leaves(value, note, name)
+        current = {name: map_leaves(v, lambda leaf, _: sandbox.current(leaf), name) for name, v in arguments.items()}
+        specialisation = self._specialise(current)
+        self._signature = specialisation.plain_signature
+        detached = ship({name: map_leaves(value, detach, name) for name, value in self._call.bound(current).items()})
+        regions, patches = tuple(pointer.region for pointer in pointers), tuple(sandbox.patches().items())
+        return _Prepared(specialisation, grid, detached, regions, patches, derived, resized)

@@ -1,0 +1,184 @@
+"""What all backends share that time on copies of a call's tensors, whoever compiled the kernel."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from smarttune.bench import driver, timing_worker
+from smarttune.bench.launch import Launch, Problem
+from smarttune.bench.machine import Machine
+from smarttune.bench.output_rules import OutputRules
+from smarttune.bench.planning import Planner
+from smarttune.bench.reducing import Reduced, Reducer
+from smarttune.bench.staging import Stage
+from smarttune.bench.tensors import Layout, Workspace
+from smarttune.core.backend import Candidate, Failure, Launches, Reading, Role, Task
+from smarttune.core.config import Config, config_key
+from smarttune.core.environment import Environment
+from smarttune.core.errors import TuningError, notify, warn, warn_once
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The winner of another implementation, whose outputs stand in for `expected`."""
+
+    launch: Launch
+    reduced: Reduced | None
+
+
+class CopyingBackend(Launches, abc.ABC):
+    # Whether some launch is a user's function, and no Triton binary.
+    has_functions = False
+
+    def __init__(self, name: str, layout: Layout, machine: Machine, rules: OutputRules, timer: str) -> None:
+        self.name, self.machine, self.rules = name, machine, rules
+        self._layout, self._timer = layout, timer
+        self.reference: Reference | None = None
+        # Whether every config's grid is empty. `check` finds that out.
+        self.launches_nothing = False
+        # What the user's check functions made of the witnesses' and the finalists' outputs, by config key.
+        self._reduced: dict[str, Reduced] = {}
+        self._finalists: set[str] = set()
+        # Those that the problem was planned with.
+        self._workspaces: dict[int, Workspace] = {}
+        self._environment = Environment.capture()
+        self._stage: Stage | None = None
+        self._problem: Problem | None = None
+        self._in_place = False
+        # For a head start on Triton's launcher.
+        self._signature: dict[str, Any] | None = None
+
+    @abc.abstractmethod
+    def compile_task(self, config: Config) -> Task | Failure: ...
+
+    @abc.abstractmethod
+    def launch_of(self, candidate: Candidate) -> Launch:
+        """It is good until the session ends."""
+
+    def check(self, configs: Iterable[Config]) -> None:
+        """Raise if none of these configs can be launched, whatever their binaries."""
+        return
+
+    def resized_by(self, config: Config) -> Mapping[str, Any]:
+        """By name, the arguments to which the config's hooks give another shape."""
+        return {}
+
+    def as_reference(self, candidate: Candidate, name: str) -> Reference:
+        launch = replace(self.launch_of(candidate), key=name, is_of_other_kernel=True)
+        return Reference(launch, self._reduced.get(config_key(candidate.config)))
+
+    def as_users_config(self, config: Config) -> Any:
+        return dict(config)
+
+    @property
+    def votes(self) -> bool:
+        return self.rules.checks.is_on and self.reference is None
+
+    @contextlib.contextmanager
+    def session(self, folder: Callable[[], Path]) -> Iterator[None]:
+        """All memory and files that the search needs in the caller's process go when the outermost session ends."""
+        with contextlib.ExitStack() as stack:
+            if self._stage is None:
+                self._stage = Stage(folder)
+                stack.callback(self._release)
+            stack.enter_context(self.machine.current())
+            stack.callback(self._close_in_place)
+            yield
+
+    def timing_role(self) -> Role | None:
+        """The kind of timing worker to start, or None if the GPU has no room for one."""
+        machine, regions = self.machine, sum(block.size for block in self._layout.blocks)
+        shortage = machine.lack_of_room(2 * regions)
+        if shortage is not None:
+            self.cannot_open(shortage)
+            return None
+        if machine.index is not None and driver.uses_mps(machine.index):
+            message = (
+                f"{machine.name} is shared through MPS, where a fault in one process reaches all the others. "
+                "A config that crashes or hangs is not contained, and can end this program and its neighbours."
+            )
+            warn_once(("MPS", machine.place), message, notify)
+        with_torch = self.has_functions or (machine.gpu is not None and machine.target.backend == "hip")
+        return timing_worker.timing_role(machine.place, machine.gpu, with_torch=with_torch)
+
+    def open_task(self) -> Task:
+        signature = self._signature if self.machine.target.backend == "cuda" else None
+        return self._timing_task(timing_worker.open_problem, signature)
+
+    def cannot_open(self, reason: str) -> None:
+        if self.machine.gpu is None or self._in_place:
+            raise TuningError(f"cannot run trials of {self.name}: {reason}")
+        warn(
+            f"timing {self.name} in this process, on the caller's own tensors, because {reason}. What it writes "
+            "is restored, but a config that hangs or writes out of bounds is not contained."
+        )
+        self._in_place, self._problem = True, None
+
+    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
+        needed = self._finalists | {config_key(witness.config) for witness in witnesses}
+        self._reduced = {key: reduced for key, reduced in self._reduced.items() if key in needed}
+        return self._checking_task(timing_worker.time_trial, candidate, witnesses, timeout)
+
+    def repeat_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task | None:
+        if not self.rules.checks.is_on:
+            return None
+        self._finalists.add(config_key(candidate.config))
+        return self._checking_task(timing_worker.check_repeats, candidate, witnesses, timeout)
+
+    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
+        return self._timing_task(timing_worker.time_finals, list(map(self.launch_of, finalists)), timeout)
+
+    def close_task(self) -> Task:
+        return Task(timing_worker.close_problem, in_caller=self._in_place)
+
+    def _close_in_place(self) -> None:
+        if self._in_place:
+            with contextlib.suppress(driver.DriverError):
+                timing_worker.close_problem()
+
+    def _release(self) -> None:
+        assert self._stage is not None
+        self._stage.close()
+        self._stage = self._problem = None
+
+    def _checking_task(
+        self, function: Callable[..., Any], candidate: Candidate, witnesses: Sequence[Candidate], timeout: float
+    ) -> Task:
+        launch, reference = self.launch_of(candidate), self.reference
+        others = [reference.launch] if reference else list(map(self.launch_of, witnesses))
+
+        def complete(reading: Reading) -> Reading:
+            if reading.contents:
+                known = {reference.launch.key: reference.reduced} if reference else self._reduced
+                theirs = {other.key: found for other in others if (found := known.get(other.key))}
+                reading, self._reduced[launch.key] = Reducer(self.rules.reductions).complete(
+                    reading, candidate.config, launch.binary.precision, self.resized_by(candidate.config), theirs
+                )
+            return _judged_by(reference.launch.key, reading) if reference else reading
+
+        return replace(self._timing_task(function, launch, others, timeout), then=complete)
+
+    def _timing_task(self, function: Callable[..., Any], *args: Any) -> Task:
+        if self._problem is None or self._workspaces != self._layout.workspaces:
+            assert self._stage is not None
+            self._workspaces = dict(self._layout.workspaces)
+            planner = Planner(self._layout, self.rules, self._stage, in_place=self._in_place)
+            self._problem = planner.problem(
+                self.machine.gpu, self._timer, self._environment, has_functions=self.has_functions
+            )
+        return Task(function, (self._problem, *args), in_caller=self._in_place)
+
+
+def _judged_by(reference: str, reading: Reading) -> Reading:
+    differences = reading.differences[reference]
+    faults = "; ".join(f"{name} differs from {reference}'s: {how}" for name, how in differences.items())
+    return replace(
+        reading,
+        mismatch="; ".join(filter(None, [reading.mismatch, faults])) or None,
+        unlike_reference=() if reading.mismatch else tuple(differences),
+        differences={},
+        needs_no_vote=True,
+    )

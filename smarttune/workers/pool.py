@@ -1,0 +1,169 @@
+"""The process's workers. They outlive a search, and serve one search on each device at a time."""
+
+import contextlib
+import multiprocessing.util
+import os
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+
+from joblib.externals.loky.backend import resource_tracker
+
+from smarttune.core.backend import Role
+from smarttune.core.errors import TuningError
+from smarttune.core.scratch import ScratchFolder
+from smarttune.workers.lease import Lease, Sharing, TimerSlot
+from smarttune.workers.process import ProcessSlot, start_resource_trackers
+
+# A CUDA context takes about half a gigabyte that the caller's job may come to need.
+DEVICE_IDLE_SECONDS = 30.0
+# The compiler does not hand memory back after a huge config.
+MOST_WORKER_BYTES = 1 << 30
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._sharing = Sharing()
+        self._lock = self._sharing.lock
+        self._turns: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
+        self._leasing_threads: set[int] = set()
+        self._closes_at_exit = False
+        self._slots: dict[str, list[ProcessSlot]] = {}
+        self._home: ScratchFolder | None = None
+        self._lifeline = -1
+        self._idle_timers: dict[str, threading.Timer] = {}
+
+    def turn(self, topic: Hashable) -> "threading.RLock":
+        """The lock by which threads take turns at something, such as a GPU."""
+        with self._lock:
+            return self._turns.setdefault(topic, threading.RLock())
+
+    @contextlib.contextmanager
+    def lease(self, compiler: Role, count: int, timer: Role | None, began: float) -> Iterator[Lease]:
+        """Start the workers that are missing, side by side. Without a `timer` role, timing stays in the caller.
+
+        The timing worker is not shared, so the caller must have the turn at its device.
+        """
+        sharing, thread = self._sharing, threading.get_ident()
+        with self._lock:
+            if thread in self._leasing_threads:
+                raise TuningError("a search cannot be started from inside another one's grid, hook or constraint")
+            timers = self._take(timer, 1) if timer else []
+            compilers = self._take(compiler, count)
+            lease = Lease(sharing, compilers, TimerSlot(timers[0] if timers else None), began)
+            sharing.leases.append(lease)
+            self._leasing_threads.add(thread)
+        came_through = False
+        try:
+            yield lease
+            came_through = True
+        finally:
+            with self._lock:
+                self._leasing_threads.remove(thread)
+                sharing.leases.remove(lease)
+                for slot in sharing.held_by(lease):
+                    if slot.busy:
+                        slot.kill()
+                    sharing.release(slot)
+                if came_through:
+                    self._refresh(compilers)
+                    if timer is not None and timer.holds_device:
+                        self._end_when_idle(timer, timers[0])
+                elif sharing.leases:
+                    lease.timer.kill()
+                else:
+                    self._kill_all()
+                sharing.wake()
+
+    def interrupt(self) -> None:
+        """Pass Ctrl-C on to the searches of other threads."""
+        with self._lock:
+            for lease in self._sharing.leases:
+                lease.is_interrupted = True
+            self._sharing.wake()
+
+    def has_workers(self) -> bool:
+        return bool(self._slots)
+
+    def scratch_folder(self) -> Path:
+        """A folder that goes when this process does, even by SIGKILL."""
+        with self._lock:
+            if self._home is None:
+                start_resource_trackers()
+                self._home = ScratchFolder()
+                resource_tracker.register(str(self._home.path), "folder")
+                os.mkfifo(self._home.path / "lifeline")
+                self._lifeline = os.open(self._home.path / "lifeline", os.O_RDWR)
+                self._close_at_exit()
+            return self._home.path
+
+    def close(self) -> None:
+        """End every worker. The next search starts new ones."""
+        self._kill_all()
+        home, self._home = self._home, None
+        if home is not None:
+            os.close(self._lifeline)
+            home.remove()
+            resource_tracker.unregister(str(home.path), "folder")
+
+    def _kill_all(self) -> None:
+        for slots in list(self._slots.values()):
+            for slot in slots:
+                slot.kill()
+        self._slots.clear()
+
+    def _take(self, role: Role, count: int) -> list[ProcessSlot]:
+        if role.name in self._idle_timers:
+            self._idle_timers.pop(role.name).cancel()
+        if self._home is not None and not (self._home.path / "lifeline").exists():
+            self.close()  # A cleaner of temporary files has been here.
+        home = self.scratch_folder()
+        slots = self._slots.setdefault(role.name, [])
+        slots.extend(ProcessSlot(role, home, home / "lifeline", self._sharing.wake) for _ in range(count - len(slots)))
+        for slot in self._unheld(slots[:count]):
+            slot.start()
+        return slots[:count]
+
+    def _refresh(self, compilers: Sequence[ProcessSlot]) -> None:
+        """Replace killed and bloated workers now, so that the next search finds them ready."""
+        for slot in self._unheld(compilers):
+            if _resident_bytes(slot.pid) > MOST_WORKER_BYTES:
+                slot.kill()
+            slot.start()
+
+    def _unheld(self, slots: Sequence[ProcessSlot]) -> list[ProcessSlot]:
+        return [slot for slot in slots if slot not in self._sharing.holders]
+
+    def _end_when_idle(self, role: Role, slot: ProcessSlot) -> None:
+        def end() -> None:
+            with self._lock:
+                if self._idle_timers.get(role.name) is timer:
+                    slot.kill()
+
+        timer = self._idle_timers[role.name] = threading.Timer(DEVICE_IDLE_SECONDS, end)
+        timer.daemon = True
+        timer.start()
+
+    def _close_at_exit(self) -> None:
+        """After the program's last thread has ended. Unlike `atexit`, this also runs in a child of multiprocessing."""
+        if not self._closes_at_exit:
+            self._closes_at_exit = True
+            multiprocessing.util.Finalize(None, self.close, exitpriority=100)
+
+    def forget_after_fork(self) -> None:
+        """A forked child must neither use its parent's workers nor keep them alive."""
+        if self._home is not None:
+            os.close(self._lifeline)
+        vars(self).update(vars(Pool()))
+
+
+def _resident_bytes(pid: int | None) -> int:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return 0
+
+
+POOL = Pool()
+os.register_at_fork(after_in_child=POOL.forget_after_fork)

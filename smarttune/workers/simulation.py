@@ -1,0 +1,52 @@
+"""Workers on a simulated clock, for replay. The time that the search itself spends thinking is real, and counts."""
+
+import math
+import time
+from collections.abc import Callable
+
+from smarttune.core.backend import Task, Took
+from smarttune.workers.interface import Done
+
+# Measured: from a kill until the new worker is ready for Triton.
+RESTART_SECONDS = 0.8
+
+
+class SimulatedSlot:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._running: Took | None = None
+        self.next_news = 0.0
+
+    def ready(self) -> bool:
+        return self._running is None and self._now() >= self.next_news
+
+    def submit(self, task: Task) -> None:
+        self._running = task()
+        self.next_news = self._now() + self._running.seconds
+
+    def poll(self) -> Done | None:
+        if self._running is None or self._now() < self.next_news:
+            return None
+        took, self._running = self._running, None
+        return Done(took.answer)
+
+    def kill(self) -> None:
+        self._running, self.next_news = None, self._now() + RESTART_SECONDS
+
+
+class SimulatedWorkers:
+    def __init__(self, count: int, real_clock: Callable[[], float] = time.perf_counter) -> None:
+        self._real_clock = real_clock
+        self._offset = -real_clock()
+        self._last_wait = 0.0
+        self.compilers = [SimulatedSlot(self.now) for _ in range(count)]
+        self.timer = SimulatedSlot(self.now)
+
+    def now(self) -> float:
+        return self._real_clock() + self._offset
+
+    def wait(self, until: float) -> None:
+        news = (slot.next_news for slot in (*self.compilers, self.timer) if slot.next_news > self._last_wait)
+        # A hair later, so that rounding cannot leave the clock just short of the event.
+        self._offset += max(min(until, min(news, default=math.inf)) + 1e-9 - self.now(), 0.0)
+        self._last_wait = self.now()

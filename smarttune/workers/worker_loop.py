@@ -1,0 +1,61 @@
+"""A worker process: how it cuts itself off from the caller, and its loop over tasks."""
+
+import fcntl
+import os
+import pickle
+import resource
+import signal
+import tempfile
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import cloudpickle
+
+from smarttune.core.errors import describe
+from smarttune.workers.interface import Done
+
+OUTPUT_FILE = "output.log"
+
+
+def serve(pipe: Connection, folder: str, lifeline: str) -> None:
+    os.set_inheritable(pipe.fileno(), False)
+    _enter(folder, lifeline)
+    while True:
+        try:
+            task = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            function, args = pickle.loads(task)
+            reply = cloudpickle.dumps(Done(function(*args)))
+        except BaseException as error:
+            reply = pickle.dumps(Done(crash=describe(error)))
+        pipe.send_bytes(reply)
+
+
+def _enter(folder: str, lifeline: str) -> None:
+    # A group of its own: one signal then also ends ptxas, and the terminal's Ctrl-C reaches only the caller.
+    os.setsid()
+    _die_with_caller(lifeline)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ["TMPDIR"] = tempfile.tempdir = folder
+    # A ptxas failure prints the whole PTX, and a kernel may print on every launch.
+    output = os.open(Path(folder, OUTPUT_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+
+
+def _die_with_caller(lifeline: str) -> None:
+    """Have the kernel kill this group when the caller's end of the pipe closes.
+
+    A watchdog thread would starve while the compiler holds the GIL, and PR_SET_PDEATHSIG would leave ptxas running.
+    """
+    pipe = os.open(lifeline, os.O_RDONLY | os.O_NONBLOCK)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
+    try:
+        os.read(pipe, 1)
+    except BlockingIOError:
+        return
+    os._exit(1)  # The caller died before the signal was armed.
