@@ -12,7 +12,7 @@ from smarttune.api.replay import Replay
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
 from smarttune.scheduler.deadlines import Deadlines
-from smarttune.search.prior import Prior
+from smarttune.search.compile_model import Prior
 from smarttune.search.search import Knowledge, Search
 from smarttune.search.space import Space
 from smarttune.tunables.landscape import Landscape

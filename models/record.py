@@ -16,8 +16,8 @@ from triton.runtime.jit import MockTensor
 from models.kernels import RECIPES, Recipe
 from smarttune.core.backend import Compiled, Task
 from smarttune.core.environment import Environment
-from smarttune.triton_compat import private
 from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile_job
+from smarttune.triton_compat.compiler import Specialiser
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import TARGETS
 from smarttune.workers.pool import POOL
@@ -36,7 +36,7 @@ def compile_tasks(recipe: Recipe, configs: list[dict[str, int]]) -> Iterator[Tas
     target = TARGETS["gfx942" if recipe.amd else "sm_90"]
     tensors = itertools.chain((MockTensor(dtype) for dtype in recipe.tensors), itertools.repeat(4096))
     arguments = {param.name: next(tensors) for param in recipe.kernel.params if not param.is_constexpr}
-    specialise, kernel = private.Specialiser(recipe.kernel, target), ship(recipe.kernel)
+    specialise, kernel = Specialiser(recipe.kernel, target), ship(recipe.kernel)
     for config in configs:
         spec = specialise({**arguments, **recipe.fixed, **config})
         yield Task(compile_job, (CompileJob(kernel, ship(spec), target, Environment.capture()),))

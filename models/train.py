@@ -11,10 +11,9 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from smarttune.core.trial import Status
-from smarttune.search.compile_model import BEYOND_THE_KILL, CompileModel, Observation
+from smarttune.search.compile_model import BEYOND_THE_KILL, CompileModel, Observation, Prior, ramp
 from smarttune.search.features import Encoder, Floats
 from smarttune.search.libraries import load_regressor
-from smarttune.search.prior import Prior, ramp
 from smarttune.search.space import Point, Space
 from smarttune.tunables.landscape_file import read_landscape
 

@@ -10,7 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.errors import TuningError, TuningWarning
-from smarttune.core.extras import explaining_missing_triton
+from smarttune.core.libraries import explaining_missing_triton
 
 if TYPE_CHECKING:
     from smarttune.api.choice import Choice
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from smarttune.api.implementation import Implementation, TritonImplementation
     from smarttune.api.install import install, uninstall
     from smarttune.api.optimize import optimize
+    from smarttune.dispatch.keys import register_strategy
     from smarttune.dispatch.policies import Policy, register_policy
-    from smarttune.dispatch.strategies import register_strategy
     from smarttune.session.result import Result
     from smarttune.store.exports import load_winners
     from smarttune.sweeps.result import SweepResult
@@ -60,7 +60,7 @@ _LAZY = {
     "load_winners": "smarttune.store.exports",
     "optimize": "smarttune.api.optimize",
     "register_policy": "smarttune.dispatch.policies",
-    "register_strategy": "smarttune.dispatch.strategies",
+    "register_strategy": "smarttune.dispatch.keys",
     "sweep": "smarttune.sweeps.sweep",
     "uninstall": "smarttune.api.install",
 }

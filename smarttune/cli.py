@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from smarttune.core.errors import InputError, TuningError, printable
-from smarttune.core.extras import explaining_missing_triton
+from smarttune.core.libraries import explaining_missing_triton
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -133,7 +133,7 @@ def _export(options: argparse.Namespace) -> None:
 def _replay(options: argparse.Namespace) -> None:
     from smarttune.api.replay import Replay
     from smarttune.core.settings import resolve_settings
-    from smarttune.report.replays import print_replays
+    from smarttune.report.listing import print_replays
     from smarttune.tunables.landscape_file import read_landscape
 
     if options.seeds < 1:

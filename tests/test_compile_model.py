@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from models.train import leave_one_kernel_out, read_recordings, train
-from smarttune.search.compile_model import CompileModel, Observation
+from smarttune.search.compile_model import CompileModel, Observation, load_prior
 from smarttune.search.features import Encoder
 from smarttune.search.libraries import load_regressor
-from smarttune.search.prior import load_prior
 from smarttune.search.space import Space
 from tests.made_up import VALUES
 

@@ -11,8 +11,7 @@ from smarttune.core.backend import Failure, Task, Took
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.scheduler.deadlines import Deadlines
-from smarttune.scheduler.payback import Payback
+from smarttune.scheduler.deadlines import Deadlines, Payback
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.search.search import Knowledge, Search
 from smarttune.search.space import Space

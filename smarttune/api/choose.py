@@ -15,11 +15,11 @@ from smarttune.bench.tensors import Layout, named_tensors, unwrap
 from smarttune.core.checks import Checks
 from smarttune.core.config import digest
 from smarttune.core.errors import InputError, TuningError, warn
-from smarttune.core.phases import PHASES
 from smarttune.core.settings import positive, read_mode, resolve_settings
+from smarttune.core.timeline import PHASES
 from smarttune.core.trial import Status, Trial, has_news
 from smarttune.report.progress import is_terminal
-from smarttune.scheduler.payback import Payback
+from smarttune.scheduler.deadlines import Payback
 from smarttune.session.events import Tuned, note_winner
 from smarttune.session.publishing import publish
 from smarttune.session.result import NoValidConfigError, Result

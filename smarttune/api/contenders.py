@@ -18,7 +18,7 @@ from smarttune.core.naming import function_name
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.scheduler.deadlines import RETRY_FACTOR
-from smarttune.search.prior import Prior
+from smarttune.search.compile_model import Prior
 from smarttune.session.session import Job
 from smarttune.store.past_searches import load_experiences
 from smarttune.store.store import binaries_folder

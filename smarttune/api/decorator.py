@@ -14,9 +14,9 @@ from smarttune.core.errors import InputError
 from smarttune.core.settings import resolve_settings
 from smarttune.dispatch.answering import answer
 from smarttune.dispatch.dispatcher import Engine, Options
+from smarttune.dispatch.keys import resolve_strategies
 from smarttune.dispatch.policies import resolve_policy
 from smarttune.dispatch.shortlist import is_torch_compiling, shortlist
-from smarttune.dispatch.strategies import resolve_strategies
 from smarttune.triton_compat.autotuner import interception, keep_dynamo_out
 from smarttune.tunables.config_set import Candidates
 

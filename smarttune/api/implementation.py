@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from smarttune.bench.compare import TOLERANCE
-from smarttune.bench.foreign import load_function
+from smarttune.bench.runner import load_function
 from smarttune.core.errors import InputError
 from smarttune.core.scratch import ScratchFolder
 from smarttune.core.settings import positive

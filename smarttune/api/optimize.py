@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
-from smarttune.core.imports import import_apart
+from smarttune.core.libraries import import_apart
 from smarttune.core.settings import read_mode, resolve_settings
 from smarttune.core.trial import has_news
 from smarttune.report.progress import is_terminal

@@ -14,8 +14,8 @@ from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
 from smarttune.scheduler.deadlines import Deadlines
 from smarttune.scheduler.scheduler import Scheduler
+from smarttune.search.compile_model import load_prior
 from smarttune.search.libraries import load_regressor
-from smarttune.search.prior import load_prior
 from smarttune.search.search import Knowledge, Search
 from smarttune.search.space import Space
 from smarttune.session.result import NoValidConfigError

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 from smarttune.bench.compare import TOLERANCE, Comparer, Difference
 from smarttune.bench.copies import allocate_anywhere
-from smarttune.bench.device import host_bytes
 from smarttune.bench.false_alarms import SecondLook
-from smarttune.bench.launch import Launch, Output, Problem, Source
+from smarttune.bench.launch import Launch, Output, Problem, Source, host_bytes
 from smarttune.bench.runner import Run, Runner
 from smarttune.bench.tally import tally
 from smarttune.core.backend import Reading

@@ -8,8 +8,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from smarttune.bench.device import Device, Memory, host_bytes
-from smarttune.bench.launch import item_bytes
+from smarttune.bench.launch import Device, Memory, host_bytes, item_bytes
 
 # How far results may lie apart, as a share of their size, by the coarsest float type on their way. Orders of
 # summation, TF32 products and rounded intermediates move a result by a few of that type's steps.

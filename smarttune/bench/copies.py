@@ -3,8 +3,7 @@
 import ctypes
 from collections.abc import Callable
 
-from smarttune.bench.device import Device
-from smarttune.bench.launch import Address, Content, FileSource, Region
+from smarttune.bench.launch import Address, Content, Device, FileSource, Region
 
 # Bytes on each side of a copy that show a write just out of bounds, which a GPU would not notice.
 GUARD_BYTES = 1 << 18

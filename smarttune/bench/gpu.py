@@ -13,11 +13,21 @@ import triton
 
 from smarttune.bench import driver
 from smarttune.bench.compare import SIGNATURE, Comparer
-from smarttune.bench.device import FINAL_ROUNDS, SEARCH_ROUNDS, Memory, Shot
 from smarttune.bench.gate import Gate
-from smarttune.bench.launch import FileSource, Launch, Source
+from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Memory, Shot, Source
 from smarttune.core.errors import RunTimeout
-from smarttune.triton_compat import private
+from smarttune.triton_compat.loading import (
+    build_cuda_utilities,
+    build_launcher,
+    current_device_and_stream,
+    hip_library,
+    keep_torch_out,
+    load_kernel,
+    release_module,
+    set_profile_allocator,
+    use_cuda_without_torch,
+    warm_up_compiler,
+)
 
 # Writing twice the L2's size leaves nothing of the previous launch in it.
 FLUSH_FACTOR = 2
@@ -32,13 +42,13 @@ def enter_gpu(uuid: bytes) -> None:
         return index, driver.retain_context(index)
 
     with ThreadPoolExecutor(3) as threads:
-        created, utilities = threads.submit(create_context), threads.submit(private.build_cuda_utilities)
-        threads.submit(private.build_launcher, SIGNATURE)
-        private.keep_torch_out()
-        private.warm_up_compiler()
+        created, utilities = threads.submit(create_context), threads.submit(build_cuda_utilities)
+        threads.submit(build_launcher, SIGNATURE)
+        keep_torch_out()
+        warm_up_compiler()
         index, context = created.result()
     driver.set_context(context)
-    private.use_cuda_without_torch(utilities.result(), index, driver.create_stream(), driver.capability(index))
+    use_cuda_without_torch(utilities.result(), index, driver.create_stream(), driver.capability(index))
 
 
 def enter_gpu_with_torch(uuid: bytes) -> None:
@@ -49,10 +59,10 @@ def enter_gpu_with_torch(uuid: bytes) -> None:
     import torch
 
     if torch.version.hip is not None:
-        driver.use_hip(private.hip_library())
+        driver.use_hip(hip_library())
     torch.cuda.set_device(driver.find_device(uuid))
     torch.cuda.synchronize()
-    private.warm_up_compiler()
+    warm_up_compiler()
 
 
 class Gpu:
@@ -64,7 +74,7 @@ class Gpu:
         self._wall = timer == "wall"
         # A worker with a hung kernel is killed. The caller's process can only wait.
         self._can_abandon = can_abandon
-        self._index, self._stream = private.current_device_and_stream()
+        self._index, self._stream = current_device_and_stream()
         self._allocations: dict[int, bool] = {}
         self._kernels: dict[str, Any] = {}
         self._stack_limit = driver.stack_limit()
@@ -76,7 +86,7 @@ class Gpu:
         self._launch_context = contextvars.copy_context()
         self._launch_context.run(triton.set_allocator, functools.partial(self._allocate_scratch, "kernel"))
         if can_abandon:
-            private.set_profile_allocator(functools.partial(self._allocate_scratch, "profile"))
+            set_profile_allocator(functools.partial(self._allocate_scratch, "profile"))
         self.comparer = Comparer(self, rows=8)
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
@@ -116,7 +126,7 @@ class Gpu:
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
         binary = launch.binary
         if binary.hash not in self._kernels:
-            self._kernels[binary.hash] = private.load_kernel(binary.files, binary.hash, binary.signature)
+            self._kernels[binary.hash] = load_kernel(binary.files, binary.hash, binary.signature)
         run = self._kernels[binary.hash][launch.grid]
         return functools.partial(self._launch_context.run, run, *arguments.values(), stream=self._stream)
 
@@ -136,7 +146,7 @@ class Gpu:
             self.free(address)
         driver.free_flag(self._flag)
         for kernel in self._kernels.values():
-            driver.unload_module(private.release_module(kernel))
+            driver.unload_module(release_module(kernel))
         for event in self._events:
             driver.destroy_event(event)
         # A kernel that spills makes the driver reserve a larger stack for every thread that the GPU can hold.

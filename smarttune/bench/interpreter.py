@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from smarttune.bench.compare import Comparer
-from smarttune.bench.device import FINAL_ROUNDS, SEARCH_ROUNDS, Shot, host_bytes
-from smarttune.bench.launch import FileSource, Launch, Source
+from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Shot, Source, host_bytes
 from smarttune.core.errors import RunTimeout
-from smarttune.triton_compat import private
+from smarttune.triton_compat.functions import as_call
+from smarttune.triton_compat.interpreter import interpret_on_bare_addresses, mend_interpreter
+from smarttune.triton_compat.loading import keep_torch_out
 
 # Address space around each allocation that faults when touched, as unmapped memory does on a GPU.
 FENCE_BYTES = 1 << 26
@@ -25,9 +26,9 @@ FENCE_BYTES = 1 << 26
 
 @functools.cache
 def enter_interpreter() -> None:
-    private.keep_torch_out()
-    private.mend_interpreter()
-    private.interpret_on_bare_addresses()
+    keep_torch_out()
+    mend_interpreter()
+    interpret_on_bare_addresses()
     np.seterr(all="ignore")
 
 
@@ -73,7 +74,7 @@ class Interpreter:
         if launch.code not in self._kernels:
             self._kernels[launch.code] = pickle.loads(launch.code)
         kernel = self._kernels[launch.code]
-        args, kwargs = private.as_call(kernel, arguments)
+        args, kwargs = as_call(kernel, arguments)
         return functools.partial(kernel[launch.grid], *args, **kwargs)
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:

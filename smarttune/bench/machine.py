@@ -10,8 +10,9 @@ import torch
 
 from smarttune.bench import driver
 from smarttune.core.errors import TuningError
-from smarttune.triton_compat import private
-from smarttune.triton_compat.targets import stated_target
+from smarttune.triton_compat.loading import amd_target, hip_library
+from smarttune.triton_compat.patches import stand_in_driver
+from smarttune.triton_compat.targets import Target, stated_target
 
 # A timing worker's context (0.5 GB on an H100), its L2 flush and the stack of kernels that spill.
 WORKER_BYTES = 1 << 30
@@ -42,7 +43,7 @@ def on_device(number: int) -> Iterator[None]:
 @dataclass(frozen=True)
 class Machine:
     name: str
-    target: private.Target
+    target: Target
     # The same for all searches that would disturb each other's timings.
     place: str
     # The GPU's index and UUID, or None where launches are interpreted.
@@ -55,11 +56,11 @@ class Machine:
             target, number = stated_target(), _thread.interpreter
             return cls(f"Triton's interpreter (compiled for {target.name})", target, f"interpreter {number}")
         if torch.version.hip is not None:
-            driver.use_hip(private.hip_library())
-            target = private.amd_target(device.index)
+            driver.use_hip(hip_library())
+            target = amd_target(device.index)
         else:
             major, minor = driver.capability(device.index)
-            target = private.Target("cuda", 10 * major + minor, 32, driver.shared_limit(device.index))
+            target = Target("cuda", 10 * major + minor, 32, driver.shared_limit(device.index))
         uuid = driver.device_uuid(device.index)
         return cls(torch.cuda.get_device_name(device), target, f"GPU {device.index} {uuid.hex()}", device.index, uuid)
 
@@ -81,7 +82,7 @@ class Machine:
             yield
 
     def as_triton_target(self) -> contextlib.AbstractContextManager[None]:
-        return private.stand_in_driver(self.target) if self.index is None else contextlib.nullcontext()
+        return stand_in_driver(self.target) if self.index is None else contextlib.nullcontext()
 
     def lack_of_room(self, copies: int) -> str | None:
         """Why a timing worker with this many bytes of copies does not fit, or None."""

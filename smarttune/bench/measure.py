@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from smarttune.bench.checking import Checker
 from smarttune.bench.compare import Comparer
-from smarttune.bench.device import Device
-from smarttune.bench.launch import Launch, Problem
+from smarttune.bench.launch import Device, Launch, Problem
 from smarttune.bench.runner import Runner
 from smarttune.core.backend import Reading
 

@@ -1,15 +1,135 @@
-"""What the user has said about a call's outputs, with `expected=` and `check=`."""
+"""What the user has said about outputs with `expected=` and `check=`, and comparing them by the user's functions."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from smarttune.bench.reducing import Reduction
-from smarttune.bench.tensors import named_tensors, unwrap
+from smarttune.bench.compare import TOLERANCE, tolerance_for
+from smarttune.bench.tensors import dtype_name, named_tensors, unwrap
+from smarttune.core.backend import Reading
 from smarttune.core.checks import Checks
-from smarttune.core.errors import InputError
+from smarttune.core.config import Config, format_config
+from smarttune.core.errors import InputError, describe
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """An argument that `check=` gives a function for."""
+
+    function: Callable[..., Any]
+    # The caller's tensor, and the values that `expected` has for it.
+    view: Any
+    expected: Any = None
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """What the functions made of one launch's outputs, by name."""
+
+    values: Mapping[str, list[Any]]
+    precision: str
+
+
+class Reducer:
+    def __init__(self, reductions: Mapping[str, Reduction]) -> None:
+        self._reductions = reductions
+
+    def complete(
+        self,
+        reading: Reading,
+        config: Config,
+        precision: str,
+        views: Mapping[str, Any],
+        witnesses: Mapping[str, Reduced],
+    ) -> tuple[Reading, Reduced]:
+        """Add the functions' findings to a reading. `views` has the tensors that this config's hooks have resized."""
+        faults, unsteady, values = [reading.mismatch], dict(reading.unsteady), {}
+        differences = {key: dict(found) for key, found in reading.differences.items()}
+        for name, contents in reading.contents.items():
+            reduction = self._reductions[name]
+            view = views.get(name, reduction.view)
+            coarsest = _coarsest(precision, dtype_name(view))
+            first, *repeats = (
+                self._reduce(name, _as_tensor(each, view, reduction.view.device), config) for each in contents
+            )
+            values[name] = first
+            for how in filter(None, (_difference(each, first, coarsest) for each in repeats)):
+                unsteady[name] = how
+            if reduction.expected is None:
+                for key, theirs in witnesses.items():
+                    if gap := _difference(first, theirs.values[name], _coarsest(coarsest, theirs.precision)):
+                        differences[key][name] = gap
+                continue
+            is_reduced = reduction.expected.shape != view.shape
+            wanted = (
+                _numbers(reduction.expected) if is_reduced else self._reduce(name, reduction.expected.clone(), config)
+            )
+            missed = filter(None, (_difference(each, wanted, coarsest) for each in (first, *repeats)))
+            faults += [f"{name} is not as expected: {how}" for how in list(missed)[:1]]
+        needs_vote = any(self._reductions[name].expected is None for name in values)
+        completed = replace(
+            reading,
+            mismatch="; ".join(filter(None, faults)) or None,
+            differences=differences,
+            unsteady=unsteady,
+            needs_no_vote=reading.needs_no_vote and not needs_vote,
+            contents={},
+        )
+        return completed, Reduced(values, precision)
+
+    def _reduce(self, name: str, tensor: Any, config: Config) -> list[Any]:
+        try:
+            with torch.no_grad():
+                return _numbers(self._reductions[name].function(tensor, dict(config)))
+        except Exception as error:
+            raise InputError(
+                f"check[{name!r}] must take the tensor and the config, and give tensors or numbers. "
+                f"It fails for {format_config(config)}: {describe(error)}"
+            ) from error
+
+
+def _as_tensor(content: bytes, like: Any, device: Any) -> Any:
+    flat = torch.frombuffer(bytearray(content), dtype=torch.uint8).to(device)
+    return flat.view(like.dtype).as_strided(like.shape, like.stride())
+
+
+def _numbers(result: Any) -> list[Any]:
+    def leaves(value: Any) -> Iterator[Any]:
+        if isinstance(value, Mapping | tuple | list):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                yield from leaves(item)
+        else:
+            yield torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach().cpu()
+
+    return list(leaves(result))
+
+
+def _coarsest(*names: str) -> str:
+    return max((name for name in names if name in TOLERANCE), key=TOLERANCE.__getitem__)
+
+
+def _difference(ours: Sequence[Any], theirs: Sequence[Any], precision: str) -> str | None:
+    """By the rule of `Comparer.compare`."""
+    shapes = [[tuple(each.squeeze().shape) for each in side] for side in (ours, theirs)]
+    if shapes[0] != shapes[1]:
+        return f"its check gives the shapes {shapes[0]} and {shapes[1]}"
+    for actual, reference in zip(ours, theirs, strict=True):
+        tolerance = max(tolerance_for(dtype_name(each), precision) for each in (actual, reference))
+        x, y = (each.flatten().double() if tolerance else each.flatten() for each in (actual, reference))
+        is_wrong = x != y
+        if tolerance:
+            sizes = torch.where(y.abs() < 1e18, y.abs(), 0.0)
+            errors = torch.where(is_wrong & ~(x.isnan() & y.isnan()), (x - y).abs().nan_to_num(math.inf), 0.0)
+            is_wrong = errors > tolerance * (y.abs().nan_to_num(0.0, 0.0) + sizes.square().mean().sqrt())
+            if errors.norm() > tolerance / 2 * sizes.norm() > 0:
+                is_wrong = errors == errors.max()
+        if is_wrong.any():
+            at = int(is_wrong.nonzero()[0])
+            return f"its check gives {x[at].item():.6g} against {y[at].item():.6g}"
+    return None
 
 
 @dataclass(frozen=True)

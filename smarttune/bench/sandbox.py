@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from smarttune.bench.launch import FileSource, Pointer, map_leaves
-from smarttune.bench.staging import Stage
+from smarttune.bench.planning import Stage
 from smarttune.bench.tensors import Layout, Workspace, dtype_name, is_tensor, span_bytes, storage_bytes, unwrap
 
 _ALIGNMENT = 512

@@ -21,7 +21,7 @@ from smarttune.core.environment import NON_BLOCKING
 from smarttune.core.errors import RunTimeout, describe, portable
 from smarttune.core.threads import in_thread
 from smarttune.core.trial import Status
-from smarttune.triton_compat import private
+from smarttune.triton_compat.loading import build_launcher
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def warm_up(gpu: bytes | None, with_torch: bool) -> None:
 def open_problem(problem: Problem, signature: dict[str, Any] | None) -> Failure | None:
     def warm_up(bench: Bench) -> None:
         # Only a head start: if it fails, so does the first launch, which then reports why.
-        beside = [in_thread(private.build_launcher, signature)] if signature and problem.gpu else []
+        beside = [in_thread(build_launcher, signature)] if signature and problem.gpu else []
         global _has_worked
         # A new worker is late already. Later ones wait for the compilers, with time to spare.
         bench.warm_up(floats_too=_has_worked and problem.gpu is not None)

@@ -136,3 +136,24 @@ class Backend(Protocol):
 
     def close_task(self) -> Task:
         """A task that frees what the timing worker holds for this search."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """For each tensor among the kernel's arguments, in order: whether it may be read, and written."""
+
+    reads: tuple[bool, ...]
+    writes: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, as its files in Triton's cache."""
+
+    files: dict[str, str]
+    hash: str
+    signature: dict[str, Any]
+    access: Access | None
+    precision: str
+    # In place of the files: a pickle of what a user's compile function returned.
+    artifact: bytes | None = None

@@ -12,7 +12,7 @@ from typing import Any
 from bs4 import UnicodeDammit
 
 from smarttune.core.errors import InputError
-from smarttune.core.user_files import read_user_file
+from smarttune.core.files import read_user_file
 
 # The header is looked for among so many lines, not counting blank ones and comments.
 MOST_TITLE_LINES = 2000

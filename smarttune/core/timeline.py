@@ -1,15 +1,36 @@
-"""What each worker and the GPU did, and when."""
+"""Where a search's time went: by phase, and by what each worker and the GPU did."""
 
 import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from smarttune.core.trial import Trial
 
+PHASES = {
+    "setup": "checks, imports, copies and the store",
+    "start": "waiting for workers to start",
+    "sampler": "the sampler, its models and the scheduler",
+    "compile": "waiting for compilations, while timing too",
+    "timing": "waiting for timing alone",
+    "finals": "timing the top k again",
+}
+
 GPU_LANE = -1
+
+
+class Stopwatch:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now, self._mark = now, 0.0
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+
+    def charge(self, phase: str) -> None:
+        """The time since the last charge was spent on this phase."""
+        now = self._now()
+        self.seconds[phase] += now - self._mark
+        self._mark = now
 
 
 class Span(NamedTuple):

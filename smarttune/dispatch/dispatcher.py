@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.errors import warn_once
-from smarttune.dispatch.keys import Key, Keys
-from smarttune.dispatch.strategies import Strategy
+from smarttune.dispatch.keys import Key, Keys, Strategy
 from smarttune.session.events import WATCHES, is_unsettled
 
 if TYPE_CHECKING:
@@ -103,7 +102,7 @@ class Engine:
 
     def _get_ready(self, tuner: Any) -> None:
         if not self._is_ready:
-            from smarttune.triton_compat.cpu_launch import is_interpreted, stand_in_launcher
+            from smarttune.triton_compat.cpu_launch import stand_in_launcher, wraps_interpreted
 
-            self._launcher, self.is_interpreted = stand_in_launcher(tuner.fn), is_interpreted(tuner.fn)
+            self._launcher, self.is_interpreted = stand_in_launcher(tuner.fn), wraps_interpreted(tuner.fn)
             self._is_ready = True

@@ -31,8 +31,8 @@ from smarttune.session.publishing import publish
 from smarttune.session.session import is_searching
 from smarttune.store.exports import loaded_winners
 from smarttune.store.winners import Shelf, Winner, nearest_first
-from smarttune.triton_compat import private
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT
+from smarttune.triton_compat.functions import innermost, tell_listener
 from smarttune.workers.pool import POOL
 
 
@@ -198,7 +198,7 @@ def _report(request: Request, key: Any, config: Any, winner: Winner | None, how:
         )
     elif winner is not None:
         tuner.configs_timings = {config: [ms] * 3 for config, ms in live_timings(request, winner).items()}
-        private.tell_listener(tuner, private.innermost(tuner.fn), key[0], searched=how == "searched")
+        tell_listener(tuner, innermost(tuner.fn), key[0], searched=how == "searched")
     if how == "searched" and triton.knobs.autotuning.print:
         print(f"smarttune: {engine.name} with key {key[0]} took {tuner.bench_time:.2f} s; best: {config}")
 

@@ -17,15 +17,14 @@ from smarttune.core.fingerprints import fingerprint, inexact_values
 from smarttune.core.keys import Subject
 from smarttune.core.naming import function_name
 from smarttune.dispatch.dispatcher import Engine
+from smarttune.search.compile_model import load_prior
 from smarttune.search.features import Encoder
-from smarttune.search.prior import load_prior
 from smarttune.search.space import MOST_LISTED, Space
 from smarttune.store.winners import Winner
-from smarttune.triton_compat import private
+from smarttune.triton_compat.functions import by_name, innermost, users_do_bench
 from smarttune.tunables.call import Call, triton_config
-from smarttune.tunables.conditions import conditions_of, file_digest, heuristic_values, outline_digest
 from smarttune.tunables.config_set import Candidates
-from smarttune.tunables.identity import compiler_name
+from smarttune.tunables.identity import compiler_name, conditions_of, file_digest, heuristic_values, outline_digest
 
 # How many configs of a space are tried for one that fits.
 MOST_FALLBACKS = 64
@@ -42,7 +41,7 @@ class Request:
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
-        return private.by_name(private.innermost(self.tuner.fn), self.args, self.tuner.arg_names) | self.kwargs
+        return by_name(innermost(self.tuner.fn), self.args, self.tuner.arg_names) | self.kwargs
 
     @property
     def triton_can_take_over(self) -> bool:
@@ -95,7 +94,7 @@ class Request:
 
     @functools.cached_property
     def do_bench(self) -> Any:
-        found = private.users_do_bench(self.tuner)
+        found = users_do_bench(self.tuner)
         # The timers that `warmup`, `rep` and `use_cuda_graph` stand for need a GPU.
         from_triton = getattr(found, "__module__", "").startswith("triton.")
         return None if from_triton and self.machine.gpu is None else found

@@ -12,7 +12,7 @@ import torch
 
 from smarttune.core.config import Config
 from smarttune.core.errors import InputError, warn
-from smarttune.core.imports import import_apart
+from smarttune.core.libraries import import_apart
 from smarttune.core.settings import resolve_settings
 from smarttune.core.trial import Trial
 from smarttune.dispatch.policies import Bench
@@ -21,7 +21,7 @@ from smarttune.dispatch.user_timer import judge_finalists
 from smarttune.session.events import current_watch
 from smarttune.session.session import Job
 from smarttune.store.winners import Winner
-from smarttune.triton_compat import private
+from smarttune.triton_compat.loading import hash_triton
 from smarttune.tunables.kernel import TritonBackend
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def search(request: Request, *, resume: bool) -> tuple[Winner, list[Trial]]:
 @functools.cache
 def _warm_up_triton() -> None:
     """The winner's launch will hash Triton's own files, for 0.3 s. That can happen while the workers start."""
-    threading.Thread(target=private.hash_triton).start()
+    threading.Thread(target=hash_triton).start()
 
 
 def _expected(request: Request) -> Any:

@@ -12,7 +12,7 @@ from smarttune.dispatch.dispatcher import Engine
 from smarttune.dispatch.request import modest_first
 from smarttune.store.exports import loaded_winners
 from smarttune.store.winners import Shelf, Winner
-from smarttune.triton_compat.private import innermost
+from smarttune.triton_compat.functions import innermost
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS
 from smarttune.tunables.call import python_values, triton_config

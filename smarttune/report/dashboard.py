@@ -16,8 +16,7 @@ from optuna.trial import FrozenTrial
 
 from smarttune.core.config import format_config
 from smarttune.core.errors import InputError, TuningError
-from smarttune.core.extras import import_extra
-from smarttune.core.quiet import quiet_optuna
+from smarttune.core.libraries import import_extra, quiet_optuna
 from smarttune.report.sheet import draw_sheet
 from smarttune.store.reading import StudyReader
 from smarttune.store.store import store_root

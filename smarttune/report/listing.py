@@ -1,7 +1,9 @@
-"""The table that `smarttune show` prints."""
+"""The tables that `smarttune show`, `replay` and `sweep` print."""
 
 import itertools
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from rich import box
@@ -11,7 +13,10 @@ from rich.text import Text
 
 from smarttune.core.config import format_config
 from smarttune.core.errors import printable
-from smarttune.report.summary import brief_config
+from smarttune.report.summary import brief_config, time_by_phase
+
+_HEADINGS = ("shape", "kernel", "winner", "ms", "tried", "seconds")
+_NUMBERS_FROM = _HEADINGS.index("ms")
 
 
 def print_winners(winners: Sequence[Any]) -> None:
@@ -31,3 +36,52 @@ def print_winners(winners: Sequence[Any]) -> None:
 def _title(winner: Any) -> str:
     compiler = " ".join(filter(None, [winner.compiler, (winner.conditions or {}).get("variables")]))
     return f"{winner.kernel} (source {winner.source[:8]}) on {winner.device}, {compiler}, timer: {winner.timer}"
+
+
+def print_replays(name: str, runs: Sequence[tuple[str, float, float, int]]) -> None:
+    """Each run is its shape, its seconds, its winner's slowdown and its number of configs."""
+    table = Table("shape", title=Text(f"{printable(name)}, on the replay clock"), box=box.SIMPLE)
+    for heading in ("runs", "configs", "seconds", "slowdown", "worst", "within 2%"):
+        table.add_column(heading, justify="right")
+    groups = {shape: [run for run in runs if run[0] == shape] for shape, *_ in runs}
+    for shape, group in [*groups.items(), *([("all", list(runs))] if len(groups) > 1 else [])]:
+        _, seconds, slowdowns, configs = zip(*group, strict=True)
+        means = f"{fmean(configs):.0f}", f"{geometric_mean(seconds):.2f}", f"{geometric_mean(slowdowns):.3f}"
+        near = fmean(slowdown <= 1.02 for slowdown in slowdowns)
+        table.add_row(Text(printable(shape)), str(len(group)), *means, f"{max(slowdowns):.3f}", f"{near:.0%}")
+    Console().print(table)
+
+
+def sweep_summary(
+    rows: Sequence[Any], seconds: float, breakdown: Mapping[str, float], phases: Mapping[str, str]
+) -> str:
+    failed = sum(row.error is not None for row in rows)
+    searched = sum(row.error is None and any(each.searched for each in row.winners) for row in rows)
+    counts = f"{searched} searched, {len(rows) - searched - failed} from the store, {failed} failed"
+    devices = len({row.device for row in rows if row.device})
+    lines = [*_table(rows), ""]
+    for row in rows:
+        lines += [f"{format_config(row.shape)}: {note}" for each in row.winners for note in each.notes]
+        if row.error is not None:
+            lines += [f"{format_config(row.shape)} failed:", textwrap.indent(row.error, "    ")]
+    lines.append(f"{len(rows)} shape{'s' * (len(rows) != 1)} in {seconds:.2f} s: {counts}")
+    lines += time_by_phase(breakdown, f"on {devices} devices" if devices > 1 else "by phase", phases)
+    return printable("\n".join(lines))
+
+
+def _table(rows: Sequence[Any]) -> list[str]:
+    cells = [_HEADINGS]
+    for row in rows:
+        found = [
+            (each.kernel, brief_config(each.config), "" if each.ms is None else f"{each.ms:.4g}", str(each.tried))
+            for each in row.winners
+        ]
+        if row.error is not None:
+            found.append(("", "failed", "", ""))
+        cells.append((format_config(row.shape), *found[0], f"{row.seconds:.2f}"))
+        cells += [("", *further, "") for further in found[1:]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(f"{cell:{'<' if at < _NUMBERS_FROM else '>'}{widths[at]}}" for at, cell in enumerate(line)).rstrip()
+        for line in cells
+    ]

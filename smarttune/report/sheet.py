@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smarttune.core.errors import InputError
-from smarttune.core.extras import import_extra
+from smarttune.core.libraries import import_extra
 from smarttune.core.timeline import GPU_LANE, Timeline
 from smarttune.core.trial import Status, Trial
 

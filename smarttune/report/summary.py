@@ -8,7 +8,7 @@ from typing import Any
 
 from smarttune.core.config import CONFIG_OPTIONS, format_config
 from smarttune.core.errors import printable
-from smarttune.core.phases import PHASES
+from smarttune.core.timeline import PHASES
 from smarttune.core.trial import Status, Trial
 
 # Triton's names for its dtypes, as they are written in a kernel.

@@ -5,8 +5,8 @@ from html import escape
 from typing import Any
 
 from smarttune.core.config import plain, plain_config
-from smarttune.core.extras import import_extra
-from smarttune.core.phases import PHASES
+from smarttune.core.libraries import import_extra
+from smarttune.core.timeline import PHASES
 from smarttune.core.trial import Trial
 from smarttune.report.summary import failures_by_cause
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 
 from smarttune.core.backend import Backend, Candidate
-from smarttune.core.phases import Stopwatch
 from smarttune.core.settings import Settings
-from smarttune.core.timeline import Timeline
+from smarttune.core.timeline import Stopwatch, Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.scheduler.compile_queue import Compiling
 from smarttune.scheduler.deadlines import Deadlines

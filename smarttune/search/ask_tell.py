@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState
 
-from smarttune.core.quiet import quiet_optuna
+from smarttune.core.libraries import quiet_optuna
 from smarttune.core.trial import Status, Trial
 from smarttune.search.history import History
 from smarttune.search.space import Point

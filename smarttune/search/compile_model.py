@@ -1,13 +1,15 @@
 """Predicting compile time: the prior, corrected by a regressor for this kernel and this host."""
 
+import functools
+import json
 from dataclasses import dataclass
+from importlib import resources
 from typing import Any
 
 import numpy as np
 
-from smarttune.search.features import Encoder, Features, Floats
+from smarttune.search.features import TILE_FEATURES, Encoder, Features, Floats
 from smarttune.search.libraries import has_regressor
-from smarttune.search.prior import Prior
 from smarttune.search.space import Point
 
 # With fewer observations, only the prior's level is corrected.
@@ -17,6 +19,32 @@ BEYOND_THE_KILL = 0.4
 # How much an earlier search's observation counts. The host may have been busier then.
 EARLIER_WEIGHT = 0.5
 RIDGE = 1.0
+
+
+@dataclass(frozen=True)
+class Prior:
+    """The logarithm of the seconds is `level` plus a sum of ramps: `weight * max(feature - knot, 0)`."""
+
+    level: float
+    ramps: tuple[tuple[str, float, float], ...]
+
+    def log_seconds(self, tiles: Floats) -> Floats:
+        total = np.full(len(tiles), self.level)
+        for feature, knot, weight in self.ramps:
+            total += weight * ramp(tiles, feature, knot)
+        return total
+
+
+def ramp(tiles: Floats, feature: str, knot: float) -> Floats:
+    return np.maximum(tiles[:, TILE_FEATURES.index(feature)] - knot, 0.0)
+
+
+@functools.cache
+def load_prior(*, for_replay: bool = False) -> Prior:
+    """Replay has a prior of its own, trained on no kernel that a recorded landscape has."""
+    data = json.loads(resources.files("smarttune.search").joinpath("prior.json").read_text())
+    chosen = data["replay" if for_replay else "tuning"]
+    return Prior(chosen["level"], tuple((feature, knot, weight) for feature, knot, weight in chosen["ramps"]))
 
 
 @dataclass(frozen=True)

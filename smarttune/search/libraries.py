@@ -9,7 +9,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from smarttune.core.imports import start_import
+from smarttune.core.libraries import start_import
 from smarttune.core.threads import fork_safe_lock
 
 _REGRESSORS = "sklearn.linear_model"

@@ -13,10 +13,9 @@ from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
 from smarttune.search import stopping
 from smarttune.search.ask_tell import Asker
-from smarttune.search.compile_model import CompileModel, Observation
+from smarttune.search.compile_model import CompileModel, Observation, Prior, load_prior
 from smarttune.search.features import Encoder
 from smarttune.search.history import History
-from smarttune.search.prior import Prior, load_prior
 from smarttune.search.sampler import GainSampler
 from smarttune.search.space import Point, Space
 from smarttune.search.surrogate import Outlook

@@ -10,19 +10,17 @@ import optuna
 from smarttune.core.backend import Backend, Candidate, Launches
 from smarttune.core.config import Config, config_key
 from smarttune.core.keys import Experience, Subject
-from smarttune.core.phases import Stopwatch
 from smarttune.core.settings import Settings
-from smarttune.core.timeline import Timeline
+from smarttune.core.timeline import Stopwatch, Timeline
 from smarttune.core.trial import Status, Trial, has_news
 from smarttune.report.progress import progress_bar
 from smarttune.report.warnings import report_compile_errors, report_troubles
-from smarttune.scheduler.deadlines import LEAST_RUN_SECONDS, Deadlines
-from smarttune.scheduler.payback import Payback
+from smarttune.scheduler.deadlines import LEAST_RUN_SECONDS, Deadlines, Payback
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.scheduler.vote import QUORUM
+from smarttune.search.compile_model import Prior, load_prior
 from smarttune.search.libraries import load_regressor
 from smarttune.search.policy_search import DrivenSearch, Driver
-from smarttune.search.prior import Prior, load_prior
 from smarttune.search.search import Knowledge, Search, is_tried_in_full
 from smarttune.search.space import Space
 from smarttune.store.past_searches import load_experiences, save_experience

@@ -14,15 +14,15 @@ from smarttune.core.backend import Candidate
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config
 from smarttune.core.errors import EmptyLaunch
-from smarttune.core.imports import import_apart
 from smarttune.core.keys import Subject
+from smarttune.core.libraries import import_apart
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
 from smarttune.search.space import ABSENT, Space
 from smarttune.session.events import note_time
 from smarttune.session.result import NoValidConfigError, Result
-from smarttune.triton_compat import private
 from smarttune.triton_compat.compile_worker import COMPILER
+from smarttune.triton_compat.compiler import option_names
 from smarttune.tunables.call import Call
 from smarttune.tunables.config_set import Candidates
 from smarttune.tunables.identity import identify
@@ -32,8 +32,8 @@ from smarttune.workers.lease import Lease
 from smarttune.workers.pool import POOL
 
 if TYPE_CHECKING:
+    from smarttune.search.compile_model import Prior
     from smarttune.search.policy_search import Driver
-    from smarttune.search.prior import Prior
 
 # So many configs are tried for one that can be launched, before the call itself is blamed.
 MOST_CHECKED = 128
@@ -109,7 +109,7 @@ class Job:
         axes = candidates.space.axes
         values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in axes}
         always = [axis.name for axis in axes if len(values[axis.name]) == len(axis)]
-        call.check_space(values, always, private.option_names(machine.target), is_list=bool(candidates.listed))
+        call.check_space(values, always, option_names(machine.target), is_list=bool(candidates.listed))
         pre_hooks = {key: config.pre_hook for key, config in candidates.listed.items()}
         backend = TritonBackend(call, layout, machine, pre_hooks, rules, settings.timer)
         return cls(backend, identify(call, layout, machine.name, settings.timer), candidates, settings)

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from smarttune.core.errors import InputError, SettingError
-from smarttune.core.user_files import read_user_file
-from smarttune.store.files import write_whole
+from smarttune.core.files import read_user_file, write_whole
 from smarttune.store.store import FORMAT, store_root
 from smarttune.store.winners import Winner, stored_winners
 

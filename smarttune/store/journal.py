@@ -1,15 +1,17 @@
-"""An Optuna journal file that survives a killed writer."""
+"""What Optuna needs to store a study: a journal that survives a killed writer, and each parameter's distribution."""
 
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
+from smarttune.core.config import Plain
 from smarttune.store.locks import exclusive
 
 
@@ -35,3 +37,28 @@ class _UnsyncedFile(JournalFileBackend):
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         with appending(Path(self._file_path)) as file:
             file.write("".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs).encode())
+
+
+def distribution_for(values: Sequence[Plain], stored: BaseDistribution | None) -> BaseDistribution:
+    """Within a study, Optuna lets a range grow, but not a list of choices, nor the kind or the scale change."""
+    whole = [value for value in values if type(value) is int]
+    numbers = [value for value in values if isinstance(value, int | float) and not isinstance(value, bool)]
+    if isinstance(stored, IntDistribution | FloatDistribution):
+        fitting = whole if isinstance(stored, IntDistribution) else numbers
+        bounds = [stored.low, stored.high, *(value for value in fitting if value > 0 or not stored.log)]
+        return type(stored)(min(bounds), max(bounds), log=stored.log)  # type: ignore[arg-type]
+    if stored is not None:
+        return stored
+    if len(whole) == len(values):
+        return IntDistribution(min(whole), max(whole), log=min(whole) > 0)
+    if len(numbers) == len(values):
+        return FloatDistribution(min(numbers), max(numbers))
+    return CategoricalDistribution([False, True] if all(type(value) is bool for value in values) else values)
+
+
+def holds(distribution: BaseDistribution, value: Plain) -> bool:
+    if isinstance(distribution, CategoricalDistribution):
+        return value in distribution.choices
+    assert isinstance(distribution, IntDistribution | FloatDistribution)
+    fits = type(value) is int or (type(value) is float and isinstance(distribution, FloatDistribution))
+    return fits and isinstance(value, int | float) and distribution.low <= value <= distribution.high

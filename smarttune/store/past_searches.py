@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from smarttune.core.files import write_whole
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import Experience, Subject
 from smarttune.core.trial import Status, Trial
-from smarttune.store.files import write_whole
 from smarttune.store.records import from_record, to_record
 from smarttune.store.store import FORMAT, kernel_folder, study_id
 

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from smarttune.core.files import write_whole
 from smarttune.core.keys import Subject
 from smarttune.core.scratch import ScratchFolder
 from smarttune.store import store as places
-from smarttune.store.files import write_whole
 from smarttune.store.past_searches import nearest_experiences
 from smarttune.store.winners import SUFFIX
 

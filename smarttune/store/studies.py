@@ -21,11 +21,10 @@ from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import Subject
-from smarttune.core.quiet import quiet_optuna
+from smarttune.core.libraries import quiet_optuna
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
-from smarttune.store.distributions import distribution_for, holds
-from smarttune.store.journal import open_journal
+from smarttune.store.journal import distribution_for, holds, open_journal
 from smarttune.store.records import from_record, to_record
 from smarttune.store.store import FORMAT, kernel_folder, study_id, study_name, warn_unwritable
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from smarttune.core.config import Plain, config_key, digest, plain_config
 from smarttune.core.errors import warn_once
+from smarttune.core.files import write_whole
 from smarttune.core.keys import Subject
 from smarttune.core.trial import Status, Trial
-from smarttune.store.files import write_whole
 from smarttune.store.locks import exclusive
 from smarttune.store.store import FORMAT, kernel_folder, store_root, study_id, warn_unwritable
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from smarttune.core.errors import InputError, TuningError, describe, warn
-from smarttune.core.extras import import_extra
+from smarttune.core.libraries import import_extra
 from smarttune.core.settings import read_mode
 from smarttune.store.remote import lend, take_back
 from smarttune.store.store import store_root

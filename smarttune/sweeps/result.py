@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from smarttune.core.phases import PHASES
-from smarttune.report.sweeps import sweep_summary
+from smarttune.core.timeline import PHASES
+from smarttune.report.listing import sweep_summary
 from smarttune.session.events import Tuned
 
 OWN_PHASE = "launch"

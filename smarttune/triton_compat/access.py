@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from smarttune.core.backend import Access
+
 # A value's id if it is a pointer or a descriptor, else None.
 Value = int | None
 
@@ -41,14 +43,6 @@ class Program:
     parameters: tuple[int, ...]
     operations: tuple[Operation, ...]
     region_arguments: Mapping[int, tuple[Value, ...]]
-
-
-@dataclass(frozen=True)
-class Access:
-    """For each tensor among the kernel's arguments, in order: whether it may be read, and written."""
-
-    reads: tuple[bool, ...]
-    writes: tuple[bool, ...]
 
 
 def find_access(program: Program | None) -> Access | None:

@@ -11,12 +11,21 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-from smarttune.core.backend import Compiled, Failure, Role, Task
+from smarttune.core.backend import Binary, Compiled, Failure, Role, Task
 from smarttune.core.environment import Environment
 from smarttune.core.errors import describe, portable
 from smarttune.core.trial import Status
-from smarttune.triton_compat import private
-from smarttune.triton_compat.access import Access, find_access
+from smarttune.triton_compat.access import find_access
+from smarttune.triton_compat.compiler import (
+    SharedMemoryExceeded,
+    Specialisation,
+    compile_kernel,
+    follow_callers_knobs,
+    read_program,
+    registers_and_spills,
+)
+from smarttune.triton_compat.loading import warm_up_compiler
+from smarttune.triton_compat.targets import Target
 
 # From the coarsest float type in a kernel's IR to the type whose tolerance its results get. Products of fp8 inputs
 # are exact, and fp8 outputs have a tolerance of their own. A product says tf32 whatever its type, and only one of
@@ -32,25 +41,12 @@ _PRECISIONS = (
 class CompileJob:
     kernel: bytes
     specialisation: bytes
-    target: private.Target
+    target: Target
     environment: Environment
 
 
-@dataclass(frozen=True)
-class Binary:
-    """A compiled kernel, as its files in Triton's cache."""
-
-    files: dict[str, str]
-    hash: str
-    signature: dict[str, Any]
-    access: Access | None
-    precision: str
-    # In place of the files: a pickle of what a user's compile function returned.
-    artifact: bytes | None = None
-
-
 def warm_up() -> None:
-    private.warm_up_compiler()
+    warm_up_compiler()
     gc.freeze()
 
 
@@ -67,32 +63,30 @@ def unpack(shipped: bytes) -> Any:
 def compile_job(job: CompileJob) -> Compiled | Failure:
     job.environment.apply()
     kernel, spec = unpack(job.kernel), pickle.loads(job.specialisation)
-    private.follow_callers_knobs(spec)
+    follow_callers_knobs(spec)
     # Triton keys its cache by how constants print. An address says nothing in a worker, which soon uses it again.
     salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
     return compile_here(kernel, spec, job.target, salt)
 
 
-def compile_here(
-    kernel: Any, spec: private.Specialisation, target: private.Target, salt: str = ""
-) -> Compiled | Failure:
+def compile_here(kernel: Any, spec: Specialisation, target: Target, salt: str = "") -> Compiled | Failure:
     try:
         began = time.perf_counter()
-        compiled, cached = private.compile_kernel(kernel, spec, target, salt)
+        compiled, cached = compile_kernel(kernel, spec, target, salt)
         seconds = time.perf_counter() - began
-    except private.SharedMemoryExceeded as error:
+    except SharedMemoryExceeded as error:
         return _too_large(error.needed, target)
     except Exception as error:
         return Failure(Status.COMPILE_ERROR, describe(error), exception=portable(error))
     shared = compiled.metadata.shared
     if shared > target.shared_limit:
         return _too_large(shared, target)
-    access = find_access(private.read_program(compiled, target))
+    access = find_access(read_program(compiled, target))
     binary = Binary(dict(compiled.metadata_group), compiled.hash, spec.plain_signature, access, _precision(compiled))
-    return Compiled(binary, seconds, cached, shared, *private.registers_and_spills(compiled))
+    return Compiled(binary, seconds, cached, shared, *registers_and_spills(compiled))
 
 
-def _too_large(needed: int, target: private.Target) -> Failure:
+def _too_large(needed: int, target: Target) -> Failure:
     error = f"needs {needed} bytes of shared memory, and the limit is {target.shared_limit}"
     exception = OutOfResources(needed, target.shared_limit, "shared memory")
     return Failure(Status.OUT_OF_RESOURCES, error, shared_bytes=needed, exception=exception)

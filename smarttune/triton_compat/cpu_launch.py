@@ -10,7 +10,10 @@ import torch
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from smarttune.triton_compat import private
+from smarttune.triton_compat.compiler import SharedMemoryExceeded, Specialiser, compile_kernel
+from smarttune.triton_compat.functions import by_name, innermost, is_interpreted
+from smarttune.triton_compat.interpreter import interpreting, mend_interpreter
+from smarttune.triton_compat.patches import PATCH_LOCK, intercepted
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import stated_target
 
@@ -20,50 +23,50 @@ DOES_NOT_FIT = (OutOfResources, CompilationError, PTXASError)
 
 def stand_in_launcher(kernel: Any) -> Callable[..., Any] | None:
     """With no GPU, a function to take the place of `kernel.run`."""
-    if is_interpreted(kernel):
-        with private.PATCH_LOCK:
-            private.mend_interpreter()
+    if wraps_interpreted(kernel):
+        with PATCH_LOCK:
+            mend_interpreter()
         return None
     return None if torch.cuda.is_available() or torch.accelerator.is_available() else _Interpreted(kernel)
 
 
-def is_interpreted(kernel: Any) -> bool:
-    return private.is_interpreted(private.innermost(kernel))
+def wraps_interpreted(kernel: Any) -> bool:
+    return is_interpreted(innermost(kernel))
 
 
 class _Interpreted:
     """Compiles for the stated target, so that a config fails as it would there, and interprets the launch."""
 
     def __init__(self, kernel: Any) -> None:
-        self._kernel, self._function = kernel, private.innermost(kernel)
+        self._kernel, self._function = kernel, innermost(kernel)
         self._compiled: dict[str, Any] = {}
-        with private.PATCH_LOCK:
-            private.mend_interpreter()
+        with PATCH_LOCK:
+            mend_interpreter()
 
     def __call__(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        with private.intercepted(self._function, self._run):
+        with intercepted(self._function, self._run):
             return self._kernel.run(*args, grid=grid, warmup=warmup, **kwargs)
 
     def _run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         function = self._function
         for hook in function.pre_run_hooks:
             hook(*args, **kwargs)
-        arguments = private.by_name(function, args) | kwargs
+        arguments = by_name(function, args) | kwargs
         compiled = self._compile(arguments)
         if not warmup:
             defaults = {param.name: param.default for param in function.params}
             sizes, twin = tuple(grid(defaults | arguments) if callable(grid) else grid), self._twin
-            with private.interpreting():
+            with interpreting():
                 twin.run(*args, grid=sizes, warmup=False, **kwargs)
         return compiled
 
     def _compile(self, arguments: dict[str, Any]) -> Any:
         target = stated_target()
-        spec = private.Specialiser(self._function, target)(arguments)
+        spec = Specialiser(self._function, target)(arguments)
         if repr(spec) not in self._compiled:
             try:
-                self._compiled[repr(spec)] = private.compile_kernel(self._function, spec, target)[0]
-            except private.SharedMemoryExceeded as error:
+                self._compiled[repr(spec)] = compile_kernel(self._function, spec, target)[0]
+            except SharedMemoryExceeded as error:
                 raise OutOfResources(error.needed, target.shared_limit, "shared memory") from None
         return self._compiled[repr(spec)]
 
@@ -72,7 +75,7 @@ class _Interpreted:
         """A copy, because the interpreter writes into a function's globals and loses its closure."""
         shipped, sources = ship(self._function), dict(linecache.cache)
         try:
-            with private.interpreting():
+            with interpreting():
                 return pickle.loads(shipped)
         finally:
             linecache.cache.clear()

@@ -14,7 +14,7 @@ import cloudpickle
 from triton.runtime import KernelInterface
 
 from smarttune.core.errors import InputError, describe
-from smarttune.triton_compat import private
+from smarttune.triton_compat.functions import innermost
 from smarttune.triton_compat.shipping import JitPickler, by_value
 
 # Every worker has these, wherever they lie.
@@ -75,7 +75,7 @@ class _Packer(JitPickler):
             self.files.add(value.co_filename)
             return _refile, (cloudpickle.dumps(value), value.co_filename)
         if isinstance(value, KernelInterface):
-            inner = private.innermost(value)
+            inner = innermost(value)
             module = sys.modules.get(getattr(inner, "__module__", ""))
             if module is not None and not _is_users(module) and getattr(module, inner.__name__, None) is value:
                 return getattr, (module, inner.__name__)

@@ -20,7 +20,7 @@ import cloudpickle
 import triton.language as tl
 
 from smarttune.core.threads import fork_safe_lock
-from smarttune.triton_compat import private
+from smarttune.triton_compat.functions import as_compilable, is_interpreted, is_jit, jit_recipe, make_jit
 from smarttune.triton_compat.sources import is_installed, used_names
 
 # Held while modules are registered with cloudpickle, whose registry all threads share.
@@ -57,7 +57,7 @@ class JitPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles jit functions by value."""
 
     def reducer_override(self, value: Any) -> Any:
-        if private.is_jit(value):
+        if is_jit(value):
             return _reduce_jit(value)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
@@ -92,8 +92,8 @@ def _reduce_jit(value: Any) -> tuple[Any, ...]:
     raw = value.fn
     if is_installed(raw.__module__) and getattr(sys.modules[raw.__module__], raw.__name__, None) is value:
         return getattr, (sys.modules[raw.__module__], raw.__name__)
-    function = private.as_compilable(value)
-    kind, options = private.jit_recipe(function)
+    function = as_compilable(value)
+    kind, options = jit_recipe(function)
     details = {
         name: getattr(raw, name)
         for name in ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__annotations__")
@@ -123,7 +123,7 @@ def _rebuild(
         setattr(function, name, detail)
     function.__dict__["source_lines"] = lines
     _publish_source(function)
-    return private.make_jit(kind, function, options, source, pinned_hash)
+    return make_jit(kind, function, options, source, pinned_hash)
 
 
 def _bind_names(made: Any, names: dict[str, Any]) -> None:
@@ -132,7 +132,7 @@ def _bind_names(made: Any, names: dict[str, Any]) -> None:
     function.__globals__.update(names)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         cell.cell_contents = names.get(name)
-    if private.is_interpreted(made):
+    if is_interpreted(made):
         _publish_source(function)
         made.rewrite()
 

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from smarttune.core.config import digest, plain
 from smarttune.core.fingerprints import fingerprint
-from smarttune.triton_compat import private
+from smarttune.triton_compat.functions import as_compilable, is_jit, jit_recipe
 
 
 @dataclass(frozen=True)
@@ -41,26 +41,23 @@ def _outline(kernel: Any, passed_over: list[Any]) -> Any:
             return outline(value.value)
         if isinstance(value, tuple | list):
             return [outline(item) for item in value]
-        if isinstance(value, types.ModuleType) or (private.is_jit(value) and is_installed(value.fn.__module__)):
+        if isinstance(value, types.ModuleType) or (is_jit(value) and is_installed(value.fn.__module__)):
             return value.__name__
         if not (
-            private.is_jit(value)
-            or value is None
-            or type(value) in (bool, int, float, str)
-            or isinstance(value, tl.dtype)
+            is_jit(value) or value is None or type(value) in (bool, int, float, str) or isinstance(value, tl.dtype)
         ):
             passed_over.append(value)
-        if not (private.is_jit(value) or isinstance(value, type)):
+        if not (is_jit(value) or isinstance(value, type)):
             # Other objects print their address.
             return plain(value) if isinstance(value, int | float | str | tl.dtype) else type(value).__name__
         if id(value) in seen:
             return seen[id(value)]
         seen[id(value)] = len(seen)
         if isinstance(value, type):
-            return {name: outline(item) for name, item in vars(value).items() if private.is_jit(item)}
-        function = private.as_compilable(value)
+            return {name: outline(item) for name, item in vars(value).items() if is_jit(item)}
+        function = as_compilable(value)
         passed_over.extend((function.fn.__kwdefaults__ or {}).items())
-        options = {name: option for name, option in private.jit_recipe(function)[1].items() if name != "repr"}
+        options = {name: option for name, option in jit_recipe(function)[1].items() if name != "repr"}
         used = {name: outline(item) for name, item in used_names(function).items()}
         return [function.src, str(options), outline(function.fn.__defaults__ or ()), used]
 

@@ -1,11 +1,33 @@
 """What CPU tensors are compiled for, and which launch options a target lacks."""
 
-import functools
 import os
+from dataclasses import dataclass
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
 
 from smarttune.core.errors import SettingError
-from smarttune.triton_compat import private
-from smarttune.triton_compat.private import Target
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    arch: int | str
+    warp_size: int
+    shared_limit: int
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.arch}" if self.backend == "cuda" else str(self.arch)
+
+    @property
+    def most_registers(self) -> int:
+        """For one thread. AMD's CDNA, with its waves of 64, counts the accumulation registers too."""
+        return 512 if self.warp_size == 64 else 255
+
+    def for_triton(self) -> Any:
+        return GPUTarget(self.backend, self.arch, self.warp_size)
+
 
 _KIB = 1024
 TARGETS = {
@@ -32,8 +54,3 @@ def stated_target() -> Target:
     if name not in TARGETS:
         raise SettingError(f"SMARTTUNE_TARGET must be one of {', '.join(TARGETS)}, got {name!r}")
     return TARGETS[name]
-
-
-@functools.cache
-def lacking_options(target: Target) -> frozenset[str]:
-    return frozenset(name for name, value in UNEVEN_OPTIONS.items() if not private.takes_option(target, name, value))

@@ -16,7 +16,8 @@ from smarttune.bench.tensors import is_tensor
 from smarttune.core.config import CONFIG_OPTIONS, Config, python_value
 from smarttune.core.errors import InputError, UnsupportedError
 from smarttune.core.fingerprints import exact
-from smarttune.triton_compat import private
+from smarttune.triton_compat.functions import JITFunction, as_compilable, by_name, is_interpreted, is_jit, variadic_name
+from smarttune.triton_compat.patches import intercepted
 from smarttune.triton_compat.sources import Source
 
 # Tells apart configs of a list that differ only in their `pre_hook`.
@@ -50,19 +51,19 @@ class Call:
                 self.heuristics += kernel.values.items()
             kernel = kernel.fn
         # A tracer or the like, which gets the launch first and passes it on.
-        self.wrapper = None if private.is_jit(kernel) else kernel
-        while not private.is_jit(kernel) and hasattr(kernel, "fn") and hasattr(kernel, "run"):
+        self.wrapper = None if is_jit(kernel) else kernel
+        while not is_jit(kernel) and hasattr(kernel, "fn") and hasattr(kernel, "run"):
             if isinstance(kernel, Autotuner):
                 raise UnsupportedError(f"{kernel.base_fn.__name__} has another autotuner below a wrapper")
             kernel = kernel.fn
         self._kernel = kernel
-        if not (isinstance(kernel, private.JITFunction) or private.is_interpreted(kernel)):
+        if not (isinstance(kernel, JITFunction) or is_interpreted(kernel)):
             raise InputError(f"kernel must be a function decorated with @triton.jit, got {kernel!r}")
         self.run_hooks = list(kernel.pre_run_hooks)
         # An autotuner's own `pre_hook` and `post_hook`, which run around trials only.
         self.before_trial: Callable[..., Any] | None = None
         self.after_trial: Callable[..., Any] | None = None
-        self.function = private.as_compilable(kernel)
+        self.function = as_compilable(kernel)
         self.name: str = self.function.__name__
         self.source = Source.of(kernel)
         self.is_interpreted = self.function is not kernel
@@ -70,7 +71,7 @@ class Call:
             # Triton cannot hash interpreted helpers.
             self.function.hash = self.source.digest
         self.parameters: dict[str, Any] = {param.name: param for param in self.function.params}
-        self._variadic = private.variadic_name(self.function)
+        self._variadic = variadic_name(self.function)
         self._names = list(getattr(self.wrapper, "arg_names", self.parameters))
         self.given = self._bind(args, kwargs, self._names)
         self.positional = len(self.given) - len(kwargs or ())
@@ -167,7 +168,7 @@ class Call:
 
         assert self.wrapper is not None
         try:
-            with private.intercepted(self._kernel, stop):
+            with intercepted(self._kernel, stop):
                 self.wrapper.run(*args, grid=self.grid, warmup=False, **kwargs)
         except _Launched as launched:
             return launched.args
@@ -180,7 +181,7 @@ class Call:
             raise InputError(f"kwargs must be a dict, got {type(kwargs).__name__}")
         if len(args) > len(names) and self._variadic is None:
             raise InputError(f"args has {len(args)} arguments, but {self.name}({', '.join(names)}) takes {len(names)}")
-        given = private.by_name(self.function, args, names)
+        given = by_name(self.function, args, names)
         for name in given.keys() & (kwargs or {}).keys():
             raise InputError(f"{name} is given in both args and kwargs")
         return {**given, **(kwargs or {})}
@@ -193,7 +194,7 @@ class Call:
         constant = tuned or self.parameters[name].is_constexpr
 
         def check(leaf: Any, where: str) -> None:
-            if leaf is None or isinstance(leaf, int | float | str | tl.dtype | tl.constexpr) or private.is_jit(leaf):
+            if leaf is None or isinstance(leaf, int | float | str | tl.dtype | tl.constexpr) or is_jit(leaf):
                 return
             if not constant and is_tensor(leaf):
                 return

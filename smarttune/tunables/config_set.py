@@ -8,8 +8,8 @@ from typing import Any
 from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
 from smarttune.core.errors import InputError, warn_once
 from smarttune.search.space import Space
-from smarttune.triton_compat.private import Target
-from smarttune.triton_compat.targets import UNEVEN_OPTIONS, lacking_options
+from smarttune.triton_compat.compiler import lacking_options
+from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
 from smarttune.tunables.call import read_configs
 
 

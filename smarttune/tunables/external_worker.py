@@ -14,14 +14,14 @@ from typing import Any
 
 import cloudpickle
 
-from smarttune.core.backend import Compiled, Failure
+from smarttune.core.backend import Binary, Compiled, Failure
 from smarttune.core.config import Config
 from smarttune.core.environment import Environment
 from smarttune.core.errors import describe
+from smarttune.core.files import write_whole
 from smarttune.core.trial import Status
-from smarttune.store.files import write_whole
 from smarttune.store.locks import exclusive
-from smarttune.triton_compat.compile_worker import Binary, unpack
+from smarttune.triton_compat.compile_worker import unpack
 
 # Written last, so a folder without it is a compilation that was cut short.
 ARTIFACT_FILE = ".artifact.pickle"

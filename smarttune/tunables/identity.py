@@ -1,18 +1,31 @@
-"""The subject of a study, from a call."""
+"""What a kernel's stored results are filed under, and the further conditions under which they hold."""
 
+import contextlib
 import functools
+import hashlib
+import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 import triton
 
 from smarttune.bench.launch import is_descriptor, map_leaves
 from smarttune.bench.tensors import Layout, dtype_name, is_tensor, unwrap
 from smarttune.core.config import Plain, digest, plain
+from smarttune.core.fingerprints import exact, fingerprint, inexact_values
 from smarttune.core.keys import Subject
-from smarttune.triton_compat import private
+from smarttune.triton_compat.compiler import compiler_hooks, compiler_switches, compiler_variables, override_folder
 from smarttune.tunables.call import Call
-from smarttune.tunables.conditions import conditions_of
+
+# These change the binary. Triton's own list of such variables, which is part of the compiler's name, lacks them.
+_VARIABLES = (
+    *("TRITON_DEBUG", "TRITON_INSTRUMENTATION_MODE", "TRITON_OVERRIDE_ARCH", "TRITON_MOCK_PTX_VERSION"),
+    *("PTXAS_OPTIONS", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH"),
+    *("TRITON_PASS_PLUGIN_PATH", "TRITON_PLUGIN_PATHS", "AMDGCN_USE_BUFFER_ATOMICS", "AMDGCN_SCALARIZE_PACKED_FOPS"),
+)
+_FLAGS = {"0": "", "false": "", "off": "", "no": "", "true": "1", "on": "1", "yes": "1"}
 
 
 def identify(call: Call, layout: Layout, device: str, timer: str) -> Subject:
@@ -60,5 +73,75 @@ def describe_arguments(
 
 
 def compiler_name() -> str:
-    variables = "".join(f" {name}={value}" for name, value in sorted(private.compiler_variables().items()))
+    variables = "".join(f" {name}={value}" for name, value in sorted(compiler_variables().items()))
     return f"triton {triton.__version__}{variables}"
+
+
+def conditions_of(call: Call, constants: Mapping[str, Any]) -> dict[str, str]:
+    """`constants` are the arguments whose values are part of the key."""
+    inexact = inexact_values(constants)
+    found = {
+        "variables": binary_variables(),
+        "definitions": call.source.definitions,
+        "heuristics": fingerprint(tuple(call.heuristics)) if call.heuristics else "",
+        "constants": digest(inexact) if inexact else "",
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def heuristic_values(call: Call, tuned: Mapping[str, Any]) -> str | None:
+    """A digest of what the heuristics give for a config, or None if they need more than the tensors' shapes."""
+
+    def without_memory(leaf: Any, name: str) -> Any:
+        if not is_tensor(leaf):
+            return leaf
+        view = unwrap(leaf)
+        return torch.empty_strided(view.shape, view.stride(), dtype=view.dtype, device="meta")
+
+    arguments = {name: map_leaves(value, without_memory, name) for name, value in call.given.items()} | dict(tuned)
+    try:
+        for name, heuristic in call.heuristics:
+            arguments[name] = heuristic(dict(arguments))
+    except Exception:
+        return None
+    return outline_digest({name: arguments[name] for name, _ in call.heuristics})
+
+
+def outline_digest(arguments: Mapping[str, Any]) -> str:
+    """Of the arguments' values, with a tensor's dtype and shape for its own."""
+    found = {}
+
+    def note(leaf: Any, name: str) -> None:
+        found[name] = (
+            [dtype_name(leaf), *unwrap(leaf).shape, *unwrap(leaf).stride()] if is_tensor(leaf) else exact(leaf)
+        )
+
+    for name, value in arguments.items():
+        map_leaves(value, note, name)
+    return digest(found)
+
+
+def binary_variables() -> str:
+    """The settings of this process that change what is compiled, as text."""
+    switches = {name: str(value) for name, value in compiler_switches().items() if value}
+    values = {name: os.environ.get(name, "").strip() for name in _VARIABLES} | switches
+    found = {name: _FLAGS.get(value.lower(), value) for name, value in values.items()}
+    # A tool counts by its content, so that winners hold on a machine that has it in another place.
+    found |= {name: file_digest(path)[:8] or path for name, path in values.items() if path and name.endswith("_PATH")}
+    if hooks := compiler_hooks():
+        found["hooks"] = fingerprint(tuple(hooks))
+    if folder := override_folder():
+        found["overrides"] = digest([file_digest(path) for path in sorted(Path(folder).glob("*/*"))])
+    return " ".join(f"{name}={value}" for name, value in found.items() if value)
+
+
+def file_digest(path: Any) -> str:
+    with contextlib.suppress(OSError):
+        found = Path(path).stat()
+        return _content_digest(Path(path), found.st_size, found.st_mtime_ns)
+    return ""
+
+
+@functools.lru_cache(maxsize=256)
+def _content_digest(path: Path, size: int, modified: int) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -19,11 +19,12 @@ from smarttune.core.errors import InputError, TuningError, UnsupportedError, des
 from smarttune.core.fingerprints import exact
 from smarttune.core.host import is_host_trouble
 from smarttune.core.trial import Status, Trial
-from smarttune.triton_compat import private
 from smarttune.triton_compat.compile_worker import CompileJob, compile_here, compile_job
+from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks
+from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.shipping import ship
 from smarttune.tunables.call import MOST_WARPS, Call
-from smarttune.tunables.conditions import file_digest
+from smarttune.tunables.identity import file_digest
 from smarttune.tunables.on_device import CopyingBackend
 
 
@@ -31,7 +32,7 @@ from smarttune.tunables.on_device import CopyingBackend
 class _Prepared:
     """A config after its hooks, heuristics and grid have run, which they do once."""
 
-    specialisation: private.Specialisation
+    specialisation: Specialisation
     grid: tuple[int, int, int]
     arguments: bytes
     regions: tuple[int | None, ...]
@@ -57,13 +58,13 @@ class TritonBackend(CopyingBackend):
         super().__init__(call.name, layout, machine, rules, timer)
         self._call, self._pre_hooks, self._tensors = call, pre_hooks, dict(named_tensors(call.given))
         try:
-            with private.PATCH_LOCK:
+            with PATCH_LOCK:
                 call.function.cache_key  # noqa: B018  (computed now, so that it travels with the kernel)
                 self._kernel = ship(call.function)
         except Exception as error:
             raise InputError(f"{call.name} cannot be compiled: {describe(error)}") from error
-        self._specialise = private.Specialiser(call.function, machine.target)
-        self._compiles_here = bool(private.compiler_hooks()) and not call.is_interpreted
+        self._specialise = Specialiser(call.function, machine.target)
+        self._compiles_here = bool(compiler_hooks()) and not call.is_interpreted
         self._prepared: dict[str, _Prepared | Exception] = {}
         self._sandbox: Sandbox | None = None
 

@@ -10,10 +10,8 @@ from typing import Any
 from smarttune.bench import driver, timing_worker
 from smarttune.bench.launch import Launch, Problem
 from smarttune.bench.machine import Machine
-from smarttune.bench.output_rules import OutputRules
-from smarttune.bench.planning import Planner
-from smarttune.bench.reducing import Reduced, Reducer
-from smarttune.bench.staging import Stage
+from smarttune.bench.output_rules import OutputRules, Reduced, Reducer
+from smarttune.bench.planning import Planner, Stage
 from smarttune.bench.tensors import Layout, Workspace
 from smarttune.core.backend import Candidate, Failure, Launches, Reading, Role, Task
 from smarttune.core.config import Config, config_key

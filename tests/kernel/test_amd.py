@@ -6,11 +6,12 @@ import triton
 
 import smarttune
 from smarttune.bench import compare
-from smarttune.bench.device import Memory
+from smarttune.bench.launch import Memory
 from smarttune.core import errors
 from smarttune.demo import matmul
-from smarttune.triton_compat import private
-from smarttune.triton_compat.targets import TARGETS, lacking_options
+from smarttune.triton_compat.compiler import lacking_options
+from smarttune.triton_compat.patches import stand_in_driver
+from smarttune.triton_compat.targets import TARGETS
 from tests.kernel.parts import autotuned, doubles, statuses, tune_double, vectors
 from tests.kernel.test_compiling import NoMisses, compile_here
 
@@ -42,7 +43,7 @@ def test_amds_options_reach_the_binary_and_the_launch_finds_it_cached(gfx942, em
     assert statuses(result) == ["ok"] * 4
     assert "gfx942" in result.device
     binaries = set()
-    with triton.knobs.cache.scope(), private.stand_in_driver(gfx942):
+    with triton.knobs.cache.scope(), stand_in_driver(gfx942):
         triton.knobs.cache.manager_class = NoMisses
         # A new function, since Triton remembers each device's target.
         kernel = triton.jit(matmul.matmul.fn)

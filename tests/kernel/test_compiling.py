@@ -13,12 +13,19 @@ from triton.runtime.cache import FileCacheManager
 
 import smarttune
 from smarttune.bench import compare
-from smarttune.bench.device import Memory
+from smarttune.bench.launch import Memory
 from smarttune.demo import matmul
-from smarttune.triton_compat import private
 from smarttune.triton_compat.access import find_access
+from smarttune.triton_compat.compiler import (
+    SharedMemoryExceeded,
+    Specialiser,
+    compile_kernel,
+    read_program,
+    registers_and_spills,
+)
+from smarttune.triton_compat.patches import stand_in_driver
 from smarttune.triton_compat.sources import Source
-from smarttune.triton_compat.targets import DEFAULT_TARGET
+from smarttune.triton_compat.targets import DEFAULT_TARGET, Target
 from smarttune.tunables.landscape_file import read_landscape
 from smarttune.workers.pool import POOL
 from tests.kernel.parts import over_n, statuses, tune_double, vectors, workers
@@ -65,7 +72,7 @@ def test_no_config_is_compiled_twice(device, empty_cache, monkeypatch):
     def launch(config):
         if device == "cuda":
             return kernel[over_n](x, out, n, **fixed, **config)
-        with private.stand_in_driver(DEFAULT_TARGET):
+        with stand_in_driver(DEFAULT_TARGET):
             return kernel.warmup(x, out, n, grid=over_n, **fixed, **config)
 
     with triton.knobs.cache.scope():
@@ -114,7 +121,7 @@ def test_the_source_digest_follows_helpers_and_constants_but_not_line_numbers(tm
 
 
 def compile_here(kernel, target=DEFAULT_TARGET, **arguments):
-    return private.compile_kernel(kernel, private.Specialiser(kernel, target)(arguments), target)[0]
+    return compile_kernel(kernel, Specialiser(kernel, target)(arguments), target)[0]
 
 
 def test_too_much_shared_memory_is_known_exactly_before_llvm_runs(empty_cache):
@@ -130,8 +137,8 @@ def test_too_much_shared_memory_is_known_exactly_before_llvm_runs(empty_cache):
         "BLOCK_N": 64,
         "BLOCK_K": 64,
     }
-    with pytest.raises(private.SharedMemoryExceeded) as caught:
-        compile_here(matmul.matmul, private.Target("cuda", 90, 32, 1024), **arguments)
+    with pytest.raises(SharedMemoryExceeded) as caught:
+        compile_here(matmul.matmul, Target("cuda", 90, 32, 1024), **arguments)
     assert list(empty_cache.glob("*/matmul.ttgir"))
     assert not list(empty_cache.glob("*/matmul.llir"))
     assert caught.value.needed == compile_here(matmul.matmul, **arguments).metadata.shared
@@ -143,7 +150,7 @@ def test_registers_and_spills_are_those_that_the_gpu_reported():
     row = min((row for row in rows if row.spills), key=lambda row: row.compile_s)
     half = Memory(0, "float16")
     compiled = compile_here(matmul.matmul, a=half, b=half, c=half, M=512, N=512, K=512, **row.config)
-    assert private.registers_and_spills(compiled) == (row.registers, row.spills)
+    assert registers_and_spills(compiled) == (row.registers, row.spills)
 
 
 @triton.jit
@@ -167,13 +174,10 @@ def makes_pointers(table):
 
 def test_reads_and_writes_are_followed_through_loops_and_branches():
     arguments = dict.fromkeys(moves_pointers.arg_names, Memory(0, "float32")) | {"n": 8}
-    access = find_access(private.read_program(compile_here(moves_pointers, **arguments), DEFAULT_TARGET))
+    access = find_access(read_program(compile_here(moves_pointers, **arguments), DEFAULT_TARGET))
     assert access.reads == (True, False, True, False, False, False)
     assert access.writes == (False, True, True, True, True, False)
-    assert (
-        find_access(private.read_program(compile_here(makes_pointers, table=Memory(0, "int64")), DEFAULT_TARGET))
-        is None
-    )
+    assert find_access(read_program(compile_here(makes_pointers, table=Memory(0, "int64")), DEFAULT_TARGET)) is None
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("bytes", 8), (307, 8), ("float16", 16), ("bfloat16", 16), ("float64", 64)])
@@ -183,7 +187,7 @@ def test_the_comparison_compiles_for_the_gpu(kind, bits):
     compiled = compile_here(compare._compare, **dict(zip(compare._compare.arg_names, arguments, strict=True)))
     # Triton 3.9 spills two registers for float16.
     allowed = 2 if kind == "float16" and triton.__version__ != "3.6.0" else 0
-    assert private.registers_and_spills(compiled)[1] <= allowed
+    assert registers_and_spills(compiled)[1] <= allowed
 
 
 def test_the_comparisons_launcher_is_built_for_the_signature_that_it_has():
@@ -193,7 +197,7 @@ def test_the_comparisons_launcher_is_built_for_the_signature_that_it_has():
     pointers = [torch.zeros(1, dtype=dtype) for dtype in [torch.uint16] * 3 + [torch.uint8, torch.float64]]
     values = [*pointers, 7, 1.0, 0.0, "float16", False, False, 8]
     arguments = dict(zip(compare._compare.arg_names, values, strict=True))
-    real = private.Specialiser(compare._compare, DEFAULT_TARGET)(arguments).signature
+    real = Specialiser(compare._compare, DEFAULT_TARGET)(arguments).signature
     assert nvidia.make_launcher({}, real, None) == nvidia.make_launcher({}, compare.SIGNATURE, None)
 
 

@@ -1,8 +1,12 @@
-"""Writes that other processes see whole or not at all."""
+"""Writing a file so that other processes see it whole or not at all, and reading one that a user names."""
 
 import os
 import uuid
 from pathlib import Path
+
+from smarttune.core.errors import InputError
+
+MOST_BYTES = 100 << 20
 
 
 def write_whole(path: Path, content: str | bytes, *, replace: bool = True) -> None:
@@ -22,3 +26,14 @@ def write_whole(path: Path, content: str | bytes, *, replace: bool = True) -> No
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def read_user_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MOST_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB")
+    return content

@@ -1,0 +1,246 @@
+"""Triton's compiler: specialising a launch, compiling it for any target, and reading the binary."""
+
+import copy
+import functools
+import importlib
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton import knobs
+from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
+from triton.compiler import ASTSource, make_backend
+from triton.compiler import compiler as compiler_module
+from triton.runtime import jit
+
+from smarttune.triton_compat.access import Operation, Program
+from smarttune.triton_compat.functions import JITFunction, as_call
+from smarttune.triton_compat.patches import in_this_thread, patch, patching, stand_in_driver
+from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """What a launch would hand to the compiler."""
+
+    signature: dict[str, Any]
+    constexprs: dict[tuple[int, ...], Any]
+    attrs: dict[tuple[int, ...], Any]
+    options: dict[str, Any]
+
+    @property
+    def plain_signature(self) -> dict[str, Any]:
+        """With plain tuples for the user's named ones, whose module a worker would have to import."""
+
+        def plain(kind: Any) -> Any:
+            return tuple(map(plain, kind)) if isinstance(kind, tuple) else kind
+
+        return {name: plain(kind) for name, kind in self.signature.items()}
+
+
+class Specialiser:
+    """Follows a real launch up to the point where it would compile, so that both get one cache key."""
+
+    def __init__(self, kernel: Any, target: Target) -> None:
+        backend = make_backend(target.for_triton())
+        binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
+        self._target = target
+        self._found: Specialisation | None = None
+        # A twin, because the kernel's own in-memory cache would hide configs that it has already launched.
+        self._twin = copy.copy(kernel)
+        self._twin.pre_run_hooks, self._twin.used_global_vals = [], {}
+        self._twin.device_caches = defaultdict(lambda: ({}, {}, target.for_triton(), backend, binder))
+        self._twin._do_compile = self._intercept
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Specialisation:
+        # The real driver would first spend half a second in gcc.
+        args, kwargs = as_call(self._twin, arguments)
+        with stand_in_driver(self._target):
+            JITFunction.run(self._twin, *args, grid=None, warmup=True, **kwargs)
+        assert self._found is not None
+        return self._found
+
+    def _intercept(
+        self, key: str, signature: Any, device: int, constexprs: Any, options: Any, attrs: Any, warmup: bool
+    ) -> None:
+        self._found = Specialisation(signature, constexprs, attrs, dict(vars(options)))
+
+
+def option_names(target: Target) -> frozenset[str]:
+    return frozenset(vars(make_backend(target.for_triton()).parse_options({})))
+
+
+def takes_option(target: Target, name: str, value: Any) -> bool:
+    """A target may know an option, and yet refuse or overwrite all but its default."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return bool(vars(make_backend(target.for_triton()).parse_options({name: value})).get(name) == value)
+    except ValueError:
+        return False
+
+
+def compiler_variables() -> dict[str, str]:
+    """The environment variables that change what Triton compiles."""
+    return dict(get_cache_invalidating_env_vars())
+
+
+def compiler_hooks() -> list[Any]:
+    """What this process has added to the compiler's passes, as Proton's instrumentation does. No worker has it."""
+    from triton.backends import backends
+
+    found = [getattr(backend.compiler, "instrumentation", None) for backend in backends.values()]
+    # Triton 3.9 keeps them in one table.
+    found.append(getattr(sys.modules.get("triton._instrumentation"), "_callbacks", None))
+    return list(filter(None, [knobs.runtime.add_stages_inspection_hook, *found]))
+
+
+def compiler_switches() -> dict[str, Any]:
+    """Knobs that change the binary, and that a program can set without their variables."""
+    return {"TRITON_DEBUG": knobs.runtime.debug, "TRITON_INSTRUMENTATION_MODE": knobs.compilation.instrumentation_mode}
+
+
+def override_folder() -> str | None:
+    """Where Triton looks for files that replace its own IR, if it does."""
+    return str(knobs.cache.override_dir) if knobs.compilation.override else None
+
+
+def follow_callers_knobs(spec: Specialisation) -> None:
+    """Triton reads this one when it is imported, and the caller may have set it since."""
+    knobs.compilation.instrumentation_mode = spec.options.get("instrumentation_mode", "")
+
+
+class SharedMemoryExceeded(Exception):
+    def __init__(self, needed: int) -> None:
+        self.needed = needed
+
+
+def compile_kernel(kernel: Any, spec: Specialisation, target: Target, salt: str = "") -> tuple[Any, bool]:
+    """The compiled kernel, and whether it was in Triton's cache. Raises `SharedMemoryExceeded` before LLVM runs."""
+    source_class = ASTSource
+    if kernel.is_gluon():
+        source_class = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
+    backend = make_backend(target.for_triton())
+    add_stages, lowered = backend.add_stages, []
+
+    def add_checked_stages(stages: dict[str, Any], options: Any, *rest: Any) -> None:
+        add_stages(stages, options, *rest)
+        lower = stages["llir"]
+
+        def check_then_lower(module: Any, metadata: Any) -> Any:
+            lowered.append(True)
+            needed = _shared_bytes(module, options, target)
+            if needed is not None and needed > target.shared_limit:
+                raise SharedMemoryExceeded(needed)
+            return lower(module, metadata)
+
+        stages["llir"] = check_then_lower
+
+    # Triton's own stage hook would change the cache key.
+    backend.add_stages = add_checked_stages
+    with patching() as undo, stand_in_driver(target):
+        patch(undo, compiler_module, "make_backend", in_this_thread(lambda _: backend, make_backend))
+        source = source_class(kernel, spec.signature, spec.constexprs, spec.attrs)
+        if salt:
+            source.hash = functools.partial(str, source.hash() + salt)
+        return triton.compile(source, target=target.for_triton(), options=spec.options), not lowered
+
+
+def _shared_bytes(module: Any, options: Any, target: Target) -> int | None:
+    """Run the first passes of lowering on a copy. None where their bindings differ: the binary then tells."""
+    if target.backend != "cuda":
+        return None
+    try:
+        from triton._C.libtriton import nvidia
+        from triton.backends.nvidia.compiler import get_ptx_version_from_options
+
+        with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
+            file.write(module.str_nodebug())
+            file.flush()
+            twin = ir.parse_mlir_module(file.name, module.context)
+        manager = ir.pass_manager(module.context)
+        passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+        try:
+            passes.ttgpuir.add_allocate_warp_groups(manager)
+        except TypeError:
+            passes.ttgpuir.add_allocate_warp_groups(manager, False)
+        passes.convert.add_scf_to_cf(manager)
+        passes.gluon.add_inliner(manager)
+        ptx_version = get_ptx_version_from_options(options, target.arch)
+        nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, target.arch, ptx_version)
+        manager.run(twin, "shared_memory")
+        return int(twin.get_int_attr("ttg.shared"))
+    except Exception:
+        return None
+
+
+def registers_and_spills(compiled: Any) -> tuple[int | None, int | None]:
+    """Per thread, as Triton counts them once a binary is loaded."""
+    if "amdgcn" in compiled.asm:
+        counts = [
+            re.search(rf"\.{name}:\s+(\d+)", compiled.asm["amdgcn"]) for name in ("vgpr_count", "vgpr_spill_count")
+        ]
+        registers, spills = (found and int(found[1]) for found in counts)
+        return registers, spills
+    cubin = next((path for path in compiled.metadata_group.values() if path.endswith(".cubin")), None)
+    if cubin is None:
+        return None, None
+    try:
+        command = [knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, RuntimeError, subprocess.CalledProcessError):
+        return None, None
+    found = re.search(rf"Function {re.escape(compiled.name)}:\s+REG:(\d+) STACK:(\d+)", report)
+    return (int(found[1]), int(found[2]) // 4) if found else (None, None)
+
+
+def read_program(compiled: Any, target: Target) -> Program | None:
+    """How pointers flow through the kernel's TTIR, or None if the cache keeps no TTIR."""
+    path = next((path for path in compiled.metadata_group.values() if path.endswith(".ttir")), None)
+    if path is None:
+        return None
+    context = ir.context()
+    ir.load_dialects(context)
+    make_backend(target.for_triton()).load_dialects(context)
+    module = ir.parse_mlir_module(path, context)
+
+    def pointers(get: Callable[[int], Any], count: int) -> tuple[int | None, ...]:
+        values = map(get, range(count))
+        return tuple(
+            value.id() if re.search(r"!tt\.(ptr|tensordesc)", str(value.get_type())) else None for value in values
+        )
+
+    operations, region_arguments = [], {}
+
+    def visit(op: Any) -> None:
+        block = op.get_block()
+        if block is None:
+            return
+        region = block.get_parent().id()
+        if region not in region_arguments:
+            region_arguments[region] = pointers(block.get_argument, block.get_num_arguments())
+        operands, results = (
+            pointers(op.get_operand, op.get_num_operands()),
+            pointers(op.get_result, op.get_num_results()),
+        )
+        regions = tuple(op.get_region(index).id() for index in range(op.get_num_regions()))
+        kinds = (str(op.get_operand(index).get_type()) for index in range(op.get_num_operands()))
+        takes_words = "elementwise" in op.get_name() and any(re.search(r"(^|x)i64\b", kind) for kind in kinds)
+        operations.append(Operation(op.get_name(), operands, results, region, regions, takes_words))
+
+    module.walk(visit)
+    entry = module.get_function(module.get_entry_func_name())
+    parameters = tuple(value for value in pointers(entry.args, entry.get_num_args()) if value is not None)
+    return Program(parameters, tuple(operations), region_arguments)
+
+
+@functools.cache
+def lacking_options(target: Target) -> frozenset[str]:
+    return frozenset(name for name, value in UNEVEN_OPTIONS.items() if not takes_option(target, name, value))

@@ -1,0 +1,95 @@
+"""Looking inside jit functions, and the autotuners around them."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.runtime import jit
+
+JITFunction = jit.JITFunction
+
+
+def is_interpreted(value: Any) -> bool:
+    # Another thread may be halfway through importing the module.
+    return isinstance(value, getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", ()))
+
+
+def is_jit(value: Any) -> bool:
+    return isinstance(value, JITFunction | jit.ConstexprFunction) or is_interpreted(value)
+
+
+def innermost(kernel: Any) -> Any:
+    while not is_jit(kernel) and hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    return kernel
+
+
+def variadic_name(function: Any) -> str | None:
+    """The name of a jit function's `*args`, if it has one. Triton 3.6 takes it for an ordinary parameter."""
+    code = function.fn.__code__
+    if code.co_flags & inspect.CO_VARARGS and _binds_variadic_arguments():
+        return str(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+    return None
+
+
+@functools.cache
+def _binds_variadic_arguments() -> bool:
+    return "VAR_POSITIONAL" in inspect.getsource(jit.create_function_from_signature)
+
+
+def by_name(function: Any, args: Sequence[Any], names: Sequence[str] | None = None) -> dict[str, Any]:
+    """Positional arguments by their parameters' names, with a tuple for `*args`. A wrapper may have its own `names`."""
+    names, variadic = list(names or function.arg_names), variadic_name(function)
+    if variadic is not None and variadic in names[: len(args)]:
+        args = (*args[: names.index(variadic)], tuple(args[names.index(variadic) :]))
+    return dict(zip(names, args, strict=False))
+
+
+def as_call(function: Any, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments by keyword, except `*args` and the parameters before it."""
+    variadic, code, keywords = variadic_name(function), function.fn.__code__, dict(arguments)
+    rest = keywords.pop(variadic, ()) if variadic else ()
+    first = [keywords.pop(name) for name in code.co_varnames[: code.co_argcount]] if rest else []
+    return (*first, *rest), keywords
+
+
+def as_compilable(function: Any) -> Any:
+    """The function as it would be without TRITON_INTERPRET."""
+    return JITFunction(function.fn, **function.kwargs) if is_interpreted(function) else function
+
+
+def jit_recipe(function: Any) -> tuple[type, dict[str, Any]]:
+    """Triton's own class for this function, and the options to construct it with."""
+    kind = next(cls for cls in type(function).__mro__ if cls.__module__.startswith("triton."))
+    if not isinstance(function, JITFunction):
+        return kind, {}
+    names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+    return kind, {"repr": function._repr, **{name: getattr(function, name) for name in names}}
+
+
+def make_jit(kind: type, function: Any, options: Mapping[str, Any], source: str, pinned_hash: str | None) -> Any:
+    if knobs.runtime.interpret and issubclass(kind, JITFunction):
+        return triton.jit(function, **options)
+    made = kind(function, **options)
+    if made.src != source:
+        made._unsafe_update_src(source)
+    # On 3.6 the hash depends on the order in which helpers were hashed, so two processes can disagree.
+    made.hash = pinned_hash
+    return made
+
+
+def users_do_bench(tuner: Any) -> Any:
+    """The timer that the tuner was given, or None if it has Triton's."""
+    assigned = vars(tuner).get("do_bench")
+    return tuner._do_bench if getattr(assigned, "__module__", "triton.testing") == "triton.testing" else assigned
+
+
+def tell_listener(tuner: Any, function: Any, key: Any, *, searched: bool) -> None:
+    listener = getattr(knobs.autotuning, "listener", None)
+    if listener is not None:
+        found = {"best_config": tuner.cache[key], "configs_timings": tuner.configs_timings}
+        listener(fn=function, key=key, **found, duration=tuner.bench_time if searched else None, cache_hit=not searched)

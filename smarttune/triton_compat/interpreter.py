@@ -1,0 +1,106 @@
+"""Switching Triton's interpreter on and off, and correcting its faults."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+from triton import knobs
+
+from smarttune.triton_compat.functions import JITFunction, as_call, variadic_name
+from smarttune.triton_compat.patches import patch, patching
+
+
+def interpret_on_bare_addresses() -> None:
+    from triton.runtime import interpreter
+
+    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda self, *_: None
+
+
+def _as_method(function: Any, owner: Any, _: Any = None) -> Any:
+    is_bound = isinstance(owner, triton.language.tensor) or getattr(owner, "__triton_aggregate__", False)
+    return functools.partial(function, owner) if is_bound else function
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Run jit functions, Triton's own too, in the interpreter, and then leave the language fit for compiling."""
+    from triton.runtime import interpreter
+
+    patch_language = interpreter._patch_lang
+
+    def patch_and_remember(function: Any) -> Any:
+        undo.callback(patch_language(function).restore)
+        return types.SimpleNamespace(restore=lambda: None)
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
+
+    with patching() as undo:
+        undo.enter_context(knobs.runtime.scope())
+        patch(undo, interpreter, "_patch_lang", patch_and_remember)
+        patch(undo, JITFunction, "__call__", call)
+        patch(undo, JITFunction, "__get__", _as_method)
+        knobs.runtime.interpret = True
+        yield
+
+
+class _ByKeyword:
+    """A kernel with `*args`, for the interpreter, which passes every argument by keyword."""
+
+    def __init__(self, function: Any) -> None:
+        self.fn, self.__name__, self.__globals__ = function, function.__name__, function.__globals__
+        self.__signature__ = inspect.signature(function)
+
+    def __call__(self, **arguments: Any) -> Any:
+        args, kwargs = as_call(self, arguments)
+        return self.fn(*args, **kwargs)
+
+
+@functools.cache
+def mend_interpreter() -> None:
+    """Correct some of the interpreter's faults."""
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    patch_tensor, dot = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        # With numpy 2.4, 3.6 fails on every loop with a run-time bound.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def widen(handle: Any) -> Any:
+        # Otherwise the bit patterns of bf16 are multiplied as integers.
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def unwrap_then_convert(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        # On 3.9, a global constexpr times a tensor gives a constexpr that holds a tensor, which is then refused.
+        holds_tensor = isinstance(value, tl.constexpr) and isinstance(value.value, tl.tensor)
+        return value.value if holds_tensor else to_tensor(self, value, *args, **kwargs)
+
+    def callable_here(value: Any) -> Any:
+        # The interpreter swaps `tl.exp` in its module, which does nothing for one that is passed as a constexpr.
+        if not (inspect.isfunction(value) and tl.core.is_builtin(value)):
+            return value
+        return functools.partial(value, _semantic=interpreter.TritonSemantic(interpreter.interpreter_builder))
+
+    def launch_with_builtins(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if inspect.isfunction(self.fn) and variadic_name(self) is not None:
+            self.fn = _ByKeyword(self.fn)
+        return launch(self, *map(callable_here, args), **{name: callable_here(v) for name, v in kwargs.items()})
+
+    to_tensor, launch = interpreter.TritonSemantic.to_tensor, interpreter.GridExecutor.__call__
+    interpreter.GridExecutor.__call__ = launch_with_builtins
+    # Without this, an aggregate's methods get no `self`.
+    interpreter.InterpretedFunction.__get__ = _as_method
+    interpreter.TritonSemantic.to_tensor = unwrap_then_convert
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)

@@ -1,0 +1,106 @@
+"""Triton's runtime in a timing worker: its driver, and loading a binary that was compiled elsewhere."""
+
+import importlib
+import sys
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from triton import knobs
+from triton.compiler import CompiledKernel
+from triton.runtime import cache, jit
+from triton.runtime.driver import driver
+
+from smarttune.triton_compat.targets import Target
+
+
+def hip_library() -> str:
+    from triton.backends.amd.driver import _get_path_to_hip_runtime_dylib
+
+    return str(_get_path_to_hip_runtime_dylib())
+
+
+def amd_target(device: int) -> Target:
+    found = driver.active.utils.get_device_properties(device)
+    arch = knobs.runtime.override_arch or found["arch"]
+    return Target("hip", arch.partition(":")[0], found["warpSize"], found["max_shared_mem"])
+
+
+def hash_triton() -> None:
+    cache.triton_key()
+
+
+def warm_up_compiler() -> None:
+    hash_triton()
+    importlib.import_module("triton.compiler.code_generator")
+
+
+def keep_torch_out() -> None:
+    """Triton 3.6 imports torch when it first types an argument, which takes seconds. It does without if that fails."""
+
+    class Refuser:
+        @staticmethod
+        def find_spec(name: str, *_: Any) -> None:
+            if name == "torch":
+                raise ModuleNotFoundError(name)
+
+    refuser: Any = Refuser
+    sys.meta_path.insert(0, refuser)
+    try:
+        jit.mangle_type(1)
+    finally:
+        sys.meta_path.remove(refuser)
+
+
+def build_cuda_utilities() -> Any:
+    from triton.backends.nvidia.driver import CudaUtils
+
+    return CudaUtils()
+
+
+def use_cuda_without_torch(utilities: Any, device: int, stream: int, capability: tuple[int, int]) -> None:
+    from triton.backends.nvidia.driver import CudaDriver, CudaLauncher
+
+    made = CudaDriver.__new__(CudaDriver)
+    made.utils, made.launcher_cls = utilities, CudaLauncher
+    made.get_current_device = lambda: device
+    made.get_current_stream = lambda _: stream
+    made.get_device_capability = lambda _: capability
+    driver.set_active(made)
+
+
+def set_profile_allocator(allocate: Callable[..., Any]) -> None:
+    """An instrumented binary writes its measurements to memory that this gives."""
+    from triton.runtime import _allocation
+
+    _allocation.set_profile_allocator(allocate)
+
+
+def current_device_and_stream() -> tuple[int, int]:
+    device = driver.active.get_current_device()
+    return device, driver.active.get_current_stream(device)
+
+
+def load_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) -> Any:
+    """Load a binary from the files of Triton's cache. Nothing on this path can compile."""
+    source = types.SimpleNamespace(signature=signature, constants={})
+    kernel = CompiledKernel(source, dict(files), name)
+    kernel._init_handles()
+    return kernel
+
+
+def build_launcher(signature: dict[str, Any]) -> None:
+    """Triton 3.6 runs gcc for each signature, which need not wait for a binary. The caller's launch finds it cached."""
+    from triton.backends.nvidia import driver as nvidia
+
+    if hasattr(nvidia, "make_launcher") and "tensordesc" not in str(signature):
+        source = nvidia.make_launcher({}, signature, None)
+        nvidia.compile_module_from_src(
+            source, "__triton_launcher", nvidia.library_dirs(), nvidia.include_dirs, nvidia.libraries
+        )
+
+
+def release_module(kernel: Any) -> int:
+    """The handle of the kernel's module, which is then the caller's to unload: 3.6 never does."""
+    module, kernel.module = kernel.module, None
+    return int(module)
