@@ -13,7 +13,7 @@ from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
 from smarttune.scheduler.deadlines import Deadlines
 from smarttune.search.compile_model import Prior
-from smarttune.search.search import Knowledge, Search
+from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from smarttune.tunables.landscape import Landscape
 
@@ -23,7 +23,7 @@ SETTINGS = Settings(workers=15)
 class _SearchWithoutModel(Search):
     """Expects every config to compile in 0.3 s, and never learns better."""
 
-    def __init__(self, space: Space, knowledge: Knowledge, *rest: Any) -> None:
+    def __init__(self, space: Space, knowledge: PriorKnowledge, *rest: Any) -> None:
         super().__init__(space, replace(knowledge, prior=Prior(math.log(0.3), ())), *rest)
 
     def _learn_cost(self, *_: Any, **__: Any) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from experiments.kernels import Launch
-from smarttune.core.backend import Candidate, Reading, Task
+from smarttune.core.backend import CompiledConfig, Measurement, Task
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
-from smarttune.tunables.kernel import TritonBackend
+from smarttune.tunables.kernel import KernelTunable
 
 FINAL_ROUNDS = 3
 Timer = Callable[[Callable[[], Any]], float]
@@ -20,7 +20,7 @@ class CallerTimed:
 
     votes = False
 
-    def __init__(self, compiler: TritonBackend, kernel: Any, launch: Launch, timer: Timer) -> None:
+    def __init__(self, compiler: KernelTunable, kernel: Any, launch: Launch, timer: Timer) -> None:
         self._compiler, self._launch, self._timer = compiler, launch, timer
         self._run = stand_in_launcher(kernel) or kernel.run
         self._expected = launch.expected()
@@ -38,27 +38,27 @@ class CallerTimed:
     def close_task(self) -> Task:
         return Task(self._restore, in_caller=True)
 
-    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
+    def time_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         return Task(self._read, (candidate,), in_caller=True)
 
-    def repeat_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> None:
+    def repeat_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> None:
         return None
 
-    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
+    def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         def finals() -> list[float]:
             rounds = [[self._timer(self._call(each)) for each in finalists] for _ in range(FINAL_ROUNDS)]
             return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
         return Task(finals, in_caller=True)
 
-    def _read(self, candidate: Candidate) -> Reading:
+    def _read(self, candidate: CompiledConfig) -> Measurement:
         call, expected = self._call(candidate), self._expected
         self._restore()
         call()
         is_right = torch.allclose(self._launch.out, expected, rtol=2e-2, atol=2e-2 * float(expected.float().std()))
-        return Reading(self._timer(call), None if is_right else "the output is not PyTorch's")
+        return Measurement(self._timer(call), None if is_right else "the output is not PyTorch's")
 
-    def _call(self, candidate: Candidate) -> Callable[[], Any]:
+    def _call(self, candidate: CompiledConfig) -> Callable[[], Any]:
         launch = self._launch
         return lambda: self._run(*launch.args, grid=launch.grid, warmup=False, **launch.fixed, **candidate.config)
 

@@ -33,17 +33,17 @@ from smarttune import Result
 from smarttune.core.config import TRITON_OPTIONS, format_config
 from smarttune.core.settings import resolve_settings
 from smarttune.core.timeline import GPU_LANE
-from smarttune.dispatch.request import modest_first
-from smarttune.search.search import ALWAYS_IN_FULL
+from smarttune.dispatch.request import fallback_configs
+from smarttune.search.search import ALWAYS_EXHAUSTIVE
 from smarttune.search.space import Space
 from smarttune.session.session import Job
 from smarttune.tunables.call import Call, triton_config
-from smarttune.tunables.config_set import Candidates
+from smarttune.tunables.config_set import ConfigSet
 
 KERNELS = ("matmul", "layernorm", "rmsnorm", "softmax", "cross_entropy")
 SMALL, LARGE = 16, 4096
 # The longest list that is always tried in full: two waves of 15 workers and a little.
-CONFIGS = ALWAYS_IN_FULL
+CONFIGS = ALWAYS_EXHAUSTIVE
 LARGE_TILES = {
     "BLOCK_M": [64, 128],
     "BLOCK_N": [64, 128],
@@ -68,7 +68,7 @@ def make_case(name: str, size: int, count: int, device: str, space: dict[str, li
         # The interpreter's time goes by the number of programs.
         tile = min(max(triton.next_power_of_2(size), 16), 32)
         values = {name: own if name in TRITON_OPTIONS else [tile, 2 * tile] for name, own in values.items()}
-    configs = modest_first(Space.of_values(values, problem.allowed))[:count]
+    configs = fallback_configs(Space.of_values(values, problem.allowed))[:count]
     label = f"{name} {'x'.join(map(str, shape))}{' (control)' if space else ''}"
     return Case(label, problem.kernel, problem.launch(shape, device), list(map(triton_config, configs)))
 
@@ -84,7 +84,7 @@ def tune(case: Case, timer: str, cache: Path, *, overlap: bool, top_k: int | Non
     with tempfile.TemporaryDirectory() as store:
         os.environ |= {"TRITON_CACHE_DIR": str(cache), "SMARTTUNE_DIR": store}
         began, call = time.perf_counter(), Call(case.kernel, launch.args, launch.fixed, launch.grid)
-        job: Any = Job.of_call(call, Candidates.read(configs=case.configs), settings, launch.expectation(case.kernel))
+        job: Any = Job.of_call(call, ConfigSet.read(configs=case.configs), settings, launch.expectation(case.kernel))
         if timer == "do_bench":
             job.backend = CallerTimed(job.backend, case.kernel, launch, short_do_bench)
         result: Result = job.run(began)[0]

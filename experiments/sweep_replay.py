@@ -20,13 +20,13 @@ import smarttune
 from experiments.landscapes import FOLDER, recorded
 from experiments.processes import run_part
 from smarttune.core.backend import Launches
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
 from smarttune.search.space import Space
-from smarttune.session.events import Tuned, note_winner
+from smarttune.session.events import TunedKernel, note_winner
 from smarttune.session.search_run import run_study
-from smarttune.store.winners import Shelf, Winner
-from smarttune.tunables.landscape import Landscape, LandscapeBackend, Row
+from smarttune.store.winners import Winner, WinnerFiles
+from smarttune.tunables.landscape import Landscape, LandscapeTunable, Row
 from smarttune.workers.simulation import SimulatedWorkers
 
 SMALL, LARGE, SHAPE = "16x4096x4096", "4096x4096x4096", "any"
@@ -54,14 +54,14 @@ class ReplayedMatmul:
 
     def __call__(self, M: int) -> None:
         specialisation = f"{M == 1} {M % 16 == 0}"
-        subject = Subject("matmul", "", "replay", "", "", {"M": M}, specialisation, (M, 4096, 4096, 4096, M, 4096))
+        study_key = StudyKey("matmul", "", "replay", "", "", {"M": M}, specialisation, (M, 4096, 4096, 4096, M, 4096))
         binaries, workers = self._binaries.setdefault(specialisation, set()), SimulatedWorkers(15)
-        backend = LandscapeBackend(at_rows(self._landscape, M), SHAPE, binaries)
-        outcome = run_study(subject, self._space, backend, workers, Settings(15), Launches())
+        backend = LandscapeTunable(at_rows(self._landscape, M), SHAPE, binaries)
+        outcome = run_study(study_key, self._space, backend, workers, Settings(15), Launches())
         binaries |= {trial.key for trial in outcome.trials if trial.built}
         assert outcome.winner is not None
-        winner = Winner.of(subject, outcome.winner, outcome.trials, "", "")
-        note_winner(Tuned.of(Shelf(subject).publish(winner, replace=True), searched=True))
+        winner = Winner.of(study_key, outcome.winner, outcome.trials, "", "")
+        note_winner(TunedKernel.of(WinnerFiles(study_key).publish(winner, replace=True), searched=True))
         self.seconds += workers.now()
 
 

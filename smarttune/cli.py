@@ -111,7 +111,7 @@ def _show(options: argparse.Namespace) -> None:
         return
     winners = stored_winners(options.kernel)
     if options.json:
-        print(json.dumps([winner.in_full() for winner in winners], indent=2))
+        print(json.dumps([winner.to_json() for winner in winners], indent=2))
     elif winners:
         print_winners(winners)
     else:

@@ -18,14 +18,14 @@ from smarttune.workers.pool import POOL
 def test_a_compile_worker_builds_a_gemm_for_hoppers_tensor_cores_that_loads():
     args = {"c": torch.zeros(8, 8, dtype=torch.float16)}
     layout = Layout(args)
-    entrant = enter(
+    contender = enter(
         cutlass_gemm.implementation(), Problem(args, layout, Machine.of(layout.device), {}, resolve_settings(), None)
     )
     config = {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "CLUSTER_M": 1}
     with POOL.lease(COMPILER, 1, None, time.perf_counter()) as workers:
-        done = workers.run(workers.compilers[0], entrant.job.backend.compile_task(config))
+        done = workers.run(workers.compilers[0], contender.job.backend.compile_task(config))
     assert isinstance(done.answer, Compiled), done
-    assert callable(entrant.launcher(config, done.answer.binary))
-    assert entrant.job.is_compiled(config)
-    (library,) = entrant.job.backend._folder(config).glob("*.so")
+    assert callable(contender.launcher(config, done.answer.binary))
+    assert contender.job.is_compiled(config)
+    (library,) = contender.job.backend._folder(config).glob("*.so")
     assert b"sm_90a" in library.read_bytes() and b"MainloopSm90TmaGmmaWarpSpecialized" in library.read_bytes()

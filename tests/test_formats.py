@@ -11,9 +11,9 @@ import triton.language as tl
 
 import smarttune
 from smarttune.cli import main
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 from smarttune.store import exports
-from smarttune.store.past_searches import load_experiences
+from smarttune.store.past_searches import load_past_searches
 from tests.kernel.parts import blocks, over_n, vectors
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
@@ -64,9 +64,9 @@ def test_a_stored_study_resumes(empty_store, searches):
 def test_a_stored_experience_is_read(empty_store):
     shutil.copytree(SAMPLE / "store", empty_store)
     (winner,) = exports.read_export(SAMPLE / "export.json")
-    subject = Subject(winner.kernel, winner.source, winner.device, winner.compiler, "device", {}, "", (1000, 1000))
-    (experience,) = load_experiences(subject)
-    assert sorted(trial.config["BLOCK"] for trial in experience.trials) == [64, 100, 1024]
+    study_key = StudyKey(winner.kernel, winner.source, winner.device, winner.compiler, "device", {}, "", (1000, 1000))
+    (past,) = load_past_searches(study_key)
+    assert sorted(trial.config["BLOCK"] for trial in past.trials) == [64, 100, 1024]
 
 
 def test_an_export_is_used(searches):

@@ -2,25 +2,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smarttune.core.backend import Reading
+from smarttune.core.backend import Measurement
 from smarttune.core.trial import Trial
-from smarttune.scheduler.vote import Jury
+from smarttune.scheduler.vote import OutputVote
 
 
 def hold_vote(blind, chosen=""):
     """Each letter is a config's output. Gives the outputs that were called wrong, and the undecided arguments."""
-    jury, outputs = Jury(votes=True, seats=len(blind)), {}
+    vote, outputs = OutputVote(votes=True, most_voters=len(blind)), {}
     for index, output in enumerate(blind + chosen):
         trial = Trial({"index": index}, blind=index < len(blind))
         outputs[trial] = output
-        jury.seat(trial)
+        vote.add_voter(trial)
     order = sorted(outputs, key=lambda trial: trial.blind)
     for trial in order:
-        differences = {w.key: {} if outputs[w] == outputs[trial] else {"out": "differs"} for w in jury.witnesses}
-        jury.hear(trial, Reading(1.0, differences=differences))
-        jury.deliberate(more_to_come=False)
-    jury.close()
-    return "".join(sorted(outputs[trial] for trial in order if jury.verdict(trial))), jury.undecided
+        differences = {w.key: {} if outputs[w] == outputs[trial] else {"out": "differs"} for w in vote.references}
+        vote.record(trial, Measurement(1.0, differences=differences))
+        vote.close_if_decided(more_to_come=False)
+    vote.close()
+    return "".join(sorted(outputs[trial] for trial in order if vote.verdict(trial))), vote.undecided
 
 
 @given(st.permutations("aaaaaaabbc"), st.text("abd", max_size=30))

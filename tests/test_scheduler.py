@@ -7,19 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import smarttune
-from smarttune.core.backend import Failure, Task, Took
+from smarttune.core.backend import Failure, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.scheduler.deadlines import Deadlines, Payback
 from smarttune.scheduler.scheduler import Scheduler
-from smarttune.search.search import Knowledge, Search
+from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
-from smarttune.tunables.landscape import LandscapeBackend
+from smarttune.tunables.landscape import LandscapeTunable
 from tests.made_up import SHAPE, VALUES, ExactReplay, bowl, landscape, product, replay, rough, row
 
 
-class Watched(LandscapeBackend):
+class Watched(LandscapeTunable):
     """Notes how many compilations were running whenever the GPU got work."""
 
     def __init__(self, found, workers):
@@ -34,10 +34,10 @@ class Watched(LandscapeBackend):
         self.beside_timing.append(self.workers.timer._running is not None and bool(self.timed))
         return super().compile_task(config)
 
-    def time_task(self, candidate, witnesses, timeout):
+    def time_task(self, candidate, references, timeout):
         self.timed.append(config_key(candidate.config))
         self.beside_timing.append(self.busy())
-        return super().time_task(candidate, witnesses, timeout)
+        return super().time_task(candidate, references, timeout)
 
     def finals_task(self, finalists, timeout):
         self.beside_finals.append(self.busy())
@@ -46,7 +46,7 @@ class Watched(LandscapeBackend):
 
 def watch(found, settings, backend_class=Watched):
     workers = ExactReplay.workers_class(settings.workers)
-    search = Search(Space.of_configs([each.config for each in found.rows.values()]), Knowledge(), settings)
+    search = Search(Space.of_configs([each.config for each in found.rows.values()]), PriorKnowledge(), settings)
     backend, announced = backend_class(found, workers), []
     scheduler = Scheduler(search, backend, workers, settings, on_result=announced.append)
     finalists = scheduler.run()
@@ -108,7 +108,7 @@ def test_a_finalist_that_fails_only_in_the_finals_gives_way():
     class Flaky(Watched):
         def finals_task(self, finalists, timeout):
             if any(each.config == {"A": 1} for each in finalists):
-                return Task(Took, (0.01, Failure(Status.LAUNCH_ERROR, "now and then", fatal=True)))
+                return Task(Simulated, (0.01, Failure(Status.LAUNCH_ERROR, "now and then", fatal=True)))
             return super().finals_task(finalists, timeout)
 
     found = landscape(row({"A": index}, index / 10) for index in range(1, 5))

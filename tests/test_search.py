@@ -11,7 +11,7 @@ from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly
 from smarttune.core.config import TRITON_OPTIONS, config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.search.search import Knowledge, Search
+from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from tests.made_up import SHAPE, VALUES, ExactReplay, bowl, landscape, product, row
 
@@ -66,7 +66,7 @@ def test_a_spilling_outer_reduction_gives_up_xblock_and_not_only_rblock():
 @pytest.mark.parametrize("culprit", ["ROWS", "COLS"])
 def test_register_pressure_is_blamed_on_whichever_size_causes_it(culprit):
     sizes = [8, 16, 32, 64, 128, 256, 512]
-    search = Search(Space.of_values({"ROWS": sizes, "COLS": sizes}), Knowledge(), replace(SETTINGS, seed=0))
+    search = Search(Space.of_values({"ROWS": sizes, "COLS": sizes}), PriorKnowledge(), replace(SETTINGS, seed=0))
     spilled = []
     for _ in range(25):
         trial = search.ask()
@@ -102,7 +102,7 @@ def test_a_billion_points_are_searched_without_listing_them():
         return 1 + sum((value - 2 - place % 5) ** 2 for place, value in enumerate(config.values())) / 50
 
     space = Space.of_values({f"p{index}": range(10) for index in range(9)}, allowed)
-    search = Search(space, Knowledge(), replace(SETTINGS, seed=0))
+    search = Search(space, PriorKnowledge(), replace(SETTINGS, seed=0))
     while not search.is_settled():
         trial = search.ask()
         measure(search, trial, ms(trial.config))
@@ -114,7 +114,7 @@ def test_a_billion_points_are_searched_without_listing_them():
 
 def test_proposals_in_flight_are_not_bunched():
     def side_by_side(in_flight):
-        search = Search(Space.of_values({"A": range(200)}), Knowledge(), replace(SETTINGS, seed=0))
+        search = Search(Space.of_values({"A": range(200)}), PriorKnowledge(), replace(SETTINGS, seed=0))
         for _ in range(12):
             trial = search.ask()
             measure(search, trial, 2 + math.sin(trial.config["A"] / 7))
@@ -129,7 +129,7 @@ def test_proposals_in_flight_are_not_bunched():
 
 
 def test_the_best_config_is_found_at_the_edge_of_a_region_that_fails():
-    search = Search(Space.of_values({"A": range(30), "B": range(30)}), Knowledge(), replace(SETTINGS, seed=0))
+    search = Search(Space.of_values({"A": range(30), "B": range(30)}), PriorKnowledge(), replace(SETTINGS, seed=0))
     rng = np.random.default_rng(0)
     while not search.is_settled():
         trial = search.ask()

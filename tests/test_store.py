@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 import smarttune
 from smarttune.core.backend import Launches
 from smarttune.core.config import plain
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 from smarttune.core.timeline import Span, Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.store.journal import open_journal
-from smarttune.store.past_searches import MOST_EXPERIENCES, load_experiences, save_experience
+from smarttune.store.past_searches import MOST_PAST_SEARCHES, load_past_searches, save_past_search
 from smarttune.store.records import to_record
 from smarttune.store.remote import borrowing, lend, take_back
 from smarttune.store.studies import StudyLog
 
-SUBJECT = Subject("kernel", "source", "a GPU", "triton 3.6.0", "device", {"n": 1024}, "specialisation", (1024,))
+SUBJECT = StudyKey("kernel", "source", "a GPU", "triton 3.6.0", "device", {"n": 1024}, "specialisation", (1024,))
 
 
 def open_log(storage=None, values=range(100)):
@@ -98,13 +98,13 @@ def test_many_processes_write_one_study():
 
 def test_only_the_nearest_readable_experiences_are_loaded(empty_store):
     for size in (2**power for power in range(20)):
-        save_experience(replace(SUBJECT, key={"n": size}, sizes=(size,)), [timed(size)])
+        save_past_search(replace(SUBJECT, key={"n": size}, sizes=(size,)), [timed(size)])
     next(empty_store.rglob("*.jsonl")).with_name("other.jsonl").write_text('{"sizes": ')
-    found = load_experiences(SUBJECT)
-    assert len(found) == MOST_EXPERIENCES
+    found = load_past_searches(SUBJECT)
+    assert len(found) == MOST_PAST_SEARCHES
     assert found[0].trials[0].config == {"A": 1024}
     assert all(64 <= each.sizes[0] <= 16384 for each in found)
-    assert load_experiences(replace(SUBJECT, source="edited")) == []
+    assert load_past_searches(replace(SUBJECT, source="edited")) == []
 
 
 def test_optuna_dashboard_opens_the_journal(empty_store):
@@ -137,15 +137,15 @@ def test_a_long_timeline_fits_an_attribute_of_mysql():
 def test_results_from_a_cluster_join_those_appended_meanwhile(empty_store, lent):
     def add(value):
         open_log().add(timed(value))
-        save_experience(SUBJECT, [timed(value)])
+        save_past_search(SUBJECT, [timed(value)])
 
     if lent:
         add(1)
     files = lend(empty_store, SUBJECT)
-    with borrowing(lambda subject: files) as borrowed:
+    with borrowing(lambda study_key: files) as borrowed:
         add(2)
         changes = borrowed.changes()
     add(3)
     assert take_back(empty_store, changes)
-    for trials in (stored(), load_experiences(SUBJECT)[0].trials):
+    for trials in (stored(), load_past_searches(SUBJECT)[0].trials):
         assert sorted(trial.config["A"] for trial in trials) == [1, 2, 3][not lent :]

@@ -5,23 +5,23 @@ from dataclasses import replace
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from smarttune.core.backend import Failure, Task, Took
+from smarttune.core.backend import Failure, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.scheduler.vote import QUORUM
-from smarttune.search.search import Knowledge, Search
+from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from smarttune.store.records import from_record, to_record
-from smarttune.tunables.landscape import LandscapeBackend
+from smarttune.tunables.landscape import LandscapeTunable
 from tests.made_up import SHAPE, ExactReplay, landscape, row
 
 FAST = 30
 LANDSCAPE = landscape(row({"A": value}, 0.1 + abs(value - FAST) / 100) for value in range(60))
 
 
-class Voting(LandscapeBackend):
+class Voting(LandscapeTunable):
     """Each wrong config has an output of its own. A config in `unlucky` meets a full GPU so many times."""
 
     votes = True
@@ -30,31 +30,31 @@ class Voting(LandscapeBackend):
         super().__init__(LANDSCAPE, SHAPE)
         self.wrong, self.unlucky, self.heard = wrong, dict(unlucky), set()
 
-    def time_task(self, candidate, witnesses, timeout):
+    def time_task(self, candidate, references, timeout):
         value = candidate.config["A"]
         if self.unlucky.get(value):
             self.unlucky[value] -= 1
-            return Task(Took, (0.01, Failure(Status.OUT_OF_RESOURCES, "MemoryError: cuMemAlloc: out of memory")))
+            return Task(Simulated, (0.01, Failure(Status.OUT_OF_RESOURCES, "MemoryError: cuMemAlloc: out of memory")))
         self.heard.add(value)
-        took = super().time_task(candidate, witnesses, timeout)()
-        pairs = {config_key(each.config): {value, each.config["A"]} for each in witnesses}
+        took = super().time_task(candidate, references, timeout)()
+        pairs = {config_key(each.config): {value, each.config["A"]} for each in references}
         differences = {key: {"out": "no"} if len(pair) > 1 and pair & self.wrong else {} for key, pair in pairs.items()}
-        return Task(Took, (took.seconds, replace(took.answer, differences=differences)))
+        return Task(Simulated, (took.seconds, replace(took.answer, differences=differences)))
 
 
 def search(values, backend, records, *, resume=True, **options):
     """Gives the finalists' values and the trials, and updates `records` as a study would."""
     stored = [from_record(records[value]) for value in values if value in records]
-    suspects = {trial.key: trial.error for trial in stored if trial.status is Status.WRONG_RESULT}
+    rejected_before = {trial.key: trial.error for trial in stored if trial.status is Status.WRONG_RESULT}
     chosen = Settings(**{"workers": 4, "seed": 0} | options)
-    found = Search(Space.of_values({"A": values}), Knowledge(resumed=stored if resume else []), chosen)
+    found = Search(Space.of_values({"A": values}), PriorKnowledge(resumed=stored if resume else []), chosen)
 
     def note(trial):
         if trial.status is not Status.SKIPPED:
             records[trial.config["A"]] = to_record(trial)
 
     workers = ExactReplay.workers_class(chosen.workers)
-    finalists = Scheduler(found, backend, workers, chosen, on_result=note, suspects=suspects).run()
+    finalists = Scheduler(found, backend, workers, chosen, on_result=note, rejected_before=rejected_before).run()
     return [trial.config["A"] for trial in finalists], found.trials
 
 
@@ -71,13 +71,13 @@ runs = st.fixed_dictionaries(
 @given(st.lists(st.tuples(spaces, runs), min_size=2, max_size=4))
 @example([(list(range(60)), {}), ([FAST, FAST + 1], {}), ([FAST], {})])
 def test_a_config_once_barred_never_wins_and_no_valid_one_is_barred(searches):
-    records, barred = {}, set()
+    records, rejected = {}, set()
     for values, options in searches:
         backend = Voting({FAST})
         finalists, trials = search(values, backend, records, **options)
-        barred |= {trial.config["A"] for trial in trials if trial.status is Status.WRONG_RESULT}
-        assert barred <= {FAST}
-        assert not barred & set(finalists)
+        rejected |= {trial.config["A"] for trial in trials if trial.status is Status.WRONG_RESULT}
+        assert rejected <= {FAST}
+        assert not rejected & set(finalists)
         assert set(finalists) <= backend.heard
         assert finalists or values == [FAST]
         if len(values) >= QUORUM:
@@ -98,5 +98,5 @@ def test_trouble_with_the_host_is_retried_and_never_stored(unlucky, workers):
     records, values = {}, range(FAST - 3, FAST + 4)
     _, trials = search(values, Voting(set(), unlucky), records, workers=workers)
     lost = {value for value, times in unlucky.items() if times > 2}
-    assert {trial.config["A"] for trial in trials if trial.is_unlucky} == lost
+    assert {trial.config["A"] for trial in trials if trial.had_host_trouble} == lost
     assert {value: record["status"] for value, record in records.items()} == dict.fromkeys({*values} - lost, "ok")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from smarttune.api.choice import Choice, skipped_lines
-from smarttune.api.contenders import Entrant, Problem, enter
+from smarttune.api.contenders import Contender, Problem, enter
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import OutputRules
@@ -17,10 +17,10 @@ from smarttune.core.config import digest
 from smarttune.core.errors import InputError, TuningError, warn
 from smarttune.core.settings import positive, read_mode, resolve_settings
 from smarttune.core.timeline import PHASES
-from smarttune.core.trial import Status, Trial, has_news
+from smarttune.core.trial import Status, Trial, has_new_results
 from smarttune.report.progress import is_terminal
 from smarttune.scheduler.deadlines import Payback
-from smarttune.session.events import Tuned, note_winner
+from smarttune.session.events import TunedKernel, note_winner
 from smarttune.session.publishing import publish
 from smarttune.session.result import NoValidConfigError, Result
 from smarttune.session.session import check_call
@@ -99,8 +99,8 @@ def choose(
     rules = OutputRules.read(args, expected, Checks.read(check))
     problem = Problem(args, layout, Machine.of(layout.device), rules, settings, own_timeout)
     skipped = {each.name: reason for each in offered if (reason := each._objection(args, size))}
-    entrants = sorted((enter(each, problem) for each in offered if each.name not in skipped), key=lambda e: e.order)
-    choice = _Race(problem, skipped).run(entrants, began)
+    contenders = sorted((enter(each, problem) for each in offered if each.name not in skipped), key=lambda e: e.order)
+    choice = _Race(problem, skipped).run(contenders, began)
     if is_terminal():
         print(choice, file=sys.stderr)
     return choice
@@ -121,19 +121,19 @@ class _Race:
     def __init__(self, problem: Problem, skipped: dict[str, str]) -> None:
         self._problem, self._skipped = problem, skipped
         self._results: dict[str, Result] = {}
-        self._finishers: dict[str, Entrant] = {}
+        self._finishers: dict[str, Contender] = {}
         # The trials of the implementations that have no winner, or lost it in the finals.
         self._unfinished: list[Trial] = []
         self._breakdown = dict.fromkeys(PHASES, 0.0)
 
-    def run(self, entrants: Sequence[Entrant], began: float) -> Choice:
+    def run(self, contenders: Sequence[Contender], began: float) -> Choice:
         # A winner's launch may use what its hooks wrote, which goes with its session.
         with POOL.turn(self._problem.machine.place), contextlib.ExitStack() as sessions:
-            for entrant in entrants:
-                sessions.enter_context(entrant.job.backend.session(POOL.scratch_folder))
-                check_call(entrant.job.backend, entrant.job.candidates.space)
-            for entrant in entrants:
-                self._search(entrant)
+            for contender in contenders:
+                sessions.enter_context(contender.job.backend.session(POOL.scratch_folder))
+                check_call(contender.job.backend, contender.job.config_set.space)
+            for contender in contenders:
+                self._search(contender)
             times = self._final_times()
         if not times:
             reasons = (f"{name}: {reason}" for name, reason in self._skipped.items())
@@ -142,7 +142,7 @@ class _Race:
         best = self._finishers[name]
         config, champion = self._results[name].best_config, best.job.champion
         assert champion is not None
-        self._publish(entrants, Trial({"implementation": name, **champion.config}, final_ms=times[name]))
+        self._publish(contenders, Trial({"implementation": name, **champion.config}, final_ms=times[name]))
         self._breakdown["setup"] += time.perf_counter() - began - sum(self._breakdown.values())
         launcher = best.launcher
         return Choice(
@@ -156,31 +156,31 @@ class _Race:
             _launcher=lambda: launcher(config, champion.binary),
         )
 
-    def _search(self, entrant: Entrant) -> None:
-        calls, job = self._problem.settings.expected_calls, entrant.job
+    def _search(self, contender: Contender) -> None:
+        calls, job = self._problem.settings.expected_calls, contender.job
         rival_ms = min((result.best_ms for result in self._results.values()), default=None)
-        objection = calls and Payback(calls, lambda _: False, rival_ms).objection(entrant.entry_seconds or 0.0)
+        objection = calls and Payback(calls, lambda _: False, rival_ms).objection(contender.entry_seconds or 0.0)
         if objection:
-            self._skipped[entrant.name] = objection
+            self._skipped[contender.name] = objection
             return
         if self._finishers:
-            job.backend.reference = next(iter(self._finishers.values())).as_reference()
+            job.backend.other_winner = next(iter(self._finishers.values())).as_other_winner()
         try:
             result, _ = job.run(
-                time.perf_counter(), resume=entrant.resumes and read_mode() != "retune", rival_ms=rival_ms
+                time.perf_counter(), resume=contender.resumes and read_mode() != "retune", rival_ms=rival_ms
             )
         except NoValidConfigError as error:
             self._charge(error.breakdown)
             self._unfinished += error.trials
             if calls and all(
-                t.status in (Status.SKIPPED, Status.COMPILE_TIMEOUT) and not t.is_unlucky for t in error.trials
+                t.status in (Status.SKIPPED, Status.COMPILE_TIMEOUT) and not t.had_host_trouble for t in error.trials
             ):
-                self._skipped[entrant.name] = error.trials[0].error or str(error)
+                self._skipped[contender.name] = error.trials[0].error or str(error)
             else:
-                self._fail(entrant.name, str(error))
+                self._fail(contender.name, str(error))
         else:
             self._charge(result.breakdown)
-            self._results[entrant.name], self._finishers[entrant.name] = result, entrant
+            self._results[contender.name], self._finishers[contender.name] = result, contender
 
     def _final_times(self) -> dict[str, float]:
         if len(self._results) < 2:
@@ -204,16 +204,16 @@ class _Race:
         for phase, seconds in breakdown.items():
             self._breakdown[phase] += seconds
 
-    def _publish(self, entrants: Sequence[Entrant], best: Trial) -> None:
+    def _publish(self, contenders: Sequence[Contender], best: Trial) -> None:
         """For `smarttune show` and for sweeps."""
-        jobs = {entrant.name: entrant.job for entrant in sorted(entrants, key=lambda entrant: entrant.name)}
-        sources = digest([(job.subject.source, job.subject.compiler) for job in jobs.values()])
-        subject = self._problem.subject(" or ".join(jobs), sources, "several compilers")
+        jobs = {contender.name: contender.job for contender in sorted(contenders, key=lambda contender: contender.name)}
+        sources = digest([(job.study_key.source, job.study_key.compiler) for job in jobs.values()])
+        study_key = self._problem.study_key(" or ".join(jobs), sources, "several compilers")
         tried = [(name, trial) for name, result in self._results.items() for trial in result.trials]
         trials = [Trial({"implementation": name, **t.config}, t.status, t.ms, t.final_ms) for name, t in tried]
-        space = digest([job.candidates.digest for job in jobs.values()])
-        winner = Winner.of(subject, best, trials, space, "choose", jobs[best.config["implementation"]].subject)
+        space = digest([job.config_set.digest for job in jobs.values()])
+        winner = Winner.of(study_key, best, trials, space, "choose", jobs[best.config["implementation"]].study_key)
         if not jobs[best.config["implementation"]].backend.launches_nothing:
-            publish(subject, winner, [*self._unfinished, *(trial for _, trial in tried)], replace=True)
+            publish(study_key, winner, [*self._unfinished, *(trial for _, trial in tried)], replace=True)
         notes = skipped_lines(self._skipped)
-        note_winner(Tuned.of(winner, searched=has_news(trial for _, trial in tried), notes=notes))
+        note_winner(TunedKernel.of(winner, searched=has_new_results(trial for _, trial in tried), notes=notes))

@@ -18,7 +18,7 @@ from smarttune.dispatch.keys import resolve_strategies
 from smarttune.dispatch.policies import resolve_policy
 from smarttune.dispatch.shortlist import is_torch_compiling, shortlist
 from smarttune.triton_compat.autotuner import interception, keep_dynamo_out
-from smarttune.tunables.config_set import Candidates
+from smarttune.tunables.config_set import ConfigSet
 
 
 class _Shortlist(list[Any]):
@@ -183,7 +183,7 @@ def autotune(
         if not (function is None or callable(function)):
             raise InputError(f"{argument} must be a function, got {type(function).__name__}")
     keys = list(key or ())
-    candidates = None if space is None else Candidates.read(space, configs, constraint)
+    config_set = None if space is None else ConfigSet.read(space, configs, constraint)
     if not (configs is None or isinstance(configs, list)):
         configs = list(configs)
     timeouts = {"compile_timeout": compile_timeout, "run_timeout": run_timeout}
@@ -196,7 +196,7 @@ def autotune(
         return Tuner(
             fn,
             keys,
-            Options(candidates, configs, constraint, expected, *chosen),
+            Options(config_set, configs, constraint, expected, *chosen),
             reset_to_zero=reset_to_zero,
             restore_value=restore_value,
             pre_hook=pre_hook,

@@ -10,7 +10,7 @@ from smarttune.core.errors import InputError
 from smarttune.core.scratch import ScratchFolder
 from smarttune.core.settings import positive
 from smarttune.search.space import Space
-from smarttune.tunables.config_set import Candidates
+from smarttune.tunables.config_set import ConfigSet
 
 Predicate = Callable[[dict[str, Any]], bool]
 
@@ -18,12 +18,12 @@ Predicate = Callable[[dict[str, Any]], bool]
 class Entry:
     """What both kinds have: a name, configs, and where they are worth trying."""
 
-    def __init__(self, name: str, candidates: Candidates, min_size: float | None, when: Predicate | None) -> None:
+    def __init__(self, name: str, config_set: ConfigSet, min_size: float | None, when: Predicate | None) -> None:
         if not isinstance(name, str) or not name or "/" in name:
             raise InputError(f"an implementation's name must be a string without a slash, got {name!r}")
         if not (when is None or callable(when)):
             raise InputError(f"when must be a function of the arguments, got {when!r}")
-        self.name, self._candidates = name, candidates
+        self.name, self._config_set = name, config_set
         self._min_size, self._when = positive("min_size", min_size), when
 
     def __repr__(self) -> str:
@@ -91,7 +91,7 @@ class Implementation(Entry):
         self._precision = precision and str(precision).removeprefix("torch.")
         if precision is not None and self._precision not in TOLERANCE:
             raise InputError(f"precision must be one of {', '.join(TOLERANCE)}, got {precision!r}")
-        super().__init__(name, Candidates(_read_space(space, configs, constraint), {}), min_size, when)
+        super().__init__(name, ConfigSet(_read_space(space, configs, constraint), {}), min_size, when)
         self._compile, self._load, self._version = compile, load, version
         self._compile_seconds = positive("compile_seconds", compile_seconds, "a number of seconds")
 
@@ -140,7 +140,7 @@ class TritonImplementation(Entry):
             raise InputError(f"kernel must be a function decorated with @triton.jit, got {kernel!r}")
         if not (isinstance(kwargs, Mapping | None) or callable(kwargs)):
             raise InputError(f"kwargs must be a dict or a function that gives one, got {type(kwargs).__name__}")
-        super().__init__(name, Candidates.read(space, configs, constraint), min_size, when)
+        super().__init__(name, ConfigSet.read(space, configs, constraint), min_size, when)
         self._kernel, self._grid, self._kwargs = kernel, grid, kwargs
 
     def _kernel_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:

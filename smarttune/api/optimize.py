@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
-from smarttune.core.libraries import import_apart
+from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import read_mode, resolve_settings
-from smarttune.core.trial import has_news
+from smarttune.core.trial import has_new_results
 from smarttune.report.progress import is_terminal
-from smarttune.session.events import Tuned, note_winner
+from smarttune.session.events import TunedKernel, note_winner
 from smarttune.session.publishing import publish
 from smarttune.session.result import Result
 from smarttune.session.session import Job
 from smarttune.store.winners import Winner
 from smarttune.tunables.call import Call
-from smarttune.tunables.config_set import Candidates
+from smarttune.tunables.config_set import ConfigSet
 
 if TYPE_CHECKING:
     import optuna
@@ -116,16 +116,16 @@ def optimize(
         seed=seed,
         expected_calls=expected_calls,
     )
-    call, candidates = Call(kernel, args, kwargs, grid), Candidates.read(space, configs, constraint)
+    call, config_set = Call(kernel, args, kwargs, grid), ConfigSet.read(space, configs, constraint)
     resolved = _check_optuna_arguments(sampler, storage)
     job = replace(
-        Job.of_call(call, candidates, settings, expected, Checks.read(check)), sampler=sampler, storage=resolved
+        Job.of_call(call, config_set, settings, expected, Checks.read(check)), sampler=sampler, storage=resolved
     )
     result, best = job.run(began, resume=read_mode() != "retune")
-    winner = Winner.of(job.subject, best, result.trials, job.candidates.digest, "optimize")
+    winner = Winner.of(job.study_key, best, result.trials, job.config_set.digest, "optimize")
     if storage is None and not job.backend.launches_nothing:
-        publish(job.subject, winner, result.trials, replace=True)
-    note_winner(Tuned.of(winner, searched=has_news(result.trials)))
+        publish(job.study_key, winner, result.trials, replace=True)
+    note_winner(TunedKernel.of(winner, searched=has_new_results(result.trials)))
     if is_terminal():
         print(result, file=sys.stderr)
     return result
@@ -134,7 +134,7 @@ def optimize(
 def _check_optuna_arguments(sampler: Any, storage: Any) -> Any:
     if sampler is None and storage is None:
         return None
-    import_apart("smarttune.store.studies")
+    import_in_thread("smarttune.store.studies")
     from optuna.samplers import BaseSampler
 
     from smarttune.store.studies import resolve_storage

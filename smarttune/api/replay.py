@@ -9,17 +9,17 @@ import optuna
 
 from smarttune.core.config import Config, plain_config
 from smarttune.core.errors import InputError
-from smarttune.core.keys import Experience, Subject
+from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
 from smarttune.scheduler.deadlines import Deadlines
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.search.compile_model import load_prior
 from smarttune.search.libraries import load_regressor
-from smarttune.search.search import Knowledge, Search
+from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from smarttune.session.result import NoValidConfigError
-from smarttune.tunables.landscape import Landscape, LandscapeBackend
+from smarttune.tunables.landscape import Landscape, LandscapeTunable
 from smarttune.workers.simulation import SimulatedWorkers
 
 
@@ -77,13 +77,13 @@ class Replay:
 
     def run(self, shape: str, seed: int, *, earlier: Sequence[Run] = (), first: Sequence[Config] = ()) -> Run:
         landscape, settings = self.landscape, replace(self.settings, seed=seed)
-        experiences = [Experience("", _sizes(run.shape), run.trials) for run in earlier]
+        past_searches = [PastSearch("", _sizes(run.shape), run.trials) for run in earlier]
         binaries = {trial.key for run in earlier for trial in run.trials if trial.built}
-        subject = Subject(landscape.name, "", "", "", "", {}, "", _sizes(shape))
-        knowledge = Knowledge(load_prior(for_replay=True), subject, (), experiences, first)
+        study_key = StudyKey(landscape.name, "", "", "", "", {}, "", _sizes(shape))
+        knowledge = PriorKnowledge(load_prior(for_replay=True), study_key, (), past_searches, first)
         workers = self.workers_class(settings.workers)
         search = self.search_class(self.space, knowledge, settings, self.sampler(seed))
-        backend = LandscapeBackend(landscape, shape, binaries)
+        backend = LandscapeTunable(landscape, shape, binaries)
         scheduler = Scheduler(search, backend, workers, settings, deadlines=self.deadlines_class(search, settings))
         finalists = scheduler.run()
         if not finalists:

@@ -24,7 +24,7 @@ PROBES = 3
 POISON = 0xFB
 
 
-class SecondLook:
+class FalseAlarms:
     def __init__(self, runner: Runner, comparer: Comparer, contents: Sequence[Output]) -> None:
         """`contents` covers all regions, whether they are compared or not."""
         self._runner, self._comparer, self._contents = runner, comparer, contents

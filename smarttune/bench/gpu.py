@@ -14,7 +14,7 @@ import triton
 from smarttune.bench import driver
 from smarttune.bench.compare import SIGNATURE, Comparer
 from smarttune.bench.gate import Gate
-from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Memory, Shot, Source
+from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Memory, Source, TimedLaunch
 from smarttune.core.errors import RunTimeout
 from smarttune.triton_compat.loading import (
     build_cuda_utilities,
@@ -135,7 +135,7 @@ class Gpu:
         self._enqueue(launch)
         return self._elapsed_ms(timeout)
 
-    def time(self, shots: Sequence[Shot], timeout: float) -> list[float]:
+    def time(self, shots: Sequence[TimedLaunch], timeout: float) -> list[float]:
         if self._wall:
             return [self._wall_time(shot, timeout) for shot in shots]
         with self._gate.watched():
@@ -158,7 +158,7 @@ class Gpu:
         launch()
         driver.record(self._events[1], self._stream)
 
-    def _device_time(self, shot: Shot, timeout: float) -> float:
+    def _device_time(self, shot: TimedLaunch, timeout: float) -> float:
         """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
         flush, flush_size = self._flush_buffer
         with self._gate.shut():
@@ -176,7 +176,7 @@ class Gpu:
             raise RunTimeout(timeout)
         return ms
 
-    def _wall_time(self, shot: Shot, timeout: float) -> float:
+    def _wall_time(self, shot: TimedLaunch, timeout: float) -> float:
         shot.prepare()
         self.synchronize()
         began = time.perf_counter()

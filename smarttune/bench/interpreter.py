@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from smarttune.bench.compare import Comparer
-from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Shot, Source, host_bytes
+from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Source, TimedLaunch, host_bytes
 from smarttune.core.errors import RunTimeout
 from smarttune.triton_compat.functions import as_call
 from smarttune.triton_compat.interpreter import interpret_on_bare_addresses, mend_interpreter
@@ -83,7 +83,7 @@ class Interpreter:
             launch()
             return (time.perf_counter() - began) * 1e3
 
-    def time(self, shots: Sequence[Shot], timeout: float) -> list[float]:
+    def time(self, shots: Sequence[TimedLaunch], timeout: float) -> list[float]:
         times = []
         for shot in shots:
             shot.prepare()

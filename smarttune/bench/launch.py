@@ -194,7 +194,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Shot:
+class TimedLaunch:
     """One timed launch, and what must happen before it, off the clock."""
 
     prepare: Callable[[], None]
@@ -224,7 +224,7 @@ class Device(Protocol):
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
         """A function that launches once."""
 
-    def time(self, shots: Sequence[Shot], timeout: float) -> list[float]:
+    def time(self, shots: Sequence[TimedLaunch], timeout: float) -> list[float]:
         """Each shot's milliseconds. Raises `RunTimeout` if they take more than `timeout` seconds apiece."""
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:

@@ -8,7 +8,7 @@ from smarttune.bench.checking import Checker
 from smarttune.bench.compare import Comparer
 from smarttune.bench.launch import Device, Launch, Problem
 from smarttune.bench.runner import Runner
-from smarttune.core.backend import Reading
+from smarttune.core.backend import Measurement
 
 # The GPU time that one reading may take, if a launch is long.
 SEARCH_BUDGET_MS = 40.0
@@ -30,8 +30,8 @@ class Bench:
         if floats_too:
             self._checker.warm_up()
 
-    def trial(self, launch: Launch, witnesses: Sequence[Launch], timeout: float) -> Reading:
-        run, reading = self._checker.check(launch, witnesses, timeout)
+    def trial(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
+        run, reading = self._checker.check(launch, references, timeout)
         # After the first, a launch this long is as good a reading as a series.
         rounds = min(self._device.search_rounds, int(SEARCH_BUDGET_MS / max(run.ms, 1e-6)))
         if rounds == 0 and run.ms > 10 * SEARCH_BUDGET_MS:
@@ -39,8 +39,8 @@ class Bench:
         times = self._device.time([self._runner.shot(run, [run])] * max(rounds, 1), timeout)
         return replace(reading, ms=_middle_mean(times))
 
-    def repeats(self, launch: Launch, witnesses: Sequence[Launch], timeout: float) -> Reading:
-        run, reading = self._checker.check(launch, witnesses, timeout)
+    def repeats(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
+        run, reading = self._checker.check(launch, references, timeout)
         count = max(min(MOST_REPEATS, int(SEARCH_BUDGET_MS / max(run.ms, 1e-6))), FEWEST_REPEATS)
         return self._checker.check_repeats(run, reading, count)
 

@@ -9,7 +9,7 @@ import torch
 
 from smarttune.bench.compare import TOLERANCE, tolerance_for
 from smarttune.bench.tensors import dtype_name, named_tensors, unwrap
-from smarttune.core.backend import Reading
+from smarttune.core.backend import Measurement
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, format_config
 from smarttune.core.errors import InputError, describe
@@ -39,16 +39,16 @@ class Reducer:
 
     def complete(
         self,
-        reading: Reading,
+        measurement: Measurement,
         config: Config,
         precision: str,
         views: Mapping[str, Any],
-        witnesses: Mapping[str, Reduced],
-    ) -> tuple[Reading, Reduced]:
-        """Add the functions' findings to a reading. `views` has the tensors that this config's hooks have resized."""
-        faults, unsteady, values = [reading.mismatch], dict(reading.unsteady), {}
-        differences = {key: dict(found) for key, found in reading.differences.items()}
-        for name, contents in reading.contents.items():
+        references: Mapping[str, Reduced],
+    ) -> tuple[Measurement, Reduced]:
+        """Add the functions' findings to a measurement. `views` has tensors that this config's hooks have resized."""
+        faults, unstable, values = [measurement.mismatch], dict(measurement.unstable), {}
+        differences = {key: dict(found) for key, found in measurement.differences.items()}
+        for name, contents in measurement.contents.items():
             reduction = self._reductions[name]
             view = views.get(name, reduction.view)
             coarsest = _coarsest(precision, dtype_name(view))
@@ -57,9 +57,9 @@ class Reducer:
             )
             values[name] = first
             for how in filter(None, (_difference(each, first, coarsest) for each in repeats)):
-                unsteady[name] = how
+                unstable[name] = how
             if reduction.expected is None:
-                for key, theirs in witnesses.items():
+                for key, theirs in references.items():
                     if gap := _difference(first, theirs.values[name], _coarsest(coarsest, theirs.precision)):
                         differences[key][name] = gap
                 continue
@@ -71,11 +71,11 @@ class Reducer:
             faults += [f"{name} is not as expected: {how}" for how in list(missed)[:1]]
         needs_vote = any(self._reductions[name].expected is None for name in values)
         completed = replace(
-            reading,
+            measurement,
             mismatch="; ".join(filter(None, faults)) or None,
             differences=differences,
-            unsteady=unsteady,
-            needs_no_vote=reading.needs_no_vote and not needs_vote,
+            unstable=unstable,
+            needs_no_vote=measurement.needs_no_vote and not needs_vote,
             contents={},
         )
         return completed, Reduced(values, precision)

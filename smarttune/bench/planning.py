@@ -29,7 +29,7 @@ from smarttune.core.environment import Environment
 _CHUNK_BYTES = 1 << 26
 
 
-class Stage:
+class Staging:
     """Keeps what it hands out alive until `close`."""
 
     def __init__(self, folder: Callable[[], Path]) -> None:
@@ -65,8 +65,8 @@ class Stage:
 class Planner:
     """Makes one `Problem`."""
 
-    def __init__(self, layout: Layout, rules: OutputRules, stage: Stage, *, in_place: bool) -> None:
-        self._layout, self._stage, self._in_place = layout, stage, in_place
+    def __init__(self, layout: Layout, rules: OutputRules, staging: Staging, *, in_place: bool) -> None:
+        self._layout, self._staging, self._in_place = layout, staging, in_place
         self._checks, self._expected = rules.checks, rules.expected
         self._voted: list[Output] = []
         self._reduced: list[Output] = []
@@ -108,9 +108,9 @@ class Planner:
             return Region(workspace.name, workspace.size, 0, "zeros", (0, workspace.size), is_workspace=True)
         block = layout.blocks[index]
         if workspace is not None:
-            source = self._stage.write(block.content())
+            source = self._staging.write(block.content())
             return Region(block.name, workspace.size, block.start, source, (0, workspace.size), is_workspace=True)
-        shared = DeviceSource(block.start) if self._in_place else self._stage.share(block.content(), in_place=False)
+        shared = DeviceSource(block.start) if self._in_place else self._staging.share(block.content(), in_place=False)
         on_host = block.device != layout.device
         return Region(block.name, block.size, block.start, shared, block.shown, on_host, layout.addresses_in(index))
 
@@ -132,7 +132,7 @@ class Planner:
                 if output.name not in named and mask.any():
                     name = " and ".join(dict.fromkeys(others)) if output.name == block.name else output.name
                     self._voted.append(
-                        replace(output, name=name, mask=self._stage.share(mask, in_place=self._in_place))
+                        replace(output, name=name, mask=self._staging.share(mask, in_place=self._in_place))
                     )
 
     def _plan(self, output: Output, view: Any = None) -> None:
@@ -147,7 +147,7 @@ class Planner:
             mask = torch.zeros(span_bytes(view), dtype=torch.uint8, device=self._device_for(view))
             _bytes_of(view, mask, 0).fill_(1)
             mask = mask[:: item_bytes(output.start.dtype)].contiguous()
-            output = replace(output, mask=self._stage.share(mask, in_place=self._in_place))
+            output = replace(output, mask=self._staging.share(mask, in_place=self._in_place))
         if output.name not in self._expected or view is None:
             self._voted.append(output)
             return
@@ -155,7 +155,7 @@ class Planner:
         if not (view.is_contiguous() and values.is_contiguous() and values.dtype == view.dtype):
             values = _laid_out_like(view, values, self._device_for(values))
         content = values.reshape(-1).view(torch.uint8)
-        self._expectations.append(Expectation(output, self._stage.share(content, in_place=self._in_place)))
+        self._expectations.append(Expectation(output, self._staging.share(content, in_place=self._in_place)))
 
     def _device_for(self, beside: Any) -> Any:
         """Trials run in place because the GPU is full."""

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from smarttune.bench.copies import Copy, Span, allocate_anywhere
-from smarttune.bench.launch import Address, Device, Launch, Memory, Pointer, Problem, Shot, host_bytes, map_leaves
+from smarttune.bench.launch import (
+    Address,
+    Device,
+    Launch,
+    Memory,
+    Pointer,
+    Problem,
+    TimedLaunch,
+    host_bytes,
+    map_leaves,
+)
 
 
 def load_function(load: Callable[[Any], Any], artifact: bytes) -> Callable[..., Any]:
@@ -135,7 +145,7 @@ class Runner:
             self.copies[index].restore(span)
         self.device.first_launch(run.call, run.timeout)
 
-    def shot(self, run: Run, all_runs: Sequence[Run]) -> Shot:
+    def shot(self, run: Run, all_runs: Sequence[Run]) -> TimedLaunch:
         """What a launch may read back, it must find as it was: after any of `all_runs`."""
         spans = {}
         for index in self.regions(run.launch, "reads"):
@@ -148,7 +158,7 @@ class Runner:
             for index, span in spans.items():
                 self.copies[index].restore(span)
 
-        return Shot(prepare, run.call)
+        return TimedLaunch(prepare, run.call)
 
     def regions(self, launch: Launch, use: str) -> set[int]:
         """Those that the launch may read or write. `use` is "reads" or "writes"."""

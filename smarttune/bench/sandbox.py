@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from smarttune.bench.launch import FileSource, Pointer, map_leaves
-from smarttune.bench.planning import Stage
+from smarttune.bench.planning import Staging
 from smarttune.bench.tensors import Layout, Workspace, dtype_name, is_tensor, span_bytes, storage_bytes, unwrap
 
 _ALIGNMENT = 512
@@ -30,8 +30,8 @@ class Sandbox:
     What a config's callbacks write to them becomes a patch for the timing worker's copies.
     """
 
-    def __init__(self, layout: Layout, stage: Stage) -> None:
-        self._layout, self._stage = layout, stage
+    def __init__(self, layout: Layout, staging: Staging) -> None:
+        self._layout, self._staging = layout, staging
         self._copies: dict[int, Any] = {}
         self._last_patches: dict[int, tuple[Any, FileSource]] = {}
         # For the config at hand: the blocks in use, and by a tensor's id, that tensor and what stands in for it.
@@ -83,7 +83,7 @@ class Sandbox:
             return layout.pointer(tensor)
         if storage.data_ptr() not in self._made:
             index = layout.make_room(None, Workspace(name, dtype, storage.nbytes(), is_argument))
-            self._made[storage.data_ptr()] = index, self._stage.write(storage_bytes(view))
+            self._made[storage.data_ptr()] = index, self._staging.write(storage_bytes(view))
         return Pointer(self._made[storage.data_ptr()][0], view.data_ptr() - storage.data_ptr(), dtype)
 
     def patches(self) -> dict[int, FileSource]:
@@ -92,11 +92,11 @@ class Sandbox:
         for index in self._used:
             copy, block = self._copies[index], self._layout.blocks[index]
             if sizes.get(index, 0) > block.size:
-                found[index] = self._stage.write(storage_bytes(copy)[copy.storage_offset() :][: sizes[index]])
+                found[index] = self._staging.write(storage_bytes(copy)[copy.storage_offset() :][: sizes[index]])
             elif not _equal(copy, block.content()):
                 # Most hooks write the same for every config.
                 if index not in self._last_patches or not _equal(copy, self._last_patches[index][0]):
-                    self._last_patches[index] = _aligned_copy(copy, 0), self._stage.write(copy)
+                    self._last_patches[index] = _aligned_copy(copy, 0), self._staging.write(copy)
                 found[index] = self._last_patches[index][1]
         return found
 
@@ -177,7 +177,7 @@ class _Redirect(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        # Reading an attribute arrives as the `__get__` of its descriptor.
+        # Measurement an attribute arrives as the `__get__` of its descriptor.
         name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: self._redirect(tensor, name), (args, kwargs or {}))
         if name not in ("resize_", "resize_as_"):

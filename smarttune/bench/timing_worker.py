@@ -16,7 +16,7 @@ from smarttune.bench.interpreter import Interpreter, enter_interpreter
 from smarttune.bench.launch import Launch, Problem
 from smarttune.bench.measure import Bench
 from smarttune.bench.runner import OutOfBounds
-from smarttune.core.backend import Failure, Reading, Role, Task
+from smarttune.core.backend import Failure, Measurement, Role, Task
 from smarttune.core.environment import NON_BLOCKING
 from smarttune.core.errors import RunTimeout, describe, portable
 from smarttune.core.threads import in_thread
@@ -64,12 +64,14 @@ def open_problem(problem: Problem, signature: dict[str, Any] | None) -> Failure 
     return _on_bench(problem, warm_up)
 
 
-def time_trial(problem: Problem, launch: Launch, witnesses: Sequence[Launch], timeout: float) -> Reading | Failure:
-    return _on_bench(problem, lambda bench: bench.trial(launch, witnesses, timeout))
+def time_trial(problem: Problem, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement | Failure:
+    return _on_bench(problem, lambda bench: bench.trial(launch, references, timeout))
 
 
-def check_repeats(problem: Problem, launch: Launch, witnesses: Sequence[Launch], timeout: float) -> Reading | Failure:
-    return _on_bench(problem, lambda bench: bench.repeats(launch, witnesses, timeout))
+def check_repeats(
+    problem: Problem, launch: Launch, references: Sequence[Launch], timeout: float
+) -> Measurement | Failure:
+    return _on_bench(problem, lambda bench: bench.repeats(launch, references, timeout))
 
 
 def time_finals(problem: Problem, launches: Sequence[Launch], timeout: float) -> list[float] | Failure:

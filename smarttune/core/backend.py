@@ -15,8 +15,8 @@ class Task:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     in_caller: bool = False
-    # Completes a `Reading` in the caller's process, which alone has the user's functions.
-    then: "Callable[[Reading], Reading] | None" = None
+    # Completes a `Measurement` in the caller's process, which alone has the user's functions.
+    then: "Callable[[Measurement], Measurement] | None" = None
 
     def __call__(self) -> Any:
         return self.function(*self.args)
@@ -59,28 +59,28 @@ class Compiled:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Measurement:
     """The answer to a timing task."""
 
     ms: float
     # How the output misses `expected`, or that of another implementation, if it does.
     mismatch: str | None = None
-    # For each witness, by its config's key: the outputs that differ from its own, and how.
+    # For each reference, by its config's key: the outputs that differ from its own, and how.
     differences: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     # Counts of things that are faults only if another config has fewer, such as elements left unwritten.
-    doubts: Mapping[str, int] = field(default_factory=dict)
+    anomalies: Mapping[str, int] = field(default_factory=dict)
     # If the mismatch is only with another implementation: the outputs that differ.
-    unlike_reference: tuple[str, ...] = ()
+    unlike_other_winner: tuple[str, ...] = ()
     # All that it wrote was compared with known values, or is exempt.
     needs_no_vote: bool = False
     # After repeated launches: the outputs that differ between them, and how.
-    unsteady: Mapping[str, str] = field(default_factory=dict)
+    unstable: Mapping[str, str] = field(default_factory=dict)
     # For outputs that a user's function compares: their bytes, once for each different launch.
     contents: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Took:
+class Simulated:
     """How a simulated task answers: at once, with the time that it stands for."""
 
     seconds: float
@@ -88,7 +88,7 @@ class Took:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CompiledConfig:
     """A compiled config, ready to launch."""
 
     config: Config
@@ -125,13 +125,15 @@ class Backend(Protocol):
     def cannot_open(self, reason: str) -> None:
         """Choose another way to time after `open_task` failed, or raise `TuningError`."""
 
-    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
-        """A task that answers `Reading` or `Failure`. `timeout` is for one launch."""
+    def time_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
+        """A task that answers `Measurement` or `Failure`. `timeout` is for one launch."""
 
-    def repeat_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task | None:
+    def repeat_task(
+        self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
+    ) -> Task | None:
         """As `time_task`, but it checks several launches and times none. None if there is nothing to check."""
 
-    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
+    def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         """A task that times the finalists in turns, and answers their milliseconds or `Failure`."""
 
     def close_task(self) -> Task:

@@ -9,7 +9,7 @@ from smarttune.core.trial import Trial
 
 
 @dataclass(frozen=True)
-class Subject:
+class StudyKey:
     """Timings are comparable if all of these are equal. The space is no part of it, so a space may grow."""
 
     kernel: str
@@ -32,7 +32,7 @@ class Subject:
         """Whether a setting of this process changes the binaries, as TRITON_DEBUG does."""
         return "variables" in self.conditions
 
-    def distance(self, other: "Experience") -> float:
+    def distance(self, other: "PastSearch") -> float:
         """In octaves: the root of the mean square over the sizes, and one more for another specialisation."""
         if len(self.sizes) != len(other.sizes):
             return 10.0
@@ -41,7 +41,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Experience:
+class PastSearch:
     """An earlier search of the same kernel on the same device. Its configs are in plain form."""
 
     specialisation: str

@@ -44,7 +44,7 @@ def explaining_missing_triton() -> Iterator[None]:
         ) from None
 
 
-def import_apart(name: str) -> None:
+def import_in_thread(name: str) -> None:
     """Optuna keeps the traceback of each optional import that failed. Made on the caller's stack, it would hold the
     caller's frames, and with them its tensors, for good."""
     if name not in sys.modules:

@@ -1,4 +1,4 @@
-"""Reading a CSV file as people and spreadsheets save it."""
+"""Measurement a CSV file as people and spreadsheets save it."""
 
 import csv
 import itertools

@@ -61,7 +61,7 @@ class Trial:
     # For a `wrong_result` that only differs from other launches: the outputs that do.
     differing: tuple[str, ...] = field(default=(), repr=False)
     # Skipped because the host had trouble, so that nothing is known about the config.
-    is_unlucky: bool = field(default=False, repr=False)
+    had_host_trouble: bool = field(default=False, repr=False)
     # What its compilation or its launch raised, where that is known.
     exception: BaseException | None = field(default=None, repr=False)
 
@@ -78,6 +78,6 @@ class Trial:
         self.status, self.error, self.ms, self.final_ms = status, error, None, None
 
 
-def has_news(trials: Iterable[Trial]) -> bool:
+def has_new_results(trials: Iterable[Trial]) -> bool:
     """Whether a search tried something that no earlier run had."""
     return not all(trial.resumed or trial.status is Status.SKIPPED for trial in trials)

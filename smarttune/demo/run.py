@@ -11,7 +11,7 @@ from smarttune.api.optimize import optimize
 from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import OutputRules
 from smarttune.bench.tensors import Layout
-from smarttune.core.backend import Candidate, Failure, Task
+from smarttune.core.backend import CompiledConfig, Failure, Task
 from smarttune.core.config import Config
 from smarttune.core.settings import resolve_settings
 from smarttune.demo.matmul import SPACE, grid, matmul
@@ -23,8 +23,8 @@ from smarttune.session.search_run import run_study
 from smarttune.triton_compat.compile_worker import COMPILER
 from smarttune.tunables.call import Call
 from smarttune.tunables.identity import identify
-from smarttune.tunables.kernel import TritonBackend
-from smarttune.tunables.landscape import LandscapeBackend
+from smarttune.tunables.kernel import KernelTunable
+from smarttune.tunables.landscape import LandscapeTunable
 from smarttune.tunables.landscape_file import read_landscape
 from smarttune.workers.pool import POOL
 
@@ -33,10 +33,10 @@ SHAPE = f"{SIZE}x{SIZE}x{SIZE}"
 RECORDED = "an H200, as recorded (no GPU timing)"
 
 
-class _RecordedTimes(LandscapeBackend):
+class _RecordedTimes(LandscapeTunable):
     """Compiles for real, and looks run times up."""
 
-    def __init__(self, compiler: TritonBackend) -> None:
+    def __init__(self, compiler: KernelTunable) -> None:
         super().__init__(read_landscape(Path(__file__).with_name("matmul.csv")), SHAPE)
         self._compiler = compiler
 
@@ -46,10 +46,10 @@ class _RecordedTimes(LandscapeBackend):
     def open_task(self) -> Task:
         return _at_once(super().open_task())
 
-    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
-        return _at_once(super().time_task(candidate, witnesses, timeout))
+    def time_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
+        return _at_once(super().time_task(candidate, references, timeout))
 
-    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
+    def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         return _at_once(super().finals_task(finalists, timeout))
 
     def close_task(self) -> Task:
@@ -81,10 +81,10 @@ def run_demo(max_trials: int | None) -> None:
 def _tune_with_recorded_times(call: Call, max_trials: int | None) -> str:
     began, settings = time.perf_counter(), resolve_settings(max_trials=max_trials)
     layout = Layout(call.given)
-    compiler = TritonBackend(call, layout, Machine.of(layout.device), {}, OutputRules(), settings.timer)
-    subject = identify(call, layout, RECORDED, settings.timer)
+    compiler = KernelTunable(call, layout, Machine.of(layout.device), {}, OutputRules(), settings.timer)
+    study_key = identify(call, layout, RECORDED, settings.timer)
     with compiler.session(POOL.scratch_folder), POOL.lease(COMPILER, settings.workers, None, began) as workers:
-        outcome = run_study(subject, Space.of_values(SPACE), _RecordedTimes(compiler), workers, settings, compiler)
+        outcome = run_study(study_key, Space.of_values(SPACE), _RecordedTimes(compiler), workers, settings, compiler)
     winner = outcome.winner
     if winner is None or winner.final_ms is None:
         raise NoValidConfigError(call.name, outcome.trials)

@@ -10,7 +10,7 @@ from smarttune.dispatch.keys import Key, Keys, Strategy
 from smarttune.session.events import WATCHES, is_unsettled
 
 if TYPE_CHECKING:
-    from smarttune.tunables.config_set import Candidates
+    from smarttune.tunables.config_set import ConfigSet
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Options:
     """What `smarttune.autotune` adds to `triton.autotune`."""
 
     # One of these two, or neither if the list is the tuner's `.configs`.
-    space: "Candidates | None" = None
+    space: "ConfigSet | None" = None
     configs: list[Any] | None = None
     constraint: Callable[..., Any] | None = None
     expected: Callable[..., Any] | None = None
@@ -38,8 +38,8 @@ class Engine:
         self.searched: list[Mapping[str, Any]] = []
         # Calls with one key in `.cache` may differ in the dtypes inside tuples and descriptors. Each has a winner.
         self._variants: dict[Key, dict[Key, Any]] = {}
-        # Keys that have been launched on a makeshift config.
-        self.makeshifts: dict[Any, Any] = {}
+        # Keys that have been launched on a fallback config.
+        self.fallbacks: dict[Any, Any] = {}
         # For a subclass with its own `run`: by key, each config's time, and those that it has asked for.
         self.answers: dict[Any, tuple[dict[Any, float], set[Any]]] = {}
         # Told how each key was settled: "searched", "stored", "guessed" or "only".

@@ -26,11 +26,11 @@ from smarttune.core.settings import read_mode
 from smarttune.dispatch.dispatcher import Engine
 from smarttune.dispatch.request import Request
 from smarttune.dispatch.searching import search
-from smarttune.session.events import Tuned, is_unsettled, note_winner
+from smarttune.session.events import TunedKernel, is_unsettled, note_winner
 from smarttune.session.publishing import publish
 from smarttune.session.session import is_searching
 from smarttune.store.exports import loaded_winners
-from smarttune.store.winners import Shelf, Winner, nearest_first
+from smarttune.store.winners import Winner, WinnerFiles, nearest_first
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT
 from smarttune.triton_compat.functions import innermost, tell_listener
 from smarttune.workers.pool import POOL
@@ -55,7 +55,7 @@ def first_call(tuner: Any, engine: Engine, key: Any, args: tuple[Any, ...], kwar
         raise choices.exhausted()
     launched = _make_do(request, key)
     config, notes = plain_config(tuner.best_config.all_kwargs()), ("the grid is empty, so nothing was tuned",)
-    note_winner(Tuned(engine.name, config, None, 0, False, notes))
+    note_winner(TunedKernel(engine.name, config, None, 0, False, notes))
     return launched
 
 
@@ -79,29 +79,31 @@ def options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, s
 
 
 def _options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, str]]:
-    space = request.candidates.space
+    space = request.config_set.space
     if space.size == 1:
         yield request.live(space.config(space.examples[0])), None, "only"
         return
     if mode == "frozen":
         yield from _without_timing(request)
         return
-    shelf, asked = Shelf(request.subject), time.time()
-    rejected = [] if mode == "retune" else [*_loaded(request), *filter(request.is_current, shelf.winners())]
+    files, asked = WinnerFiles(request.study_key), time.time()
+    rejected = [] if mode == "retune" else [*_loaded(request), *filter(request.is_current, files.winners())]
     for winner in rejected:
         if winner.published:
-            shelf.adopt(winner)
+            files.adopt(winner)
         yield request.live(winner.config), winner, "stored"
     while True:
-        with shelf.locked():
-            stored = [each for each in filter(request.is_current, shelf.winners()) if each not in rejected]
+        with files.locked():
+            stored = [each for each in filter(request.is_current, files.winners()) if each not in rejected]
             fresh = [each for each in stored if mode != "retune" or each.published >= asked]
             if not fresh:
                 found, trials = search(request, resume=mode != "retune")
                 is_stale = any(
-                    not request.still_holds(each) for each in shelf.winners() if each.holds_under(request.subject)
+                    not request.still_holds(each) for each in files.winners() if each.holds_under(request.study_key)
                 )
-                winner = publish(request.subject, found, trials, replace=mode == "retune" or bool(rejected) or is_stale)
+                winner = publish(
+                    request.study_key, found, trials, replace=mode == "retune" or bool(rejected) or is_stale
+                )
                 break
         rejected.append(fresh[0])
         yield request.live(fresh[0].config), fresh[0], "stored"
@@ -111,19 +113,19 @@ def _options(request: Request, mode: str) -> Iterator[tuple[Any, Winner | None, 
 
 
 def _loaded(request: Request) -> list[Winner]:
-    found = [each for each in loaded_winners() if each.is_of(request.subject) and request.live(each.config)]
+    found = [each for each in loaded_winners() if each.is_of(request.study_key) and request.live(each.config)]
     found = [each for each in found if request.still_holds(each, but_for=["constraint"])]
-    return sorted(found, key=lambda winner: winner.space != request.candidates.digest)
+    return sorted(found, key=lambda winner: winner.space != request.config_set.digest)
 
 
 def _without_timing(request: Request) -> Iterator[tuple[Any, Winner | None, str]]:
-    subject, shelf = request.subject, Shelf(request.subject)
-    stored = [each for each in shelf.winners() if request.still_holds(each, but_for=["constraint"])]
+    study_key, files = request.study_key, WinnerFiles(request.study_key)
+    stored = [each for each in files.winners() if request.still_holds(each, but_for=["constraint"])]
     stored.sort(key=lambda winner: not request.is_current(winner))
     for winner in [*_loaded(request), *stored]:
         yield request.live(winner.config), winner, "stored"
-    others = [each for each in loaded_winners() if each.is_of_kernel(subject)] + shelf.at_any_key()
-    for winner in nearest_first(others, subject.key):
+    others = [each for each in loaded_winners() if each.is_of_kernel(study_key)] + files.at_any_key()
+    for winner in nearest_first(others, study_key.key):
         yield request.live(winner.config), winner, "guessed"
     for config in request.in_order():
         yield config, None, "guessed"
@@ -132,13 +134,13 @@ def _without_timing(request: Request) -> Iterator[tuple[Any, Winner | None, str]
 def _make_do(request: Request, key: Any) -> Any:
     """Launch without a search, and leave the key open for a later call to tune."""
     tuner, engine = request.tuner, request.engine
-    choices = _Attempts(request, resets=key not in engine.makeshifts and not request.kwargs.get("warmup"))
-    known = [(engine.makeshifts.get(key), None, "guessed")]
+    choices = _Attempts(request, resets=key not in engine.fallbacks and not request.kwargs.get("warmup"))
+    known = [(engine.fallbacks.get(key), None, "guessed")]
     for config, _, how in choices.of(itertools.chain(known, options(request, "frozen"))):
         with choices.attempt(config, is_last=how == "only"):
             launched = engine.launch(tuner, config, request.args, request.kwargs)
             if not request.kwargs.get("warmup"):
-                engine.makeshifts[key] = config
+                engine.fallbacks[key] = config
             return launched
     raise choices.exhausted()
 
@@ -181,9 +183,9 @@ def announce(request: Request, key: Any, config: Any, winner: Winner | None, how
     if engine.on_choice is not None:
         engine.on_choice(engine, how)
     if winner is None:
-        note_winner(Tuned(engine.name, plain_config(config.all_kwargs()), None, 0, False), (engine, key))
+        note_winner(TunedKernel(engine.name, plain_config(config.all_kwargs()), None, 0, False), (engine, key))
     else:
-        note_winner(Tuned.of(winner, searched=how == "searched"), (engine, key))
+        note_winner(TunedKernel.of(winner, searched=how == "searched"), (engine, key))
 
 
 def _report(request: Request, key: Any, config: Any, winner: Winner | None, how: str) -> None:
@@ -193,7 +195,7 @@ def _report(request: Request, key: Any, config: Any, winner: Winner | None, how:
         source = "the first config that fits" if winner is None else f"the winner for {dict(winner.key)}"
         warn_once(
             engine,
-            f"SMARTTUNE_MODE is frozen, and {engine.name} has no stored winner for {dict(request.subject.key)}: "
+            f"SMARTTUNE_MODE is frozen, and {engine.name} has no stored winner for {dict(request.study_key.key)}: "
             f"it uses {source}. Further keys of this kernel are not reported.",
         )
     elif winner is not None:
@@ -205,7 +207,7 @@ def _report(request: Request, key: Any, config: Any, winner: Winner | None, how:
 
 def live_timings(request: Request, winner: Winner) -> dict[Any, float]:
     # A list keeps its own order. A space may have thousands of configs, of which few were tried.
-    keys = [key for key in request.candidates.listed or winner.timings if key in winner.timings]
+    keys = [key for key in request.config_set.listed or winner.timings if key in winner.timings]
     configs = ((request.live(json.loads(key)), winner.timings[key]) for key in keys)
     found = {config: ms or math.inf for config, ms in configs if config is not None}
     return found | {request.live(winner.config): winner.ms}

@@ -14,7 +14,7 @@ from smarttune.bench.tensors import launch_device, named_tensors, unwrap
 from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
 from smarttune.core.errors import InputError, UnsupportedError
 from smarttune.core.fingerprints import fingerprint, inexact_values
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 from smarttune.core.naming import function_name
 from smarttune.dispatch.dispatcher import Engine
 from smarttune.search.compile_model import load_prior
@@ -23,7 +23,7 @@ from smarttune.search.space import MOST_LISTED, Space
 from smarttune.store.winners import Winner
 from smarttune.triton_compat.functions import by_name, innermost, users_do_bench
 from smarttune.tunables.call import Call, triton_config
-from smarttune.tunables.config_set import Candidates
+from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.identity import compiler_name, conditions_of, file_digest, heuristic_values, outline_digest
 
 # How many configs of a space are tried for one that fits.
@@ -58,13 +58,13 @@ class Request:
         return call
 
     @functools.cached_property
-    def candidates(self) -> Candidates:
+    def config_set(self) -> ConfigSet:
         pruned = self._pruned()
         if not pruned.uneven_options:
             return pruned
         return pruned.for_target(self.machine.target, self.engine.name, self.tuner.arg_names)
 
-    def _pruned(self) -> Candidates:
+    def _pruned(self) -> ConfigSet:
         tuner, options = self.tuner, self.engine.options
         space = options.space
         if space is not None and not (tuner.early_config_prune or tuner.perf_model):
@@ -79,7 +79,7 @@ class Request:
         pruned = list(twin.prune_configs(dict(self.kwargs)))
         if not pruned:
             raise InputError(f"prune_configs_by leaves no config of {self.engine.name}")
-        return Candidates.read(configs=pruned, constraint=options.constraint if space is None else None)
+        return ConfigSet.read(configs=pruned, constraint=options.constraint if space is None else None)
 
     @functools.cached_property
     def machine(self) -> Machine:
@@ -100,13 +100,13 @@ class Request:
         return None if from_triton and self.machine.gpu is None else found
 
     @functools.cached_property
-    def subject(self) -> Subject:
+    def study_key(self) -> StudyKey:
         tuner, timer = self.tuner, "device"
         if (tuner.num_warmups, tuner.num_reps, tuner.use_cuda_graph) != (None, None, False):
             timer += f", then warmup={tuner.num_warmups} rep={tuner.num_reps} use_cuda_graph={tuner.use_cuda_graph}"
         elif self.do_bench is not None:
             timer += f", then {function_name(self.do_bench)}"
-        keys, call, space = self.engine.keys, self.call, self.candidates.space
+        keys, call, space = self.engine.keys, self.call, self.config_set.space
         conditions = conditions_of(call, keys.values(self.arguments))
         if self.do_bench is not None:
             conditions["timer"] = fingerprint(self.do_bench)
@@ -114,7 +114,7 @@ class Request:
         if space.points is None and space.constraint is not None:
             conditions["constraint"] = fingerprint(space.constraint)
         identity = call.name, call.source.digest, self.machine.name, compiler_name(), timer
-        return Subject(*identity, keys.named(self.arguments), "", (), conditions)
+        return StudyKey(*identity, keys.named(self.arguments), "", (), conditions)
 
     @functools.cached_property
     def search_name(self) -> str:
@@ -125,20 +125,20 @@ class Request:
 
     def live(self, config: Mapping[str, Any]) -> Any:
         """The `triton.Config` for a config or its plain form, or None if the live, pruned list lacks it."""
-        found = self.candidates.space.find(config)
+        found = self.config_set.space.find(config)
         if found is None:
             return None
-        return self.candidates.listed[config_key(found)] if self.candidates.listed else self._from_space(found)
+        return self.config_set.listed[config_key(found)] if self.config_set.listed else self._from_space(found)
 
     def is_current(self, winner: Winner) -> bool:
         """Whether a search would have nothing new to try."""
-        keys = self.candidates.keys
-        covers = winner.space == self.candidates.digest or (keys is not None and keys <= winner.timings.keys())
+        keys = self.config_set.keys
+        covers = winner.space == self.config_set.digest or (keys is not None and keys <= winner.timings.keys())
         return covers and winner.search == self.search_name and self.still_holds(winner)
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
         """Whether its config is live, and would be compiled and timed as it was when it won."""
-        if self.live(winner.config) is None or not winner.holds_under(self.subject, but_for):
+        if self.live(winner.config) is None or not winner.holds_under(self.study_key, but_for):
             return False
         now = self.traits_of(winner.config) if winner.traits else {}
         return all(now.get(name, trait) == trait for name, trait in winner.traits.items())
@@ -156,8 +156,8 @@ class Request:
         return traits
 
     def in_order(self) -> Iterator[Any]:
-        space = self.candidates.space
-        return map(self.live, (self.candidates.configs or []) if self.candidates.listed else modest_first(space))
+        space = self.config_set.space
+        return map(self.live, (self.config_set.configs or []) if self.config_set.listed else fallback_configs(space))
 
     def zero_outputs(self, arguments: Mapping[str, Any] | None = None) -> None:
         for name in self.tuner.reset_to_zero:
@@ -176,16 +176,16 @@ def tensors_in(value: Any) -> list[Any]:
     return [unwrap(tensor).detach() for _, tensor in named_tensors({"": value})]
 
 
-def listed(candidates: Candidates, user: str) -> list[Config]:
-    if candidates.configs is None:
-        size = candidates.space.size
+def listed(config_set: ConfigSet, user: str) -> list[Config]:
+    if config_set.configs is None:
+        size = config_set.space.size
         raise InputError(
             f"{user} needs a list of all configs, and the space has {size:,}; the limit is {MOST_LISTED:,}"
         )
-    return candidates.configs
+    return config_set.configs
 
 
-def modest_first(space: Space) -> list[Config]:
+def fallback_configs(space: Space) -> list[Config]:
     """Some configs of a space, the same in every process: from middling tiles down to small ones, then the large."""
     points = space.sample(np.random.default_rng(0), MOST_FALLBACKS) or space.examples
     order = np.argsort(load_prior().log_seconds(Encoder(space)(points).tiles), kind="stable").tolist()

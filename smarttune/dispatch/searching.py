@@ -12,7 +12,7 @@ import torch
 
 from smarttune.core.config import Config
 from smarttune.core.errors import InputError, warn
-from smarttune.core.libraries import import_apart
+from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import resolve_settings
 from smarttune.core.trial import Trial
 from smarttune.dispatch.policies import Bench
@@ -22,40 +22,40 @@ from smarttune.session.events import current_watch
 from smarttune.session.session import Job
 from smarttune.store.winners import Winner
 from smarttune.triton_compat.loading import hash_triton
-from smarttune.tunables.kernel import TritonBackend
+from smarttune.tunables.kernel import KernelTunable
 
 if TYPE_CHECKING:
-    from smarttune.search.policy_search import Driver, Measure
+    from smarttune.search.policy_search import Measure, PolicyFunction
 
 # After this many searches of one kernel, its key is probably too fine.
 MANY_KEYS = 16
 
 
 def search(request: Request, *, resume: bool) -> tuple[Winner, list[Trial]]:
-    began, options, candidates = time.perf_counter(), request.engine.options, request.candidates
+    began, options, config_set = time.perf_counter(), request.engine.options, request.config_set
     policy, sampler = options.policy, None
     settings = replace(resolve_settings(**options.timeouts), has_fallback=request.triton_can_take_over)
     if policy not in ("bayesian", "random"):
-        listed(candidates, "this policy")
+        listed(config_set, "this policy")
         settings = replace(settings, exhaustive=True)
     if policy == "random":
-        import_apart("optuna")
+        import_in_thread("optuna")
         from optuna.samplers import RandomSampler
 
         sampler = RandomSampler()
     if not request.tuner.user_defined_pre_hook:
         # The launch would zero them anyway, and now the copies start from zeros too.
         request.zero_outputs()
-    job = replace(Job.of_call(request.call, candidates, settings, _expected(request), options.checks), sampler=sampler)
+    job = replace(Job.of_call(request.call, config_set, settings, _expected(request), options.checks), sampler=sampler)
     backend = job.backend
-    assert isinstance(backend, TritonBackend)
+    assert isinstance(backend, KernelTunable)
     driver = None if isinstance(policy, str) else _driver(request, policy)
     judge = None if request.do_bench is None else lambda finalists: judge_finalists(request, backend, finalists)
     _warm_up_triton()
     result, best = job.run(began, resume=resume, driver=driver, judge=judge, needs_work=True)
     if current_watch() is None:  # A sweep meets many keys on purpose.
         _count_key(request)
-    winner = Winner.of(request.subject, best, result.trials, candidates.digest, request.search_name, job.subject)
+    winner = Winner.of(request.study_key, best, result.trials, config_set.digest, request.search_name, job.study_key)
     return replace(winner, traits=request.traits_of(winner.config)), result.trials
 
 
@@ -83,8 +83,8 @@ def _expected(request: Request) -> Any:
         return function(*request.args, **request.call.split(given)[1])
 
 
-def _driver(request: Request, policy: Callable[..., Any]) -> "Driver":
-    configs = {request.live(config): config for config in listed(request.candidates, "this policy")}
+def _driver(request: Request, policy: Callable[..., Any]) -> "PolicyFunction":
+    configs = {request.live(config): config for config in listed(request.config_set, "this policy")}
     kwargs = request.call.split(request.call.given)[1]
 
     def own(config: Any, verb: str) -> Config:
@@ -104,7 +104,7 @@ def _driver(request: Request, policy: Callable[..., Any]) -> "Driver":
 
 def _count_key(request: Request) -> None:
     keys = request.engine.searched
-    keys.append(request.subject.key)
+    keys.append(request.study_key.key)
     if len(keys) == MANY_KEYS:
         name = max(keys[-1], key=lambda name: len({key.get(name) for key in keys}), default="its key")
         warn(

@@ -6,17 +6,17 @@ import torch
 
 from smarttune.bench.machine import Machine
 from smarttune.core.config import config_key
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 from smarttune.core.settings import read_mode
 from smarttune.dispatch.dispatcher import Engine
-from smarttune.dispatch.request import modest_first
+from smarttune.dispatch.request import fallback_configs
 from smarttune.store.exports import loaded_winners
-from smarttune.store.winners import Shelf, Winner
+from smarttune.store.winners import Winner, WinnerFiles
 from smarttune.triton_compat.functions import innermost
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS
 from smarttune.tunables.call import python_values, triton_config
-from smarttune.tunables.config_set import Candidates
+from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.identity import compiler_name
 
 MOST_SHOWN = 8
@@ -36,17 +36,17 @@ def shortlist(tuner: Any, engine: Engine) -> list[Any]:
         return launchable(tuner, [each for each in own if _allows(options.constraint, each)] if is_constrained else own)
     if own is not None and len(own) <= SHORT_LIST and not frozen and options.constraint is None:
         return launchable(tuner, own)
-    candidates = _for_target(tuner, options.space or Candidates.read(configs=own, constraint=options.constraint))
-    stored = (candidates.space.find(winner.config) for winner in _stored(tuner, engine))
+    config_set = _for_target(tuner, options.space or ConfigSet.read(configs=own, constraint=options.constraint))
+    stored = (config_set.space.find(winner.config) for winner in _stored(tuner, engine))
     chosen = [config for config in stored if config is not None]
     if is_pruned:
         # The winners may all be pruned away at another shape.
-        chosen += modest_first(candidates.space)
+        chosen += fallback_configs(config_set.space)
     if not chosen and tuner.cache and not frozen:
         return list(dict.fromkeys(tuner.cache.values()))[-MOST_SHOWN:]
-    chosen = chosen or (own and candidates.configs) or modest_first(candidates.space)
+    chosen = chosen or (own and config_set.configs) or fallback_configs(config_set.space)
     distinct = {config_key(config): config for config in chosen}
-    shown = [candidates.listed.get(key) or triton_config(config) for key, config in distinct.items()]
+    shown = [config_set.listed.get(key) or triton_config(config) for key, config in distinct.items()]
     return shown[: SHORT_LIST if is_pruned else 1 if frozen else MOST_SHOWN]
 
 
@@ -55,17 +55,17 @@ def launchable(tuner: Any, configs: list[Any]) -> list[Any]:
     settings = (setting for config in configs for setting in config.all_kwargs().items())
     if all(name not in UNEVEN_OPTIONS or (name, value) == ("num_ctas", 1) for name, value in settings):
         return configs
-    return list(_for_target(tuner, Candidates.read(configs=configs)).listed.values())
+    return list(_for_target(tuner, ConfigSet.read(configs=configs)).listed.values())
 
 
 def _allows(constraint: Any, config: Any) -> bool:
     return bool(constraint(python_values(config.all_kwargs())))
 
 
-def _for_target(tuner: Any, candidates: Candidates) -> Candidates:
-    if not candidates.uneven_options:
-        return candidates
-    return candidates.for_target(Machine.at_hand().target, tuner.base_fn.__name__, tuner.arg_names)
+def _for_target(tuner: Any, config_set: ConfigSet) -> ConfigSet:
+    if not config_set.uneven_options:
+        return config_set
+    return config_set.for_target(Machine.at_hand().target, tuner.base_fn.__name__, tuner.arg_names)
 
 
 def _stored(tuner: Any, engine: Engine) -> list[Winner]:
@@ -73,6 +73,6 @@ def _stored(tuner: Any, engine: Engine) -> list[Winner]:
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     identity = engine.name, Source.of(innermost(tuner.fn)).digest, Machine.of(device).name, compiler_name()
-    everything = [*loaded_winners(), *Shelf(Subject(*identity, "", {}, "", ())).of_any_timer()]
+    everything = [*loaded_winners(), *WinnerFiles(StudyKey(*identity, "", {}, "", ())).of_any_timer()]
     found = [each for each in everything if (each.kernel, each.source, each.device, each.compiler) == identity]
     return sorted(found, key=Winner.order, reverse=True)

@@ -11,7 +11,7 @@ from smarttune.core.errors import TuningError
 from smarttune.core.trial import Trial
 from smarttune.dispatch.request import Request, tensors_in
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT
-from smarttune.tunables.kernel import TritonBackend
+from smarttune.tunables.kernel import KernelTunable
 
 QUANTILES = (0.5, 0.2, 0.8)
 # Two timers measure the same thing if they agree within this share, or within these milliseconds. On an H100, Triton's
@@ -23,14 +23,14 @@ BEHIND = 1.02
 _agreeing: set[str] = set()
 
 
-def judge_finalists(request: Request, backend: TritonBackend, finalists: list[Trial]) -> list[Trial]:
+def judge_finalists(request: Request, backend: KernelTunable, finalists: list[Trial]) -> list[Trial]:
     """They come in the order of the built-in timer, and go in the user's."""
     times: dict[Trial, float] = {}
     with backend.scratch_arguments() as arguments:
         if arguments is None:
             return finalists
         for trial in finalists:
-            if not (request.machine.gpu and _is_beaten(trial, times, request.subject.timer)):
+            if not (request.machine.gpu and _is_beaten(trial, times, request.study_key.timer)):
                 times[trial] = _users_time(request, arguments, trial)
     judged = sorted((trial for trial in times if times[trial] < math.inf), key=times.__getitem__)
     for trial in judged:

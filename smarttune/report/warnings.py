@@ -16,21 +16,21 @@ def report_compile_errors(kernel: str, trials: Sequence[Trial], *, is_tritons: b
         (notify if is_tritons else log_warning)(message)
 
 
-def report_troubles(kernel: str, trials: Sequence[Trial], undecided: Sequence[str], unsteady: Sequence[str]) -> None:
+def report_troubles(kernel: str, trials: Sequence[Trial], undecided: Sequence[str], unstable: Sequence[str]) -> None:
     """The last two name outputs that went unchecked: for want of a majority, and because no config repeats itself."""
 
     def count(some: Sequence[Trial]) -> str:
         return f"{len(some)} of {len(trials)} configs of {kernel}"
 
-    if unlucky := [trial for trial in trials if trial.is_unlucky]:
+    if unlucky := [trial for trial in trials if trial.had_host_trouble]:
         notify(
             f"{count(unlucky)} met trouble with the host, so no winner is stored and the next run tries them again. "
             f"One is {_example(unlucky)}"
         )
-    barred = [trial for trial in trials if trial.status is Status.WRONG_RESULT]
-    if wrong := [trial for trial in barred if not trial.differing]:
+    rejected = [trial for trial in trials if trial.status is Status.WRONG_RESULT]
+    if wrong := [trial for trial in rejected if not trial.differing]:
         warn(f"{count(wrong)} give wrong results and cannot win, such as {_example(wrong)}")
-    if differing := [trial for trial in barred if trial.differing]:
+    if differing := [trial for trial in rejected if trial.differing]:
         outputs = [name for trial in differing for name in trial.differing]
         warn(
             f"the output of {count(differing)} differs from the others', so they cannot win. "
@@ -42,10 +42,10 @@ def report_troubles(kernel: str, trials: Sequence[Trial], undecided: Sequence[st
             f"checked. If it should not depend on the config, pass expected=. If it may, "
             f"{_how_to_exempt(kernel, undecided)}"
         )
-    if unsteady:
+    if unstable:
         warn(
-            f"{', '.join(unsteady)} of {kernel} differs from launch to launch with every config, which may be a race. "
-            f"If that is meant, {_how_to_exempt(kernel, unsteady)}"
+            f"{', '.join(unstable)} of {kernel} differs from launch to launch with every config, which may be a race. "
+            f"If that is meant, {_how_to_exempt(kernel, unstable)}"
         )
 
 

@@ -7,13 +7,13 @@ from smarttune.core.errors import TuningError
 from smarttune.core.timeline import Span
 from smarttune.core.trial import Status, Trial
 from smarttune.scheduler.deadlines import Deadlines
-from smarttune.scheduler.recorder import Ledger
+from smarttune.scheduler.recorder import TrialRecorder
 from smarttune.workers.interface import Slot, Workers
 
 
-class Compiling:
-    def __init__(self, backend: Backend, workers: Workers, ledger: Ledger, deadlines: Deadlines) -> None:
-        self._backend, self._workers, self._ledger, self._deadlines = backend, workers, ledger, deadlines
+class CompileQueue:
+    def __init__(self, backend: Backend, workers: Workers, recorder: TrialRecorder, deadlines: Deadlines) -> None:
+        self._backend, self._workers, self._recorder, self._deadlines = backend, workers, recorder, deadlines
         self._jobs: dict[Slot, tuple[Trial, float]] = {}
         # When a deadline must next be looked at.
         self.next_check = math.inf
@@ -26,10 +26,10 @@ class Compiling:
         return next((slot for slot in self._workers.compilers if slot not in self._jobs and slot.ready()), None)
 
     def start(self, slot: Slot, trial: Trial) -> None:
-        self._ledger.started(trial)
+        self._recorder.started(trial)
         task = self._backend.compile_task(trial.config)
         if isinstance(task, Failure):
-            self._ledger.failed(trial, task)
+            self._recorder.failed(trial, task)
         else:
             self._jobs[slot] = trial, self._workers.now()
             self.next_check = min(self.next_check, self._workers.now() + self._deadlines.soonest_kill())
@@ -48,9 +48,9 @@ class Compiling:
             trial, seconds = self._end(slot, "failed" if isinstance(answer, Failure) else "ok")
             if isinstance(answer, Failure):
                 trial.compile_s = seconds
-                self._ledger.failed(trial, answer)
+                self._recorder.failed(trial, answer)
             else:
-                self._ledger.compiled(trial, answer)
+                self._recorder.compiled(trial, answer)
                 built.append(trial)
         return built
 
@@ -65,9 +65,9 @@ class Compiling:
                 continue
             slot.kill()
             _, seconds = self._end(slot, "killed")
-            self._ledger.killed(trial, seconds, self._deadlines.explain_kill(seconds))
+            self._recorder.killed(trial, seconds, self._deadlines.explain_kill(seconds))
             if self._deadlines.is_absolute(seconds):
-                self._ledger.announce(trial)
+                self._recorder.announce(trial)
             killed.append(trial)
         return killed
 
@@ -77,10 +77,10 @@ class Compiling:
             trial, seconds = self._end(slot, "abandoned")
             if trial.status is Status.SKIPPED:
                 trial.compile_s = seconds
-            self._ledger.skipped(trial, "the search ended while it was compiling")
+            self._recorder.skipped(trial, "the search ended while it was compiling")
 
     def _end(self, slot: Slot, outcome: str) -> tuple[Trial, float]:
         trial, began = self._jobs.pop(slot)
         trial.start_s, trial.end_s = began, self._workers.now()
-        self._ledger.spans.append(Span(self._workers.compilers.index(slot), began, trial.end_s, outcome))
+        self._recorder.spans.append(Span(self._workers.compilers.index(slot), began, trial.end_s, outcome))
         return trial, trial.end_s - began

@@ -57,7 +57,7 @@ class Deadlines:
 
     def compile_seconds(self, trial: Trial) -> float:
         search = self._search
-        gain = None if search.in_full or search.is_contender(trial) else search.gain(trial)
+        gain = None if search.is_exhaustive or search.is_contender(trial) else search.expected_improvement(trial)
         factor = MOST_FACTOR if gain is None else min(max(gain / GAIN_PER_FACTOR, LEAST_FACTOR), MOST_FACTOR)
         if trial.built:
             return self._settings.compile_timeout
@@ -86,7 +86,7 @@ class Deadlines:
         search, allowed = self._search, self.compile_seconds(trial)
         in_vain = search.killed_after(trial)
         # Until there are leaders, the deadline is the longest, and would be cut short once they are known.
-        is_too_soon = not (search.ranking() or search.in_full or search.is_spent())
+        is_too_soon = not (search.ranking() or search.is_exhaustive or search.is_exhausted())
         if in_vain and (allowed < RETRY_FACTOR * in_vain or is_too_soon):
             return False
         if self.cannot_pay(trial):
@@ -118,7 +118,7 @@ class Deadlines:
     def _scaled(self, factor: float) -> float:
         search, limit = self._search, self._settings.compile_timeout
         # The author of a list chose every entry. And if nothing cheap works, the expensive ones are all that is left.
-        if search.in_full or (search.is_spent() and not search.ranking()):
+        if search.is_exhaustive or (search.is_exhausted() and not search.ranking()):
             return limit
         usual = search.usual_compile_s()
         return limit if usual is None else min(max(usual * factor, LEAST_SECONDS), limit)

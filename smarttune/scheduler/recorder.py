@@ -3,30 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
-from smarttune.core.backend import Candidate, Compiled, Failure, Reading
+from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement
 from smarttune.core.host import is_host_trouble
 from smarttune.core.timeline import Span
 from smarttune.core.trial import Status, Trial
-from smarttune.scheduler.vote import Jury, Verdict
+from smarttune.scheduler.vote import OutputVote, Verdict
 from smarttune.search.search import Search
 
 
-class Ledger:
-    def __init__(self, search: Search, jury: Jury, on_result: Callable[[Trial], None]) -> None:
-        self._search, self.jury, self._on_result = search, jury, on_result
+class TrialRecorder:
+    def __init__(self, search: Search, vote: OutputVote, on_result: Callable[[Trial], None]) -> None:
+        self._search, self.vote, self._on_result = search, vote, on_result
         self._binaries: dict[Trial, Any] = {}
         # The status that was last announced, or found in the study.
         self._announced = {trial: trial.status for trial in search.trials}
-        self._doubtful: list[Trial] = []
+        self._provisional: list[Trial] = []
         self.spans: list[Span] = []
 
-    def candidate(self, trial: Trial) -> Candidate:
-        return Candidate(trial.config, self._binaries[trial])
+    def compiled_config(self, trial: Trial) -> CompiledConfig:
+        return CompiledConfig(trial.config, self._binaries[trial])
 
     def started(self, trial: Trial) -> None:
-        trial.is_unlucky = False
+        trial.had_host_trouble = False
         self._search.started(trial)
-        self.jury.seat(trial)
+        self.vote.add_voter(trial)
 
     def compiled(self, trial: Trial, answer: Compiled) -> None:
         self._binaries[trial] = answer.binary
@@ -50,49 +50,49 @@ class Ledger:
         self._leave(trial)
 
     def failed(self, trial: Trial, failure: Failure) -> None:
-        trial.is_unlucky, trial.exception = is_host_trouble(failure.error), failure.exception
-        trial.fail(Status.SKIPPED if trial.is_unlucky else failure.status, failure.error)
+        trial.had_host_trouble, trial.exception = is_host_trouble(failure.error), failure.exception
+        trial.fail(Status.SKIPPED if trial.had_host_trouble else failure.status, failure.error)
         trial.reading_ms, trial.shared_bytes = None, failure.shared_bytes or trial.shared_bytes
         self._leave(trial)
-        if not trial.is_unlucky:
+        if not trial.had_host_trouble:
             self.announce(trial)
 
-    def barred(self, trial: Trial, verdict: Verdict) -> None:
+    def rejected(self, trial: Trial, verdict: Verdict) -> None:
         trial.fail(Status.WRONG_RESULT, verdict.reason)
         trial.differing = verdict.outputs
         self._search.ended(trial)
         self.announce(trial)
 
-    def pardoned(self, trial: Trial) -> None:
+    def reinstated(self, trial: Trial) -> None:
         trial.status, trial.error, trial.ms, trial.differing = Status.OK, None, trial.reading_ms, ()
         self._search.ended(trial)
         self.announce(trial)
 
-    def timed(self, trial: Trial, reading: Reading) -> None:
+    def timed(self, trial: Trial, measurement: Measurement) -> None:
         # A resumed trial was launched for its output. Its time stays, so that the search resumes where it stopped.
-        trial.reading_ms = trial.reading_ms or reading.ms
+        trial.reading_ms = trial.reading_ms or measurement.ms
         trial.status, trial.error, trial.ms = Status.OK, None, trial.reading_ms
-        self.jury.hear(trial, reading)
-        self._doubtful.append(trial)
+        self.vote.record(trial, measurement)
+        self._provisional.append(trial)
         self._search.ended(trial)
 
     def judge(self, *, more_voters: bool) -> None:
-        """Apply the jury's verdicts so far."""
-        self.jury.deliberate(more_to_come=more_voters)
-        for trial in list(self._doubtful):
-            verdict = self.jury.verdict(trial) if trial.status is Status.OK else None
+        """Apply the vote's verdicts so far."""
+        self.vote.close_if_decided(more_to_come=more_voters)
+        for trial in list(self._provisional):
+            verdict = self.vote.verdict(trial) if trial.status is Status.OK else None
             if verdict is not None:
-                self.barred(trial, verdict)
-            if trial.status is not Status.OK or self.jury.is_final(trial):
-                self._doubtful.remove(trial)
-                if not trial.is_unlucky:
+                self.rejected(trial, verdict)
+            if trial.status is not Status.OK or self.vote.is_final(trial):
+                self._provisional.remove(trial)
+                if not trial.had_host_trouble:
                     self.announce(trial)
-            elif self.jury.is_proven(trial):
+            elif self.vote.is_proven(trial):
                 self.announce(trial)
 
     def close(self) -> None:
         """Announce all that is left."""
-        self.jury.close()
+        self.vote.close()
         self.judge(more_voters=False)
         for trial in self._search.trials:
             self.announce(trial)
@@ -105,5 +105,5 @@ class Ledger:
             self._on_result(trial)
 
     def _leave(self, trial: Trial) -> None:
-        self.jury.excuse(trial)
+        self.vote.remove_voter(trial)
         self._search.ended(trial)

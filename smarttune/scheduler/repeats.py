@@ -3,47 +3,47 @@
 from collections.abc import Sequence
 
 from smarttune.core.trial import Trial
-from smarttune.scheduler.recorder import Ledger
-from smarttune.scheduler.timing_queue import Timing
+from smarttune.scheduler.recorder import TrialRecorder
+from smarttune.scheduler.timing_queue import TimingQueue
 from smarttune.scheduler.vote import Verdict
 from smarttune.search.search import Search
 
 # If so many configs in a row give another output on each launch, it is the kernel that does, whatever its config.
-MOST_UNSTEADY = 20
+MOST_UNSTABLE = 20
 
 
 class RepeatCheck:
     """Bars finalists whose outputs change from launch to launch, unless every config's do."""
 
-    def __init__(self, search: Search, timing: Timing, ledger: Ledger) -> None:
-        self._search, self._timing, self._ledger = search, timing, ledger
+    def __init__(self, search: Search, timing: TimingQueue, recorder: TrialRecorder) -> None:
+        self._search, self._timing, self._recorder = search, timing, recorder
         self._passed: set[Trial] = set()
-        self._unsteady: dict[Trial, Verdict] = {}
+        self._unstable: dict[Trial, Verdict] = {}
 
     def all_pass(self, finalists: Sequence[Trial]) -> bool:
         for trial in finalists:
             if trial not in self._passed:
                 self._check(trial)
-        if not self._passed and (len(self._unsteady) >= MOST_UNSTEADY or not self._search.ranking()):
+        if not self._passed and (len(self._unstable) >= MOST_UNSTABLE or not self._search.ranking()):
             self._stop_checking()
         return self._passed.issuperset(finalists)
 
     def _check(self, trial: Trial) -> None:
-        reading = self._timing.repeat(trial)
-        if reading is None:
+        measurement = self._timing.repeat(trial)
+        if measurement is None:
             return
-        verdict = self._ledger.jury.verdict_on_repeats(reading)
+        verdict = self._recorder.vote.verdict_on_repeats(measurement)
         if verdict is None:
             self._passed.add(trial)
             return
-        self._ledger.barred(trial, verdict)
-        if verdict.outputs and reading.mismatch is None:
-            self._unsteady[trial] = verdict
+        self._recorder.rejected(trial, verdict)
+        if verdict.outputs and measurement.mismatch is None:
+            self._unstable[trial] = verdict
 
     def _stop_checking(self) -> None:
-        jury = self._ledger.jury
-        outputs = {name for verdict in self._unsteady.values() for name in verdict.outputs}
-        jury.unsteady = sorted({*jury.unsteady, *outputs})
-        for trial in self._unsteady:
-            self._ledger.pardoned(trial)
-        self._unsteady.clear()
+        vote = self._recorder.vote
+        outputs = {name for verdict in self._unstable.values() for name in verdict.outputs}
+        vote.unstable = sorted({*vote.unstable, *outputs})
+        for trial in self._unstable:
+            self._recorder.reinstated(trial)
+        self._unstable.clear()

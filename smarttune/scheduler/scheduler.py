@@ -3,22 +3,22 @@
 import math
 from collections.abc import Callable, Mapping
 
-from smarttune.core.backend import Backend, Candidate
+from smarttune.core.backend import Backend, CompiledConfig
 from smarttune.core.settings import Settings
 from smarttune.core.timeline import Stopwatch, Timeline
 from smarttune.core.trial import Status, Trial
-from smarttune.scheduler.compile_queue import Compiling
+from smarttune.scheduler.compile_queue import CompileQueue
 from smarttune.scheduler.deadlines import Deadlines
-from smarttune.scheduler.recorder import Ledger
+from smarttune.scheduler.recorder import TrialRecorder
 from smarttune.scheduler.repeats import RepeatCheck
-from smarttune.scheduler.timing_queue import Timing
-from smarttune.scheduler.vote import Jury
+from smarttune.scheduler.timing_queue import TimingQueue
+from smarttune.scheduler.vote import OutputVote
 from smarttune.search.libraries import one_blas_thread
 from smarttune.search.search import Search
 from smarttune.workers.interface import Workers
 
 # The voters of a search that does not try everything.
-JURY_SEATS = 12
+MOST_VOTERS = 12
 # Binaries that may wait for the GPU, for each worker. More would be chosen on old knowledge.
 BACKLOG_PER_WORKER = 1.0
 # A large space is given up after so many proposals in a row that cannot pay for their compilation.
@@ -37,28 +37,30 @@ class Scheduler:
         *,
         on_result: Callable[[Trial], None] = lambda trial: None,
         deadlines: Deadlines | None = None,
-        suspects: Mapping[str, str] | None = None,
+        rejected_before: Mapping[str, str] | None = None,
     ) -> None:
-        """`suspects` has the verdicts of earlier runs by config key, besides those of the resumed trials."""
+        """`rejected_before` has the verdicts of earlier runs by config key, besides those of the resumed trials."""
         self._search, self._workers, self._settings = search, workers, settings
         self._deadlines = deadlines or Deadlines(search, settings)
-        barred = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
-        seats = search.size if search.in_full else JURY_SEATS
-        self.jury = Jury(votes=backend.votes, seats=seats, suspects={**(suspects or {}), **barred})
-        self._ledger = Ledger(search, self.jury, on_result)
-        self._compiling = Compiling(backend, workers, self._ledger, self._deadlines)
-        self._timing = Timing(backend, workers, self._ledger, self._deadlines)
-        self._repeats = RepeatCheck(search, self._timing, self._ledger)
+        rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
+        most_voters = search.size if search.is_exhaustive else MOST_VOTERS
+        self.vote = OutputVote(
+            votes=backend.votes, most_voters=most_voters, rejected_before={**(rejected_before or {}), **rejected}
+        )
+        self._recorder = TrialRecorder(search, self.vote, on_result)
+        self._compiling = CompileQueue(backend, workers, self._recorder, self._deadlines)
+        self._timing = TimingQueue(backend, workers, self._recorder, self._deadlines)
+        self._repeats = RepeatCheck(search, self._timing, self._recorder)
         self.stopwatch = Stopwatch(workers.now)
         # Predicted outliers and killed configs, until their expected gain justifies their cost.
         self._deferred = [trial for trial in search.trials if trial.status is Status.COMPILE_TIMEOUT]
         # Resumed trials whose output must be seen in this run: the voters, and later the finalists.
         self._recalled: list[Trial] = []
         if backend.votes:
-            self._recalled = [trial for trial in self._unheard_voters() if trial.blind][:seats]
+            self._recalled = [trial for trial in self._unchecked_voters() if trial.blind][:most_voters]
             self._recalled += self._call_for_quorum()
-        if search.in_full:
-            self._recalled += [trial for trial in search.trials if trial.key in barred and trial.reading_ms]
+        if search.is_exhaustive:
+            self._recalled += [trial for trial in search.trials if trial.key in rejected and trial.reading_ms]
         self._needed: set[Trial] = set()
         self._spent = set(search.trials)
         self._batch = self._unpaying = self._host_retries = 0
@@ -86,15 +88,15 @@ class Scheduler:
             self._timing.close()
         finally:
             # After Ctrl-C too, every result is kept.
-            self._ledger.close()
+            self._recorder.close()
         return sorted(finalists, key=lambda trial: trial.final_ms or 0.0)
 
-    def candidate(self, trial: Trial) -> Candidate | None:
-        return self._ledger.candidate(trial) if self.jury.has_heard(trial) else None
+    def compiled_config(self, trial: Trial) -> CompiledConfig | None:
+        return self._recorder.compiled_config(trial) if self.vote.has_output(trial) else None
 
     @property
     def timeline(self) -> Timeline:
-        return Timeline.of(self._ledger.spans, self._search.trials)
+        return Timeline.of(self._recorder.spans, self._search.trials)
 
     def _search_until_settled(self) -> None:
         compiling, timing = self._compiling, self._timing
@@ -102,7 +104,7 @@ class Scheduler:
             timing.collect()
             timing.queue += compiling.collect()
             more_voters = bool(self._recalled) or (self._may_ask() and self._search.owes_blind_sample())
-            self._ledger.judge(more_voters=more_voters)
+            self._recorder.judge(more_voters=more_voters)
             self._deferred += compiling.kill_overdue()
             if self._deadlines.never_ends() or self._is_over():
                 break
@@ -111,7 +113,7 @@ class Scheduler:
                 self._wait()
         compiling.abandon()
         while timing.queue:
-            self._ledger.skipped(timing.queue.pop(), "the search ended before it was timed")
+            self._recorder.skipped(timing.queue.pop(), "the search ended before it was timed")
 
     def _feed_timer(self) -> None:
         timing, count = self._timing, len(self._workers.compilers)
@@ -121,8 +123,12 @@ class Scheduler:
             if self._compiling.running or (self._batch < count and self._has_more_to_start()):
                 return
             self._batch = count
-        voters = [trial for trial in timing.queue if self.jury.awaits(trial)]
-        trial = voters[0] if voters else max(timing.queue, key=lambda trial: self._search.gain(trial) or 0.0)
+        voters = [trial for trial in timing.queue if self.vote.awaits(trial)]
+        trial = (
+            voters[0]
+            if voters
+            else max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
+        )
         self.stopwatch.charge("sampler")
         timing.start(trial)
         self.stopwatch.charge("timing")
@@ -135,7 +141,7 @@ class Scheduler:
                 self._batch = 0
             if self._batch >= count:
                 return False
-        elif len(timing.queue) >= max(BACKLOG_PER_WORKER * count, 4) and not self._search.in_full:
+        elif len(timing.queue) >= max(BACKLOG_PER_WORKER * count, 4) and not self._search.is_exhaustive:
             return False
         if len(self._compiling.running) >= count or not self._has_more_to_start():
             return False
@@ -162,10 +168,10 @@ class Scheduler:
             self._unpaying = 0
             return trial
         objection = self._deadlines.cannot_pay(trial)
-        self._unpaying += objection is not None and not self._search.in_full
+        self._unpaying += objection is not None and not self._search.is_exhaustive
         self._deferred.append(trial)
         little_gain = f"predicted to compile for {trial.predicted_compile_s:.3g} s, for little gain"
-        self._ledger.skipped(trial, objection or little_gain)
+        self._recorder.skipped(trial, objection or little_gain)
         return None
 
     def _due_deferred(self) -> Trial | None:
@@ -195,11 +201,11 @@ class Scheduler:
         if any(trial in self._needed for trial in (*compiling, *queue)):
             return False
         if self._is_out_of_time():
-            if any(map(self.jury.awaits, queue)):
+            if any(map(self.vote.awaits, queue)):
                 return False
-        elif queue or any(self.jury.awaits(trial) or self._search.is_worth_waiting_for(trial) for trial in compiling):
+        elif queue or any(self.vote.awaits(trial) or self._search.is_worth_waiting_for(trial) for trial in compiling):
             return False
-        unlucky = [trial for trial in self._search.trials if trial.is_unlucky]
+        unlucky = [trial for trial in self._search.trials if trial.had_host_trouble]
         if unlucky and self._host_retries < HOST_RETRIES and not self._is_out_of_time():
             self._host_retries += 1
             return self._recall(unlucky)
@@ -207,16 +213,16 @@ class Scheduler:
             return True
         if voters := self._call_for_quorum():
             return self._recall(voters)
-        if self.jury.is_open:
+        if self.vote.is_open:
             # The verdicts may unseat the leader, and so revive the search.
-            self.jury.close()
-            self._ledger.judge(more_voters=False)
+            self.vote.close()
+            self._recorder.judge(more_voters=False)
             return self._is_over()
         # A stored time is trusted, but a stored verdict is checked: the data or `expected` may have changed.
-        timed = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.jury.has_heard(t)))
+        timed = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.vote.has_output(t)))
         fastest = sorted(timed, key=lambda trial: trial.reading_ms or 0.0)[: self._settings.top_k]
         contenders = dict.fromkeys([*fastest, *(trial for trial in self._search.chosen if trial.reading_ms)])
-        return self._recall([trial for trial in contenders if not self.jury.has_heard(trial)])
+        return self._recall([trial for trial in contenders if not self.vote.has_output(trial)])
 
     def _recall(self, trials: list[Trial]) -> bool:
         """Have these compiled and launched before the search ends. Says whether there are none."""
@@ -224,17 +230,17 @@ class Scheduler:
         self._recalled, self._needed = [trial for trial in trials if trial not in busy], set(trials)
         return not trials
 
-    def _unheard_voters(self) -> list[Trial]:
+    def _unchecked_voters(self) -> list[Trial]:
         resumed = (trial for trial in self._search.trials if trial.status is Status.OK)
-        return [trial for trial in resumed if not (self.jury.has_heard(trial) or self.jury.is_suspect(trial))]
+        return [trial for trial in resumed if not (self.vote.has_output(trial) or self.vote.was_rejected(trial))]
 
     def _call_for_quorum(self) -> list[Trial]:
         """Resumed trials that make up the quorum: the slowest, because skipping work is what makes a config fast."""
-        needed = max(self.jury.votes_needed() - len(self._recalled), 0)
-        others = (trial for trial in self._unheard_voters() if trial not in self._recalled)
+        needed = max(self.vote.votes_needed() - len(self._recalled), 0)
+        others = (trial for trial in self._unchecked_voters() if trial not in self._recalled)
         called = sorted(others, key=lambda trial: trial.ms or 0.0, reverse=True)[:needed]
         for trial in called:
-            self.jury.seat(trial, for_quorum=True)
+            self.vote.add_voter(trial, for_quorum=True)
         return called
 
     def _wait(self) -> None:

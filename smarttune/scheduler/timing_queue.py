@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from smarttune.core.backend import Backend, Candidate, Failure, Reading, Task
+from smarttune.core.backend import Backend, CompiledConfig, Failure, Measurement, Task
 from smarttune.core.errors import RunTimeout
 from smarttune.core.timeline import GPU_LANE, Span
 from smarttune.core.trial import Status, Trial
 from smarttune.scheduler.deadlines import Deadlines
-from smarttune.scheduler.recorder import Ledger
+from smarttune.scheduler.recorder import TrialRecorder
 from smarttune.workers.interface import Workers
 
 # A worker enforces the limit on each launch itself. These bound a whole task, in case the worker cannot.
@@ -17,9 +17,9 @@ SPARE_SECONDS = 120.0
 LAUNCHES_PER_CONFIG = 5
 
 
-class Timing:
-    def __init__(self, backend: Backend, workers: Workers, ledger: Ledger, deadlines: Deadlines) -> None:
-        self._backend, self._workers, self._ledger, self._deadlines = backend, workers, ledger, deadlines
+class TimingQueue:
+    def __init__(self, backend: Backend, workers: Workers, recorder: TrialRecorder, deadlines: Deadlines) -> None:
+        self._backend, self._workers, self._recorder, self._deadlines = backend, workers, recorder, deadlines
         self._slot = workers.timer
         self.queue: list[Trial] = []
         self.running: Trial | None = None
@@ -45,8 +45,10 @@ class Timing:
     def start(self, trial: Trial) -> None:
         self.queue.remove(trial)
         self.running, self._limit = trial, self._deadlines.run_seconds()
-        witnesses = self._witnesses()
-        self._submit(self._backend.time_task(self._ledger.candidate(trial), witnesses, self._limit), 1 + len(witnesses))
+        references = self._references()
+        self._submit(
+            self._backend.time_task(self._recorder.compiled_config(trial), references, self._limit), 1 + len(references)
+        )
 
     def collect(self) -> None:
         ended, answer = self._poll()
@@ -65,16 +67,16 @@ class Timing:
         else:
             self._note("ok")
             trial.timed_s = self._workers.now()
-            self._ledger.timed(trial, answer)
+            self._recorder.timed(trial, answer)
 
-    def repeat(self, trial: Trial) -> Reading | None:
+    def repeat(self, trial: Trial) -> Measurement | None:
         """Check several launches of a finalist. None if one of them failed, and the config is then marked so."""
         self._wait_until_open()
-        witnesses = self._witnesses()
-        task = self._backend.repeat_task(self._ledger.candidate(trial), witnesses, self._limit)
+        references = self._references()
+        task = self._backend.repeat_task(self._recorder.compiled_config(trial), references, self._limit)
         if task is None:
-            return Reading(0.0)
-        answer: Reading | Failure = self._finish(task, 2 + len(witnesses))
+            return Measurement(0.0)
+        answer: Measurement | Failure = self._finish(task, 2 + len(references))
         self._note("finals")
         if isinstance(answer, Failure):
             self._fail(trial, answer)
@@ -103,8 +105,8 @@ class Timing:
         else:
             self._slot.kill()
 
-    def _witnesses(self) -> list[Candidate]:
-        return [self._ledger.candidate(witness) for witness in self._ledger.jury.witnesses]
+    def _references(self) -> list[CompiledConfig]:
+        return [self._recorder.compiled_config(reference) for reference in self._recorder.vote.references]
 
     def _wait_until_open(self) -> None:
         while not self.can_start():
@@ -114,13 +116,13 @@ class Timing:
 
     def _time_in_turns(self, finalists: Sequence[Trial]) -> Any:
         self._wait_until_open()
-        candidates = [self._ledger.candidate(trial) for trial in finalists]
+        candidates = [self._recorder.compiled_config(trial) for trial in finalists]
         answer = self._finish(self._backend.finals_task(candidates, self._limit), len(finalists))
         self._note("finals")
         return answer
 
     def _note(self, outcome: str) -> None:
-        spans, began = self._ledger.spans, self._began
+        spans, began = self._recorder.spans, self._began
         if outcome == "finals" and spans and spans[-1].outcome == "finals":
             began = spans.pop().start_s
         spans.append(Span(GPU_LANE, began, self._workers.now(), outcome))
@@ -153,10 +155,10 @@ class Timing:
         if isinstance(answer, Failure) and answer.fatal:
             self._slot.kill()
             self.is_open = False
-        if isinstance(answer, Reading) and self._task is not None and self._task.then is not None:
+        if isinstance(answer, Measurement) and self._task is not None and self._task.then is not None:
             answer = self._task.then(answer)
         return True, answer
 
     def _fail(self, trial: Trial, failure: Failure) -> None:
         trial.run_limit_s = self._limit if failure.status is Status.RUN_TIMEOUT else None
-        self._ledger.failed(trial, failure)
+        self._recorder.failed(trial, failure)

@@ -21,7 +21,7 @@ class _Study(optuna.Study):
         """Grid and brute-force samplers call this at their end, which Optuna allows only inside `optimize`."""
 
 
-class Asker:
+class AskTell:
     """Its study is in memory and has this search's space, which the stored one may not: that outlives spaces."""
 
     def __init__(self, history: History, sampler: optuna.samplers.BaseSampler, rng: np.random.Generator) -> None:

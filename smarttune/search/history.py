@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from smarttune.core.keys import Experience, Subject
+from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.trial import Status, Trial
 from smarttune.search.space import Point, Space
 
@@ -34,15 +34,15 @@ class History:
             self._ranking = self.version, sorted(valid, key=lambda trial: trial.ms or 0.0)
         return self._ranking[1]
 
-    def recall(self, subject: Subject, experiences: Sequence[Experience]) -> None:
-        for experience in sorted(experiences, key=subject.distance, reverse=True):
-            inside = {point: t for t in experience.trials if (point := self.space.point(t.config)) is not None}
-            if experience.specialisation == subject.specialisation:
+    def recall(self, study_key: StudyKey, past_searches: Sequence[PastSearch]) -> None:
+        for past in sorted(past_searches, key=study_key.distance, reverse=True):
+            inside = {point: t for t in past.trials if (point := self.space.point(t.config)) is not None}
+            if past.specialisation == study_key.specialisation:
                 ended = {at: trial for at, trial in inside.items() if trial.is_instructive}
                 self.binaries |= {at: trial for at, trial in ended.items() if not self.is_compiled(at)}
             times = {point: trial.ms for point, trial in inside.items() if trial.ms}
             if times:
-                self.neighbours.insert(0, (subject.distance(experience), times))
+                self.neighbours.insert(0, (study_key.distance(past), times))
 
     def is_compiled(self, point: Point) -> bool:
         return point in self.binaries and self.binaries[point].built

@@ -8,15 +8,15 @@ from smarttune.core.errors import warn
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
 from smarttune.search.sampler import BLIND_SAMPLE
-from smarttune.search.search import Knowledge, Search
+from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Point, Space
 
 Measure = Callable[[Sequence[Config]], list[Trial]]
-Driver = Callable[[Measure], Config]
+PolicyFunction = Callable[[Measure], Config]
 
 
-class DrivenSearch(Search):
-    def __init__(self, space: Space, knowledge: Knowledge, settings: Settings, driver: Driver) -> None:
+class PolicySearch(Search):
+    def __init__(self, space: Space, knowledge: PriorKnowledge, settings: Settings, driver: PolicyFunction) -> None:
         super().__init__(space, knowledge, settings)
         self._driver = driver
         self._requested: deque[Point] = deque()

@@ -8,40 +8,40 @@ import numpy as np
 import optuna
 
 from smarttune.core.config import Config
-from smarttune.core.keys import Experience, Subject
+from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
 from smarttune.search import stopping
-from smarttune.search.ask_tell import Asker
+from smarttune.search.ask_tell import AskTell
 from smarttune.search.compile_model import CompileModel, Observation, Prior, load_prior
 from smarttune.search.features import Encoder
 from smarttune.search.history import History
 from smarttune.search.sampler import GainSampler
 from smarttune.search.space import Point, Space
-from smarttune.search.surrogate import Outlook
+from smarttune.search.surrogate import Surrogate
 
 # Below this size a model could save nothing: it needs about as many results before it knows anything.
-ALWAYS_IN_FULL = 32
+ALWAYS_EXHAUSTIVE = 32
 # The configs whose compile time sets the deadlines: the fastest few, if they are close to the leader.
 LEADERS, LEADING_WITHIN = 5, 1.10
 # By the prior, a config of the leaders' size takes at most this many times as long to compile.
 ALIKE_IN_SIZE = 2.0
 
 
-def is_tried_in_full(space: Space, settings: Settings) -> bool:
-    most = space.size if settings.exhaustive else max(2 * settings.workers, ALWAYS_IN_FULL)
+def is_tried_exhaustively(space: Space, settings: Settings) -> bool:
+    most = space.size if settings.exhaustive else max(2 * settings.workers, ALWAYS_EXHAUSTIVE)
     return space.size <= min(most, settings.max_trials or space.size)
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class PriorKnowledge:
     """What a search starts from."""
 
     prior: Prior = field(default_factory=load_prior)
-    subject: Subject | None = None
+    study_key: StudyKey | None = None
     # Trials of the same study, whose configs are in plain form.
     resumed: Sequence[Trial] = ()
-    experiences: Sequence[Experience] = ()
+    past_searches: Sequence[PastSearch] = ()
     # Configs to try first.
     first: Sequence[Config] = ()
     # The most registers that the target gives a thread.
@@ -57,36 +57,38 @@ class Search:
     def __init__(
         self,
         space: Space,
-        knowledge: Knowledge,
+        knowledge: PriorKnowledge,
         settings: Settings,
         sampler: optuna.samplers.BaseSampler | None = None,
     ) -> None:
         self.size = space.size
-        self.in_full = in_full = is_tried_in_full(space, settings)
+        self.is_exhaustive = is_exhaustive = is_tried_exhaustively(space, settings)
         # Who brings a sampler and a budget wants the budget spent.
         self._stops = sampler is None or not (settings.max_trials or settings.max_seconds)
         self._history = history = History(space)
         rng, encode = np.random.default_rng(settings.seed), Encoder(space)
         self._compile_model = CompileModel(encode, knowledge.prior)
-        if knowledge.subject is not None and not in_full:
-            history.recall(knowledge.subject, knowledge.experiences)
-        for trial in (trial for experience in knowledge.experiences for trial in experience.trials):
+        if knowledge.study_key is not None and not is_exhaustive:
+            history.recall(knowledge.study_key, knowledge.past_searches)
+        for trial in (trial for past in knowledge.past_searches for trial in past.trials):
             self._learn_cost(space.point(trial.config), trial, earlier=True)
         for trial in knowledge.resumed:
             self._resume(trial)
-        self._outlook = Outlook(history, encode, self._compile_model, rng, knowledge.most_registers, whole=in_full)
-        self._outlook.update()
+        self._surrogate = Surrogate(
+            history, encode, self._compile_model, rng, knowledge.most_registers, whole=is_exhaustive
+        )
+        self._surrogate.update()
         first = [point for config in knowledge.first if (point := space.point(config)) is not None]
-        if in_full:
+        if is_exhaustive:
             # The slowest compilations first, so that none is left running alone; the quickest if some may be left out.
             may_stop = settings.max_seconds or settings.expected_calls
-            order = np.argsort(self._outlook.costs * (1 if may_stop else -1), kind="stable")
-            first = [self._outlook.points[row] for row in order]
-        self._own_sampler = None if sampler else GainSampler(history, self._outlook, rng, first)
+            order = np.argsort(self._surrogate.costs * (1 if may_stop else -1), kind="stable")
+            first = [self._surrogate.points[row] for row in order]
+        self._own_sampler = None if sampler else GainSampler(history, self._surrogate, rng, first)
         self.sampler = sampler or self._own_sampler
         assert self.sampler is not None
-        self._asker = Asker(history, self.sampler, rng)
-        self._asker.recall(history.results)
+        self._ask_tell = AskTell(history, self.sampler, rng)
+        self._ask_tell.recall(history.results)
         self._told = len(history.results)
         self._exhausted = False
         self._usual: tuple[int, float] | None = None
@@ -101,14 +103,14 @@ class Search:
     def ask(self) -> Trial | None:
         """A new trial, or None if the space has no more."""
         history = self._history
-        self._outlook.update()
+        self._surrogate.update()
         if self._own_sampler is not None:
             self._own_sampler.closing = self._has_stalled()
-        point = self._asker.ask() if len(self._outlook.untried()) else None
+        point = self._ask_tell.ask() if len(self._surrogate.untried()) else None
         self._exhausted = point is None
         if point is None:
             return None
-        blind = self.in_full or (self._own_sampler.blind if self._own_sampler else not self._told)
+        blind = self.is_exhaustive or (self._own_sampler.blind if self._own_sampler else not self._told)
         trial = Trial(history.space.config(point), blind=blind)
         history.add(point, trial)
         trial.predicted_compile_s = self.predicted_compile_s(trial)
@@ -132,12 +134,12 @@ class Search:
 
     def tell(self, trial: Trial) -> None:
         """The trial's result is final."""
-        self._asker.tell(trial)
+        self._ask_tell.tell(trial)
         self._told += trial.status is Status.OK
 
     def predicted_compile_s(self, trial: Trial) -> float:
-        self._outlook.update()
-        return float(self._outlook.costs[self._outlook.rows_of([trial])[0]])
+        self._surrogate.update()
+        return float(self._surrogate.costs[self._surrogate.rows_of([trial])[0]])
 
     def has_binary(self, trial: Trial) -> bool:
         return self._history.is_compiled(self._history.points[trial])
@@ -149,11 +151,11 @@ class Search:
             each.compile_s or 0.0 if each and each.status is Status.COMPILE_TIMEOUT else 0.0 for each in attempts
         )
 
-    def gain(self, trial: Trial) -> float | None:
+    def expected_improvement(self, trial: Trial) -> float | None:
         """The share of the leader's time that the trial is expected to save, if there is a model yet."""
-        self._outlook.update()
-        gains = self._outlook.gains
-        return None if gains is None else float(gains[self._outlook.rows_of([trial])[0]])
+        self._surrogate.update()
+        gains = self._surrogate.gains
+        return None if gains is None else float(gains[self._surrogate.rows_of([trial])[0]])
 
     def usual_compile_s(self) -> float | None:
         """What the leading configs cost to compile, or a typical config if that is more. None before any has."""
@@ -169,54 +171,62 @@ class Search:
     def is_contender(self, trial: Trial) -> bool:
         """Whether the trial may win and is about the leaders' size. If such a config is slow to compile, its size is
         not the cause, and so its slowness says nothing about how it runs."""
-        outlook, leaders = self._outlook, self._leaders()
-        if not leaders or not ((self.gain(trial) or 0.0) >= stopping.CONTENDS or self._is_next_to_leader(trial)):
+        surrogate, leaders = self._surrogate, self._leaders()
+        if not leaders or not (
+            (self.expected_improvement(trial) or 0.0) >= stopping.CONTENDS or self._is_next_to_leader(trial)
+        ):
             return False
-        own, *theirs = outlook.costs_by_size[outlook.rows_of([trial, *leaders])]
+        own, *theirs = surrogate.costs_by_size[surrogate.rows_of([trial, *leaders])]
         return bool(own <= ALIKE_IN_SIZE * max(theirs))
 
     def owes_blind_sample(self) -> bool:
         """Whether more trials that may vote are to come."""
-        return not self.is_spent() and (self.in_full or not self._own_sampler or self._own_sampler.owes_blind_sample())
+        return not self.is_exhausted() and (
+            self.is_exhaustive or not self._own_sampler or self._own_sampler.owes_blind_sample()
+        )
 
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         """Whether the space has no more to offer."""
         tried = len(self._history.trials)
         return self._exhausted or tried >= self.size or (tried >= stopping.MOST_FAILURES and not self.ranking())
 
     def is_settled(self) -> bool:
         """Whether there is no reason to ask for more."""
-        if self.is_spent():
+        if self.is_exhausted():
             return True
         return self._has_stalled() and not (self._own_sampler and self._own_sampler.last_looks())
 
     def is_worth_waiting_for(self, trial: Trial) -> bool:
         if not self._has_stalled():
             return True
-        near = self._history.points[trial] in self._outlook.around_leader
-        return near or (self.gain(trial) or 0.0) >= stopping.WORTH_A_LOOK or self.is_contender(trial)
+        near = self._history.points[trial] in self._surrogate.around_leader
+        return near or (self.expected_improvement(trial) or 0.0) >= stopping.WORTH_A_LOOK or self.is_contender(trial)
 
     def _is_next_to_leader(self, trial: Trial) -> bool:
-        return self._history.points[trial] in self._outlook.next_to_leader
+        return self._history.points[trial] in self._surrogate.next_to_leader
 
     def _leaders(self) -> list[Trial]:
         ranking = self._history.ranking()[:LEADERS]
         return [trial for trial in ranking if (trial.ms or 0) <= LEADING_WITHIN * (ranking[0].ms or 0)]
 
     def _has_stalled(self) -> bool:
-        history, outlook = self._history, self._outlook
+        history, surrogate = self._history, self._surrogate
         parameters, warm = sum(len(axis) > 1 for axis in history.space.axes), bool(history.neighbours)
-        if self.in_full or not self._stops or not stopping.has_stalled(history.results, parameters, 0.0, warm=warm):
+        if (
+            self.is_exhaustive
+            or not self._stops
+            or not stopping.has_stalled(history.results, parameters, 0.0, warm=warm)
+        ):
             return False
-        outlook.update()
-        if outlook.gains is None:
+        surrogate.update()
+        if surrogate.gains is None:
             return len(history.trials) >= stopping.MOST_FAILURES
-        best_gain = float(outlook.gains[outlook.untried()].max(initial=0.0))
+        best_gain = float(surrogate.gains[surrogate.untried()].max(initial=0.0))
         return stopping.has_stalled(history.results, parameters, best_gain, warm=warm)
 
     def _costs(self, trials: Sequence[Trial]) -> list[float]:
-        self._outlook.update()
-        predicted = self._outlook.costs[self._outlook.rows_of(trials)].tolist()
+        self._surrogate.update()
+        predicted = self._surrogate.costs[self._surrogate.rows_of(trials)].tolist()
         return [guess if t.cached else t.compile_s or 0.0 for t, guess in zip(trials, predicted, strict=True)]
 
     def _learn_cost(self, point: Point | None, trial: Trial, *, earlier: bool = False) -> None:

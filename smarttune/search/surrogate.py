@@ -29,10 +29,10 @@ LEAST_TO_MODEL = 3
 LEAST_FIT = 0.2
 # Where this share of the configs nearby has failed, nothing is expected any more.
 HOPELESS = 0.8
-_FROM_RESULTS = ("belief", "fit", "viability", "gains", "next_to_leader", "around_leader")
+_FROM_RESULTS = ("posterior", "fit", "viability", "gains", "next_to_leader", "around_leader")
 
 
-class Outlook:
+class Surrogate:
     """A table of points with a row each. Its columns are computed when asked for, and kept until the history moves."""
 
     def __init__(
@@ -91,7 +91,7 @@ class Outlook:
         return np.exp(self._compile_model.prior.log_seconds(self.features.tiles))
 
     @functools.cached_property
-    def belief(self) -> Posterior | None:
+    def posterior(self) -> Posterior | None:
         """The run time, on the scale that `KNEE` sets, where the leader is at 0. None until a few have been timed."""
         timed = self._history.ranking()
         if len(timed) < LEAST_TO_MODEL:
@@ -137,7 +137,7 @@ class Outlook:
     @functools.cached_property
     def gains(self) -> Floats | None:
         """The share of the leader's time that measuring a config is expected to save."""
-        return None if self.belief is None else self._gains(np.arange(len(self.points)), self.belief.variance)
+        return None if self.posterior is None else self._gains(np.arange(len(self.points)), self.posterior.variance)
 
     @functools.cached_property
     def next_to_leader(self) -> list[Point]:
@@ -152,9 +152,9 @@ class Outlook:
 
     def gains_beside(self, rows: Rows, pending: list[int]) -> Floats:
         """The gains that remain once the pending rows have been measured, if these turn out as expected."""
-        assert self.belief is not None
-        best = min([0.0, *self.belief.mean[pending][self.viability[pending] > 0.5]])
-        return self._gains(rows, self.belief.variance_after(rows, pending), best)
+        assert self.posterior is not None
+        best = min([0.0, *self.posterior.mean[pending][self.viability[pending] > 0.5]])
+        return self._gains(rows, self.posterior.variance_after(rows, pending), best)
 
     @functools.cached_property
     def hint(self) -> Floats | None:
@@ -173,8 +173,8 @@ class Outlook:
         return np.asarray(np.average(means, axis=0, weights=[model[0] for model in self._hint_models]))
 
     def _gains(self, rows: Rows, variance: Floats, best: float = 0.0) -> Floats:
-        assert self.belief is not None
-        return KNEE * expected_improvement(self.belief.mean[rows], np.sqrt(variance), best) * self.viability[rows]
+        assert self.posterior is not None
+        return KNEE * expected_improvement(self.posterior.mean[rows], np.sqrt(variance), best) * self.viability[rows]
 
     def _trend(self, rows: list[int], targets: Floats) -> Floats:
         """As much of the hint as has proved true at this shape."""

@@ -10,7 +10,7 @@ from smarttune.store.winners import Winner
 
 
 @dataclass(frozen=True)
-class Tuned:
+class TunedKernel:
     """One kernel's winner at one shape. `docs/sweep.md` lists the public attributes."""
 
     kernel: str
@@ -23,13 +23,13 @@ class Tuned:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, winner: Winner, *, searched: bool, notes: tuple[str, ...] = ()) -> "Tuned":
+    def of(cls, winner: Winner, *, searched: bool, notes: tuple[str, ...] = ()) -> "TunedKernel":
         return cls(winner.kernel, winner.config, winner.ms, len(winner.timings), searched, notes)
 
 
 @dataclass
 class Watch:
-    tuned: list[Tuned] = field(default_factory=list)
+    tuned: list[TunedKernel] = field(default_factory=list)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     # The tuners' keys that this shape has settled. Any other is looked up in the store, even if its tuner knows it.
     settled: set[Hashable] = field(default_factory=set)
@@ -63,7 +63,7 @@ def is_unsettled(key: Hashable) -> bool:
     return watch is not None and key not in watch.settled
 
 
-def note_winner(tuned: Tuned, key: Hashable = None) -> None:
+def note_winner(tuned: TunedKernel, key: Hashable = None) -> None:
     if (watch := current_watch()) is not None:
         watch.tuned.append(tuned)
         watch.settled.add(key)

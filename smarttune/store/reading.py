@@ -1,4 +1,4 @@
-"""Reading stored studies in order to show them. Nothing here writes."""
+"""Measurement stored studies in order to show them. Nothing here writes."""
 
 import fnmatch
 from collections.abc import Iterator

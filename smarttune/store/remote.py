@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from smarttune.core.files import write_whole
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 from smarttune.core.scratch import ScratchFolder
 from smarttune.store import store as places
-from smarttune.store.past_searches import nearest_experiences
+from smarttune.store.past_searches import nearest_past_searches
 from smarttune.store.winners import SUFFIX
 
 # By a file's path in the store.
@@ -21,10 +21,13 @@ Changes = Mapping[str, tuple[str | None, bytes | None]]
 _NAME = re.compile(rf"v{places.FORMAT}/[^/]+-[0-9a-f]{{16}}/[0-9a-f-]+(\.journal|\.jsonl|{re.escape(SUFFIX)})")
 
 
-def lend(root: Path, subject: Subject) -> Files:
-    """The subject's winners and study, and what a warm start would read."""
-    folder = root / places.kernel_place(subject)
-    paths = [*folder.glob(f"{places.study_id(subject)}*"), *(path for path, _ in nearest_experiences(folder, subject))]
+def lend(root: Path, study_key: StudyKey) -> Files:
+    """The study_key's winners and study, and what a warm start would read."""
+    folder = root / places.kernel_place(study_key)
+    paths = [
+        *folder.glob(f"{places.study_id(study_key)}*"),
+        *(path for path, _ in nearest_past_searches(folder, study_key)),
+    ]
     names = {path.relative_to(root).as_posix(): path for path in paths}
     return {name: content for name, path in names.items() if _NAME.fullmatch(name) and (content := _read(path))}
 
@@ -42,7 +45,7 @@ def take_back(root: Path, changes: Changes) -> bool:
             _append_news(root / name, content)
         elif name in outdated:
             if content is not None and name.endswith(".jsonl"):
-                _merge_experience(root / name, content)
+                _merge_past_search(root / name, content)
         elif content is None:
             (root / name).unlink(missing_ok=True)
         else:
@@ -60,30 +63,30 @@ def _append_news(journal: Path, content: bytes) -> None:
         file.writelines(line for line in content.splitlines(keepends=True) if line not in known)
 
 
-def _merge_experience(path: Path, content: bytes) -> None:
+def _merge_past_search(path: Path, content: bytes) -> None:
     ours, theirs = (each.splitlines(keepends=True) for each in (_read(path) or content, content))
     if ours[0] == theirs[0]:
         write_whole(path, b"".join(dict.fromkeys([*ours, *theirs])))
 
 
-class Borrowed:
-    """A store that starts empty, and fetches each subject's files when it is first asked for them."""
+class RemoteStore:
+    """A store that starts empty, and fetches each study_key's files when it is first asked for them."""
 
-    def __init__(self, root: Path, fetch: Callable[[Subject], Files]) -> None:
+    def __init__(self, root: Path, fetch: Callable[[StudyKey], Files]) -> None:
         self.root, self._fetch = root, fetch
-        self._subjects: set[str] = set()
+        self._studies: set[str] = set()
         self._lent: dict[str, str | None] = {}
         self._lock = threading.Lock()
 
-    def provide(self, subject: Subject) -> None:
+    def provide(self, study_key: StudyKey) -> None:
         with self._lock:
-            if places.study_id(subject) in self._subjects:
+            if places.study_id(study_key) in self._studies:
                 return
-            for name, content in self._fetch(subject).items():
+            for name, content in self._fetch(study_key).items():
                 if _NAME.fullmatch(name) and name not in self._lent and not (self.root / name).exists():
                     write_whole(self.root / name, content)
                     self._lent[name] = _digest(content)
-            self._subjects.add(places.study_id(subject))
+            self._studies.add(places.study_id(study_key))
 
     def changes(self) -> Changes:
         here = (path.relative_to(self.root).as_posix() for path in self.root.glob("*/*/*"))
@@ -92,10 +95,10 @@ class Borrowed:
 
 
 @contextlib.contextmanager
-def borrowing(fetch: Callable[[Subject], Files]) -> Iterator[Borrowed]:
+def borrowing(fetch: Callable[[StudyKey], Files]) -> Iterator[RemoteStore]:
     """Meanwhile, this process keeps its winners and studies in a borrowed store."""
     folder = ScratchFolder()
-    places.borrowed = Borrowed(folder.path, fetch)
+    places.borrowed = RemoteStore(folder.path, fetch)
     try:
         yield places.borrowed
     finally:

@@ -9,14 +9,14 @@ from platformdirs import user_cache_path
 
 from smarttune.core.config import digest
 from smarttune.core.errors import describe, warn_once
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 
 if TYPE_CHECKING:
-    from smarttune.store.remote import Borrowed
+    from smarttune.store.remote import RemoteStore
 
 FORMAT = 1
 # On a Dask worker, this stands in for the store.
-borrowed: "Borrowed | None" = None
+borrowed: "RemoteStore | None" = None
 
 
 def store_root() -> Path:
@@ -29,16 +29,18 @@ def warn_unwritable(error: BaseException, place: object = None) -> None:
     warn_once(place, f"results cannot be stored, and stay in memory; set SMARTTUNE_DIR or storage=. {describe(error)}")
 
 
-def kernel_folder(subject: Subject) -> Path:
+def kernel_folder(study_key: StudyKey) -> Path:
     """Holds all shapes of one kernel, on one kind of device, with one compiler."""
     if borrowed is None:
-        return store_root() / kernel_place(subject)
-    borrowed.provide(subject)
-    return borrowed.root / kernel_place(subject)
+        return store_root() / kernel_place(study_key)
+    borrowed.provide(study_key)
+    return borrowed.root / kernel_place(study_key)
 
 
-def kernel_place(subject: Subject) -> Path:
-    return Path(f"v{FORMAT}", f"{subject.kernel[:80]}-{digest(subject.source, subject.device, subject.compiler)}")
+def kernel_place(study_key: StudyKey) -> Path:
+    return Path(
+        f"v{FORMAT}", f"{study_key.kernel[:80]}-{digest(study_key.source, study_key.device, study_key.compiler)}"
+    )
 
 
 def binaries_folder(name: str) -> Path | None:
@@ -49,11 +51,13 @@ def binaries_folder(name: str) -> Path | None:
     return folder if os.access(folder, os.W_OK) else None
 
 
-def study_id(subject: Subject) -> str:
-    return digest(subject.kernel, subject.source, subject.device, subject.compiler, subject.timer, subject.key)
+def study_id(study_key: StudyKey) -> str:
+    return digest(
+        study_key.kernel, study_key.source, study_key.device, study_key.compiler, study_key.timer, study_key.key
+    )
 
 
-def study_name(subject: Subject) -> str:
-    scalars = [f"{name}={value}" for name, value in subject.key.items() if isinstance(value, int)]
-    shown = ", ".join(scalars or [f"{name}={value}" for name, value in subject.key.items()])
-    return f"{subject.kernel[:80]}({shown[:120]}) {study_id(subject)}"
+def study_name(study_key: StudyKey) -> str:
+    scalars = [f"{name}={value}" for name, value in study_key.key.items() if isinstance(value, int)]
+    shown = ", ".join(scalars or [f"{name}={value}" for name, value in study_key.key.items()])
+    return f"{study_key.kernel[:80]}({shown[:120]}) {study_id(study_key)}"

@@ -1,4 +1,4 @@
-"""The Optuna study that keeps a subject's trials. Trouble with it costs one warning, never the search."""
+"""The Optuna study that keeps a study_key's trials. Trouble with it costs one warning, never the search."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ from smarttune.core.config import Config, Plain, digest, plain_config
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.host import is_host_trouble
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 from smarttune.core.libraries import quiet_optuna
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
@@ -59,14 +59,14 @@ class StudyLog:
 
     def __init__(
         self,
-        subject: Subject,
+        study_key: StudyKey,
         storage: BaseStorage | Path | None,
         values: Mapping[str, Sequence[Plain]],
         launches: Launches,
     ) -> None:
-        self._subject, self._launches = subject, launches
+        self._study_key, self._launches = study_key, launches
         self._place = storage
-        self._storage = kernel_folder(subject) / f"{study_id(subject)}.journal" if storage is None else storage
+        self._storage = kernel_folder(study_key) / f"{study_id(study_key)}.journal" if storage is None else storage
         self._study: optuna.Study | None = None
         self._stored: list[FrozenTrial] = []
         self._unwritten: list[FrozenTrial] = []
@@ -158,7 +158,7 @@ class StudyLog:
 
     def _circumstances(self, config: Config) -> dict[str, Any]:
         # A heuristic counts by the values that it gives, which are among the traits, and not by its code.
-        conditions = {name: value for name, value in self._subject.conditions.items() if name != "heuristics"}
+        conditions = {name: value for name, value in self._study_key.conditions.items() if name != "heuristics"}
         marks = conditions, inexact_values(config), self._launches.traits_of(config)
         return {"grid": list(self._launches.grid_of(config) or ()), "conditions": digest(*marks)}
 
@@ -167,11 +167,11 @@ class StudyLog:
         records = (pair for records in self._records.values() for pair in records)
         if all("conditions" in record or trial.status is Status.SKIPPED for trial, record in records):
             return False
-        conditions, adopted = dict(self._subject.conditions), None
+        conditions, adopted = dict(self._study_key.conditions), None
         with self._guarded():
             adopted = self._open().user_attrs.get("assumed_conditions")
             # A debugging run must not claim them for itself.
-            if adopted is None and not self._subject.has_variables:
+            if adopted is None and not self._study_key.has_variables:
                 self._open().set_user_attr("assumed_conditions", conditions)
         return adopted in (None, conditions)
 
@@ -196,16 +196,16 @@ class StudyLog:
                 return
             self._storage = storage
         with contextlib.suppress(KeyError):
-            self._study = optuna.load_study(study_name=study_name(self._subject), storage=storage)
+            self._study = optuna.load_study(study_name=study_name(self._study_key), storage=storage)
             self._stored = self._study.get_trials(deepcopy=False)
 
     def _open(self) -> optuna.Study:
         if self._study is None:
             storage = open_journal(self._storage) if isinstance(self._storage, Path) else self._storage
             with quiet_optuna():
-                name = study_name(self._subject)
+                name = study_name(self._study_key)
                 study = optuna.create_study(storage=storage, study_name=name, direction="minimize", load_if_exists=True)
-            study.set_user_attr("smarttune", {"format": FORMAT, **json.loads(json.dumps(asdict(self._subject)))})
+            study.set_user_attr("smarttune", {"format": FORMAT, **json.loads(json.dumps(asdict(self._study_key)))})
             self._study = study
         return self._study
 

@@ -13,7 +13,7 @@ from typing import Any
 from smarttune.core.config import Plain, config_key, digest, plain_config
 from smarttune.core.errors import warn_once
 from smarttune.core.files import write_whole
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 from smarttune.core.trial import Status, Trial
 from smarttune.store.locks import exclusive
 from smarttune.store.store import FORMAT, kernel_folder, store_root, study_id, warn_unwritable
@@ -40,7 +40,7 @@ class Winner:
     # The id of the study that has the trials.
     study: str = ""
     published: float = 0.0
-    # Its subject's. A file may have none: it then holds under any, until a run adopts it and writes down its own.
+    # Its study_key's. A file may have none: it then holds under any, until a run adopts it and writes down its own.
     conditions: Mapping[str, str] | None = None
     is_adopted: bool = False
     # Digests of what its config stood for, each compared only where the same name comes up again.
@@ -49,17 +49,24 @@ class Winner:
     @classmethod
     def of(
         cls,
-        subject: Subject,
+        study_key: StudyKey,
         best: Trial,
         trials: Iterable[Trial],
         space: str,
         search: str,
-        study: Subject | None = None,
+        study: StudyKey | None = None,
     ) -> "Winner":
         timings = {trial.key: trial.final_ms or trial.ms for trial in trials if trial.status is not Status.SKIPPED}
-        identity = subject.kernel, subject.source, subject.device, subject.compiler, subject.timer, subject.key
-        found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or subject)
-        return cls(*identity, *found, time.time(), dict(subject.conditions))
+        identity = (
+            study_key.kernel,
+            study_key.source,
+            study_key.device,
+            study_key.compiler,
+            study_key.timer,
+            study_key.key,
+        )
+        found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or study_key)
+        return cls(*identity, *found, time.time(), dict(study_key.conditions))
 
     @classmethod
     def from_json(cls, data: Any) -> "Winner":
@@ -86,22 +93,22 @@ class Winner:
             raise ValueError("'timings' holds a value of the wrong type") from None
         return cls(**{name: given[name] for name in kinds})
 
-    def in_full(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"timings": [{"config": json.loads(key), "ms": ms} for key, ms in self.timings.items()]}
 
-    def is_of_kernel(self, subject: Subject) -> bool:
+    def is_of_kernel(self, study_key: StudyKey) -> bool:
         """Whether all but the key is the same."""
         names = ("kernel", "source", "device", "compiler", "timer")
-        return all(getattr(self, name) == getattr(subject, name) for name in names)
+        return all(getattr(self, name) == getattr(study_key, name) for name in names)
 
-    def is_of(self, subject: Subject) -> bool:
-        return self.is_of_kernel(subject) and digest(self.key) == digest(subject.key)
+    def is_of(self, study_key: StudyKey) -> bool:
+        return self.is_of_kernel(study_key) and digest(self.key) == digest(study_key.key)
 
-    def holds_under(self, subject: Subject, but_for: Collection[str] = ()) -> bool:
+    def holds_under(self, study_key: StudyKey, but_for: Collection[str] = ()) -> bool:
         if self.conditions is None:
             return True
-        names = {*self.conditions, *subject.conditions} - set(but_for)
-        return all(self.conditions.get(name) == subject.conditions.get(name) for name in names)
+        names = {*self.conditions, *study_key.conditions} - set(but_for)
+        return all(self.conditions.get(name) == study_key.conditions.get(name) for name in names)
 
     def order(self) -> tuple[Any, ...]:
         key = [
@@ -127,21 +134,21 @@ def nearest_first(winners: Iterable[Winner], key: Mapping[str, Plain]) -> list[W
     return sorted(winners, key=lambda winner: (distance(winner), winner.order()))
 
 
-class Shelf:
-    """The stored winners of one subject. Trouble with them costs one warning, never the launch."""
+class WinnerFiles:
+    """The stored winners of one study_key. Trouble with them costs one warning, never the launch."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._folder, self._id = subject, kernel_folder(subject), study_id(subject)
+    def __init__(self, study_key: StudyKey) -> None:
+        self._study_key, self._folder, self._id = study_key, kernel_folder(study_key), study_id(study_key)
         # Why the last winner could not be stored.
         self.error: OSError | None = None
 
     def winners(self) -> list[Winner]:
         """The oldest first, so that all processes agree."""
         found = _read_all(self._folder, f"{self._id}-*").values()
-        return sorted((winner for winner in found if winner.is_of(self._subject)), key=lambda each: each.published)
+        return sorted((winner for winner in found if winner.is_of(self._study_key)), key=lambda each: each.published)
 
     def at_any_key(self) -> list[Winner]:
-        return [winner for winner in self.of_any_timer() if winner.is_of_kernel(self._subject)]
+        return [winner for winner in self.of_any_timer() if winner.is_of_kernel(self._study_key)]
 
     def of_any_timer(self) -> list[Winner]:
         return list(_read_all(self._folder, "*").values())
@@ -155,7 +162,7 @@ class Shelf:
                 write_whole(path, text, replace=replace)
             except FileExistsError:
                 first = _read(path)
-                if first is not None and first.holds_under(self._subject):
+                if first is not None and first.holds_under(self._study_key):
                     return first
                 write_whole(path, text)
             for other, older in _read_all(self._folder, f"{self._id}-*").items():
@@ -169,9 +176,9 @@ class Shelf:
 
     def adopt(self, winner: Winner) -> None:
         """Give a winner without conditions those of now, so that a later change to them is noticed."""
-        if winner.conditions is not None or self._subject.has_variables:
+        if winner.conditions is not None or self._study_key.has_variables:
             return
-        adopted = replace(winner, conditions=dict(self._subject.conditions), is_adopted=True)
+        adopted = replace(winner, conditions=dict(self._study_key.conditions), is_adopted=True)
         with contextlib.suppress(OSError):
             for path, found in _read_all(self._folder, f"{self._id}-*").items():
                 if found == winner:
@@ -179,15 +186,15 @@ class Shelf:
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """One process searches, and the others wait for its winner. Where locks fail, `publish` still settles it."""
-        return exclusive(self._folder / f"{self._id}.lock", f"tuning {self._subject.kernel}")
+        return exclusive(self._folder / f"{self._id}.lock", f"tuning {self._study_key.kernel}")
 
     def _supersedes(self, older: Winner) -> bool:
         """One that was found under other conditions stays, for when they return."""
-        return not self._subject.has_variables if older.conditions is None else older.holds_under(self._subject)
+        return not self._study_key.has_variables if older.conditions is None else older.holds_under(self._study_key)
 
 
 def _as_text(winner: Winner) -> str:
-    return json.dumps({"format": FORMAT, **winner.in_full()}) + "\n"
+    return json.dumps({"format": FORMAT, **winner.to_json()}) + "\n"
 
 
 def stored_winners(kernel: str = "*") -> list[Winner]:

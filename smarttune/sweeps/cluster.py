@@ -15,7 +15,7 @@ from smarttune.core.libraries import import_extra
 from smarttune.core.settings import read_mode
 from smarttune.store.remote import lend, take_back
 from smarttune.store.store import store_root
-from smarttune.sweeps.cluster_worker import Errand, poll, tune_remotely
+from smarttune.sweeps.cluster_worker import SweepJob, poll, tune_remotely
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.result import Row
 from smarttune.triton_compat.packing import pack, pack_each
@@ -45,17 +45,15 @@ def run_on_cluster(
         hosts = Counter(worker["host"] for worker in client.scheduler_info(n_workers=-1)["workers"].values())
         if not hosts:
             warn("the cluster has no workers yet, so the sweep waits for one")
-        errand = Errand(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), dict(hosts))
-        requests, root = stack.enter_context(contextlib.closing(distributed.Queue(errand.name, client))), store_root()
+        job = SweepJob(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), dict(hosts))
+        requests, root = stack.enter_context(contextlib.closing(distributed.Queue(job.name, client))), store_root()
         # A worker that is still tuning then finds its task cancelled, and stops.
         running: dict[Any, tuple[int, Shape]] = {}
         stack.callback(lambda: client.cancel(list(running)))
-        shared = client.submit(pickle.loads, pickle.dumps(errand), key=errand.name)
+        shared = client.submit(pickle.loads, pickle.dumps(job), key=job.name)
         packed_shapes = pack_each([shape for _, shape in shapes], "a shape")
         for turn, (place, shape) in enumerate(shapes):
-            task = client.submit(
-                tune_remotely, shared, packed_shapes[turn], key=f"{errand.name}-{place}", priority=-turn
-            )
+            task = client.submit(tune_remotely, shared, packed_shapes[turn], key=f"{job.name}-{place}", priority=-turn)
             running[task] = place, shape
         while running:
             try:

@@ -31,7 +31,7 @@ _one_shape = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Errand:
+class SweepJob:
     # Also that of the queue on which the caller listens.
     name: str
     function: bytes
@@ -39,35 +39,35 @@ class Errand:
     workers_by_host: Mapping[str, int]
 
 
-def tune_remotely(errand: Errand, packed_shape: bytes) -> tuple[Row, list[str]]:
+def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
     """The row, and the warnings. All results are in the caller's store before it returns."""
     import distributed
 
     worker = distributed.get_worker()
-    ask = functools.partial(_ask, errand.name, worker, worker.get_current_task())
+    ask = functools.partial(_ask, job.name, worker, worker.get_current_task())
     with _one_shape, _own_gpu():
         if worker.nanny and is_ruined(current_device()):
             # It would fail every shape in no time. Dask restarts the worker, and hands this shape out again.
             os._exit(1)
-        workers = default_workers(errand.workers_by_host.get(worker.ip, 1))
+        workers = default_workers(job.workers_by_host.get(worker.ip, 1))
         with (
-            _environment(SMARTTUNE_MODE=errand.mode, SMARTTUNE_WORKERS=str(workers)),
+            _environment(SMARTTUNE_MODE=job.mode, SMARTTUNE_WORKERS=str(workers)),
             warnings.catch_warnings(record=True) as caught,
         ):
             warnings.simplefilter("always", TuningWarning)
-            row, stands = _tune_and_send(errand, packed_shape, ask)
+            row, stands = _tune_and_send(job, packed_shape, ask)
             if not stands:
                 # Another shape has the same key, and its winner came first.
                 os.environ["SMARTTUNE_MODE"] = "tune"
-                again, _ = _tune_and_send(errand, packed_shape, ask)
+                again, _ = _tune_and_send(job, packed_shape, ask)
                 row = replace(again, breakdown=row.breakdown)
     messages = [str(each.message) for each in caught if issubclass(each.category, TuningWarning)]
     return replace(row, shape={}, device=str(worker.name)), messages
 
 
-def _tune_and_send(errand: Errand, packed_shape: bytes, ask: Any) -> tuple[Row, bool]:
+def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Any) -> tuple[Row, bool]:
     with borrowing(functools.partial(ask, "fetch")) as store, reaching_every_tuner():
-        row = tune_shape(_unpack(errand.function), pickle.loads(packed_shape), current_device(), alone=True)
+        row = tune_shape(_unpack(job.function), pickle.loads(packed_shape), current_device(), alone=True)
         return row, ask("store", store.changes())
 
 

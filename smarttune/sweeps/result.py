@@ -6,7 +6,7 @@ from typing import Any
 
 from smarttune.core.timeline import PHASES
 from smarttune.report.listing import sweep_summary
-from smarttune.session.events import Tuned
+from smarttune.session.events import TunedKernel
 
 OWN_PHASE = "launch"
 SWEEP_PHASES = {**PHASES, OWN_PHASE: "the function itself: its tensors and its launches"}
@@ -17,7 +17,7 @@ class Row:
     """One shape, and what became of it. It holds no trials, so a sweep's memory hardly grows with its table."""
 
     shape: Mapping[str, Any]
-    winners: Sequence[Tuned] = ()
+    winners: Sequence[TunedKernel] = ()
     error: str | None = None
     # The GPU, or the Dask worker.
     device: str = ""

@@ -13,15 +13,15 @@ from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
 from smarttune.tunables.call import read_configs
 
 
-class Candidates:
+class ConfigSet:
     def __init__(self, space: Space, listed: dict[str, Any]) -> None:
         """`listed` has a list's own `triton.Config`s by their keys, and is empty for a space of values."""
         self.space, self.listed = space, listed
         self.notes: tuple[str, ...] = ()
-        self._fitted: dict[tuple[str, ...], Candidates] = {}
+        self._fitted: dict[tuple[str, ...], ConfigSet] = {}
 
     @classmethod
-    def read(cls, space: Any = None, configs: Any = None, constraint: Any = None) -> "Candidates":
+    def read(cls, space: Any = None, configs: Any = None, constraint: Any = None) -> "ConfigSet":
         if (space is None) == (configs is None):
             raise InputError("give one of space= and configs=" + ("" if space is None else ", not both"))
         if configs is None:
@@ -36,7 +36,7 @@ class Candidates:
         axes = (axis for axis in self.space.axes if (axis.name, axis.values) != ("num_ctas", (1,)))
         return [axis.name for axis in axes if axis.name in UNEVEN_OPTIONS]
 
-    def for_target(self, target: Target, kernel: str, parameters: Collection[str]) -> "Candidates":
+    def for_target(self, target: Target, kernel: str, parameters: Collection[str]) -> "ConfigSet":
         """Without the options that the target lacks. Configs that differ only in those become one."""
         names = tuple(
             name for name in self.uneven_options if name not in parameters and name in lacking_options(target)
@@ -46,9 +46,9 @@ class Candidates:
         if names not in self._fitted:
             if self.listed:
                 owns = (self.listed[config_key(config)] for config in self.configs or ())
-                self._fitted[names] = Candidates.read(configs=[_without(own, names) for own in owns])
+                self._fitted[names] = ConfigSet.read(configs=[_without(own, names) for own in owns])
             else:
-                self._fitted[names] = Candidates(self.space.without(names), {})
+                self._fitted[names] = ConfigSet(self.space.without(names), {})
         fitted = self._fitted[names]
         note = f"{target.name} has no {' or '.join(names)}, so {kernel} is tuned without"
         fitted.notes = (f"{note}: {fitted.space.size:,} configs in place of {self.space.size:,}",)

@@ -10,14 +10,14 @@ from smarttune.bench.launch import Launch, View, map_leaves
 from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import OutputRules
 from smarttune.bench.tensors import Layout, dtype_name, is_tensor, named_tensors, span_bytes, unwrap
-from smarttune.core.backend import Candidate, Task
+from smarttune.core.backend import CompiledConfig, Task
 from smarttune.core.config import Config, config_key, digest
 from smarttune.triton_compat.packing import pack
 from smarttune.tunables.external_worker import ARTIFACT_FILE, BuildJob, build
-from smarttune.tunables.on_device import CopyingBackend
+from smarttune.tunables.on_device import DeviceTunable
 
 
-class FunctionBackend(CopyingBackend):
+class ExternalTunable(DeviceTunable):
     has_functions = True
 
     def __init__(
@@ -43,7 +43,7 @@ class FunctionBackend(CopyingBackend):
     def compile_task(self, config: Config) -> Task:
         return Task(build, (BuildJob(self._compile, config, self._folder(config), self._precision, self._environment),))
 
-    def launch_of(self, candidate: Candidate) -> Launch:
+    def launch_of(self, candidate: CompiledConfig) -> Launch:
         return Launch(config_key(candidate.config), candidate.binary, (1, 1, 1), self._arguments, (), code=self._load)
 
     def is_compiled(self, config: Config) -> bool:

@@ -15,7 +15,7 @@ from smarttune.bench.launch import is_descriptor, map_leaves
 from smarttune.bench.tensors import Layout, dtype_name, is_tensor, unwrap
 from smarttune.core.config import Plain, digest, plain
 from smarttune.core.fingerprints import exact, fingerprint, inexact_values
-from smarttune.core.keys import Subject
+from smarttune.core.keys import StudyKey
 from smarttune.triton_compat.compiler import compiler_hooks, compiler_switches, compiler_variables, override_folder
 from smarttune.tunables.call import Call
 
@@ -28,7 +28,7 @@ _VARIABLES = (
 _FLAGS = {"0": "", "false": "", "off": "", "no": "", "true": "1", "on": "1", "yes": "1"}
 
 
-def identify(call: Call, layout: Layout, device: str, timer: str) -> Subject:
+def identify(call: Call, layout: Layout, device: str, timer: str) -> StudyKey:
     parameters = call.parameters
     # In the kernel's order, so that it does not matter which arguments came by keyword.
     names = sorted(call.given, key=lambda name: (parameters[name].num if name in parameters else -1, name))
@@ -38,13 +38,13 @@ def identify(call: Call, layout: Layout, device: str, timer: str) -> Subject:
     # Under other conditions, the binaries are others too.
     specialisation = digest(specialisation, conditions) if conditions else specialisation
     identity = call.name, call.source.digest, device, compiler_name(), timer
-    return Subject(*identity, key, specialisation, sizes, conditions)
+    return StudyKey(*identity, key, specialisation, sizes, conditions)
 
 
 def describe_arguments(
     arguments: Mapping[str, Any], constants: Collection[str], layout: Layout
 ) -> tuple[dict[str, Plain], str, tuple[int, ...]]:
-    """A subject's key, specialisation and sizes."""
+    """A study_key's key, specialisation and sizes."""
     key: dict[str, Plain] = {}
     traits: dict[str, Any] = {}
     sizes: list[int] = []

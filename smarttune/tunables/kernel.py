@@ -13,7 +13,7 @@ from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import OutputRules
 from smarttune.bench.sandbox import Sandbox
 from smarttune.bench.tensors import Layout, dtype_name, is_tensor, named_tensors, unwrap
-from smarttune.core.backend import Candidate, Failure, Task
+from smarttune.core.backend import CompiledConfig, Failure, Task
 from smarttune.core.config import Config, Plain, config_key, format_config
 from smarttune.core.errors import InputError, TuningError, UnsupportedError, describe, notify, warn_once
 from smarttune.core.fingerprints import exact
@@ -25,7 +25,7 @@ from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.shipping import ship
 from smarttune.tunables.call import MOST_WARPS, Call
 from smarttune.tunables.identity import file_digest
-from smarttune.tunables.on_device import CopyingBackend
+from smarttune.tunables.on_device import DeviceTunable
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class _Prepared:
     resized: Mapping[str, Any]
 
 
-class TritonBackend(CopyingBackend):
+class KernelTunable(DeviceTunable):
     """Compiles and launches one call of a Triton kernel, with any config."""
 
     def __init__(
@@ -125,7 +125,7 @@ class TritonBackend(CopyingBackend):
         warn_once("compiler hooks", message, notify)
         return Task(compile_here, (self._call.function, prepared.specialisation, self.machine.target), in_caller=True)
 
-    def launch_of(self, candidate: Candidate) -> Launch:
+    def launch_of(self, candidate: CompiledConfig) -> Launch:
         ready, key = self._prepare(candidate.config), config_key(candidate.config)
         code = self._kernel if self.machine.gpu is None else b""
         return Launch(key, candidate.binary, ready.grid, ready.arguments, ready.regions, ready.patches, code)
@@ -157,8 +157,8 @@ class TritonBackend(CopyingBackend):
                 yield sandbox.arguments(given)
 
     def _fresh_sandbox(self) -> Sandbox:
-        assert self._stage is not None
-        self._sandbox = self._sandbox or Sandbox(self._layout, self._stage)
+        assert self._staging is not None
+        self._sandbox = self._sandbox or Sandbox(self._layout, self._staging)
         self._sandbox.begin()
         return self._sandbox
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from smarttune.core.backend import Candidate, Compiled, Failure, Reading, Task, Took
+from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement, Simulated, Task
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import InputError
 from smarttune.core.trial import Status
@@ -44,7 +44,7 @@ class Landscape:
         return self.rows[config_key(config)].ms[shape] / self.best_ms(shape)
 
 
-class LandscapeBackend:
+class LandscapeTunable:
     """Its tasks answer at once, with the time that they stand for."""
 
     votes = False
@@ -57,40 +57,42 @@ class LandscapeBackend:
         return Task(self._compile, (config_key(config),))
 
     def open_task(self) -> Task:
-        return Task(Took, (0.0, None))
+        return Task(Simulated, (0.0, None))
 
     def cannot_open(self, reason: str) -> None:
         raise InputError(reason)
 
-    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
+    def time_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         key = config_key(candidate.config)
         row = self._rows[key]
         if row.status is not Status.OK or self._shape not in row.ms:
             status = Status.LAUNCH_ERROR if row.status is Status.OK else row.status
-            return Task(Took, (TIMING_OVERHEAD, Failure(status, "as recorded")))
+            return Task(Simulated, (TIMING_OVERHEAD, Failure(status, "as recorded")))
         seconds = TIMING_OVERHEAD + min(10 * row.ms[self._shape], 50) / 1e3
-        return Task(Took, (seconds, Reading(row.quick_ms[self._shape])))
+        return Task(Simulated, (seconds, Measurement(row.quick_ms[self._shape])))
 
-    def repeat_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task | None:
+    def repeat_task(
+        self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
+    ) -> Task | None:
         return None
 
-    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
+    def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         times = [self._rows[config_key(finalist.config)].ms[self._shape] for finalist in finalists]
-        return Task(Took, (sum(TIMING_OVERHEAD + min(25 * ms, 125) / 1e3 for ms in times), times))
+        return Task(Simulated, (sum(TIMING_OVERHEAD + min(25 * ms, 125) / 1e3 for ms in times), times))
 
     def close_task(self) -> Task:
-        return Task(Took, (0.0, None))
+        return Task(Simulated, (0.0, None))
 
-    def _compile(self, key: str) -> Took:
+    def _compile(self, key: str) -> Simulated:
         row = self._rows[key]
         if row.status is Status.COMPILE_TIMEOUT:
-            return Took(math.inf, None)
+            return Simulated(math.inf, None)
         if row.status is Status.COMPILE_ERROR:
-            return Took(row.compile_s, Failure(row.status, "as recorded"))
+            return Simulated(row.compile_s, Failure(row.status, "as recorded"))
         if row.status is Status.OUT_OF_RESOURCES:
             early = row.before_llir_s is not None and (row.shared_bytes or 0) > SHARED_LIMIT
             seconds = (row.before_llir_s or 0) + SHARED_MEMORY_CHECK if early else row.compile_s
-            return Took(seconds, Failure(row.status, "as recorded", shared_bytes=row.shared_bytes))
+            return Simulated(seconds, Failure(row.status, "as recorded", shared_bytes=row.shared_bytes))
         cached = key in self._binaries
         seconds = CACHE_HIT if cached else row.compile_s
-        return Took(seconds, Compiled(key, seconds, cached, row.shared_bytes, row.registers, row.spills))
+        return Simulated(seconds, Compiled(key, seconds, cached, row.shared_bytes, row.registers, row.spills))

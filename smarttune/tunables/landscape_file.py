@@ -1,4 +1,4 @@
-"""Reading a landscape's CSV file, as it was recorded or as a spreadsheet saved it again."""
+"""Measurement a landscape's CSV file, as it was recorded or as a spreadsheet saved it again."""
 
 import re
 from collections.abc import Callable

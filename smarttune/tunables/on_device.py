@@ -11,39 +11,39 @@ from smarttune.bench import driver, timing_worker
 from smarttune.bench.launch import Launch, Problem
 from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import OutputRules, Reduced, Reducer
-from smarttune.bench.planning import Planner, Stage
+from smarttune.bench.planning import Planner, Staging
 from smarttune.bench.tensors import Layout, Workspace
-from smarttune.core.backend import Candidate, Failure, Launches, Reading, Role, Task
+from smarttune.core.backend import CompiledConfig, Failure, Launches, Measurement, Role, Task
 from smarttune.core.config import Config, config_key
 from smarttune.core.environment import Environment
 from smarttune.core.errors import TuningError, notify, warn, warn_once
 
 
 @dataclass(frozen=True)
-class Reference:
+class OtherWinner:
     """The winner of another implementation, whose outputs stand in for `expected`."""
 
     launch: Launch
     reduced: Reduced | None
 
 
-class CopyingBackend(Launches, abc.ABC):
+class DeviceTunable(Launches, abc.ABC):
     # Whether some launch is a user's function, and no Triton binary.
     has_functions = False
 
     def __init__(self, name: str, layout: Layout, machine: Machine, rules: OutputRules, timer: str) -> None:
         self.name, self.machine, self.rules = name, machine, rules
         self._layout, self._timer = layout, timer
-        self.reference: Reference | None = None
+        self.other_winner: OtherWinner | None = None
         # Whether every config's grid is empty. `check` finds that out.
         self.launches_nothing = False
-        # What the user's check functions made of the witnesses' and the finalists' outputs, by config key.
+        # What the user's check functions made of the references' and the finalists' outputs, by config key.
         self._reduced: dict[str, Reduced] = {}
         self._finalists: set[str] = set()
         # Those that the problem was planned with.
         self._workspaces: dict[int, Workspace] = {}
         self._environment = Environment.capture()
-        self._stage: Stage | None = None
+        self._staging: Staging | None = None
         self._problem: Problem | None = None
         self._in_place = False
         # For a head start on Triton's launcher.
@@ -53,7 +53,7 @@ class CopyingBackend(Launches, abc.ABC):
     def compile_task(self, config: Config) -> Task | Failure: ...
 
     @abc.abstractmethod
-    def launch_of(self, candidate: Candidate) -> Launch:
+    def launch_of(self, candidate: CompiledConfig) -> Launch:
         """It is good until the session ends."""
 
     def check(self, configs: Iterable[Config]) -> None:
@@ -64,23 +64,23 @@ class CopyingBackend(Launches, abc.ABC):
         """By name, the arguments to which the config's hooks give another shape."""
         return {}
 
-    def as_reference(self, candidate: Candidate, name: str) -> Reference:
+    def as_other_winner(self, candidate: CompiledConfig, name: str) -> OtherWinner:
         launch = replace(self.launch_of(candidate), key=name, is_of_other_kernel=True)
-        return Reference(launch, self._reduced.get(config_key(candidate.config)))
+        return OtherWinner(launch, self._reduced.get(config_key(candidate.config)))
 
     def as_users_config(self, config: Config) -> Any:
         return dict(config)
 
     @property
     def votes(self) -> bool:
-        return self.rules.checks.is_on and self.reference is None
+        return self.rules.checks.is_on and self.other_winner is None
 
     @contextlib.contextmanager
     def session(self, folder: Callable[[], Path]) -> Iterator[None]:
         """All memory and files that the search needs in the caller's process go when the outermost session ends."""
         with contextlib.ExitStack() as stack:
-            if self._stage is None:
-                self._stage = Stage(folder)
+            if self._staging is None:
+                self._staging = Staging(folder)
                 stack.callback(self._release)
             stack.enter_context(self.machine.current())
             stack.callback(self._close_in_place)
@@ -115,18 +115,20 @@ class CopyingBackend(Launches, abc.ABC):
         )
         self._in_place, self._problem = True, None
 
-    def time_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task:
-        needed = self._finalists | {config_key(witness.config) for witness in witnesses}
+    def time_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
+        needed = self._finalists | {config_key(reference.config) for reference in references}
         self._reduced = {key: reduced for key, reduced in self._reduced.items() if key in needed}
-        return self._checking_task(timing_worker.time_trial, candidate, witnesses, timeout)
+        return self._checking_task(timing_worker.time_trial, candidate, references, timeout)
 
-    def repeat_task(self, candidate: Candidate, witnesses: Sequence[Candidate], timeout: float) -> Task | None:
+    def repeat_task(
+        self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
+    ) -> Task | None:
         if not self.rules.checks.is_on:
             return None
         self._finalists.add(config_key(candidate.config))
-        return self._checking_task(timing_worker.check_repeats, candidate, witnesses, timeout)
+        return self._checking_task(timing_worker.check_repeats, candidate, references, timeout)
 
-    def finals_task(self, finalists: Sequence[Candidate], timeout: float) -> Task:
+    def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         return self._timing_task(timing_worker.time_finals, list(map(self.launch_of, finalists)), timeout)
 
     def close_task(self) -> Task:
@@ -138,45 +140,49 @@ class CopyingBackend(Launches, abc.ABC):
                 timing_worker.close_problem()
 
     def _release(self) -> None:
-        assert self._stage is not None
-        self._stage.close()
-        self._stage = self._problem = None
+        assert self._staging is not None
+        self._staging.close()
+        self._staging = self._problem = None
 
     def _checking_task(
-        self, function: Callable[..., Any], candidate: Candidate, witnesses: Sequence[Candidate], timeout: float
+        self,
+        function: Callable[..., Any],
+        candidate: CompiledConfig,
+        references: Sequence[CompiledConfig],
+        timeout: float,
     ) -> Task:
-        launch, reference = self.launch_of(candidate), self.reference
-        others = [reference.launch] if reference else list(map(self.launch_of, witnesses))
+        launch, other_winner = self.launch_of(candidate), self.other_winner
+        others = [other_winner.launch] if other_winner else list(map(self.launch_of, references))
 
-        def complete(reading: Reading) -> Reading:
-            if reading.contents:
-                known = {reference.launch.key: reference.reduced} if reference else self._reduced
+        def complete(measurement: Measurement) -> Measurement:
+            if measurement.contents:
+                known = {other_winner.launch.key: other_winner.reduced} if other_winner else self._reduced
                 theirs = {other.key: found for other in others if (found := known.get(other.key))}
-                reading, self._reduced[launch.key] = Reducer(self.rules.reductions).complete(
-                    reading, candidate.config, launch.binary.precision, self.resized_by(candidate.config), theirs
+                measurement, self._reduced[launch.key] = Reducer(self.rules.reductions).complete(
+                    measurement, candidate.config, launch.binary.precision, self.resized_by(candidate.config), theirs
                 )
-            return _judged_by(reference.launch.key, reading) if reference else reading
+            return _judged_by(other_winner.launch.key, measurement) if other_winner else measurement
 
         return replace(self._timing_task(function, launch, others, timeout), then=complete)
 
     def _timing_task(self, function: Callable[..., Any], *args: Any) -> Task:
         if self._problem is None or self._workspaces != self._layout.workspaces:
-            assert self._stage is not None
+            assert self._staging is not None
             self._workspaces = dict(self._layout.workspaces)
-            planner = Planner(self._layout, self.rules, self._stage, in_place=self._in_place)
+            planner = Planner(self._layout, self.rules, self._staging, in_place=self._in_place)
             self._problem = planner.problem(
                 self.machine.gpu, self._timer, self._environment, has_functions=self.has_functions
             )
         return Task(function, (self._problem, *args), in_caller=self._in_place)
 
 
-def _judged_by(reference: str, reading: Reading) -> Reading:
-    differences = reading.differences[reference]
-    faults = "; ".join(f"{name} differs from {reference}'s: {how}" for name, how in differences.items())
+def _judged_by(other_winner: str, measurement: Measurement) -> Measurement:
+    differences = measurement.differences[other_winner]
+    faults = "; ".join(f"{name} differs from {other_winner}'s: {how}" for name, how in differences.items())
     return replace(
-        reading,
-        mismatch="; ".join(filter(None, [reading.mismatch, faults])) or None,
-        unlike_reference=() if reading.mismatch else tuple(differences),
+        measurement,
+        mismatch="; ".join(filter(None, [measurement.mismatch, faults])) or None,
+        unlike_other_winner=() if measurement.mismatch else tuple(differences),
         differences={},
         needs_no_vote=True,
     )

@@ -8,7 +8,7 @@ from smarttune.core.backend import Task
 
 
 @dataclass(frozen=True)
-class Done:
+class TaskResult:
     """A task's end: its answer, or the reason why its worker died."""
 
     answer: Any = None
@@ -27,7 +27,7 @@ class Slot(Protocol):
 
     def submit(self, task: Task) -> None: ...
 
-    def poll(self) -> Done | None:
+    def poll(self) -> TaskResult | None:
         """The end of the submitted task, once."""
 
     def kill(self) -> None:

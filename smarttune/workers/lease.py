@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from smarttune.core.backend import Task
-from smarttune.workers.interface import Done, Slot
+from smarttune.workers.interface import Slot, TaskResult
 from smarttune.workers.process import ProcessSlot
 
 
@@ -15,7 +15,7 @@ class TimerSlot:
 
     def __init__(self, process: ProcessSlot | None) -> None:
         self.process = process
-        self._done: Done | None = None
+        self._done: TaskResult | None = None
 
     def ready(self) -> bool:
         return self._done is None and (self.process is None or self.process.ready())
@@ -24,11 +24,11 @@ class TimerSlot:
         if task.in_caller or self.process is None:
             self.kill()
             self.process = None
-            self._done = Done(task())
+            self._done = TaskResult(task())
         else:
             self.process.submit(task)
 
-    def poll(self) -> Done | None:
+    def poll(self) -> TaskResult | None:
         done, self._done = self._done, None
         return done if self.process is None else self.process.poll()
 
@@ -81,18 +81,18 @@ class Sharing:
 class _SharedSlot:
     def __init__(self, process: ProcessSlot, lease: "Lease", sharing: Sharing) -> None:
         self._process, self._lease, self._sharing = process, lease, sharing
-        self._done: Done | None = None
+        self._done: TaskResult | None = None
 
     def ready(self) -> bool:
         return self._sharing.claim(self._process, self._lease)
 
     def submit(self, task: Task) -> None:
         if task.in_caller:
-            self._done = Done(task())
+            self._done = TaskResult(task())
         else:
             self._process.submit(task)
 
-    def poll(self) -> Done | None:
+    def poll(self) -> TaskResult | None:
         done, self._done = self._done or self._process.poll(), None
         if done is not None:
             self._sharing.release(self._process)
@@ -117,7 +117,7 @@ class Lease:
     def now(self) -> float:
         return time.perf_counter() - self._began
 
-    def run(self, slot: Slot, task: Task) -> Done:
+    def run(self, slot: Slot, task: Task) -> TaskResult:
         """For those with one task, and no deadline."""
         while not slot.ready():
             self.wait(self.now() + 1)

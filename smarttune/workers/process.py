@@ -22,7 +22,7 @@ from smarttune.core.backend import Role, Task
 from smarttune.core.errors import describe
 from smarttune.core.host import is_host_trouble
 from smarttune.core.threads import fork_safe_lock
-from smarttune.workers.interface import Done
+from smarttune.workers.interface import TaskResult
 from smarttune.workers.worker_loop import OUTPUT_FILE, serve
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -50,7 +50,7 @@ class _Worker:
             # The caller's loops over `active_children()` must not wait for it, nor a forked child's exit.
             multiprocessing.process._children.discard(self.process)  # type: ignore[attr-defined]
         self.tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self.done: Done | None = None
+        self.done: TaskResult | None = None
         self.thread = threading.Thread(target=self._talk, args=(on_news,), name="smarttune worker", daemon=True)
         self.thread.start()
 
@@ -78,15 +78,15 @@ class _Worker:
                 on_news()
         self.process.join()
 
-    def _ask(self, task: bytes) -> Done:
+    def _ask(self, task: bytes) -> TaskResult:
         with contextlib.suppress(EOFError, OSError):
             self._pipe.send_bytes(task)
             if self._pipe in connection.wait([self._pipe, self.process.sentinel]):
                 reply = self._pipe.recv_bytes()
                 try:
-                    done: Done = pickle.loads(reply)
+                    done: TaskResult = pickle.loads(reply)
                 except Exception as error:
-                    return Done(crash=describe(error))
+                    return TaskResult(crash=describe(error))
                 return done
         self.process.join(5.0)
         code, output = self.process.exitcode, ""
@@ -95,7 +95,7 @@ class _Worker:
             # What follows is Python's dump of the stack, which says nothing about the kernel.
             output = file.read(1 << 20).split("Fatal Python error")[0].strip()[-1000:]
         crash = f"the worker died{cause}" + (f": {output}" if output else "")
-        return Done(crash=crash, by_alarm=code == -signal.SIGALRM)
+        return TaskResult(crash=crash, by_alarm=code == -signal.SIGALRM)
 
 
 class ProcessSlot:
@@ -148,11 +148,11 @@ class ProcessSlot:
             self._on_news()
         self.busy = True
 
-    def poll(self) -> Done | None:
+    def poll(self) -> TaskResult | None:
         if not self.busy:
             return None
         if self._worker is None or self._start_failure is not None:
-            done, self._start_failure = Done(crash=self._start_failure, started=False), None
+            done, self._start_failure = TaskResult(crash=self._start_failure, started=False), None
         elif self._worker.done is None:
             return None
         else:

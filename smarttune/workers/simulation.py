@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
-from smarttune.core.backend import Task, Took
-from smarttune.workers.interface import Done
+from smarttune.core.backend import Simulated, Task
+from smarttune.workers.interface import TaskResult
 
 # Measured: from a kill until the new worker is ready for Triton.
 RESTART_SECONDS = 0.8
@@ -14,7 +14,7 @@ RESTART_SECONDS = 0.8
 class SimulatedSlot:
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
-        self._running: Took | None = None
+        self._running: Simulated | None = None
         self.next_news = 0.0
 
     def ready(self) -> bool:
@@ -24,11 +24,11 @@ class SimulatedSlot:
         self._running = task()
         self.next_news = self._now() + self._running.seconds
 
-    def poll(self) -> Done | None:
+    def poll(self) -> TaskResult | None:
         if self._running is None or self._now() < self.next_news:
             return None
         took, self._running = self._running, None
-        return Done(took.answer)
+        return TaskResult(took.answer)
 
     def kill(self) -> None:
         self._running, self.next_news = None, self._now() + RESTART_SECONDS

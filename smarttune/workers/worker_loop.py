@@ -12,7 +12,7 @@ from pathlib import Path
 import cloudpickle
 
 from smarttune.core.errors import describe
-from smarttune.workers.interface import Done
+from smarttune.workers.interface import TaskResult
 
 OUTPUT_FILE = "output.log"
 
@@ -27,9 +27,9 @@ def serve(pipe: Connection, folder: str, lifeline: str) -> None:
             return
         try:
             function, args = pickle.loads(task)
-            reply = cloudpickle.dumps(Done(function(*args)))
+            reply = cloudpickle.dumps(TaskResult(function(*args)))
         except BaseException as error:
-            reply = pickle.dumps(Done(crash=describe(error)))
+            reply = pickle.dumps(TaskResult(crash=describe(error)))
         pipe.send_bytes(reply)
 
 

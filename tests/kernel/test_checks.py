@@ -20,7 +20,7 @@ from tests.kernel.parts import (
 )
 
 
-def barred(result, name="BLOCK"):
+def rejected(result, name="BLOCK"):
     return sorted(trial.config[name] for trial in result.trials if trial.status == "wrong_result")
 
 
@@ -57,7 +57,7 @@ def test_each_output_is_compared_by_its_own_rule(device, with_expected):
     expected = {"order": given["x"], "steps": (given["x"] * 100).to(torch.int8)} if with_expected else None
     with pytest.warns(smarttune.TuningWarning, match="cannot win"):
         result = smarttune.optimize(several, (), over_n, kwargs=given, configs=SEVERAL, check=CHECK, expected=expected)
-    assert barred(result, "OFF") == ["exact", "order", "steps"]
+    assert rejected(result, "OFF") == ["exact", "order", "steps"]
 
 
 def test_choose_compares_implementations_by_the_same_rules(device):
@@ -110,7 +110,7 @@ def test_a_bad_check_is_explained(check, message):
 def test_naming_an_input_in_expected_leaves_the_output_checked(device):
     x, out, n = vectors(device)
     with pytest.warns(smarttune.TuningWarning, match="differs"):
-        assert barred(tune_double((x, out, n), configs=with_faults("wrong"), expected={"x": x.clone()})) == [1024]
+        assert rejected(tune_double((x, out, n), configs=with_faults("wrong"), expected={"x": x.clone()})) == [1024]
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def test_partial_sums_of_a_rare_block_size_are_valid_unless_their_total_is_off(d
     args = draw(3, 500, device=device), torch.full((3, 16), fill, device=device), 500
     with pytest.warns(smarttune.TuningWarning, match="1 of 7"):
         result = smarttune.optimize(partial_sums, args, lambda meta: (*over_n(meta), 3), configs=configs)
-    assert barred(result) == [256]
+    assert rejected(result) == [256]
 
 
 @triton.jit
@@ -148,7 +148,7 @@ def test_terms_that_cancel_are_no_disagreement_and_small_outputs_are_still_check
     configs = [*blocks(16, 32, 64, 256), triton.Config({"BLOCK": 128, "FAULT": 0.05})]
     with pytest.warns(smarttune.TuningWarning, match="1 of 5") as caught:
         result = smarttune.optimize(softmax_backward, (y, dy, torch.empty_like(y), 256), (8,), configs=configs)
-    assert (barred(result), len(caught)) == ([128], 1)
+    assert (rejected(result), len(caught)) == ([128], 1)
 
 
 @triton.jit
@@ -162,7 +162,7 @@ def test_a_float64_product_is_checked_as_float64(device):
     a, b, c = (torch.randn(16, 16, dtype=torch.float64, device=device) for _ in range(3))
     with pytest.warns(smarttune.TuningWarning, match="wrong results"):
         result = smarttune.optimize(product, (a, b, c), (1,), space={"ERROR": [0.0, 1e-6]}, expected={"c": a @ b})
-    assert barred(result, "ERROR") == [1e-6]
+    assert rejected(result, "ERROR") == [1e-6]
 
 
 @triton.constexpr_function
@@ -190,7 +190,7 @@ def test_a_config_that_is_only_sometimes_right_cannot_win(device, checked):
         result = smarttune.optimize(
             racy, (x, out, device == "cuda"), (1,), configs=configs, expected={"out": x} if checked else None
         )
-    assert barred(result, "RACY") == [1]
+    assert rejected(result, "RACY") == [1]
 
 
 def test_an_output_that_no_config_repeats_costs_a_warning_and_not_the_search(device):
