@@ -101,7 +101,7 @@ def _sweep(options: argparse.Namespace) -> None:
 
 def _show(options: argparse.Namespace) -> None:
     from smarttune.report.listing import print_winners
-    from smarttune.store.store import store_root
+    from smarttune.store.paths import store_root
     from smarttune.store.winners import stored_winners
 
     if options.plot is not None:

@@ -21,7 +21,7 @@ from smarttune.scheduler.deadlines import RETRY_FACTOR
 from smarttune.search.compile_model import Prior
 from smarttune.session.session import Job
 from smarttune.store.past_searches import load_past_searches
-from smarttune.store.store import binaries_folder
+from smarttune.store.paths import binaries_folder
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 from smarttune.tunables.call import Call
 from smarttune.tunables.external import ExternalTunable

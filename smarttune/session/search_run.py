@@ -24,7 +24,7 @@ from smarttune.search.policy_search import PolicyFunction, PolicySearch
 from smarttune.search.search import PriorKnowledge, Search, is_tried_exhaustively
 from smarttune.search.space import Space
 from smarttune.store.past_searches import load_past_searches, save_past_search
-from smarttune.store.store import warn_unwritable
+from smarttune.store.paths import warn_unwritable
 from smarttune.store.studies import StudyLog
 from smarttune.workers.interface import Workers
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.files import read_user_file, write_whole
-from smarttune.store.store import FORMAT, store_root
+from smarttune.store.paths import FORMAT, store_root
 from smarttune.store.winners import Winner, stored_winners
 
 _FIELDS = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")

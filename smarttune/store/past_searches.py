@@ -10,8 +10,8 @@ from smarttune.core.files import write_whole
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.trial import Status, Trial
+from smarttune.store.paths import FORMAT, kernel_folder, study_id
 from smarttune.store.records import from_record, to_record
-from smarttune.store.store import FORMAT, kernel_folder, study_id
 
 # Only the nearest shapes are read, so that time and memory do not grow with the store.
 MOST_PAST_SEARCHES = 8

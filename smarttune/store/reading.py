@@ -13,8 +13,8 @@ from optuna.trial import FrozenTrial
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Trial
+from smarttune.store.paths import FORMAT, store_root
 from smarttune.store.records import from_record
-from smarttune.store.store import FORMAT, store_root
 from smarttune.store.studies import resolve_storage
 
 

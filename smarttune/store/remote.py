@@ -10,7 +10,7 @@ from pathlib import Path
 from smarttune.core.files import write_whole
 from smarttune.core.keys import StudyKey
 from smarttune.core.scratch import ScratchFolder
-from smarttune.store import store as places
+from smarttune.store import paths as places
 from smarttune.store.past_searches import nearest_past_searches
 from smarttune.store.winners import SUFFIX
 

@@ -25,8 +25,8 @@ from smarttune.core.libraries import quiet_optuna
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.store.journal import distribution_for, holds, open_journal
+from smarttune.store.paths import FORMAT, kernel_folder, study_id, study_name, warn_unwritable
 from smarttune.store.records import from_record, to_record
-from smarttune.store.store import FORMAT, kernel_folder, study_id, study_name, warn_unwritable
 
 # MySQL keeps an attribute in a column of 64 KiB.
 MOST_ATTRIBUTE_BYTES = 60_000

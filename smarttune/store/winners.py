@@ -16,7 +16,7 @@ from smarttune.core.files import write_whole
 from smarttune.core.keys import StudyKey
 from smarttune.core.trial import Status, Trial
 from smarttune.store.locks import exclusive
-from smarttune.store.store import FORMAT, kernel_folder, store_root, study_id, warn_unwritable
+from smarttune.store.paths import FORMAT, kernel_folder, store_root, study_id, warn_unwritable
 
 SUFFIX = ".winner.json"
 

@@ -13,8 +13,8 @@ from typing import Any
 from smarttune.core.errors import InputError, TuningError, describe, warn
 from smarttune.core.libraries import import_extra
 from smarttune.core.settings import read_mode
+from smarttune.store.paths import store_root
 from smarttune.store.remote import lend, take_back
-from smarttune.store.store import store_root
 from smarttune.sweeps.cluster_worker import SweepJob, poll, tune_remotely
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.result import Row
