@@ -1,4 +1,4 @@
-"""A backend whose readings come from a timer in the caller's process, such as `triton.testing.do_bench`."""
+"""A tunable whose times come from a timer in the caller's process, such as `triton.testing.do_bench`."""
 
 import statistics
 from collections.abc import Callable, Sequence

@@ -23,6 +23,12 @@ import torch
 import triton
 from triton.testing import do_bench
 
+from smarttune.core.checks import Checks
+from smarttune.session.options import SearchOptions
+from smarttune.session.session import SESSION
+from smarttune.tunables.kernel import KernelTunable
+from smarttune.tunables.on_device import Inputs
+
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from experiments import bias_report
@@ -36,7 +42,6 @@ from smarttune.core.timeline import GPU_LANE
 from smarttune.dispatch.request import fallback_configs
 from smarttune.search.search import ALWAYS_EXHAUSTIVE
 from smarttune.search.space import Space
-from smarttune.session.session import Job
 from smarttune.tunables.call import Call, triton_config
 from smarttune.tunables.config_set import ConfigSet
 
@@ -84,10 +89,11 @@ def tune(case: Case, timer: str, cache: Path, *, overlap: bool, top_k: int | Non
     with tempfile.TemporaryDirectory() as store:
         os.environ |= {"TRITON_CACHE_DIR": str(cache), "SMARTTUNE_DIR": store}
         began, call = time.perf_counter(), Call(case.kernel, launch.args, launch.fixed, launch.grid)
-        job: Any = Job.of_call(call, ConfigSet.read(configs=case.configs), settings, launch.expectation(case.kernel))
+        inputs = Inputs.read(call.given, settings.timer, launch.expectation(case.kernel), Checks())
+        tunable: Any = KernelTunable(call, ConfigSet.read(configs=case.configs), inputs)
         if timer == "do_bench":
-            job.backend = CallerTimed(job.backend, case.kernel, launch, short_do_bench)
-        result: Result = job.run(began)[0]
+            tunable = CallerTimed(tunable, case.kernel, launch, short_do_bench)
+        result = SESSION.submit(tunable, settings, SearchOptions(began=began)).result().result
     for trial in result.trials:
         if trial.status != "ok":
             raise SystemExit(f"{case.name}, {format_config(trial.config)}: {trial.status}: {trial.error}")

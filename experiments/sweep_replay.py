@@ -19,15 +19,13 @@ import numpy as np
 import smarttune
 from experiments.landscapes import FOLDER, recorded
 from experiments.processes import run_part
-from smarttune.core.backend import Launches
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
-from smarttune.search.space import Space
-from smarttune.session.events import TunedKernel, note_winner
-from smarttune.session.search_run import run_study
-from smarttune.store.winners import Winner, WinnerFiles
+from smarttune.session.events import Decision
+from smarttune.session.session import SESSION, Session
+from smarttune.store.winners import Winner
 from smarttune.tunables.landscape import Landscape, LandscapeTunable, Row
-from smarttune.workers.simulation import SimulatedWorkers
+from smarttune.workers.simulation import SimulatedPool
 
 SMALL, LARGE, SHAPE = "16x4096x4096", "4096x4096x4096", "any"
 
@@ -48,21 +46,20 @@ def at_rows(landscape: Landscape, m: int) -> Landscape:
 class ReplayedMatmul:
     def __init__(self) -> None:
         self._landscape = recorded(FOLDER / "matmul.csv")
-        self._space = Space.of_configs([row.config for row in self._landscape.rows.values()])
         self._binaries: dict[str, set[str]] = {}
         self.seconds = 0.0
 
     def __call__(self, M: int) -> None:
         specialisation = f"{M == 1} {M % 16 == 0}"
         study_key = StudyKey("matmul", "", "replay", "", "", {"M": M}, specialisation, (M, 4096, 4096, 4096, M, 4096))
-        binaries, workers = self._binaries.setdefault(specialisation, set()), SimulatedWorkers(15)
-        backend = LandscapeTunable(at_rows(self._landscape, M), SHAPE, binaries)
-        outcome = run_study(study_key, self._space, backend, workers, Settings(15), Launches())
-        binaries |= {trial.key for trial in outcome.trials if trial.built}
-        assert outcome.winner is not None
-        winner = Winner.of(study_key, outcome.winner, outcome.trials, "", "")
-        note_winner(TunedKernel.of(WinnerFiles(study_key).publish(winner, replace=True), searched=True))
-        self.seconds += workers.now()
+        binaries = self._binaries.setdefault(specialisation, set())
+        tunable = LandscapeTunable(at_rows(self._landscape, M), SHAPE, binaries, study_key)
+        outcome = Session(SimulatedPool()).submit(tunable, Settings(15)).result()
+        trials = outcome.result.trials
+        binaries |= {trial.key for trial in trials if trial.built}
+        winner = SESSION.publish(study_key, Winner.of(study_key, outcome.winner, trials, "", ""), trials, replace=True)
+        SESSION.announce(Decision.of(winner, "search"))
+        self.seconds += sum(outcome.result.breakdown.values())
 
 
 def distinct_rows(count: int) -> list[int]:

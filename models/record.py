@@ -16,11 +16,11 @@ from triton.runtime.jit import MockTensor
 from models.kernels import RECIPES, Recipe
 from smarttune.core.backend import Compiled, Task
 from smarttune.core.environment import Environment
+from smarttune.session.session import SESSION
 from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile_job
 from smarttune.triton_compat.compiler import Specialiser
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import TARGETS
-from smarttune.workers.pool import POOL
 
 DATA = Path(__file__).parent / "data"
 
@@ -44,14 +44,14 @@ def compile_tasks(recipe: Recipe, configs: list[dict[str, int]]) -> Iterator[Tas
 
 def measure(task: Task, cutoff: float) -> dict[str, Any]:
     """One compilation at a time, so that none slows another."""
-    with POOL.lease(COMPILER, 1, None, time.perf_counter()) as workers:
+    with SESSION.pool.lease(COMPILER, 1, None, time.perf_counter()) as workers:
         slot = workers.compilers[0]
         while not slot.ready():
-            workers.wait(workers.now() + 1)
+            workers.sleep(workers.now() + 1)
         began = workers.now()
         slot.submit(task)
         while (done := slot.poll()) is None and workers.now() < began + cutoff:
-            workers.wait(began + cutoff)
+            workers.sleep(began + cutoff)
         seconds = round(workers.now() - began, 3)
     if done is None:
         return {"status": "compile_timeout", "compile_s": cutoff}

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from smarttune.api.choice import Choice
     from smarttune.api.choose import choose
     from smarttune.api.decorator import autotune
+    from smarttune.api.exports import load_winners
     from smarttune.api.implementation import Implementation, TritonImplementation
     from smarttune.api.install import install, uninstall
     from smarttune.api.optimize import optimize
     from smarttune.dispatch.keys import register_strategy
     from smarttune.dispatch.policies import Policy, register_policy
     from smarttune.session.result import Result
-    from smarttune.store.exports import load_winners
     from smarttune.sweeps.result import SweepResult
     from smarttune.sweeps.sweep import sweep
 
@@ -57,7 +57,7 @@ _LAZY = {
     "autotune": "smarttune.api.decorator",
     "choose": "smarttune.api.choose",
     "install": "smarttune.api.install",
-    "load_winners": "smarttune.store.exports",
+    "load_winners": "smarttune.api.exports",
     "optimize": "smarttune.api.optimize",
     "register_policy": "smarttune.dispatch.policies",
     "register_strategy": "smarttune.dispatch.keys",

@@ -2,7 +2,8 @@ import importlib.util
 
 import pytest
 
-from smarttune.store import exports
+from smarttune.session.events import Listener
+from smarttune.session.session import SESSION
 
 # GPU machines without it can still run the kernel tests.
 if importlib.util.find_spec("hypothesis"):
@@ -26,7 +27,7 @@ def empty_store(tmp_path, monkeypatch):
     for name in ("OVERLAP_COMPILATION", "MODE", "WINNERS"):
         monkeypatch.delenv(f"SMARTTUNE_{name}", raising=False)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(exports, "_loaded", {})
+    monkeypatch.setattr(SESSION.store, "exports", {})
     return tmp_path / "store"
 
 
@@ -39,16 +40,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def searches(monkeypatch):
-    """The result of every search, in order."""
-    from smarttune.session.session import Job
-
-    results, run = [], Job.run
-
-    def run_and_note(*args, **kwargs):
-        found = run(*args, **kwargs)
-        results.append(found[0])
-        return found
-
-    monkeypatch.setattr(Job, "run", run_and_note)
-    return results
+def searches():
+    """The result of every stored search, in order."""
+    results = []
+    with SESSION.listening(Listener(on_search=lambda _, result: result and result.study and results.append(result))):
+        yield results

@@ -19,7 +19,20 @@ VALUES = {"ROWS": [16, 32, 64, 128, 256], "COLS": [16, 32, 64, 128], "num_warps"
 class ExactReplay(Replay):
     """Thinking is free here, so that a seed always gives the same run."""
 
-    workers_class = staticmethod(lambda count: SimulatedWorkers(count, lambda: 0.0))
+    real_clock = staticmethod(lambda: 0.0)
+
+
+def exact_workers(count):
+    return SimulatedWorkers(count, ExactReplay.real_clock)
+
+
+def finish(steps):
+    """Simulated workers move their clock by themselves, so nothing has to wait."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
 
 
 def row(config, ms, compile_s=0.3, status=Status.OK):

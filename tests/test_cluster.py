@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 
 import smarttune
 from smarttune.cli import main
-from smarttune.store.remote import take_back
+from smarttune.store.remote import apply_changes
 from smarttune.store.winners import stored_winners
 
 MODULE = """
@@ -99,11 +99,11 @@ def test_a_sweep_survives_a_killed_worker_and_fills_the_callers_store(
 
 def test_a_store_takes_back_only_its_own_files_and_the_first_winner_stands(tmp_path):
     name = f"v1/kernel-{'0' * 16}/ab-cd.winner.json"
-    assert take_back(tmp_path, {name: (None, b"first")})
-    assert not take_back(tmp_path, {name: (None, b"second")})
+    assert apply_changes(tmp_path, {name: (None, b"first")})
+    assert not apply_changes(tmp_path, {name: (None, b"second")})
     assert (tmp_path / name).read_bytes() == b"first"
     with pytest.raises(ValueError, match="no file of the store"):
-        take_back(tmp_path, {"v1/../elsewhere.jsonl": (None, b"")})
+        apply_changes(tmp_path, {"v1/../elsewhere.jsonl": (None, b"")})
 
 
 def test_bad_schedulers(monkeypatch):

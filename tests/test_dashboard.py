@@ -13,13 +13,13 @@ import pytest
 
 from experiments.landscapes import FOLDER, recorded
 from smarttune.cli import main
-from smarttune.core.backend import Launches
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
 from smarttune.search.libraries import load_regressor
-from smarttune.search.space import Space
-from smarttune.session.search_run import run_study
+from smarttune.session.options import SearchOptions
+from smarttune.session.session import Session
 from smarttune.tunables.landscape import LandscapeTunable
+from smarttune.workers.simulation import SimulatedPool
 from tests.made_up import ExactReplay
 
 SUBJECT = StudyKey("matmul", "source", "a recorded H200", "triton 3.6.0", "device", {}, "", ())
@@ -29,9 +29,9 @@ def store_search(size, **options):
     load_regressor(wait=True)
     found = recorded(FOLDER / "matmul.csv")
     study_key = replace(SUBJECT, key=dict.fromkeys("MNK", size), specialisation=str(size), sizes=(size,))
-    space = Space.of_configs([row.config for row in found.rows.values()])
-    parts = LandscapeTunable(found, f"{size}x{size}x{size}"), ExactReplay.workers_class(15), Settings(15, seed=0)
-    return run_study(study_key, space, *parts, Launches(), **options)
+    tunable = LandscapeTunable(found, f"{size}x{size}x{size}", (), study_key)
+    session = Session(SimulatedPool(ExactReplay.real_clock))
+    return session.submit(tunable, Settings(15, seed=0), SearchOptions(**options)).result().result
 
 
 @pytest.fixture

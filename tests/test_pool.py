@@ -43,7 +43,7 @@ def test_each_search_gets_its_own_answers_whoever_kills_or_fails(pool):
                         raise ValueError("this search fails with a task in flight")
                 elif waiting or running:
                     # Far beyond the test's own limit, so a lost wake-up fails it.
-                    lease.wait(lease.now() + 1000)
+                    lease.sleep(lease.now() + 1000)
         return sorted(answers)
 
     with ThreadPoolExecutor(4) as threads:
@@ -53,21 +53,21 @@ def test_each_search_gets_its_own_answers_whoever_kills_or_fails(pool):
         assert found.result() == [(number, str(number)) for number in range(100 * seed, 100 * seed + 40)]
 
 
-def test_a_search_holds_more_than_its_share_only_while_no_other_goes_short(pool):
+def test_a_search_holds_more_than_its_share_only_while_no_other_is_short(pool):
     with pool.lease(ROLE, 2, None, 0.0) as first, ThreadPoolExecutor(1) as other_thread:
         leasing = pool.lease(ROLE, 2, None, 0.0)
         second = other_thread.submit(leasing.__enter__).result()
         for slot, seconds in zip(first.compilers, (60, 0), strict=True):
             while not slot.ready():
-                first.wait(first.now() + 0.1)
+                first.sleep(first.now() + 0.1)
             slot.submit(Task(time.sleep, (seconds,)))
         assert idle_slot(second) is None
         while first.compilers[1].poll() is None:
-            first.wait(first.now() + 0.1)
+            first.sleep(first.now() + 0.1)
         assert idle_slot(first) is None
         assert idle_slot(second) is second.compilers[1]
         # It had no task for the worker after all.
-        second.wait(0)
-        second.wait(0)
+        second.sleep(0)
+        second.sleep(0)
         assert idle_slot(first) is first.compilers[1]
         other_thread.submit(leasing.__exit__, None, None, None).result()

@@ -11,12 +11,23 @@ from smarttune.core.backend import Failure, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.scheduler.deadlines import Deadlines, Payback
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from smarttune.tunables.landscape import LandscapeTunable
-from tests.made_up import SHAPE, VALUES, ExactReplay, bowl, landscape, product, replay, rough, row
+from tests.made_up import (
+    SHAPE,
+    VALUES,
+    ExactReplay,
+    bowl,
+    exact_workers,
+    finish,
+    landscape,
+    product,
+    replay,
+    rough,
+    row,
+)
 
 
 class Watched(LandscapeTunable):
@@ -45,11 +56,11 @@ class Watched(LandscapeTunable):
 
 
 def watch(found, settings, backend_class=Watched):
-    workers = ExactReplay.workers_class(settings.workers)
+    workers = exact_workers(settings.workers)
     search = Search(Space.of_configs([each.config for each in found.rows.values()]), PriorKnowledge(), settings)
     backend, announced = backend_class(found, workers), []
     scheduler = Scheduler(search, backend, workers, settings, on_result=announced.append)
-    finalists = scheduler.run()
+    finalists = finish(scheduler.run())
     assert sum(scheduler.stopwatch.seconds.values()) == pytest.approx(workers.now(), abs=1e-6)
     assert set(announced) == set(search.trials)
     return finalists, search.trials, backend
@@ -165,11 +176,8 @@ def test_a_search_with_no_valid_config_counts_the_causes():
 @pytest.mark.parametrize("count", [10, 80])
 def test_configs_that_cannot_pay_for_their_compilation_are_skipped(count):
     def run(calls):
-        class Paying(ExactReplay):
-            deadlines_class = staticmethod(lambda *parts: Deadlines(*parts, Payback(calls, lambda config: False)))
-
         found = landscape(row(config, bowl(config), 5.0) for config in product(VALUES)[:count])
-        return Paying(found, Settings(2, expected_calls=calls)).run(SHAPE, 0)
+        return ExactReplay(found, Settings(2, expected_calls=calls)).run(SHAPE, 0)
 
     few, many = run(1e3), run(1e7)
     assert many.slowdown == 1 and not any("expected calls" in (trial.error or "") for trial in many.trials)

@@ -18,14 +18,20 @@ from smarttune.core.trial import Status, Trial
 from smarttune.store.journal import open_journal
 from smarttune.store.past_searches import MOST_PAST_SEARCHES, load_past_searches, save_past_search
 from smarttune.store.records import to_record
-from smarttune.store.remote import borrowing, lend, take_back
+from smarttune.store.remote import RemoteStore, apply_changes, files_for
+from smarttune.store.store import Store
 from smarttune.store.studies import StudyLog
 
-SUBJECT = StudyKey("kernel", "source", "a GPU", "triton 3.6.0", "device", {"n": 1024}, "specialisation", (1024,))
+STUDY = StudyKey("kernel", "source", "a GPU", "triton 3.6.0", "device", {"n": 1024}, "specialisation", (1024,))
+STORE = Store()
 
 
-def open_log(storage=None, values=range(100)):
-    return StudyLog(SUBJECT, storage, {"A": [plain(value) for value in values]}, Launches())
+def past_searches(key=STUDY):
+    return load_past_searches(STORE.folder_of(key), key)
+
+
+def open_log(storage=None, values=range(100), store=STORE):
+    return StudyLog(store.folder_of(STUDY), STUDY, storage, {"A": [plain(value) for value in values]}, Launches())
 
 
 def timed(value, ms=1.0):
@@ -96,15 +102,15 @@ def test_many_processes_write_one_study():
     assert sorted(trial.config["A"] for trial in stored()) == list(range(40))
 
 
-def test_only_the_nearest_readable_experiences_are_loaded(empty_store):
+def test_only_the_nearest_readable_past_searches_are_loaded(empty_store):
     for size in (2**power for power in range(20)):
-        save_past_search(replace(SUBJECT, key={"n": size}, sizes=(size,)), [timed(size)])
+        save_past_search(STORE.folder_of(STUDY), replace(STUDY, key={"n": size}, sizes=(size,)), [timed(size)])
     next(empty_store.rglob("*.jsonl")).with_name("other.jsonl").write_text('{"sizes": ')
-    found = load_past_searches(SUBJECT)
+    found = past_searches()
     assert len(found) == MOST_PAST_SEARCHES
     assert found[0].trials[0].config == {"A": 1024}
     assert all(64 <= each.sizes[0] <= 16384 for each in found)
-    assert load_past_searches(replace(SUBJECT, source="edited")) == []
+    assert past_searches(replace(STUDY, source="edited")) == []
 
 
 def test_optuna_dashboard_opens_the_journal(empty_store):
@@ -133,19 +139,17 @@ def test_a_long_timeline_fits_an_attribute_of_mysql():
     assert max(span.end_s - span.start_s for span in kept.spans) > 1
 
 
-@pytest.mark.parametrize("lent", [True, False])
-def test_results_from_a_cluster_join_those_appended_meanwhile(empty_store, lent):
-    def add(value):
-        open_log().add(timed(value))
-        save_past_search(SUBJECT, [timed(value)])
+@pytest.mark.parametrize("sent", [True, False])
+def test_results_from_a_cluster_join_those_appended_meanwhile(empty_store, tmp_path, sent):
+    def add(value, store=STORE):
+        open_log(store=store).add(timed(value))
+        save_past_search(store.folder_of(STUDY), STUDY, [timed(value)])
 
-    if lent:
+    if sent:
         add(1)
-    files = lend(empty_store, SUBJECT)
-    with borrowing(lambda study_key: files) as borrowed:
-        add(2)
-        changes = borrowed.changes()
+    files = files_for(empty_store, STUDY)
+    add(2, remote := RemoteStore(tmp_path / "remote", lambda key: files, STORE))
     add(3)
-    assert take_back(empty_store, changes)
-    for trials in (stored(), load_past_searches(SUBJECT)[0].trials):
-        assert sorted(trial.config["A"] for trial in trials) == [1, 2, 3][not lent :]
+    assert apply_changes(empty_store, remote.changes())
+    for trials in (stored(), past_searches()[0].trials):
+        assert sorted(trial.config["A"] for trial in trials) == [1, 2, 3][not sent :]

@@ -15,7 +15,7 @@ from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from smarttune.store.records import from_record, to_record
 from smarttune.tunables.landscape import LandscapeTunable
-from tests.made_up import SHAPE, ExactReplay, landscape, row
+from tests.made_up import SHAPE, exact_workers, finish, landscape, row
 
 FAST = 30
 LANDSCAPE = landscape(row({"A": value}, 0.1 + abs(value - FAST) / 100) for value in range(60))
@@ -53,8 +53,10 @@ def search(values, backend, records, *, resume=True, **options):
         if trial.status is not Status.SKIPPED:
             records[trial.config["A"]] = to_record(trial)
 
-    workers = ExactReplay.workers_class(chosen.workers)
-    finalists = Scheduler(found, backend, workers, chosen, on_result=note, rejected_before=rejected_before).run()
+    workers = exact_workers(chosen.workers)
+    finalists = finish(
+        Scheduler(found, backend, workers, chosen, on_result=note, rejected_before=rejected_before).run()
+    )
     return [trial.config["A"] for trial in finalists], found.trials
 
 

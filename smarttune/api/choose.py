@@ -1,31 +1,36 @@
 """Searching each implementation that can pay, the cheapest first, and then picking among their winners."""
 
 import contextlib
+import functools
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from smarttune.api.choice import Choice, skipped_lines
-from smarttune.api.contenders import Contender, Problem, enter
+from smarttune.api.contenders import Contender, external_contender, kernel_contender, study_key_for
 from smarttune.api.implementation import Implementation, TritonImplementation
-from smarttune.bench.machine import Machine
-from smarttune.bench.output_rules import OutputRules
-from smarttune.bench.tensors import Layout, named_tensors, unwrap
+from smarttune.bench.tensors import named_tensors, unwrap
 from smarttune.core.checks import Checks
 from smarttune.core.config import digest
 from smarttune.core.errors import InputError, TuningError, warn
-from smarttune.core.settings import positive, read_mode, resolve_settings
+from smarttune.core.settings import Settings, positive, read_mode, resolve_settings
 from smarttune.core.timeline import PHASES
 from smarttune.core.trial import Status, Trial, has_new_results
 from smarttune.report.progress import is_terminal
 from smarttune.scheduler.deadlines import Payback
-from smarttune.session.events import TunedKernel, note_winner
-from smarttune.session.publishing import publish
-from smarttune.session.result import NoValidConfigError, Result
-from smarttune.session.session import check_call
+from smarttune.session.events import Decision, why_searched
+from smarttune.session.options import SearchOptions
+from smarttune.session.result import NoValidConfigError, Outcome, Result
+from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
-from smarttune.workers.pool import POOL
+from smarttune.tunables.base import Tunable
+from smarttune.tunables.on_device import Inputs
+from smarttune.tunables.winners import NAME, WinnersTunable
+
+# The default `compile_timeout` of a compiler that may take minutes.
+SLOW_COMPILE_TIMEOUT = 1800.0
 
 
 def choose(
@@ -95,12 +100,17 @@ def choose(
     if not (isinstance(args, Mapping) and all(isinstance(name, str) for name in args) and named_tensors(args)):
         raise InputError("args must map the names of the operation's arguments to their values, a tensor among them")
     size = positive("size", size) or max(unwrap(tensor).numel() for _, tensor in named_tensors(args))
-    layout, own_timeout = Layout(args), compile_timeout and settings.compile_timeout
-    rules = OutputRules.read(args, expected, Checks.read(check))
-    problem = Problem(args, layout, Machine.of(layout.device), rules, settings, own_timeout)
+    inputs = Inputs.read(args, settings.timer, expected, Checks.read(check))
+    patient = replace(settings, compile_timeout=settings.compile_timeout if compile_timeout else SLOW_COMPILE_TIMEOUT)
     skipped = {each.name: reason for each in offered if (reason := each._objection(args, size))}
-    contenders = sorted((enter(each, problem) for each in offered if each.name not in skipped), key=lambda e: e.order)
-    choice = _Race(problem, skipped).run(contenders, began)
+    contenders = [
+        external_contender(each, inputs, patient)
+        if isinstance(each, Implementation)
+        else kernel_contender(each, inputs, settings)
+        for each in offered
+        if each.name not in skipped
+    ]
+    choice = _Race(sorted(contenders, key=lambda each: each.order), inputs, settings, skipped).run(began)
     if is_terminal():
         print(choice, file=sys.stderr)
     return choice
@@ -118,102 +128,107 @@ def _check_implementations(implementations: Any) -> list[Implementation | Triton
 
 
 class _Race:
-    def __init__(self, problem: Problem, skipped: dict[str, str]) -> None:
-        self._problem, self._skipped = problem, skipped
-        self._results: dict[str, Result] = {}
-        self._finishers: dict[str, Contender] = {}
+    """One call of `choose`: a search for each contender, and then finals among their winners."""
+
+    def __init__(
+        self, contenders: list[Contender], inputs: Inputs, settings: Settings, skipped: dict[str, str]
+    ) -> None:
+        self._contenders = {contender.name: contender for contender in contenders}
+        self._inputs, self._settings, self._skipped = inputs, settings, skipped
+        self._outcomes: dict[str, Outcome] = {}
         # The trials of the implementations that have no winner, or lost it in the finals.
         self._unfinished: list[Trial] = []
         self._breakdown = dict.fromkeys(PHASES, 0.0)
 
-    def run(self, contenders: Sequence[Contender], began: float) -> Choice:
-        # A winner's launch may use what its hooks wrote, which goes with its session.
-        with POOL.turn(self._problem.machine.place), contextlib.ExitStack() as sessions:
-            for contender in contenders:
-                sessions.enter_context(contender.job.backend.session(POOL.scratch_folder))
-                check_call(contender.job.backend, contender.job.config_set.space)
-            for contender in contenders:
+    def run(self, began: float) -> Choice:
+        # A winner's launch may use what its hooks wrote, which is kept only while its tunable is open.
+        with contextlib.ExitStack() as stack:
+            for tunable in (contender.tunable for contender in self._contenders.values()):
+                stack.enter_context(tunable.active())
+                stack.enter_context(tunable.opened(SESSION.pool.scratch_folder))
+                tunable.check()
+            for contender in self._contenders.values():
                 self._search(contender)
             times = self._final_times()
         if not times:
             reasons = (f"{name}: {reason}" for name, reason in self._skipped.items())
             raise TuningError("\n".join(["no implementation has a valid config", *reasons]))
         name = next(iter(times))
-        best = self._finishers[name]
-        config, champion = self._results[name].best_config, best.job.champion
-        assert champion is not None
-        self._publish(contenders, Trial({"implementation": name, **champion.config}, final_ms=times[name]))
+        best = self._outcomes[name]
+        self._publish(Trial({NAME: name, **best.winner.config}, final_ms=times[name]), began)
         self._breakdown["setup"] += time.perf_counter() - began - sum(self._breakdown.values())
-        launcher = best.launcher
         return Choice(
             best=name,
-            best_config=config,
+            best_config=best.result.best_config,
             best_ms=times[name],
             times=times,
-            results=self._results,
+            results={name: outcome.result for name, outcome in self._outcomes.items()},
             skipped=self._skipped,
             breakdown=self._breakdown,
-            _launcher=lambda: launcher(config, champion.binary),
+            _launcher=functools.partial(self._contenders[name].launcher, best.result.best_config, best.compiled.binary),
         )
 
     def _search(self, contender: Contender) -> None:
-        calls, job = self._problem.settings.expected_calls, contender.job
-        rival_ms = min((result.best_ms for result in self._results.values()), default=None)
-        objection = calls and Payback(calls, lambda _: False, rival_ms).objection(contender.entry_seconds or 0.0)
-        if objection:
+        calls = self._settings.expected_calls
+        rival_ms = min((outcome.result.best_ms for outcome in self._outcomes.values()), default=None)
+        if objection := calls and Payback(calls, lambda _: False, rival_ms).objection(contender.entry_seconds or 0.0):
             self._skipped[contender.name] = objection
             return
-        if self._finishers:
-            job.backend.other_winner = next(iter(self._finishers.values())).as_other_winner()
-        try:
-            result, _ = job.run(
-                time.perf_counter(), resume=contender.resumes and read_mode() != "retune", rival_ms=rival_ms
-            )
-        except NoValidConfigError as error:
-            self._charge(error.breakdown)
-            self._unfinished += error.trials
-            if calls and all(
-                t.status in (Status.SKIPPED, Status.COMPILE_TIMEOUT) and not t.had_host_trouble for t in error.trials
-            ):
-                self._skipped[contender.name] = error.trials[0].error or str(error)
-            else:
-                self._fail(contender.name, str(error))
+        for name, first in list(self._outcomes.items())[:1]:
+            contender.tunable.other_winner = self._contenders[name].tunable.as_other_winner(first.compiled, name)
+        options = SearchOptions(resume=contender.resumes and read_mode() != "retune", rival_ms=rival_ms)
+        outcome, trials = self._run(contender.tunable, contender.settings, options)
+        if isinstance(outcome, Outcome):
+            self._outcomes[contender.name] = outcome
+            return
+        self._unfinished += trials
+        too_slow = (Status.SKIPPED, Status.COMPILE_TIMEOUT)
+        if calls and all(trial.status in too_slow and not trial.had_host_trouble for trial in trials):
+            self._skipped[contender.name] = trials[0].error or outcome
         else:
-            self._charge(result.breakdown)
-            self._results[contender.name], self._finishers[contender.name] = result, contender
+            self._fail(contender.name, outcome)
 
     def _final_times(self) -> dict[str, float]:
-        if len(self._results) < 2:
-            return {name: result.best_ms for name, result in self._results.items()}
-        from smarttune.api.contest import run_contest
-
-        trials, breakdown = run_contest(list(self._finishers.values()), self._problem)
-        self._charge(breakdown)
-        for name, trial in trials.items():
+        if len(self._outcomes) < 2:
+            return {name: outcome.result.best_ms for name, outcome in self._outcomes.items()}
+        winners = {name: (self._contenders[name].tunable, each.compiled) for name, each in self._outcomes.items()}
+        no_limits: dict[str, Any] = dict.fromkeys(("max_trials", "max_seconds", "expected_calls"))
+        settings = replace(self._settings, top_k=len(winners), exhaustive=True, **no_limits)
+        _, trials = self._run(WinnersTunable(winners, self._inputs), settings, SearchOptions(past_searches=()))
+        for trial in trials:
             if trial.final_ms is None:
                 self._unfinished.append(trial)
-                self._fail(name, f"its winner ended as {trial.status} in the finals: {trial.error}")
-        times = {name: trial.final_ms for name, trial in trials.items() if trial.final_ms is not None}
+                self._fail(trial.config[NAME], f"its winner ended as {trial.status} in the finals: {trial.error}")
+        times = {trial.config[NAME]: trial.final_ms for trial in trials if trial.final_ms is not None}
         return dict(sorted(times.items(), key=lambda named: named[1]))
+
+    def _run(self, tunable: Tunable, settings: Settings, options: SearchOptions) -> tuple[Outcome | str, list[Trial]]:
+        """A search's outcome, or why it has none, and its trials."""
+        ending: Result | NoValidConfigError
+        try:
+            outcome: Outcome | str = (found := SESSION.submit(tunable, settings, options).result())
+            ending = found.result
+        except NoValidConfigError as error:
+            outcome, ending = str(error), error
+        for phase, seconds in ending.breakdown.items():
+            self._breakdown[phase] += seconds
+        return outcome, ending.trials
 
     def _fail(self, name: str, reason: str) -> None:
         self._skipped[name] = reason
         warn(f"{name} is left out: {reason}")
 
-    def _charge(self, breakdown: Mapping[str, float]) -> None:
-        for phase, seconds in breakdown.items():
-            self._breakdown[phase] += seconds
-
-    def _publish(self, contenders: Sequence[Contender], best: Trial) -> None:
-        """For `smarttune show` and for sweeps."""
-        jobs = {contender.name: contender.job for contender in sorted(contenders, key=lambda contender: contender.name)}
-        sources = digest([(job.study_key.source, job.study_key.compiler) for job in jobs.values()])
-        study_key = self._problem.study_key(" or ".join(jobs), sources, "several compilers")
-        tried = [(name, trial) for name, result in self._results.items() for trial in result.trials]
-        trials = [Trial({"implementation": name, **t.config}, t.status, t.ms, t.final_ms) for name, t in tried]
-        space = digest([job.config_set.digest for job in jobs.values()])
-        winner = Winner.of(study_key, best, trials, space, "choose", jobs[best.config["implementation"]].study_key)
-        if not jobs[best.config["implementation"]].backend.launches_nothing:
-            publish(study_key, winner, [*self._unfinished, *(trial for _, trial in tried)], replace=True)
-        notes = skipped_lines(self._skipped)
-        note_winner(TunedKernel.of(winner, searched=has_new_results(trial for _, trial in tried), notes=notes))
+    def _publish(self, best: Trial, began: float) -> None:
+        """The overall winner is stored for `smarttune show`, and announced for the log and for sweeps."""
+        tunables = {name: self._contenders[name].tunable for name in sorted(self._contenders)}
+        sources = digest([(each.study_key.source, each.study_key.compiler) for each in tunables.values()])
+        key = study_key_for(self._inputs, " or ".join(tunables), sources, "several compilers")
+        tried = [(name, trial) for name, outcome in self._outcomes.items() for trial in outcome.result.trials]
+        named = [Trial({NAME: name, **t.config}, t.status, t.ms, t.final_ms) for name, t in tried]
+        space, chosen = digest([each.config_set.digest for each in tunables.values()]), tunables[best.config[NAME]]
+        winner, trials = Winner.of(key, best, named, space, "choose", chosen.study_key), [trial for _, trial in tried]
+        reason = why_searched(SESSION.store, key, space, "choose", "an implementation had configs left to try")
+        if not chosen.launches_nothing:
+            SESSION.publish(key, winner, [*self._unfinished, *trials], replace=True)
+        details = {"seconds": time.perf_counter() - began, "reason": reason, "notes": skipped_lines(self._skipped)}
+        SESSION.announce(Decision.of(winner, "search" if has_new_results(trials) else "store", **details))

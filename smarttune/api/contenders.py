@@ -1,17 +1,16 @@
-"""An implementation at one problem: its search, whether that can pay, and the launch of its winner."""
+"""Turning each of `choose`'s implementations into a tunable, and its winner into a launch."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import triton
 from triton.runtime import Autotuner
 
 from smarttune.api.implementation import Implementation, TritonImplementation
-from smarttune.bench.machine import Machine
-from smarttune.bench.output_rules import OutputRules
-from smarttune.bench.tensors import Layout
+from smarttune.core.backend import Binary
 from smarttune.core.config import digest
 from smarttune.core.keys import StudyKey
 from smarttune.core.naming import function_name
@@ -19,103 +18,75 @@ from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.scheduler.deadlines import RETRY_FACTOR
 from smarttune.search.compile_model import Prior
-from smarttune.session.session import Job
+from smarttune.session.session import SESSION
 from smarttune.store.past_searches import load_past_searches
 from smarttune.store.paths import binaries_folder
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 from smarttune.tunables.call import Call
-from smarttune.tunables.external import ExternalTunable
+from smarttune.tunables.external import ExternalTunable, Toolchain
 from smarttune.tunables.identity import describe_arguments
-from smarttune.tunables.on_device import OtherWinner
-
-# The default `compile_timeout` of a compiler that may take minutes.
-SLOW_COMPILE_TIMEOUT = 1800.0
+from smarttune.tunables.kernel import KernelTunable
+from smarttune.tunables.on_device import DeviceTunable, Inputs
 
 
-@dataclass(frozen=True)
-class Problem:
-    arguments: Mapping[str, Any]
-    layout: Layout
-    machine: Machine
-    rules: OutputRules
-    settings: Settings
-    # As the user gave it.
-    compile_timeout: float | None
-
-    def study_key(self, name: str, source: str, compiler: str) -> StudyKey:
-        """A user's compiler never sees the arguments, so all shapes have one specialisation."""
-        key, _, sizes = describe_arguments(self.arguments, (), self.layout)
-        device = self.machine.name if self.machine.gpu else "the CPU"
-        return StudyKey(name, source, device, compiler, self.settings.timer, key, "", sizes)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Contender:
+    """An implementation on one set of inputs, ready to be searched."""
+
     name: str
-    job: Job
+    tunable: DeviceTunable
+    settings: Settings
     resumes: bool
     # What the first binary is expected to cost: 0 if it is Triton's or compiled already, and None if nothing is known.
     entry_seconds: float | None
     # Makes the function that launches a winner, from its config and its binary.
-    launcher: Callable[[Any, Any], Callable[..., Any]]
+    launcher: Callable[[Any, Binary], Callable[..., Any]]
 
     @property
     def order(self) -> tuple[bool, float]:
         """The cheap come first, so that their time shows what the costly could save."""
-        return self.job.backend.has_functions, math.inf if self.entry_seconds is None else self.entry_seconds
-
-    def as_other_winner(self) -> OtherWinner:
-        assert self.job.champion is not None
-        return self.job.backend.as_other_winner(self.job.champion, self.name)
+        return self.tunable.has_functions, math.inf if self.entry_seconds is None else self.entry_seconds
 
 
-def enter(implementation: Implementation | TritonImplementation, problem: Problem) -> Contender:
-    if isinstance(implementation, TritonImplementation):
-        call = Call(
-            implementation._kernel, (), implementation._kernel_arguments(problem.arguments), implementation._grid
-        )
-        job = Job.in_layout(call, implementation._config_set, problem.settings, problem.layout, problem.rules)
-        launcher = functools.partial(_kernel_launcher, implementation, tuple(problem.arguments))
-        return Contender(implementation.name, job, True, 0.0, launcher)
-    return _enter_functions(implementation, problem)
+def study_key_for(inputs: Inputs, name: str, source: str, compiler: str) -> StudyKey:
+    """A user's compiler never sees the arguments, so all shapes have one specialisation."""
+    key, _, sizes = describe_arguments(inputs.arguments, (), inputs.layout)
+    device = inputs.machine.name if inputs.machine.gpu else "the CPU"
+    return StudyKey(name, source, device, compiler, inputs.timer, key, "", sizes)
 
 
-def _enter_functions(implementation: Implementation, problem: Problem) -> Contender:
-    name, version, machine = implementation.name, implementation._version, problem.machine
+def kernel_contender(kernel: TritonImplementation, inputs: Inputs, settings: Settings) -> Contender:
+    call = Call(kernel._kernel, (), kernel._kernel_arguments(inputs.arguments), kernel._grid)
+    launcher = functools.partial(_kernel_launcher, kernel, tuple(inputs.arguments))
+    return Contender(kernel.name, KernelTunable(call, kernel._config_set, inputs), settings, True, 0.0, launcher)
+
+
+def external_contender(implementation: Implementation, inputs: Inputs, settings: Settings) -> Contender:
+    name, version, machine = implementation.name, implementation._version, inputs.machine
     compile_, load = implementation._compile, implementation._load
     built_by = digest(function_name(compile_, with_values=True), version, machine.gpu and machine.target.name)
     kept = None if version is None else binaries_folder(f"{name[:80]}-{built_by}")
-    backend = ExternalTunable(
-        name,
-        (compile_, load),
-        kept or implementation._own_folder.path / built_by,
-        implementation._precision,
-        problem.arguments,
-        problem.layout,
-        machine,
-        problem.rules,
-        problem.settings.timer,
-    )
-    study_key = problem.study_key(name, digest(built_by, function_name(load, with_values=True)), "its own compiler")
-    seconds = _least_compile_seconds(study_key, implementation._compile_seconds)
-    settings = replace(problem.settings, compile_timeout=problem.compile_timeout or SLOW_COMPILE_TIMEOUT)
+    tools = Toolchain(compile_, load, kept or implementation._own_folder.path / built_by, implementation._precision)
+    key = study_key_for(inputs, name, digest(built_by, function_name(load, with_values=True)), "its own compiler")
+    tunable = ExternalTunable(key, implementation._config_set, inputs, tools)
+    seconds = _least_compile_seconds(key, implementation._compile_seconds)
     # Triton's prior knows nothing of this compiler. With no guess either, the first compilations are free to try.
-    prior = Prior(math.log(seconds or 1e-3), ())
-    job = Job(backend, study_key, implementation._config_set, settings, prior=prior, is_compiled=backend.is_compiled)
-    entry_seconds = 0.0 if backend.has_binaries() else seconds
-    return Contender(name, job, version is not None, entry_seconds, implementation._launcher)
+    tunable.prior = Prior(math.log(seconds or 1e-3), ())
+    entry_seconds = 0.0 if tunable.has_binaries() else seconds
+    return Contender(name, tunable, settings, version is not None, entry_seconds, implementation._launcher)
 
 
 def _least_compile_seconds(study_key: StudyKey, guess: float | None) -> float | None:
     """A measured time replaces the guess. A killed compilation can only raise it."""
-    trials = [trial for each in load_past_searches(study_key) for trial in each.trials if not trial.cached]
+    past = load_past_searches(SESSION.store.folder_of(study_key), study_key)
+    trials = [trial for each in past for trial in each.trials if not trial.cached]
     built = [trial.compile_s for trial in trials if trial.built and trial.compile_s]
     killed = [trial.compile_s or 0.0 for trial in trials if trial.status is Status.COMPILE_TIMEOUT]
     return min(built, default=max(guess or 0.0, RETRY_FACTOR * min(killed, default=0.0))) or None
 
 
 def _kernel_launcher(
-    implementation: TritonImplementation, names: tuple[str, ...], config: Any, binary: Any
+    implementation: TritonImplementation, names: tuple[str, ...], config: triton.Config, binary: Binary
 ) -> Callable[..., Any]:
     kernel = implementation._kernel
     while isinstance(kernel, Autotuner):

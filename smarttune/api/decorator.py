@@ -7,35 +7,36 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import triton
 from triton.runtime import Autotuner
 
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.settings import resolve_settings
-from smarttune.dispatch.answering import answer
-from smarttune.dispatch.dispatcher import Engine, Options
+from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.dispatch.keys import resolve_strategies
 from smarttune.dispatch.policies import resolve_policy
+from smarttune.dispatch.request import TunerOptions
 from smarttune.dispatch.shortlist import is_torch_compiling, shortlist
 from smarttune.triton_compat.autotuner import interception, keep_dynamo_out
 from smarttune.tunables.config_set import ConfigSet
 
 
-class _Shortlist(list[Any]):
+class _Shortlist(list[triton.Config]):
     """What `.configs` gives in place of the tuner's own space or list. Assigning it back restores those."""
 
-    def __init__(self, configs: list[Any], options: Options) -> None:
+    def __init__(self, configs: list[triton.Config], options: TunerOptions) -> None:
         super().__init__(configs)
         self.space, self.own = options.space, options.configs
 
-    def stands_for(self, options: Options) -> bool:
+    def stands_for(self, options: TunerOptions) -> bool:
         return self.space is options.space and self.own is options.configs
 
 
 class Tuner(Autotuner):  # type: ignore[misc]
     """An `Autotuner` whose searches are smarttune's. It keeps nothing of a call, so threads may share it."""
 
-    def __init__(self, fn: Any, key: Sequence[str], options: Options, **tritons: Any) -> None:
+    def __init__(self, fn: Any, key: Sequence[str], options: TunerOptions, **tritons: Any) -> None:
         for argument in ("reset_to_zero", "restore_value"):
             for name in set(tritons[argument] or ()) - set(fn.arg_names):
                 raise InputError(f"{argument} names {name!r}, but the kernel's arguments are {', '.join(fn.arg_names)}")
@@ -48,10 +49,10 @@ class Tuner(Autotuner):  # type: ignore[misc]
         if space is not None:
             options.space, options.configs = space, None
         self.keys = list(key)
-        self._engine = Engine(self, options, foreign=False)
+        self._dispatcher = Dispatcher(self, options)
 
     @property
-    def configs(self) -> list[Any]:
+    def configs(self) -> list[triton.Config]:
         """torch tunes all of these by itself, so it is never shown a whole space."""
         options = self._options
         is_torch = _is_called_by("torch.") or is_torch_compiling()
@@ -59,14 +60,14 @@ class Tuner(Autotuner):  # type: ignore[misc]
             return options.configs
         if self._shown is not None and self._shown.stands_for(options):
             return self._shown
-        shown = _Shortlist(shortlist(self, self._engine), options)
+        shown = _Shortlist(shortlist(self, options), options)
         if is_torch:
-            # It computes a grid for each, and reads them again in later stages and at every call.
+            # torch computes a grid for each, and reads them again in later stages and at every call.
             self._shown, self._for_torch = shown, None
         return shown
 
     @configs.setter
-    def configs(self, configs: list[Any]) -> None:
+    def configs(self, configs: list[triton.Config]) -> None:
         own = (configs.space, configs.own) if isinstance(configs, _Shortlist) else (None, configs)
         self._options.space, self._options.configs = own
 
@@ -82,23 +83,23 @@ class Tuner(Autotuner):  # type: ignore[misc]
 
     def __copy__(self) -> "Tuner":
         twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self), _options=replace(self._options), _engine=copy.copy(self._engine))
-        twin._engine.options = twin._options
+        twin.__dict__.update(vars(self), _options=replace(self._options), _dispatcher=copy.copy(self._dispatcher))
+        twin._dispatcher.options = twin._options
         return twin
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if Autotuner.run is _INTERCEPTION.function:
-            return self._engine.run(self, args, kwargs, self._options.configs)
+            return self._dispatcher.run(self, args, kwargs, self._options.configs)
         # A patch of the base class comes first. Its call of Triton's `run` ends in `run_unpatched`.
         _INTERCEPTION.begin()
         return super().run(*args, **kwargs)
 
     def run_unpatched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._engine.run(self, args, kwargs, self._options.configs)
+        return self._dispatcher.run(self, args, kwargs, self._options.configs)
 
     def _bench(self, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         """For a patch of `run` that times the configs itself."""
-        return answer(self, self._engine, args, kwargs, config)
+        return self._dispatcher.time_of(self, args, kwargs, config)
 
     def _run_shown(self, *args: Any, **kwargs: Any) -> Any:
         """torch's grid function knows only the configs that torch was shown, so the search is among those."""
@@ -106,7 +107,7 @@ class Tuner(Autotuner):  # type: ignore[misc]
         if twin is None:
             twin = copy.copy(self)
             twin._options.space, twin._options.configs, twin.cache = None, list(self._shown or ()), {}
-            twin._engine = Engine(twin, twin._options, foreign=False)
+            twin._dispatcher = Dispatcher(twin, twin._options)
             self._for_torch = twin
         launched = twin.run(*args, **kwargs)
         self.best_config: Any = twin.best_config
@@ -196,7 +197,7 @@ def autotune(
         return Tuner(
             fn,
             keys,
-            Options(config_set, configs, constraint, expected, *chosen),
+            TunerOptions(config_set, configs, constraint, expected, *chosen),
             reset_to_zero=reset_to_zero,
             restore_value=restore_value,
             pre_hook=pre_hook,

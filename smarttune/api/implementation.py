@@ -6,6 +6,7 @@ from typing import Any
 
 from smarttune.bench.compare import TOLERANCE
 from smarttune.bench.runner import load_function
+from smarttune.core.backend import Binary
 from smarttune.core.errors import InputError
 from smarttune.core.scratch import ScratchFolder
 from smarttune.core.settings import positive
@@ -16,7 +17,7 @@ Predicate = Callable[[dict[str, Any]], bool]
 
 
 class Entry:
-    """What both kinds have: a name, configs, and where they are worth trying."""
+    """The base of both kinds of implementation: a name, configs, and where they are worth trying."""
 
     def __init__(self, name: str, config_set: ConfigSet, min_size: float | None, when: Predicate | None) -> None:
         if not isinstance(name, str) or not name or "/" in name:
@@ -103,8 +104,8 @@ class Implementation(Entry):
         """For binaries that go when this object does."""
         return ScratchFolder()
 
-    def _launcher(self, config: Any, binary: Any) -> Callable[..., Any]:
-        return load_function(self._load, binary.artifact)
+    def _launcher(self, config: Any, binary: Binary) -> Callable[..., Any]:
+        return load_function(self._load, binary.artifact or b"")
 
 
 class TritonImplementation(Entry):

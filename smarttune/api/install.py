@@ -1,20 +1,24 @@
 """`smarttune.install`: giving every `triton.autotune`d kernel smarttune's search. Imports neither torch nor Triton."""
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.util
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError, NothingLaunched, notify
 from smarttune.core.settings import read_mode
-from smarttune.dispatch.dispatcher import Engine, Options
 from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out
 
-_ENGINE = "_smarttune_engine"
+if TYPE_CHECKING:
+    from smarttune.dispatch.dispatcher import Dispatcher
+    from smarttune.session.events import Decision
+
+_ATTRIBUTE = "_smarttune_dispatcher"
 
 
 class Installation:
@@ -34,19 +38,19 @@ class Installation:
         self._checks: dict[str, Checks] = {}
         self._usual_checks = Checks()
         self.left_to_triton: list[str] = []
-        self._tuned: dict[Engine, None] = {}
-        self._choices: Counter[str] = Counter()
-        self._unpatch: Callable[[], None] | None = None
+        self._tuned: dict[Dispatcher, None] = {}
+        self._origins: Counter[str] = Counter()
+        self._undoing, self._is_listening = contextlib.ExitStack(), False
         self._finder: _AfterImport | None = None
-        self._refused: set[Engine] = set()
+        self._refused: set[Dispatcher] = set()
 
     @property
     def kernels(self) -> list[str]:
-        return [engine.name for engine in self._tuned]
+        return [dispatcher.name for dispatcher in self._tuned]
 
     @property
     def searches(self) -> int:
-        return self._choices["searched"]
+        return self._origins["search"]
 
     def undo(self) -> None:
         """New keys are Triton's to tune again. Known keys keep their winners."""
@@ -55,9 +59,7 @@ class Installation:
             _active = None
         if self._finder in sys.meta_path:
             sys.meta_path.remove(self._finder)
-        unpatch, self._unpatch = self._unpatch, None
-        if unpatch is not None:
-            unpatch()
+        self._undoing.close()
 
     def __enter__(self) -> "Installation":
         return self
@@ -66,10 +68,10 @@ class Installation:
         self.undo()
 
     def __str__(self) -> str:
-        count, stored = len(self._tuned), self._choices["stored"]
+        count, stored = len(self._tuned), self._origins["store"] + self._origins["export"]
         text = f"smarttune tuned {count} kernel{'s' * (count != 1)}: {self.searches} searched, {stored} from the store"
-        if self._choices["guessed"]:
-            text += f", {self._choices['guessed']} without a stored winner"
+        if guessed := self._origins["nearest"] + self._origins["fallback"]:
+            text += f", {guessed} without a stored winner"
         return text + (f"; left to Triton: {', '.join(self.left_to_triton)}" if self.left_to_triton else "")
 
     def _begin(self) -> None:
@@ -86,15 +88,13 @@ class Installation:
 
         @functools.wraps(tritons_bench, updated=())
         def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
-            """Reached by subclasses and patches whose `run` is all their own."""
-            engine = self._engine(tuner)
-            if engine is not None:
-                from smarttune.dispatch.answering import answer
-
+            """Subclasses and patches that never call Triton's `run` still come here to time a config."""
+            dispatcher = self._dispatcher_of(tuner)
+            if dispatcher is not None:
                 try:
-                    return answer(tuner, engine, args, kwargs, config)
+                    return dispatcher.time_of(tuner, args, kwargs, config)
                 except Exception as error:
-                    if not self._gives_up(engine, error):
+                    if not self._gives_up(dispatcher, error):
                         raise
             if _active is self and read_mode() == "frozen":
                 return [0.0] * 3  # All tie, so the first wins.
@@ -106,37 +106,58 @@ class Installation:
             if vars(owner).get("_bench") is bench:
                 owner._bench = tritons_bench
 
-        owner._bench, diverted.installed, self._unpatch = bench, self._run, unpatch
+        owner._bench, diverted.installed = bench, self._run
+        self._undoing.callback(unpatch)
         diverted.begin()
         keep_dynamo_out(bench)
 
     def _run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        engine = self._engine(tuner)
-        if engine is not None:
+        dispatcher = self._dispatcher_of(tuner)
+        if dispatcher is not None:
             try:
-                return engine.run(tuner, args, kwargs, tuner.configs)
+                return dispatcher.run(tuner, args, kwargs, tuner.configs)
             except Exception as error:
-                if not self._gives_up(engine, error):
+                if not self._gives_up(dispatcher, error):
                     raise
         return interception().tritons_run(tuner, *args, **kwargs)
 
-    def _engine(self, tuner: Any) -> Engine | None:
+    def _dispatcher_of(self, tuner: Any) -> "Dispatcher | None":
         if _active is not self:
             return None
-        engine: Engine | None = tuner.__dict__.get(_ENGINE)
-        if engine is None:
-            keep_dynamo_out()  # torch may have been imported after Triton.
-            engine = tuner.__dict__.setdefault(_ENGINE, Engine(tuner, Options(), foreign=True))
-        engine.on_choice, engine.options.checks = _count, self._checks.get(engine.name, self._usual_checks)
-        return None if engine in self._refused else engine
+        dispatcher: Dispatcher | None = tuner.__dict__.get(_ATTRIBUTE)
+        if dispatcher is None or not self._is_listening:
+            dispatcher = self._adopt(tuner)
+        dispatcher.options.checks = self._checks.get(dispatcher.name, self._usual_checks)
+        return None if dispatcher in self._refused else dispatcher
 
-    def _gives_up(self, engine: Engine, error: Exception) -> bool:
+    def _adopt(self, tuner: Any) -> "Dispatcher":
+        """The imports are slow, and bring torch, so they wait until a kernel is launched."""
+        from smarttune.dispatch.dispatcher import Dispatcher
+        from smarttune.dispatch.request import TunerOptions
+        from smarttune.session.events import Listener
+        from smarttune.session.session import SESSION
+
+        keep_dynamo_out()  # torch may have been imported after Triton.
+        with SESSION.lock_for(self):
+            if not self._is_listening:
+                self._undoing.enter_context(SESSION.listening(Listener(on_decision=self._count)))
+                self._is_listening = True
+        found: Dispatcher = tuner.__dict__.setdefault(_ATTRIBUTE, Dispatcher(tuner, TunerOptions(is_foreign=True)))
+        return found
+
+    def _count(self, decision: "Decision") -> None:
+        dispatcher: Any = decision.dispatcher
+        if dispatcher is not None and dispatcher.options.is_foreign and decision.origin != "only":
+            self._tuned[dispatcher] = None
+            self._origins[decision.origin] += 1
+
+    def _gives_up(self, dispatcher: "Dispatcher", error: Exception) -> bool:
         if not isinstance(error, NothingLaunched):
             return False
-        self._refused.add(engine)
-        self.left_to_triton.append(engine.name)
+        self._refused.add(dispatcher)
+        self.left_to_triton.append(dispatcher.name)
         untimed = ", which takes its first config in frozen mode" if read_mode() == "frozen" else ""
-        notify(f"{engine.name} is left to Triton's own tuner{untimed}: {error}")
+        notify(f"{dispatcher.name} is left to Triton's own tuner{untimed}: {error}")
         return True
 
 
@@ -183,13 +204,9 @@ def uninstall() -> None:
         _active.undo()
 
 
-def _count(engine: Engine, how: str) -> None:
-    if _active is not None and how != "only":
-        _active._tuned[engine] = None
-        _active._choices[how] += 1
-
-
 class _AfterImport(importlib.abc.MetaPathFinder):
+    """An import hook that calls a function once, as soon as a module has been imported."""
+
     def __init__(self, name: str, then: Callable[[], None]) -> None:
         self._name, self._then = name, then
 

@@ -4,7 +4,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
@@ -13,13 +12,15 @@ from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import read_mode, resolve_settings
 from smarttune.core.trial import has_new_results
 from smarttune.report.progress import is_terminal
-from smarttune.session.events import TunedKernel, note_winner
-from smarttune.session.publishing import publish
+from smarttune.session.events import Decision, Origin, why_searched
+from smarttune.session.options import SearchOptions
 from smarttune.session.result import Result
-from smarttune.session.session import Job
+from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
 from smarttune.tunables.call import Call
 from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.kernel import KernelTunable
+from smarttune.tunables.on_device import Inputs
 
 if TYPE_CHECKING:
     import optuna
@@ -118,14 +119,17 @@ def optimize(
     )
     call, config_set = Call(kernel, args, kwargs, grid), ConfigSet.read(space, configs, constraint)
     resolved = _check_optuna_arguments(sampler, storage)
-    job = replace(
-        Job.of_call(call, config_set, settings, expected, Checks.read(check)), sampler=sampler, storage=resolved
-    )
-    result, best = job.run(began, resume=read_mode() != "retune")
-    winner = Winner.of(job.study_key, best, result.trials, job.config_set.digest, "optimize")
-    if storage is None and not job.backend.launches_nothing:
-        publish(job.study_key, winner, result.trials, replace=True)
-    note_winner(TunedKernel.of(winner, searched=has_new_results(result.trials)))
+    tunable = KernelTunable(call, config_set, Inputs.read(call.given, settings.timer, expected, Checks.read(check)))
+    key, digest = tunable.study_key, tunable.config_set.digest
+    reason = why_searched(SESSION.store, key, digest, "optimize", "the study had configs left to try")
+    options = SearchOptions(began=began, sampler=sampler, storage=resolved, resume=read_mode() != "retune")
+    outcome = SESSION.submit(tunable, settings, options).result()
+    result = outcome.result
+    winner = Winner.of(key, outcome.winner, result.trials, digest, "optimize")
+    if storage is None and not tunable.launches_nothing:
+        SESSION.publish(key, winner, result.trials, replace=True)
+    origin: Origin = "search" if has_new_results(result.trials) else "store"
+    SESSION.announce(Decision.of(winner, origin, seconds=time.perf_counter() - began, reason=reason))
     if is_terminal():
         print(result, file=sys.stderr)
     return result

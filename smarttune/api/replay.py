@@ -1,6 +1,6 @@
 """Running the real scheduler, sampler and models on a recorded landscape, against a simulated clock."""
 
-import re
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,22 +9,21 @@ import optuna
 
 from smarttune.core.config import Config, plain_config
 from smarttune.core.errors import InputError
-from smarttune.core.keys import PastSearch, StudyKey
+from smarttune.core.keys import PastSearch
+from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
-from smarttune.scheduler.deadlines import Deadlines
-from smarttune.scheduler.scheduler import Scheduler
-from smarttune.search.compile_model import load_prior
 from smarttune.search.libraries import load_regressor
-from smarttune.search.search import PriorKnowledge, Search
-from smarttune.search.space import Space
-from smarttune.session.result import NoValidConfigError
-from smarttune.tunables.landscape import Landscape, LandscapeTunable
-from smarttune.workers.simulation import SimulatedWorkers
+from smarttune.session.options import SearchOptions
+from smarttune.session.session import Session
+from smarttune.tunables.landscape import Landscape, LandscapeTunable, sizes_in
+from smarttune.workers.simulation import SimulatedPool
 
 
 @dataclass(frozen=True)
 class Run:
+    """One replayed search. Its slowdown is the winner's time over the best in the landscape."""
+
     shape: str
     seed: int | None
     seconds: float
@@ -45,18 +44,18 @@ class Run:
 
 
 class Replay:
-    """The attributes are the parts that an ablation or a test may swap."""
+    """Searches of one landscape, in a session of simulated workers."""
 
-    search_class: type[Search] = Search
-    deadlines_class: type[Deadlines] = Deadlines
-    workers_class = SimulatedWorkers
+    # The search's own thinking is charged by this clock.
+    real_clock = staticmethod(time.perf_counter)
 
     def __init__(self, landscape: Landscape, settings: Settings) -> None:
         if not landscape.shapes:
             raise InputError(f"{landscape.name} has no run times: a landscape needs a column named ms@SHAPE")
         self.landscape, self.settings = landscape, settings
-        self.space = Space.of_configs([row.config for row in landscape.rows.values()])
+        # Imports are not charged to the replay clock.
         load_regressor(wait=True)
+        import_in_thread("smarttune.session.search_run")
 
     def sampler(self, seed: int) -> optuna.samplers.BaseSampler | None:
         return None
@@ -76,22 +75,12 @@ class Replay:
                 yield earlier[-1]
 
     def run(self, shape: str, seed: int, *, earlier: Sequence[Run] = (), first: Sequence[Config] = ()) -> Run:
-        landscape, settings = self.landscape, replace(self.settings, seed=seed)
-        past_searches = [PastSearch("", _sizes(run.shape), run.trials) for run in earlier]
+        past = [PastSearch("", sizes_in(run.shape), run.trials) for run in earlier]
         binaries = {trial.key for run in earlier for trial in run.trials if trial.built}
-        study_key = StudyKey(landscape.name, "", "", "", "", {}, "", _sizes(shape))
-        knowledge = PriorKnowledge(load_prior(for_replay=True), study_key, (), past_searches, first)
-        workers = self.workers_class(settings.workers)
-        search = self.search_class(self.space, knowledge, settings, self.sampler(seed))
-        backend = LandscapeTunable(landscape, shape, binaries)
-        scheduler = Scheduler(search, backend, workers, settings, deadlines=self.deadlines_class(search, settings))
-        finalists = scheduler.run()
-        if not finalists:
-            raise NoValidConfigError(landscape.name, search.trials)
-        winner = finalists[0]
-        slowdown = landscape.slowdown(winner.config, shape)
-        return Run(shape, seed, workers.now(), winner, slowdown, search.trials, scheduler.stopwatch.seconds)
-
-
-def _sizes(shape: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", shape)))
+        tunable, session = LandscapeTunable(self.landscape, shape, binaries), Session(SimulatedPool(self.real_clock))
+        options = SearchOptions(sampler=self.sampler(seed), past_searches=past, first=first)
+        outcome = session.submit(tunable, replace(self.settings, seed=seed), options).result()
+        result, slowdown = outcome.result, self.landscape.slowdown(outcome.winner.config, shape)
+        return Run(
+            shape, seed, sum(result.breakdown.values()), outcome.winner, slowdown, result.trials, result.breakdown
+        )

@@ -71,15 +71,19 @@ class Machine:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Make this the current device, with the caller's pending work on it finished."""
+        """Make this the thread's current device."""
         if self.index is None:
             yield
             return
         with torch.cuda.device(self.index), driver.current_context(self.index):
+            yield
+
+    def finish_pending_work(self) -> None:
+        """Wait for what the caller has queued, which may still be writing the inputs."""
+        if self.index is not None:
             if torch.cuda.is_current_stream_capturing():
                 raise TuningError("a kernel cannot be tuned while a CUDA graph is being captured")
-            torch.cuda.synchronize()
-            yield
+            torch.cuda.synchronize(self.index)
 
     def as_triton_target(self) -> contextlib.AbstractContextManager[None]:
         return stand_in_driver(self.target) if self.index is None else contextlib.nullcontext()

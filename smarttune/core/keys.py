@@ -1,4 +1,4 @@
-"""What identifies a study, and what earlier searches of a kernel can tell a new one."""
+"""What results are stored under, and how far apart two shapes are."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,8 @@ from smarttune.core.trial import Trial
 
 
 @dataclass(frozen=True)
-class StudyKey:
-    """Timings are comparable if all of these are equal. The space is no part of it, so a space may grow."""
+class StoreKey:
+    """The name of a stored result. Times are comparable if all of this is equal, so a space may grow or shrink."""
 
     kernel: str
     # A digest of the source of the kernel and its helpers.
@@ -18,26 +18,35 @@ class StudyKey:
     device: str
     compiler: str
     timer: str
-    # The untuned arguments: values, or a tensor's dtype and layout.
+    # What counts of the untuned arguments, by name.
     key: Mapping[str, Plain]
-    # Subjects of one kernel with the same specialisation share their binaries.
-    specialisation: str
-    # The sizes in the key, by which shapes are near or far.
-    sizes: tuple[int, ...]
-    # What else a time depends on. It is no part of any name in the store, but is kept with each result and compared.
-    conditions: Mapping[str, str] = field(default_factory=dict)
+    # What else a time depends on. It is no part of any file's name, but is kept with each result and compared.
+    conditions: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def has_variables(self) -> bool:
         """Whether a setting of this process changes the binaries, as TRITON_DEBUG does."""
         return "variables" in self.conditions
 
+
+class DispatchKey(StoreKey):
+    """The key of an autotuner's winner. It has the key arguments and the dtypes, so many launches share one."""
+
+
+@dataclass(frozen=True)
+class StudyKey(StoreKey):
+    """The key of one search's trials. It has every argument's value, or its dtype, shape and strides."""
+
+    # Studies of one kernel with the same specialisation share their binaries.
+    specialisation: str
+    # The dimensions of all tensors.
+    sizes: tuple[int, ...]
+
     def distance(self, other: "PastSearch") -> float:
-        """In octaves: the root of the mean square over the sizes, and one more for another specialisation."""
+        """Another specialisation counts as one more doubling of every size."""
         if len(self.sizes) != len(other.sizes):
             return 10.0
-        squares = [math.log2(max(a, 1) / max(b, 1)) ** 2 for a, b in zip(self.sizes, other.sizes, strict=True)]
-        return math.sqrt(sum(squares) / max(len(squares), 1)) + (self.specialisation != other.specialisation)
+        return shape_distance(self.sizes, other.sizes) + (self.specialisation != other.specialisation)
 
 
 @dataclass(frozen=True)
@@ -47,3 +56,9 @@ class PastSearch:
     specialisation: str
     sizes: tuple[int, ...]
     trials: Sequence[Trial]
+
+
+def shape_distance(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """How many doublings lie between the sizes of two shapes, as a root mean square."""
+    squares = [math.log2((abs(a) or 1) / (abs(b) or 1)) ** 2 for a, b in zip(ours, theirs, strict=True)]
+    return math.sqrt(sum(squares) / max(len(squares), 1))

@@ -1,108 +1,193 @@
-"""What smarttune keeps for one autotuner, and the launch of a known key. Imports neither torch nor Triton."""
+"""The dispatcher, which takes an autotuner's launch to a config. Keys that are not in memory go to `lookup.picks`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
-from smarttune.core.checks import Checks
-from smarttune.core.errors import warn_once
-from smarttune.dispatch.keys import Key, Keys, Strategy
-from smarttune.session.events import WATCHES, is_unsettled
+import triton
+from triton.runtime import Autotuner
 
-if TYPE_CHECKING:
-    from smarttune.tunables.config_set import ConfigSet
+from smarttune.core.config import Plain, plain_config
+from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once
+from smarttune.core.settings import read_mode
+from smarttune.dispatch.keys import CacheKey, Key, Keys
+from smarttune.dispatch.lookup import Pick, picks
+from smarttune.dispatch.request import Request, TunerOptions
+from smarttune.dispatch.shortlist import launchable
+from smarttune.session.events import Decision, log_decision
+from smarttune.session.session import SESSION
+from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT, stand_in_launcher
+from smarttune.triton_compat.functions import innermost, tell_listener
 
-
-@dataclass
-class Options:
-    """What `smarttune.autotune` adds to `triton.autotune`."""
-
-    # One of these two, or neither if the list is the tuner's `.configs`.
-    space: "ConfigSet | None" = None
-    configs: list[Any] | None = None
-    constraint: Callable[..., Any] | None = None
-    expected: Callable[..., Any] | None = None
-    policy: str | Callable[..., Any] = "bayesian"
-    strategies: Mapping[str, Strategy] = field(default_factory=dict)
-    timeouts: Mapping[str, Any] = field(default_factory=dict)
-    checks: Checks = field(default_factory=Checks)
+# After this many searches of one kernel, its key is probably too fine.
+MANY_KEYS = 16
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
-class Engine:
-    def __init__(self, tuner: Any, options: Options, *, foreign: bool) -> None:
+class Dispatcher:
+    """What smarttune keeps for one autotuner. It holds nothing of a call, so threads may share it."""
+
+    def __init__(self, tuner: Autotuner, options: TunerOptions) -> None:
         self.options, self.name = options, str(tuner.base_fn.__name__)
-        # Whether the tuner is Triton's, and could do without smarttune.
-        self.is_foreign = foreign
-        self.keys = Keys(tuner.arg_names, tuner.keys or (), options.strategies, in_call_order=foreign)
-        # The store's keys of the searches so far.
-        self.searched: list[Mapping[str, Any]] = []
+        self.keys = Keys(tuner.arg_names, tuner.keys or (), options.strategies, in_call_order=options.is_foreign)
+        self._searched_keys: list[Mapping[str, Plain]] = []
         # Calls with one key in `.cache` may differ in the dtypes inside tuples and descriptors. Each has a winner.
-        self._variants: dict[Key, dict[Key, Any]] = {}
-        # Keys that have been launched on a fallback config.
-        self.fallbacks: dict[Any, Any] = {}
-        # For a subclass with its own `run`: by key, each config's time, and those that it has asked for.
-        self.answers: dict[Any, tuple[dict[Any, float], set[Any]]] = {}
-        # Told how each key was settled: "searched", "stored", "guessed" or "only".
-        self.on_choice: Callable[[Engine, str], None] | None = None
-        # None where `tuner.fn.run` serves.
+        self._variants: dict[Key, dict[Key, triton.Config]] = {}
+        # The configs of keys that had to be launched when no search was possible.
+        self._fallbacks: dict[CacheKey, triton.Config] = {}
+        # For a subclass with its own `run`: by key, each config's time, and the configs that it has asked about.
+        self._answers: dict[CacheKey, tuple[dict[triton.Config, float], set[triton.Config]]] = {}
+        # With no GPU, what launches in place of `tuner.fn.run`. It is looked for at the first launch.
         self._launcher: Callable[..., Any] | None = None
-        self._is_ready = self.is_interpreted = False
+        self._has_launcher = False
         # A list's only config, and its twin without the options that the target lacks.
         self._only: tuple[Any, Any] = None, None
         for name in tuner.keys or ():
             if name not in tuner.arg_names:
-                warn_once(
-                    (tuner.base_fn, name),
-                    f"the key {name!r} is no argument of {self.name}({', '.join(tuner.arg_names)}), so it is ignored",
-                )
+                message = f"the key {name!r} is no argument of {self.name}({', '.join(tuner.arg_names)})"
+                warn_once((tuner.base_fn, name), f"{message}, so it is ignored")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process has its own devices and its own installation."""
-        return vars(self) | {"on_choice": None, "_launcher": None, "_is_ready": False, "_only": (None, None)}
+        """Another process has its own devices."""
+        return vars(self) | {"_launcher": None, "_has_launcher": False, "_only": (None, None)}
 
-    def run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], configs: list[Any] | None) -> Any:
-        """`configs` is None for a space."""
+    def run(self, tuner: Autotuner, args: Args, kwargs: Kwargs, configs: list[triton.Config] | None) -> Any:
+        """Launch with the key's config. `configs` is None for a space."""
         if configs is not None and len(configs) == 1:
             if configs[0] is not self._only[0]:
-                from smarttune.dispatch.shortlist import launchable
-
                 self._only = configs[0], launchable(tuner, configs)[0]
-            return self.launch(tuner, self._only[1], args, kwargs)
+                log_decision(Decision(self.name, {}, plain_config(self._only[1].all_kwargs()), "only"))
+            return self._launch(tuner, self._only[1], args, kwargs)
         key = self.keys.quick(args, kwargs)
-        config = self.known(tuner, key) if key[1] else tuner.cache.get(key[0])
-        if config is not None and not (WATCHES and is_unsettled((self, key))):
-            return self.launch(tuner, config, args, kwargs)
-        from smarttune.dispatch.first_call import first_call
+        config = self._in_memory(tuner, key) if key[1] else tuner.cache.get(key[0])
+        if config is not None and not (SESSION.rechecks_keys and self._is_wanted(key)):
+            return self._launch(tuner, config, args, kwargs)
+        request, mode = self._request(tuner, args, kwargs), read_mode()
+        if not request.can_search:
+            return self._launch_untuned(request, key)
+        with SESSION.lock_for((self, key)), contextlib.suppress(EmptyLaunch):
+            # Another thread may have settled the key while this one waited for the lock.
+            if (config := self._in_memory(tuner, key)) is not None and not self._is_wanted(key):
+                return self._launch(tuner, config, args, kwargs)
+            return self._settle(request, key, mode)
+        return self._launch_untuned(request, key, is_empty=True)
 
-        self._get_ready(tuner)
-        return first_call(tuner, self, key, args, kwargs)
+    def time_of(self, tuner: Autotuner, args: Args, kwargs: Kwargs, config: triton.Config) -> list[float]:
+        """Stands in for `Autotuner._bench`, for a subclass or a patch whose own `run` times config after config.
 
-    def known(self, tuner: Any, key: tuple[Key, Key]) -> Any:
-        """The key's config or None. What a user has put into `.cache`, or taken out, holds for all variants."""
+        The first question tunes the whole list. The answers rank its winner first, and nothing is launched.
+        """
+        key = self.keys.quick(args, kwargs)
+        # Inside a search, this thread may hold the GPU, for which the holder of the key's lock may be waiting.
+        with contextlib.nullcontext() if SESSION.is_searching() else SESSION.lock_for((self, key)):
+            # A config that is asked about again starts a new round, perhaps on a list that was pruned otherwise.
+            if key not in self._answers or config in self._answers[key][1]:
+                request, began = self._request(tuner, args, kwargs), time.perf_counter()
+                try:
+                    pick = next(picks(request, read_mode() if request.can_search else "frozen"))
+                except EmptyLaunch:
+                    pick = next(picks(request, "frozen"))
+                times = {} if pick.winner is None else request.timings_of(pick.winner)
+                least = times.get(pick.config, 0.0)
+                ranked = {each: max(ms, math.nextafter(least, math.inf)) for each, ms in times.items()}
+                self._answers[key] = ranked | {pick.config: least}, set()
+                self._announce(request, key, pick, time.perf_counter() - began)
+            times, asked = self._answers[key]
+            asked.add(config)
+            return [times.get(config, math.inf)] * 3
+
+    def _in_memory(self, tuner: Autotuner, key: CacheKey) -> triton.Config | None:
+        """What a user has put into `.cache`, or has taken out, holds for all variants of the key."""
         config, variants = tuner.cache.get(key[0]), self._variants.get(key[0], {})
         return variants.get(key[1]) if any(config is each for each in variants.values()) else config
 
-    def remember(self, tuner: Any, key: tuple[Key, Key], config: Any) -> None:
+    def _is_wanted(self, key: CacheKey) -> bool:
+        return any(listener.wants_decision(self, key) for listener in SESSION.listeners)
+
+    def _settle(self, request: Request, key: CacheKey, mode: str) -> Any:
+        """A key's first call: find its config, launch it, and remember it."""
+        tuner, began = request.tuner, time.perf_counter()
+        pick, launched = self._launch_first_fit(request, picks(request, mode), resets=True)
         if key[1]:
             earlier = self._variants.get(key[0], {}) if key[0] in tuner.cache else {}
-            self._variants[key[0]] = {**earlier, key[1]: config}
-        tuner.cache[key[0]] = config
+            self._variants[key[0]] = {**earlier, key[1]: pick.config}
+        tuner.cache[key[0]], tuner.bench_time = pick.config, time.perf_counter() - began
+        self._announce(request, key, pick, tuner.bench_time)
+        if pick.origin in ("nearest", "fallback"):
+            source = "the first config that fits" if pick.winner is None else f"the winner for {dict(pick.winner.key)}"
+            warn_once(
+                self,
+                f"SMARTTUNE_MODE is frozen, and {self.name} has no stored winner for {dict(request.key.key)}: "
+                f"it uses {source}. Further keys of this kernel are not reported.",
+            )
+        elif pick.winner is not None:
+            tuner.configs_timings = {config: [ms] * 3 for config, ms in request.timings_of(pick.winner).items()}
+            tell_listener(tuner, innermost(tuner.fn), key[0], searched=pick.origin == "search")
+        return launched
 
-    def launch(self, tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _launch_untuned(self, request: Request, key: CacheKey, *, is_empty: bool = False) -> Any:
+        """Launch as in frozen mode, and leave the key for a later call to tune."""
+        is_first = key not in self._fallbacks and not request.kwargs.get("warmup")
+        earlier = [Pick(self._fallbacks[key], "fallback")] if key in self._fallbacks else []
+        offered = itertools.chain(earlier, picks(request, "frozen"))
+        pick, launched = self._launch_first_fit(request, offered, resets=is_first)
+        if not request.kwargs.get("warmup"):
+            self._fallbacks[key] = pick.config
+        note = "the grid is empty, so nothing was tuned" if is_empty else "no search can run during this call"
+        decision = replace(request.decision(pick.config, pick.origin, pick.winner), notes=(note,))
+        if is_empty and (is_first or SESSION.rechecks_keys):
+            SESSION.announce(decision)
+        elif is_first:
+            log_decision(decision)
+        return launched
+
+    def _launch_first_fit(self, request: Request, offered: Iterable[Pick], *, resets: bool) -> tuple[Pick, Any]:
+        """A stored or guessed config may not fit this call's other arguments. The next one is tried then."""
+        errors: dict[triton.Config, Exception] = {}
+        for pick in offered:
+            if pick.config in errors and pick.origin != "search":
+                continue
+            if resets:
+                request.reset_outputs(pick.config)
+            try:
+                return pick, self._launch(request.tuner, pick.config, request.args, request.kwargs)
+            except DOES_NOT_FIT as error:
+                if pick.origin in ("search", "only"):
+                    raise
+                errors[pick.config] = error
+        config, first = next(iter(errors.items()))
+        raise TuningError(f"none of {len(errors)} configs of {self.name} fits, such as {config}: {describe(first)}")
+
+    def _launch(self, tuner: Autotuner, config: triton.Config, args: Args, kwargs: Kwargs) -> Any:
         tuner.best_config, tuned = config, config.all_kwargs()
         if config.pre_hook is not None:
             config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **tuned})
-        if not self._is_ready:
-            self._get_ready(tuner)
+        if not self._has_launcher:
+            self._find_launcher(tuner)
         return (self._launcher or tuner.fn.run)(*args, **kwargs, **tuned)
 
-    def launcher(self, tuner: Any) -> Callable[..., Any]:
-        self._get_ready(tuner)
-        return self._launcher or tuner.fn.run
+    def _find_launcher(self, tuner: Autotuner) -> None:
+        self._launcher, self._has_launcher = stand_in_launcher(tuner.fn), True
 
-    def _get_ready(self, tuner: Any) -> None:
-        if not self._is_ready:
-            from smarttune.triton_compat.cpu_launch import stand_in_launcher, wraps_interpreted
+    def _request(self, tuner: Autotuner, args: Args, kwargs: Kwargs) -> Request:
+        if not self._has_launcher:
+            self._find_launcher(tuner)
+        return Request(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
 
-            self._launcher, self.is_interpreted = stand_in_launcher(tuner.fn), wraps_interpreted(tuner.fn)
-            self._is_ready = True
+    def _announce(self, request: Request, key: CacheKey, pick: Pick, seconds: float) -> None:
+        decision = request.decision(pick.config, pick.origin, pick.winner)
+        SESSION.announce(replace(decision, seconds=seconds, reason=pick.reason, dispatcher=self, cache_key=key))
+        # A sweep meets many keys on purpose.
+        if pick.origin == "search" and not SESSION.rechecks_keys:
+            self._searched_keys.append(decision.key)
+            if len(keys := self._searched_keys) == MANY_KEYS:
+                name = max(keys[-1], key=lambda name: len({each.get(name) for each in keys}), default="its key")
+                warn(
+                    f"{self.name} has now been tuned for {MANY_KEYS} keys, mostly because {name} keeps changing. "
+                    'With smarttune.autotune(strategy="log"), similar sizes share a winner.'
+                )

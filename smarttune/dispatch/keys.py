@@ -6,11 +6,15 @@ from typing import Any, TypeVar
 
 from smarttune.core.config import Plain, plain, python_value
 from smarttune.core.errors import InputError
+from smarttune.session.session import SESSION
 
+# A function from a key argument to its bucket. Calls in one bucket share a winner.
 Strategy = Callable[[Any], Any]
 S = TypeVar("S", bound=Strategy)
 
 Key = tuple[Any, ...]
+# Triton's own key, and the dtypes inside tuples and descriptors, which that leaves out. A plain tuple is quickest.
+CacheKey = tuple[Key, Key]
 _WITHOUT_DTYPE = frozenset({int, float, bool, str, type(None)})
 _dtype_texts: dict[Any, str] = {}
 
@@ -28,17 +32,16 @@ def _on_sizes(bucket: Callable[[Any], int]) -> Strategy:
     return strategy
 
 
-_REGISTRY: dict[str, Strategy | None] = {
+_BUILT_IN: dict[str, Strategy | None] = {
     "exact": None,
     "default": None,
     "log": _on_sizes(lambda size: 1 << (size - 1).bit_length()),
     "align32": _on_sizes(lambda size: -(-size // 32) * 32),
 }
-_BUILT_IN = frozenset(_REGISTRY)
 
 
 def is_built_in(strategy: Strategy | None) -> bool:
-    return strategy is not None and any(strategy is _REGISTRY[name] for name in _BUILT_IN)
+    return strategy is not None and any(strategy is each for each in _BUILT_IN.values())
 
 
 def register_strategy(name: str) -> Callable[[S], S]:
@@ -56,7 +59,7 @@ def register_strategy(name: str) -> Callable[[S], S]:
     def register(strategy: S) -> S:
         if not callable(strategy):
             raise InputError(f"a strategy must be a function of one value, got {strategy!r}")
-        _REGISTRY[name] = strategy
+        SESSION.strategies[name] = strategy
         return strategy
 
     return register
@@ -79,29 +82,29 @@ def resolve_strategies(strategy: Any, keys: Sequence[str]) -> dict[str, Strategy
 
 
 def _resolve(strategy: Any) -> Strategy | None:
-    if isinstance(strategy, str) and strategy in _REGISTRY:
-        return _REGISTRY[strategy]
+    known = _BUILT_IN | SESSION.strategies
+    if isinstance(strategy, str) and strategy in known:
+        return known[strategy]
     if strategy is None or callable(strategy):
         found: Strategy | None = strategy
         return found
-    raise InputError(f"a strategy must be a function or one of {', '.join(_REGISTRY)}; got {strategy!r}")
+    raise InputError(f"a strategy must be a function or one of {', '.join(known)}; got {strategy!r}")
 
 
 class Keys:
-    """The tuple is the one that Triton's own tuner makes, because libraries read and fill `.cache`."""
+    """The maker of one tuner's keys. They equal those of Triton's tuner, because libraries read and fill `.cache`."""
 
     def __init__(
         self, names: Sequence[str], keys: Sequence[str], strategies: Mapping[str, Strategy], *, in_call_order: bool
     ) -> None:
-        """Triton lists dtypes in the order of the call's keywords, so that two calls can collide."""
+        """With `in_call_order`, dtypes follow the call's keywords as in Triton, although two calls can then collide."""
         self._names, self._known = tuple(names), frozenset(names)
         self._keys = [(name, names.index(name), strategies.get(name)) for name in keys if name in names]
         self._in_call_order = in_call_order
         # A numpy integer shares its bucket with Python's, so its dtype is no part of the key.
         self._bucketed = {name for name, _, strategy in self._keys if is_built_in(strategy)}
 
-    def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Key, Key]:
-        """Triton's key, and the dtypes inside tuples and descriptors, which that leaves out."""
+    def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CacheKey:
         key, count = [], len(args)
         inner: list[str] = []
         named = len(self._names)

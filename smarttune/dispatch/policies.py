@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from smarttune.core.errors import InputError
+from smarttune.session.session import SESSION
 
 # Presets of the sampler.
 BUILT_IN = ("bayesian", "exhaustive", "random")
@@ -13,7 +14,7 @@ P = TypeVar("P")
 
 
 class Bench:
-    """Times configs for a policy: in milliseconds, or infinity for one that fails. None is timed twice."""
+    """The timer that a policy gets. It gives milliseconds, or infinity for a failure, and times no config twice."""
 
     def __init__(self, measure: Callable[[list[Any]], list[float | None]]) -> None:
         self._measure = measure
@@ -28,7 +29,7 @@ class Bench:
 
 
 class Policy(abc.ABC):
-    """Subclass it and pass the class or an instance as `policy=`, or register it by name."""
+    """A way to go through the configs. Pass a subclass or its instance as `policy=`, or register it by name."""
 
     @abc.abstractmethod
     def choose(
@@ -38,9 +39,6 @@ class Policy(abc.ABC):
 
         `bench(config)` gives a time, and `bench.many(configs)` a dict of them. `args` and `kwargs` are the launch's.
         """
-
-
-_REGISTRY: dict[str, Any] = {}
 
 
 def register_policy(name: str) -> Callable[[P], P]:
@@ -58,7 +56,7 @@ def register_policy(name: str) -> Callable[[P], P]:
 
     def register(policy: P) -> P:
         _check(policy)
-        _REGISTRY[name] = policy
+        SESSION.policies[name] = policy
         return policy
 
     return register
@@ -69,7 +67,7 @@ def resolve_policy(policy: Any) -> str | Callable[..., Any]:
     if policy is None or (isinstance(policy, str) and policy in BUILT_IN):
         return policy or BUILT_IN[0]
     if isinstance(policy, str):
-        policy = _REGISTRY.get(policy, policy)
+        policy = SESSION.policies.get(policy, policy)
     _check(policy)
     made = policy() if isinstance(policy, type) else policy
     function: Callable[..., Any] = made.choose if isinstance(made, Policy) else made
@@ -78,5 +76,5 @@ def resolve_policy(policy: Any) -> str | Callable[..., Any]:
 
 def _check(policy: Any) -> None:
     if not (issubclass(policy, Policy) if isinstance(policy, type) else isinstance(policy, Policy) or callable(policy)):
-        names = ", ".join([*BUILT_IN, *_REGISTRY])
+        names = ", ".join([*BUILT_IN, *SESSION.policies])
         raise InputError(f"a policy must be a smarttune.Policy, a function or one of {names}; got {policy!r}")

@@ -2,25 +2,33 @@
 
 import copy
 import functools
-from collections.abc import Collection, Iterator, Mapping
+import json
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+import triton
+from triton.runtime import Autotuner
 
 from smarttune.bench.machine import Machine
 from smarttune.bench.tensors import launch_device, named_tensors, unwrap
-from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
+from smarttune.core.checks import Checks
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest, plain_config
 from smarttune.core.errors import InputError, UnsupportedError
 from smarttune.core.fingerprints import fingerprint, inexact_values
-from smarttune.core.keys import StudyKey
+from smarttune.core.keys import DispatchKey
 from smarttune.core.naming import function_name
-from smarttune.dispatch.dispatcher import Engine
+from smarttune.dispatch.keys import Keys, Strategy
 from smarttune.search.compile_model import load_prior
 from smarttune.search.features import Encoder
 from smarttune.search.space import MOST_LISTED, Space
+from smarttune.session.events import Decision, Origin
+from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
+from smarttune.triton_compat.cpu_launch import wraps_interpreted
 from smarttune.triton_compat.functions import by_name, innermost, users_do_bench
 from smarttune.tunables.call import Call, triton_config
 from smarttune.tunables.config_set import ConfigSet
@@ -31,13 +39,43 @@ MOST_FALLBACKS = 64
 
 
 @dataclass
+class TunerOptions:
+    """What `smarttune.autotune` adds to `triton.autotune`."""
+
+    # One of these two, or neither if the list is the tuner's `.configs`.
+    space: ConfigSet | None = None
+    configs: list[triton.Config] | None = None
+    constraint: Callable[..., Any] | None = None
+    expected: Callable[..., Any] | None = None
+    policy: str | Callable[..., Any] = "bayesian"
+    strategies: Mapping[str, Strategy] = field(default_factory=dict)
+    timeouts: Mapping[str, Any] = field(default_factory=dict)
+    checks: Checks = field(default_factory=Checks)
+    # Whether the tuner is Triton's own, which `install` has reached. It could do without smarttune.
+    is_foreign: bool = False
+
+
+@dataclass
 class Request:
-    tuner: Any
-    engine: Engine
+    """One launch of an autotuner, with its pruned list of configs and its key in the store, each made when needed."""
+
+    tuner: Autotuner
     args: tuple[Any, ...]
     # With `grid` and `warmup`, as `run` gets them.
     kwargs: dict[str, Any]
-    _made: dict[str, Any] = field(default_factory=dict)
+    options: TunerOptions
+    keys: Keys
+    # What launches the kernel below the tuner.
+    launcher: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        self.name, self.is_foreign = str(self.tuner.base_fn.__name__), self.options.is_foreign
+        self._made: dict[str, triton.Config] = {}
+
+    @property
+    def can_search(self) -> bool:
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return not (capturing or SESSION.is_searching() or self.kwargs.get("warmup"))
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
@@ -45,7 +83,7 @@ class Request:
 
     @property
     def triton_can_take_over(self) -> bool:
-        return self.engine.is_foreign and (self.engine.is_interpreted or torch.accelerator.is_available())
+        return self.is_foreign and (wraps_interpreted(self.tuner.fn) or torch.accelerator.is_available())
 
     @functools.cached_property
     def call(self) -> Call:
@@ -62,14 +100,14 @@ class Request:
         pruned = self._pruned()
         if not pruned.uneven_options:
             return pruned
-        return pruned.for_target(self.machine.target, self.engine.name, self.tuner.arg_names)
+        return pruned.for_target(self.machine.target, self.name, self.tuner.arg_names)
 
     def _pruned(self) -> ConfigSet:
-        tuner, options = self.tuner, self.engine.options
+        tuner, options = self.tuner, self.options
         space = options.space
         if space is not None and not (tuner.early_config_prune or tuner.perf_model):
             return space
-        # A twin, because pruning reads the call's arguments from the tuner, which other threads share.
+        # Pruning runs on a copy, because it reads the call's arguments from the tuner, which other threads share.
         twin = copy.copy(tuner)
         twin.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
         if space is not None:
@@ -78,7 +116,7 @@ class Request:
             twin.configs = options.configs
         pruned = list(twin.prune_configs(dict(self.kwargs)))
         if not pruned:
-            raise InputError(f"prune_configs_by leaves no config of {self.engine.name}")
+            raise InputError(f"prune_configs_by leaves no config of {self.name}")
         return ConfigSet.read(configs=pruned, constraint=options.constraint if space is None else None)
 
     @functools.cached_property
@@ -88,8 +126,8 @@ class Request:
             if (device := unwrap(view).device).type not in ("cpu", "cuda"):
                 raise UnsupportedError(f"smarttune cannot time kernels on {device}, where {name} is")
         machine = Machine.of(launch_device(views))
-        if machine.gpu is None and torch.cuda.is_available() and not self.engine.is_interpreted:
-            raise InputError(f"the tensors of {self.engine.name} are on the CPU: move them to the GPU")
+        if machine.gpu is None and torch.cuda.is_available() and not wraps_interpreted(self.tuner.fn):
+            raise InputError(f"the tensors of {self.name} are on the CPU: move them to the GPU")
         return machine
 
     @functools.cached_property
@@ -100,13 +138,13 @@ class Request:
         return None if from_triton and self.machine.gpu is None else found
 
     @functools.cached_property
-    def study_key(self) -> StudyKey:
+    def key(self) -> DispatchKey:
         tuner, timer = self.tuner, "device"
         if (tuner.num_warmups, tuner.num_reps, tuner.use_cuda_graph) != (None, None, False):
             timer += f", then warmup={tuner.num_warmups} rep={tuner.num_reps} use_cuda_graph={tuner.use_cuda_graph}"
         elif self.do_bench is not None:
             timer += f", then {function_name(self.do_bench)}"
-        keys, call, space = self.engine.keys, self.call, self.config_set.space
+        keys, call, space = self.keys, self.call, self.config_set.space
         conditions = conditions_of(call, keys.values(self.arguments))
         if self.do_bench is not None:
             conditions["timer"] = fingerprint(self.do_bench)
@@ -114,16 +152,16 @@ class Request:
         if space.points is None and space.constraint is not None:
             conditions["constraint"] = fingerprint(space.constraint)
         identity = call.name, call.source.digest, self.machine.name, compiler_name(), timer
-        return StudyKey(*identity, keys.named(self.arguments), "", (), conditions)
+        return DispatchKey(*identity, keys.named(self.arguments), conditions=conditions)
 
     @functools.cached_property
     def search_name(self) -> str:
-        policy, expected = self.engine.options.policy, self.engine.options.expected
+        policy, expected = self.options.policy, self.options.expected
         name = policy if isinstance(policy, str) else function_name(policy)
         name += "" if expected is None else f", checked by {function_name(expected)}"
-        return name + (f", check {checks}" if (checks := self.engine.options.checks.digest) else "")
+        return name + (f", check {checks}" if (checks := self.options.checks.digest) else "")
 
-    def live(self, config: Mapping[str, Any]) -> Any:
+    def live(self, config: Mapping[str, Any]) -> triton.Config:
         """The `triton.Config` for a config or its plain form, or None if the live, pruned list lacks it."""
         found = self.config_set.space.find(config)
         if found is None:
@@ -138,13 +176,13 @@ class Request:
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
         """Whether its config is live, and would be compiled and timed as it was when it won."""
-        if self.live(winner.config) is None or not winner.holds_under(self.study_key, but_for):
+        if self.live(winner.config) is None or not winner.holds_under(self.key, but_for):
             return False
         now = self.traits_of(winner.config) if winner.traits else {}
         return all(now.get(name, trait) == trait for name, trait in winner.traits.items())
 
     def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
-        """What a config stands for that its stored form does not show."""
+        """Digests of what a config's stored form does not show, such as the values that heuristics give for it."""
         tuned = self.live(config).all_kwargs()
         inexact = inexact_values(tuned)
         if tuned.get("ir_override"):
@@ -155,16 +193,35 @@ class Request:
             traits[f"heuristics at {outline_digest(self.call.given)}"] = values
         return traits
 
-    def in_order(self) -> Iterator[Any]:
+    def fallbacks(self) -> Iterator[triton.Config]:
+        """The configs to launch untimed, in the order in which they are tried."""
         space = self.config_set.space
         return map(self.live, (self.config_set.configs or []) if self.config_set.listed else fallback_configs(space))
+
+    def timings_of(self, winner: Winner) -> dict[triton.Config, float]:
+        # A list keeps its own order. A space may have thousands of configs, of which few were tried.
+        keys = [key for key in self.config_set.listed or winner.timings if key in winner.timings]
+        configs = ((self.live(json.loads(key)), winner.timings[key]) for key in keys)
+        found = {config: ms or math.inf for config, ms in configs if config is not None}
+        return found | {self.live(winner.config): winner.ms}
+
+    def decision(self, config: triton.Config, origin: Origin, winner: Winner | None) -> Decision:
+        shown = plain_config(config.all_kwargs()) if winner is None else winner.config
+        return Decision(self.name, self.keys.named(self.arguments), shown, origin, winner)
+
+    def reset_outputs(self, config: triton.Config) -> None:
+        """What Triton's tuner does to the caller's tensors before the winner's launch."""
+        if self.tuner.user_defined_pre_hook:
+            self.tuner.pre_hook(self.arguments | config.all_kwargs(), reset_only=True)
+        else:
+            self.zero_outputs()
 
     def zero_outputs(self, arguments: Mapping[str, Any] | None = None) -> None:
         for name in self.tuner.reset_to_zero:
             for tensor in tensors_in((arguments or self.arguments).get(name)):
                 tensor.zero_()
 
-    def _from_space(self, config: Config) -> Any:
+    def _from_space(self, config: Config) -> triton.Config:
         key = config_key(config)
         if key not in self._made:
             # An option that the call gives is left to the call.
@@ -172,7 +229,7 @@ class Request:
         return self._made[key]
 
 
-def tensors_in(value: Any) -> list[Any]:
+def tensors_in(value: object) -> list[torch.Tensor]:
     return [unwrap(tensor).detach() for _, tensor in named_tensors({"": value})]
 
 
@@ -186,7 +243,7 @@ def listed(config_set: ConfigSet, user: str) -> list[Config]:
 
 
 def fallback_configs(space: Space) -> list[Config]:
-    """Some configs of a space, the same in every process: from middling tiles down to small ones, then the large."""
+    """Some configs of a space, the same in every process: from mid-sized tiles down to small, then the large ones."""
     points = space.sample(np.random.default_rng(0), MOST_FALLBACKS) or space.examples
     order = np.argsort(load_prior().log_seconds(Encoder(space)(points).tiles), kind="stable").tolist()
     middle = (len(order) + 1) // 2

@@ -11,28 +11,26 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from smarttune.core.config import Config
-from smarttune.core.errors import InputError, warn
+from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import resolve_settings
 from smarttune.core.trial import Trial
 from smarttune.dispatch.policies import Bench
 from smarttune.dispatch.request import Request, listed
-from smarttune.dispatch.user_timer import judge_finalists
-from smarttune.session.events import current_watch
-from smarttune.session.session import Job
+from smarttune.dispatch.user_timer import rank_by_users_timer
+from smarttune.session.options import SearchOptions
+from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
 from smarttune.triton_compat.loading import hash_triton
 from smarttune.tunables.kernel import KernelTunable
+from smarttune.tunables.on_device import Inputs
 
 if TYPE_CHECKING:
     from smarttune.search.policy_search import Measure, PolicyFunction
 
-# After this many searches of one kernel, its key is probably too fine.
-MANY_KEYS = 16
-
 
 def search(request: Request, *, resume: bool) -> tuple[Winner, list[Trial]]:
-    began, options, config_set = time.perf_counter(), request.engine.options, request.config_set
+    began, options, config_set = time.perf_counter(), request.options, request.config_set
     policy, sampler = options.policy, None
     settings = replace(resolve_settings(**options.timeouts), has_fallback=request.triton_can_take_over)
     if policy not in ("bayesian", "random"):
@@ -46,17 +44,21 @@ def search(request: Request, *, resume: bool) -> tuple[Winner, list[Trial]]:
     if not request.tuner.user_defined_pre_hook:
         # The launch would zero them anyway, and now the copies start from zeros too.
         request.zero_outputs()
-    job = replace(Job.of_call(request.call, config_set, settings, _expected(request), options.checks), sampler=sampler)
-    backend = job.backend
-    assert isinstance(backend, KernelTunable)
-    driver = None if isinstance(policy, str) else _driver(request, policy)
-    judge = None if request.do_bench is None else lambda finalists: judge_finalists(request, backend, finalists)
+    inputs = Inputs.read(request.call.given, settings.timer, _expected(request), options.checks)
+    tunable = KernelTunable(request.call, config_set, inputs)
+    how = SearchOptions(
+        began=began,
+        sampler=sampler,
+        policy=None if isinstance(policy, str) else _as_policy_function(request, policy),
+        rerank=None if request.do_bench is None else functools.partial(rank_by_users_timer, request, tunable),
+        resume=resume,
+        needs_work=True,
+    )
     _warm_up_triton()
-    result, best = job.run(began, resume=resume, driver=driver, judge=judge, needs_work=True)
-    if current_watch() is None:  # A sweep meets many keys on purpose.
-        _count_key(request)
-    winner = Winner.of(request.study_key, best, result.trials, config_set.digest, request.search_name, job.study_key)
-    return replace(winner, traits=request.traits_of(winner.config)), result.trials
+    outcome = SESSION.submit(tunable, settings, how).result()
+    trials = outcome.result.trials
+    winner = Winner.of(request.key, outcome.winner, trials, config_set.digest, request.search_name, tunable.study_key)
+    return replace(winner, traits=request.traits_of(winner.config)), trials
 
 
 @functools.cache
@@ -66,8 +68,8 @@ def _warm_up_triton() -> None:
 
 
 def _expected(request: Request) -> Any:
-    """The function takes a dict of the arguments, as a heuristic does, or those that it names."""
-    function, given = request.engine.options.expected, request.call.given
+    """Call the user's `expected`. It takes a dict of the arguments, as a heuristic does, or those it names."""
+    function, given = request.options.expected, request.call.given
     if function is None:
         return None
     parameters = list(inspect.signature(function).parameters.values())
@@ -83,13 +85,13 @@ def _expected(request: Request) -> Any:
         return function(*request.args, **request.call.split(given)[1])
 
 
-def _driver(request: Request, policy: Callable[..., Any]) -> "PolicyFunction":
+def _as_policy_function(request: Request, policy: Callable[..., Any]) -> "PolicyFunction":
     configs = {request.live(config): config for config in listed(request.config_set, "this policy")}
     kwargs = request.call.split(request.call.given)[1]
 
     def own(config: Any, verb: str) -> Config:
         if not hasattr(config, "all_kwargs") or config not in configs:
-            raise InputError(f"the policy of {request.engine.name} {verb} {config}, which is not among its configs")
+            raise InputError(f"the policy of {request.name} {verb} {config}, which is not among its configs")
         return configs[config]
 
     def drive(measure: "Measure") -> Config:
@@ -100,14 +102,3 @@ def _driver(request: Request, policy: Callable[..., Any]) -> "PolicyFunction":
         return own(answer[0], "chose")
 
     return drive
-
-
-def _count_key(request: Request) -> None:
-    keys = request.engine.searched
-    keys.append(request.study_key.key)
-    if len(keys) == MANY_KEYS:
-        name = max(keys[-1], key=lambda name: len({key.get(name) for key in keys}), default="its key")
-        warn(
-            f"{request.engine.name} has now been tuned for {MANY_KEYS} keys, mostly because {name} keeps changing. "
-            'With smarttune.autotune(strategy="log"), similar sizes share a winner.'
-        )

@@ -1,17 +1,18 @@
-"""The configs that others see, who tune all that they are shown."""
+"""The few configs that torch is shown, since it compiles and times every config in a tuner's `.configs`."""
 
 from typing import Any
 
 import torch
+import triton
+from triton.runtime import Autotuner
 
 from smarttune.bench.machine import Machine
 from smarttune.core.config import config_key
-from smarttune.core.keys import StudyKey
+from smarttune.core.keys import DispatchKey
 from smarttune.core.settings import read_mode
-from smarttune.dispatch.dispatcher import Engine
-from smarttune.dispatch.request import fallback_configs
-from smarttune.store.exports import loaded_winners
-from smarttune.store.winners import Winner, WinnerFiles
+from smarttune.dispatch.request import TunerOptions, fallback_configs
+from smarttune.session.session import SESSION
+from smarttune.store.winners import Winner
 from smarttune.triton_compat.functions import innermost
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS
@@ -27,9 +28,9 @@ def is_torch_compiling() -> bool:
     return torch._guards.CompileContext.try_get() is not None or torch._guards.TracingContext.try_get() is not None
 
 
-def shortlist(tuner: Any, engine: Engine) -> list[Any]:
-    """The winners so far, or failing that a few modest configs."""
-    options, frozen = engine.options, read_mode() == "frozen"
+def shortlist(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
+    """The winners so far, or failing that a few configs with mid-sized tiles."""
+    frozen = read_mode() == "frozen"
     own, is_pruned = options.configs, tuner.early_config_prune or tuner.perf_model
     if own is not None and (is_pruned or len(own) == 1):
         is_constrained = options.constraint is not None and len(own) > 1
@@ -37,7 +38,7 @@ def shortlist(tuner: Any, engine: Engine) -> list[Any]:
     if own is not None and len(own) <= SHORT_LIST and not frozen and options.constraint is None:
         return launchable(tuner, own)
     config_set = _for_target(tuner, options.space or ConfigSet.read(configs=own, constraint=options.constraint))
-    stored = (config_set.space.find(winner.config) for winner in _stored(tuner, engine))
+    stored = (config_set.space.find(winner.config) for winner in _stored(tuner))
     chosen = [config for config in stored if config is not None]
     if is_pruned:
         # The winners may all be pruned away at another shape.
@@ -50,7 +51,7 @@ def shortlist(tuner: Any, engine: Engine) -> list[Any]:
     return shown[: SHORT_LIST if is_pruned else 1 if frozen else MOST_SHOWN]
 
 
-def launchable(tuner: Any, configs: list[Any]) -> list[Any]:
+def launchable(tuner: Autotuner, configs: list[triton.Config]) -> list[triton.Config]:
     """The configs without the options that the target lacks."""
     settings = (setting for config in configs for setting in config.all_kwargs().items())
     if all(name not in UNEVEN_OPTIONS or (name, value) == ("num_ctas", 1) for name, value in settings):
@@ -58,21 +59,24 @@ def launchable(tuner: Any, configs: list[Any]) -> list[Any]:
     return list(_for_target(tuner, ConfigSet.read(configs=configs)).listed.values())
 
 
-def _allows(constraint: Any, config: Any) -> bool:
+def _allows(constraint: Any, config: triton.Config) -> bool:
     return bool(constraint(python_values(config.all_kwargs())))
 
 
-def _for_target(tuner: Any, config_set: ConfigSet) -> ConfigSet:
+def _for_target(tuner: Autotuner, config_set: ConfigSet) -> ConfigSet:
     if not config_set.uneven_options:
         return config_set
     return config_set.for_target(Machine.at_hand().target, tuner.base_fn.__name__, tuner.arg_names)
 
 
-def _stored(tuner: Any, engine: Engine) -> list[Winner]:
+def _stored(tuner: Autotuner) -> list[Winner]:
     """Those with the largest keys first."""
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    identity = engine.name, Source.of(innermost(tuner.fn)).digest, Machine.of(device).name, compiler_name()
-    everything = [*loaded_winners(), *WinnerFiles(StudyKey(*identity, "", {}, "", ())).of_any_timer()]
+    identity = tuner.base_fn.__name__, Source.of(innermost(tuner.fn)).digest, Machine.of(device).name, compiler_name()
+    everything = [
+        *SESSION.store.exported_winners(),
+        *SESSION.store.winners_of(DispatchKey(*identity, "", {})).of_any_timer(),
+    ]
     found = [each for each in everything if (each.kernel, each.source, each.device, each.compiler) == identity]
     return sorted(found, key=Winner.order, reverse=True)

@@ -10,6 +10,7 @@ from smarttune.core.config import format_config
 from smarttune.core.errors import TuningError
 from smarttune.core.trial import Trial
 from smarttune.dispatch.request import Request, tensors_in
+from smarttune.session.session import SESSION
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT
 from smarttune.tunables.kernel import KernelTunable
 
@@ -19,41 +20,40 @@ QUANTILES = (0.5, 0.2, 0.8)
 AGREEMENT, AGREEMENT_MS = 0.1, 2e-3
 # A finalist this far behind cannot then catch up, and Triton's `do_bench` would spend 0.12 s on it.
 BEHIND = 1.02
-# Timers that have agreed with the built-in one on two configs. Libraries give all their kernels the same.
-_agreeing: set[str] = set()
 
 
-def judge_finalists(request: Request, backend: KernelTunable, finalists: list[Trial]) -> list[Trial]:
-    """They come in the order of the built-in timer, and go in the user's."""
+def rank_by_users_timer(request: Request, tunable: KernelTunable, finalists: list[Trial]) -> list[Trial]:
+    """The finalists come in the order of the built-in timer's times."""
     times: dict[Trial, float] = {}
-    with backend.scratch_arguments() as arguments:
+    with tunable.scratch_arguments() as arguments:
         if arguments is None:
             return finalists
         for trial in finalists:
-            if not (request.machine.gpu and _is_beaten(trial, times, request.study_key.timer)):
+            if not (request.machine.gpu and _is_beaten(trial, times, request.key.timer)):
                 times[trial] = _users_time(request, arguments, trial)
-    judged = sorted((trial for trial in times if times[trial] < math.inf), key=times.__getitem__)
-    for trial in judged:
+    ranked = sorted((trial for trial in times if times[trial] < math.inf), key=times.__getitem__)
+    for trial in ranked:
         trial.final_ms = times[trial]
-    return judged or finalists
+    return ranked or finalists
 
 
 def _is_beaten(trial: Trial, times: dict[Trial, float], timer: str) -> bool:
+    """Whether the finalist need not be timed. Agreement is remembered, as libraries give all kernels one timer."""
     ours = [each.final_ms or 0.0 for each in times]
     pairs = zip(ours, times.values(), strict=True)
     agree = all(math.isclose(a, b, rel_tol=AGREEMENT, abs_tol=AGREEMENT_MS) for a, b in pairs)
     if not agree:
-        _agreeing.discard(timer)
+        SESSION.agreeing_timers.discard(timer)
     elif len(times) >= 2:
-        _agreeing.add(timer)
-    return bool(times) and timer in _agreeing and (trial.final_ms or 0.0) > BEHIND * ours[0]
+        SESSION.agreeing_timers.add(timer)
+    return bool(times) and timer in SESSION.agreeing_timers and (trial.final_ms or 0.0) > BEHIND * ours[0]
 
 
 def _users_time(request: Request, arguments: dict[str, Any], trial: Trial) -> float:
     tuner, config = request.tuner, request.live(trial.config)
     (args, keywords), tuned = request.call.split(arguments), config.all_kwargs()
     kwargs = request.kwargs | keywords
-    everything, run = arguments | kwargs | tuned, request.engine.launcher(tuner)
+    everything, run = arguments | kwargs | tuned, request.launcher
     restored = [(tensor, tensor.clone()) for name in tuner.restore_value for tensor in tensors_in(arguments.get(name))]
 
     def kernel_call() -> None:

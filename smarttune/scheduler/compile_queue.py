@@ -12,6 +12,8 @@ from smarttune.workers.interface import Slot, Workers
 
 
 class CompileQueue:
+    """The compilations that one search has running, each with its worker and its start time."""
+
     def __init__(self, backend: Backend, workers: Workers, recorder: TrialRecorder, deadlines: Deadlines) -> None:
         self._backend, self._workers, self._recorder, self._deadlines = backend, workers, recorder, deadlines
         self._jobs: dict[Slot, tuple[Trial, float]] = {}
@@ -58,7 +60,7 @@ class CompileQueue:
         killed = []
         self.next_check, soonest = math.inf, self._deadlines.soonest_kill()
         for slot, (trial, began) in list(self._jobs.items()):
-            # A trial's own deadline asks the models, so it is looked at only once it could matter.
+            # A trial's own deadline takes time to predict, so the earliest possible one stands in until it is reached.
             allowed = soonest if self._workers.now() < began + soonest else self._deadlines.compile_seconds(trial)
             if self._workers.now() < began + allowed:
                 self.next_check = min(self.next_check, began + allowed)

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable, Mapping
 
-from smarttune.core.backend import Backend, CompiledConfig
+from smarttune.core.backend import Backend
 from smarttune.core.settings import Settings
-from smarttune.core.timeline import Stopwatch, Timeline
+from smarttune.core.timeline import Stopwatch
 from smarttune.core.trial import Status, Trial
 from smarttune.scheduler.compile_queue import CompileQueue
-from smarttune.scheduler.deadlines import Deadlines
+from smarttune.scheduler.deadlines import Deadlines, Payback
 from smarttune.scheduler.recorder import TrialRecorder
 from smarttune.scheduler.repeats import RepeatCheck
 from smarttune.scheduler.timing_queue import TimingQueue
 from smarttune.scheduler.vote import OutputVote
 from smarttune.search.libraries import one_blas_thread
 from smarttune.search.search import Search
-from smarttune.workers.interface import Workers
+from smarttune.workers.interface import Steps, Workers
 
 # The voters of a search that does not try everything.
 MOST_VOTERS = 12
@@ -28,6 +28,11 @@ HOST_RETRIES = 2
 
 
 class Scheduler:
+    """The driver of one search: it hands configs to the compile workers and binaries to the GPU, and runs the finals.
+
+    It never blocks. `run` is a generator that yields whenever the search has to wait, and a session resumes it.
+    """
+
     def __init__(
         self,
         search: Search,
@@ -36,105 +41,99 @@ class Scheduler:
         settings: Settings,
         *,
         on_result: Callable[[Trial], None] = lambda trial: None,
-        deadlines: Deadlines | None = None,
+        payback: Payback | None = None,
         rejected_before: Mapping[str, str] | None = None,
     ) -> None:
-        """`rejected_before` has the verdicts of earlier runs by config key, besides those of the resumed trials."""
+        """`rejected_before` has, by config key, why earlier runs rejected the outputs of configs not resumed."""
         self._search, self._workers, self._settings = search, workers, settings
-        self._deadlines = deadlines or Deadlines(search, settings)
+        self._deadlines = Deadlines(search, settings, payback)
         rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
         most_voters = search.size if search.is_exhaustive else MOST_VOTERS
-        self.vote = OutputVote(
-            votes=backend.votes, most_voters=most_voters, rejected_before={**(rejected_before or {}), **rejected}
-        )
-        self._recorder = TrialRecorder(search, self.vote, on_result)
-        self._compiling = CompileQueue(backend, workers, self._recorder, self._deadlines)
-        self._timing = TimingQueue(backend, workers, self._recorder, self._deadlines)
-        self._repeats = RepeatCheck(search, self._timing, self._recorder)
+        all_rejected = {**(rejected_before or {}), **rejected}
+        self.vote = OutputVote(votes=backend.votes, most_voters=most_voters, rejected_before=all_rejected)
+        self.recorder = TrialRecorder(search, self.vote, on_result)
+        self._compiling = CompileQueue(backend, workers, self.recorder, self._deadlines)
+        self._timing = TimingQueue(backend, workers, self.recorder, self._deadlines)
+        self._repeats = RepeatCheck(search, self._timing, self.recorder)
         self.stopwatch = Stopwatch(workers.now)
-        # Predicted outliers and killed configs, until their expected gain justifies their cost.
+        # Configs that were killed, or are predicted to compile slowly. They wait until they promise enough.
         self._deferred = [trial for trial in search.trials if trial.status is Status.COMPILE_TIMEOUT]
-        # Resumed trials whose output must be seen in this run: the voters, and later the finalists.
-        self._recalled: list[Trial] = []
+        # Trials to launch again. A study stores no outputs, so resumed voters and finalists have to run once more.
+        self._reruns: list[Trial] = []
         if backend.votes:
-            self._recalled = [trial for trial in self._unchecked_voters() if trial.blind][:most_voters]
-            self._recalled += self._call_for_quorum()
+            self._reruns = [trial for trial in self._unchecked_voters() if trial.blind][:most_voters]
+            self._reruns += self._call_for_quorum()
         if search.is_exhaustive:
-            self._recalled += [trial for trial in search.trials if trial.key in rejected and trial.reading_ms]
+            self._reruns += [trial for trial in search.trials if trial.key in rejected and trial.reading_ms]
+        # The search cannot end while one of these is in flight.
         self._needed: set[Trial] = set()
-        self._spent = set(search.trials)
+        # The trials that count against `max_trials`.
+        self._started = set(search.trials)
         self._batch = self._unpaying = self._host_retries = 0
 
-    def run(self, drive: Callable[[Callable[[], None]], None] = lambda catch_up: None) -> list[Trial]:
-        """The finalists, the winner first. Empty if no config is valid.
+    def run(self, policy: Callable[[], None] | None = None) -> Steps[list[Trial]]:
+        """Gives the finalists with the winner first, or none if no config is valid.
 
-        `drive` runs first, and gets a function that works off whatever the search has been asked for.
+        A user's `policy` runs first. It asks the search for configs, and has `run_trials` measure them.
         """
         self.stopwatch.charge("setup")
         try:
-            drive(self._search_until_settled)
+            if policy is not None:
+                policy()
             with one_blas_thread():
                 while True:
-                    self._search_until_settled()
+                    yield from self.run_trials()
                     finalists = self._search.ranking()[: self._settings.top_k]
                     self.stopwatch.charge("sampler")
                     chosen = [trial for trial in self._search.chosen if trial.status is Status.OK]
-                    came_through = not finalists or (
-                        self._repeats.all_pass([*finalists, *chosen]) and self._timing.finals(finalists)
+                    is_done = not finalists or (
+                        (yield from self._repeats.all_pass([*finalists, *chosen]))
+                        and (yield from self._timing.finals(finalists))
                     )
                     self.stopwatch.charge("finals")
-                    if came_through:
+                    if is_done:
                         break
-            self._timing.close()
+            yield from self._timing.close()
         finally:
             # After Ctrl-C too, every result is kept.
-            self._recorder.close()
+            self.recorder.close()
         return sorted(finalists, key=lambda trial: trial.final_ms or 0.0)
 
-    def compiled_config(self, trial: Trial) -> CompiledConfig | None:
-        return self._recorder.compiled_config(trial) if self.vote.has_output(trial) else None
-
-    @property
-    def timeline(self) -> Timeline:
-        return Timeline.of(self._recorder.spans, self._search.trials)
-
-    def _search_until_settled(self) -> None:
+    def run_trials(self) -> Steps[None]:
+        """Compile and time until the search asks for no more."""
         compiling, timing = self._compiling, self._timing
         while True:
             timing.collect()
             timing.queue += compiling.collect()
-            more_voters = bool(self._recalled) or (self._may_ask() and self._search.owes_blind_sample())
-            self._recorder.judge(more_voters=more_voters)
+            more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_blind_sample())
+            self.recorder.judge(more_voters=more_voters)
             self._deferred += compiling.kill_overdue()
             if self._deadlines.never_ends() or self._is_over():
                 break
             self._feed_timer()
             if not self._feed_compiler():
-                self._wait()
+                yield from self._wait()
         compiling.abandon()
         while timing.queue:
-            self._recorder.skipped(timing.queue.pop(), "the search ended before it was timed")
+            self.recorder.skipped(timing.queue.pop(), "the search ended before it was timed")
 
     def _feed_timer(self) -> None:
         timing, count = self._timing, len(self._workers.compilers)
-        if not (timing.can_start() and timing.queue):
+        # With nothing to time, the GPU is taken only to load the copies while the first configs compile.
+        if not ((timing.queue or not timing.is_open) and timing.can_start() and timing.queue):
             return
         if not self._settings.overlap:
             if self._compiling.running or (self._batch < count and self._has_more_to_start()):
                 return
             self._batch = count
-        voters = [trial for trial in timing.queue if self.vote.awaits(trial)]
-        trial = (
-            voters[0]
-            if voters
-            else max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
-        )
+        voter = next(filter(self.vote.awaits, timing.queue), None)
+        trial = voter or max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
         self.stopwatch.charge("sampler")
         timing.start(trial)
         self.stopwatch.charge("timing")
 
     def _feed_compiler(self) -> bool:
-        """Take up one config, so that the GPU is seen to between two proposals. Says whether there was one."""
+        """Start at most one config, so that the GPU is fed between two proposals. Says whether to look again."""
         timing, count = self._timing, len(self._workers.compilers)
         if not self._settings.overlap:
             if not (self._compiling.running or timing.queue or timing.running):
@@ -145,20 +144,20 @@ class Scheduler:
             return False
         if len(self._compiling.running) >= count or not self._has_more_to_start():
             return False
-        # Only now, because looking for an idle worker takes it from searches on other GPUs.
+        # This comes last, because finding an idle worker takes it away from other searches.
         slot = self._compiling.idle_slot()
         if slot is None:
             return False
         trial = self._next_trial()
         if trial is not None:
             self._batch += 1
-            self._spent.add(trial)
+            self._started.add(trial)
             self._compiling.start(slot, trial)
         return True
 
     def _next_trial(self) -> Trial | None:
-        if self._recalled:
-            return self._recalled.pop(0)
+        if self._reruns:
+            return self._reruns.pop(0)
         trial = self._due_deferred()
         if trial is not None:
             self._deferred.remove(trial)
@@ -171,23 +170,23 @@ class Scheduler:
         self._unpaying += objection is not None and not self._search.is_exhaustive
         self._deferred.append(trial)
         little_gain = f"predicted to compile for {trial.predicted_compile_s:.3g} s, for little gain"
-        self._recorder.skipped(trial, objection or little_gain)
+        self.recorder.skipped(trial, objection or little_gain)
         return None
 
     def _due_deferred(self) -> Trial | None:
-        """A deferred or killed config whose expected gain has come to justify its cost."""
+        """A deferred or killed config whose expected improvement now justifies its cost."""
         if self._is_out_of_time():
             return None
         may_spend = self._may_ask()
-        due = (trial for trial in self._deferred if may_spend or trial in self._spent)
+        due = (trial for trial in self._deferred if may_spend or trial in self._started)
         return next((t for t in due if self._deadlines.is_affordable(t) and self._search.is_worth_waiting_for(t)), None)
 
     def _has_more_to_start(self) -> bool:
         asks = self._may_ask() and not self._search.is_settled()
-        return asks or bool(self._recalled) or self._due_deferred() is not None
+        return asks or bool(self._reruns) or self._due_deferred() is not None
 
     def _may_ask(self) -> bool:
-        has_budget = len(self._spent) < (self._settings.max_trials or math.inf) and self._unpaying < MOST_UNPAYING
+        has_budget = len(self._started) < (self._settings.max_trials or math.inf) and self._unpaying < MOST_UNPAYING
         return has_budget and not self._is_out_of_time()
 
     def _is_out_of_time(self) -> bool:
@@ -205,29 +204,29 @@ class Scheduler:
                 return False
         elif queue or any(self.vote.awaits(trial) or self._search.is_worth_waiting_for(trial) for trial in compiling):
             return False
-        unlucky = [trial for trial in self._search.trials if trial.had_host_trouble]
-        if unlucky and self._host_retries < HOST_RETRIES and not self._is_out_of_time():
+        troubled = [trial for trial in self._search.trials if trial.had_host_trouble]
+        if troubled and self._host_retries < HOST_RETRIES and not self._is_out_of_time():
             self._host_retries += 1
-            return self._recall(unlucky)
+            return self._rerun(troubled)
         if self._search.is_paused:
             return True
         if voters := self._call_for_quorum():
-            return self._recall(voters)
+            return self._rerun(voters)
         if self.vote.is_open:
-            # The verdicts may unseat the leader, and so revive the search.
+            # The vote may reject the best config so far, and the search then goes on.
             self.vote.close()
-            self._recorder.judge(more_voters=False)
+            self.recorder.judge(more_voters=False)
             return self._is_over()
-        # A stored time is trusted, but a stored verdict is checked: the data or `expected` may have changed.
+        # Stored times are trusted. Outputs are checked again, because the data or `expected` may have changed.
         timed = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.vote.has_output(t)))
         fastest = sorted(timed, key=lambda trial: trial.reading_ms or 0.0)[: self._settings.top_k]
         contenders = dict.fromkeys([*fastest, *(trial for trial in self._search.chosen if trial.reading_ms)])
-        return self._recall([trial for trial in contenders if not self.vote.has_output(trial)])
+        return self._rerun([trial for trial in contenders if not self.vote.has_output(trial)])
 
-    def _recall(self, trials: list[Trial]) -> bool:
+    def _rerun(self, trials: list[Trial]) -> bool:
         """Have these compiled and launched before the search ends. Says whether there are none."""
         busy = {*self._compiling.running, *self._timing.queue}
-        self._recalled, self._needed = [trial for trial in trials if trial not in busy], set(trials)
+        self._reruns, self._needed = [trial for trial in trials if trial not in busy], set(trials)
         return not trials
 
     def _unchecked_voters(self) -> list[Trial]:
@@ -236,14 +235,14 @@ class Scheduler:
 
     def _call_for_quorum(self) -> list[Trial]:
         """Resumed trials that make up the quorum: the slowest, because skipping work is what makes a config fast."""
-        needed = max(self.vote.votes_needed() - len(self._recalled), 0)
-        others = (trial for trial in self._unchecked_voters() if trial not in self._recalled)
+        needed = max(self.vote.votes_needed() - len(self._reruns), 0)
+        others = (trial for trial in self._unchecked_voters() if trial not in self._reruns)
         called = sorted(others, key=lambda trial: trial.ms or 0.0, reverse=True)[:needed]
         for trial in called:
             self.vote.add_voter(trial, for_quorum=True)
         return called
 
-    def _wait(self) -> None:
+    def _wait(self) -> Steps[None]:
         timing, now = self._timing, self._workers.now()
         if self._compiling.running and (timing.is_open or not timing.queue):
             phase = "compile"
@@ -251,7 +250,6 @@ class Scheduler:
             phase = "timing" if timing.running else "start"
         budget = self._settings.max_seconds or math.inf
         self.stopwatch.charge("sampler")
-        self._workers.wait(
-            min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
-        )
+        until = min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
+        yield from self._workers.wait(until)
         self.stopwatch.charge(phase)

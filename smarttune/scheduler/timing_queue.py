@@ -10,7 +10,7 @@ from smarttune.core.timeline import GPU_LANE, Span
 from smarttune.core.trial import Status, Trial
 from smarttune.scheduler.deadlines import Deadlines
 from smarttune.scheduler.recorder import TrialRecorder
-from smarttune.workers.interface import Workers
+from smarttune.workers.interface import Steps, Workers
 
 # A worker enforces the limit on each launch itself. These bound a whole task, in case the worker cannot.
 SPARE_SECONDS = 120.0
@@ -18,11 +18,14 @@ LAUNCHES_PER_CONFIG = 5
 
 
 class TimingQueue:
+    """The compiled configs that wait for the GPU, and the one task that the timing worker is running."""
+
     def __init__(self, backend: Backend, workers: Workers, recorder: TrialRecorder, deadlines: Deadlines) -> None:
         self._backend, self._workers, self._recorder, self._deadlines = backend, workers, recorder, deadlines
         self._slot = workers.timer
         self.queue: list[Trial] = []
         self.running: Trial | None = None
+        # Whether the timing worker has loaded this search's copies.
         self.is_open = False
         self._limit = self._began = 0.0
         self._failed_opens = 0
@@ -35,9 +38,11 @@ class TimingQueue:
         return self.deadline < math.inf
 
     def can_start(self) -> bool:
-        """Whether a trial could start now. Opens the problem in a worker that has not seen it."""
+        """Whether a trial could start now. If the worker lacks this search's copies, it begins to load them."""
         if self.busy or not self._slot.ready():
             return False
+        if self._slot.was_evicted:
+            self.is_open = self._slot.was_evicted = False
         if not self.is_open:
             self._submit(self._backend.open_task(), 0)
         return self.is_open
@@ -45,10 +50,8 @@ class TimingQueue:
     def start(self, trial: Trial) -> None:
         self.queue.remove(trial)
         self.running, self._limit = trial, self._deadlines.run_seconds()
-        references = self._references()
-        self._submit(
-            self._backend.time_task(self._recorder.compiled_config(trial), references, self._limit), 1 + len(references)
-        )
+        compiled, references = self._recorder.compiled_config(trial), self._references()
+        self._submit(self._backend.time_task(compiled, references, self._limit), 1 + len(references))
 
     def collect(self) -> None:
         ended, answer = self._poll()
@@ -57,7 +60,7 @@ class TimingQueue:
         trial, self.running = self.running, None
         if trial is None:
             self.is_open = answer is None
-            # A worker that died may have been unlucky, so a second gets its chance.
+            # A worker that died may have been killed from outside, so a second one gets its chance.
             self._failed_opens = 0 if answer is None else self._failed_opens + (1 if answer.fatal else 2)
             if self._failed_opens >= 2:
                 self._backend.cannot_open(answer.error)
@@ -69,55 +72,59 @@ class TimingQueue:
             trial.timed_s = self._workers.now()
             self._recorder.timed(trial, answer)
 
-    def repeat(self, trial: Trial) -> Measurement | None:
+    def repeat(self, trial: Trial) -> Steps[Measurement | None]:
         """Check several launches of a finalist. None if one of them failed, and the config is then marked so."""
-        self._wait_until_open()
+        yield from self._wait_until_open()
         references = self._references()
         task = self._backend.repeat_task(self._recorder.compiled_config(trial), references, self._limit)
         if task is None:
             return Measurement(0.0)
-        answer: Measurement | Failure = self._finish(task, 2 + len(references))
+        answer: Measurement | Failure = yield from self._finish(task, 2 + len(references))
         self._note("finals")
         if isinstance(answer, Failure):
             self._fail(trial, answer)
             return None
         return answer
 
-    def finals(self, finalists: Sequence[Trial]) -> bool:
-        """Time them in turns, and say whether all came through. One that does not is marked as failed."""
-        answer = self._time_in_turns(finalists)
+    def finals(self, finalists: Sequence[Trial]) -> Steps[bool]:
+        """Time them in turns, and say whether all succeeded. One that does not is marked as failed."""
+        answer = yield from self._time_in_turns(finalists)
         if not isinstance(answer, Failure):
             for trial, ms in zip(finalists, answer, strict=True):
                 trial.final_ms = ms
             return True
         # Some config fails only now and then. Alone, each shows whether it is the one.
         for trial in finalists:
-            alone = answer if len(finalists) == 1 else self._time_in_turns([trial])
+            alone = answer if len(finalists) == 1 else (yield from self._time_in_turns([trial]))
             if isinstance(alone, Failure):
                 self._fail(trial, alone)
                 return False
             trial.final_ms = alone[0]
         return True
 
-    def close(self) -> None:
-        if self.is_open:
-            self._finish(self._backend.close_task(), 0)
-        else:
+    def close(self) -> Steps[None]:
+        """Free the copies."""
+        if not self.is_open:
             self._slot.kill()
+            return
+        while not self._slot.ready():
+            yield from self._workers.wait(self._workers.now() + 1.0)
+        yield from self._finish(self._backend.close_task(), 0)
 
     def _references(self) -> list[CompiledConfig]:
         return [self._recorder.compiled_config(reference) for reference in self._recorder.vote.references]
 
-    def _wait_until_open(self) -> None:
+    def _wait_until_open(self) -> Steps[None]:
         while not self.can_start():
-            self._workers.wait(min(self.deadline, self._workers.now() + 1.0))
+            yield from self._workers.wait(min(self.deadline, self._workers.now() + 1.0))
             self.collect()
         self._limit = self._deadlines.run_seconds()
 
-    def _time_in_turns(self, finalists: Sequence[Trial]) -> Any:
-        self._wait_until_open()
-        candidates = [self._recorder.compiled_config(trial) for trial in finalists]
-        answer = self._finish(self._backend.finals_task(candidates, self._limit), len(finalists))
+    def _time_in_turns(self, finalists: Sequence[Trial]) -> Steps[list[float] | Failure]:
+        yield from self._wait_until_open()
+        compiled = [self._recorder.compiled_config(trial) for trial in finalists]
+        task = self._backend.finals_task(compiled, self._limit)
+        answer: list[float] | Failure = yield from self._finish(task, len(finalists))
         self._note("finals")
         return answer
 
@@ -127,13 +134,13 @@ class TimingQueue:
             began = spans.pop().start_s
         spans.append(Span(GPU_LANE, began, self._workers.now(), outcome))
 
-    def _finish(self, task: Task, configs: int) -> Any:
+    def _finish(self, task: Task, configs: int) -> Steps[Any]:
         self._submit(task, configs)
         while True:
             ended, answer = self._poll()
             if ended:
                 return answer
-            self._workers.wait(self.deadline)
+            yield from self._workers.wait(self.deadline)
 
     def _submit(self, task: Task, configs: int) -> None:
         self._began, self._task = self._workers.now(), task

@@ -1,80 +1,124 @@
-"""Noting what is tuned during a sweep. Every launch looks here, so it imports neither torch nor Triton."""
+"""What a session tells its listeners, and the log lines that go with it."""
 
-import contextlib
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from smarttune.core.config import Plain
+from smarttune.core.config import Plain, format_config
+from smarttune.core.errors import printable
+from smarttune.core.keys import StoreKey
+from smarttune.core.settings import read_mode
+from smarttune.core.trial import Trial
+from smarttune.report.summary import brief_config
+from smarttune.session.result import Result
+from smarttune.store.store import Store
 from smarttune.store.winners import Winner
+
+LOGGER = logging.getLogger("smarttune")
+# Where a config has come from: a search, the store, an export, the nearest key's winner, the first config that fits, or
+# a list of one.
+Origin = Literal["search", "store", "export", "nearest", "fallback", "only"]
 
 
 @dataclass(frozen=True)
-class TunedKernel:
-    """One kernel's winner at one shape. `docs/sweep.md` lists the public attributes."""
+class Decision:
+    """The config that a kernel will use for one key, and where it came from."""
 
     kernel: str
+    key: Mapping[str, Plain]
     config: Mapping[str, Plain]
-    # None for a list that was pruned to one config.
-    ms: float | None
-    tried: int
-    searched: bool
+    origin: Origin
+    # None for a config that has not been timed.
+    winner: Winner | None = None
+    # For a search: how long it took, and why there was one. The reason is worked out only if the log is read.
+    seconds: float = 0.0
+    reason: str = ""
     # What was left out, and why.
     notes: tuple[str, ...] = ()
+    # For an autotuner: its dispatcher, and the key in its memory.
+    dispatcher: object = None
+    cache_key: Hashable = None
 
     @classmethod
-    def of(cls, winner: Winner, *, searched: bool, notes: tuple[str, ...] = ()) -> "TunedKernel":
-        return cls(winner.kernel, winner.config, winner.ms, len(winner.timings), searched, notes)
+    def of(cls, winner: Winner, origin: Origin, **details: Any) -> "Decision":
+        return cls(winner.kernel, winner.key, winner.config, origin, winner, **details)
+
+    def __str__(self) -> str:
+        subject = printable(self.kernel) + (f" with key ({format_config(self.key)})" if self.key else "")
+        config = brief_config(self.config)
+        if self.origin == "search":
+            return f"{subject} took {self.seconds:.2f} s; best: {config}; searched because {printable(self.reason)}"
+        sources = {
+            "store": "from the store",
+            "export": "from an export",
+            "nearest": f"from the nearest stored key ({format_config(self.winner.key if self.winner else {})})",
+            "fallback": "the first config that fits",
+            "only": "the only config",
+        }
+        return "; ".join([f"{subject} uses {config}, {sources[self.origin]}", *map(printable, self.notes)])
 
 
-@dataclass
-class Watch:
-    tuned: list[TunedKernel] = field(default_factory=list)
-    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    # The tuners' keys that this shape has settled. Any other is looked up in the store, even if its tuner knows it.
-    settled: set[Hashable] = field(default_factory=set)
-    # Why some winner is not in the store.
-    error: str | None = None
+@dataclass(frozen=True, eq=False)
+class Listener:
+    """The functions with which someone follows a session's work. Each is called in the thread that did the work."""
+
+    on_decision: Callable[[Decision], object] = lambda decision: None
+    # Gets a finished search's seconds by phase, and its result, which is None if no config was valid.
+    on_search: Callable[[Mapping[str, float], Result | None], object] = lambda breakdown, result: None
+    # Gets the reason why a search's winner is not in the store.
+    on_unstored: Callable[[str], object] = lambda reason: None
+    # Says whether a dispatcher should look up a key that it has in memory. Asked only while `Session.rechecks_keys`.
+    wants_decision: Callable[[object, Hashable], bool] = lambda dispatcher, cache_key: False
 
 
-# By device and not by thread, since autograd launches from threads of its own. None stands for every device.
-WATCHES: dict[int | None, Watch] = {}
+def is_logging() -> bool:
+    return LOGGER.isEnabledFor(logging.INFO) or _is_printing()
 
 
-@contextlib.contextmanager
-def watching(device: int | None) -> Iterator[Watch]:
-    WATCHES[device] = Watch()
-    try:
-        yield WATCHES[device]
-    finally:
-        del WATCHES[device]
+def log_decision(decision: Decision) -> None:
+    LOGGER.info("%s", decision)
+    if _is_printing():
+        print(f"smarttune: {decision}")
 
 
-def current_watch() -> Watch | None:
-    if not WATCHES:
-        return None
-    from smarttune.bench.machine import current_device
-
-    return WATCHES.get(None) or WATCHES.get(current_device())
+def log_trial(kernel: str, trial: Trial) -> None:
+    if LOGGER.isEnabledFor(logging.DEBUG):
+        outcome = f"{trial.ms:.4g} ms" if trial.ms else trial.error
+        LOGGER.debug("%s", printable(f"{kernel} tried {brief_config(trial.config)}: {trial.status}, {outcome}"))
 
 
-def is_unsettled(key: Hashable) -> bool:
-    watch = current_watch()
-    return watch is not None and key not in watch.settled
+def _is_printing() -> bool:
+    """Whether TRITON_PRINT_AUTOTUNING is set."""
+    from triton import knobs
+
+    return bool(knobs.autotuning.print)
 
 
-def note_winner(tuned: TunedKernel, key: Hashable = None) -> None:
-    if (watch := current_watch()) is not None:
-        watch.tuned.append(tuned)
-        watch.settled.add(key)
+def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise: str) -> str:
+    """How the stored winner that is most like the wanted one differs from it. Empty unless the log is read.
 
+    `space` and `search` are as in a `Winner`. The reason is `otherwise` if one differs in nothing that is stored.
+    """
 
-def note_unstored(reason: str) -> None:
-    if (watch := current_watch()) is not None:
-        watch.error = watch.error or reason
+    def differences(winner: Winner) -> list[str]:
+        conditions = ", ".join(winner.changed_conditions(key))
+        causes = {
+            "the kernel's source was edited": winner.source != key.source,
+            f"the stored winner is for another Triton ({winner.compiler})": winner.compiler != key.compiler,
+            f"the stored winner is for another GPU ({winner.device})": winner.device != key.device,
+            "the timer changed": winner.timer != key.timer,
+            "the list of configs changed": winner.space != space,
+            "the policy, expected= or check= changed": winner.search not in (search, ""),
+            f"the conditions changed ({conditions})": bool(conditions),
+        }
+        return [cause for cause, applies in causes.items() if applies]
 
-
-def note_time(breakdown: Mapping[str, float]) -> None:
-    if (watch := current_watch()) is not None:
-        for phase, seconds in breakdown.items():
-            watch.seconds[phase] += seconds
+    if not is_logging():
+        return ""
+    if read_mode() == "retune":
+        return "SMARTTUNE_MODE is retune"
+    exported = (winner for winner in store.exported_winners() if winner.kernel == key.kernel)
+    alike = [winner for winner in (*store.winners_of(key).of_same_name(), *exported) if winner.key == key.key]
+    nearest = min(alike, key=lambda winner: (len(differences(winner)), -winner.published), default=None)
+    return "the key is new" if nearest is None else " and ".join(differences(nearest)) or otherwise

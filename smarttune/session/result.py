@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from smarttune.core.backend import CompiledConfig
 from smarttune.core.errors import TuningError
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Trial
@@ -80,7 +81,18 @@ class Result:
         return f"{self._kernel}: {self.best_ms:.4g} ms on {self._where}"
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """A result, with what the entry points need of the winner besides: its trial and its binary."""
+
+    result: Result
+    winner: Trial
+    compiled: CompiledConfig
+
+
 class NoValidConfigError(TuningError):
+    """The error of a search in which no config works. It has the trials, and counts their causes."""
+
     def __init__(self, kernel: str, trials: Sequence[Trial], breakdown: Mapping[str, float] | None = None) -> None:
         super().__init__(kernel, list(trials))
         self.kernel, self.trials, self.breakdown = kernel, list(trials), breakdown or {}

@@ -1,152 +1,160 @@
-"""One search on real workers, from its stored study to its result."""
+"""One search, from its stored study to its result. This is the only place where a scheduler is put together."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import contextlib
+import functools
+from collections.abc import Callable
 from datetime import datetime, timedelta
-from pathlib import Path
+from typing import cast
 
 import optuna
 
-from smarttune.core.backend import Backend, CompiledConfig, Launches
 from smarttune.core.config import Config, config_key
-from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.settings import Settings
-from smarttune.core.timeline import Stopwatch, Timeline
+from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial, has_new_results
 from smarttune.report.progress import progress_bar
 from smarttune.report.warnings import report_compile_errors, report_troubles
-from smarttune.scheduler.deadlines import LEAST_RUN_SECONDS, Deadlines, Payback
+from smarttune.scheduler.deadlines import LEAST_RUN_SECONDS, Payback
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.scheduler.vote import QUORUM
-from smarttune.search.compile_model import Prior, load_prior
+from smarttune.search.compile_model import load_prior
 from smarttune.search.libraries import load_regressor
-from smarttune.search.policy_search import PolicyFunction, PolicySearch
-from smarttune.search.search import PriorKnowledge, Search, is_tried_exhaustively
-from smarttune.search.space import Space
+from smarttune.search.policy_search import PolicySearch
+from smarttune.search.search import PriorKnowledge, Search
+from smarttune.session.events import log_trial
+from smarttune.session.options import SearchOptions
+from smarttune.session.result import Outcome, Result
 from smarttune.store.past_searches import load_past_searches, save_past_search
 from smarttune.store.paths import warn_unwritable
+from smarttune.store.store import Store
 from smarttune.store.studies import StudyLog
-from smarttune.workers.interface import Workers
+from smarttune.tunables.base import Tunable
+from smarttune.workers.interface import Steps, Workers
 
 
-@dataclass(frozen=True)
-class Costs:
-    """What compiling costs and is up against, where that is not as for a lone Triton kernel on an NVIDIA GPU."""
+class SearchRun:
+    """A search that has got its workers, with its sampler, its scheduler and its study."""
 
-    prior: Prior | None = None
-    is_compiled: Callable[[Config], bool] | None = None
-    rival_ms: float | None = None
-    most_registers: int = PriorKnowledge.most_registers
-    # With `expected`, one valid config is believed. Without it, a vote has to be paid for.
-    has_expected: bool = False
-
-
-@dataclass(frozen=True)
-class Outcome:
-    trials: list[Trial]
-    stopwatch: Stopwatch
-    # Both None if no config is valid.
-    winner: Trial | None = None
-    study: optuna.Study | None = None
-    timeline: Timeline = field(default_factory=Timeline)
-    champion: CompiledConfig | None = None
-
-
-def run_study(
-    study_key: StudyKey,
-    space: Space,
-    backend: Backend,
-    workers: Workers,
-    settings: Settings,
-    launches: Launches,
-    sampler: optuna.samplers.BaseSampler | None = None,
-    storage: optuna.storages.BaseStorage | Path | None = None,
-    *,
-    resume: bool = True,
-    driver: PolicyFunction | None = None,
-    judge: Callable[[list[Trial]], list[Trial]] | None = None,
-    costs: Costs | None = None,
-) -> Outcome:
-    """A `driver` requests configs and picks the winner, in the sampler's place. A `judge` ranks the finalists anew."""
-    is_exhaustive, costs = is_tried_exhaustively(space, settings), costs or Costs()
-    log = StudyLog(study_key, storage, space.labels, launches)
-    log.began = datetime.now() - timedelta(seconds=workers.now())
-    earlier = log.earlier_trials(space.find)
-    # Without `resume` every time is taken anew, but a verdict stands until a comparison clears it.
-    rejected_before = {trial.key: trial.error or "" for trial in earlier if trial.status is Status.WRONG_RESULT}
-    resumed = [trial for trial in earlier if resume and not _deserves_more_time(trial, settings)]
-    past_searches = load_past_searches(study_key)
-    knowledge = PriorKnowledge(costs.prior or load_prior(), study_key, resumed, past_searches, (), costs.most_registers)
-    driven = PolicySearch(space, knowledge, settings, driver) if driver else None
-    search = driven or Search(space, knowledge, settings, sampler)
-    payback = None
-    if settings.expected_calls is not None:
-        is_compiled = costs.is_compiled or _compiled_before(study_key, past_searches)
-        payback = Payback(
-            settings.expected_calls,
-            is_compiled,
-            costs.rival_ms,
-            QUORUM if backend.votes and not costs.has_expected else 1,
-        )
-    if not is_exhaustive:
-        load_regressor(wait=False)
-    with progress_bar(study_key.kernel, space.size - len(resumed) if is_exhaustive and not driven else None) as advance:
-
-        def on_result(trial: Trial) -> None:
-            log.add(trial)
-            advance(trial)
-            launches.on_result(trial)
-
-        deadlines = Deadlines(search, settings, payback)
-        scheduler = Scheduler(
+    def __init__(
+        self, tunable: Tunable, settings: Settings, options: SearchOptions, workers: Workers, store: Store
+    ) -> None:
+        self._tunable, self._settings, self._options, self._workers = tunable, settings, options, workers
+        key, space, self._past = tunable.study_key, tunable.space, options.past_searches or ()
+        self._log: StudyLog | None = None
+        earlier = []
+        if options.past_searches is None:
+            self._folder = store.folder_of(key)
+            self._log = StudyLog(self._folder, key, options.storage, space.labels, tunable)
+            self._log.began = datetime.now() - timedelta(seconds=workers.now())
+            earlier, self._past = self._log.earlier_trials(space.find), load_past_searches(self._folder, key)
+        # Without `resume` every time is taken anew, but a rejected output stays rejected until a comparison clears it.
+        rejected = {trial.key: trial.error or "" for trial in earlier if trial.status is Status.WRONG_RESULT}
+        resumed = [trial for trial in earlier if options.resume and not self._deserves_more_time(trial)]
+        prior = tunable.prior or load_prior()
+        knowledge = PriorKnowledge(prior, key, resumed, self._past, options.first, tunable.most_registers)
+        self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy)
+        self._search = search = self._policy or Search(space, knowledge, settings, options.sampler)
+        self._scheduler = Scheduler(
             search,
-            backend,
+            tunable,
             workers,
             settings,
-            on_result=on_result,
-            deadlines=deadlines,
-            rejected_before=rejected_before,
+            on_result=self._on_result,
+            payback=self._payback(),
+            rejected_before=rejected,
         )
-        try:
-            finalists = scheduler.run(driven.drive) if driven else scheduler.run()
-        except BaseException:
-            log.flush()
-            raise
-    if not finalists:
-        if payback and any(trial.status is Status.COMPILE_TIMEOUT for trial in search.trials):
-            # The next shape need not find out again how slow the compiler is.
-            _save_past_search(study_key, search.trials)
-        return Outcome(search.trials, scheduler.stopwatch)
-    if driven:
-        finalists = driven.put_choice_first(finalists, study_key.kernel)
-    elif judge and len(finalists) > 1:
-        finalists = judge(finalists)
-        scheduler.stopwatch.charge("finals")
-    # A run that only confirmed the finalists would replace the picture of the search with an empty one.
-    timeline = scheduler.timeline
-    study = log.finish(finalists, sampler, timeline if has_new_results(search.trials) else None)
-    _save_past_search(study_key, search.trials)
-    vote = scheduler.vote
-    report_compile_errors(study_key.kernel, search.trials, is_tritons=costs.prior is None)
-    report_troubles(study_key.kernel, search.trials, vote.undecided, vote.unstable)
-    return Outcome(
-        search.trials, scheduler.stopwatch, finalists[0], study, timeline, scheduler.compiled_config(finalists[0])
-    )
+        self.breakdown = self._scheduler.stopwatch.seconds
+        self._advance_bar: Callable[[Trial], None] = lambda trial: None
+        self._finalists: list[Trial] = []
+        self._study: optuna.Study | None = None
 
+    @property
+    def trials(self) -> list[Trial]:
+        return self._search.trials
 
-def _compiled_before(study_key: StudyKey, past_searches: Sequence[PastSearch]) -> Callable[[Config], bool]:
-    alike = (each for each in past_searches if each.specialisation == study_key.specialisation)
-    keys = {trial.key for past in alike for trial in past.trials if trial.built}
-    return lambda config: config_key(config) in keys
+    def steps(self, finish: Callable[[Steps[None]], None]) -> Steps[None]:
+        """`finish` runs steps to their end. A policy needs that, since it is an ordinary function that waits."""
+        search, scheduler, policy, log = self._search, self._scheduler, self._policy, self._log
+        if not search.is_exhaustive:
+            load_regressor(wait=False)
+        with contextlib.ExitStack() as stack:
+            if log is not None:
+                total = search.size - len(self.trials) if search.is_exhaustive and not policy else None
+                self._advance_bar = stack.enter_context(progress_bar(self._tunable.name, total))
+                # Failures are held back until a config works, but an interrupted search keeps them.
+                stack.push(lambda kind, *_: log.flush() if kind else None)
+            drive = functools.partial(policy.drive, lambda: finish(scheduler.run_trials())) if policy else None
+            finalists = yield from scheduler.run(drive)
+        if finalists and policy:
+            finalists = policy.put_choice_first(finalists, self._tunable.name)
+        elif self._options.rerank and len(finalists) > 1:
+            while not self._workers.timer.claim():
+                yield from self._workers.wait(self._workers.now() + 1.0)
+            finalists = self._options.rerank(finalists)
+            scheduler.stopwatch.charge("finals")
+        self._finalists, self._timeline = finalists, Timeline.of(scheduler.recorder.spans, self.trials)
+        if log is not None:
+            self._store_and_report(log)
 
+    def outcome(self) -> Outcome | None:
+        """None if no config is valid."""
+        self._scheduler.stopwatch.charge("setup")
+        if not self._finalists:
+            return None
+        tunable, winner = self._tunable, self._finalists[0]
+        result = Result(
+            best_config=tunable.as_users_config(winner.config),
+            best_ms=winner.final_ms or 0.0,
+            trials=self.trials,
+            breakdown=self.breakdown,
+            study=cast(optuna.Study, self._study),
+            device=tunable.study_key.device,
+            is_gpu_timing=tunable.is_gpu_timing,
+            _kernel=tunable.name,
+            _timeline=self._timeline,
+            _notes=tunable.notes,
+        )
+        return Outcome(result, winner, self._scheduler.recorder.compiled_config(winner))
 
-def _save_past_search(study_key: StudyKey, trials: Sequence[Trial]) -> None:
-    try:
-        save_past_search(study_key, trials)
-    except OSError as error:
-        warn_unwritable(error)
+    def _on_result(self, trial: Trial) -> None:
+        if self._log is not None:
+            self._log.add(trial)
+        self._advance_bar(trial)
+        log_trial(self._tunable.name, trial)
+        self._tunable.on_result(trial)
 
+    def _store_and_report(self, log: StudyLog) -> None:
+        trials, name, vote = self.trials, self._tunable.name, self._scheduler.vote
+        if self._finalists:
+            # A run that only confirmed the finalists would replace the picture of the search with an empty one.
+            timeline = self._timeline if has_new_results(trials) else None
+            self._study = log.finish(self._finalists, self._options.sampler, timeline)
+        # Even a search with no winner spares the next shape from finding out how slow the compiler is.
+        was_too_slow = self._settings.expected_calls and any(each.status is Status.COMPILE_TIMEOUT for each in trials)
+        if self._finalists or was_too_slow:
+            try:
+                save_past_search(self._folder, self._tunable.study_key, trials)
+            except OSError as error:
+                warn_unwritable(error)
+        if self._finalists:
+            report_compile_errors(name, trials, is_tritons=self._tunable.prior is None)
+            report_troubles(name, trials, vote.undecided, vote.unstable)
 
-def _deserves_more_time(trial: Trial, settings: Settings) -> bool:
-    limit = settings.run_timeout or LEAST_RUN_SECONDS
-    return trial.status is Status.RUN_TIMEOUT and limit > (trial.run_limit_s or 0.0)
+    def _payback(self) -> Payback | None:
+        tunable, calls = self._tunable, self._settings.expected_calls
+        if calls is None:
+            return None
+        alike = (each for each in self._past if each.specialisation == tunable.study_key.specialisation)
+        built = {trial.key for past in alike for trial in past.trials if trial.built}
+
+        def is_compiled(config: Config) -> bool:
+            known = tunable.is_compiled(config)
+            return config_key(config) in built if known is None else known
+
+        return Payback(
+            calls, is_compiled, self._options.rival_ms, QUORUM if tunable.votes and not tunable.has_expected else 1
+        )
+
+    def _deserves_more_time(self, trial: Trial) -> bool:
+        limit = self._settings.run_timeout or LEAST_RUN_SECONDS
+        return trial.status is Status.RUN_TIMEOUT and limit > (trial.run_limit_s or 0.0)

@@ -1,154 +1,147 @@
-"""One search, from its checked input to its result. `optimize`, `choose` and the decorator all end here."""
+"""The session, to which every entry point submits its searches."""
 
 import contextlib
-import itertools
+import os
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
 
-from smarttune.bench.machine import Machine
-from smarttune.bench.output_rules import OutputRules
-from smarttune.bench.tensors import Layout
-from smarttune.core.backend import CompiledConfig
-from smarttune.core.checks import Checks
-from smarttune.core.config import Config
-from smarttune.core.errors import EmptyLaunch
-from smarttune.core.keys import StudyKey
+from smarttune.core.errors import EmptyLaunch, TuningError, describe
+from smarttune.core.keys import StoreKey
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
-from smarttune.search.space import ABSENT, Space
-from smarttune.session.events import note_time
-from smarttune.session.result import NoValidConfigError, Result
-from smarttune.triton_compat.compile_worker import COMPILER
-from smarttune.triton_compat.compiler import option_names
-from smarttune.tunables.call import Call
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.identity import identify
-from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.on_device import DeviceTunable
-from smarttune.workers.lease import Lease
-from smarttune.workers.pool import POOL
-
-if TYPE_CHECKING:
-    from smarttune.search.compile_model import Prior
-    from smarttune.search.policy_search import PolicyFunction
-
-# So many configs are tried for one that can be launched, before the call itself is blamed.
-MOST_CHECKED = 128
-_thread = threading.local()
+from smarttune.session.events import Decision, Listener, log_decision
+from smarttune.session.options import SearchOptions
+from smarttune.session.result import NoValidConfigError, Outcome
+from smarttune.session.stepping import POLL_SECONDS, SearchFuture, Stepper
+from smarttune.store.store import Store
+from smarttune.store.winners import Winner
+from smarttune.tunables.base import Tunable
+from smarttune.workers.interface import Steps
+from smarttune.workers.pool import Pool
 
 
-def is_searching() -> bool:
-    """Whether this thread is inside a search, as a hook or a timer is."""
-    return getattr(_thread, "searching", False)
+class Session:
+    """The owner of the workers, the store and the listeners. It runs any number of searches at once.
 
+    The searches share the compile workers, and each holds its GPU only while it measures.
+    """
 
-def check_call(backend: DeviceTunable, space: Space) -> None:
-    points = itertools.islice(itertools.chain(space.examples, space.points or ()), MOST_CHECKED)
-    backend.check(map(space.config, points))
+    def __init__(self, pool: Pool | None = None) -> None:
+        self.pool, self.store = pool or Pool(), Store()
+        self.listeners: list[Listener] = []
+        # Set during a sweep, whose listeners want to hear about keys that are in memory already.
+        self.rechecks_keys = False
+        # What `register_policy` and `register_strategy` have added, by name.
+        self.policies: dict[str, Any] = {}
+        self.strategies: dict[str, Callable[[Any], Any]] = {}
+        # The users' timers that have been seen to agree with the built-in one.
+        self.agreeing_timers: set[str] = set()
+        self._reset()
 
+    def submit(
+        self, tunable: Tunable, settings: Settings, options: SearchOptions | None = None
+    ) -> SearchFuture[Outcome]:
+        """Begin a search. The future's `result` raises `NoValidConfigError` if no config works."""
+        if any(future.has_waited for future in self._stepper.stack):
+            # The outer search could not go on, and might never give its workers back.
+            raise TuningError("a search cannot be started from inside another one's grid, hook or constraint")
+        return self._stepper.start(self._search(tunable, settings, options or SearchOptions()), tunable.active)
 
-@contextlib.contextmanager
-def workers_for(
-    backend: DeviceTunable, space: Space, settings: Settings, began: float, *, needs_work: bool = False
-) -> Iterator[Lease]:
-    """With `needs_work`, an empty grid raises `EmptyLaunch`."""
-    was_searching, _thread.searching = is_searching(), True
-    # Without overlap, searches on other GPUs must not compile meanwhile either.
-    alone = contextlib.nullcontext() if settings.overlap else POOL.turn("the cores")
-    try:
-        with POOL.turn(backend.machine.place), alone, backend.session(POOL.scratch_folder):
-            check_call(backend, space)
-            if needs_work and backend.launches_nothing:
+    def is_searching(self) -> bool:
+        """Whether this thread is inside a search, as a user's hook or timer is."""
+        return bool(self._stepper.stack)
+
+    def lock_for(self, topic: Hashable) -> "threading.RLock":
+        """The lock by which threads take turns at something, such as a key's first call."""
+        with self._lock:
+            return self._locks.setdefault(topic, threading.RLock())
+
+    def publish(self, key: StoreKey, winner: Winner, trials: Iterable[Trial], *, replace: bool) -> Winner:
+        """Store a winner, unless trouble with the host has kept a config from being tried.
+
+        Gives the winner to use. Without `replace`, that is another process's if it was stored first.
+        """
+        if troubled := next((trial for trial in trials if trial.had_host_trouble), None):
+            reason = f"no winner of {key.kernel} was stored, because the host had trouble: {troubled.error}"
+        else:
+            files = self.store.winners_of(key)
+            winner = files.publish(winner, replace=replace)
+            reason = f"the winner of {key.kernel} could not be stored: {describe(files.error)}" if files.error else ""
+        for listener in self.listeners if reason else ():
+            listener.on_unstored(reason)
+        return winner
+
+    def announce(self, decision: Decision) -> None:
+        log_decision(decision)
+        for listener in self.listeners:
+            listener.on_decision(decision)
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        # The list is replaced and never changed, since other threads may be going through it.
+        with self._lock:
+            self.listeners = [*self.listeners, listener]
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.listeners = [each for each in self.listeners if each is not listener]
+
+    def forget_after_fork(self) -> None:
+        self.pool.forget_after_fork()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._stepper, self._lock = Stepper(self.pool.sleep), threading.Lock()
+        # Held while this process runs a sweep.
+        self.sweep_lock = threading.Lock()
+        self._locks: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
+        # The searches in the order of their start, each with whether it allows overlap.
+        self._running: dict[object, bool] = {}
+
+    def _search(self, tunable: Tunable, settings: Settings, options: SearchOptions) -> Steps[Outcome]:
+        with tunable.opened(self.pool.scratch_folder):
+            tunable.check()
+            if options.needs_work and tunable.launches_nothing:
                 raise EmptyLaunch
-            # A process that tunes a second kernel will tune more, so all workers start while this one compiles.
-            count = settings.workers if POOL.has_workers() else min(settings.workers, space.size)
-            with POOL.lease(COMPILER, count, backend.timing_role(), began) as leased:
-                # Imported only now, while the workers start.
+            yield 0.0
+            with contextlib.ExitStack() as stack:
+                yield from self._wait_for_turn(tunable, settings, stack)
+                # A process that tunes a second kernel will tune more, so all workers start while this one compiles.
+                count = settings.workers if self.pool.has_workers() else min(settings.workers, tunable.space.size)
+                roles = tunable.compile_role, count, tunable.timing_role()
+                workers = stack.enter_context(self.pool.lease(*roles, options.began, tunable.device))
+                # Optuna is imported only now, while the workers start.
                 import_in_thread("smarttune.session.search_run")
-                yield leased
-                if backend.machine.is_crowded():
-                    leased.timer.kill()
-    finally:
-        _thread.searching = was_searching
+                from smarttune.session.search_run import SearchRun
+
+                run = SearchRun(tunable, settings, options, workers, self.store)
+                yield from run.steps(lambda steps: self._stepper.start(steps).result())
+                if tunable.is_device_crowded():
+                    workers.timer.kill()
+        outcome = run.outcome()
+        for listener in self.listeners:
+            listener.on_search(run.breakdown, outcome.result if outcome else None)
+        if outcome is None:
+            raise NoValidConfigError(tunable.name, run.trials, run.breakdown)
+        return outcome
+
+    def _wait_for_turn(self, tunable: Tunable, settings: Settings, stack: contextlib.ExitStack) -> Steps[None]:
+        """A search without overlap runs alone. One with no room for its copies waits for the others on its GPU."""
+        ticket, running = object(), self._running
+        with self._lock:
+            conflicts = [other for other, overlap in running.copy().items() if not (overlap and settings.overlap)]
+            running[ticket] = settings.overlap
+        stack.callback(running.pop, ticket)
+        while any(other in running for other in conflicts) or (
+            self.pool.is_in_use(tunable.device) and tunable.lack_of_room()
+        ):
+            yield POLL_SECONDS
 
 
-@dataclass
-class Job:
-    """Making one checks the input, and starts nothing."""
-
-    backend: DeviceTunable
-    study_key: StudyKey
-    config_set: ConfigSet
-    settings: Settings
-    sampler: Any = None
-    storage: Any = None
-    # For another compiler than Triton's: what it costs, and what its cache holds.
-    prior: "Prior | None" = None
-    is_compiled: Callable[[Config], bool] | None = None
-    # The winner with its binary, once there is one.
-    champion: CompiledConfig | None = None
-
-    @classmethod
-    def of_call(
-        cls, call: Call, config_set: ConfigSet, settings: Settings, expected: Any = None, checks: Checks | None = None
-    ) -> "Job":
-        layout = Layout(call.given)
-        return cls.in_layout(
-            call, config_set, settings, layout, OutputRules.read(call.given, expected, checks or Checks())
-        )
-
-    @classmethod
-    def in_layout(
-        cls, call: Call, config_set: ConfigSet, settings: Settings, layout: Layout, rules: OutputRules
-    ) -> "Job":
-        machine = Machine.of(layout.device)
-        config_set = config_set.for_target(machine.target, call.name, call.parameters)
-        axes = config_set.space.axes
-        values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in axes}
-        always = [axis.name for axis in axes if len(values[axis.name]) == len(axis)]
-        call.check_space(values, always, option_names(machine.target), is_list=bool(config_set.listed))
-        pre_hooks = {key: config.pre_hook for key, config in config_set.listed.items()}
-        backend = KernelTunable(call, layout, machine, pre_hooks, rules, settings.timer)
-        return cls(backend, identify(call, layout, machine.name, settings.timer), config_set, settings)
-
-    def run(
-        self,
-        began: float,
-        *,
-        resume: bool = True,
-        driver: "PolicyFunction | None" = None,
-        judge: Callable[[list[Trial]], list[Trial]] | None = None,
-        rival_ms: float | None = None,
-        needs_work: bool = False,
-    ) -> tuple[Result, Trial]:
-        """The result and the winning trial. `began` is on `time.perf_counter`'s clock."""
-        backend, space, machine = self.backend, self.config_set.space, self.backend.machine
-        with workers_for(backend, space, self.settings, began, needs_work=needs_work) as leased:
-            from smarttune.session.search_run import Costs, run_study
-
-            costs = Costs(
-                self.prior, self.is_compiled, rival_ms, machine.target.most_registers, bool(backend.rules.expected)
-            )
-            parts = self.study_key, space, backend, leased, self.settings, backend, self.sampler, self.storage
-            outcome = run_study(*parts, resume=resume, driver=driver, judge=judge, costs=costs)
-        outcome.stopwatch.charge("setup")
-        note_time(outcome.stopwatch.seconds)
-        winner, listed, self.champion = outcome.winner, self.config_set.listed, outcome.champion
-        if winner is None or winner.final_ms is None or outcome.study is None:
-            raise NoValidConfigError(backend.name, outcome.trials, outcome.stopwatch.seconds)
-        result = Result(
-            best_config=listed[winner.key] if listed else backend.as_users_config(winner.config),
-            best_ms=winner.final_ms,
-            trials=outcome.trials,
-            breakdown=outcome.stopwatch.seconds,
-            study=outcome.study,
-            device=self.study_key.device,
-            is_gpu_timing=machine.gpu is not None,
-            _kernel=backend.name,
-            _timeline=outcome.timeline,
-            _notes=self.config_set.notes,
-        )
-        return result, winner
+# The default session. All public functions use it.
+SESSION = Session()
+os.register_at_fork(after_in_child=SESSION.forget_after_fork)

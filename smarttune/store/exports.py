@@ -1,20 +1,17 @@
 """Winners as one JSON file that a library can check in."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from smarttune.core.errors import InputError, SettingError
+from smarttune.core.errors import InputError
 from smarttune.core.files import read_user_file, write_whole
 from smarttune.store.paths import FORMAT, store_root
 from smarttune.store.winners import Winner, stored_winners
 
 _FIELDS = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
-_loaded: dict[Path, list[Winner]] = {}
-_named_by_variable: dict[str, list[Winner]] = {}
 
 
 def to_json(winners: Iterable[Winner]) -> str:
@@ -47,40 +44,6 @@ def export_winners(kernel: str, file: str | None) -> None:
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}") from None
     print(f"{len(winners)} winner{'s' * (len(winners) != 1)} written to {file}", file=sys.stderr)
-
-
-def load_winners(path: "str | os.PathLike[str]") -> int:
-    """Use the winners in a file that `smarttune export` wrote, ahead of those in the store.
-
-    A winner applies to the same kernel source, GPU model, Triton version, timer and key, and only if the kernel's
-    live list of configs holds it. Keys that were already launched keep their config.
-
-    Returns
-    -------
-    int
-        How many winners the file has.
-
-    Raises
-    ------
-    TuningError
-        If the file cannot be read, or is no export.
-    """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"path must name a file, got {path!r}")
-    file = Path(path).expanduser().absolute()
-    _loaded[file] = read_export(file)
-    return len(_loaded[file])
-
-
-def loaded_winners() -> list[Winner]:
-    names = os.environ.get("SMARTTUNE_WINNERS", "")
-    if names not in _named_by_variable:
-        paths = [Path(name.strip()).expanduser() for name in names.split(os.pathsep) if name.strip()]
-        try:
-            _named_by_variable[names] = [winner for path in paths for winner in read_export(path)]
-        except InputError as error:
-            raise SettingError(f"SMARTTUNE_WINNERS: {error}") from None
-    return [*_named_by_variable[names], *(winner for winners in _loaded.values() for winner in winners)]
 
 
 def read_export(path: Path) -> list[Winner]:

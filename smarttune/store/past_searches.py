@@ -10,7 +10,7 @@ from smarttune.core.files import write_whole
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.trial import Status, Trial
-from smarttune.store.paths import FORMAT, kernel_folder, study_id
+from smarttune.store.paths import FORMAT, study_id
 from smarttune.store.records import from_record, to_record
 
 # Only the nearest shapes are read, so that time and memory do not grow with the store.
@@ -19,7 +19,7 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError)
 
 
 def nearest_past_searches(folder: Path, study_key: StudyKey) -> list[tuple[Path, PastSearch]]:
-    """Without their trials. A file that cannot be read is passed over: it would only have saved time."""
+    """Their trials are not read. A file that cannot be read is passed over: it would only have saved time."""
     found: list[tuple[Path, PastSearch]] = []
     with contextlib.suppress(OSError):
         for path in sorted(folder.glob("*.jsonl")):
@@ -29,9 +29,9 @@ def nearest_past_searches(folder: Path, study_key: StudyKey) -> list[tuple[Path,
     return sorted(found, key=lambda each: study_key.distance(each[1]))[:MOST_PAST_SEARCHES]
 
 
-def load_past_searches(study_key: StudyKey) -> list[PastSearch]:
+def load_past_searches(folder: Path, study_key: StudyKey) -> list[PastSearch]:
     past_searches = []
-    for path, past in nearest_past_searches(kernel_folder(study_key), study_key):
+    for path, past in nearest_past_searches(folder, study_key):
         with contextlib.suppress(*_UNREADABLE):
             records = map(json.loads, path.read_text().splitlines()[1:])
             trials = [each for each in map(from_record, records) if each and not is_host_trouble(each.error)]
@@ -39,9 +39,9 @@ def load_past_searches(study_key: StudyKey) -> list[PastSearch]:
     return past_searches
 
 
-def save_past_search(study_key: StudyKey, trials: Sequence[Trial]) -> None:
-    """Configs that only earlier searches of the study_key have tried are kept. Raises `OSError`."""
-    path, found = kernel_folder(study_key) / f"{study_id(study_key)}.jsonl", {}
+def save_past_search(folder: Path, study_key: StudyKey, trials: Sequence[Trial]) -> None:
+    """Configs that only earlier runs of the study have tried are kept. Raises `OSError`."""
+    path, found = folder / f"{study_id(study_key)}.jsonl", {}
     with contextlib.suppress(*_UNREADABLE):
         first, *records = map(json.loads, path.read_text().splitlines())
         if first["specialisation"] == study_key.specialisation:

@@ -1,48 +1,45 @@
-"""Lending parts of the store to a machine that cannot see it, and taking back what that machine has added."""
+"""Sending parts of the store to a machine that cannot see it, and merging back what that machine has added."""
 
-import contextlib
 import hashlib
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from smarttune.core.files import write_whole
-from smarttune.core.keys import StudyKey
-from smarttune.core.scratch import ScratchFolder
-from smarttune.store import paths as places
+from smarttune.core.keys import StoreKey, StudyKey
 from smarttune.store.past_searches import nearest_past_searches
+from smarttune.store.paths import FORMAT, kernel_place, study_id
+from smarttune.store.store import Store
 from smarttune.store.winners import SUFFIX
 
 # By a file's path in the store.
 Files = Mapping[str, bytes]
-# The digest of what was lent, and what the file holds now. Each is None if there is no such file.
+# The digest of what was sent, and what the file holds now. Each is None if there is no such file.
 Changes = Mapping[str, tuple[str | None, bytes | None]]
-_NAME = re.compile(rf"v{places.FORMAT}/[^/]+-[0-9a-f]{{16}}/[0-9a-f-]+(\.journal|\.jsonl|{re.escape(SUFFIX)})")
+_NAME = re.compile(rf"v{FORMAT}/[^/]+-[0-9a-f]{{16}}/[0-9a-f-]+(\.journal|\.jsonl|{re.escape(SUFFIX)})")
 
 
-def lend(root: Path, study_key: StudyKey) -> Files:
-    """The study_key's winners and study, and what a warm start would read."""
-    folder = root / places.kernel_place(study_key)
-    paths = [
-        *folder.glob(f"{places.study_id(study_key)}*"),
-        *(path for path, _ in nearest_past_searches(folder, study_key)),
-    ]
+def files_for(root: Path, key: StoreKey) -> Files:
+    """The key's winners and study, and what a warm start would read."""
+    folder = root / kernel_place(key)
+    nearest = nearest_past_searches(folder, key) if isinstance(key, StudyKey) else []
+    paths = [*folder.glob(f"{study_id(key)}*"), *(path for path, _ in nearest)]
     names = {path.relative_to(root).as_posix(): path for path in paths}
     return {name: content for name, path in names.items() if _NAME.fullmatch(name) and (content := _read(path))}
 
 
-def take_back(root: Path, changes: Changes) -> bool:
-    """False if another's winner has come in meanwhile. That stands. Studies that have grown meanwhile are merged."""
+def apply_changes(root: Path, changes: Changes) -> bool:
+    """Studies are merged. If another winner has been stored meanwhile, that stays, and the result is False."""
     for name in changes:
         if not _NAME.fullmatch(name):
             raise ValueError(f"{name!r} is no file of the store")
-    outdated = {name for name, (lent, _) in changes.items() if _digest(_read(root / name)) != lent}
+    outdated = {name for name, (sent, _) in changes.items() if _digest(_read(root / name)) != sent}
     # Winners go last: once one is there, its shape counts as done.
     for name in sorted(changes, key=lambda name: (changes[name][1] is None, name.endswith(SUFFIX))):
         content = changes[name][1]
         if content is not None and name.endswith(".journal"):
-            _append_news(root / name, content)
+            _append_new_lines(root / name, content)
         elif name in outdated:
             if content is not None and name.endswith(".jsonl"):
                 _merge_past_search(root / name, content)
@@ -53,7 +50,7 @@ def take_back(root: Path, changes: Changes) -> bool:
     return not any(name.endswith(SUFFIX) for name in outdated)
 
 
-def _append_news(journal: Path, content: bytes) -> None:
+def _append_new_lines(journal: Path, content: bytes) -> None:
     """Each line of a journal names its writer, so those that are new can follow whatever others have appended."""
     from smarttune.store.journal import appending
 
@@ -69,41 +66,32 @@ def _merge_past_search(path: Path, content: bytes) -> None:
         write_whole(path, b"".join(dict.fromkeys([*ours, *theirs])))
 
 
-class RemoteStore:
-    """A store that starts empty, and fetches each study_key's files when it is first asked for them."""
+class RemoteStore(Store):
+    """A Dask worker's temporary store. It starts empty, and fetches a key's files from the caller when first asked."""
 
-    def __init__(self, root: Path, fetch: Callable[[StudyKey], Files]) -> None:
-        self.root, self._fetch = root, fetch
+    def __init__(self, root: Path, fetch: Callable[[StoreKey], Files], local: Store) -> None:
+        super().__init__()
+        self.root, self._fetch, self.exports = root, fetch, local.exports
         self._studies: set[str] = set()
-        self._lent: dict[str, str | None] = {}
+        self._fetched: dict[str, str | None] = {}
         self._lock = threading.Lock()
 
-    def provide(self, study_key: StudyKey) -> None:
+    def folder_of(self, key: StoreKey) -> Path:
         with self._lock:
-            if places.study_id(study_key) in self._studies:
-                return
-            for name, content in self._fetch(study_key).items():
-                if _NAME.fullmatch(name) and name not in self._lent and not (self.root / name).exists():
-                    write_whole(self.root / name, content)
-                    self._lent[name] = _digest(content)
-            self._studies.add(places.study_id(study_key))
+            if study_id(key) not in self._studies:
+                for name, content in self._fetch(key).items():
+                    if _NAME.fullmatch(name) and name not in self._fetched and not (self.root / name).exists():
+                        write_whole(self.root / name, content)
+                        self._fetched[name] = _digest(content)
+                self._studies.add(study_id(key))
+        return self.root / kernel_place(key)
 
     def changes(self) -> Changes:
         here = (path.relative_to(self.root).as_posix() for path in self.root.glob("*/*/*"))
-        now = {name: _read(self.root / name) for name in {*self._lent, *filter(_NAME.fullmatch, here)}}
-        return {name: (self._lent.get(name), new) for name, new in now.items() if _digest(new) != self._lent.get(name)}
-
-
-@contextlib.contextmanager
-def borrowing(fetch: Callable[[StudyKey], Files]) -> Iterator[RemoteStore]:
-    """Meanwhile, this process keeps its winners and studies in a borrowed store."""
-    folder = ScratchFolder()
-    places.borrowed = RemoteStore(folder.path, fetch)
-    try:
-        yield places.borrowed
-    finally:
-        places.borrowed = None
-        folder.remove()
+        now = {name: _read(self.root / name) for name in {*self._fetched, *filter(_NAME.fullmatch, here)}}
+        return {
+            name: (self._fetched.get(name), new) for name, new in now.items() if _digest(new) != self._fetched.get(name)
+        }
 
 
 def _read(path: Path) -> bytes | None:

@@ -1,4 +1,4 @@
-"""The Optuna study that keeps a study_key's trials. Trouble with it costs one warning, never the search."""
+"""The Optuna study that keeps a search's trials. Trouble with it costs one warning, never the search."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ from smarttune.core.libraries import quiet_optuna
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.store.journal import distribution_for, holds, open_journal
-from smarttune.store.paths import FORMAT, kernel_folder, study_id, study_name, warn_unwritable
+from smarttune.store.paths import FORMAT, study_id, study_name, warn_unwritable
 from smarttune.store.records import from_record, to_record
 
 # MySQL keeps an attribute in a column of 64 KiB.
@@ -55,10 +55,14 @@ def resolve_storage(storage: Any) -> BaseStorage | Path:
 
 
 class StudyLog:
-    """Nothing is written until some config works, so a search that fails as a whole leaves nothing behind."""
+    """The reader and writer of one study, in the user's `storage` or else in a journal in `folder`.
+
+    Nothing is written until some config works, so a search that fails as a whole leaves nothing behind.
+    """
 
     def __init__(
         self,
+        folder: Path,
         study_key: StudyKey,
         storage: BaseStorage | Path | None,
         values: Mapping[str, Sequence[Plain]],
@@ -66,12 +70,12 @@ class StudyLog:
     ) -> None:
         self._study_key, self._launches = study_key, launches
         self._place = storage
-        self._storage = kernel_folder(study_key) / f"{study_id(study_key)}.journal" if storage is None else storage
+        self._storage = folder / f"{study_id(study_key)}.journal" if storage is None else storage
         self._study: optuna.Study | None = None
         self._stored: list[FrozenTrial] = []
         self._unwritten: list[FrozenTrial] = []
         self._all: list[FrozenTrial] = []
-        # Verdicts wait for a valid config. If there is none, the fault may as well be in `expected`.
+        # Wrong results are held back until a config is valid. If none is, the fault may as well be in `expected`.
         self._verdicts: list[FrozenTrial] | None = []
         self.began = datetime.now()
         self.failed = False

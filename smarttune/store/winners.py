@@ -2,8 +2,8 @@
 
 import contextlib
 import fnmatch
+import glob
 import json
-import math
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -13,16 +13,18 @@ from typing import Any
 from smarttune.core.config import Plain, config_key, digest, plain_config
 from smarttune.core.errors import warn_once
 from smarttune.core.files import write_whole
-from smarttune.core.keys import StudyKey
+from smarttune.core.keys import StoreKey, shape_distance
 from smarttune.core.trial import Status, Trial
 from smarttune.store.locks import exclusive
-from smarttune.store.paths import FORMAT, kernel_folder, store_root, study_id, warn_unwritable
+from smarttune.store.paths import FORMAT, store_root, study_id, warn_unwritable
 
 SUFFIX = ".winner.json"
 
 
 @dataclass(frozen=True)
 class Winner:
+    """The config that won a search, with the fields of the key that it is stored under."""
+
     kernel: str
     source: str
     device: str
@@ -40,33 +42,33 @@ class Winner:
     # The id of the study that has the trials.
     study: str = ""
     published: float = 0.0
-    # Its study_key's. A file may have none: it then holds under any, until a run adopts it and writes down its own.
+    # Those of its key. A winner stored with none matches any, until a run adopts it by writing down its own.
     conditions: Mapping[str, str] | None = None
     is_adopted: bool = False
-    # Digests of what its config stood for, each compared only where the same name comes up again.
+    # Digests of what its config's stored form does not show. Each is compared only if a later call has it too.
     traits: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls,
-        study_key: StudyKey,
+        key: StoreKey,
         best: Trial,
         trials: Iterable[Trial],
         space: str,
         search: str,
-        study: StudyKey | None = None,
+        study: StoreKey | None = None,
     ) -> "Winner":
         timings = {trial.key: trial.final_ms or trial.ms for trial in trials if trial.status is not Status.SKIPPED}
         identity = (
-            study_key.kernel,
-            study_key.source,
-            study_key.device,
-            study_key.compiler,
-            study_key.timer,
-            study_key.key,
+            key.kernel,
+            key.source,
+            key.device,
+            key.compiler,
+            key.timer,
+            key.key,
         )
-        found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or study_key)
-        return cls(*identity, *found, time.time(), dict(study_key.conditions))
+        found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or key)
+        return cls(*identity, *found, time.time(), dict(key.conditions))
 
     @classmethod
     def from_json(cls, data: Any) -> "Winner":
@@ -96,19 +98,20 @@ class Winner:
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"timings": [{"config": json.loads(key), "ms": ms} for key, ms in self.timings.items()]}
 
-    def is_of_kernel(self, study_key: StudyKey) -> bool:
+    def is_of_kernel(self, key: StoreKey) -> bool:
         """Whether all but the key is the same."""
         names = ("kernel", "source", "device", "compiler", "timer")
-        return all(getattr(self, name) == getattr(study_key, name) for name in names)
+        return all(getattr(self, name) == getattr(key, name) for name in names)
 
-    def is_of(self, study_key: StudyKey) -> bool:
-        return self.is_of_kernel(study_key) and digest(self.key) == digest(study_key.key)
+    def is_of(self, key: StoreKey) -> bool:
+        return self.is_of_kernel(key) and digest(self.key) == digest(key.key)
 
-    def holds_under(self, study_key: StudyKey, but_for: Collection[str] = ()) -> bool:
-        if self.conditions is None:
-            return True
-        names = {*self.conditions, *study_key.conditions} - set(but_for)
-        return all(self.conditions.get(name) == study_key.conditions.get(name) for name in names)
+    def changed_conditions(self, key: StoreKey) -> list[str]:
+        ours = key.conditions if self.conditions is None else self.conditions
+        return sorted(name for name in {*ours, *key.conditions} if ours.get(name) != key.conditions.get(name))
+
+    def holds_under(self, key: StoreKey, but_for: Collection[str] = ()) -> bool:
+        return set(self.changed_conditions(key)) <= set(but_for)
 
     def order(self) -> tuple[Any, ...]:
         key = [
@@ -120,41 +123,43 @@ class Winner:
 
 
 def nearest_first(winners: Iterable[Winner], key: Mapping[str, Plain]) -> list[Winner]:
-    """By octaves between sizes. Any other difference, as in a dtype, counts for more than all sizes."""
+    """Those that differ in the fewest values other than sizes come first, as a dtype matters more than any size."""
 
-    def apart(ours: Plain, theirs: Plain) -> float:
-        sizes = [value for value in (ours, theirs) if isinstance(value, int | float) and not isinstance(value, bool)]
-        if ours == theirs or len(sizes) < 2:
-            return 1000.0 * (ours != theirs)
-        return abs(math.log2((abs(sizes[0]) + 0.5) / (abs(sizes[1]) + 0.5))) + 1e-9
+    def distance(winner: Winner) -> tuple[int, float]:
+        pairs: list[Any] = [(key.get(name), winner.key.get(name)) for name in sorted({*key, *winner.key})]
+        sizes = [pair for pair in pairs if all(type(value) in (int, float) for value in pair)]
+        others = sum(pair[0] != pair[1] for pair in pairs if pair not in sizes)
+        return others, shape_distance([pair[0] for pair in sizes], [pair[1] for pair in sizes])
 
-    def distance(winner: Winner) -> float:
-        return sum(apart(key.get(name), winner.key.get(name)) for name in sorted({*key, *winner.key}))
-
-    return sorted(winners, key=lambda winner: (distance(winner), winner.order()))
+    return sorted(winners, key=lambda winner: (distance(winner), winner.key != key, winner.order()))
 
 
 class WinnerFiles:
-    """The stored winners of one study_key. Trouble with them costs one warning, never the launch."""
+    """The stored winners of one key. Trouble with them costs one warning, never the launch."""
 
-    def __init__(self, study_key: StudyKey) -> None:
-        self._study_key, self._folder, self._id = study_key, kernel_folder(study_key), study_id(study_key)
+    def __init__(self, folder: Path, key: StoreKey) -> None:
+        self._key, self._folder, self._id = key, folder, study_id(key)
         # Why the last winner could not be stored.
         self.error: OSError | None = None
 
     def winners(self) -> list[Winner]:
-        """The oldest first, so that all processes agree."""
+        """Those of this key. The oldest comes first, so that all processes take the same."""
         found = _read_all(self._folder, f"{self._id}-*").values()
-        return sorted((winner for winner in found if winner.is_of(self._study_key)), key=lambda each: each.published)
+        return sorted((winner for winner in found if winner.is_of(self._key)), key=lambda each: each.published)
 
     def at_any_key(self) -> list[Winner]:
-        return [winner for winner in self.of_any_timer() if winner.is_of_kernel(self._study_key)]
+        return [winner for winner in self.of_any_timer() if winner.is_of_kernel(self._key)]
 
     def of_any_timer(self) -> list[Winner]:
         return list(_read_all(self._folder, "*").values())
 
+    def of_same_name(self) -> list[Winner]:
+        """Those of every kernel with this name, whatever its source, device and compiler."""
+        found = _read_all(self._folder.parent, f"{glob.escape(self._key.kernel[:80])}-*/*").values()
+        return [winner for winner in found if winner.kernel == self._key.kernel]
+
     def publish(self, winner: Winner, *, replace: bool) -> Winner:
-        """The winner that stands: without `replace`, another process's if that came first."""
+        """Gives the winner that is now stored. Without `replace`, that is another process's if it came first."""
         names = [winner.space, winner.search, *filter(None, [winner.conditions])]
         path, text = self._folder / f"{self._id}-{digest(*names)}{SUFFIX}", _as_text(winner)
         try:
@@ -162,7 +167,7 @@ class WinnerFiles:
                 write_whole(path, text, replace=replace)
             except FileExistsError:
                 first = _read(path)
-                if first is not None and first.holds_under(self._study_key):
+                if first is not None and first.holds_under(self._key):
                     return first
                 write_whole(path, text)
             for other, older in _read_all(self._folder, f"{self._id}-*").items():
@@ -176,9 +181,9 @@ class WinnerFiles:
 
     def adopt(self, winner: Winner) -> None:
         """Give a winner without conditions those of now, so that a later change to them is noticed."""
-        if winner.conditions is not None or self._study_key.has_variables:
+        if winner.conditions is not None or self._key.has_variables:
             return
-        adopted = replace(winner, conditions=dict(self._study_key.conditions), is_adopted=True)
+        adopted = replace(winner, conditions=dict(self._key.conditions), is_adopted=True)
         with contextlib.suppress(OSError):
             for path, found in _read_all(self._folder, f"{self._id}-*").items():
                 if found == winner:
@@ -186,11 +191,11 @@ class WinnerFiles:
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """One process searches, and the others wait for its winner. Where locks fail, `publish` still settles it."""
-        return exclusive(self._folder / f"{self._id}.lock", f"tuning {self._study_key.kernel}")
+        return exclusive(self._folder / f"{self._id}.lock", f"tuning {self._key.kernel}")
 
     def _supersedes(self, older: Winner) -> bool:
         """One that was found under other conditions stays, for when they return."""
-        return not self._study_key.has_variables if older.conditions is None else older.holds_under(self._study_key)
+        return not self._key.has_variables if older.conditions is None else older.holds_under(self._key)
 
 
 def _as_text(winner: Winner) -> str:

@@ -14,7 +14,7 @@ from smarttune.core.errors import InputError, TuningError, describe, warn
 from smarttune.core.libraries import import_extra
 from smarttune.core.settings import read_mode
 from smarttune.store.paths import store_root
-from smarttune.store.remote import lend, take_back
+from smarttune.store.remote import apply_changes, files_for
 from smarttune.sweeps.cluster_worker import SweepJob, poll, tune_remotely
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.result import Row
@@ -85,7 +85,7 @@ def _connected(distributed: Any, scheduler: Any) -> Iterator[Any]:
 def _answer(distributed: Any, client: Any, root: Path, request: bytes) -> None:
     reply_to, verb, content = pickle.loads(request)
     try:
-        answer = lend(root, content) if verb == "fetch" else take_back(root, content)
+        answer = files_for(root, content) if verb == "fetch" else apply_changes(root, content)
     except OSError as error:
         raise TuningError(f"the sweep cannot use the store at {root}: {describe(error)}") from error
     with contextlib.closing(distributed.Queue(reply_to, client)) as replies:

@@ -5,7 +5,6 @@ import functools
 import os
 import pickle
 import tempfile
-import threading
 import time
 import uuid
 import warnings
@@ -16,9 +15,11 @@ from typing import Any
 
 from smarttune.bench.machine import Machine, current_device
 from smarttune.core.errors import TuningError, TuningWarning
+from smarttune.core.scratch import ScratchFolder
 from smarttune.core.settings import default_workers
+from smarttune.session.session import SESSION
 from smarttune.store.locks import exclusive
-from smarttune.store.remote import borrowing
+from smarttune.store.remote import RemoteStore
 from smarttune.sweeps.one_shape import reaching_every_tuner, tune_shape
 from smarttune.sweeps.recovery import is_ruined
 from smarttune.sweeps.result import Row
@@ -26,13 +27,13 @@ from smarttune.sweeps.result import Row
 # A caller that has not answered for this long is taken to be gone.
 PATIENCE_SECONDS = 600.0
 POLL_SECONDS = 0.02
-# The store and the environment are the process's, however many threads the worker has.
-_one_shape = threading.Lock()
 
 
 @dataclass(frozen=True)
 class SweepJob:
-    # Also that of the queue on which the caller listens.
+    """What all shapes of one sweep on a cluster share."""
+
+    # The queue on which the caller listens has this name too.
     name: str
     function: bytes
     mode: str
@@ -45,9 +46,11 @@ def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
 
     worker = distributed.get_worker()
     ask = functools.partial(_ask, job.name, worker, worker.get_current_task())
-    with _one_shape, _own_gpu():
+    # The store and the environment are the process's, however many threads the worker has.
+    with SESSION.lock_for("a shape from Dask"), _own_gpu():
         if worker.nanny and is_ruined(current_device()):
-            # It would fail every shape in no time. Dask restarts the worker, and hands this shape out again.
+            # With a ruined CUDA context, this worker would fail every shape.
+            # Dask restarts the worker, and hands this shape out again.
             os._exit(1)
         workers = default_workers(job.workers_by_host.get(worker.ip, 1))
         with (
@@ -55,8 +58,8 @@ def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
             warnings.catch_warnings(record=True) as caught,
         ):
             warnings.simplefilter("always", TuningWarning)
-            row, stands = _tune_and_send(job, packed_shape, ask)
-            if not stands:
+            row, is_first = _tune_and_send(job, packed_shape, ask)
+            if not is_first:
                 # Another shape has the same key, and its winner came first.
                 os.environ["SMARTTUNE_MODE"] = "tune"
                 again, _ = _tune_and_send(job, packed_shape, ask)
@@ -66,9 +69,15 @@ def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
 
 
 def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Any) -> tuple[Row, bool]:
-    with borrowing(functools.partial(ask, "fetch")) as store, reaching_every_tuner():
-        row = tune_shape(_unpack(job.function), pickle.loads(packed_shape), current_device(), alone=True)
+    folder, local = ScratchFolder(), SESSION.store
+    SESSION.store = store = RemoteStore(folder.path, functools.partial(ask, "fetch"), local)
+    try:
+        with reaching_every_tuner():
+            row = tune_shape(_unpack(job.function), pickle.loads(packed_shape), current_device(), alone=True)
         return row, ask("store", store.changes())
+    finally:
+        SESSION.store = local
+        folder.remove()
 
 
 @functools.lru_cache(maxsize=1)

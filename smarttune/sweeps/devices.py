@@ -13,11 +13,11 @@ from smarttune.bench.machine import current_device
 from smarttune.core.errors import InputError
 from smarttune.core.settings import whole
 from smarttune.core.threads import in_thread
+from smarttune.session.session import SESSION
 from smarttune.sweeps import recovery
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.one_shape import reaching_every_tuner, tune_shape
 from smarttune.sweeps.result import Row
-from smarttune.workers.pool import POOL
 
 
 def resolve_devices(ngpus: Any) -> list[int]:
@@ -77,5 +77,5 @@ def run_on_devices(
         except BaseException:
             waiting.clear()
             while wait(lanes, 0.05).not_done:
-                POOL.interrupt()
+                SESSION.pool.interrupt()
             raise

@@ -3,7 +3,8 @@
 import contextlib
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from triton.runtime import Autotuner
 
 from smarttune.api.install import install, is_installed
 from smarttune.api.optimize import optimize
-from smarttune.bench.machine import on_device
+from smarttune.bench.machine import current_device, on_device
 from smarttune.core.errors import SettingError, TuningError, describe
-from smarttune.session.events import watching
+from smarttune.session.events import Decision, Listener
+from smarttune.session.session import SESSION
 from smarttune.sweeps.columns import DEVICE, Columns, Shape
-from smarttune.sweeps.result import OWN_PHASE, Row
+from smarttune.sweeps.result import OWN_PHASE, Row, TunedKernel
 
 _NOTHING_TUNED = (
     "the function launched no autotuned kernel that has several configs, and gave neither a function that does nor a "
@@ -25,16 +27,54 @@ _NOTHING_TUNED = (
 
 @contextlib.contextmanager
 def reaching_every_tuner() -> Iterator[None]:
-    """Kernels under `triton.autotune` are tuned too, for a program that runs with `smarttune.install`."""
-    with contextlib.nullcontext() if is_installed() else install():
-        yield
+    """Meanwhile, kernels under `triton.autotune` are tuned too, and keys in memory are checked against the store."""
+    before, SESSION.rechecks_keys = SESSION.rechecks_keys, True
+    try:
+        with contextlib.nullcontext() if is_installed() else install():
+            yield
+    finally:
+        SESSION.rechecks_keys = before
+
+
+class _Recorder:
+    """The record of what is tuned for one shape.
+
+    It tells shapes apart by device and not by thread, since autograd launches from threads of its own.
+    """
+
+    def __init__(self, device: int | None) -> None:
+        """With None, all devices count."""
+        self._device = device
+        self._settled: set[tuple[object, Hashable]] = set()
+        self.tuned: list[TunedKernel] = []
+        self.seconds: Counter[str] = Counter()
+        # Why some winners are not in the store.
+        self.errors: list[str] = []
+
+    def listener(self) -> Listener:
+        return Listener(
+            on_decision=lambda decision: self._note(decision) if self._is_ours() else None,
+            on_search=lambda breakdown, _: self.seconds.update(breakdown) if self._is_ours() else None,
+            on_unstored=lambda reason: self.errors.append(reason) if self._is_ours() else None,
+            wants_decision=lambda dispatcher, key: self._is_ours() and (dispatcher, key) not in self._settled,
+        )
+
+    def _is_ours(self) -> bool:
+        return self._device is None or self._device == current_device()
+
+    def _note(self, decision: Decision) -> None:
+        winner, searched = decision.winner, decision.origin == "search"
+        ms, tried = (None, 0) if winner is None or decision.origin == "nearest" else (winner.ms, len(winner.timings))
+        self.tuned.append(TunedKernel(decision.kernel, decision.config, ms, tried, searched, decision.notes))
+        self._settled.add((decision.dispatcher, decision.cache_key))
 
 
 def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone: bool) -> Row:
     """Unless it is `alone`, other shapes are being tuned on other devices."""
     on_gpu, began, error = torch.cuda.is_available(), time.perf_counter(), None
+    recorder = _Recorder(None if alone else device)
     name = f"cuda:{device}" if on_gpu else "cpu"
-    with watching(None if alone else device) as watch:
+    with SESSION.listening(recorder.listener()):
         try:
             with on_device(device):
                 _finish(function(**({DEVICE: name} if Columns(function).takes_device else {}) | shape))
@@ -48,9 +88,9 @@ def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone
         # Sizes keep changing, so torch would soon hold memory that the copies need.
         with contextlib.suppress(RuntimeError):
             torch.cuda.empty_cache()
-    breakdown = {**watch.seconds, OWN_PHASE: time.perf_counter() - began - sum(watch.seconds.values())}
-    error = error or watch.error or (None if watch.tuned else _NOTHING_TUNED)
-    return Row(shape, tuple(watch.tuned), error, name if on_gpu else f"interpreter {device}", breakdown)
+    breakdown = {**recorder.seconds, OWN_PHASE: time.perf_counter() - began - sum(recorder.seconds.values())}
+    error = error or next(iter(recorder.errors), None) or (None if recorder.tuned else _NOTHING_TUNED)
+    return Row(shape, tuple(recorder.tuned), error, name if on_gpu else f"interpreter {device}", breakdown)
 
 
 def _finish(made: Any) -> None:

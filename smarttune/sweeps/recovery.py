@@ -12,12 +12,12 @@ import torch
 from smarttune.core.backend import Role, Task
 from smarttune.core.environment import Environment
 from smarttune.core.errors import InputError
+from smarttune.session.session import SESSION
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.one_shape import reaching_every_tuner, tune_shape
 from smarttune.sweeps.result import Row
 from smarttune.triton_compat.compile_worker import COMPILER, unpack
 from smarttune.triton_compat.packing import pack
-from smarttune.workers.pool import POOL
 
 
 def is_ruined(device: int) -> bool:
@@ -33,7 +33,7 @@ def is_ruined(device: int) -> bool:
 def stand_in(function: Callable[..., Any], device: int) -> Iterator[Callable[[Shape], Row]]:
     """Gives the function that tunes a shape in another process, which is replaced whenever it is ruined too."""
     role = Role(f"sweep (device {device})", Task(int), holds_device=True)
-    with POOL.lease(COMPILER, 0, role, time.perf_counter()) as lease:
+    with SESSION.pool.lease(COMPILER, 0, role, time.perf_counter(), role.name) as lease:
 
         def tune(shape: Shape) -> Row:
             try:

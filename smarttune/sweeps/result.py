@@ -4,17 +4,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from smarttune.core.config import Plain
 from smarttune.core.timeline import PHASES
 from smarttune.report.listing import sweep_summary
-from smarttune.session.events import TunedKernel
 
 OWN_PHASE = "launch"
 SWEEP_PHASES = {**PHASES, OWN_PHASE: "the function itself: its tensors and its launches"}
 
 
 @dataclass(frozen=True)
+class TunedKernel:
+    """One kernel's winner at one shape. `docs/sweep.md` lists the public attributes."""
+
+    kernel: str
+    config: Mapping[str, Plain]
+    # None for a list that was pruned to one config.
+    ms: float | None
+    tried: int
+    searched: bool
+    # What was left out, and why.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Row:
-    """One shape, and what became of it. It holds no trials, so a sweep's memory hardly grows with its table."""
+    """One shape of a sweep, with its winners or its error. It holds no trials, which keeps a long sweep small."""
 
     shape: Mapping[str, Any]
     winners: Sequence[TunedKernel] = ()

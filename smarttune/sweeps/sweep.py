@@ -3,7 +3,6 @@
 import math
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,14 +10,13 @@ from typing import Any
 from smarttune.core.errors import InputError, TuningError
 from smarttune.core.settings import read_mode
 from smarttune.report.progress import bar, is_terminal
+from smarttune.session.session import SESSION
 from smarttune.store.paths import store_root
 from smarttune.sweeps.cluster import joblibs_client, run_on_cluster
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.devices import resolve_devices, run_on_devices
 from smarttune.sweeps.result import Row, SweepResult
 from smarttune.sweeps.shapes import read_shapes
-
-_sweeping = threading.Lock()
 
 
 def sweep(
@@ -72,7 +70,7 @@ def run_sweep(make_launch: Callable[..., Any], shapes: Any, ngpus: Any, schedule
     devices = resolve_devices(ngpus) if scheduler is None else []
     _check_that_winners_can_be_stored()
     rows: dict[int, Row] = {}
-    if not _sweeping.acquire(blocking=False):
+    if not SESSION.sweep_lock.acquire(blocking=False):
         raise TuningError("this process is running a sweep already")
     try:
         with bar("sweeping", len(table)) as update:
@@ -86,7 +84,7 @@ def run_sweep(make_launch: Callable[..., Any], shapes: Any, ngpus: Any, schedule
             else:
                 run_on_cluster(make_launch, in_tuning_order(table), scheduler, on_done)
     finally:
-        _sweeping.release()
+        SESSION.sweep_lock.release()
     return SweepResult(rows=[rows[place] for place in range(len(table))], seconds=time.perf_counter() - began)
 
 

@@ -14,6 +14,8 @@ from smarttune.tunables.call import read_configs
 
 
 class ConfigSet:
+    """A `space=` or a `configs=` of the user's, as a `Space` with a digest for the store."""
+
     def __init__(self, space: Space, listed: dict[str, Any]) -> None:
         """`listed` has a list's own `triton.Config`s by their keys, and is empty for a space of values."""
         self.space, self.listed = space, listed
@@ -32,7 +34,7 @@ class ConfigSet:
 
     @property
     def uneven_options(self) -> list[str]:
-        """Those that it sets, and that some target lacks. Every `triton.Config` has `num_ctas=1`, which all take."""
+        """Its launch options that some target lacks. Every `triton.Config` has `num_ctas=1`, which all take."""
         axes = (axis for axis in self.space.axes if (axis.name, axis.values) != ("num_ctas", (1,)))
         return [axis.name for axis in axes if axis.name in UNEVEN_OPTIONS]
 

@@ -1,50 +1,53 @@
-"""Turns a config of a user's compiler into plain data for the workers."""
+"""A user's own compiler as a tunable."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from smarttune.bench.compare import TOLERANCE
 from smarttune.bench.launch import Launch, View, map_leaves
-from smarttune.bench.machine import Machine
-from smarttune.bench.output_rules import OutputRules
-from smarttune.bench.tensors import Layout, dtype_name, is_tensor, named_tensors, span_bytes, unwrap
+from smarttune.bench.tensors import dtype_name, is_tensor, named_tensors, span_bytes, unwrap
 from smarttune.core.backend import CompiledConfig, Task
 from smarttune.core.config import Config, config_key, digest
+from smarttune.core.keys import StudyKey
 from smarttune.triton_compat.packing import pack
+from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.external_worker import ARTIFACT_FILE, BuildJob, build
-from smarttune.tunables.on_device import DeviceTunable
+from smarttune.tunables.on_device import DeviceTunable, Inputs
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """A user's compiler: its two functions, and the folder in which each config gets a folder for its binary."""
+
+    compile: Callable[..., Any]
+    load: Callable[..., Any]
+    binaries: Path
+    # The coarsest float type inside its kernels, if the user has named it.
+    precision: str | None
 
 
 class ExternalTunable(DeviceTunable):
+    """An operation that a user's own functions compile and launch."""
+
     has_functions = True
 
-    def __init__(
-        self,
-        name: str,
-        functions: tuple[Callable[..., Any], Callable[..., Any]],
-        binaries: Path,
-        precision: str | None,
-        arguments: Mapping[str, Any],
-        layout: Layout,
-        machine: Machine,
-        rules: OutputRules,
-        timer: str,
-    ) -> None:
-        """`functions` are the one that compiles and the one that loads. `binaries` gets a folder for each config."""
-        super().__init__(name, layout, machine, rules, timer)
-        self._compile, self._load = pack(functions[0], f"{name}'s compile"), pack(functions[1], f"{name}'s load")
-        self._binaries, self._precision = binaries, precision or _coarsest_float(arguments)
-        self._arguments = pack(
-            {name: map_leaves(value, self._detach, name) for name, value in arguments.items()}, "args"
+    def __init__(self, study_key: StudyKey, config_set: ConfigSet, inputs: Inputs, tools: Toolchain) -> None:
+        super().__init__(study_key, config_set, inputs)
+        self._compile, self._load = (
+            pack(tools.compile, f"{self.name}'s compile"),
+            pack(tools.load, f"{self.name}'s load"),
         )
+        self._binaries, self._precision = tools.binaries, tools.precision or _coarsest_float(inputs.arguments)
+        detached = {name: map_leaves(value, self._detach, name) for name, value in inputs.arguments.items()}
+        self._arguments = pack(detached, "args")
 
     def compile_task(self, config: Config) -> Task:
         return Task(build, (BuildJob(self._compile, config, self._folder(config), self._precision, self._environment),))
 
-    def launch_of(self, candidate: CompiledConfig) -> Launch:
-        return Launch(config_key(candidate.config), candidate.binary, (1, 1, 1), self._arguments, (), code=self._load)
+    def launch_of(self, compiled: CompiledConfig) -> Launch:
+        return Launch(config_key(compiled.config), compiled.binary, (1, 1, 1), self._arguments, (), code=self._load)
 
     def is_compiled(self, config: Config) -> bool:
         return (self._folder(config) / ARTIFACT_FILE).exists()

@@ -35,16 +35,16 @@ def identify(call: Call, layout: Layout, device: str, timer: str) -> StudyKey:
     constants = [name for name in names if name not in parameters or parameters[name].is_constexpr]
     key, specialisation, sizes = describe_arguments({name: call.given[name] for name in names}, constants, layout)
     conditions = conditions_of(call, {name: call.given[name] for name in constants})
-    # Under other conditions, the binaries are others too.
+    # Other conditions give other binaries.
     specialisation = digest(specialisation, conditions) if conditions else specialisation
     identity = call.name, call.source.digest, device, compiler_name(), timer
-    return StudyKey(*identity, key, specialisation, sizes, conditions)
+    return StudyKey(*identity, key, specialisation, sizes, conditions=conditions)
 
 
 def describe_arguments(
     arguments: Mapping[str, Any], constants: Collection[str], layout: Layout
 ) -> tuple[dict[str, Plain], str, tuple[int, ...]]:
-    """A study_key's key, specialisation and sizes."""
+    """A study's key, specialisation and sizes."""
     key: dict[str, Plain] = {}
     traits: dict[str, Any] = {}
     sizes: list[int] = []
@@ -78,7 +78,10 @@ def compiler_name() -> str:
 
 
 def conditions_of(call: Call, constants: Mapping[str, Any]) -> dict[str, str]:
-    """`constants` are the arguments whose values are part of the key."""
+    """What a time depends on besides its key. A stored result is used again only under the same conditions.
+
+    `constants` are the arguments whose values are part of the key.
+    """
     inexact = inexact_values(constants)
     found = {
         "variables": binary_variables(),

@@ -1,31 +1,36 @@
-"""The backend for Triton kernels: turns a config into plain data for the workers."""
+"""A Triton kernel as a tunable."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 from triton.runtime.errors import OutOfResources
 
 from smarttune.bench.launch import FileSource, Launch, Pointer, map_leaves
-from smarttune.bench.machine import Machine
-from smarttune.bench.output_rules import OutputRules
 from smarttune.bench.sandbox import Sandbox
-from smarttune.bench.tensors import Layout, dtype_name, is_tensor, named_tensors, unwrap
+from smarttune.bench.tensors import dtype_name, is_tensor, named_tensors, unwrap
 from smarttune.core.backend import CompiledConfig, Failure, Task
 from smarttune.core.config import Config, Plain, config_key, format_config
 from smarttune.core.errors import InputError, TuningError, UnsupportedError, describe, notify, warn_once
 from smarttune.core.fingerprints import exact
 from smarttune.core.host import is_host_trouble
 from smarttune.core.trial import Status, Trial
+from smarttune.search.space import ABSENT
 from smarttune.triton_compat.compile_worker import CompileJob, compile_here, compile_job
-from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks
+from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks, option_names
 from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.shipping import ship
 from smarttune.tunables.call import MOST_WARPS, Call
-from smarttune.tunables.identity import file_digest
-from smarttune.tunables.on_device import DeviceTunable
+from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.identity import file_digest, identify
+from smarttune.tunables.on_device import DeviceTunable, Inputs
+
+# So many configs are tried for one that can be launched, before the call itself is blamed.
+MOST_CHECKED = 128
 
 
 @dataclass(frozen=True)
@@ -40,23 +45,22 @@ class _Prepared:
     # The values that heuristics or a wrapper have set.
     derived: Mapping[str, Plain]
     # Tensors without memory, of the shapes that hooks have given to arguments.
-    resized: Mapping[str, Any]
+    resized: Mapping[str, torch.Tensor]
 
 
 class KernelTunable(DeviceTunable):
-    """Compiles and launches one call of a Triton kernel, with any config."""
+    """One call of a Triton kernel, to be compiled and launched with any config."""
 
-    def __init__(
-        self,
-        call: Call,
-        layout: Layout,
-        machine: Machine,
-        pre_hooks: Mapping[str, Callable[..., Any] | None],
-        rules: OutputRules,
-        timer: str,
-    ) -> None:
-        super().__init__(call.name, layout, machine, rules, timer)
-        self._call, self._pre_hooks, self._tensors = call, pre_hooks, dict(named_tensors(call.given))
+    def __init__(self, call: Call, config_set: ConfigSet, inputs: Inputs) -> None:
+        machine = inputs.machine
+        config_set = config_set.for_target(machine.target, call.name, call.parameters)
+        axes, listed = config_set.space.axes, config_set.listed
+        values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in axes}
+        always = [axis.name for axis in axes if len(values[axis.name]) == len(axis)]
+        call.check_space(values, always, option_names(machine.target), is_list=bool(listed))
+        super().__init__(identify(call, inputs.layout, machine.name, inputs.timer), config_set, inputs)
+        self._pre_hooks = {key: config.pre_hook for key, config in listed.items()}
+        self._call, self._tensors = call, dict(named_tensors(call.given))
         try:
             with PATCH_LOCK:
                 call.function.cache_key  # noqa: B018  (computed now, so that it travels with the kernel)
@@ -68,10 +72,11 @@ class KernelTunable(DeviceTunable):
         self._prepared: dict[str, _Prepared | Exception] = {}
         self._sandbox: Sandbox | None = None
 
-    def check(self, configs: Iterable[Config]) -> None:
-        """Raise if none of these configs can be launched: the fault is then in the grid, the hooks or the arguments."""
+    def check(self) -> None:
+        """If none of the first configs can be launched, the fault is in the grid, the hooks or the arguments."""
         failures, self.launches_nothing = [], False
-        for config in configs:
+        points = itertools.islice(itertools.chain(self.space.examples, self.space.points or ()), MOST_CHECKED)
+        for config in map(self.space.config, points):
             try:
                 self.launches_nothing = 0 in self._prepare(config).grid
             except Exception as error:
@@ -125,21 +130,21 @@ class KernelTunable(DeviceTunable):
         warn_once("compiler hooks", message, notify)
         return Task(compile_here, (self._call.function, prepared.specialisation, self.machine.target), in_caller=True)
 
-    def launch_of(self, candidate: CompiledConfig) -> Launch:
-        ready, key = self._prepare(candidate.config), config_key(candidate.config)
+    def launch_of(self, compiled: CompiledConfig) -> Launch:
+        ready, key = self._prepare(compiled.config), config_key(compiled.config)
         code = self._kernel if self.machine.gpu is None else b""
-        return Launch(key, candidate.binary, ready.grid, ready.arguments, ready.regions, ready.patches, code)
+        return Launch(key, compiled.binary, ready.grid, ready.arguments, ready.regions, ready.patches, code)
 
     def on_result(self, trial: Trial) -> None:
-        """An autotuner's `post_hook` hears of a failure. The pre-hooks run again first, as it may undo their work."""
+        """Pass a failure to the autotuner's `post_hook`. The pre-hooks run again first, as it may undo their work."""
         has_failed = trial.status not in (Status.OK, Status.WRONG_RESULT, Status.SKIPPED)
-        # If the config could not even be prepared, the hook has heard of that.
+        # If the config could not even be prepared, the hook has been called already.
         if self._call.after_trial and has_failed and not isinstance(self._prepared.get(trial.key), Exception):
             with self._after_pre_hooks(trial.config) as passed:
                 self._call.after_trial(passed, exception=trial.exception or TuningError(trial.error))
 
-    def as_users_config(self, config: Config) -> Any:
-        return self._call.triton_config(config)
+    def as_users_config(self, config: Config) -> triton.Config:
+        return self.config_set.listed.get(config_key(config)) or self._call.triton_config(config)
 
     @contextlib.contextmanager
     def scratch_arguments(self) -> Iterator[dict[str, Any] | None]:

@@ -1,24 +1,32 @@
-"""A recorded landscape as a backend: every config's compile time and run time, read from a CSV file."""
+"""A recorded landscape as a tunable: every config's compile time and run time, read from a CSV file."""
 
+import functools
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement, Simulated, Task
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import InputError
+from smarttune.core.keys import StudyKey
 from smarttune.core.trial import Status
+from smarttune.search.compile_model import load_prior
+from smarttune.search.space import Space
+from smarttune.tunables.base import Tunable
 
 # What the replay clock charges, in seconds.
 TIMING_OVERHEAD = 0.008
 SHARED_MEMORY_CHECK = 0.02
 CACHE_HIT = 0.02
-# Of the H200. A row that is out of resources with less shared memory ran out of something that shows only later.
+# The H200's shared memory. A row that is out of resources with less failed only after its whole compilation.
 SHARED_LIMIT = 232448
 
 
 @dataclass(frozen=True)
 class Row:
+    """What was recorded of one config."""
+
     config: Config
     status: Status
     compile_s: float
@@ -33,9 +41,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Landscape:
+    """A space in which every config has been compiled and timed, at one or more shapes."""
+
     name: str
     shapes: tuple[str, ...]
     rows: dict[str, Row]
+
+    @functools.cached_property
+    def space(self) -> Space:
+        return Space.of_configs([row.config for row in self.rows.values()])
 
     def best_ms(self, shape: str) -> float:
         return min(row.ms[shape] for row in self.rows.values() if row.status is Status.OK and shape in row.ms)
@@ -44,14 +58,20 @@ class Landscape:
         return self.rows[config_key(config)].ms[shape] / self.best_ms(shape)
 
 
-class LandscapeTunable:
-    """Its tasks answer at once, with the time that they stand for."""
+class LandscapeTunable(Tunable):
+    """One shape of a landscape. Its tasks answer at once, with the time that they stand for."""
 
     votes = False
 
-    def __init__(self, landscape: Landscape, shape: str, binaries: Collection[str] = ()) -> None:
-        """`binaries` plays the compiler's cache: the keys of the configs that earlier searches compiled."""
+    def __init__(
+        self, landscape: Landscape, shape: str, binaries: Collection[str] = (), study_key: StudyKey | None = None
+    ) -> None:
+        """`binaries` plays the compiler's cache: it has the keys of the configs that earlier searches compiled."""
+        super().__init__(
+            study_key or StudyKey(landscape.name, "", "", "", "", {}, "", sizes_in(shape)), landscape.space
+        )
         self._rows, self._shape, self._binaries = landscape.rows, shape, binaries
+        self.prior = load_prior(for_replay=True)
 
     def compile_task(self, config: Config) -> Task | Failure:
         return Task(self._compile, (config_key(config),))
@@ -62,8 +82,8 @@ class LandscapeTunable:
     def cannot_open(self, reason: str) -> None:
         raise InputError(reason)
 
-    def time_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
-        key = config_key(candidate.config)
+    def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
+        key = config_key(compiled.config)
         row = self._rows[key]
         if row.status is not Status.OK or self._shape not in row.ms:
             status = Status.LAUNCH_ERROR if row.status is Status.OK else row.status
@@ -72,7 +92,7 @@ class LandscapeTunable:
         return Task(Simulated, (seconds, Measurement(row.quick_ms[self._shape])))
 
     def repeat_task(
-        self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
+        self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
     ) -> Task | None:
         return None
 
@@ -96,3 +116,7 @@ class LandscapeTunable:
         cached = key in self._binaries
         seconds = CACHE_HIT if cached else row.compile_s
         return Simulated(seconds, Compiled(key, seconds, cached, row.shared_bytes, row.registers, row.spills))
+
+
+def sizes_in(shape: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", shape)))

@@ -1,8 +1,8 @@
-"""What all backends share that time on copies of a call's tensors, whoever compiled the kernel."""
+"""The base of all tunables that are timed by the GPU harness, whoever compiles them."""
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,15 @@ from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import OutputRules, Reduced, Reducer
 from smarttune.bench.planning import Planner, Staging
 from smarttune.bench.tensors import Layout, Workspace
-from smarttune.core.backend import CompiledConfig, Failure, Launches, Measurement, Role, Task
+from smarttune.core.backend import CompiledConfig, Measurement, Role, Task
+from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
 from smarttune.core.environment import Environment
 from smarttune.core.errors import TuningError, notify, warn, warn_once
+from smarttune.core.keys import StudyKey
+from smarttune.triton_compat.compile_worker import COMPILER
+from smarttune.tunables.base import Tunable
+from smarttune.tunables.config_set import ConfigSet
 
 
 @dataclass(frozen=True)
@@ -27,69 +32,90 @@ class OtherWinner:
     reduced: Reduced | None
 
 
-class DeviceTunable(Launches, abc.ABC):
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments to tune on, with where they lie, how outputs are checked, and which timer is used."""
+
+    arguments: Mapping[str, Any]
+    layout: Layout
+    machine: Machine
+    rules: OutputRules
+    timer: str
+
+    @classmethod
+    def read(cls, arguments: Mapping[str, Any], timer: str, expected: object, checks: Checks) -> "Inputs":
+        layout, rules = Layout(arguments), OutputRules.read(arguments, expected, checks)
+        return cls(arguments, layout, Machine.of(layout.device), rules, timer)
+
+
+class DeviceTunable(Tunable):
+    """A tunable whose trials run in a timing worker, on copies of the inputs."""
+
+    compile_role = COMPILER
     # Whether some launch is a user's function, and no Triton binary.
     has_functions = False
 
-    def __init__(self, name: str, layout: Layout, machine: Machine, rules: OutputRules, timer: str) -> None:
-        self.name, self.machine, self.rules = name, machine, rules
-        self._layout, self._timer = layout, timer
+    def __init__(self, study_key: StudyKey, config_set: ConfigSet, inputs: Inputs) -> None:
+        super().__init__(study_key, config_set.space)
+        self.config_set, self.notes, self.machine, self.rules = (
+            config_set,
+            config_set.notes,
+            inputs.machine,
+            inputs.rules,
+        )
+        self.device, self.most_registers = self.machine.place, self.machine.target.most_registers
+        self.has_expected, self.is_gpu_timing = bool(self.rules.expected), self.machine.gpu is not None
+        self._layout, self._timer = inputs.layout, inputs.timer
         self.other_winner: OtherWinner | None = None
-        # Whether every config's grid is empty. `check` finds that out.
-        self.launches_nothing = False
         # What the user's check functions made of the references' and the finalists' outputs, by config key.
         self._reduced: dict[str, Reduced] = {}
         self._finalists: set[str] = set()
-        # Those that the problem was planned with.
+        # The workspaces that the problem was planned with. If a hook grows one, it is planned again.
         self._workspaces: dict[int, Workspace] = {}
         self._environment = Environment.capture()
         self._staging: Staging | None = None
         self._problem: Problem | None = None
         self._in_place = False
-        # For a head start on Triton's launcher.
+        # With the kernel's signature, the worker can build Triton's launcher before the first binary arrives.
         self._signature: dict[str, Any] | None = None
 
     @abc.abstractmethod
-    def compile_task(self, config: Config) -> Task | Failure: ...
-
-    @abc.abstractmethod
-    def launch_of(self, candidate: CompiledConfig) -> Launch:
-        """It is good until the session ends."""
-
-    def check(self, configs: Iterable[Config]) -> None:
-        """Raise if none of these configs can be launched, whatever their binaries."""
-        return
+    def launch_of(self, compiled: CompiledConfig) -> Launch:
+        """How to launch the config. It stays valid while the tunable is `opened`."""
 
     def resized_by(self, config: Config) -> Mapping[str, Any]:
         """By name, the arguments to which the config's hooks give another shape."""
         return {}
 
-    def as_other_winner(self, candidate: CompiledConfig, name: str) -> OtherWinner:
-        launch = replace(self.launch_of(candidate), key=name, is_of_other_kernel=True)
-        return OtherWinner(launch, self._reduced.get(config_key(candidate.config)))
-
-    def as_users_config(self, config: Config) -> Any:
-        return dict(config)
+    def as_other_winner(self, compiled: CompiledConfig, name: str) -> OtherWinner:
+        launch = replace(self.launch_of(compiled), key=name, is_of_other_kernel=True)
+        return OtherWinner(launch, self._reduced.get(config_key(compiled.config)))
 
     @property
     def votes(self) -> bool:
         return self.rules.checks.is_on and self.other_winner is None
 
     @contextlib.contextmanager
-    def session(self, folder: Callable[[], Path]) -> Iterator[None]:
-        """All memory and files that the search needs in the caller's process go when the outermost session ends."""
+    def opened(self, scratch_folder: Callable[[], Path]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._staging is None:
-                self._staging = Staging(folder)
+                self._staging = Staging(scratch_folder)
                 stack.callback(self._release)
-            stack.enter_context(self.machine.current())
+            self.machine.finish_pending_work()
             stack.callback(self._close_in_place)
             yield
 
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return self.machine.current()
+
+    def lack_of_room(self) -> str | None:
+        return self.machine.lack_of_room(2 * sum(block.size for block in self._layout.blocks))
+
+    def is_device_crowded(self) -> bool:
+        return self.machine.is_crowded()
+
     def timing_role(self) -> Role | None:
-        """The kind of timing worker to start, or None if the GPU has no room for one."""
-        machine, regions = self.machine, sum(block.size for block in self._layout.blocks)
-        shortage = machine.lack_of_room(2 * regions)
+        machine, shortage = self.machine, self.lack_of_room()
         if shortage is not None:
             self.cannot_open(shortage)
             return None
@@ -115,18 +141,18 @@ class DeviceTunable(Launches, abc.ABC):
         )
         self._in_place, self._problem = True, None
 
-    def time_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
+    def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         needed = self._finalists | {config_key(reference.config) for reference in references}
         self._reduced = {key: reduced for key, reduced in self._reduced.items() if key in needed}
-        return self._checking_task(timing_worker.time_trial, candidate, references, timeout)
+        return self._checking_task(timing_worker.time_trial, compiled, references, timeout)
 
     def repeat_task(
-        self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
+        self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
     ) -> Task | None:
         if not self.rules.checks.is_on:
             return None
-        self._finalists.add(config_key(candidate.config))
-        return self._checking_task(timing_worker.check_repeats, candidate, references, timeout)
+        self._finalists.add(config_key(compiled.config))
+        return self._checking_task(timing_worker.check_repeats, compiled, references, timeout)
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         return self._timing_task(timing_worker.time_finals, list(map(self.launch_of, finalists)), timeout)
@@ -147,11 +173,11 @@ class DeviceTunable(Launches, abc.ABC):
     def _checking_task(
         self,
         function: Callable[..., Any],
-        candidate: CompiledConfig,
+        compiled: CompiledConfig,
         references: Sequence[CompiledConfig],
         timeout: float,
     ) -> Task:
-        launch, other_winner = self.launch_of(candidate), self.other_winner
+        launch, other_winner = self.launch_of(compiled), self.other_winner
         others = [other_winner.launch] if other_winner else list(map(self.launch_of, references))
 
         def complete(measurement: Measurement) -> Measurement:
@@ -159,7 +185,7 @@ class DeviceTunable(Launches, abc.ABC):
                 known = {other_winner.launch.key: other_winner.reduced} if other_winner else self._reduced
                 theirs = {other.key: found for other in others if (found := known.get(other.key))}
                 measurement, self._reduced[launch.key] = Reducer(self.rules.reductions).complete(
-                    measurement, candidate.config, launch.binary.precision, self.resized_by(candidate.config), theirs
+                    measurement, compiled.config, launch.binary.precision, self.resized_by(compiled.config), theirs
                 )
             return _judged_by(other_winner.launch.key, measurement) if other_winner else measurement
 

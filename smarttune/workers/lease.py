@@ -1,4 +1,4 @@
-"""The workers of one search. Searches on different GPUs run side by side, and share the compile workers."""
+"""One search's share of the workers. Searches run side by side, and take turns on a GPU for each measurement."""
 
 import math
 import threading
@@ -6,71 +6,44 @@ import time
 from collections.abc import Sequence
 
 from smarttune.core.backend import Task
-from smarttune.workers.interface import Slot, TaskResult
+from smarttune.workers.interface import Slot, Steps, TaskResult
 from smarttune.workers.process import ProcessSlot
 
 
-class TimerSlot:
-    """The timing worker, or the caller's own process for tasks that ask for it."""
-
-    def __init__(self, process: ProcessSlot | None) -> None:
-        self.process = process
-        self._done: TaskResult | None = None
-
-    def ready(self) -> bool:
-        return self._done is None and (self.process is None or self.process.ready())
-
-    def submit(self, task: Task) -> None:
-        if task.in_caller or self.process is None:
-            self.kill()
-            self.process = None
-            self._done = TaskResult(task())
-        else:
-            self.process.submit(task)
-
-    def poll(self) -> TaskResult | None:
-        done, self._done = self._done, None
-        return done if self.process is None else self.process.poll()
-
-    def kill(self) -> None:
-        self._done = None
-        if self.process is not None:
-            self.process.kill()
-
-    @property
-    def answered(self) -> bool:
-        return self._done is not None
-
-
 class Sharing:
-    """Which search holds each compile worker. One may hold more than its share while no other goes short."""
+    """The record of which search holds each compile worker and each GPU."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.leases: list[Lease] = []
-        self.holders: dict[ProcessSlot, Lease] = {}
+        # A compile worker, or the name of a GPU, and the search that has it.
+        self.holders: dict[ProcessSlot | str, Lease] = {}
 
     def claim(self, slot: ProcessSlot, lease: "Lease") -> bool:
-        """Whether the worker is ready. It is then kept for the search, until it is released."""
+        """Take a compile worker if it is ready. A search gets more than its share only while no other is short."""
         with self.lock:
-            within_share = len(self.held_by(lease)) < math.ceil(len(lease.compilers) / len(self.leases))
-            others_go_short = any(other.goes_short for other in self.leases if other is not lease)
+            within_share = len(self.compilers_of(lease)) < math.ceil(len(lease.compilers) / len(self.leases))
+            others_are_short = any(other.is_short for other in self.leases if other is not lease)
             holder = self.holders.get(slot)
-            if holder is not lease and (holder is not None or (others_go_short and not within_share)):
-                lease.goes_short = lease.was_refused = within_share
+            if holder is not lease and (holder is not None or (others_are_short and not within_share)):
+                lease.is_short = lease.was_refused = within_share
                 return False
             if not slot.ready():
                 return False
             self.holders[slot] = lease
             return True
 
-    def release(self, slot: ProcessSlot) -> None:
+    def release(self, held: ProcessSlot | str, lease: "Lease") -> None:
         with self.lock:
-            self.wake(but=self.holders.pop(slot))
+            if self.holders.get(held) is lease:
+                self.wake(but=self.holders.pop(held))
 
-    def held_by(self, lease: "Lease") -> list[ProcessSlot]:
+    def compilers_of(self, lease: "Lease") -> list[ProcessSlot]:
         with self.lock:
-            return [slot for slot, holder in self.holders.items() if holder is lease]
+            return [slot for slot, holder in self.holders.items() if holder is lease and not isinstance(slot, str)]
+
+    def on_device(self, device: str) -> list["Lease"]:
+        return [lease for lease in list(self.leases) if lease.timer.device == device]
 
     def wake(self, but: "Lease | None" = None) -> None:
         for lease in list(self.leases):
@@ -78,7 +51,9 @@ class Sharing:
                 lease.news.set()
 
 
-class _SharedSlot:
+class _SharedCompiler:
+    """A compile worker, which a search holds from `ready` until its task has ended."""
+
     def __init__(self, process: ProcessSlot, lease: "Lease", sharing: Sharing) -> None:
         self._process, self._lease, self._sharing = process, lease, sharing
         self._done: TaskResult | None = None
@@ -95,48 +70,108 @@ class _SharedSlot:
     def poll(self) -> TaskResult | None:
         done, self._done = self._done or self._process.poll(), None
         if done is not None:
-            self._sharing.release(self._process)
+            self._sharing.release(self._process, self._lease)
         return done
 
     def kill(self) -> None:
         self._process.kill()
-        self._sharing.release(self._process)
+        self._sharing.release(self._process, self._lease)
+
+
+class _SharedTimer:
+    """A GPU with its timing worker, or with the caller's own process for tasks that must run there."""
+
+    def __init__(self, device: str, process: ProcessSlot | None, lease: "Lease", sharing: Sharing) -> None:
+        self.device, self.process, self._lease, self._sharing = device, process, lease, sharing
+        self.done: TaskResult | None = None
+        self.is_busy = self.was_evicted = False
+
+    def claim(self) -> bool:
+        with self._sharing.lock:
+            if self._sharing.holders.setdefault(self.device, self._lease) is not self._lease:
+                return False
+            for other in self._sharing.on_device(self.device):
+                other.timer.was_evicted |= other is not self._lease
+            return True
+
+    def ready(self) -> bool:
+        with self._sharing.lock:
+            is_free = self._sharing.holders.get(self.device, self._lease) is self._lease and not self.is_busy
+            return is_free and (self.process is None or self.process.ready()) and self.claim()
+
+    def submit(self, task: Task) -> None:
+        if task.in_caller or self.process is None:
+            # The trial needs the memory that the worker holds.
+            self.kill()
+            self.process, self.done = None, TaskResult(task())
+        else:
+            self.process.submit(task)
+        self.is_busy = True
+
+    def poll(self) -> TaskResult | None:
+        done, self.done = self.done or (self.process.poll() if self.process and self.is_busy else None), None
+        self.is_busy &= done is None
+        return done
+
+    def kill(self) -> None:
+        """A worker that other searches share is killed only by the search that has the GPU."""
+        self.done, self.is_busy, sharing = None, False, self._sharing
+        with sharing.lock:
+            is_ours = sharing.holders.get(self.device) is self._lease or len(sharing.on_device(self.device)) == 1
+            is_ours = is_ours and self.claim()
+        if is_ours and self.process is not None:
+            self.process.kill()
 
 
 class Lease:
-    """On the wall clock."""
+    """The real workers of one search, on the wall clock."""
 
-    def __init__(self, sharing: Sharing, compilers: Sequence[ProcessSlot], timer: TimerSlot, began: float) -> None:
-        self.compilers, self.timer = [_SharedSlot(each, self, sharing) for each in compilers], timer
-        self._sharing, self._began = sharing, began
-        self.news = threading.Event()
-        # It has work for a worker, and less than its share of them.
-        self.goes_short = self.was_refused = False
+    def __init__(
+        self,
+        sharing: Sharing,
+        compilers: Sequence[ProcessSlot],
+        device: str,
+        timer: ProcessSlot | None,
+        news: threading.Event,
+        began: float,
+    ) -> None:
+        """`news` wakes the thread that runs the search. `began` is on `time.perf_counter`'s clock."""
+        self.compilers = [_SharedCompiler(each, self, sharing) for each in compilers]
+        self.timer = _SharedTimer(device, timer, self, sharing)
+        self._sharing, self.news, self._began = sharing, news, began
+        # Whether it has work for a compile worker and less than its share of them, and was refused one just now.
+        self.is_short = self.was_refused = False
         self.is_interrupted = False
 
     def now(self) -> float:
         return time.perf_counter() - self._began
 
-    def run(self, slot: Slot, task: Task) -> TaskResult:
-        """For those with one task, and no deadline."""
-        while not slot.ready():
-            self.wait(self.now() + 1)
-        slot.submit(task)
-        while (done := slot.poll()) is None:
-            self.wait(self.now() + 60)
-        return done
-
-    def wait(self, until: float) -> None:
+    def wait(self, until: float) -> Steps[None]:
         sharing = self._sharing
-        for slot in sharing.held_by(self):
+        for slot in sharing.compilers_of(self):
             if not slot.busy:
-                sharing.release(slot)
-        if self.goes_short and not self.was_refused:
-            self.goes_short = False
+                sharing.release(slot, self)
+        if not self.timer.is_busy:
+            sharing.release(self.timer.device, self)
+        if self.is_short and not self.was_refused:
+            self.is_short = False
             sharing.wake(but=self)
         self.was_refused = False
-        if not self.timer.answered:
-            self.news.wait(max(until - self.now(), 0.0))
-        self.news.clear()
+        yield 0.0 if self.timer.done else max(until - self.now(), 0.0)
         if self.is_interrupted:
             raise KeyboardInterrupt
+
+    def sleep(self, until: float) -> None:
+        """The blocking form of `wait`, for work that is no search."""
+        for seconds in self.wait(until):
+            self.news.wait(seconds)
+            self.news.clear()
+
+    def run(self, slot: Slot, task: Task) -> TaskResult:
+        """Run one task with no deadline, and wait for its result."""
+        while not slot.ready():
+            self.sleep(self.now() + 1)
+        slot.submit(task)
+        while (done := slot.poll()) is None:
+            self.sleep(self.now() + 60)
+        return done

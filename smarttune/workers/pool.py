@@ -1,19 +1,17 @@
-"""The process's workers. They outlive a search, and serve one search on each device at a time."""
+"""Starting, lending out and ending the worker processes."""
 
 import contextlib
 import multiprocessing.util
 import os
 import threading
-import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from joblib.externals.loky.backend import resource_tracker
 
 from smarttune.core.backend import Role
-from smarttune.core.errors import TuningError
 from smarttune.core.scratch import ScratchFolder
-from smarttune.workers.lease import Lease, Sharing, TimerSlot
+from smarttune.workers.lease import Lease, Sharing
 from smarttune.workers.process import ProcessSlot, start_resource_trackers
 
 # A CUDA context takes about half a gigabyte that the caller's job may come to need.
@@ -23,58 +21,60 @@ MOST_WORKER_BYTES = 1 << 30
 
 
 class Pool:
+    """The worker processes of a session. They start when a search first needs them, and stay for the next."""
+
     def __init__(self) -> None:
         self._sharing = Sharing()
         self._lock = self._sharing.lock
-        self._turns: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
-        self._leasing_threads: set[int] = set()
+        self._thread = threading.local()
         self._closes_at_exit = False
         self._slots: dict[str, list[ProcessSlot]] = {}
         self._home: ScratchFolder | None = None
+        # A pipe that every worker watches. When this process ends, it closes, and the workers are killed.
         self._lifeline = -1
         self._idle_timers: dict[str, threading.Timer] = {}
 
-    def turn(self, topic: Hashable) -> "threading.RLock":
-        """The lock by which threads take turns at something, such as a GPU."""
-        with self._lock:
-            return self._turns.setdefault(topic, threading.RLock())
-
     @contextlib.contextmanager
-    def lease(self, compiler: Role, count: int, timer: Role | None, began: float) -> Iterator[Lease]:
-        """Start the workers that are missing, side by side. Without a `timer` role, timing stays in the caller.
+    def lease(self, compiler: Role, count: int, timer: Role | None, began: float, device: str = "") -> Iterator[Lease]:
+        """Start the missing workers side by side. Without a `timer` role, timing stays in the caller's process.
 
-        The timing worker is not shared, so the caller must have the turn at its device.
+        Leases with the same `device` take turns at timing.
         """
-        sharing, thread = self._sharing, threading.get_ident()
+        sharing = self._sharing
         with self._lock:
-            if thread in self._leasing_threads:
-                raise TuningError("a search cannot be started from inside another one's grid, hook or constraint")
-            timers = self._take(timer, 1) if timer else []
+            timing = self._take(timer, 1)[0] if timer else None
             compilers = self._take(compiler, count)
-            lease = Lease(sharing, compilers, TimerSlot(timers[0] if timers else None), began)
+            lease = Lease(sharing, compilers, device, timing, self._news, began)
             sharing.leases.append(lease)
-            self._leasing_threads.add(thread)
-        came_through = False
+        succeeded = False
         try:
             yield lease
-            came_through = True
+            succeeded = True
         finally:
             with self._lock:
-                self._leasing_threads.remove(thread)
+                if not succeeded:
+                    lease.timer.kill()
                 sharing.leases.remove(lease)
-                for slot in sharing.held_by(lease):
+                sharing.release(device, lease)
+                for slot in sharing.compilers_of(lease):
                     if slot.busy:
                         slot.kill()
-                    sharing.release(slot)
-                if came_through:
+                    sharing.release(slot, lease)
+                if succeeded:
                     self._refresh(compilers)
-                    if timer is not None and timer.holds_device:
-                        self._end_when_idle(timer, timers[0])
-                elif sharing.leases:
-                    lease.timer.kill()
-                else:
+                elif not sharing.leases:
                     self._kill_all()
+                if timer and timing and timer.holds_device and all(x.timer.process != timing for x in sharing.leases):
+                    self._end_when_idle(timer, timing)
                 sharing.wake()
+
+    def sleep(self, seconds: float) -> None:
+        """Block for so long, or until a worker has news for a search of this thread."""
+        self._news.wait(seconds)
+        self._news.clear()
+
+    def is_in_use(self, device: str) -> bool:
+        return bool(self._sharing.on_device(device))
 
     def interrupt(self) -> None:
         """Pass Ctrl-C on to the searches of other threads."""
@@ -107,6 +107,11 @@ class Pool:
             home.remove()
             resource_tracker.unregister(str(home.path), "folder")
 
+    @property
+    def _news(self) -> threading.Event:
+        event: threading.Event = vars(self._thread).setdefault("news", threading.Event())
+        return event
+
     def _kill_all(self) -> None:
         for slots in list(self._slots.values()):
             for slot in slots:
@@ -117,7 +122,7 @@ class Pool:
         if role.name in self._idle_timers:
             self._idle_timers.pop(role.name).cancel()
         if self._home is not None and not (self._home.path / "lifeline").exists():
-            self.close()  # A cleaner of temporary files has been here.
+            self.close()  # The system's cleaner of temporary files has removed the folder.
         home = self.scratch_folder()
         slots = self._slots.setdefault(role.name, [])
         slots.extend(ProcessSlot(role, home, home / "lifeline", self._sharing.wake) for _ in range(count - len(slots)))
@@ -163,7 +168,3 @@ def _resident_bytes(pid: int | None) -> int:
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:
         return 0
-
-
-POOL = Pool()
-os.register_at_fork(after_in_child=POOL.forget_after_fork)

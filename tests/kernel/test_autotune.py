@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import smarttune
 from smarttune.demo import matmul
-from smarttune.workers.pool import POOL
+from smarttune.session.session import SESSION
 from tests.kernel.parts import (
     BLOCKS,
     autotuned,
@@ -243,7 +243,7 @@ def test_two_threads_enter_one_untuned_kernel(launch_device, searches):
     ],
 )
 def test_one_config_launches_at_once(launch_device, options, empty_store):
-    POOL.close()
+    SESSION.pool.close()
     before = {worker.pid for worker in workers()}
     assert doubles(autotuned(**options), launch_device).kwargs == {"BLOCK": 128}
     assert {worker.pid for worker in workers()} <= before

@@ -3,7 +3,7 @@ import torch
 import triton
 
 import smarttune
-from smarttune.workers.pool import POOL
+from smarttune.session.session import SESSION
 from tests.kernel.parts import BLOCKS, double, over_n, vectors, workers
 
 X, OUT, N = vectors("cpu")
@@ -50,7 +50,7 @@ CASES = [
 
 @pytest.mark.parametrize(("change", "message"), CASES, ids=[message[:30] for _, message in CASES])
 def test_bad_input_is_refused_before_any_worker_starts(change, message, empty_store):
-    POOL.close()
+    SESSION.pool.close()
     before = {worker.pid for worker in workers()}
     with pytest.raises(smarttune.TuningError, match=message):
         smarttune.optimize(**{"kernel": double, "args": (X, OUT, N), "grid": over_n, "space": BLOCKS} | change)

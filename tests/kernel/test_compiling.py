@@ -15,6 +15,7 @@ import smarttune
 from smarttune.bench import compare
 from smarttune.bench.launch import Memory
 from smarttune.demo import matmul
+from smarttune.session.session import SESSION
 from smarttune.triton_compat.access import find_access
 from smarttune.triton_compat.compiler import (
     SharedMemoryExceeded,
@@ -27,7 +28,6 @@ from smarttune.triton_compat.patches import stand_in_driver
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import DEFAULT_TARGET, Target
 from smarttune.tunables.landscape_file import read_landscape
-from smarttune.workers.pool import POOL
 from tests.kernel.parts import over_n, statuses, tune_double, vectors, workers
 
 OFFSET = tl.constexpr(1.0)
@@ -84,7 +84,7 @@ def test_no_config_is_compiled_twice(device, empty_cache, monkeypatch):
 
 
 def test_workers_live_on_without_torch_and_only_the_timing_worker_touches_the_gpu(device):
-    POOL.close()
+    SESSION.pool.close()
     tune_double(vectors(device))
     first = {worker.pid for worker in workers()}
     tune_double(vectors(device, 500))
@@ -204,7 +204,7 @@ def test_the_comparisons_launcher_is_built_for_the_signature_that_it_has():
 def test_closing_the_pool_leaves_no_thread_and_no_zombie():
     tune_double(vectors("cpu"))
     started = workers()
-    POOL.close()
+    SESSION.pool.close()
     for thread in threading.enumerate():
         if thread.name == "smarttune worker":
             thread.join(30)

@@ -8,7 +8,7 @@ import triton.language as tl
 import smarttune
 from smarttune.bench import driver
 from smarttune.bench.machine import Machine
-from smarttune.workers.pool import POOL
+from smarttune.session.session import SESSION
 from tests.kernel.parts import BLOCKS, over_n, run_script, statuses, tune_double, vectors, with_faults, workers
 from tests.kernel.test_copies import total_and_scale
 
@@ -29,7 +29,7 @@ def free_bytes():
 
 @pytest.mark.parametrize("left", [300 * MIB, 8192 * MIB])
 def test_a_nearly_full_gpu_and_a_huge_read_only_argument(left):
-    POOL.close()
+    SESSION.pool.close()
     out = torch.ones(1 << 20, device="cuda")
     answer = out + 2
     torch.cuda.empty_cache()
@@ -68,7 +68,7 @@ def test_in_the_callers_process_outputs_are_still_checked_and_hooks_leave_no_tra
 
 
 def test_copies_are_freed_and_a_crowded_gpu_gets_the_workers_context_back_too():
-    POOL.close()
+    SESSION.pool.close()
     torch.cuda.empty_cache()
     args = vectors("cuda", 1 << 28)
     baseline = free_bytes()

@@ -14,8 +14,8 @@ import smarttune
 from smarttune.api.install import is_installed
 from smarttune.cli import main
 from smarttune.core.trial import Trial
+from smarttune.session.session import SESSION
 from smarttune.store.winners import stored_winners
-from smarttune.workers.pool import POOL
 from tests.kernel.parts import (
     BLOCKS,
     LARGE_SPACE,
@@ -100,7 +100,7 @@ def test_every_way_to_give_a_launch(launch_device):
 
 @without_gpu
 def test_devices_time_at_once_and_share_the_compile_workers():
-    POOL.close()
+    SESSION.pool.close()
     both_search = threading.Barrier(2)
 
     def launch(n):
@@ -117,7 +117,7 @@ def test_devices_time_at_once_and_share_the_compile_workers():
     assert {row.device for row in result.rows[1:]} == {"interpreter 0", "interpreter 1"}
     assert [row.winners[0].tried for row in result.rows] == [3] * 3
     assert len(workers()) == 2 + 2
-    POOL.close()
+    SESSION.pool.close()
 
 
 SCRIPT = """

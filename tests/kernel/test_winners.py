@@ -90,7 +90,6 @@ def test_many_processes_on_one_empty_store_search_once(tmp_path, launch_device):
 
         # Forked after the imports and before CUDA starts, so that all sixteen arrive together.
         tuner, children = autotuned(), []
-        import smarttune.dispatch.first_call
         for _ in range(16):
             if not (child := os.fork()):
                 os.write(1, f"{doubles(tuner, sys.argv[1]).kwargs['BLOCK']} {bool(workers())}\\n".encode())
