@@ -11,7 +11,6 @@ from smarttune.core.config import Config
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
-from smarttune.search import stopping
 from smarttune.search.ask_tell import AskTell
 from smarttune.search.compile_model import CompileModel, Observation, Prior, load_prior
 from smarttune.search.features import Encoder
@@ -26,6 +25,24 @@ ALWAYS_EXHAUSTIVE = 32
 LEADERS, LEADING_WITHIN = 5, 1.10
 # By the prior, a config of the leaders' size takes at most this many times as long to compile.
 ALIKE_IN_SIZE = 2.0
+# A new leader counts as progress if it is this much faster.
+PROGRESS = 0.01
+# Results without progress, for each parameter, before the search may stop.
+PATIENCE_PER_PARAMETER = 6
+LEAST_PATIENCE = 20
+# The share of that which is left when nearby shapes are known.
+WARM_PATIENCE = 0.4
+# How much a result counts if its binary was cached. Such configs were chosen for another shape, and prove less.
+CACHED_COUNTS = 0.5
+# While some config is expected to gain this share of the leader's time, patience lasts longer, by up to this factor.
+WORTH_WAITING = 0.01
+LONGEST_PATIENCE = 3
+# A neighbour of the leader, or a config in flight, is waited for if it is expected to gain this much.
+WORTH_A_LOOK = 0.0005
+# A config of the leaders' size needs less, as its compilation is slow by chance and not by nature.
+CONTENDS = 0.0002
+# With no valid config among so many, the kernel itself is probably at fault.
+MOST_FAILURES = 200
 
 
 def is_tried_exhaustively(space: Space, settings: Settings) -> bool:
@@ -172,9 +189,7 @@ class Search:
         """Whether the trial may win and is about the leaders' size. If such a config is slow to compile, its size is
         not the cause, and so its slowness says nothing about how it runs."""
         surrogate, leaders = self._surrogate, self._leaders()
-        if not leaders or not (
-            (self.expected_improvement(trial) or 0.0) >= stopping.CONTENDS or self._is_next_to_leader(trial)
-        ):
+        if not leaders or not ((self.expected_improvement(trial) or 0.0) >= CONTENDS or self._is_next_to_leader(trial)):
             return False
         own, *theirs = surrogate.costs_by_size[surrogate.rows_of([trial, *leaders])]
         return bool(own <= ALIKE_IN_SIZE * max(theirs))
@@ -188,7 +203,7 @@ class Search:
     def is_exhausted(self) -> bool:
         """Whether the space has no more to offer."""
         tried = len(self._history.trials)
-        return self._exhausted or tried >= self.size or (tried >= stopping.MOST_FAILURES and not self.ranking())
+        return self._exhausted or tried >= self.size or (tried >= MOST_FAILURES and not self.ranking())
 
     def is_settled(self) -> bool:
         """Whether there is no reason to ask for more."""
@@ -200,7 +215,7 @@ class Search:
         if not self._has_stalled():
             return True
         near = self._history.points[trial] in self._surrogate.around_leader
-        return near or (self.expected_improvement(trial) or 0.0) >= stopping.WORTH_A_LOOK or self.is_contender(trial)
+        return near or (self.expected_improvement(trial) or 0.0) >= WORTH_A_LOOK or self.is_contender(trial)
 
     def _is_next_to_leader(self, trial: Trial) -> bool:
         return self._history.points[trial] in self._surrogate.next_to_leader
@@ -212,17 +227,13 @@ class Search:
     def _has_stalled(self) -> bool:
         history, surrogate = self._history, self._surrogate
         parameters, warm = sum(len(axis) > 1 for axis in history.space.axes), bool(history.neighbours)
-        if (
-            self.is_exhaustive
-            or not self._stops
-            or not stopping.has_stalled(history.results, parameters, 0.0, warm=warm)
-        ):
+        if self.is_exhaustive or not self._stops or not has_stalled(history.results, parameters, 0.0, warm=warm):
             return False
         surrogate.update()
         if surrogate.gains is None:
-            return len(history.trials) >= stopping.MOST_FAILURES
+            return len(history.trials) >= MOST_FAILURES
         best_gain = float(surrogate.gains[surrogate.untried()].max(initial=0.0))
-        return stopping.has_stalled(history.results, parameters, best_gain, warm=warm)
+        return has_stalled(history.results, parameters, best_gain, warm=warm)
 
     def _costs(self, trials: Sequence[Trial]) -> list[float]:
         self._surrogate.update()
@@ -242,3 +253,17 @@ class Search:
             history.add(point, trial)
             self._learn_cost(point, trial, earlier=True)
             self.ended(trial)
+
+
+def results_since_progress(results: Sequence[Trial]) -> float:
+    mark, count = None, 0.0
+    for trial in results:
+        count += CACHED_COUNTS if trial.cached else 1
+        if trial.status is Status.OK and trial.ms and (mark is None or trial.ms < mark * (1 - PROGRESS)):
+            mark, count = trial.ms, 0
+    return count
+
+
+def has_stalled(results: Sequence[Trial], parameters: int, best_gain: float, *, warm: bool) -> bool:
+    patience = max(LEAST_PATIENCE, PATIENCE_PER_PARAMETER * parameters) * (WARM_PATIENCE if warm else 1.0)
+    return results_since_progress(results) >= patience * min(max(best_gain / WORTH_WAITING, 1.0), LONGEST_PATIENCE)
