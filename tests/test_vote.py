@@ -8,7 +8,7 @@ from smarttune.scheduler.vote import OutputVote
 
 
 def hold_vote(blind, chosen=""):
-    """Each letter is a config's output. Gives the outputs that were called wrong, and the undecided arguments."""
+    """Each letter is a config's output. Gives the outputs that were rejected, and the undecided arguments."""
     vote, outputs = OutputVote(votes=True, most_voters=len(blind)), {}
     for index, output in enumerate(blind + chosen):
         trial = Trial({"index": index}, blind=index < len(blind))
@@ -16,7 +16,7 @@ def hold_vote(blind, chosen=""):
         vote.add_voter(trial)
     order = sorted(outputs, key=lambda trial: trial.blind)
     for trial in order:
-        differences = {w.key: {} if outputs[w] == outputs[trial] else {"out": "differs"} for w in vote.references}
+        differences = {t.key: {} if outputs[t] == outputs[trial] else {"out": "differs"} for t in vote.references}
         vote.record(trial, Measurement(1.0, differences=differences))
         vote.close_if_decided(more_to_come=False)
     vote.close()
@@ -29,7 +29,7 @@ def test_the_blind_majority_decides_in_any_order_however_the_sampler_crowds(blin
 
 
 @pytest.mark.parametrize("blind", ["abc", "aabb", "aaabb", "aabcd"])
-def test_without_a_clear_majority_no_config_is_called_wrong(blind):
+def test_without_a_clear_majority_no_config_is_rejected(blind):
     assert hold_vote(blind, "aaaa") == ("", ["out"])
 
 

@@ -1,7 +1,6 @@
-"""Writing what workers answer into trials, and announcing each trial once its result is final."""
+"""Keeping the trials, the search and the vote up to date with what the workers answer."""
 
 from collections.abc import Callable
-from typing import Any
 
 from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement
 from smarttune.core.host import is_host_trouble
@@ -12,12 +11,14 @@ from smarttune.search.search import Search
 
 
 class TrialRecorder:
+    """Writes each event into its trial, and announces the trial to `on_result` once its result is final."""
+
     def __init__(self, search: Search, vote: OutputVote, on_result: Callable[[Trial], None]) -> None:
         self._search, self.vote, self._on_result = search, vote, on_result
-        self._binaries: dict[Trial, Any] = {}
+        self._binaries: dict[Trial, object] = {}
         # The status that was last announced, or found in the study.
         self._announced = {trial: trial.status for trial in search.trials}
-        self._provisional: list[Trial] = []
+        self._provisional: list[Trial] = []  # Timed trials that the vote may still reject.
         self.spans: list[Span] = []
 
     def compiled_config(self, trial: Trial) -> CompiledConfig:
@@ -37,7 +38,7 @@ class TrialRecorder:
             self._search.compiled(trial)
 
     def killed(self, trial: Trial, seconds: float, reason: str) -> None:
-        """Not final: the config may get a longer deadline."""
+        """A kill is not announced here, since the config may be tried again with a longer deadline."""
         trial.fail(Status.COMPILE_TIMEOUT, reason)
         trial.compile_s, trial.built, trial.cached, trial.reading_ms = seconds, False, False, None
         self._search.compiled(trial)
@@ -69,7 +70,7 @@ class TrialRecorder:
         self.announce(trial)
 
     def timed(self, trial: Trial, measurement: Measurement) -> None:
-        # A resumed trial was launched for its output. Its time stays, so that the search resumes where it stopped.
+        # A resumed trial is launched only for its output. It keeps its time, so the search goes on where it stopped.
         trial.reading_ms = trial.reading_ms or measurement.ms
         trial.status, trial.error, trial.ms = Status.OK, None, trial.reading_ms
         self.vote.record(trial, measurement)
@@ -91,7 +92,7 @@ class TrialRecorder:
                 self.announce(trial)
 
     def close(self) -> None:
-        """Announce all that is left."""
+        """Close the vote, and announce every trial that has not been announced yet."""
         self.vote.close()
         self.judge(more_voters=False)
         for trial in self._search.trials:

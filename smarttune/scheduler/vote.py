@@ -1,10 +1,4 @@
-"""Deciding whose output is right.
-
-Wrong configs are often fast, and the sampler crowds around them. So configs chosen blind to time vote, and others only
-to make up the quorum. Each output has a vote of its own, because a workspace may rightly depend on the config while
-the result does not. A config that an earlier run has rejected has no vote, and stays rejected unless it
-is seen to agree with a config that is none.
-"""
+"""Deciding which configs give the right output."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -31,23 +25,29 @@ class Verdict:
 
 
 class OutputVote:
+    """A majority vote among configs on the reference output.
+
+    Wrong configs are often fast, and the sampler crowds around them. So the voters are configs that were chosen without
+    regard to run time, and others only to make up the quorum. Each output has a vote of its own, because a workspace
+    may rightly depend on the config while the result does not.
+
+    `rejected_before` has the reasons of earlier runs' rejections, by config key. Such a config has no vote, and stays
+    rejected unless it agrees with a config that was never rejected.
+    """
+
     def __init__(self, *, votes: bool, most_voters: int, rejected_before: Mapping[str, str] | None = None) -> None:
-        """`rejected_before` has the earlier verdict of each, by its config's key."""
         self._most_voters, self._rejected_before = most_voters, rejected_before or {}
         self._measurements: dict[Trial, Measurement] = {}
         self._voters: list[Trial] = []
         self._fewest_anomalies: dict[str, int] = {}
         self.is_open = votes
-        # Until a quorum has voted, each further output opens the vote again.
-        self.lacks_quorum = votes
-        # The configs whose outputs each new one is compared with: one of each kind, and after the vote the majority's.
+        self.lacks_quorum = votes  # Until a quorum has voted, each further output opens the vote again.
+        self._distinct: list[Trial] = []  # The first config to give each distinct output.
+        self._majorities: dict[str, Trial] = {}  # The config that gave the reference output, by the output's name.
+        # Each new output is compared with these: the distinct configs during the vote, and the majority's after it.
         self.references: list[Trial] = []
-        self._kinds: list[Trial] = []
-        self._majorities: dict[str, Trial] = {}
-        # Outputs on which configs disagree with no clear majority.
-        self.undecided: list[str] = []
-        # Outputs that no config gives alike on every launch.
-        self.unstable: list[str] = []
+        self.undecided: list[str] = []  # Outputs on which configs disagree with no clear majority.
+        self.unstable: list[str] = []  # Outputs that change from launch to launch with every config.
 
     def was_rejected(self, trial: Trial) -> bool:
         return trial.key in self._rejected_before
@@ -58,7 +58,7 @@ class OutputVote:
             self._voters.append(trial)
 
     def remove_voter(self, trial: Trial) -> None:
-        """The config will have no output."""
+        """Free the seat of a config that will give no valid output."""
         if trial in self._voters and trial not in self._trusted():
             self._voters.remove(trial)
 
@@ -72,7 +72,7 @@ class OutputVote:
         return max(QUORUM - len(self._trusted()), 0) if self.lacks_quorum else 0
 
     def record(self, trial: Trial, measurement: Measurement) -> None:
-        if trial in self._kinds:
+        if trial in self._distinct:
             return  # It was timed again after trouble with the host, and others have been judged by its first output.
         self._measurements[trial] = measurement
         if measurement.mismatch is not None:
@@ -81,9 +81,9 @@ class OutputVote:
         for anomaly, count in measurement.anomalies.items():
             self._fewest_anomalies[anomaly] = min(count, self._fewest_anomalies.get(anomaly, count))
         self.is_open = self.lacks_quorum
-        if self.is_open and (not self._kinds or any(self._kind(trial, name) is trial for name in self._disputed())):
-            self._kinds.append(trial)
-            self.references = list(self._kinds)
+        if self.is_open and (not self._distinct or any(self._group(trial, name) is trial for name in self._disputed())):
+            self._distinct.append(trial)
+            self.references = list(self._distinct)
 
     def close_if_decided(self, *, more_to_come: bool) -> None:
         """Close the vote if no vote that is still missing could change it."""
@@ -108,8 +108,8 @@ class OutputVote:
             return
         found = {name: self._majority(name, cast, 0) for name in self._disputed()}
         self.undecided = [name for name, reference in found.items() if reference is None]
-        # The first reference speaks for every output on which all have agreed so far.
-        self._majorities = {"": self._kinds[0], **{name: w for name, w in found.items() if w is not None}}
+        # The name "" stands for all outputs on which every config has agreed so far, so the first one serves for them.
+        self._majorities = {"": self._distinct[0], **{name: t for name, t in found.items() if t is not None}}
         if len(cast) >= QUORUM:
             self.lacks_quorum, self.references = False, list(dict.fromkeys(self._majorities.values()))
 
@@ -134,59 +134,47 @@ class OutputVote:
         return _differing(faults) or (self._uncleared(trial) if self.was_rejected(trial) else None)
 
     def verdict_on_repeats(self, measurement: Measurement) -> Verdict | None:
-        """For a finalist that has been launched again, several times."""
+        """The verdict on a finalist that has been launched several more times."""
         faults: dict[str, str | None] = {}
         for reference, differences in measurement.differences.items():
             faults |= {name: how for name, how in differences.items() if self._majority_for(name).key == reference}
         faults |= measurement.unstable
-        unchecked = {*self.undecided, *self.unstable}
-        return self._on_its_own(measurement) or _differing(
-            {
-                name: f"{name} changes from launch to launch: {how}"
-                for name, how in faults.items()
-                if name not in unchecked
-            }
-        )
+        checked = (name for name in faults if name not in self.undecided and name not in self.unstable)
+        changes = {name: f"{name} changes from launch to launch: {faults[name]}" for name in checked}
+        return self._on_its_own(measurement) or _differing(changes)
 
     def _on_its_own(self, measurement: Measurement) -> Verdict | None:
-        anomalies = (
-            anomaly
-            for anomaly, count in measurement.anomalies.items()
-            if count > self._fewest_anomalies.get(anomaly, count)
-        )
+        """A verdict that needs no vote: a failed check, or more anomalies than another config has."""
+        fewest = self._fewest_anomalies
+        anomalies = (anomaly for anomaly, count in measurement.anomalies.items() if count > fewest.get(anomaly, count))
         reason = measurement.mismatch or "; ".join(anomalies)
         return Verdict(reason, measurement.unlike_other_winner) if reason else None
 
     def _trusted(self) -> list[Trial]:
-        return [
-            t
-            for t, measurement in self._measurements.items()
-            if measurement.mismatch is None and not self.was_rejected(t)
-        ]
+        return [t for t, seen in self._measurements.items() if seen.mismatch is None and not self.was_rejected(t)]
 
     def _uncleared(self, trial: Trial) -> Verdict | None:
+        """An earlier run's verdict, unless a check or a trusted config has now confirmed the output."""
         trusted = self._trusted()
-        compared = all(self._kind(trial, name) in {self._kind(t, name) for t in trusted} for name in self.undecided)
+        compared = all(self._group(trial, name) in {self._group(t, name) for t in trusted} for name in self.undecided)
         if self._measurements[trial].needs_no_vote or (trusted and compared):
             return None
         return Verdict(self._rejected_before[trial.key].removesuffix(_UNCLEARED) + _UNCLEARED, tuple(self._disputed()))
 
     def _disputed(self) -> list[str]:
-        differences = (
-            found for measurement in self._measurements.values() for found in measurement.differences.values()
-        )
+        differences = (found for seen in self._measurements.values() for found in seen.differences.values())
         return sorted({name for found in differences for name in found})
 
     def _decided(self) -> list[str]:
         return [name for name in self._disputed() if self._majorities and name not in self.undecided]
 
     def _majority_for(self, name: str) -> Trial:
-        return self._majorities.get(name) or self._kinds[0]
+        return self._majorities.get(name) or self._distinct[0]
 
-    def _kind(self, trial: Trial, name: str) -> Trial:
-        """The first reference that agrees with the trial on this output, or the trial itself."""
+    def _group(self, trial: Trial, name: str) -> Trial:
+        """The first of the distinct configs that agrees with the trial on this output, or else the trial itself."""
         differences = self._measurements[trial].differences
-        agreeing = (w for w in self._kinds if w.key in differences and name not in differences[w.key])
+        agreeing = (t for t in self._distinct if t.key in differences and name not in differences[t.key])
         return next(agreeing, trial)
 
     def _disagreement(self, trial: Trial, name: str) -> str | None:
@@ -200,16 +188,14 @@ class OutputVote:
         return "the values differ"
 
     def _outvoted(self, name: str, how: str | None) -> str | None:
-        return (
-            how
-            and f"{name} is not what most configs give, such as {format_config(self._majority_for(name).config)}: {how}"
-        )
+        example = self._majority_for(name).config
+        return how and f"{name} is not what most configs give, such as {format_config(example)}: {how}"
 
     def _majority(self, name: str, cast: list[Trial], missing: int) -> Trial | None:
-        """The kind with more than half of the votes and twice those of the next, even if all missing go against it."""
-        (kind, votes), *others = Counter(self._kind(trial, name) for trial in cast).most_common(2)
+        """The group with over half of the votes and twice the runner-up's, even if all missing votes go against it."""
+        (group, votes), *others = Counter(self._group(trial, name) for trial in cast).most_common(2)
         next_votes = (others[0][1] if others else 0) + missing
-        return kind if 2 * votes > len(cast) + missing and votes >= 2 * next_votes else None
+        return group if 2 * votes > len(cast) + missing and votes >= 2 * next_votes else None
 
 
 def _differing(faults: Mapping[str, str | None]) -> Verdict | None:
