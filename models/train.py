@@ -4,14 +4,17 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.stats import spearmanr
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from smarttune.core.trial import Status
-from smarttune.search.compile_model import BEYOND_THE_KILL, CompileModel, Observation, Prior, ramp
+from smarttune.search.compile_model import CompileModel, Observation, Prior, Ramp
+from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import Encoder, Floats
 from smarttune.search.libraries import load_regressor
 from smarttune.search.space import Point, Space
@@ -20,11 +23,11 @@ from smarttune.tunables.landscape_file import read_landscape
 MODELS = Path(__file__).parent
 PRIOR_FILE = MODELS.parent / "smarttune" / "search" / "prior.json"
 RAMPS = [
-    *(("tile_per_warp", float(knot)) for knot in range(6, 15)),
-    *(("volume_per_warp", float(knot)) for knot in range(8, 20)),
-    *(("side_per_warp", float(knot)) for knot in (3, 5, 7, 9)),
-    ("warps", 0.0),
-    ("stages", 1.0),
+    *(Ramp("tile_per_warp", float(knot)) for knot in range(6, 15)),
+    *(Ramp("volume_per_warp", float(knot)) for knot in range(8, 20)),
+    *(Ramp("side_per_warp", float(knot)) for knot in (3, 5, 7, 9)),
+    Ramp("warps", 0.0),
+    Ramp("stages", 1.0),
 ]
 OBSERVATIONS = 30
 
@@ -38,11 +41,11 @@ class Recording:
     encode: Encoder
     points: list[Point]
     seconds: Floats
-    killed: "np.typing.NDArray[np.bool_]"
+    killed: NDArray[np.bool_]
 
     @property
     def family(self) -> str:
-        """One kernel at other dtypes and for other targets is not a new kernel."""
+        """The kernel's name without its dtype or target, since those do not make it a new kernel."""
         return "matmul" if self.name.startswith("matmul") else self.name.removesuffix("_gfx942")
 
     @property
@@ -50,8 +53,9 @@ class Recording:
         return self.encode(self.points).tiles
 
 
-@dataclass(frozen=True)
-class Score:
+class Score(NamedTuple):
+    """How well a prior predicts one recording: the columns of the model card's table."""
+
     spearman: float
     auc: float
     median_error: float
@@ -66,16 +70,15 @@ def read_recordings() -> list[Recording]:
         points = [(space.points or [])[at] for at in kept]
         seconds = np.array([rows[at].compile_s for at in kept])
         killed = np.array([rows[at].status is Status.COMPILE_TIMEOUT for at in kept])
-        recordings.append(
-            Recording(path.stem, path.parent.name == "landscapes", Encoder(space), points, seconds, killed)
-        )
+        is_landscape = path.parent.name == "landscapes"
+        recordings.append(Recording(path.stem, is_landscape, Encoder(space), points, seconds, killed))
     return recordings
 
 
 def fit(recordings: Sequence[Recording]) -> Prior:
-    """Each recording has its own level, and weighs the same. No ramp may fall, so the prior extrapolates upwards."""
-    bases = [np.column_stack([ramp(each.tiles, *knot) for knot in RAMPS]) for each in recordings]
-    targets = [np.log(each.seconds) + BEYOND_THE_KILL * each.killed for each in recordings]
+    """Ridge regression with a level and an equal weight for each recording. No ramp may fall as a config grows."""
+    bases = [np.column_stack([ramp(each.tiles) for ramp in RAMPS]) for each in recordings]
+    targets = [np.log(each.seconds) + DEFAULT_CONSTANTS.beyond_the_kill * each.killed for each in recordings]
     regressor = Ridge(alpha=0.1, fit_intercept=False, positive=True).fit(
         np.vstack([basis - basis.mean(axis=0) for basis in bases]),
         np.concatenate([target - target.mean() for target in targets]),
@@ -83,7 +86,7 @@ def fit(recordings: Sequence[Recording]) -> Prior:
     )
     weights = regressor.coef_.round(3)
     level = np.median([np.median(target - basis @ weights) for basis, target in zip(bases, targets, strict=True)])
-    ramps = tuple((*knot, float(weight)) for knot, weight in zip(RAMPS, weights, strict=True) if weight)
+    ramps = tuple(ramp._replace(weight=float(weight)) for ramp, weight in zip(RAMPS, weights, strict=True) if weight)
     return Prior(round(float(level), 3), ramps)
 
 
@@ -128,11 +131,9 @@ def main() -> None:
     print(f"| Kernel | Configs | Spearman | AUC, slowest tenth | Median error after {OBSERVATIONS} |")
     print("|---|---|---|---|---|")
     for each in recordings:
-        found = scores[each.name]
-        print(
-            f"| {each.name} | {len(each.points)} | {found.spearman:.2f} | {found.auc:.3f} | {found.median_error:.0%} |"
-        )
-    spearman, auc, error = np.mean([list(asdict(found).values()) for found in scores.values()], axis=0)
+        spearman, auc, error = scores[each.name]
+        print(f"| {each.name} | {len(each.points)} | {spearman:.2f} | {auc:.3f} | {error:.0%} |")
+    spearman, auc, error = np.mean(list(scores.values()), axis=0)
     print(f"| mean | | {spearman:.3f} | {auc:.3f} | {error:.0%} |")
 
 

@@ -11,6 +11,7 @@ from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly
 from smarttune.core.config import TRITON_OPTIONS, config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
+from smarttune.search.constants import SearchConstants
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from tests.made_up import SHAPE, VALUES, ExactReplay, bowl, landscape, product, row
@@ -153,6 +154,8 @@ def test_the_best_config_is_found_at_the_edge_of_a_region_that_fails():
 )
 def test_any_sampler_covers_a_space_with_holes_and_proposes_nothing_twice(make):
     class Theirs(ExactReplay):
+        """A replay with the sampler under test."""
+
         def sampler(self, seed):
             return make(seed=seed)
 
@@ -166,6 +169,13 @@ def test_any_sampler_covers_a_space_with_holes_and_proposes_nothing_twice(make):
 def test_the_ablations_run(variant):
     runs = list(VARIANTS[variant](load("softmax")).runs(0, "4096x4096"))
     assert geometric_mean(run.slowdown for run in runs) < 1.5
+
+
+def test_the_ablations_switches_fix_the_prediction_and_the_deadline():
+    found = landscape(row(config, bowl(config), 1e3 if config["COLS"] == 128 else 1.0) for config in product(VALUES))
+    run = ExactReplay(found, SETTINGS, SearchConstants(fixed_compile_s=0.2, fixed_deadline_s=2.0)).run(SHAPE, 0)
+    assert {round(trial.predicted_compile_s, 6) for trial in run.trials} == {0.2}
+    assert {round(trial.compile_s, 6) for trial in run.trials if trial.status is Status.COMPILE_TIMEOUT} == {2.0}
 
 
 def test_a_compilation_that_was_killed_is_not_run_again_for_as_long_at_the_next_shape():

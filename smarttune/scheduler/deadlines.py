@@ -7,36 +7,29 @@ from dataclasses import dataclass
 from smarttune.core.config import Config
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
+from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.search import Search
 
-# Any config may take this many times what the leaders took to compile.
-LEAST_FACTOR = 3.0
-# A promising one may take longer: one more time for each such share of the leader's time that it is expected to save.
-GAIN_PER_FACTOR = 0.0005
-MOST_FACTOR = 20.0
-# A kill costs a new worker, so it saves nothing on compilations shorter than that.
-LEAST_SECONDS = 0.5
-# A killed config is tried again only with at least this many times as long.
-RETRY_FACTOR = 2.0
-
-# Without `run_timeout`: the limit for one launch before there is a leader, and afterwards.
+RETRY_FACTOR = DEFAULT_CONSTANTS.retry_factor
+# Without `run_timeout`, one launch may take this long until a config has been timed.
 FIRST_RUN_SECONDS = 60.0
+# After that, it may take this many seconds or this many times the best time so far, whichever is longer.
 LEAST_RUN_SECONDS, RUN_FACTOR = 5.0, 100.0
-# A kernel that waits for a peer never ends on copies. Where another tuner stands by, it gets these few tries.
+# A kernel that waits for another GPU never ends on copied tensors. With a fallback tuner, it gets a few short tries.
 FALLBACK_RUN_SECONDS, FALLBACK_TRIES = 3.0, 3
 
 
 @dataclass(frozen=True)
 class Payback:
+    """Weighs a compilation against the time that a faster config could save over the expected calls."""
+
     calls: float
     is_compiled: Callable[[Config], bool]
-    # The time of another implementation, which is there to be used.
-    rival_ms: float | None = None
-    # How many valid configs are needed before the fastest is believed.
-    least_results: int = 1
+    rival_ms: float | None = None  # The time of another implementation that could be used instead.
+    least_results: int = 1  # How many valid configs are needed before the best time so far is trusted.
 
     def could_save(self, ranking: Sequence[Trial] = ()) -> float:
-        """Seconds. Nothing is known of a config before it has run, so this is all the time that the calls take now."""
+        """The seconds that all calls take at the best time so far. No config can save more than that."""
         own = ranking[0].ms if len(ranking) >= self.least_results else None
         return self.calls * min(self.rival_ms or math.inf, own or math.inf) / 1e3
 
@@ -50,21 +43,23 @@ class Payback:
 
 
 class Deadlines:
-    """Deadlines move with every result, and apply to compilations that are already running."""
+    """The time limits of a search. They move with every result, and apply to compilations that are already running."""
 
     def __init__(self, search: Search, settings: Settings, payback: Payback | None = None) -> None:
         self._search, self._settings, self._payback = search, settings, payback
+        self._constants = search.constants
 
     def compile_seconds(self, trial: Trial) -> float:
-        search = self._search
-        gain = None if search.is_exhaustive or search.is_contender(trial) else search.expected_improvement(trial)
-        factor = MOST_FACTOR if gain is None else min(max(gain / GAIN_PER_FACTOR, LEAST_FACTOR), MOST_FACTOR)
+        search, constants = self._search, self._constants
+        improvement = None if search.is_exhaustive or search.is_contender(trial) else search.expected_improvement(trial)
+        earned = math.inf if improvement is None else improvement / constants.improvement_per_factor
+        factor = min(max(earned, constants.least_deadline_factor), constants.most_deadline_factor)
         if trial.built:
             return self._settings.compile_timeout
         return min(self._scaled(factor), self._paying_seconds() if self._must_pay(trial) else math.inf)
 
     def soonest_kill(self) -> float:
-        return min(self._scaled(LEAST_FACTOR), self._paying_seconds())
+        return min(self._scaled(self._constants.least_deadline_factor), self._paying_seconds())
 
     def is_absolute(self, seconds: float) -> bool:
         return seconds >= self._settings.compile_timeout
@@ -84,27 +79,27 @@ class Deadlines:
     def is_affordable(self, trial: Trial) -> bool:
         """Whether the config is expected to compile before its deadline. If not, it is deferred."""
         search, allowed = self._search, self.compile_seconds(trial)
-        in_vain = search.killed_after(trial)
-        # Until there are leaders, the deadline is the longest, and would be cut short once they are known.
+        killed_after = search.killed_after(trial)
+        # Until a config has been timed, the deadline is at its longest. A retry would be killed when it shrinks.
         is_too_soon = not (search.ranking() or search.is_exhaustive or search.is_exhausted())
-        if in_vain and (allowed < RETRY_FACTOR * in_vain or is_too_soon):
+        if killed_after and (allowed < self._constants.retry_factor * killed_after or is_too_soon):
             return False
         if self.cannot_pay(trial):
             return False
-        if self.is_absolute(self._scaled(LEAST_FACTOR)) or search.has_binary(trial):
+        if self.is_absolute(self._scaled(self._constants.least_deadline_factor)) or search.has_binary(trial):
             return True
         return search.predicted_compile_s(trial) <= allowed
 
     def run_seconds(self) -> float:
         if self._settings.run_timeout is not None:
             return self._settings.run_timeout
-        leaders = self._search.ranking()
-        if not leaders:
+        ranking = self._search.ranking()
+        if not ranking:
             return FALLBACK_RUN_SECONDS if self._settings.has_fallback else FIRST_RUN_SECONDS
-        return max(RUN_FACTOR * (leaders[0].ms or 0.0) / 1e3, LEAST_RUN_SECONDS)
+        return max(RUN_FACTOR * (ranking[0].ms or 0.0) / 1e3, LEAST_RUN_SECONDS)
 
     def never_ends(self) -> bool:
-        """Whether the kernel should be left to the tuner that stands by."""
+        """Whether the kernel has timed out so often that it should be left to the fallback tuner."""
         if not self._settings.has_fallback or self._search.ranking():
             return False
         return sum(trial.status is Status.RUN_TIMEOUT for trial in self._search.trials) >= FALLBACK_TRIES
@@ -113,12 +108,15 @@ class Deadlines:
         return self._payback is not None and not (trial.built or self._payback.is_compiled(trial.config))
 
     def _paying_seconds(self) -> float:
-        return max(self._payback.could_save(self._search.ranking()), LEAST_SECONDS) if self._payback else math.inf
+        could_save = self._payback.could_save(self._search.ranking()) if self._payback else math.inf
+        return max(could_save, self._constants.least_deadline_s)
 
     def _scaled(self, factor: float) -> float:
         search, limit = self._search, self._settings.compile_timeout
-        # The author of a list chose every entry. And if nothing cheap works, the expensive ones are all that is left.
+        if self._constants.fixed_deadline_s is not None:
+            return self._constants.fixed_deadline_s
+        # Every entry of a short list was chosen on purpose. And if nothing cheap works, only slow compilations remain.
         if search.is_exhaustive or (search.is_exhausted() and not search.ranking()):
             return limit
         usual = search.usual_compile_s()
-        return limit if usual is None else min(max(usual * factor, LEAST_SECONDS), limit)
+        return limit if usual is None else min(max(usual * factor, self._constants.least_deadline_s), limit)

@@ -5,27 +5,30 @@ from collections.abc import Iterable
 import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.samplers import BaseSampler
 from optuna.trial import TrialState
 
 from smarttune.core.libraries import quiet_optuna
 from smarttune.core.trial import Status, Trial
+from smarttune.search.constants import SearchConstants
 from smarttune.search.history import History
 from smarttune.search.space import Point
 
-# After this many proposals that were tried before or lie outside the space, the nearest new config is taken.
-MOST_ASKS = 4
-
 
 class _Study(optuna.Study):
+    """A study that a sampler cannot stop."""
+
     def stop(self) -> None:
         """Grid and brute-force samplers call this at their end, which Optuna allows only inside `optimize`."""
 
 
 class AskTell:
-    """Its study is in memory and has this search's space, which the stored one may not: that outlives spaces."""
+    """A sampler with an in-memory study of its own, since the stored study may hold trials from other spaces."""
 
-    def __init__(self, history: History, sampler: optuna.samplers.BaseSampler, rng: np.random.Generator) -> None:
-        self._history, self._rng = history, rng
+    def __init__(
+        self, history: History, sampler: BaseSampler, rng: np.random.Generator, constants: SearchConstants
+    ) -> None:
+        self._history, self._rng, self._constants = history, rng, constants
         storage = optuna.storages.InMemoryStorage()
         with quiet_optuna():
             storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], "search")
@@ -37,21 +40,21 @@ class AskTell:
         self._open: dict[Point, optuna.Trial] = {}
 
     def ask(self) -> Point | None:
-        history = self._history
-        for _ in range(MOST_ASKS):
+        history, space = self._history, self._history.space
+        for _ in range(self._constants.most_asks):
             asked = self._study.ask(self._distributions)
             params = asked.params
-            point = tuple(axis.index(params[axis.name]) or 0 for axis in history.space.axes)
+            point = tuple(axis.index(params[axis.name]) or 0 for axis in space.axes)
             known = history.trials.get(point)
-            if known is None and history.space.allows(point):
+            if known is None and space.allows(point):
                 self._open[point] = asked
                 return point
             if known is not None and point in self._open:
                 self._study.tell(asked, state=TrialState.FAIL)
             else:
                 self._answer(asked, known)
-        space = history.space
-        fresh = [each for each in space.points or space.sample(self._rng, 1000) if each not in history.trials]
+        candidates = space.points or space.sample(self._rng, self._constants.nearest_among)
+        fresh = [each for each in candidates if each not in history.trials]
         return space.nearest(point, fresh)[0] if fresh else None
 
     def tell(self, trial: Trial) -> None:

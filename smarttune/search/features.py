@@ -1,4 +1,4 @@
-"""Configs as numbers for the models. No name means anything here but Triton's own options."""
+"""Configs as numbers for the models. A parameter's name matters only if it is one of Triton's own options."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smarttune.core.config import CONFIG_OPTIONS, TRITON_OPTIONS
+from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.space import Axis, Point, Space, is_number
 
 Floats = NDArray[np.float64]
+Rows = NDArray[np.intp]
 
 # What the compile-time prior knows of a config, all but the last as logarithms to base 2.
 TILE_FEATURES = ("tile_per_warp", "volume_per_warp", "side_per_warp", "warps", "stages")
@@ -17,16 +19,12 @@ TILE_FEATURES = ("tile_per_warp", "volume_per_warp", "side_per_warp", "warps", "
 
 @dataclass(frozen=True)
 class Features:
-    """A row for each point."""
+    """Configs as matrices, with a row for each config."""
 
-    # Each parameter's rank from 0 to 1, and a column for each value of an unordered one.
-    ranks: Floats
-    # The logarithm of each parameter that has one, else its rank.
-    logs: Floats
-    # The columns of `TILE_FEATURES`.
-    tiles: Floats
-    # Ranks and tile sizes, each over a range of about 1: what the run time is modelled on.
-    inputs: Floats
+    ranks: Floats  # Each parameter's rank from 0 to 1. An unordered parameter is one-hot encoded.
+    logs: Floats  # The logarithm of each parameter that has one, else its rank.
+    tiles: Floats  # The columns of `TILE_FEATURES`.
+    inputs: Floats  # What the Gaussian process sees: ranks and tile sizes, each over a range of about 1.
 
 
 def is_size(axis: Axis) -> bool:
@@ -34,14 +32,16 @@ def is_size(axis: Axis) -> bool:
 
 
 class Encoder:
-    def __init__(self, space: Space) -> None:
+    """Turns the points of one space into `Features`."""
+
+    def __init__(self, space: Space, constants: SearchConstants = DEFAULT_CONSTANTS) -> None:
         self._axes = space.axes
         self._ranks = [_rank_columns(axis) for axis in space.axes]
         self._logs = [_log_columns(axis, ranks) for axis, ranks in zip(space.axes, self._ranks, strict=True)]
-        self._alignments = [_alignment_columns(axis) for axis in space.axes]
+        self._alignments = [_alignment_columns(axis, constants.least_values_for_alignment) for axis in space.axes]
         self._sizes = [place for place, axis in enumerate(space.axes) if is_size(axis)]
         corners = [tuple(0 for _ in space.axes), tuple(len(axis) - 1 for axis in space.axes)]
-        self._tile_range = max(float(np.ptp(self._tile_sums(np.array(corners))[1])), 1.0)
+        self._tile_range = max(float(np.ptp(self._log_sizes(np.array(corners)).sum(axis=1))), 1.0)
 
     def __call__(self, points: Sequence[Point]) -> Features:
         indices = np.array(points, dtype=np.intp).reshape(len(points), len(self._axes))
@@ -50,18 +50,18 @@ class Encoder:
             return np.hstack([np.empty((len(points), 0))] + [table[indices[:, at]] for at, table in enumerate(tables)])
 
         ranks, warps = look_up(self._ranks), np.log2(np.maximum(self._option("num_warps", indices), 1))
-        tile, volume, side = self._tile_sums(indices)
-        tiles = np.column_stack(
-            [tile - warps, volume - warps, side - warps, warps, self._option("num_stages", indices)]
-        )
+        sizes = self._log_sizes(indices)
+        # The tile is the product of the two largest sizes, the volume that of all, and the side is the largest.
+        tile, volume, side = sizes[:, -2:].sum(axis=1), sizes.sum(axis=1), sizes[:, -1]
+        stages = self._option("num_stages", indices)
+        tiles = np.column_stack([tile - warps, volume - warps, side - warps, warps, stages])
         derived = np.column_stack([volume, volume - warps, tile - warps]) / self._tile_range
         return Features(ranks, look_up(self._logs), tiles, np.hstack([ranks, look_up(self._alignments), derived]))
 
-    def _tile_sums(self, indices: NDArray[np.intp]) -> tuple[Floats, Floats, Floats]:
-        """The logarithms of the product of the two largest sizes, of all sizes, and of the largest."""
+    def _log_sizes(self, indices: NDArray[np.intp]) -> Floats:
+        """The logarithms of each point's sizes in rising order, after a 0 that serves a space without sizes."""
         logs = [np.log2(self._axes[place].values)[indices[:, place]] for place in self._sizes]
-        ordered = np.sort(np.column_stack([np.zeros(len(indices)), *logs]), axis=1)
-        return ordered[:, -2:].sum(axis=1), ordered.sum(axis=1), ordered[:, -1]
+        return np.sort(np.column_stack([np.zeros(len(indices)), *logs]), axis=1)
 
     def _option(self, name: str, indices: NDArray[np.intp]) -> Floats:
         for place, axis in enumerate(self._axes):
@@ -84,9 +84,9 @@ def _log_columns(axis: Axis, ranks: Floats) -> Floats:
     return np.asarray(ranks - ranks.mean(axis=0))
 
 
-def _alignment_columns(axis: Axis) -> Floats:
+def _alignment_columns(axis: Axis, least_values: int) -> Floats:
     """Among sizes such as 16, 32, 48 and 64, GPUs favour those with many factors of two."""
-    if not is_size(axis) or len(axis) < 5 or all(value & (value - 1) == 0 for value in axis.values):
+    if not is_size(axis) or len(axis) < least_values or all(value & (value - 1) == 0 for value in axis.values):
         return np.empty((len(axis), 0))
     twos = np.log2([value & -value for value in axis.values])
     return np.column_stack([twos / max(float(np.ptp(twos)), 1.0), [value & (value - 1) == 0 for value in axis.values]])

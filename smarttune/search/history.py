@@ -1,27 +1,35 @@
-"""What is known so far: this search's trials, and what earlier searches of the kernel left."""
+"""What a search knows so far."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.trial import Status, Trial
 from smarttune.search.space import Point, Space
 
 
+class NearbyShape(NamedTuple):
+    """The times that an earlier search of the kernel measured at another shape."""
+
+    distance: float
+    ms: dict[Point, float]
+
+    def fastest(self, count: int) -> list[Point]:
+        return sorted(self.ms, key=self.ms.__getitem__)[:count]
+
+
 class History:
+    """This search's trials, and what earlier searches of the kernel left."""
+
     def __init__(self, space: Space) -> None:
         self.space = space
         self.trials: dict[Point, Trial] = {}
         self.points: dict[Trial, Point] = {}
-        # Trials that are being compiled, or wait to be timed.
-        self.in_flight: set[Trial] = set()
-        # Trials with a result, in the order in which the results came.
-        self.results: list[Trial] = []
-        # What compiling gave at other shapes that share this one's binaries.
-        self.binaries: dict[Point, Trial] = {}
-        # Times at other shapes, the nearest first, each with its distance.
-        self.neighbours: list[tuple[float, dict[Point, float]]] = []
-        # Grows with every change that the models should see.
-        self.version = 0
+        self.in_flight: set[Trial] = set()  # Trials that are being compiled, or wait to be timed.
+        self.results: list[Trial] = []  # Trials with a result, in the order in which the results came.
+        self.binaries: dict[Point, Trial] = {}  # What compiling gave at other shapes that share this one's binaries.
+        self.nearby_shapes: list[NearbyShape] = []  # The nearest comes first.
+        self.version = 0  # Grows with every change that the models should see.
         self._ranking: tuple[int, list[Trial]] = (0, [])
 
     def add(self, point: Point, trial: Trial) -> None:
@@ -34,6 +42,9 @@ class History:
             self._ranking = self.version, sorted(valid, key=lambda trial: trial.ms or 0.0)
         return self._ranking[1]
 
+    def best(self) -> Trial | None:
+        return next(iter(self.ranking()), None)
+
     def recall(self, study_key: StudyKey, past_searches: Sequence[PastSearch]) -> None:
         for past in sorted(past_searches, key=study_key.distance, reverse=True):
             inside = {point: t for t in past.trials if (point := self.space.point(t.config)) is not None}
@@ -42,11 +53,11 @@ class History:
                 self.binaries |= {at: trial for at, trial in ended.items() if not self.is_compiled(at)}
             times = {point: trial.ms for point, trial in inside.items() if trial.ms}
             if times:
-                self.neighbours.insert(0, (study_key.distance(past), times))
+                self.nearby_shapes.insert(0, NearbyShape(study_key.distance(past), times))
 
     def is_compiled(self, point: Point) -> bool:
         return point in self.binaries and self.binaries[point].built
 
-    def is_doomed(self, point: Point) -> bool:
+    def is_too_large(self, point: Point) -> bool:
         known = self.binaries.get(point)
         return known is not None and not known.built and known.status is Status.OUT_OF_RESOURCES

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from threadpoolctl import ThreadpoolController
 
@@ -15,12 +14,12 @@ from smarttune.core.threads import fork_safe_lock
 _REGRESSORS = "sklearn.linear_model"
 _loader: threading.Thread | None = None
 _lock = fork_safe_lock()
-# One for each search that is running. The first knows the caller's own limits.
-_limits: list[Any] = []
+# Each running search has a function here that undoes its limit. The first one restores the caller's own.
+_restorers: list[Callable[[], None]] = []
 
 
 def load_regressor(*, wait: bool) -> None:
-    """Importing scikit-learn takes as long as many a search, so a thread does it while the prior serves alone."""
+    """Import scikit-learn in a thread, since that can take as long as a search. Until then the prior predicts."""
     global _loader
     with _lock:
         if _loader is None:
@@ -37,16 +36,16 @@ def has_regressor() -> bool:
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """More threads would fight the workers for their cores."""
+    """Limit BLAS to one thread, since more would compete with the compile workers for cores."""
     with _lock:
-        _limits.append(_controller().limit(limits=1, user_api="blas"))
+        _restorers.append(_controller().limit(limits=1, user_api="blas").restore_original_limits)
     try:
         yield
     finally:
         with _lock:
-            _limits.pop().restore_original_limits()
+            _restorers.pop()()
 
 
 @functools.cache
-def _controller() -> Any:
+def _controller() -> ThreadpoolController:
     return ThreadpoolController()

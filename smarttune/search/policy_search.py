@@ -1,4 +1,4 @@
-"""A search in which a user's policy, and no sampler, says what is tried and what wins."""
+"""Searching by a user's policy."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from smarttune.core.config import Config, format_config
 from smarttune.core.errors import warn
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
-from smarttune.search.sampler import BLIND_SAMPLE
+from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Point, Space
 
@@ -16,13 +16,23 @@ PolicyFunction = Callable[[Measure], Config]
 
 
 class PolicySearch(Search):
-    def __init__(self, space: Space, knowledge: PriorKnowledge, settings: Settings, driver: PolicyFunction) -> None:
-        super().__init__(space, knowledge, settings)
+    """A search in which a user's policy, in place of a sampler, says what is tried and what wins."""
+
+    def __init__(
+        self,
+        space: Space,
+        knowledge: PriorKnowledge,
+        settings: Settings,
+        driver: PolicyFunction,
+        constants: SearchConstants = DEFAULT_CONSTANTS,
+    ) -> None:
+        super().__init__(space, knowledge, settings, constants=constants)
         self._driver = driver
         self._requested: deque[Point] = deque()
         self._first_batch = True
 
     def drive(self, catch_up: Callable[[], None]) -> None:
+        """Run the policy. `catch_up` compiles and times all that it has requested so far."""
         history = self._history
 
         def measure(configs: Sequence[Config]) -> list[Trial]:
@@ -46,15 +56,12 @@ class PolicySearch(Search):
         return list(dict.fromkeys([choice, *finalists]))
 
     def ask(self) -> Trial | None:
-        history, point = self._history, self._requested.popleft()
-        # Later requests may follow the times, and wrong configs are often fast.
-        trial = Trial(history.space.config(point), blind=self._first_batch or len(history.trials) < BLIND_SAMPLE)
-        history.add(point, trial)
-        trial.predicted_compile_s = self.predicted_compile_s(trial)
-        return trial
+        # Later requests may depend on the times, and wrong configs are often fast, so only early ones vote.
+        blind = self._first_batch or len(self._history.trials) < self.constants.blind_sample
+        return self._new_trial(self._requested.popleft(), blind=blind)
 
     def owes_blind_sample(self) -> bool:
-        few = len(self._history.trials) < min(BLIND_SAMPLE, self.size)
+        few = len(self._history.trials) < min(self.constants.blind_sample, self.size)
         return self.is_paused and (few or (self._first_batch and bool(self._requested)))
 
     def is_settled(self) -> bool:

@@ -1,70 +1,85 @@
-"""Learning which configs will spill registers or run out of shared memory, from the binaries so far."""
+"""Predicting which configs will spill registers or run out of shared memory, from the binaries so far."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from smarttune.core.trial import Status, Trial
+from smarttune.search.constants import SearchConstants
 from smarttune.search.features import TILE_FEATURES, Features, Floats
 from smarttune.search.gaussian_process import normal_cdf
 
-# Registers that any kernel uses, whatever its tiles.
-BASE_REGISTERS = 20
+# On both vendors' GPUs, a block's warps share this many registers for each of their lanes.
+REGISTERS_PER_LANE = 2048
 _TILE_PER_WARP, _WARPS = TILE_FEATURES.index("tile_per_warp"), TILE_FEATURES.index("warps")
 
 
-def pressure(table: Features, rows: Sequence[int], trials: Sequence[Trial]) -> tuple[Floats, float] | None:
-    """The logarithm of the registers that each row would like, and its error. None before any binary was read.
+class Estimate(NamedTuple):
+    """A regression's prediction of log2 of a resource for each row of the table, and its typical error."""
 
-    The fit starts from "the two largest sizes fill the registers" and learns each parameter's share from there, so it
-    blames whichever size does cause the pressure.
+    mean: Floats
+    std: float
+
+
+class ResourceModel:
+    """Ridge regressions of registers and shared memory over a table of configs, of which `trials` are at `rows`.
+
+    Each starts from the guess that the two largest sizes fill the resource, and learns every parameter's share from
+    there, so it blames whichever size does cause the pressure.
     """
-    known = [(row, trial) for row, trial in zip(rows, trials, strict=True) if trial.registers is not None]
-    if not known:
-        return None
-    wanted = np.log2([max((t.registers or 0) + (t.spills or 0) - BASE_REGISTERS, 4) for _, t in known])
-    # Small kernels all sit near the base, and tell little about the slope.
-    weights = np.clip(wanted - 3.5, 0.2, 3.0) / 3
-    tile = table.tiles[:, _TILE_PER_WARP]
-    return _regress(np.column_stack([tile, table.logs]), 0.6 * tile, [row for row, _ in known], wanted, weights)
 
+    def __init__(self, table: Features, rows: list[int], trials: Sequence[Trial], constants: SearchConstants) -> None:
+        self._table, self._constants = table, constants
+        self._observed = list(zip(rows, trials, strict=True))
 
-def spill_chance(table: Features, rows: Sequence[int], trials: Sequence[Trial], most_registers: int) -> Floats:
-    found = pressure(table, rows, trials)
-    chance = np.zeros(len(table.tiles))
-    if found is not None:
-        # On both vendors' GPUs, a block's warps share 2,048 registers for each of their lanes.
-        limit = np.minimum(most_registers, 2048 / 2 ** table.tiles[:, _WARPS])
-        chance = normal_cdf((found[0] - np.log2(np.maximum(limit - BASE_REGISTERS, 4))) / found[1])
-    for row, trial in zip(rows, trials, strict=True):
-        if trial.spills is not None:
-            chance[row] = float(trial.spills > 0)
-    return chance
+    def registers(self) -> Estimate | None:
+        """The registers that each config's tiles need, spilled ones included. None until a binary has reported any."""
+        constants = self._constants
+        known = [(row, t.registers + (t.spills or 0)) for row, t in self._observed if t.registers is not None]
+        if not known:
+            return None
+        needed = np.log2([max(count - constants.base_registers, constants.least_tile_registers) for _, count in known])
+        least, most = constants.register_weight_range
+        weights = np.clip(needed - constants.register_weight_offset, least, most) / most
+        tile = self._table.tiles[:, _TILE_PER_WARP]
+        return self._regress(tile, constants.register_slope, [row for row, _ in known], needed, weights)
 
+    def spill_probability(self, most_registers: int) -> Floats:
+        constants, tiles, needed = self._constants, self._table.tiles, self.registers()
+        probability = np.zeros(len(tiles))
+        if needed is not None:
+            limit = np.minimum(most_registers, REGISTERS_PER_LANE / 2 ** tiles[:, _WARPS])
+            available = np.log2(np.maximum(limit - constants.base_registers, constants.least_tile_registers))
+            probability = normal_cdf((needed.mean - available) / needed.std)
+        for row, trial in self._observed:
+            if trial.spills is not None:
+                probability[row] = float(trial.spills > 0)
+        return probability
 
-def overflow_chance(table: Features, rows: Sequence[int], trials: Sequence[Trial]) -> Floats:
-    """The chance of needing too much shared memory. The limit is taken to lie between what fitted and what did not."""
-    known = [(row, trial) for row, trial in zip(rows, trials, strict=True) if trial.shared_bytes]
-    over = [math.log2(t.shared_bytes or 1) for _, t in known if t.status is Status.OUT_OF_RESOURCES and not t.built]
-    if not over:
-        return np.zeros(len(table.tiles))
-    sizes = np.log2([trial.shared_bytes or 1 for _, trial in known])
-    limit = (min(over) + max(sizes[sizes < min(over)], default=min(over) - 1)) / 2
-    weights = 1 / (1 + (sizes - limit) ** 2 / 2)
-    tile = table.tiles[:, _TILE_PER_WARP] + table.tiles[:, _WARPS]
-    fitted, error = _regress(np.column_stack([tile, table.logs]), 0.8 * tile, [row for row, _ in known], sizes, weights)
-    return normal_cdf((fitted - limit) / error)
+    def overflow_probability(self) -> Floats:
+        """The probability of needing too much shared memory, whose limit lies between what fitted and what did not."""
+        constants, tiles = self._constants, self._table.tiles
+        known = [(row, trial) for row, trial in self._observed if trial.shared_bytes]
+        over = [math.log2(t.shared_bytes or 1) for _, t in known if t.status is Status.OUT_OF_RESOURCES and not t.built]
+        if not over:
+            return np.zeros(len(tiles))
+        sizes = np.log2([trial.shared_bytes or 1 for _, trial in known])
+        limit = (min(over) + max(sizes[sizes < min(over)], default=min(over) - 1)) / 2
+        weights = 1 / (1 + (sizes - limit) ** 2 / constants.shared_memory_width)
+        tile = tiles[:, _TILE_PER_WARP] + tiles[:, _WARPS]
+        needed = self._regress(tile, constants.shared_memory_slope, [row for row, _ in known], sizes, weights)
+        return normal_cdf((needed.mean - limit) / needed.std)
 
-
-def _regress(basis: Floats, guess: Floats, rows: list[int], targets: Floats, weights: Floats) -> tuple[Floats, float]:
-    """Weighted ridge regression around a guess: values for all rows, and their typical error."""
-    errors = targets - guess[rows]
-    level, centre = np.average(errors, weights=weights), np.average(basis[rows], axis=0, weights=weights)
-    known = basis[rows] - centre
-    gram = known.T @ (known * weights[:, None]) + np.eye(basis.shape[1])
-    slopes = np.linalg.solve(gram, known.T @ (weights * (errors - level)))
-    misses = errors - level - known @ slopes
-    # Two imagined misses of one octave keep a few lucky points from making the fit sure.
-    error = math.sqrt((weights @ misses**2 + 2.0) / (weights.sum() + 2))
-    return guess + level + (basis - centre) @ slopes, error
+    def _regress(self, tile: Floats, slope: float, rows: list[int], targets: Floats, weights: Floats) -> Estimate:
+        """Weighted ridge regression of what the guess `slope * tile` leaves unexplained."""
+        basis, guess = np.column_stack([tile, self._table.logs]), slope * tile
+        errors = targets - guess[rows]
+        level, centre = np.average(errors, weights=weights), np.average(basis[rows], axis=0, weights=weights)
+        known = basis[rows] - centre
+        gram = known.T @ (known * weights[:, None]) + self._constants.resource_ridge * np.eye(basis.shape[1])
+        slopes = np.linalg.solve(gram, known.T @ (weights * (errors - level)))
+        residuals, imagined = errors - level - known @ slopes, self._constants.pseudo_residuals
+        std = math.sqrt((weights @ residuals**2 + imagined) / (weights.sum() + imagined))
+        return Estimate(guess + level + (basis - centre) @ slopes, std)

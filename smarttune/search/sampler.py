@@ -1,50 +1,46 @@
-"""The default sampler: the config with the most expected gain per predicted second of compiling."""
+"""The default sampler."""
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 
-from smarttune.search import resources
-from smarttune.search.history import History
+from smarttune.core.config import Plain
+from smarttune.search.constants import SearchConstants
+from smarttune.search.features import Floats, Rows
+from smarttune.search.resources import ResourceModel
 from smarttune.search.space import Point
-from smarttune.search.surrogate import Rows, Surrogate
-
-# Configs chosen blind to time, spread over the space: they found the model, and vote on the right output.
-BLIND_SAMPLE = 12
-WARM_BLIND_SAMPLE = 6
-# The leaders of each nearby shape that are tried before there is a model.
-WARM_LEADERS = 4
-SHORTLIST = 120
-# What trying a config costs besides compiling it, as a share of a typical compilation.
-FIXED_COST = 0.3
+from smarttune.search.surrogate import Surrogate
 
 
-class GainSampler(optuna.samplers.BaseSampler):
+class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
+    """Cost-aware Bayesian optimisation: proposes the config with the most expected improvement per compile second.
+
+    Before that come the points in `first`, the fastest configs of nearby shapes, and a blind sample.
+    """
+
     def __init__(
-        self, history: History, surrogate: Surrogate, rng: np.random.Generator, first: Sequence[Point] = ()
+        self, surrogate: Surrogate, rng: np.random.Generator, first: Sequence[Point], constants: SearchConstants
     ) -> None:
-        """`first` are points to try before any other."""
-        self._history, self._surrogate, self._rng = history, surrogate, rng
-        warm = [sorted(times, key=times.__getitem__)[:WARM_LEADERS] for _, times in history.neighbours[:3]]
-        self._first = deque([*first, *(point for leaders in warm for point in leaders)])
-        self._blind_sample = WARM_BLIND_SAMPLE if warm else BLIND_SAMPLE
+        self._history, self._surrogate, self._rng, self._constants = surrogate.history, surrogate, rng, constants
+        shapes = self._history.nearby_shapes[: constants.warm_shapes]
+        self._first = deque([*first, *(point for shape in shapes for point in shape.fastest(constants.warm_configs))])
+        self._blind_sample = constants.warm_blind_sample if shapes else constants.blind_sample
         self._choice: Point = ()
-        # Whether the last choice owed nothing to any time.
+        # Whether the last choice was made without regard to run times.
         self.blind = False
-        # The search has stalled, and takes only last looks.
-        self.closing = False
+        # Once the search has stalled, the best config's neighbours come first.
+        self.has_stalled = False
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
+    ) -> dict[str, Plain]:
         return {}
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
@@ -52,7 +48,7 @@ class GainSampler(optuna.samplers.BaseSampler):
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
+    ) -> Plain:
         """The parameters are chosen together, in `before_trial`."""
         axes = self._history.space.axes
         place = next(place for place, axis in enumerate(axes) if axis.name == param_name)
@@ -63,67 +59,63 @@ class GainSampler(optuna.samplers.BaseSampler):
         useful = [trial for trial in history.points if trial.blind and (trial in history.in_flight or trial.reading_ms)]
         return len(useful) < self._blind_sample
 
-    def last_looks(self) -> list[Point]:
-        """The leader's untried neighbours. GPUs are less smooth than models, so these are measured before stopping."""
-        return [point for point in self._surrogate.around_leader if point not in self._history.trials]
+    def untried_neighbours(self) -> list[Point]:
+        """The best config's neighbours are measured before stopping, since GPUs are less smooth than the model."""
+        return [point for point in self._surrogate.last_steps if point not in self._history.trials]
 
     def _choose(self) -> Point:
-        history, surrogate = self._history, self._surrogate
+        history, surrogate, constants = self._history, self._surrogate, self._constants
         rows = surrogate.untried()
         self.blind = False
-        while self._first and (self._first[0] in history.trials or history.is_doomed(self._first[0])):
+        while self._first and (self._first[0] in history.trials or history.is_too_large(self._first[0])):
             self._first.popleft()
         if self._first:
             return self._first[0]
-        if self.closing and self.last_looks():
-            return self.last_looks()[0]
-        relief = self._relief()
-        if relief is not None:
-            return relief
-        # Once there is a model, failures among the blind are made up for only until the sample has doubled.
-        if self.owes_blind_sample() and sum(trial.blind for trial in history.points) < 2 * self._blind_sample:
+        if self.has_stalled and (neighbours := self.untried_neighbours()):
+            return neighbours[0]
+        if (step := self._step_from_spills()) is not None:
+            return step
+        most_blind = constants.most_blind_factor * self._blind_sample
+        if self.owes_blind_sample() and sum(trial.blind for trial in history.points) < most_blind:
             return self._spread_out(rows)
-        if surrogate.gains is None and surrogate.hint is not None:
-            return surrogate.points[
-                int(rows[np.argmin(surrogate.hint[rows] - np.log(surrogate.viability[rows] + 1e-9))])
-            ]
-        if surrogate.gains is None:
-            return self._spread_out(rows)
-        prices = self._prices(rows)
-        best = np.argsort(-surrogate.gains[rows] / prices)[:SHORTLIST]
-        gains = surrogate.gains_beside(rows[best], sorted(surrogate.rows_of(history.in_flight)))
-        return surrogate.points[int(rows[best[np.argmax(gains / prices[best])]])]
+        if surrogate.improvement is None:
+            if surrogate.nearby_slowness is None:
+                return self._spread_out(rows)
+            slowness = surrogate.nearby_slowness[rows] - np.log(surrogate.success_probability[rows] + 1e-9)
+            return surrogate.points[int(rows[np.argmin(slowness)])]
+        costs = self._trial_costs(rows)
+        top = np.argsort(-surrogate.improvement[rows] / costs)[: constants.shortlist]
+        improvement = surrogate.improvement_after(rows[top], sorted(surrogate.rows_of(history.in_flight)))
+        return surrogate.points[int(rows[top[np.argmax(improvement / costs[top])]])]
 
-    def _prices(self, rows: Rows) -> Any:
+    def _trial_costs(self, rows: Rows) -> Floats:
         surrogate = self._surrogate
-        fixed = FIXED_COST * np.median(surrogate.costs)
-        return fixed + np.where(surrogate.compiled[rows], 0.0, surrogate.costs[rows])
+        fixed = self._constants.fixed_cost * float(np.median(surrogate.compile_s))
+        return fixed + np.where(surrogate.compiled[rows], 0.0, surrogate.compile_s[rows])
 
     def _spread_out(self, rows: Rows) -> Point:
-        """Far from all that was tried, among configs that are likely to run and cheap to compile."""
-        surrogate = self._surrogate
+        """A blind config by maximin distance: far from all that were tried, likely to run and cheap to compile."""
+        surrogate, constants = self._surrogate, self._constants
         self.blind = True
-        rows = self._rng.choice(rows, min(len(rows), 200), replace=False)
+        rows = self._rng.choice(rows, min(len(rows), constants.blind_candidates), replace=False)
         ranks = surrogate.features.ranks
         tried = ranks[surrogate.rows_of(self._history.points)]
         distances = np.abs(ranks[rows, None] - tried).sum(axis=2).min(axis=1, initial=ranks.shape[1]) + 1e-3
-        prices = self._prices(rows)
-        cheap = np.minimum(np.quantile(prices, 0.6) / prices, 1.0) ** 2
-        merit = distances * cheap * surrogate.viability[rows] * self._rng.uniform(0.5, 1.0, len(rows))
-        return surrogate.points[int(rows[np.argmax(merit)])]
+        costs = self._trial_costs(rows)
+        cheap = np.minimum(np.quantile(costs, constants.cheap_quantile) / costs, 1.0) ** constants.cost_penalty_power
+        jitter = self._rng.uniform(constants.least_jitter, 1.0, len(rows))
+        return surrogate.points[int(rows[np.argmax(distances * cheap * surrogate.success_probability[rows] * jitter)])]
 
-    def _relief(self) -> Point | None:
-        """If the leader spills: an untried step away from it that eases the pressure, whichever parameter it takes."""
-        history, surrogate = self._history, self._surrogate
-        leaders = history.ranking()[:1]
-        if not leaders or not leaders[0].spills:
+    def _step_from_spills(self) -> Point | None:
+        """If the best config so far spills: its untried neighbour that needs the fewest registers, if clearly fewer."""
+        history, surrogate, rows = self._history, self._surrogate, self._surrogate.rows
+        best = history.best()
+        if best is None or not best.spills:
             return None
-        found = resources.pressure(surrogate.features, surrogate.rows_of(history.points), list(history.points))
-        here = history.points[leaders[0]]
-        steps = [
-            step for step in history.space.neighbours(here) if step in surrogate.rows and step not in history.trials
-        ]
-        if found is None or not steps:
+        trials, here = list(history.points), history.points[best]
+        registers = ResourceModel(surrogate.features, surrogate.rows_of(trials), trials, self._constants).registers()
+        steps = [step for step in history.space.neighbours(here) if step in rows and step not in history.trials]
+        if registers is None or not steps:
             return None
-        step = min(steps, key=lambda step: found[0][surrogate.rows[step]])
-        return step if found[0][surrogate.rows[step]] < found[0][surrogate.rows[here]] - 0.15 else None
+        step = min(steps, key=lambda step: registers.mean[rows[step]])
+        return step if registers.mean[rows[step]] < registers.mean[rows[here]] - self._constants.least_relief else None

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from smarttune.core.errors import InputError, describe
 from smarttune.core.fingerprints import exact
 
 Point = tuple[int, ...]
+Constraint = Callable[[Config], object]
 
 # Listing this many configs takes about 30 ms. Larger spaces are sampled.
 MOST_LISTED = 10_000
@@ -21,6 +22,8 @@ MOST_DRAWS = 200_000
 
 
 class _Absent:
+    """The value of a parameter in those configs of a list that leave it out."""
+
     def __repr__(self) -> str:
         return "(not set)"
 
@@ -28,28 +31,27 @@ class _Absent:
         return "ABSENT"
 
 
-# The value of a parameter in those configs of a list that leave it out.
-ABSENT: Any = _Absent()
+ABSENT = _Absent()
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 class Axis:
-    """One parameter. Numbers are in rising order, followed by any other values."""
+    """One parameter and its values: the numbers in rising order, followed by any others."""
 
-    def __init__(self, name: str, values: Iterable[Any]) -> None:
+    def __init__(self, name: str, values: Iterable[object]) -> None:
         distinct = {repr(exact(value)): value for value in map(python_value, values)}.values()
         numbers = sorted(filter(is_number, distinct))
         self.name = name
-        self.values = (*numbers, *(value for value in distinct if not is_number(value)))
-        # One other value, as in `maxnreg=[64, 128, None]`, can stand at the end of an order.
+        self.values: tuple[Any, ...] = (*numbers, *(value for value in distinct if not is_number(value)))
+        # A single value that is no number, as in `maxnreg=[64, 128, None]`, counts as the largest.
         self.ordered = len(self.values) - len(numbers) <= 1 or len(self.values) == 2
         # What each value is called in the store: its plain form, unless another value has the same.
         counts = Counter(repr(plain(value)) for value in self.values)
         self.labels: list[Plain] = [plain(v) if counts[repr(plain(v))] == 1 else exact(v) for v in self.values]
-        self.has_namesakes = len(counts) < len(self.values)
+        self.has_ambiguous_values = len(counts) < len(self.values)
         forms = (*enumerate(map(exact, self.values)), *enumerate(self.labels))
         self._indices = {repr(form): index for index, form in forms}
         self._by_identity = {id(value): index for index, value in enumerate(self.values)}
@@ -57,21 +59,23 @@ class Axis:
     def __len__(self) -> int:
         return len(self.values)
 
-    def index(self, value: Any) -> int | None:
-        """Takes the value or its plain form."""
+    def index(self, value: object) -> int | None:
+        """The index of a value, which may be given in its plain form."""
         index = self._by_identity.get(id(value))
         return index if index is not None and self.values[index] is value else self._indices.get(repr(exact(value)))
 
 
 class Space:
+    """A set of configs: the product of the axes, or the `listed` points, less those that the constraint rejects."""
+
     def __init__(
-        self, axes: Sequence[Axis], constraint: Callable[[Config], Any] | None, listed: Sequence[Point] | None = None
+        self, axes: Sequence[Axis], constraint: Constraint | None, listed: Sequence[Point] | None = None
     ) -> None:
         if constraint is not None and not callable(constraint):
             raise InputError(f"constraint must be a function of a config, got {constraint!r}")
         self.axes = tuple(axes)
         self.constraint = constraint
-        self._with_namesakes = [axis for axis in axes if axis.has_namesakes]
+        self._ambiguous_axes = [axis for axis in axes if axis.has_ambiguous_values]
         self._sizes = [len(axis) for axis in axes]
         self._members: set[Point] | None = None
         self._is_list = listed is not None
@@ -84,14 +88,13 @@ class Space:
         if candidates is not None:
             self.points = list(filter(self.allows, dict.fromkeys(candidates)))
             self._members = set(self.points)
-        found = self.sample(np.random.default_rng(0), 8, MOST_DRAWS)
-        if not found:
+        self.examples = self.sample(np.random.default_rng(0), 8, MOST_DRAWS)
+        if not self.examples:
             tried = f"all {len(listed or ()) or product}" if candidates is not None else f"{MOST_DRAWS} random"
             raise InputError(f"the space is empty: constraint rejects {tried} configs")
-        self.examples = found
 
     @classmethod
-    def of_values(cls, values: Any, constraint: Callable[[Config], Any] | None = None) -> "Space":
+    def of_values(cls, values: object, constraint: Constraint | None = None) -> "Space":
         if not isinstance(values, Mapping):
             raise InputError(f"space must map parameter names to lists of values, got {type(values).__name__}")
         if not values:
@@ -108,7 +111,7 @@ class Space:
         return cls(axes, constraint)
 
     @classmethod
-    def of_configs(cls, configs: Sequence[Config], constraint: Callable[[Config], Any] | None = None) -> "Space":
+    def of_configs(cls, configs: Sequence[Config], constraint: Constraint | None = None) -> "Space":
         if not configs:
             raise InputError("configs is empty: give at least one triton.Config")
         names = dict.fromkeys(name for config in configs for name in config)
@@ -117,7 +120,7 @@ class Space:
         return cls(axes, constraint, points)
 
     def without(self, names: Collection[str]) -> "Space":
-        """For a space of values. A config stays if the constraint allows it with some values of these parameters."""
+        """The product of the other axes. A config stays if the constraint allows it with some values of `names`."""
         gone = [axis for axis in self.axes if axis.name in names]
         choices = itertools.product(*([(axis.name, value) for value in axis.values] for axis in gone))
         rests, constraint = list(map(dict, choices)), self.constraint
@@ -126,7 +129,7 @@ class Space:
 
     @property
     def size(self) -> int:
-        """The number of configs; for a space too large to list, before its constraint."""
+        """The number of configs. If the space is too large to list, this ignores its constraint."""
         return math.prod(self._sizes) if self.points is None else len(self.points)
 
     def config(self, point: Point) -> Config:
@@ -134,10 +137,10 @@ class Space:
         return self.labelled({axis.name: axis.values[at] for axis, at in pairs if axis.values[at] is not ABSENT})
 
     def labelled(self, config: Config) -> Config:
-        """The config with the labels that its key needs, if its values have namesakes."""
-        if not self._with_namesakes:
+        """The config, with labels for its key if two values of a parameter have the same plain form."""
+        if not self._ambiguous_axes:
             return config
-        found, axes = LabelledConfig(config), (axis for axis in self._with_namesakes if axis.name in config)
+        found, axes = LabelledConfig(config), (axis for axis in self._ambiguous_axes if axis.name in config)
         found.labels = {axis.name: axis.labels[axis.index(config[axis.name]) or 0] for axis in axes}
         return found
 
@@ -148,14 +151,14 @@ class Space:
             axis.name: [axis.labels[at] for at, v in enumerate(axis.values) if v is not ABSENT] for axis in self.axes
         }
 
-    def point(self, config: Mapping[str, Any]) -> Point | None:
+    def point(self, config: Mapping[str, object]) -> Point | None:
         """The point of a config or of its plain form, or None if it is outside the space."""
         indices = [axis.index(config.get(axis.name, ABSENT)) for axis in self.axes]
         point = tuple(index for index in indices if index is not None)
         known = len(point) == len(indices) and config.keys() <= {axis.name for axis in self.axes}
         return point if known and self.allows(point) else None
 
-    def find(self, config: Mapping[str, Any]) -> Config | None:
+    def find(self, config: Mapping[str, object]) -> Config | None:
         """The space's own config for one in plain form."""
         point = self.point(config)
         return None if point is None else self.config(point)
@@ -171,7 +174,7 @@ class Space:
             raise InputError(f"constraint fails on {self.config(point)}: {describe(error)}") from error
 
     def sample(self, rng: np.random.Generator, count: int, most_draws: int = 20_000) -> list[Point]:
-        """Up to `count` different points, evenly at random."""
+        """Up to `count` different points, uniformly at random."""
         if self.points is not None:
             return [self.points[index] for index in rng.permutation(len(self.points))[:count]]
         found: dict[Point, None] = {}
