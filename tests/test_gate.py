@@ -2,7 +2,7 @@ import ctypes
 import time
 
 from smarttune.bench.driver import DriverError
-from smarttune.bench.gate import Gate
+from smarttune.bench.gpu import Gate
 
 
 def test_the_gate_opens_after_each_launch_and_stays_open_once_a_launch_has_waited_behind_it():

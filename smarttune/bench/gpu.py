@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
+import ctypes
 import functools
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,7 +15,6 @@ import triton
 
 from smarttune.bench import driver
 from smarttune.bench.compare import SIGNATURE, Comparer
-from smarttune.bench.gate import Gate
 from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Memory, Source, TimedLaunch
 from smarttune.core.errors import RunTimeout
 from smarttune.triton_compat.loading import (
@@ -31,6 +32,8 @@ from smarttune.triton_compat.loading import (
 
 # Writing twice the L2's size leaves nothing of the previous launch in it.
 FLUSH_FACTOR = 2
+# A call that has waited this long for the GPU, as under CUDA_LAUNCH_BLOCKING, is waiting behind the gate.
+STUCK_SECONDS = 0.25
 
 
 @functools.cache
@@ -63,6 +66,53 @@ def enter_gpu_with_torch(uuid: bytes) -> None:
     torch.cuda.set_device(driver.find_device(uuid))
     torch.cuda.synchronize()
     warm_up_compiler()
+
+
+class Gate:
+    def __init__(self, flag: int, hold: Callable[[int], None]) -> None:
+        """`hold(ticket)` makes the stream wait until the 32 bits of pinned memory at `flag` reach the ticket.
+
+        Where streams cannot wait, as on some virtual GPUs, the gate stays open. Clearing the cache before each launch
+        then keeps the GPU busy while the launch is queued.
+        """
+        self._passed, self._hold = ctypes.c_uint32.from_address(flag) if flag else ctypes.c_uint32(), hold
+        self._is_supported = bool(flag)
+        self._passed.value = self._ticket = 0
+        self._is_stuck = False
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Around a series. If the gate sticks, it is opened, and left open for the rest."""
+        self._is_stuck, over = False, threading.Event()
+
+        def watch() -> None:
+            seen = None
+            while not over.wait(STUCK_SECONDS):
+                ticket = self._ticket
+                if ticket == seen != self._passed.value:
+                    self._is_stuck, self._passed.value = True, ticket
+                seen = ticket
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield
+        finally:
+            over.set()
+            watcher.join()
+
+    @contextlib.contextmanager
+    def shut(self) -> Iterator[None]:
+        try:
+            if self._is_supported and not self._is_stuck:
+                self._ticket += 1
+                try:
+                    self._hold(self._ticket)
+                except driver.DriverError:
+                    self._is_supported = False
+            yield
+        finally:
+            self._passed.value = self._ticket
 
 
 class Gpu:

@@ -52,7 +52,7 @@ class Functions:
     def _as_tensor(self, leaf: Any, name: str) -> Any:
         import torch
 
-        from smarttune.bench.pointers import device_bytes
+        from smarttune.bench.tensors import device_bytes
 
         if not isinstance(leaf, Memory) or leaf.view is None:
             return leaf

@@ -1,15 +1,20 @@
 """The caller's tensors, seen as places in regions of memory."""
 
 import bisect
+import contextlib
+import gc
+import types
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
+from smarttune.bench import driver
 from smarttune.bench.launch import Address, Output, Pointer, item_bytes, map_leaves
-from smarttune.bench.pointers import has_memory, live_tensors, tensor_behind
-from smarttune.core.errors import InputError
+from smarttune.core.errors import InputError, UnsupportedError
 
 # User-space addresses lie in this range; sizes, indices and most seeds do not.
 _ADDRESSES = (1 << 40, 1 << 48)
@@ -17,6 +22,8 @@ _ADDRESSES = (1 << 40, 1 << 48)
 _MOST_ADDRESSES = 1 << 16
 _TRITON_FP8 = {"fp8e4nv": "float8_e4m3fn", "fp8e4b8": "float8_e4m3fnuz", "fp8e5": "float8_e5m2"}
 _TRITON_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", **_TRITON_FP8}
+# Looking through all of a process's objects takes a tenth of a second, so what was found is remembered.
+_owners: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def is_tensor(value: Any) -> bool:
@@ -26,6 +33,66 @@ def is_tensor(value: Any) -> bool:
 
 def unwrap(tensor: Any) -> Any:
     return tensor if isinstance(tensor, torch.Tensor) else tensor_behind(tensor)
+
+
+def tensor_behind(pointer: Any) -> Any:
+    """A tensor that starts at the object's address, over the memory that the address leads into."""
+    address = int(pointer.data_ptr() or 0)
+    if not address:
+        return torch.empty(0, dtype=torch.uint8, device="cuda" if torch.cuda.is_available() else "cpu")
+    owner = _attribute_at(pointer, address, depth=2)
+    if owner is None:
+        owner = _owners.get(address)
+    if owner is None or not _holds(owner, address):
+        owners = (each for each in live_tensors() if _holds(each, address))
+        owner = max(owners, key=lambda each: (each.data_ptr() == address, each.numel()), default=None)
+    if owner is None:
+        return _device_allocation(pointer, address)
+    _owners[address] = owner
+    if owner.data_ptr() == address:
+        return owner
+    storage = owner.untyped_storage()
+    return torch.empty(0, dtype=torch.uint8, device=owner.device).set_(storage)[address - storage.data_ptr() :]
+
+
+def live_tensors() -> list[Any]:
+    found = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
+    return [item for item in found if has_memory(item)]
+
+
+def device_bytes(address: int, size: int) -> Any:
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+
+
+def _attribute_at(value: Any, address: int, depth: int) -> Any:
+    if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.flags.writeable:
+        value = torch.from_numpy(value.reshape(-1).view(np.uint8))
+    if isinstance(value, torch.Tensor):
+        return value if has_memory(value) and _holds(value, address) else None
+    found = (_attribute_at(each, address, depth - 1) for each in getattr(value, "__dict__", {}).values() if depth)
+    return next((each for each in found if each is not None), None)
+
+
+def _device_allocation(pointer: Any, address: int) -> Any:
+    """For memory that another library has allocated."""
+    if torch.cuda.is_available() and torch.version.hip is None:
+        with contextlib.suppress(driver.DriverError), driver.current_context(torch.cuda.current_device()):
+            start, size = driver.allocation_around(address)
+            return device_bytes(start, size)[address - start :]
+    raise UnsupportedError(f"the memory behind a {type(pointer).__name__} belongs to no tensor, so it cannot be copied")
+
+
+def _holds(tensor: Any, address: int) -> bool:
+    storage = tensor.untyped_storage()
+    return bool(0 <= address - storage.data_ptr() < storage.nbytes())
+
+
+def has_memory(tensor: Any) -> bool:
+    try:
+        return tensor.layout == torch.strided and bool(tensor.untyped_storage().data_ptr())
+    except RuntimeError:
+        return False
 
 
 def dtype_name(tensor: Any) -> str:
