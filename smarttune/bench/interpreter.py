@@ -17,7 +17,7 @@ from smarttune.bench.compare import Comparer
 from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Source, TimedLaunch, host_bytes
 from smarttune.core.errors import RunTimeout
 from smarttune.triton_compat.functions import as_call
-from smarttune.triton_compat.interpreter import interpret_on_bare_addresses, mend_interpreter
+from smarttune.triton_compat.interpreter import explaining_limits, interpret_on_bare_addresses, mend_interpreter
 from smarttune.triton_compat.loading import keep_torch_out
 
 # Address space around each allocation that faults when touched, as unmapped memory does on a GPU.
@@ -75,7 +75,7 @@ class Interpreter:
             self._kernels[launch.code] = pickle.loads(launch.code)
         kernel = self._kernels[launch.code]
         args, kwargs = as_call(kernel, arguments)
-        return functools.partial(kernel[launch.grid], *args, **kwargs)
+        return explaining_limits(launch.binary.files)(functools.partial(kernel[launch.grid], *args, **kwargs))
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
         with _alarm(timeout):

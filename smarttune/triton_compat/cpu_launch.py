@@ -12,7 +12,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from smarttune.triton_compat.compiler import SharedMemoryExceeded, Specialiser, compile_kernel
 from smarttune.triton_compat.functions import by_name, innermost, is_interpreted
-from smarttune.triton_compat.interpreter import interpreting, mend_interpreter
+from smarttune.triton_compat.interpreter import explaining_limits, interpreting, mend_interpreter
 from smarttune.triton_compat.patches import PATCH_LOCK, intercepted
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import stated_target
@@ -56,7 +56,7 @@ class _Interpreted:
         if not warmup:
             defaults = {param.name: param.default for param in function.params}
             sizes, twin = tuple(grid(defaults | arguments) if callable(grid) else grid), self._twin
-            with interpreting():
+            with explaining_limits(compiled.metadata_group), interpreting():
                 twin.run(*args, grid=sizes, warmup=False, **kwargs)
         return compiled
 

@@ -1,15 +1,18 @@
-"""Switching Triton's interpreter on and off, and correcting its faults."""
+"""Switching Triton's interpreter on and off, working around its bugs, and explaining what it cannot run."""
 
 import contextlib
 import functools
 import inspect
+import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import triton
 from triton import knobs
 
+from smarttune.core.errors import TuningError
 from smarttune.triton_compat.functions import JITFunction, as_call, variadic_name
 from smarttune.triton_compat.patches import patch, patching
 
@@ -47,6 +50,39 @@ def interpreting() -> Iterator[None]:
         patch(undo, JITFunction, "__get__", _as_method)
         knobs.runtime.interpret = True
         yield
+
+
+@contextlib.contextmanager
+def explaining_limits(files: Mapping[str, str]) -> Iterator[None]:
+    """If the interpreter fails on something that only a GPU can run, say so. `files` are the compiled kernel's."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if (feature := _gpu_only_feature(cause, files)) is None:
+            raise
+        raise TuningError(
+            f"Triton's interpreter cannot run {feature}, so this kernel's tensors must be on a GPU.\n"
+            f"The interpreter failed with {cause!r}"
+        ).with_traceback(cause.__traceback__) from None
+
+
+def _gpu_only_feature(error: BaseException, files: Mapping[str, str]) -> str | None:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("triton.experimental.gluon"):
+            return "Gluon"
+        if frame.f_code.co_name == "inline_asm_elementwise":
+            return "inline assembly"
+        # A vendor's libdevice function fails in Triton's wrapper around it, which knows it as `fn`.
+        if str(getattr(frame.f_locals.get("fn"), "__module__", "")).endswith(".libdevice"):
+            return "libdevice functions"
+    # The functions of `triton.language.extra.libdevice` are stubs. They return None, which fails where it is used.
+    ir = (Path(path).read_text() for path in files.values() if path.endswith(".ttir") and Path(path).exists())
+    if "None" in str(error) and any("tt.extern_elementwise" in text for text in ir):
+        return "libdevice functions"
+    return None
 
 
 class _ByKeyword:
