@@ -54,4 +54,4 @@ def test_every_call_of_the_timer_has_its_twin(tmp_path, monkeypatch):
     driver.free(device)
 
     defined = set(re.findall(r"^def ([a-z]\w+)", Path(driver.__file__).read_text(), re.MULTILINE))
-    assert defined - set(re.findall(r"runtime\.(\w+)\(", Path(__file__).read_text())) == NVIDIA_ONLY
+    assert defined - set(re.findall(r"driver\.(\w+)\(", Path(__file__).read_text())) == NVIDIA_ONLY

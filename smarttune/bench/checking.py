@@ -1,9 +1,10 @@
-"""Checking a launch's outputs: against `expected`, against references, and against its own repeats."""
+"""Checking a launch's outputs: against `expected`, against reference configs, and against its own repeats."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from smarttune.bench.compare import TOLERANCE, Comparer, Difference
+from smarttune.bench.compare import TOLERANCE, Comparer, Difference, Operands, coarsest
 from smarttune.bench.copies import allocate_anywhere
 from smarttune.bench.false_alarms import FalseAlarms
 from smarttune.bench.launch import Launch, Output, Problem, Source, host_bytes
@@ -11,32 +12,34 @@ from smarttune.bench.runner import Run, Runner
 from smarttune.bench.tally import tally
 from smarttune.core.backend import Measurement
 
-# Of an output that a user's function compares, so many different results of repeated launches go to the caller.
+# If a user's function compares an output, repeated launches send at most this many distinct results to the caller.
 MOST_CONTENTS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class _Comparison:
-    """What an output is compared with."""
+    """An output, paired with the values that it is compared with."""
 
     output: Output
-    # Of the output alone, not of its region.
+    # Where the values to compare with start. This is the output's first element, not its region's.
     address: int
-    # None for expected values, and for the launch's own first result.
+    # The config that produced those values. None for expected values, and for the launch's own first result.
     reference: Launch | None = None
-    # Whether zeros are told apart as elements that were left unwritten.
+    # Whether a zero counts as an element left unwritten, and not as a wrong value.
     counts_holes: bool = False
 
 
 class Checker:
+    """The output checks of one search. It keeps the expected values and the reference outputs on the device."""
+
     def __init__(self, problem: Problem, runner: Runner, comparer: Comparer) -> None:
         self._problem, self._runner, self._comparer = problem, runner, comparer
         self._device, self._copies = runner.device, runner.copies
         self._false_alarms = FalseAlarms(runner, comparer, problem.contents)
-        self._expected = {each.output: self._load(each.values, each.output.size) for each in problem.expectations}
+        self._expected = {output: self._load(values, output.size) for output, values in problem.expected.items()}
         everything = (*problem.contents, *problem.outputs, *self._expected)
         self._masks = {each: self._load(each.mask, each.count) if each.mask else 0 for each in everything}
-        # For each reference, its copy of the compared regions that it changed.
+        # By reference config: the addresses of its saved outputs by region, and the regions that it changed.
         self._reference_outputs: dict[str, dict[int, int]] = {}
         self._changed_by: dict[str, set[int]] = {}
         self._has_launched = False
@@ -45,22 +48,20 @@ class Checker:
         outputs = {each.start.dtype: each for each in (*self._problem.outputs, *self._expected) if each.count}
         for dtype in outputs.keys() & TOLERANCE.keys():
             address = self._copies[outputs[dtype].region].address + outputs[dtype].start.offset
-            self._comparer.compare(address, address, address, 1, dtype, dtype)
+            self._comparer.compare(Operands(address, address, address), 1, dtype, dtype)
 
     def check(self, launch: Launch, references: Sequence[Launch], timeout: float) -> tuple[Run, Measurement]:
         """Launch once. The copies are left as that launch leaves them."""
-        self._keep_references(references, timeout)
+        self._save_reference_outputs(references, timeout)
         run = self.launch(launch, timeout)
         contents = {output.name: [self._read(output)] for output in self._problem.reduced}
         expected = [
-            # Elements that no config of a Triton kernel writes are excused. A function could pass by doing nothing.
+            # Elements that no config of a kernel writes are allowed. Not so for a function, which could do nothing.
             _Comparison(output, values, None, self._copies[output.region].content == "zeros" and not launch.is_function)
             for output, values in self._expected.items()
         ]
-        against_references = [
-            comparison for reference in references for comparison in self._comparisons(run, reference)
-        ]
-        found = self._differences(run, [*expected, *against_references])
+        voted = {reference.key: self._comparisons_with(reference, run) for reference in references}
+        found = self._differences(run, [*expected, *itertools.chain(*voted.values())])
         faults = [
             f"{each.output.name} is not as expected: {found[each].fault}" for each in expected if found[each].fault
         ]
@@ -73,26 +74,21 @@ class Checker:
             anomalies[f"leaves elements of {name} unwritten"] = found[each].holes
             anomalies[f"writes outside {name}"] = start < shown[0] or end > shown[1]
         differences = {
-            reference.key: {
-                r.output.name: how for r in against_references if r.reference is reference and (how := found[r].fault)
-            }
-            for reference in references
+            key: {each.output.name: fault for each in comparisons if (fault := found[each].fault)}
+            for key, comparisons in voted.items()
         }
         to_vote_on = any(output.region in run.changes for output in self._problem.outputs)
-        needs_no_vote = bool(expected or run.changes) and not to_vote_on
-        measurement = Measurement(
-            run.ms, "; ".join(faults) or None, differences, anomalies, needs_no_vote=needs_no_vote
-        )
-        return run, replace(measurement, contents=contents)
+        no_vote = bool(expected or run.changes) and not to_vote_on
+        mismatch = "; ".join(faults) or None
+        return run, Measurement(run.ms, mismatch, differences, anomalies, needs_no_vote=no_vote, contents=contents)
 
     def check_repeats(self, run: Run, first: Measurement, count: int) -> Measurement:
-        """Launch the checked run so many more times, and compare each result with the first."""
+        """Repeat a checked launch `count` times, and compare each result with the first."""
         compared = [each for each in (*self._problem.outputs, *self._expected) if each.region in run.changes]
         contents = {name: list(found) for name, found in first.contents.items()}
-        kept = {index: self._runner.snapshot(index) for index in {each.region for each in compared}}
-        comparisons = [_Comparison(each, kept[each.region] + each.start.offset) for each in compared]
         unstable: dict[str, str] = {}
-        try:
+        with self._runner.snapshots({each.region for each in compared}) as kept:
+            comparisons = [_Comparison(each, kept[each.region] + each.start.offset) for each in compared]
             for _ in range(count):
                 self._runner.run_again(run)
                 for output in self._problem.reduced:
@@ -101,9 +97,6 @@ class Checker:
                         seen.append(content)
                 found = self._differences(run, [each for each in comparisons if each.output.name not in unstable])
                 unstable |= {each.output.name: how.fault for each, how in found.items() if how.fault}
-        finally:
-            for address in kept.values():
-                self._device.free(address)
         missed = [name for name in unstable if any(output.name == name for output in self._expected)]
         mismatch = "; ".join(f"{name} is as expected only on some launches: {unstable[name]}" for name in missed)
         return replace(first, mismatch=first.mismatch or mismatch or None, unstable=unstable, contents=contents)
@@ -126,7 +119,7 @@ class Checker:
         return self._runner.run(launch, timeout)
 
     def _find_stale(self, run: Run) -> set[int]:
-        """Outputs that already hold the answer, where a config that skips some elements would look right."""
+        """The regions that already held the answer, where a config that skips some elements would look right."""
         launch, runner = run.launch, self._runner
         if launch.is_function:
             only_written = {output.region for output in self._expected}
@@ -142,18 +135,14 @@ class Checker:
                 stale.add(index)
         return stale
 
-    def _comparisons(self, run: Run, reference: Launch) -> list[_Comparison]:
-        theirs = self._reference_outputs[reference.key]
-        regions = run.changes.keys() | self._changed_by[reference.key]
-        if reference.is_of_other_kernel and any(
-            each.region in self._changed_by[reference.key] for each in self._expected
-        ):
+    def _comparisons_with(self, reference: Launch, run: Run) -> list[_Comparison]:
+        saved, changed = self._reference_outputs[reference.key], self._changed_by[reference.key]
+        regions = run.changes.keys() | changed
+        if reference.is_of_other_kernel and any(each.region in changed for each in self._expected):
             # `expected` covers the result, and each implementation may have a workspace that the other leaves alone.
-            regions = run.changes.keys() & self._changed_by[reference.key]
+            regions = run.changes.keys() & changed
         return [
-            _Comparison(
-                each, theirs.get(each.region, self._copies[each.region].original) + each.start.offset, reference
-            )
+            _Comparison(each, saved.get(each.region, self._copies[each.region].original) + each.start.offset, reference)
             for each in self._problem.outputs
             if each.region in regions
         ]
@@ -163,7 +152,7 @@ class Checker:
         disputed = [each for each in comparisons if found[each].fault and each.output.tolerance is None]
         if not disputed:
             return found
-        # The caller's own inputs are never altered, not even for a moment.
+        # Measuring noise perturbs the inputs, which must never be done to the caller's own tensors.
         if not self._problem.in_place:
             outputs = list(dict.fromkeys(each.output for each in disputed))
             noise = self._false_alarms.rounding_noise(run, outputs, self._masks)
@@ -183,21 +172,19 @@ class Checker:
         """`region` is the address to compare, if it is not the working memory."""
         output, copy = comparison.output, self._copies[comparison.output.region]
         offset, dtype, mask = output.start.offset, output.start.dtype, self._masks[output]
-        places = (region or copy.address) + offset, comparison.address, copy.initial + offset
-        if self._device.changed_range(places[0], places[1], output.size) is None:
+        operands = Operands((region or copy.address) + offset, comparison.address, copy.initial + offset, mask)
+        if self._device.changed_range(operands.actual, operands.reference, output.size) is None:
             return Difference(None)
         if (limits := output.tolerance) is not None:
-            excess = tally(self._comparer, places, output.count, dtype, mask, limits).excess
+            excess = tally(self._comparer, operands, output.count, dtype, limits).excess
             return Difference(
                 f"an error of {excess:.3g}, with atol={limits.atol:g} and rtol={limits.rtol:g}" if excess else None
             )
-        launches = filter(None, (run.launch, comparison.reference))
-        precision = max((launch.binary.precision for launch in launches), key=TOLERANCE.__getitem__)
-        return self._comparer.compare(
-            *places, output.count, dtype, precision, mask=mask, cleared=comparison.counts_holes, noise=noise
-        )
+        precision = coarsest(run.launch.binary.precision, (comparison.reference or run.launch).binary.precision)
+        cleared = comparison.counts_holes
+        return self._comparer.compare(operands, output.count, dtype, precision, cleared=cleared, noise=noise)
 
-    def _keep_references(self, references: Sequence[Launch], timeout: float) -> None:
+    def _save_reference_outputs(self, references: Sequence[Launch], timeout: float) -> None:
         for key in self._reference_outputs.keys() - {reference.key for reference in references}:
             for address in self._reference_outputs.pop(key).values():
                 self._device.free(address)

@@ -1,17 +1,18 @@
-"""Comparing outputs where they lie. Copying them to the host would cost more than timing a config does."""
+"""Comparing outputs on the device. Copying them to the host would cost more than timing a config does."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 
-from smarttune.bench.launch import Device, Memory, host_bytes, item_bytes
+from smarttune.bench.launch import Device, Memory, Span, host_bytes, item_bytes
 
-# How far results may lie apart, as a share of their size, by the coarsest float type on their way. Orders of
-# summation, TF32 products and rounded intermediates move a result by a few of that type's steps.
+# The relative tolerance, by the coarsest float type that a kernel computes in. The order of summation, TF32 products
+# and rounded intermediates each move a result by a few of that type's rounding steps.
 TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2, "bfloat16": 4e-2}
 _SMALLEST_STEP = {"float64": 0.0, "float32": 1.2e-38, "float16": 6e-8, "bfloat16": 1.2e-38}
 # Mantissa bits and exponent bias.
@@ -111,15 +112,27 @@ def _compare(
     tl.store(report + 6, tl.sum(holes))
 
 
-# `_compare`'s, as far as a launcher tells types apart.
+# The signature of `_compare`. A launcher treats all pointer types alike.
 SIGNATURE = dict(zip(_compare.arg_names, ["*u8"] * 5 + ["i64", "fp32", "fp32"] + ["constexpr"] * 4, strict=True))
+
+
+class Operands(NamedTuple):
+    """The addresses that a comparison kernel reads. 0 stands for one that is not used."""
+
+    actual: int
+    reference: int = 0
+    # What the actual values' memory held before the launch.
+    initial: int = 0
+    mask: int = 0
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The result of comparing an output with a reference."""
+
     # How the values differ, or None if they agree.
     fault: str | None
-    # Elements that are zero in an output that was cleared, and should not be.
+    # How many elements of a cleared output are still zero, though the reference is not.
     holes: int = 0
 
 
@@ -131,42 +144,38 @@ def float_kind(dtype: str) -> str | int | None:
 
 
 def tolerance_for(dtype: str, precision: str) -> float:
-    """For an output of this dtype, of a kernel whose coarsest float type is `precision`. 0 if it must be equal."""
+    """The tolerance for an output of a kernel whose coarsest float type is `precision`, or 0 if it must be exact."""
     if dtype in _EIGHT_BIT:
         return 2.0 ** -_EIGHT_BIT[dtype][0]
     return max(TOLERANCE[dtype], TOLERANCE[precision]) if dtype in TOLERANCE else 0.0
 
 
+def coarsest(*dtypes: str) -> str:
+    return max((name for name in dtypes if name in TOLERANCE), key=TOLERANCE.__getitem__)
+
+
 class Comparer:
+    """The launcher of the comparison kernels. It owns the host buffer in which they report."""
+
     def __init__(self, device: Device, rows: int) -> None:
         self._device, self._rows = device, rows
         self._report = device.allocate(_MOST_PROGRAMS * _FIELDS * 8, on_host=True)
 
-    def changed_range(self, first: int, second: int, size: int) -> tuple[int, int] | None:
-        report = self.run(_compare, "uint8", size, (first, second, 0, 0), 1.0, 0.0, "bytes", False, False)
+    def changed_range(self, first: int, second: int, size: int) -> Span | None:
+        report = self.run(_compare, "uint8", size, Operands(first, second), 1.0, 0.0, "bytes", False, False)
         start, end = int(report[:, 0].min()), int(report[:, 1].max())
         return (start, end) if end else None
 
     def compare(
-        self,
-        actual: int,
-        reference: int,
-        initial: int,
-        count: int,
-        dtype: str,
-        precision: str,
-        *,
-        mask: int = 0,
-        cleared: bool = False,
-        noise: float = 0.0,
+        self, operands: Operands, count: int, dtype: str, precision: str, *, cleared: bool = False, noise: float = 0.0
     ) -> Difference:
         """Floats agree if each error is within the tolerance of the value plus the typical value, and if all errors
         together are within half of it. NaN agrees with NaN. The first `noise` of each error does not count."""
         tolerance, step = tolerance_for(dtype, precision) or 1.0, _SMALLEST_STEP.get(dtype, 0.0)
         if dtype in _EIGHT_BIT:
             step = 2.0 ** (1 - sum(_EIGHT_BIT[dtype]))
-        rest = tolerance, step + noise, float_kind(dtype) or "bytes", bool(mask), cleared
-        report = self.run(_compare, f"uint{8 * item_bytes(dtype)}", count, (actual, reference, initial, mask), *rest)
+        rest = tolerance, step + noise, float_kind(dtype) or "bytes", bool(operands.mask), cleared
+        report = self.run(_compare, f"uint{8 * item_bytes(dtype)}", count, operands, *rest)
         worst, (errors, squares, counted, holes) = report[:, 2].max(), report[:, 3:7].sum(axis=0)
         typical = math.sqrt(squares / counted) if counted else 0.0
         fault = None
@@ -181,14 +190,11 @@ class Comparer:
         return Difference(fault, int(holes))
 
     def run(
-        self, kernel: Any, bits: str, count: int, addresses: tuple[int, int, int, int], *rest: Any
-    ) -> "np.typing.NDArray[np.float64]":
-        """Launch a kernel with `_compare`'s signature, and give each program's report.
-
-        `addresses` are those of the values, the reference, the initial content and the mask.
-        """
+        self, kernel: triton.JITFunction, bits: str, count: int, operands: Operands, *rest: object
+    ) -> NDArray[np.float64]:
+        """Launch a kernel with `_compare`'s signature, and return one row of results for each program."""
         programs = min(max(triton.cdiv(count, self._rows * 128), 1), _MOST_PROGRAMS)
-        memory = *(Memory(address, bits) for address in addresses[:3]), Memory(addresses[3])
+        memory = *(Memory(address, bits) for address in operands[:3]), Memory(operands.mask)
         with np.errstate(all="ignore"):
             kernel[(programs,)](*memory, Memory(self._report, "float64"), count, *rest, self._rows)
         self._device.synchronize()

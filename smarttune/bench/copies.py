@@ -3,13 +3,11 @@
 import ctypes
 from collections.abc import Callable
 
-from smarttune.bench.launch import Address, Content, Device, FileSource, Region
+from smarttune.bench.launch import Address, Content, Device, FileSource, Region, Span
 
-# Bytes on each side of a copy that show a write just out of bounds, which a GPU would not notice.
+# Each copy has this many guard bytes on either side. They reveal a write just out of bounds, which a GPU ignores.
 GUARD_BYTES = 1 << 18
 ALIGNMENT = 4096
-
-Span = tuple[int, int]
 
 
 def allocate_anywhere(device: Device, size: int) -> int:
@@ -22,13 +20,13 @@ def allocate_anywhere(device: Device, size: int) -> int:
 class Copy:
     """A region's working memory, at `address`, and its content before a launch, at `initial`.
 
-    In place, the working memory is the caller's own. It then has no guards, and gets a backup only by `protect`.
+    With `in_place`, the working memory is the caller's own. It then has no guards, and no backup until `protect`.
     """
 
     def __init__(self, device: Device, region: Region, index: int, *, in_place: bool) -> None:
         self.region, self._device, self._in_place = region, device, in_place
         self._guard = 0 if in_place else GUARD_BYTES
-        # Small finite numbers in every float type, and unlike those of the next region.
+        # These bytes read as small finite numbers in every float type, and differ from one region to the next.
         self._guard_byte = 0x81 + index % 24
         self.address = region.address if in_place else self._allocate(on_host=region.on_host)
         self._original: int | None = None
@@ -38,7 +36,7 @@ class Copy:
         self._locate: Callable[[Address], int] | None = None
 
     def fill(self, locate: Callable[[Address], int]) -> None:
-        """Load the content. `locate` gives the place of an address among the copies."""
+        """Load the content. `locate` translates the addresses that the region holds into those of the copies."""
         if not self._in_place:
             self._locate = locate
             self.initial = self._original = self._load(self._allocate(), self.region.source)
@@ -67,7 +65,7 @@ class Copy:
         return self._original or self.address
 
     def changes(self) -> Span | None:
-        """The bytes that differ from the initial content, as offsets: outside 0 to size if a guard was hit."""
+        """The bytes that differ from the initial content, as offsets. They exceed the region if a guard was hit."""
         if self.initial == self.address:
             return None
         guard = self._guard
@@ -89,9 +87,8 @@ class Copy:
 
     def _allocate(self, *, on_host: bool = False) -> int:
         size = self.region.size + 2 * self._guard + ALIGNMENT
-        start = (
-            allocate_anywhere(self._device, size) if self._in_place else self._device.allocate(size, on_host=on_host)
-        )
+        device = self._device
+        start = allocate_anywhere(device, size) if self._in_place else device.allocate(size, on_host=on_host)
         address = start + self._guard
         return address + (self.region.address - address) % ALIGNMENT
 

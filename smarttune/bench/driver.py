@@ -1,6 +1,6 @@
-"""The few calls of the CUDA driver that timing needs, or on an AMD GPU their twins in HIP.
+"""The few calls of the CUDA driver that timing needs, and their HIP equivalents for AMD GPUs.
 
-Going to the driver spares a timing worker the 4 to 7 s that importing torch takes, at its start and after each crash.
+Direct calls spare a timing worker the 4 to 7 s that importing torch takes, at its start and after each crash.
 """
 
 import contextlib
@@ -10,13 +10,12 @@ import os
 from collections.abc import Iterator
 from ctypes import byref, c_char, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any
 
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
 _L2_BYTES, _MAJOR, _MINOR, _SHARED_OPT_IN = 38, 75, 76, 97
 _MPS_ENABLED = 133
 _STACK_LIMIT = 0
-# These take the same arguments.
+# The HIP functions that take the same arguments as CUDA's.
 _HIP_TWINS = {
     "cuInit": "hipInit",
     "cuGetErrorString": "hipDrvGetErrorString",
@@ -49,10 +48,12 @@ _hip_path: str | None = None
 
 
 class DriverError(RuntimeError):
-    pass
+    """An error from the CUDA or HIP driver."""
 
 
 class _IpcHandle(ctypes.Structure):
+    """The driver's handle with which another process can map an allocation."""
+
     _fields_ = (("reserved", c_ubyte * 64),)
 
 
@@ -82,7 +83,7 @@ def _check(library: ctypes.CDLL, name: str, code: int) -> None:
         raise MemoryError(message) if code == _OUT_OF_MEMORY else DriverError(message)
 
 
-def _call(name: str, *args: Any, allowed: int = 0) -> int:
+def _call(name: str, *args: object, allowed: int = 0) -> int:
     library = _library(_hip_path)
     if not hasattr(library, _own_name(name)):
         raise DriverError(f"this driver has no {_own_name(name)}")
@@ -92,8 +93,8 @@ def _call(name: str, *args: Any, allowed: int = 0) -> int:
     return code
 
 
-def _get(name: str, kind: Any, *args: Any) -> int:
-    """Call a function that answers through its first argument."""
+def _get(name: str, kind: type, *args: object) -> int:
+    """Call a function that returns its result through its first argument."""
     answer = kind()
     _call(name, byref(answer), *args)
     return int(answer.value or 0)
@@ -109,7 +110,7 @@ def find_device(uuid: bytes) -> int:
     for device in range(_get("cuDeviceGetCount", c_int)):
         if device_uuid(device) == uuid:
             return device
-    raise DriverError("the caller's GPU is not visible; was CUDA_VISIBLE_DEVICES changed?")
+    raise DriverError("the caller's GPU is not visible; set CUDA_VISIBLE_DEVICES only before the program starts")
 
 
 def capability(device: int) -> tuple[int, int]:
@@ -193,9 +194,9 @@ def free_pinned(address: int) -> None:
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
-    places, by_addresses = (c_uint64(target), c_uint64(source), c_size_t(size)), 4
+    places, infer_direction = (c_uint64(target), c_uint64(source), c_size_t(size)), 4
     if _hip_path:
-        _call("hipMemcpyAsync", *places, by_addresses, c_void_p(stream))
+        _call("hipMemcpyAsync", *places, infer_direction, c_void_p(stream))
     else:
         _call("cuMemcpyAsync", *places, c_void_p(stream))
 
@@ -205,7 +206,7 @@ def fill(address: int, byte: int, size: int, stream: int) -> None:
 
 
 def allocation_around(address: int) -> tuple[int, int]:
-    """Its start and its size."""
+    """The start and size of the allocation that holds an address."""
     size = c_size_t()
     return _get("cuMemGetAddressRange_v2", c_uint64, byref(size), c_uint64(address)), size.value
 

@@ -1,36 +1,38 @@
 """Two harmless reasons for outputs to disagree: rounding noise where terms cancel, and per-block partial sums.
 
-Both take further launches, so they are looked into only after a plain comparison has failed. Either leaves the copies
-in a state that the next `Runner.run` repairs.
+Both take further launches, so they are tested only after a plain comparison has failed. The tests alter the copies,
+and the next `Runner.run` restores them.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from smarttune.bench.compare import TOLERANCE, Comparer, tolerance_for
+from smarttune.bench.compare import TOLERANCE, Comparer, Operands, coarsest, tolerance_for
 from smarttune.bench.launch import Launch, Output
 from smarttune.bench.runner import Run, Runner
 from smarttune.bench.tally import Tally, perturb, tally
 
 # An output is near zero if its typical value is this far below the largest input.
 NEAR_ZERO = 1 / 256
-# For each type of input: how many low bits rounding may spoil, and how many more a probe can flip to stand out of that.
+# By input type: how many low bits rounding may spoil, and how many more a probe flips so that its effect is clear.
 NOISE_BITS = {"float64": 8, "float32": 6, "float16": 1, "bfloat16": 1}
 HEADROOM_BITS = {"float64": 22, "float32": 10, "float16": 1, "bfloat16": 1}
-# A single number may by chance hardly move in one probe.
+# One probe is not enough, because a scalar output may by chance hardly move.
 PROBES = 3
 # No kernel stores this byte pattern by chance: it is -2.6e36 as a float32.
 POISON = 0xFB
 
 
 class FalseAlarms:
+    """The tests that tell a harmless disagreement from a wrong result."""
+
     def __init__(self, runner: Runner, comparer: Comparer, contents: Sequence[Output]) -> None:
         """`contents` covers all regions, whether they are compared or not."""
         self._runner, self._comparer, self._contents = runner, comparer, contents
 
     def rounding_noise(self, run: Run, outputs: Sequence[Output], masks: Mapping[Output, int]) -> dict[Output, float]:
-        """For those outputs of the run that are what is left when terms cancel: the error that rounding may cause.
+        """The error that rounding may cause, for each output that is near zero because its terms cancel.
 
         A small output need not be noise, so the launch is repeated on inputs whose last bits are flipped. If that moves
         the output by more than its own size, terms have cancelled, and the move shows how large they were.
@@ -49,13 +51,14 @@ class FalseAlarms:
                 small.append(output)
         headroom = min(HEADROOM_BITS[each.start.dtype] for each in inputs)
         probes: dict[Output, list[Tally]] = {output: [] for output in small}
-        with self._snapshots(small) as results:
+        regions = {output.region for output in small}
+        with runner.snapshots(regions) as results:
             for seed in range(PROBES if small else 0):
                 runner.reset(run.launch)
                 for each in inputs:
                     address, dtype = runner.copies[each.region].address + each.start.offset, each.start.dtype
                     perturb(self._comparer, address, each.count, dtype, NOISE_BITS[dtype] + headroom, seed)
-                with self._snapshots(small) as before:
+                with runner.snapshots(regions) as before:
                     runner.device.first_launch(run.call, run.timeout)
                     for output, moves in probes.items():
                         index = output.region
@@ -68,27 +71,26 @@ class FalseAlarms:
         }
 
     def are_partial_sums(self, launches: tuple[Launch, Launch], output: Output, mask: int, timeout: float) -> bool:
-        """Whether the two write another number of elements, with the same total.
+        """Whether the two launches write different numbers of elements that add up to the same total.
 
-        A config that skips a few elements does so too, nearly. But it agrees on the elements that both write.
+        A config that skips a few elements has nearly the same total too, but it agrees on the elements that both write.
         """
         runner, index, copy = self._runner, output.region, self._runner.copies[output.region]
         # Poison shows what is written, even if that is what the memory held already.
         is_read = any(index in runner.regions(launch, "reads") for launch in launches)
         with contextlib.ExitStack() as stack:
-            places = []
+            before, after = [], []
             for launch in launches:
                 run = runner.run(launch, timeout)
                 runner.reset(launch)
                 if not is_read:
                     runner.device.fill(copy.address, POISON, copy.region.size)
-                before = stack.enter_context(self._snapshots([output]))[index]
+                before.append(stack.enter_context(runner.snapshots({index}))[index])
                 runner.device.first_launch(run.call, timeout)
-                places.append((stack.enter_context(self._snapshots([output]))[index], before))
-            ours = self._tally(output, places[0][0], places[1][0], places[0][1], mask)
-            theirs = self._tally(output, places[1][0], places[0][0], places[1][1], mask)
-        precision = max((launch.binary.precision for launch in launches), key=TOLERANCE.__getitem__)
-        tolerance = tolerance_for(output.start.dtype, precision)
+                after.append(stack.enter_context(runner.snapshots({index}))[index])
+            ours = self._tally(output, after[0], after[1], before[0], mask)
+            theirs = self._tally(output, after[1], after[0], before[1], mask)
+        tolerance = tolerance_for(output.start.dtype, coarsest(*(launch.binary.precision for launch in launches)))
         is_part_of_other = ours.shared_gap_squares <= tolerance**2 * ours.shared_squares
         if ours.written == theirs.written or not (ours.written and theirs.written) or is_part_of_other:
             return False
@@ -100,14 +102,5 @@ class FalseAlarms:
     def _tally(self, output: Output, actual: int, reference: int, initial: int, mask: int = 0) -> Tally:
         """The addresses are those of whole regions."""
         offset = output.start.offset
-        places = actual + offset, reference + offset, initial + offset
-        return tally(self._comparer, places, output.count, output.start.dtype, mask)
-
-    @contextlib.contextmanager
-    def _snapshots(self, outputs: Sequence[Output]) -> Iterator[dict[int, int]]:
-        with contextlib.ExitStack() as stack:
-            found = {}
-            for index in {output.region for output in outputs}:
-                found[index] = self._runner.snapshot(index)
-                stack.callback(self._runner.device.free, found[index])
-            yield found
+        operands = Operands(actual + offset, reference + offset, initial + offset, mask)
+        return tally(self._comparer, operands, output.count, output.start.dtype)

@@ -15,24 +15,13 @@ import triton
 
 from smarttune.bench import driver
 from smarttune.bench.compare import SIGNATURE, Comparer
-from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Memory, Source, TimedLaunch
+from smarttune.bench.launch import FileSource, Launch, Memory, Source, Span, TimedLaunch
 from smarttune.core.errors import RunTimeout
-from smarttune.triton_compat.loading import (
-    build_cuda_utilities,
-    build_launcher,
-    current_device_and_stream,
-    hip_library,
-    keep_torch_out,
-    load_kernel,
-    release_module,
-    set_profile_allocator,
-    use_cuda_without_torch,
-    warm_up_compiler,
-)
+from smarttune.triton_compat import loading
 
 # Writing twice the L2's size leaves nothing of the previous launch in it.
 FLUSH_FACTOR = 2
-# A call that has waited this long for the GPU, as under CUDA_LAUNCH_BLOCKING, is waiting behind the gate.
+# If the gate stays shut this long, a call is waiting for the GPU behind it, as happens under CUDA_LAUNCH_BLOCKING.
 STUCK_SECONDS = 0.25
 
 
@@ -45,30 +34,32 @@ def enter_gpu(uuid: bytes) -> None:
         return index, driver.retain_context(index)
 
     with ThreadPoolExecutor(3) as threads:
-        created, utilities = threads.submit(create_context), threads.submit(build_cuda_utilities)
-        threads.submit(build_launcher, SIGNATURE)
-        keep_torch_out()
-        warm_up_compiler()
+        created, utilities = threads.submit(create_context), threads.submit(loading.build_cuda_utilities)
+        threads.submit(loading.build_launcher, SIGNATURE)
+        loading.keep_torch_out()
+        loading.warm_up_compiler()
         index, context = created.result()
     driver.set_context(context)
-    use_cuda_without_torch(utilities.result(), index, driver.create_stream(), driver.capability(index))
+    loading.use_cuda_without_torch(utilities.result(), index, driver.create_stream(), driver.capability(index))
 
 
 def enter_gpu_with_torch(uuid: bytes) -> None:
-    """For Triton's AMD driver and for users' launches, which both need torch.
+    """Give a worker its context through torch, which Triton's AMD driver and users' launch functions need.
 
     The stream is then the default one, whose events also cover a launch that names no stream.
     """
     import torch
 
     if torch.version.hip is not None:
-        driver.use_hip(hip_library())
+        driver.use_hip(loading.hip_library())
     torch.cuda.set_device(driver.find_device(uuid))
     torch.cuda.synchronize()
-    warm_up_compiler()
+    loading.warm_up_compiler()
 
 
 class Gate:
+    """A barrier that holds a stream until a launch and its events are all queued, so that a busy CPU adds no gaps."""
+
     def __init__(self, flag: int, hold: Callable[[int], None]) -> None:
         """`hold(ticket)` makes the stream wait until the 32 bits of pinned memory at `flag` reach the ticket.
 
@@ -82,7 +73,7 @@ class Gate:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        """Around a series. If the gate sticks, it is opened, and left open for the rest."""
+        """Watch a series of launches. If the gate gets stuck, it is opened for the rest of the series."""
         self._is_stuck, over = False, threading.Event()
 
         def watch() -> None:
@@ -116,27 +107,26 @@ class Gate:
 
 
 class Gpu:
-    """Works in the current context, on Triton's current stream."""
-
-    search_rounds, final_rounds = SEARCH_ROUNDS, FINAL_ROUNDS
+    """The `Device` for GPU tensors. It works in the current context, on Triton's current stream."""
 
     def __init__(self, timer: str, *, can_abandon: bool) -> None:
         self._wall = timer == "wall"
         # A worker with a hung kernel is killed. The caller's process can only wait.
         self._can_abandon = can_abandon
-        self._index, self._stream = current_device_and_stream()
+        self._index, self._stream = loading.current_device_and_stream()
+        # By address: whether the allocation is pinned host memory.
         self._allocations: dict[int, bool] = {}
-        self._kernels: dict[str, Any] = {}
+        self._kernels: dict[str, triton.compiler.CompiledKernel] = {}
         self._stack_limit = driver.stack_limit()
         self._events = driver.create_event(), driver.create_event()
         self._flag = driver.allocate_flag()
         self._gate = Gate(self._flag, functools.partial(driver.hold_stream, self._stream, self._flag))
-        # By purpose: an address and a size.
+        # The address and size of Triton's scratch memory, one for the kernel and one for a profiler.
         self._scratch: dict[str, tuple[int, int]] = {}
         self._launch_context = contextvars.copy_context()
         self._launch_context.run(triton.set_allocator, functools.partial(self._allocate_scratch, "kernel"))
         if can_abandon:
-            set_profile_allocator(functools.partial(self._allocate_scratch, "profile"))
+            loading.set_profile_allocator(functools.partial(self._allocate_scratch, "profile"))
         self.comparer = Comparer(self, rows=8)
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
@@ -167,7 +157,7 @@ class Gpu:
             self.copy(target, address, size)
             self.synchronize()
 
-    def changed_range(self, first: int, second: int, size: int) -> tuple[int, int] | None:
+    def changed_range(self, first: int, second: int, size: int) -> Span | None:
         return self.comparer.changed_range(first, second, size)
 
     def synchronize(self) -> None:
@@ -176,27 +166,27 @@ class Gpu:
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
         binary = launch.binary
         if binary.hash not in self._kernels:
-            self._kernels[binary.hash] = load_kernel(binary.files, binary.hash, binary.signature)
+            self._kernels[binary.hash] = loading.load_kernel(binary.files, binary.hash, binary.signature)
         run = self._kernels[binary.hash][launch.grid]
         return functools.partial(self._launch_context.run, run, *arguments.values(), stream=self._stream)
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
-        # Not behind the gate: a first launch may wait for the GPU, to load its code or to grow the stack.
+        # The gate stays open, because a first launch may wait for the GPU, to load its code or to grow the stack.
         self._enqueue(launch)
         return self._elapsed_ms(timeout)
 
-    def time(self, shots: Sequence[TimedLaunch], timeout: float) -> list[float]:
+    def time(self, launches: Sequence[TimedLaunch], timeout: float) -> list[float]:
         if self._wall:
-            return [self._wall_time(shot, timeout) for shot in shots]
+            return [self._wall_time(timed, timeout) for timed in launches]
         with self._gate.watched():
-            return [self._device_time(shot, timeout) for shot in shots]
+            return [self._device_time(timed, timeout) for timed in launches]
 
     def close(self) -> None:
         for address in list(self._allocations):
             self.free(address)
         driver.free_flag(self._flag)
         for kernel in self._kernels.values():
-            driver.unload_module(release_module(kernel))
+            driver.unload_module(loading.release_module(kernel))
         for event in self._events:
             driver.destroy_event(event)
         # A kernel that spills makes the driver reserve a larger stack for every thread that the GPU can hold.
@@ -208,14 +198,14 @@ class Gpu:
         launch()
         driver.record(self._events[1], self._stream)
 
-    def _device_time(self, shot: TimedLaunch, timeout: float) -> float:
+    def _device_time(self, timed: TimedLaunch, timeout: float) -> float:
         """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
         flush, flush_size = self._flush_buffer
         with self._gate.shut():
-            shot.prepare()
+            timed.prepare()
             if flush_size:
                 self.fill(flush, 0, flush_size)
-            self._enqueue(shot.launch)
+            self._enqueue(timed.launch)
         return self._elapsed_ms(timeout)
 
     def _elapsed_ms(self, timeout: float) -> float:
@@ -226,11 +216,11 @@ class Gpu:
             raise RunTimeout(timeout)
         return ms
 
-    def _wall_time(self, shot: TimedLaunch, timeout: float) -> float:
-        shot.prepare()
+    def _wall_time(self, timed: TimedLaunch, timeout: float) -> float:
+        timed.prepare()
         self.synchronize()
         began = time.perf_counter()
-        shot.launch()
+        timed.launch()
         self._wait(timeout)
         return (time.perf_counter() - began) * 1e3
 

@@ -1,4 +1,4 @@
-"""Launching in Triton's interpreter, for machines without a GPU. Its times are no GPU timings."""
+"""Launching in Triton's interpreter, for machines without a GPU. Its times say nothing about a GPU's."""
 
 import contextlib
 import ctypes
@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from triton.runtime import KernelInterface
 
 from smarttune.bench.compare import Comparer
-from smarttune.bench.launch import FINAL_ROUNDS, SEARCH_ROUNDS, FileSource, Launch, Source, TimedLaunch, host_bytes
+from smarttune.bench.launch import FileSource, Launch, Source, Span, TimedLaunch, host_bytes
 from smarttune.core.errors import RunTimeout
 from smarttune.triton_compat.functions import as_call
 from smarttune.triton_compat.interpreter import explaining_limits, interpret_on_bare_addresses, mend_interpreter
@@ -33,10 +34,10 @@ def enter_interpreter() -> None:
 
 
 class Interpreter:
-    def __init__(self, *, has_functions: bool) -> None:
-        # A user's function runs natively, so its times are worth taking with care.
-        self.search_rounds, self.final_rounds = (SEARCH_ROUNDS, FINAL_ROUNDS) if has_functions else (1, 3)
-        self._kernels: dict[bytes, Any] = {}
+    """The `Device` for CPU tensors: host memory, with kernels run by Triton's interpreter."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[bytes, KernelInterface] = {}
         self._maps: dict[int, mmap.mmap] = {}
         self.comparer = Comparer(self, rows=256)
 
@@ -63,7 +64,7 @@ class Interpreter:
         with Path(source.path).open("rb") as file:
             file.readinto(host_bytes(target, size).data)
 
-    def changed_range(self, first: int, second: int, size: int) -> tuple[int, int] | None:
+    def changed_range(self, first: int, second: int, size: int) -> Span | None:
         differ = host_bytes(first, size) != host_bytes(second, size)
         return (int(differ.argmax()), size - int(differ[::-1].argmax())) if differ.any() else None
 
@@ -83,11 +84,11 @@ class Interpreter:
             launch()
             return (time.perf_counter() - began) * 1e3
 
-    def time(self, shots: Sequence[TimedLaunch], timeout: float) -> list[float]:
+    def time(self, launches: Sequence[TimedLaunch], timeout: float) -> list[float]:
         times = []
-        for shot in shots:
-            shot.prepare()
-            times.append(self.first_launch(shot.launch, timeout))
+        for timed in launches:
+            timed.prepare()
+            times.append(self.first_launch(timed.launch, timeout))
         return times
 
     def close(self) -> None:
@@ -96,7 +97,7 @@ class Interpreter:
 
 
 class _Alarm(BaseException):
-    """The interpreter wraps every `Exception` in one of its own."""
+    """The timeout of a launch. It is not an `Exception`, because the interpreter wraps those in its own."""
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The plain data that describes a launch to a timing worker, and the interface of the device that runs it."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -12,13 +12,14 @@ from smarttune.core.backend import Binary
 from smarttune.core.checks import Tolerance
 from smarttune.core.environment import Environment
 
-# How many launches make one reading at most, in the search and in the finals.
-SEARCH_ROUNDS, FINAL_ROUNDS = 11, 101
+Grid = tuple[int, int, int]
+# A range of bytes, as a start and an exclusive end.
+Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class FileSource:
-    """Bytes that wait in a file."""
+    """A region's content, stored in a file."""
 
     path: str
     size: int
@@ -46,11 +47,11 @@ def item_bytes(dtype: str) -> int:
 
 @dataclass(frozen=True)
 class View:
-    """What a user's function needs of a tensor, and Triton does not."""
+    """A tensor's shape and strides, which a user's function needs and a Triton kernel does not."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    # The bytes from its first element to after its last.
+    # In bytes, from its first element to the end of its last.
     size: int
     on_host: bool
 
@@ -82,26 +83,26 @@ class Region:
     # The original's address, whose alignment the copy keeps.
     address: int
     source: Content
-    # The bytes from the first to the last that some argument shows.
-    shown: tuple[int, int]
+    # The bytes that the arguments' views cover, from the first to the last.
+    shown: Span
     # Pinned host memory that a GPU kernel reaches across the bus.
     on_host: bool = False
     # Offsets at which the region holds addresses.
     addresses: tuple[tuple[int, Address], ...] = ()
-    # A hook has enlarged or made it, so the caller has no memory of this size.
+    # A hook has enlarged or created the region, so the caller has no memory of this size.
     is_workspace: bool = False
 
 
 @dataclass(frozen=True)
 class Output:
-    """Elements of one dtype in a region, which are compared if a launch changes the region."""
+    """A run of elements of one dtype in a region. It is compared if a launch changes the region."""
 
     name: str
     start: Pointer
     count: int
     # A byte for each element, zero for those that are left out, as in the gaps of a strided tensor.
     mask: Source | None = None
-    # The user's, in place of the built-in rule.
+    # The user's tolerance, which replaces the built-in rule.
     tolerance: Tolerance | None = None
 
     @property
@@ -115,22 +116,16 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Expectation:
-    output: Output
-    values: Source
-
-
-@dataclass(frozen=True)
 class Problem:
-    """What all launches of one search share."""
+    """The memory, checks and device that all launches of one search share."""
 
     id: str
     regions: tuple[Region, ...]
-    # All that the regions hold, by dtype.
+    # Everything in the regions, split by dtype.
     contents: tuple[Output, ...]
-    # What is compared between configs, what with known values, and what by a function in the caller's process.
+    # These are compared between configs, with known values, and by a user's function in the caller's process.
     outputs: tuple[Output, ...]
-    expectations: tuple[Expectation, ...]
+    expected: Mapping[Output, Source]
     reduced: tuple[Output, ...]
     is_checked: bool
     # The GPU's UUID, or None for the interpreter.
@@ -145,18 +140,20 @@ class Problem:
 
 @dataclass(frozen=True)
 class Launch:
+    """One config's launch: its binary, its grid and its arguments."""
+
     key: str
     binary: Binary
-    grid: tuple[int, int, int]
-    # A shipped dict of all arguments, with `Pointer` and `Address` for tensors and addresses.
+    grid: Grid
+    # A pickled dict of all arguments, with `Pointer` and `Address` for tensors and addresses.
     arguments: bytes
     # The region of each tensor that the compiled kernel takes, in order.
     regions: tuple[int | None, ...]
     # Regions whose content a hook has changed.
     patches: tuple[tuple[int, FileSource], ...] = ()
-    # The shipped kernel for the interpreter, or a user's function that loads the binary.
+    # The pickled kernel for the interpreter, or a user's function that loads the binary.
     code: bytes = b""
-    # It is the winner of another implementation, whose outputs stand in for `expected`.
+    # Whether this is the winner of another implementation, whose outputs stand in for `expected`.
     is_of_other_kernel: bool = False
 
     @property
@@ -164,7 +161,7 @@ class Launch:
         return self.binary.artifact is not None
 
 
-def is_descriptor(value: Any) -> bool:
+def is_descriptor(value: object) -> bool:
     return type(value).__name__.startswith("TensorDescriptor") and hasattr(value, "block_shape")
 
 
@@ -183,7 +180,7 @@ def map_leaves(value: Any, convert: Callable[[Any, str], Any], name: str) -> Any
 
 @dataclass(frozen=True)
 class Memory:
-    """Passes for a tensor with Triton."""
+    """An address and a dtype, which Triton accepts in place of a tensor."""
 
     address: int
     dtype: str = "uint8"
@@ -195,15 +192,14 @@ class Memory:
 
 @dataclass(frozen=True)
 class TimedLaunch:
-    """One timed launch, and what must happen before it, off the clock."""
+    """A launch to time, with the untimed work that must come before it."""
 
     prepare: Callable[[], None]
     launch: Callable[[], None]
 
 
 class Device(Protocol):
-    search_rounds: int
-    final_rounds: int
+    """The memory and timer of a GPU, or of Triton's interpreter. Addresses are plain integers."""
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
         """Raises `MemoryError` if there is no room."""
@@ -216,22 +212,22 @@ class Device(Protocol):
 
     def load(self, target: int, source: Source, size: int) -> None: ...
 
-    def changed_range(self, first: int, second: int, size: int) -> tuple[int, int] | None:
-        """From the first byte that differs to after the last."""
+    def changed_range(self, first: int, second: int, size: int) -> Span | None:
+        """The bytes in which the memory at two addresses differs, from the first to the last."""
 
     def synchronize(self) -> None: ...
 
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
         """A function that launches once."""
 
-    def time(self, shots: Sequence[TimedLaunch], timeout: float) -> list[float]:
-        """Each shot's milliseconds. Raises `RunTimeout` if they take more than `timeout` seconds apiece."""
+    def time(self, launches: Sequence[TimedLaunch], timeout: float) -> list[float]:
+        """Each launch's milliseconds. Raises `RunTimeout` if one takes more than `timeout` seconds."""
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
-        """Launch and wait; a rough time in milliseconds."""
+        """Launch, wait, and return a rough time in milliseconds."""
 
     def close(self) -> None:
-        """Give back all memory."""
+        """Free all memory."""
 
 
 def host_bytes(address: int, size: int) -> NDArray[np.uint8]:

@@ -4,7 +4,6 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -19,6 +18,8 @@ WORKER_BYTES = 1 << 30
 
 
 class _Thread(threading.local):
+    """The number of the interpreter that this thread uses."""
+
     interpreter = 0
 
 
@@ -42,16 +43,18 @@ def on_device(number: int) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Machine:
+    """A GPU or an interpreter, with the target that kernels are compiled for."""
+
     name: str
     target: Target
-    # The same for all searches that would disturb each other's timings.
+    # Searches with the same place would disturb each other's timings.
     place: str
     # The GPU's index and UUID, or None where launches are interpreted.
     index: int | None = None
     gpu: bytes | None = None
 
     @classmethod
-    def of(cls, device: Any) -> "Machine":
+    def of(cls, device: torch.device) -> "Machine":
         if device.type == "cpu":
             target, number = stated_target(), _thread.interpreter
             return cls(f"Triton's interpreter (compiled for {target.name})", target, f"interpreter {number}")
@@ -66,7 +69,7 @@ class Machine:
 
     @classmethod
     def at_hand(cls) -> "Machine":
-        """Where a launch would go, for those who have no tensors to tell by."""
+        """The current device, for callers that have no tensors."""
         return cls.of(torch.device("cuda", current_device()) if torch.cuda.is_available() else torch.device("cpu"))
 
     @contextlib.contextmanager
@@ -82,7 +85,7 @@ class Machine:
         """Wait for what the caller has queued, which may still be writing the inputs."""
         if self.index is not None:
             if torch.cuda.is_current_stream_capturing():
-                raise TuningError("a kernel cannot be tuned while a CUDA graph is being captured")
+                raise TuningError("a kernel cannot be tuned while a CUDA graph is being captured; tune it beforehand")
             torch.cuda.synchronize(self.index)
 
     def as_triton_target(self) -> contextlib.AbstractContextManager[None]:

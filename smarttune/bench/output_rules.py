@@ -1,13 +1,13 @@
 """What the user has said about outputs with `expected=` and `check=`, and comparing them by the user's functions."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from smarttune.bench.compare import TOLERANCE, tolerance_for
+from smarttune.bench.compare import coarsest, tolerance_for
 from smarttune.bench.tensors import dtype_name, named_tensors, unwrap
 from smarttune.core.backend import Measurement
 from smarttune.core.checks import Checks
@@ -21,19 +21,21 @@ class Reduction:
 
     function: Callable[..., Any]
     # The caller's tensor, and the values that `expected` has for it.
-    view: Any
-    expected: Any = None
+    view: torch.Tensor
+    expected: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Reduced:
-    """What the functions made of one launch's outputs, by name."""
+    """The results of the user's check functions for one launch, by argument name."""
 
-    values: Mapping[str, list[Any]]
+    values: Mapping[str, list[torch.Tensor]]
     precision: str
 
 
 class Reducer:
+    """The part of an output check that calls the user's functions, and so runs in the caller's process."""
+
     def __init__(self, reductions: Mapping[str, Reduction]) -> None:
         self._reductions = reductions
 
@@ -42,7 +44,7 @@ class Reducer:
         measurement: Measurement,
         config: Config,
         precision: str,
-        views: Mapping[str, Any],
+        views: Mapping[str, torch.Tensor],
         references: Mapping[str, Reduced],
     ) -> tuple[Measurement, Reduced]:
         """Add the functions' findings to a measurement. `views` has tensors that this config's hooks have resized."""
@@ -51,23 +53,20 @@ class Reducer:
         for name, contents in measurement.contents.items():
             reduction = self._reductions[name]
             view = views.get(name, reduction.view)
-            coarsest = _coarsest(precision, dtype_name(view))
-            first, *repeats = (
-                self._reduce(name, _as_tensor(each, view, reduction.view.device), config) for each in contents
-            )
+            dtype = coarsest(precision, dtype_name(view))
+            device = reduction.view.device
+            first, *repeats = (self._reduce(name, _as_tensor(each, view, device), config) for each in contents)
             values[name] = first
-            for how in filter(None, (_difference(each, first, coarsest) for each in repeats)):
+            for how in filter(None, (_difference(each, first, dtype) for each in repeats)):
                 unstable[name] = how
             if reduction.expected is None:
                 for key, theirs in references.items():
-                    if gap := _difference(first, theirs.values[name], _coarsest(coarsest, theirs.precision)):
+                    if gap := _difference(first, theirs.values[name], coarsest(dtype, theirs.precision)):
                         differences[key][name] = gap
                 continue
-            is_reduced = reduction.expected.shape != view.shape
-            wanted = (
-                _numbers(reduction.expected) if is_reduced else self._reduce(name, reduction.expected.clone(), config)
-            )
-            missed = filter(None, (_difference(each, wanted, coarsest) for each in (first, *repeats)))
+            known = reduction.expected
+            wanted = self._reduce(name, known.clone(), config) if known.shape == view.shape else _numbers(known)
+            missed = filter(None, (_difference(each, wanted, dtype) for each in (first, *repeats)))
             faults += [f"{name} is not as expected: {how}" for how in list(missed)[:1]]
         needs_vote = any(self._reductions[name].expected is None for name in values)
         completed = replace(
@@ -80,7 +79,7 @@ class Reducer:
         )
         return completed, Reduced(values, precision)
 
-    def _reduce(self, name: str, tensor: Any, config: Config) -> list[Any]:
+    def _reduce(self, name: str, tensor: torch.Tensor, config: Config) -> list[torch.Tensor]:
         try:
             with torch.no_grad():
                 return _numbers(self._reductions[name].function(tensor, dict(config)))
@@ -91,28 +90,21 @@ class Reducer:
             ) from error
 
 
-def _as_tensor(content: bytes, like: Any, device: Any) -> Any:
+def _as_tensor(content: bytes, like: torch.Tensor, device: torch.device) -> torch.Tensor:
     flat = torch.frombuffer(bytearray(content), dtype=torch.uint8).to(device)
     return flat.view(like.dtype).as_strided(like.shape, like.stride())
 
 
-def _numbers(result: Any) -> list[Any]:
-    def leaves(value: Any) -> Iterator[Any]:
-        if isinstance(value, Mapping | tuple | list):
-            for item in value.values() if isinstance(value, Mapping) else value:
-                yield from leaves(item)
-        else:
-            yield torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach().cpu()
-
-    return list(leaves(result))
+def _numbers(result: object) -> list[torch.Tensor]:
+    """The tensors and numbers in a possibly nested result, each as a CPU tensor."""
+    if isinstance(result, Mapping | tuple | list):
+        items = result.values() if isinstance(result, Mapping) else result
+        return [leaf for item in items for leaf in _numbers(item)]
+    return [torch.as_tensor(result, dtype=torch.float64 if isinstance(result, float) else None).detach().cpu()]
 
 
-def _coarsest(*names: str) -> str:
-    return max((name for name in names if name in TOLERANCE), key=TOLERANCE.__getitem__)
-
-
-def _difference(ours: Sequence[Any], theirs: Sequence[Any], precision: str) -> str | None:
-    """By the rule of `Comparer.compare`."""
+def _difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor], precision: str) -> str | None:
+    """How two results differ, by the same rule as `Comparer.compare`, or None if they agree."""
     shapes = [[tuple(each.squeeze().shape) for each in side] for side in (ours, theirs)]
     if shapes[0] != shapes[1]:
         return f"its check gives the shapes {shapes[0]} and {shapes[1]}"
@@ -136,13 +128,13 @@ def _difference(ours: Sequence[Any], theirs: Sequence[Any], precision: str) -> s
 class OutputRules:
     """The values that some arguments must hold, and how each argument is compared."""
 
-    expected: Mapping[str, Any] = field(default_factory=dict)
+    expected: Mapping[str, torch.Tensor] = field(default_factory=dict)
     checks: Checks = field(default_factory=Checks)
     # The arguments that a function of the user's compares.
     reductions: Mapping[str, Reduction] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], expected: Any, checks: Checks) -> "OutputRules":
+    def read(cls, given: Mapping[str, Any], expected: object, checks: Checks) -> "OutputRules":
         """`given` has the call's arguments by name."""
         tensors = dict(named_tensors(given))
         checks.check_names(tensors, [name for name, value in given.items() if value is None])
@@ -160,7 +152,7 @@ class OutputRules:
         return OutputRules(expected, self.checks.without_functions())
 
 
-def _read_expected(tensors: Mapping[str, Any], expected: Any, checks: Checks) -> dict[str, Any]:
+def _read_expected(tensors: Mapping[str, Any], expected: object, checks: Checks) -> dict[str, torch.Tensor]:
     if expected is None:
         return {}
     if not isinstance(expected, Mapping):

@@ -5,39 +5,29 @@ import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from smarttune.bench import driver
-from smarttune.bench.launch import (
-    DeviceSource,
-    Expectation,
-    FileSource,
-    Output,
-    Pointer,
-    Problem,
-    Region,
-    Source,
-    item_bytes,
-)
+from smarttune.bench.launch import DeviceSource, FileSource, Output, Pointer, Problem, Region, Source, item_bytes
 from smarttune.bench.output_rules import OutputRules
 from smarttune.bench.tensors import Block, Layout, Workspace, span_bytes, unwrap
 from smarttune.core.checks import Tolerance
 from smarttune.core.environment import Environment
 
-_CHUNK_BYTES = 1 << 26
+# Large tensors are copied and compared in pieces of this size, which bounds the temporary memory.
+CHUNK_BYTES = 1 << 26
 
 
 class Staging:
-    """Keeps what it hands out alive until `close`."""
+    """The files and IPC handles that pass tensors to a timing worker. They stay valid until `close`."""
 
     def __init__(self, folder: Callable[[], Path]) -> None:
         self._folder = folder
         self._files: list[Path] = []
-        self._held: list[Any] = []
+        self._held: list[torch.Tensor] = []
 
-    def share(self, content: Any, *, in_place: bool) -> Source:
+    def share(self, content: torch.Tensor, *, in_place: bool) -> Source:
         if content.is_cuda:
             torch.cuda.synchronize(content.device)
             # Expandable segments and cudaMallocAsync give memory that has no IPC handle.
@@ -47,11 +37,11 @@ class Staging:
                 return DeviceSource(content.data_ptr(), handle, offset)
         return self.write(content)
 
-    def write(self, content: Any) -> FileSource:
+    def write(self, content: torch.Tensor) -> FileSource:
         path = self._folder() / uuid.uuid4().hex
         self._files.append(path)
         with path.open("wb") as file:
-            for chunk in content.split(_CHUNK_BYTES):
+            for chunk in content.split(CHUNK_BYTES):
                 # A tensor that numpy has seen can never be resized again, so numpy gets a copy.
                 file.write(chunk.to("cpu", copy=True).numpy().data)
         return FileSource(str(path), content.numel())
@@ -63,14 +53,14 @@ class Staging:
 
 
 class Planner:
-    """Makes one `Problem`."""
+    """The builder of one `Problem`, which decides how each part of the memory is checked."""
 
     def __init__(self, layout: Layout, rules: OutputRules, staging: Staging, *, in_place: bool) -> None:
         self._layout, self._staging, self._in_place = layout, staging, in_place
         self._checks, self._expected = rules.checks, rules.expected
         self._voted: list[Output] = []
         self._reduced: list[Output] = []
-        self._expectations: list[Expectation] = []
+        self._expected_values: dict[Output, Source] = {}
 
     def problem(self, gpu: bytes | None, timer: str, environment: Environment, *, has_functions: bool) -> Problem:
         regions, contents, workspaces = [], [], self._layout.workspaces
@@ -81,24 +71,24 @@ class Planner:
                 contents += self._layout.outputs(index)
                 self._plan_block(index, self._layout.blocks[index])
                 continue
-            whole = Output(
-                workspace.name, Pointer(index, 0, workspace.dtype), workspace.size // item_bytes(workspace.dtype)
-            )
+            count = workspace.size // item_bytes(workspace.dtype)
+            whole = Output(workspace.name, Pointer(index, 0, workspace.dtype), count)
             contents.append(whole)
             if workspace.is_argument:
                 self._plan(whole)
-        outputs = tuple(contents), tuple(self._voted), tuple(self._expectations), tuple(self._reduced)
-        is_checked = self._checks.is_on
         return Problem(
-            uuid.uuid4().hex,
-            tuple(regions),
-            *outputs,
-            is_checked,
-            gpu,
-            self._in_place,
-            timer,
-            has_functions,
-            environment,
+            id=uuid.uuid4().hex,
+            regions=tuple(regions),
+            contents=tuple(contents),
+            outputs=tuple(self._voted),
+            expected=self._expected_values,
+            reduced=tuple(self._reduced),
+            is_checked=self._checks.is_on,
+            gpu=gpu,
+            in_place=self._in_place,
+            timer=timer,
+            has_functions=has_functions,
+            environment=environment,
         )
 
     def _region(self, index: int, workspace: Workspace | None) -> Region:
@@ -131,11 +121,9 @@ class Planner:
                 mask = rest[output.start.offset :][: output.size : item_bytes(output.start.dtype)].contiguous()
                 if output.name not in named and mask.any():
                     name = " and ".join(dict.fromkeys(others)) if output.name == block.name else output.name
-                    self._voted.append(
-                        replace(output, name=name, mask=self._staging.share(mask, in_place=self._in_place))
-                    )
+                    self._voted.append(replace(output, name=name, mask=self._share(mask)))
 
-    def _plan(self, output: Output, view: Any = None) -> None:
+    def _plan(self, output: Output, view: torch.Tensor | None = None) -> None:
         rule = self._checks.rule_for(output.name)
         if rule is False:
             return
@@ -147,29 +135,31 @@ class Planner:
             mask = torch.zeros(span_bytes(view), dtype=torch.uint8, device=self._device_for(view))
             _bytes_of(view, mask, 0).fill_(1)
             mask = mask[:: item_bytes(output.start.dtype)].contiguous()
-            output = replace(output, mask=self._staging.share(mask, in_place=self._in_place))
+            output = replace(output, mask=self._share(mask))
         if output.name not in self._expected or view is None:
             self._voted.append(output)
             return
         values = self._expected[output.name].detach().resolve_conj().resolve_neg()
         if not (view.is_contiguous() and values.is_contiguous() and values.dtype == view.dtype):
             values = _laid_out_like(view, values, self._device_for(values))
-        content = values.reshape(-1).view(torch.uint8)
-        self._expectations.append(Expectation(output, self._staging.share(content, in_place=self._in_place)))
+        self._expected_values[output] = self._share(values.reshape(-1).view(torch.uint8))
 
-    def _device_for(self, beside: Any) -> Any:
-        """Trials run in place because the GPU is full."""
+    def _share(self, content: torch.Tensor) -> Source:
+        return self._staging.share(content, in_place=self._in_place)
+
+    def _device_for(self, beside: Block | torch.Tensor) -> torch.device | str:
+        """Where to allocate a temporary tensor. If trials run in place, the GPU is full."""
         return "cpu" if self._in_place else beside.device
 
 
-def _bytes_of(view: Any, flags: Any, offset: int) -> Any:
-    """Among one flag for each byte, those of the view's elements."""
+def _bytes_of(view: torch.Tensor, flags: torch.Tensor, offset: int) -> torch.Tensor:
+    """The part of `flags`, which has one flag for each byte, that covers the view's elements."""
     size = view.element_size()
     return flags.as_strided((*view.shape, size), (*(stride * size for stride in view.stride()), 1), offset)
 
 
-def _laid_out_like(view: Any, values: Any, device: Any) -> Any:
-    """The values at the view's strides."""
+def _laid_out_like(view: torch.Tensor, values: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """A flat tensor that holds the values at the view's strides."""
     # Along a broadcast dimension there is one element.
     single = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())
     laid_out = torch.zeros(span_bytes(view) // view.element_size(), dtype=view.dtype, device=device)

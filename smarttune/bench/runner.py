@@ -1,24 +1,17 @@
 """Launching a config on the copies, each time from the memory as the caller left it."""
 
+import contextlib
 import functools
 import pickle
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from smarttune.bench.copies import Copy, Span, allocate_anywhere
-from smarttune.bench.launch import (
-    Address,
-    Device,
-    Launch,
-    Memory,
-    Pointer,
-    Problem,
-    TimedLaunch,
-    host_bytes,
-    map_leaves,
-)
+from smarttune.bench.copies import Copy, allocate_anywhere
+from smarttune.bench.launch import Address, Device, Launch, Memory, Pointer, Problem, Span, TimedLaunch, map_leaves
+
+_MEND = "; check the offsets and masks of its stores"
 
 
 def load_function(load: Callable[[Any], Any], artifact: bytes) -> Callable[..., Any]:
@@ -28,8 +21,8 @@ def load_function(load: Callable[[Any], Any], artifact: bytes) -> Callable[..., 
     return function
 
 
-class Functions:
-    """Each is loaded once."""
+class _UserFunctions:
+    """The launch functions that come from a user's compiler. Each is loaded once."""
 
     def __init__(self, *, on_gpu: bool, can_abandon: bool) -> None:
         self._on_gpu, self._can_abandon = on_gpu, can_abandon
@@ -49,26 +42,16 @@ class Functions:
             self._loaded.clear()
             torch.cuda.empty_cache()
 
-    def _as_tensor(self, leaf: Any, name: str) -> Any:
-        import torch
-
-        from smarttune.bench.tensors import device_bytes
+    def _as_tensor(self, leaf: object, name: str) -> object:
+        from smarttune.bench.tensors import tensor_at  # It imports torch, which most timing workers do without.
 
         if not isinstance(leaf, Memory) or leaf.view is None:
             return leaf
-        view, dtype = leaf.view, getattr(torch, leaf.dtype)
-        on_gpu = self._on_gpu and not view.on_host
-        if not view.size:
-            return torch.empty(view.shape, dtype=dtype, device="cuda" if on_gpu else "cpu")
-        if on_gpu:
-            content = device_bytes(leaf.address, view.size)
-        else:
-            content = torch.from_numpy(host_bytes(leaf.address, view.size))
-        return content.view(dtype).as_strided(view.shape, view.strides)
+        return tensor_at(leaf.address, leaf.dtype, leaf.view, on_gpu=self._on_gpu and not leaf.view.on_host)
 
 
 def _call_or_die(call: Callable[[], Any], timeout: float) -> None:
-    """Native code that never returns runs no handler of Python's, so the alarm is left to end the worker."""
+    """A Python signal handler cannot interrupt hung native code, so the alarm's default action ends the worker."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, timeout)
     try:
@@ -78,12 +61,12 @@ def _call_or_die(call: Callable[[], Any], timeout: float) -> None:
 
 
 class OutOfBounds(Exception):
-    pass
+    """The error of a launch that changed memory which it may not write."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """A config that has had a launch."""
+    """A launch that has run once, and can be repeated."""
 
     launch: Launch
     call: Callable[[], None]
@@ -94,7 +77,7 @@ class Run:
 
 
 class Runner:
-    """Owns the copies of one search's regions, and launches on them."""
+    """The owner of one search's copies, which launches configs on them."""
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self.device = device
@@ -104,12 +87,12 @@ class Runner:
         ]
         for copy in self.copies:
             copy.fill(self._locate)
-        self._functions = Functions(on_gpu=problem.gpu is not None, can_abandon=not problem.in_place)
+        self._functions = _UserFunctions(on_gpu=problem.gpu is not None, can_abandon=not problem.in_place)
         # Regions that held the answer before any launch. They start from zeros, for launches that do not read them.
         self.cleared: set[int] = set()
 
     def run(self, launch: Launch, timeout: float) -> Run:
-        """Raises `OutOfBounds`."""
+        """Restore the copies, launch once, and find what has changed. Raises `OutOfBounds`."""
         written = self.regions(launch, "writes")
         for index in written:
             self.copies[index].protect()
@@ -128,10 +111,10 @@ class Runner:
             region = self.copies[index].region
             size = own_sizes.get(index, region.size)
             if index not in written:
-                raise OutOfBounds(f"wrote out of bounds, into {region.name}, which the kernel only reads")
+                raise OutOfBounds(f"wrote out of bounds, into {region.name}, which the kernel only reads{_MEND}")
             if start < 0 or end > size:
                 where = f"{-start} bytes before" if start < 0 else f"{end - size} bytes past"
-                raise OutOfBounds(f"wrote out of bounds, up to {where} the memory of {region.name}")
+                raise OutOfBounds(f"wrote out of bounds, up to {where} the memory of {region.name}{_MEND}")
         return Run(launch, call, ms, changes, timeout)
 
     def reset(self, launch: Launch) -> None:
@@ -140,13 +123,13 @@ class Runner:
             copy.restore(copy.changes())
 
     def run_again(self, run: Run) -> None:
-        """The quick way, if nothing else has been launched or changed since."""
+        """Repeat a run cheaply. Nothing else may have been launched or changed since."""
         for index, span in run.changes.items():
             self.copies[index].restore(span)
         self.device.first_launch(run.call, run.timeout)
 
-    def shot(self, run: Run, all_runs: Sequence[Run]) -> TimedLaunch:
-        """What a launch may read back, it must find as it was: after any of `all_runs`."""
+    def timed(self, run: Run, all_runs: Sequence[Run]) -> TimedLaunch:
+        """A launch for the timer. It first restores whatever it may read and any of `all_runs` has changed."""
         spans = {}
         for index in self.regions(run.launch, "reads"):
             found = [other.changes[index] for other in all_runs if index in other.changes]
@@ -160,8 +143,8 @@ class Runner:
 
         return TimedLaunch(prepare, run.call)
 
-    def regions(self, launch: Launch, use: str) -> set[int]:
-        """Those that the launch may read or write. `use` is "reads" or "writes"."""
+    def regions(self, launch: Launch, use: Literal["reads", "writes"]) -> set[int]:
+        """The regions that the launch may read, or may write."""
         flags = getattr(launch.binary.access, use, ())
         if launch.binary.access is None or len(flags) != len(launch.regions):
             return set(range(len(self.copies)))
@@ -174,13 +157,31 @@ class Runner:
         self.device.copy(address, copy.address, copy.region.size)
         return address
 
+    @contextlib.contextmanager
+    def snapshots(self, regions: Collection[int]) -> Iterator[dict[int, int]]:
+        """The address of a temporary snapshot of each region."""
+        found: dict[int, int] = {}
+        try:
+            for index in regions:
+                found[index] = self.snapshot(index)
+            yield found
+        finally:
+            for address in found.values():
+                self.device.free(address)
+
+    def put_back(self) -> None:
+        """Restore the original content of all regions."""
+        for copy in self.copies:
+            copy.put_back()
+        self.device.synchronize()
+
     def close(self) -> None:
         self._functions.close()
         self.device.close()
 
     def _use_contents(self, launch: Launch) -> None:
         patches = dict(launch.patches)
-        # What a user's function reads is not known. It is taken not to read what holds the answer already.
+        # What a user's function reads is not known. We assume that it does not read the cleared regions.
         cleared = self.cleared if launch.is_function else self.cleared - self.regions(launch, "reads")
         for index, copy in enumerate(self.copies):
             copy.use(patches.get(index) or ("zeros" if index in cleared else copy.region.source))
@@ -188,7 +189,7 @@ class Runner:
     def _locate(self, address: Address) -> int:
         return self.copies[address.region].address + address.offset
 
-    def _resolve(self, leaf: Any, name: str) -> Any:
+    def _resolve(self, leaf: object, name: str) -> object:
         if isinstance(leaf, Pointer):
             address = 0 if leaf.region is None else self._locate(Address(leaf.region, leaf.offset))
             return Memory(address, leaf.dtype, leaf.view)

@@ -9,18 +9,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from smarttune.bench.launch import FileSource, Pointer, map_leaves
-from smarttune.bench.planning import Staging
+from smarttune.bench.planning import CHUNK_BYTES, Staging
 from smarttune.bench.tensors import Layout, Workspace, dtype_name, is_tensor, span_bytes, storage_bytes, unwrap
 
 _ALIGNMENT = 512
-_CHUNK_BYTES = 1 << 26
-# These tell about a tensor, and neither read its memory nor lead to it.
+# These operations describe a tensor without giving access to its memory, so they need no copy.
 _METADATA = {
     *("size", "stride", "numel", "nelement", "dim", "element_size", "is_contiguous", "storage_offset", "get_device"),
     *("is_floating_point", "is_pinned", "__len__", "__hash__", "shape", "dtype", "device", "ndim", "is_cuda", "layout"),
     *("requires_grad", "itemsize", "nbytes", "_version", "is_leaf", "grad_fn"),
 }
-# An address may be taken in order to fill a small table by other means. That of a large tensor tells its alignment.
+# A callback may take a small tensor's address to write to it without torch, so it gets the copy's. A larger tensor's
+# address is assumed to be wanted only for its alignment, which is not worth a copy.
 _MOST_TABLE_BYTES = 1 << 20
 
 
@@ -32,11 +32,11 @@ class Sandbox:
 
     def __init__(self, layout: Layout, staging: Staging) -> None:
         self._layout, self._staging = layout, staging
-        self._copies: dict[int, Any] = {}
-        self._last_patches: dict[int, tuple[Any, FileSource]] = {}
-        # For the config at hand: the blocks in use, and by a tensor's id, that tensor and what stands in for it.
+        self._copies: dict[int, torch.Tensor] = {}
+        self._last_patches: dict[int, tuple[torch.Tensor, FileSource]] = {}
+        # For the current config: the blocks in use, and each original tensor with its stand-in, by the original's id.
         self._used: set[int] = set()
-        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # Also for that config: the bytes that its tensors need in each block, and the regions that it has made.
         self._sizes: dict[int, int] = {}
         self._made: dict[int, tuple[int, FileSource]] = {}
@@ -53,13 +53,12 @@ class Sandbox:
     def arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {name: map_leaves(value, self._stand_in_leaf, name) for name, value in arguments.items()}
 
-    def redirecting(self) -> contextlib.AbstractContextManager[Any]:
-        """Meanwhile, this thread's torch operations on the originals go to the copies."""
-        found: contextlib.AbstractContextManager[Any] = _Redirect(self._redirect)
-        return found
+    def redirecting(self) -> TorchFunctionMode:
+        """A context in which this thread's torch operations on the originals go to the copies."""
+        return _Redirect(self._redirect)
 
     def current(self, leaf: Any) -> Any:
-        """What stands in for the tensor, which a callback may have resized, or else the tensor."""
+        """The tensor's stand-in, which a callback may have resized, or the tensor itself if it has none."""
         return self._stand_ins.get(id(leaf), (leaf, leaf))[1]
 
     def original_address(self, address: int) -> int:
@@ -105,7 +104,7 @@ class Sandbox:
 
     @contextlib.contextmanager
     def as_backup(self) -> Iterator[None]:
-        """The originals may be written to meanwhile."""
+        """Let the originals be written to, and restore them from the copies afterwards."""
         copies = [self._copy(index) for index in range(len(self._layout.blocks))]
         try:
             yield
@@ -118,7 +117,7 @@ class Sandbox:
                     if 0 <= start <= block.size - part.numel():  # Unless a hook has resized it.
                         part.copy_(copy[start:][: part.numel()])
 
-    def _copy(self, index: int) -> Any:
+    def _copy(self, index: int) -> torch.Tensor:
         if index not in self._used:
             block = self._layout.blocks[index]
             if index in self._copies:
@@ -134,13 +133,13 @@ class Sandbox:
         views = (view for _, view in self._stand_ins.values() if view.untyped_storage().data_ptr() == storage)
         return any(view.data_ptr() + span_bytes(view) > end for view in views)
 
-    def _stand_in_leaf(self, leaf: Any, name: str) -> Any:
+    def _stand_in_leaf(self, leaf: object, name: str) -> object:
         if not is_tensor(leaf):
             return leaf
         stand_in = self._stand_in(unwrap(leaf))
         return stand_in if isinstance(leaf, torch.Tensor) else _PointerStandIn(leaf, stand_in)
 
-    def _stand_in(self, tensor: Any) -> Any:
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of the copy, of the tensor's own class and with its attributes."""
         if id(tensor) not in self._stand_ins:
             index = self._layout.block_of(tensor)
@@ -156,7 +155,7 @@ class Sandbox:
             self._stand_ins[id(tensor)] = tensor, stand_in
         return self._stand_ins[id(tensor)][1]
 
-    def _redirect(self, tensor: Any, operation: str) -> Any:
+    def _redirect(self, tensor: torch.Tensor, operation: str) -> torch.Tensor:
         if operation in _METADATA or id(tensor) in self._stand_ins:
             self.has_redirected |= operation not in _METADATA
             return self.current(tensor)
@@ -171,13 +170,15 @@ class Sandbox:
 
 
 class _Redirect(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, redirect: Callable[[Any, str], Any]) -> None:
+    """A torch function mode that replaces every tensor argument of an operation."""
+
+    def __init__(self, redirect: Callable[[torch.Tensor, str], torch.Tensor]) -> None:
         super().__init__()
         self._redirect = redirect
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        # Measurement an attribute arrives as the `__get__` of its descriptor.
+        # Reading an attribute arrives as the `__get__` of its descriptor.
         name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: self._redirect(tensor, name), (args, kwargs or {}))
         if name not in ("resize_", "resize_as_"):
@@ -190,9 +191,9 @@ class _Redirect(TorchFunctionMode):  # type: ignore[misc]
 
 
 class _PointerStandIn:
-    """Stands in for an object that Triton takes as a pointer, with that object's attributes and the copy's memory."""
+    """A stand-in for a pointer argument that is not a tensor, with the original's attributes and the copy's memory."""
 
-    def __init__(self, original: Any, tensor: Any) -> None:
+    def __init__(self, original: Any, tensor: torch.Tensor) -> None:
         self._original, self.base, self.dtype = original, tensor, original.dtype
 
     def data_ptr(self) -> int:
@@ -202,7 +203,7 @@ class _PointerStandIn:
         return getattr(self.base if hasattr(torch.Tensor, name) else self._original, name)
 
 
-def _aligned_copy(content: Any, like: int) -> Any:
+def _aligned_copy(content: torch.Tensor, like: int) -> torch.Tensor:
     try:
         room = torch.zeros(content.numel() + _ALIGNMENT, dtype=torch.uint8, device=content.device)
     except torch.OutOfMemoryError:
@@ -210,6 +211,6 @@ def _aligned_copy(content: Any, like: int) -> Any:
     return room[(like - room.data_ptr()) % _ALIGNMENT :][: content.numel()].copy_(content)
 
 
-def _equal(first: Any, second: Any) -> bool:
-    pairs = zip(first.split(_CHUNK_BYTES), second.split(_CHUNK_BYTES), strict=True)
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    pairs = zip(first.split(CHUNK_BYTES), second.split(CHUNK_BYTES), strict=True)
     return all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in pairs)

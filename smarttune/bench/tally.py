@@ -1,4 +1,4 @@
-"""The kernels behind the user's tolerances, and behind the second look at outputs that disagree.
+"""The kernels that apply a user's tolerances, and that look for false alarms when outputs disagree.
 
 They take the arguments of the comparison kernel, so that Triton 3.6 builds no further launcher for them.
 """
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from smarttune.bench.compare import POINTERS, Comparer, decode, float_kind
+from smarttune.bench.compare import POINTERS, Comparer, Operands, decode, float_kind
 from smarttune.bench.launch import item_bytes
 from smarttune.core.checks import Tolerance
 
@@ -105,13 +105,13 @@ def _perturb(
 
 @dataclass(frozen=True)
 class Tally:
-    """Sums over the elements that a launch has written, which are those that are no longer as they were."""
+    """Sums over the elements that a launch has written, meaning those whose value has changed."""
 
     written: float
     total: float
     total_before: float
     squares: float
-    # Of the reference at the same places, and of the gaps between the two.
+    # The squares of the reference at the same places, and of the gaps between the two.
     reference_squares: float
     gap_squares: float
     # The same, only where the reference is written too.
@@ -124,24 +124,15 @@ class Tally:
     excess: float
 
 
-def tally(
-    comparer: Comparer,
-    addresses: tuple[int, int, int],
-    count: int,
-    dtype: str,
-    mask: int = 0,
-    tolerance: Tolerance | None = None,
-) -> Tally:
-    """`addresses` are those of the values, the reference and the content before the launch."""
+def tally(comparer: Comparer, operands: Operands, count: int, dtype: str, tolerance: Tolerance | None = None) -> Tally:
     kind, limits = float_kind(dtype), tolerance or Tolerance()
     step = _INTEGER_BYTES.get(dtype, 1)
     bits = dtype if dtype in _INTEGER_BYTES else f"uint{8 * item_bytes(dtype)}"
-    rest = limits.atol, limits.rtol, kind or "integer", bool(mask), step
-    report = comparer.run(_tally, bits, count // step, (*addresses, mask), *rest)
+    rest = limits.atol, limits.rtol, kind or "integer", bool(operands.mask), step
+    report = comparer.run(_tally, bits, count // step, operands, *rest)
     return Tally(*report[:, :8].sum(axis=0).tolist(), *report[:, 8:11].max(axis=0).tolist())
 
 
 def perturb(comparer: Comparer, address: int, count: int, dtype: str, bits: int, seed: int) -> None:
-    comparer.run(
-        _perturb, f"uint{8 * item_bytes(dtype)}", count, (address, 0, 0, 0), float(seed), 0.0, dtype, False, bits
-    )
+    words = f"uint{8 * item_bytes(dtype)}"
+    comparer.run(_perturb, words, count, Operands(address), float(seed), 0.0, dtype, False, bits)

@@ -1,4 +1,4 @@
-"""The caller's tensors, seen as places in regions of memory."""
+"""The caller's tensors as places in blocks of memory, including those that a kernel reaches by a bare address."""
 
 import bisect
 import contextlib
@@ -13,9 +13,11 @@ import numpy as np
 import torch
 
 from smarttune.bench import driver
-from smarttune.bench.launch import Address, Output, Pointer, item_bytes, map_leaves
+from smarttune.bench.launch import Address, Output, Pointer, Span, View, host_bytes, item_bytes, map_leaves
 from smarttune.core.errors import InputError, UnsupportedError
 
+# An argument, or an item inside one, with its name.
+Named = tuple[str, Any]
 # User-space addresses lie in this range; sizes, indices and most seeds do not.
 _ADDRESSES = (1 << 40, 1 << 48)
 # Tables of addresses are short. Longer int64 tensors are taken for data.
@@ -23,20 +25,18 @@ _MOST_ADDRESSES = 1 << 16
 _TRITON_FP8 = {"fp8e4nv": "float8_e4m3fn", "fp8e4b8": "float8_e4m3fnuz", "fp8e5": "float8_e5m2"}
 _TRITON_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", **_TRITON_FP8}
 # Looking through all of a process's objects takes a tenth of a second, so what was found is remembered.
-_owners: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_owners: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
-def is_tensor(value: Any) -> bool:
-    """Triton takes any object with these two for a pointer."""
+def is_tensor(value: object) -> bool:
+    """Triton accepts any object with `data_ptr` and `dtype` as a pointer."""
     return isinstance(value, torch.Tensor) or (hasattr(value, "data_ptr") and hasattr(value, "dtype"))
 
 
-def unwrap(tensor: Any) -> Any:
-    return tensor if isinstance(tensor, torch.Tensor) else tensor_behind(tensor)
-
-
-def tensor_behind(pointer: Any) -> Any:
-    """A tensor that starts at the object's address, over the memory that the address leads into."""
+def unwrap(pointer: Any) -> torch.Tensor:
+    """The argument itself if it is a torch tensor, or else a tensor over the memory from its `data_ptr()` on."""
+    if isinstance(pointer, torch.Tensor):
+        return pointer
     address = int(pointer.data_ptr() or 0)
     if not address:
         return torch.empty(0, dtype=torch.uint8, device="cuda" if torch.cuda.is_available() else "cpu")
@@ -44,7 +44,7 @@ def tensor_behind(pointer: Any) -> Any:
     if owner is None:
         owner = _owners.get(address)
     if owner is None or not _holds(owner, address):
-        owners = (each for each in live_tensors() if _holds(each, address))
+        owners = (each for each in _live_tensors() if _holds(each, address))
         owner = max(owners, key=lambda each: (each.data_ptr() == address, each.numel()), default=None)
     if owner is None:
         return _device_allocation(pointer, address)
@@ -55,40 +55,49 @@ def tensor_behind(pointer: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=owner.device).set_(storage)[address - storage.data_ptr() :]
 
 
-def live_tensors() -> list[Any]:
+def _live_tensors() -> list[torch.Tensor]:
     found = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
-    return [item for item in found if has_memory(item)]
+    return [item for item in found if _has_memory(item)]
 
 
-def device_bytes(address: int, size: int) -> Any:
+def tensor_at(address: int, dtype: str, view: View, *, on_gpu: bool) -> torch.Tensor:
+    """A tensor over memory that torch does not own."""
+    if not view.size:
+        return torch.empty(view.shape, dtype=getattr(torch, dtype), device="cuda" if on_gpu else "cpu")
+    content = _device_bytes(address, view.size) if on_gpu else torch.from_numpy(host_bytes(address, view.size))
+    return content.view(getattr(torch, dtype)).as_strided(view.shape, view.strides)
+
+
+def _device_bytes(address: int, size: int) -> torch.Tensor:
     interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
     return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
 
-def _attribute_at(value: Any, address: int, depth: int) -> Any:
+def _attribute_at(value: object, address: int, depth: int) -> torch.Tensor | None:
     if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.flags.writeable:
         value = torch.from_numpy(value.reshape(-1).view(np.uint8))
     if isinstance(value, torch.Tensor):
-        return value if has_memory(value) and _holds(value, address) else None
+        return value if _has_memory(value) and _holds(value, address) else None
     found = (_attribute_at(each, address, depth - 1) for each in getattr(value, "__dict__", {}).values() if depth)
     return next((each for each in found if each is not None), None)
 
 
-def _device_allocation(pointer: Any, address: int) -> Any:
-    """For memory that another library has allocated."""
+def _device_allocation(pointer: object, address: int) -> torch.Tensor:
+    """A tensor over GPU memory that a library other than torch has allocated."""
     if torch.cuda.is_available() and torch.version.hip is None:
         with contextlib.suppress(driver.DriverError), driver.current_context(torch.cuda.current_device()):
             start, size = driver.allocation_around(address)
-            return device_bytes(start, size)[address - start :]
-    raise UnsupportedError(f"the memory behind a {type(pointer).__name__} belongs to no tensor, so it cannot be copied")
+            return _device_bytes(start, size)[address - start :]
+    kind = type(pointer).__name__
+    raise UnsupportedError(f"the memory behind a {kind} belongs to no tensor, so it cannot be copied: pass a tensor")
 
 
-def _holds(tensor: Any, address: int) -> bool:
+def _holds(tensor: torch.Tensor, address: int) -> bool:
     storage = tensor.untyped_storage()
     return bool(0 <= address - storage.data_ptr() < storage.nbytes())
 
 
-def has_memory(tensor: Any) -> bool:
+def _has_memory(tensor: torch.Tensor) -> bool:
     try:
         return tensor.layout == torch.strided and bool(tensor.untyped_storage().data_ptr())
     except RuntimeError:
@@ -100,24 +109,24 @@ def dtype_name(tensor: Any) -> str:
     return _TRITON_FLOATS.get(name, name)
 
 
-def span_bytes(tensor: Any) -> int:
-    """From a tensor's first byte to after its last."""
+def span_bytes(tensor: torch.Tensor) -> int:
+    """The number of bytes from a tensor's first element to the end of its last."""
     if tensor.numel() == 0:
         return 0
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return int((last + 1) * tensor.element_size())
 
 
-def storage_bytes(tensor: Any) -> Any:
+def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def named_tensors(arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def named_tensors(arguments: Mapping[str, Any]) -> list[Named]:
     return [(name, leaf) for name, leaf in _leaves(arguments) if is_tensor(leaf)]
 
 
-def _leaves(arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
+def _leaves(arguments: Mapping[str, Any]) -> list[Named]:
+    found: list[Named] = []
     for name, value in arguments.items():
         map_leaves(value, lambda leaf, name: found.append((name, leaf)), name)
     return found
@@ -125,11 +134,11 @@ def _leaves(arguments: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 @dataclass
 class Block:
-    """Storages that overlap in memory, which is nearly always just one."""
+    """A range of memory, made of the storages that overlap there. Nearly always that is one storage."""
 
     start: int
     end: int
-    views: list[tuple[str, Any]] = field(default_factory=list)
+    views: list[Named] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -140,16 +149,16 @@ class Block:
         return self.end - self.start
 
     @property
-    def device(self) -> Any:
+    def device(self) -> torch.device:
         return unwrap(self.views[0][1]).device
 
     @property
-    def shown(self) -> tuple[int, int]:
+    def shown(self) -> Span:
         bases = [unwrap(view) for _, view in self.views]
         first, last = min(base.data_ptr() for base in bases), max(base.data_ptr() + span_bytes(base) for base in bases)
         return first - self.start, last - self.start
 
-    def content(self) -> Any:
+    def content(self) -> torch.Tensor:
         """All bytes as one tensor: the caller's own memory, unless several storages make up the block."""
         parts = [storage_bytes(unwrap(view)) for _, view in self.views]
         whole = next((part for part in parts if part.numel() == self.size), None)
@@ -167,7 +176,7 @@ class Workspace:
     name: str
     dtype: str
     size: int
-    # Whether the caller gets to see it. A tensor that a heuristic makes is not compared.
+    # Only arguments are compared. The caller never sees a tensor that a heuristic creates.
     is_argument: bool
 
 
@@ -177,12 +186,12 @@ class Layout:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         views = named_tensors(arguments)
         for name, view in views:
-            if unwrap(view).layout != torch.strided or unwrap(view).device.type not in ("cpu", "cuda"):
-                raise InputError(
-                    f"argument {name} must be a dense CPU or CUDA tensor, got one on {unwrap(view).device}"
-                )
+            tensor = unwrap(view)
+            if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
+                raise InputError(f"argument {name} must be a dense CPU or CUDA tensor, got one on {tensor.device}")
         self.device = launch_device(views)
         scalars = [(name, leaf) for name, leaf in _leaves(arguments) if type(leaf) is int]
+        # For each word in an int64 tensor that looks like an address: the word's own address, and its value.
         self._tables: list[tuple[int, int]] = []
         self.blocks = _merge(views + self._reached_by_address(views, scalars))
         self._starts = [block.start for block in self.blocks]
@@ -192,7 +201,7 @@ class Layout:
         self.workspaces: dict[int, Workspace] = {}
 
     def make_room(self, index: int | None, workspace: Workspace) -> int:
-        """Enlarge a region, or without an index add one. Gives its index."""
+        """Enlarge a region, or add one if `index` is None. Returns the region's index."""
         if index is None:
             added = {each.name: at for at, each in self.workspaces.items() if at >= len(self.blocks)}
             index = added.get(workspace.name, len(self.blocks) + len(added))
@@ -200,9 +209,9 @@ class Layout:
             self.workspaces[index] = workspace
         return index
 
-    def block_of(self, tensor: Any) -> int | None:
+    def block_of(self, tensor: torch.Tensor) -> int | None:
         """The index of the block that holds a tensor's storage."""
-        start = tensor.untyped_storage().data_ptr() if has_memory(tensor) else -1
+        start = tensor.untyped_storage().data_ptr() if _has_memory(tensor) else -1
         index = bisect.bisect_right(self._starts, start) - 1
         return index if index >= 0 and start < self.blocks[index].end else None
 
@@ -212,7 +221,7 @@ class Layout:
             return None
         return Address(index, address - self.blocks[index].start)
 
-    def as_address(self, value: Any) -> Address | None:
+    def as_address(self, value: object) -> Address | None:
         return self.locate(value) if type(value) is int and _ADDRESSES[0] <= value < _ADDRESSES[1] else None
 
     def holds_addresses(self, arguments: Mapping[str, Any]) -> bool:
@@ -240,9 +249,7 @@ class Layout:
     def output(self, name: str, view: Any) -> Output:
         return Output(name, self.pointer(view), span_bytes(unwrap(view)) // item_bytes(dtype_name(view)))
 
-    def _reached_by_address(
-        self, views: list[tuple[str, Any]], scalars: list[tuple[str, int]]
-    ) -> list[tuple[str, Any]]:
+    def _reached_by_address(self, views: list[Named], scalars: list[Named]) -> list[Named]:
         """Grouped kernels take tables of `data_ptr()`s. What those point to is copied too, and the copied tables
         point to the copies."""
         wanted = [(name, value) for name, value in scalars if _ADDRESSES[0] <= value < _ADDRESSES[1]]
@@ -253,7 +260,7 @@ class Layout:
                 self._tables += table
                 wanted += [(f"{name}[{index}]", held) for index, (_, held) in enumerate(table)]
             if wanted and live is None:
-                live = _merge([("", tensor) for tensor in live_tensors() if tensor.device == self.device])
+                live = _merge([("", tensor) for tensor in _live_tensors() if tensor.device == self.device])
             unread = []
             starts = [block.start for block in live or ()]
             for name, address in wanted:
@@ -267,7 +274,7 @@ class Layout:
         return list(reached.values())
 
 
-def launch_device(views: list[tuple[str, Any]]) -> Any:
+def launch_device(views: list[Named]) -> torch.device:
     views = [(name, unwrap(view)) for name, view in views]
     gpus = {view.device: name for name, view in views if view.device.type == "cuda"}
     if not gpus:
@@ -283,7 +290,7 @@ def launch_device(views: list[tuple[str, Any]]) -> Any:
     return device
 
 
-def _merge(views: list[tuple[str, Any]]) -> list[Block]:
+def _merge(views: list[Named]) -> list[Block]:
     blocks: list[Block] = []
     for name, view in sorted(views, key=lambda named: unwrap(named[1]).untyped_storage().data_ptr()):
         storage = unwrap(view).untyped_storage()
@@ -297,7 +304,7 @@ def _merge(views: list[tuple[str, Any]]) -> list[Block]:
     return blocks
 
 
-def _possible_addresses(tensor: Any) -> list[tuple[int, int]]:
+def _possible_addresses(tensor: torch.Tensor) -> list[tuple[int, int]]:
     """Where an int64 tensor holds what may be an address, and that address."""
     if tensor.dtype not in (torch.int64, torch.uint64) or not 0 < span_bytes(tensor) <= 8 * _MOST_ADDRESSES:
         return []

@@ -1,4 +1,4 @@
-"""What a timing worker runs; or the caller's process, where there is no room for copies."""
+"""The tasks of a timing worker. They run in the caller's process instead if the GPU has no room for copies."""
 
 import contextlib
 import gc
@@ -27,60 +27,60 @@ from smarttune.core.trial import Status
 from smarttune.triton_compat.loading import build_launcher
 
 T = TypeVar("T")
-# The GPU time that one reading may take, if a launch is long.
-SEARCH_BUDGET_MS = 40.0
-FINALS_BUDGET_MS = 125.0
-# A finalist's output is compared on this many more launches, or on the fewest if they would exceed the search's budget.
+# The most launches in one measurement, in the search and in the finals, and the GPU time that they may take.
+SEARCH_ROUNDS, FINAL_ROUNDS = 11, 101
+SEARCH_BUDGET_MS, FINALS_BUDGET_MS = 40.0, 125.0
+# A finalist's output is checked on as many more launches as fit the search's budget, within these limits.
 MOST_REPEATS, FEWEST_REPEATS = 16, 3
 
 
 class Bench:
+    """The trials of one search: for each config, one launch whose output is checked, then timed launches."""
+
     def __init__(self, problem: Problem, device: Device, comparer: Comparer) -> None:
         self.problem, self._device = problem, device
-        self._runner = Runner(problem, device)
-        self._checker = Checker(problem, self._runner, comparer)
+        # The interpreter's times mean little. A user's function runs natively, so it is timed with care even on a CPU.
+        is_rough = problem.gpu is None and not problem.has_functions
+        self._search_rounds, self._final_rounds = (1, 3) if is_rough else (SEARCH_ROUNDS, FINAL_ROUNDS)
+        self.runner = Runner(problem, device)
+        self._checker = Checker(problem, self.runner, comparer)
 
     def warm_up(self, *, floats_too: bool) -> None:
         """Compile the comparisons while the first configs compile."""
-        for copy in self._runner.copies[:1]:
+        for copy in self.runner.copies[:1]:
             copy.changes()
         if floats_too:
             self._checker.warm_up()
 
     def trial(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
-        run, reading = self._checker.check(launch, references, timeout)
-        # After the first, a launch this long is as good a reading as a series.
-        rounds = min(self._device.search_rounds, int(SEARCH_BUDGET_MS / max(run.ms, 1e-6)))
-        if rounds == 0 and run.ms > 10 * SEARCH_BUDGET_MS:
-            return reading
-        times = self._device.time([self._runner.shot(run, [run])] * max(rounds, 1), timeout)
-        return replace(reading, ms=_middle_mean(times))
+        run, measurement = self._checker.check(launch, references, timeout)
+        # One very long launch measures as well as a series would.
+        if run.ms > 10 * SEARCH_BUDGET_MS:
+            return measurement
+        rounds = _rounds(SEARCH_BUDGET_MS, run.ms, 1, self._search_rounds)
+        times = self._device.time([self.runner.timed(run, [run])] * rounds, timeout)
+        return replace(measurement, ms=_middle_mean(times))
 
     def repeats(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
-        run, reading = self._checker.check(launch, references, timeout)
-        count = max(min(MOST_REPEATS, int(SEARCH_BUDGET_MS / max(run.ms, 1e-6))), FEWEST_REPEATS)
-        return self._checker.check_repeats(run, reading, count)
+        run, measurement = self._checker.check(launch, references, timeout)
+        count = _rounds(SEARCH_BUDGET_MS, run.ms, FEWEST_REPEATS, MOST_REPEATS)
+        return self._checker.check_repeats(run, measurement, count)
 
     def finals(self, launches: Sequence[Launch], timeout: float) -> list[float]:
         runs = [self._checker.launch(launch, timeout) for launch in launches]
-        shots = [self._runner.shot(run, runs) for run in runs]
-        # A round to size the series by, then rounds that bring the GPU up to its clocks and are not counted.
-        slowest = max(self._device.time(shots, timeout))
-        rounds = max(min(self._device.final_rounds, int(FINALS_BUDGET_MS / max(slowest, 1e-6))), 3)
+        timed = [self.runner.timed(run, runs) for run in runs]
+        # The first round sets the length of the series. The warm-up rounds raise the GPU's clocks, and are not counted.
+        rounds = _rounds(FINALS_BUDGET_MS, max(self._device.time(timed, timeout)), 3, self._final_rounds)
         warm_up = rounds // 4
-        # The order turns, so that drift and each config's predecessor touch all alike.
-        order = [(turn + place) % len(shots) for turn in range(warm_up + rounds) for place in range(len(shots))]
-        times = self._device.time([shots[index] for index in order], timeout)
-        counted = list(zip(order, times, strict=True))[warm_up * len(shots) :]
-        return [_middle_mean([ms for index, ms in counted if index == own]) for own in range(len(shots))]
+        # The order rotates, so that clock drift and the place in a round affect all finalists alike.
+        order = [(turn + place) % len(timed) for turn in range(warm_up + rounds) for place in range(len(timed))]
+        times = self._device.time([timed[index] for index in order], timeout)
+        counted = list(zip(order, times, strict=True))[warm_up * len(timed) :]
+        return [_middle_mean([ms for index, ms in counted if index == own]) for own in range(len(timed))]
 
-    def put_back(self) -> None:
-        for copy in self._runner.copies:
-            copy.put_back()
-        self._device.synchronize()
 
-    def close(self) -> None:
-        self._runner.close()
+def _rounds(budget_ms: float, launch_ms: float, fewest: int, most: int) -> int:
+    return max(min(most, int(budget_ms / max(launch_ms, 1e-6))), fewest)
 
 
 def _middle_mean(times: Sequence[float]) -> float:
@@ -90,7 +90,7 @@ def _middle_mean(times: Sequence[float]) -> float:
 
 
 class _Open(threading.local):
-    """In the caller's process, each GPU has a thread."""
+    """The bench that this thread has open. In the caller's process, each GPU has its own thread."""
 
     bench: Bench | None = None
 
@@ -115,16 +115,16 @@ def warm_up(gpu: bytes | None, with_torch: bool) -> None:
 
 
 def open_problem(problem: Problem, signature: dict[str, Any] | None) -> Failure | None:
-    def warm_up(bench: Bench) -> None:
-        # Only a head start: if it fails, so does the first launch, which then reports why.
+    def prepare(bench: Bench) -> None:
+        # An error in building the launcher is ignored here: the first launch meets it again, and reports it.
         beside = [in_thread(build_launcher, signature)] if signature and problem.gpu else []
         global _has_worked
-        # A new worker is late already. Later ones wait for the compilers, with time to spare.
+        # In its first search a worker is behind the compilers. In later ones it waits for them, with time to spare.
         bench.warm_up(floats_too=_has_worked and problem.gpu is not None)
         _has_worked = True
         wait(beside)
 
-    return _on_bench(problem, warm_up)
+    return _on_bench(problem, prepare)
 
 
 def time_trial(problem: Problem, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement | Failure:
@@ -144,7 +144,7 @@ def time_finals(problem: Problem, launches: Sequence[Launch], timeout: float) ->
 def close_problem() -> None:
     bench, _opened.bench = _opened.bench, None
     if bench is not None:
-        bench.close()
+        bench.runner.close()
 
 
 def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
@@ -154,7 +154,7 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
             return work(bench)
         finally:
             if problem.in_place:
-                bench.put_back()
+                bench.runner.put_back()
     except RunTimeout as error:
         return Failure(Status.RUN_TIMEOUT, str(error), fatal=True)
     except OutOfBounds as error:
@@ -163,9 +163,8 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
     except (OutOfResources, MemoryError) as error:
         return Failure(Status.OUT_OF_RESOURCES, describe(error), exception=portable(error))
     except Exception as error:
-        return Failure(
-            Status.LAUNCH_ERROR, describe(error), fatal=not _context_lives(problem), exception=portable(error)
-        )
+        fatal = not _context_lives(problem)
+        return Failure(Status.LAUNCH_ERROR, describe(error), fatal=fatal, exception=portable(error))
 
 
 def _open(problem: Problem) -> Bench:
@@ -173,11 +172,7 @@ def _open(problem: Problem) -> Bench:
         close_problem()
         if not problem.in_place:
             problem.environment.apply()
-        device: Interpreter | Gpu
-        if problem.gpu is None:
-            device = Interpreter(has_functions=problem.has_functions)
-        else:
-            device = Gpu(problem.timer, can_abandon=not problem.in_place)
+        device = Interpreter() if problem.gpu is None else Gpu(problem.timer, can_abandon=not problem.in_place)
         with contextlib.ExitStack() as on_error:
             on_error.callback(device.close)
             _opened.bench = Bench(problem, device, device.comparer)

@@ -29,7 +29,7 @@ class Role:
     name: str
     warm_up: Task
     environment: Mapping[str, str] = field(default_factory=dict)
-    # Its death is waited for, so that its memory and its kernels are off the GPU before anything else is timed.
+    # If set, the pool waits for a killed worker to exit, so that it is off the GPU before anything else is timed.
     holds_device: bool = False
 
 
@@ -63,15 +63,15 @@ class Measurement:
     """The answer to a timing task."""
 
     ms: float
-    # How the output misses `expected`, or that of another implementation, if it does.
+    # How the output differs from `expected`, or from another implementation's output, if it does.
     mismatch: str | None = None
-    # For each reference, by its config's key: the outputs that differ from its own, and how.
+    # By the key of each reference config: the outputs that differ from the reference output, and how.
     differences: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     # Counts of things that are faults only if another config has fewer, such as elements left unwritten.
     anomalies: Mapping[str, int] = field(default_factory=dict)
     # If the mismatch is only with another implementation: the outputs that differ.
     unlike_other_winner: tuple[str, ...] = ()
-    # All that it wrote was compared with known values, or is exempt.
+    # Whether everything that the launch wrote was compared with known values, or is exempt from checks.
     needs_no_vote: bool = False
     # After repeated launches: the outputs that differ between them, and how.
     unstable: Mapping[str, str] = field(default_factory=dict)
@@ -81,7 +81,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Simulated:
-    """How a simulated task answers: at once, with the time that it stands for."""
+    """The answer to a simulated task. It comes at once, with the time that the real task would have taken."""
 
     seconds: float
     answer: Any
@@ -96,7 +96,7 @@ class CompiledConfig:
 
 
 class Launches:
-    """What a study asks about each config's launch, and tells about its end. By itself it knows of no launches."""
+    """A study's view of each config's launch. This base class is for studies that have no launches."""
 
     def grid_of(self, config: Config) -> Sequence[int] | None:
         return None
@@ -110,7 +110,7 @@ class Launches:
 
 
 class Backend(Protocol):
-    """Turns configs into tasks. These methods run in the caller's process, the tasks in workers."""
+    """The scheduler's source of tasks. These methods run in the caller's process, the tasks in workers."""
 
     @property
     def votes(self) -> bool:
@@ -142,7 +142,7 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class Access:
-    """For each tensor among the kernel's arguments, in order: whether it may be read, and written."""
+    """Which of the kernel's tensor arguments, in order, it may read and which it may write."""
 
     reads: tuple[bool, ...]
     writes: tuple[bool, ...]
@@ -155,7 +155,9 @@ class Binary:
     files: dict[str, str]
     hash: str
     signature: dict[str, Any]
+    # None if the kernel may read and write any tensor.
     access: Access | None
+    # The coarsest float type that the kernel computes in, which sets the tolerance for its outputs.
     precision: str
     # In place of the files: a pickle of what a user's compile function returned.
     artifact: bytes | None = None

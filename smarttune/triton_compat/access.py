@@ -1,4 +1,4 @@
-"""Which tensors a kernel may read and write, found from its IR. In doubt, both."""
+"""Which tensors a kernel may read and write, found from its IR. When in doubt, it may do both."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -14,21 +14,16 @@ _WRITES = {"tt.store", "tt.descriptor_store", "tt.descriptor_scatter"}
 # Inline PTX and external functions can use an integer as an address.
 _OPAQUE = {"tt.elementwise_inline_asm", "tt.extern_elementwise"}
 _PASSES_ON = {
-    *("arith.select", "tt.addptr", "tt.advance", "tt.bitcast", "tt.broadcast", "tt.cat", "tt.expand_dims", "tt.join"),
-    *(
-        "tt.make_tensor_descriptor",
-        "tt.make_tensor_ptr",
-        "tt.reshape",
-        "tt.splat",
-        "tt.split",
-        "tt.trans",
-        "tt.unsplat",
-    ),
+    *("arith.select", "tt.addptr", "tt.advance", "tt.bitcast", "tt.make_tensor_descriptor", "tt.make_tensor_ptr"),
+    *("tt.broadcast", "tt.cat", "tt.expand_dims", "tt.join", "tt.reshape", "tt.splat", "tt.split", "tt.trans"),
+    "tt.unsplat",
 }
 
 
 @dataclass(frozen=True)
 class Operation:
+    """One TTIR operation, reduced to the pointers that it takes and returns."""
+
     name: str
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
@@ -40,6 +35,8 @@ class Operation:
 
 @dataclass(frozen=True)
 class Program:
+    """A kernel's TTIR, reduced to how pointers flow through it."""
+
     parameters: tuple[int, ...]
     operations: tuple[Operation, ...]
     region_arguments: Mapping[int, tuple[Value, ...]]

@@ -21,13 +21,13 @@ def _diverted(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class Interception:
-    """Triton's `run`, and who gets its calls: smarttune's own tuners always, and an installation while there is one."""
+    """The hook inside Triton's `run`. It routes calls to smarttune's own tuners, or to `installed` if that is set."""
 
     def __init__(self) -> None:
         module = vars(sys.modules[TUNER_MODULE])
         run = module["Autotuner"].run
         found = [run] if _is_tritons_run(run, module) else gc.get_referrers(module)
-        # If a patch has let go of Triton's function, nothing can call it, and an empty one serves as well.
+        # If a patch has dropped Triton's function, nothing can call it, and an empty one serves as well.
         self.function: Any = next((each for each in found if _is_tritons_run(each, module)), lambda: None)
         # The function as Triton wrote it.
         self.tritons_run = types.FunctionType(self.function.__code__, module)
@@ -54,8 +54,8 @@ def interception() -> Interception:
     return Interception()
 
 
-def keep_dynamo_out(*functions: Any) -> None:
-    """After a graph break, torch.compile would trace these and all that they call, as it never does Triton's own."""
+def keep_dynamo_out(*functions: Callable[..., object]) -> None:
+    """Stop torch.compile from tracing these functions after a graph break, just as it skips Triton's own."""
     if "torch" in sys.modules:
         from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
@@ -63,7 +63,7 @@ def keep_dynamo_out(*functions: Any) -> None:
             set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
 
 
-def _is_tritons_run(value: Any, module: dict[str, Any]) -> bool:
+def _is_tritons_run(value: object, module: dict[str, Any]) -> bool:
     if not isinstance(value, types.FunctionType) or value.__globals__ is not module:
         return False
     return value.__qualname__ == "Autotuner.run" and value.__code__.co_filename == module["__file__"]

@@ -9,27 +9,22 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from smarttune.core.backend import Binary, Compiled, Failure, Role, Task
 from smarttune.core.environment import Environment
 from smarttune.core.errors import describe, portable
 from smarttune.core.trial import Status
+from smarttune.triton_compat import compiler
 from smarttune.triton_compat.access import find_access
-from smarttune.triton_compat.compiler import (
-    SharedMemoryExceeded,
-    Specialisation,
-    compile_kernel,
-    follow_callers_knobs,
-    read_program,
-    registers_and_spills,
-)
+from smarttune.triton_compat.compiler import Specialisation
+from smarttune.triton_compat.functions import JITFunction
 from smarttune.triton_compat.loading import warm_up_compiler
 from smarttune.triton_compat.targets import Target
 
-# From the coarsest float type in a kernel's IR to the type whose tolerance its results get. Products of fp8 inputs
-# are exact, and fp8 outputs have a tolerance of their own. A product says tf32 whatever its type, and only one of
-# float32 is rounded to it.
+# The first pattern found in a kernel's IR gives the float type whose tolerance applies. Products of fp8 inputs are
+# exact, and fp8 outputs have their own tolerance. Every dot is marked tf32, but only one of float32 is rounded to it.
 _PRECISIONS = (
     (r"(?<![a-zA-Z])(bf16|f8E\w+)\b|\dxbf16|\dxf8E|bf16x3", "bfloat16"),
     (r"(\b|\dx)f16\b|inputPrecision = tf32\b.* : tensor<[\dx]+f32> \*", "float16"),
@@ -39,6 +34,8 @@ _PRECISIONS = (
 
 @dataclass(frozen=True)
 class CompileJob:
+    """One config to compile. The kernel and its specialisation are pickled."""
+
     kernel: bytes
     specialisation: bytes
     target: Target
@@ -63,36 +60,37 @@ def unpack(shipped: bytes) -> Any:
 def compile_job(job: CompileJob) -> Compiled | Failure:
     job.environment.apply()
     kernel, spec = unpack(job.kernel), pickle.loads(job.specialisation)
-    follow_callers_knobs(spec)
-    # Triton keys its cache by how constants print. An address says nothing in a worker, which soon uses it again.
+    compiler.follow_callers_knobs(spec)
+    # Triton keys its cache by how constants print. One that prints its address is ambiguous, as addresses get reused.
     salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
     return compile_here(kernel, spec, job.target, salt)
 
 
-def compile_here(kernel: Any, spec: Specialisation, target: Target, salt: str = "") -> Compiled | Failure:
+def compile_here(kernel: JITFunction, spec: Specialisation, target: Target, salt: str = "") -> Compiled | Failure:
     try:
         began = time.perf_counter()
-        compiled, cached = compile_kernel(kernel, spec, target, salt)
+        compiled, cached = compiler.compile_kernel(kernel, spec, target, salt)
         seconds = time.perf_counter() - began
-    except SharedMemoryExceeded as error:
-        return _too_large(error.needed, target)
     except Exception as error:
+        if isinstance(error, OutOfResources) and error.name == "shared memory":
+            return _too_large(error.required, target)
         return Failure(Status.COMPILE_ERROR, describe(error), exception=portable(error))
     shared = compiled.metadata.shared
     if shared > target.shared_limit:
         return _too_large(shared, target)
-    access = find_access(read_program(compiled, target))
+    access = find_access(compiler.read_program(compiled, target))
     binary = Binary(dict(compiled.metadata_group), compiled.hash, spec.plain_signature, access, _precision(compiled))
-    return Compiled(binary, seconds, cached, shared, *registers_and_spills(compiled))
+    return Compiled(binary, seconds, cached, shared, *compiler.registers_and_spills(compiled))
 
 
 def _too_large(needed: int, target: Target) -> Failure:
-    error = f"needs {needed} bytes of shared memory, and the limit is {target.shared_limit}"
-    exception = OutOfResources(needed, target.shared_limit, "shared memory")
+    limit = target.shared_limit
+    error = f"needs {needed} bytes of shared memory, and the limit is {limit}; lower the block sizes or num_stages"
+    exception = OutOfResources(needed, limit, "shared memory")
     return Failure(Status.OUT_OF_RESOURCES, error, shared_bytes=needed, exception=exception)
 
 
-def _precision(compiled: Any) -> str:
+def _precision(compiled: CompiledKernel) -> str:
     text = compiled.asm.get("ttir") or compiled.asm.get("source", "")
     # Locations quote the names of files and variables.
     text = re.sub(r'"[^"\n]*"', "", text)

@@ -16,19 +16,22 @@ from typing import Any
 import triton
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler import compiler as compiler_module
 from triton.runtime import jit
+from triton.runtime.errors import OutOfResources
 
 from smarttune.triton_compat.access import Operation, Program
 from smarttune.triton_compat.functions import JITFunction, as_call
 from smarttune.triton_compat.patches import in_this_thread, patch, patching, stand_in_driver
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
 
+_POINTER_TYPE = re.compile(r"!tt\.(ptr|tensordesc)")
+
 
 @dataclass(frozen=True)
 class Specialisation:
-    """What a launch would hand to the compiler."""
+    """The types, constants and options that a launch would hand to the compiler."""
 
     signature: dict[str, Any]
     constexprs: dict[tuple[int, ...], Any]
@@ -37,33 +40,33 @@ class Specialisation:
 
     @property
     def plain_signature(self) -> dict[str, Any]:
-        """With plain tuples for the user's named ones, whose module a worker would have to import."""
+        """The signature with named tuples made plain, so that a worker need not import the user's module."""
 
-        def plain(kind: Any) -> Any:
+        def plain(kind: object) -> object:
             return tuple(map(plain, kind)) if isinstance(kind, tuple) else kind
 
         return {name: plain(kind) for name, kind in self.signature.items()}
 
 
 class Specialiser:
-    """Follows a real launch up to the point where it would compile, so that both get one cache key."""
+    """A dry run of a launch, up to where it would compile. Workers thus get the same cache key as the real launch."""
 
-    def __init__(self, kernel: Any, target: Target) -> None:
+    def __init__(self, kernel: JITFunction, target: Target) -> None:
         backend = make_backend(target.for_triton())
         binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
         self._target = target
         self._found: Specialisation | None = None
-        # A twin, because the kernel's own in-memory cache would hide configs that it has already launched.
-        self._twin = copy.copy(kernel)
-        self._twin.pre_run_hooks, self._twin.used_global_vals = [], {}
-        self._twin.device_caches = defaultdict(lambda: ({}, {}, target.for_triton(), backend, binder))
-        self._twin._do_compile = self._intercept
+        # We use a copy, because the kernel's own in-memory cache would hide configs that it has already launched.
+        self._kernel = copy.copy(kernel)
+        self._kernel.pre_run_hooks, self._kernel.used_global_vals = [], {}
+        self._kernel.device_caches = defaultdict(lambda: ({}, {}, target.for_triton(), backend, binder))
+        self._kernel._do_compile = self._intercept
 
     def __call__(self, arguments: Mapping[str, Any]) -> Specialisation:
         # The real driver would first spend half a second in gcc.
-        args, kwargs = as_call(self._twin, arguments)
+        args, kwargs = as_call(self._kernel, arguments)
         with stand_in_driver(self._target):
-            JITFunction.run(self._twin, *args, grid=None, warmup=True, **kwargs)
+            JITFunction.run(self._kernel, *args, grid=None, warmup=True, **kwargs)
         assert self._found is not None
         return self._found
 
@@ -77,7 +80,12 @@ def option_names(target: Target) -> frozenset[str]:
     return frozenset(vars(make_backend(target.for_triton()).parse_options({})))
 
 
-def takes_option(target: Target, name: str, value: Any) -> bool:
+@functools.cache
+def lacking_options(target: Target) -> frozenset[str]:
+    return frozenset(name for name, value in UNEVEN_OPTIONS.items() if not _takes_option(target, name, value))
+
+
+def _takes_option(target: Target, name: str, value: object) -> bool:
     """A target may know an option, and yet refuse or overwrite all but its default."""
     try:
         with warnings.catch_warnings():
@@ -92,7 +100,7 @@ def compiler_variables() -> dict[str, str]:
     return dict(get_cache_invalidating_env_vars())
 
 
-def compiler_hooks() -> list[Any]:
+def compiler_hooks() -> list[object]:
     """What this process has added to the compiler's passes, as Proton's instrumentation does. No worker has it."""
     from triton.backends import backends
 
@@ -113,17 +121,14 @@ def override_folder() -> str | None:
 
 
 def follow_callers_knobs(spec: Specialisation) -> None:
-    """Triton reads this one when it is imported, and the caller may have set it since."""
+    """Adopt the caller's instrumentation mode. Triton reads it only on import, and the caller may have set it since."""
     knobs.compilation.instrumentation_mode = spec.options.get("instrumentation_mode", "")
 
 
-class SharedMemoryExceeded(Exception):
-    def __init__(self, needed: int) -> None:
-        self.needed = needed
-
-
-def compile_kernel(kernel: Any, spec: Specialisation, target: Target, salt: str = "") -> tuple[Any, bool]:
-    """The compiled kernel, and whether it was in Triton's cache. Raises `SharedMemoryExceeded` before LLVM runs."""
+def compile_kernel(
+    kernel: JITFunction, spec: Specialisation, target: Target, salt: str = ""
+) -> tuple[CompiledKernel, bool]:
+    """The compiled kernel, and whether it was cached. Too much shared memory raises `OutOfResources` before LLVM."""
     source_class = ASTSource
     if kernel.is_gluon():
         source_class = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
@@ -134,11 +139,11 @@ def compile_kernel(kernel: Any, spec: Specialisation, target: Target, salt: str 
         add_stages(stages, options, *rest)
         lower = stages["llir"]
 
-        def check_then_lower(module: Any, metadata: Any) -> Any:
+        def check_then_lower(module: ir.module, metadata: object) -> object:
             lowered.append(True)
             needed = _shared_bytes(module, options, target)
             if needed is not None and needed > target.shared_limit:
-                raise SharedMemoryExceeded(needed)
+                raise OutOfResources(needed, target.shared_limit, "shared memory")
             return lower(module, metadata)
 
         stages["llir"] = check_then_lower
@@ -153,8 +158,8 @@ def compile_kernel(kernel: Any, spec: Specialisation, target: Target, salt: str 
         return triton.compile(source, target=target.for_triton(), options=spec.options), not lowered
 
 
-def _shared_bytes(module: Any, options: Any, target: Target) -> int | None:
-    """Run the first passes of lowering on a copy. None where their bindings differ: the binary then tells."""
+def _shared_bytes(module: ir.module, options: object, target: Target) -> int | None:
+    """The shared memory needed, from the first lowering passes on a copy. None if this Triton has other passes."""
     if target.backend != "cuda":
         return None
     try:
@@ -181,12 +186,11 @@ def _shared_bytes(module: Any, options: Any, target: Target) -> int | None:
         return None
 
 
-def registers_and_spills(compiled: Any) -> tuple[int | None, int | None]:
-    """Per thread, as Triton counts them once a binary is loaded."""
+def registers_and_spills(compiled: CompiledKernel) -> tuple[int | None, int | None]:
+    """The counts per thread, as Triton would report them after loading the binary."""
     if "amdgcn" in compiled.asm:
-        counts = [
-            re.search(rf"\.{name}:\s+(\d+)", compiled.asm["amdgcn"]) for name in ("vgpr_count", "vgpr_spill_count")
-        ]
+        assembly = compiled.asm["amdgcn"]
+        counts = [re.search(rf"\.{name}:\s+(\d+)", assembly) for name in ("vgpr_count", "vgpr_spill_count")]
         registers, spills = (found and int(found[1]) for found in counts)
         return registers, spills
     cubin = next((path for path in compiled.metadata_group.values() if path.endswith(".cubin")), None)
@@ -201,7 +205,7 @@ def registers_and_spills(compiled: Any) -> tuple[int | None, int | None]:
     return (int(found[1]), int(found[2]) // 4) if found else (None, None)
 
 
-def read_program(compiled: Any, target: Target) -> Program | None:
+def read_program(compiled: CompiledKernel, target: Target) -> Program | None:
     """How pointers flow through the kernel's TTIR, or None if the cache keeps no TTIR."""
     path = next((path for path in compiled.metadata_group.values() if path.endswith(".ttir")), None)
     if path is None:
@@ -213,23 +217,19 @@ def read_program(compiled: Any, target: Target) -> Program | None:
 
     def pointers(get: Callable[[int], Any], count: int) -> tuple[int | None, ...]:
         values = map(get, range(count))
-        return tuple(
-            value.id() if re.search(r"!tt\.(ptr|tensordesc)", str(value.get_type())) else None for value in values
-        )
+        return tuple(each.id() if _POINTER_TYPE.search(str(each.get_type())) else None for each in values)
 
     operations, region_arguments = [], {}
 
-    def visit(op: Any) -> None:
+    def visit(op: ir.operation) -> None:
         block = op.get_block()
         if block is None:
             return
         region = block.get_parent().id()
         if region not in region_arguments:
             region_arguments[region] = pointers(block.get_argument, block.get_num_arguments())
-        operands, results = (
-            pointers(op.get_operand, op.get_num_operands()),
-            pointers(op.get_result, op.get_num_results()),
-        )
+        operands = pointers(op.get_operand, op.get_num_operands())
+        results = pointers(op.get_result, op.get_num_results())
         regions = tuple(op.get_region(index).id() for index in range(op.get_num_regions()))
         kinds = (str(op.get_operand(index).get_type()) for index in range(op.get_num_operands()))
         takes_words = "elementwise" in op.get_name() and any(re.search(r"(^|x)i64\b", kind) for kind in kinds)
@@ -239,8 +239,3 @@ def read_program(compiled: Any, target: Target) -> Program | None:
     entry = module.get_function(module.get_entry_func_name())
     parameters = tuple(value for value in pointers(entry.args, entry.get_num_args()) if value is not None)
     return Program(parameters, tuple(operations), region_arguments)
-
-
-@functools.cache
-def lacking_options(target: Target) -> frozenset[str]:
-    return frozenset(name for name, value in UNEVEN_OPTIONS.items() if not takes_option(target, name, value))

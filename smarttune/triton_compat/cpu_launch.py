@@ -1,4 +1,4 @@
-"""Launching in the caller's process: through Triton, or with no GPU in its interpreter."""
+"""Launching a kernel in the caller's process when there is no GPU, through Triton's interpreter."""
 
 import functools
 import linecache
@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from triton.compiler.errors import CompilationError
+from triton.compiler import CompilationError, CompiledKernel
+from triton.runtime import KernelInterface
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from smarttune.triton_compat.compiler import SharedMemoryExceeded, Specialiser, compile_kernel
+from smarttune.triton_compat.compiler import Specialiser, compile_kernel
 from smarttune.triton_compat.functions import by_name, innermost, is_interpreted
 from smarttune.triton_compat.interpreter import explaining_limits, interpreting, mend_interpreter
 from smarttune.triton_compat.patches import PATCH_LOCK, intercepted
@@ -21,33 +22,31 @@ from smarttune.triton_compat.targets import stated_target
 DOES_NOT_FIT = (OutOfResources, CompilationError, PTXASError)
 
 
-def stand_in_launcher(kernel: Any) -> Callable[..., Any] | None:
-    """With no GPU, a function to take the place of `kernel.run`."""
-    if wraps_interpreted(kernel):
-        with PATCH_LOCK:
-            mend_interpreter()
+def stand_in_launcher(kernel: KernelInterface) -> Callable[..., Any] | None:
+    """A replacement for `kernel.run`, or None if that works as it is: on a GPU, or under TRITON_INTERPRET."""
+    if not wraps_interpreted(kernel) and (torch.cuda.is_available() or torch.accelerator.is_available()):
         return None
-    return None if torch.cuda.is_available() or torch.accelerator.is_available() else _Interpreted(kernel)
+    with PATCH_LOCK:
+        mend_interpreter()
+    return None if wraps_interpreted(kernel) else _Interpreted(kernel)
 
 
-def wraps_interpreted(kernel: Any) -> bool:
+def wraps_interpreted(kernel: KernelInterface) -> bool:
     return is_interpreted(innermost(kernel))
 
 
 class _Interpreted:
-    """Compiles for the stated target, so that a config fails as it would there, and interprets the launch."""
+    """A launcher that compiles for SMARTTUNE_TARGET, so that a config fails as it would there, and then interprets."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: KernelInterface) -> None:
         self._kernel, self._function = kernel, innermost(kernel)
-        self._compiled: dict[str, Any] = {}
-        with PATCH_LOCK:
-            mend_interpreter()
+        self._compiled: dict[str, CompiledKernel] = {}
 
     def __call__(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         with intercepted(self._function, self._run):
             return self._kernel.run(*args, grid=grid, warmup=warmup, **kwargs)
 
-    def _run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def _run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
         function = self._function
         for hook in function.pre_run_hooks:
             hook(*args, **kwargs)
@@ -60,19 +59,16 @@ class _Interpreted:
                 twin.run(*args, grid=sizes, warmup=False, **kwargs)
         return compiled
 
-    def _compile(self, arguments: dict[str, Any]) -> Any:
+    def _compile(self, arguments: dict[str, Any]) -> CompiledKernel:
         target = stated_target()
         spec = Specialiser(self._function, target)(arguments)
         if repr(spec) not in self._compiled:
-            try:
-                self._compiled[repr(spec)] = compile_kernel(self._function, spec, target)[0]
-            except SharedMemoryExceeded as error:
-                raise OutOfResources(error.needed, target.shared_limit, "shared memory") from None
+            self._compiled[repr(spec)] = compile_kernel(self._function, spec, target)[0]
         return self._compiled[repr(spec)]
 
     @functools.cached_property
-    def _twin(self) -> Any:
-        """A copy, because the interpreter writes into a function's globals and loses its closure."""
+    def _twin(self) -> KernelInterface:
+        """A copy of the function, because the interpreter writes into a function's globals and loses its closure."""
         shipped, sources = ship(self._function), dict(linecache.cache)
         try:
             with interpreting():

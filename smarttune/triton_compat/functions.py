@@ -8,27 +8,26 @@ from typing import Any
 
 import triton
 from triton import knobs
-from triton.runtime import jit
+from triton.runtime import Autotuner, jit
+from triton.runtime.jit import JITFunction as JITFunction
 
-JITFunction = jit.JITFunction
 
-
-def is_interpreted(value: Any) -> bool:
+def is_interpreted(value: object) -> bool:
     # Another thread may be halfway through importing the module.
     return isinstance(value, getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", ()))
 
 
-def is_jit(value: Any) -> bool:
+def is_jit(value: object) -> bool:
     return isinstance(value, JITFunction | jit.ConstexprFunction) or is_interpreted(value)
 
 
-def innermost(kernel: Any) -> Any:
+def innermost(kernel: Any) -> JITFunction:
     while not is_jit(kernel) and hasattr(kernel, "fn"):
         kernel = kernel.fn
     return kernel
 
 
-def variadic_name(function: Any) -> str | None:
+def variadic_name(function: JITFunction) -> str | None:
     """The name of a jit function's `*args`, if it has one. Triton 3.6 takes it for an ordinary parameter."""
     code = function.fn.__code__
     if code.co_flags & inspect.CO_VARARGS and _binds_variadic_arguments():
@@ -41,7 +40,7 @@ def _binds_variadic_arguments() -> bool:
     return "VAR_POSITIONAL" in inspect.getsource(jit.create_function_from_signature)
 
 
-def by_name(function: Any, args: Sequence[Any], names: Sequence[str] | None = None) -> dict[str, Any]:
+def by_name(function: JITFunction, args: Sequence[Any], names: Sequence[str] | None = None) -> dict[str, Any]:
     """Positional arguments by their parameters' names, with a tuple for `*args`. A wrapper may have its own `names`."""
     names, variadic = list(names or function.arg_names), variadic_name(function)
     if variadic is not None and variadic in names[: len(args)]:
@@ -49,20 +48,20 @@ def by_name(function: Any, args: Sequence[Any], names: Sequence[str] | None = No
     return dict(zip(names, args, strict=False))
 
 
-def as_call(function: Any, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments by keyword, except `*args` and the parameters before it."""
+def as_call(function: JITFunction, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The `args` and `kwargs` of a call. Only `*args` and the parameters before it go by position."""
     variadic, code, keywords = variadic_name(function), function.fn.__code__, dict(arguments)
     rest = keywords.pop(variadic, ()) if variadic else ()
     first = [keywords.pop(name) for name in code.co_varnames[: code.co_argcount]] if rest else []
     return (*first, *rest), keywords
 
 
-def as_compilable(function: Any) -> Any:
+def as_compilable(function: JITFunction) -> JITFunction:
     """The function as it would be without TRITON_INTERPRET."""
     return JITFunction(function.fn, **function.kwargs) if is_interpreted(function) else function
 
 
-def jit_recipe(function: Any) -> tuple[type, dict[str, Any]]:
+def jit_recipe(function: JITFunction) -> tuple[type, dict[str, Any]]:
     """Triton's own class for this function, and the options to construct it with."""
     kind = next(cls for cls in type(function).__mro__ if cls.__module__.startswith("triton."))
     if not isinstance(function, JITFunction):
@@ -71,7 +70,7 @@ def jit_recipe(function: Any) -> tuple[type, dict[str, Any]]:
     return kind, {"repr": function._repr, **{name: getattr(function, name) for name in names}}
 
 
-def make_jit(kind: type, function: Any, options: Mapping[str, Any], source: str, pinned_hash: str | None) -> Any:
+def make_jit(kind: type, function: object, options: Mapping[str, Any], source: str, pinned_hash: str | None) -> Any:
     if knobs.runtime.interpret and issubclass(kind, JITFunction):
         return triton.jit(function, **options)
     made = kind(function, **options)
@@ -82,13 +81,13 @@ def make_jit(kind: type, function: Any, options: Mapping[str, Any], source: str,
     return made
 
 
-def users_do_bench(tuner: Any) -> Any:
+def users_do_bench(tuner: Autotuner) -> Any:
     """The timer that the tuner was given, or None if it has Triton's."""
     assigned = vars(tuner).get("do_bench")
     return tuner._do_bench if getattr(assigned, "__module__", "triton.testing") == "triton.testing" else assigned
 
 
-def tell_listener(tuner: Any, function: Any, key: Any, *, searched: bool) -> None:
+def tell_listener(tuner: Autotuner, function: JITFunction, key: object, *, searched: bool) -> None:
     listener = getattr(knobs.autotuning, "listener", None)
     if listener is not None:
         found = {"best_config": tuner.cache[key], "configs_timings": tuner.configs_timings}

@@ -18,6 +18,7 @@ from smarttune.triton_compat.patches import patch, patching
 
 
 def interpret_on_bare_addresses() -> None:
+    """Stop the interpreter from copying its arguments to the host and back, which only works for torch tensors."""
     from triton.runtime import interpreter
 
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
@@ -36,11 +37,11 @@ def interpreting() -> Iterator[None]:
 
     patch_language = interpreter._patch_lang
 
-    def patch_and_remember(function: Any) -> Any:
+    def patch_and_remember(function: object) -> object:
         undo.callback(patch_language(function).restore)
         return types.SimpleNamespace(restore=lambda: None)
 
-    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
         return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
 
     with patching() as undo:
@@ -86,7 +87,7 @@ def _gpu_only_feature(error: BaseException, files: Mapping[str, str]) -> str | N
 
 
 class _ByKeyword:
-    """A kernel with `*args`, for the interpreter, which passes every argument by keyword."""
+    """An adapter for a kernel with `*args`, because the interpreter passes every argument by keyword."""
 
     def __init__(self, function: Any) -> None:
         self.fn, self.__name__, self.__globals__ = function, function.__name__, function.__globals__
@@ -99,19 +100,19 @@ class _ByKeyword:
 
 @functools.cache
 def mend_interpreter() -> None:
-    """Correct some of the interpreter's faults."""
+    """Work around the interpreter's bugs, for the rest of the process."""
     import numpy as np
     import triton.language as tl
     from triton.runtime import interpreter
 
     patch_tensor, dot = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot
 
-    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+    def patch_tensor_and_index(tensor: type, scope: Any) -> None:
         # With numpy 2.4, 3.6 fails on every loop with a run-time bound.
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def widen(handle: Any) -> Any:
+    def widen(handle: interpreter.TensorHandle) -> interpreter.TensorHandle:
         # Otherwise the bit patterns of bf16 are multiplied as integers.
         if handle.dtype.scalar != tl.bfloat16:
             return handle
@@ -122,13 +123,13 @@ def mend_interpreter() -> None:
         holds_tensor = isinstance(value, tl.constexpr) and isinstance(value.value, tl.tensor)
         return value.value if holds_tensor else to_tensor(self, value, *args, **kwargs)
 
-    def callable_here(value: Any) -> Any:
+    def callable_here(value: object) -> object:
         # The interpreter swaps `tl.exp` in its module, which does nothing for one that is passed as a constexpr.
         if not (inspect.isfunction(value) and tl.core.is_builtin(value)):
             return value
         return functools.partial(value, _semantic=interpreter.TritonSemantic(interpreter.interpreter_builder))
 
-    def launch_with_builtins(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def launch_with_builtins(self: interpreter.GridExecutor, *args: Any, **kwargs: Any) -> Any:
         if inspect.isfunction(self.fn) and variadic_name(self) is not None:
             self.fn = _ByKeyword(self.fn)
         return launch(self, *map(callable_here, args), **{name: callable_here(v) for name, v in kwargs.items()})

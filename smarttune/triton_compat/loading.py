@@ -27,6 +27,7 @@ def amd_target(device: int) -> Target:
 
 
 def hash_triton() -> None:
+    """Have Triton hash its own installation now. That is slow, and its first compilation would do it."""
     cache.triton_key()
 
 
@@ -36,15 +37,13 @@ def warm_up_compiler() -> None:
 
 
 def keep_torch_out() -> None:
-    """Triton 3.6 imports torch when it first types an argument, which takes seconds. It does without if that fails."""
+    """Triton 3.6 imports torch when it first types an argument, which takes seconds. It copes if the import fails."""
 
-    class Refuser:
-        @staticmethod
-        def find_spec(name: str, *_: Any) -> None:
-            if name == "torch":
-                raise ModuleNotFoundError(name)
+    def find_spec(name: str, *_: object) -> None:
+        if name == "torch":
+            raise ModuleNotFoundError(name)
 
-    refuser: Any = Refuser
+    refuser = types.SimpleNamespace(find_spec=find_spec)
     sys.meta_path.insert(0, refuser)
     try:
         jit.mangle_type(1)
@@ -52,13 +51,13 @@ def keep_torch_out() -> None:
         sys.meta_path.remove(refuser)
 
 
-def build_cuda_utilities() -> Any:
+def build_cuda_utilities() -> object:
     from triton.backends.nvidia.driver import CudaUtils
 
     return CudaUtils()
 
 
-def use_cuda_without_torch(utilities: Any, device: int, stream: int, capability: tuple[int, int]) -> None:
+def use_cuda_without_torch(utilities: object, device: int, stream: int, capability: tuple[int, int]) -> None:
     from triton.backends.nvidia.driver import CudaDriver, CudaLauncher
 
     made = CudaDriver.__new__(CudaDriver)
@@ -70,7 +69,7 @@ def use_cuda_without_torch(utilities: Any, device: int, stream: int, capability:
 
 
 def set_profile_allocator(allocate: Callable[..., Any]) -> None:
-    """An instrumented binary writes its measurements to memory that this gives."""
+    """Set the allocator of the memory to which an instrumented binary writes its profile."""
     from triton.runtime import _allocation
 
     _allocation.set_profile_allocator(allocate)
@@ -81,7 +80,7 @@ def current_device_and_stream() -> tuple[int, int]:
     return device, driver.active.get_current_stream(device)
 
 
-def load_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) -> Any:
+def load_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) -> CompiledKernel:
     """Load a binary from the files of Triton's cache. Nothing on this path can compile."""
     source = types.SimpleNamespace(signature=signature, constants={})
     kernel = CompiledKernel(source, dict(files), name)
@@ -90,7 +89,7 @@ def load_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) 
 
 
 def build_launcher(signature: dict[str, Any]) -> None:
-    """Triton 3.6 runs gcc for each signature, which need not wait for a binary. The caller's launch finds it cached."""
+    """Put the launcher into Triton's cache before any binary is ready. Triton 3.6 runs gcc for each signature."""
     from triton.backends.nvidia import driver as nvidia
 
     if hasattr(nvidia, "make_launcher") and "tensordesc" not in str(signature):
@@ -100,7 +99,7 @@ def build_launcher(signature: dict[str, Any]) -> None:
         )
 
 
-def release_module(kernel: Any) -> int:
-    """The handle of the kernel's module, which is then the caller's to unload: 3.6 never does."""
+def release_module(kernel: CompiledKernel) -> int:
+    """Take the handle of the kernel's module, which the caller must then unload. Triton 3.6 never does."""
     module, kernel.module = kernel.module, None
     return int(module)

@@ -17,11 +17,11 @@ from smarttune.core.errors import InputError, describe
 from smarttune.triton_compat.functions import innermost
 from smarttune.triton_compat.shipping import JitPickler, by_value
 
-# Every worker has these, wherever they lie.
+# Every worker can import these, even if they are not installed in site-packages.
 _INSTALLED = {"smarttune", "torch", "triton", *sys.stdlib_module_names}
 
 
-def pack(function: Any, what: str) -> bytes:
+def pack(function: object, what: str) -> bytes:
     """A pickle that holds the user's own code and kernels by value, and installed packages by name.
 
     If that code uses something that cannot be pickled, its module goes by name too.
@@ -29,8 +29,8 @@ def pack(function: Any, what: str) -> bytes:
     return pack_each([function], what)[0]
 
 
-def pack_each(values: Sequence[Any], what: str) -> list[bytes]:
-    """Finding the user's modules takes far longer than pickling a shape, so it is done once for all."""
+def pack_each(values: Sequence[object], what: str) -> list[bytes]:
+    """`pack` for many values. It finds the user's modules only once, which takes far longer than pickling."""
     whole: dict[int, bytes] = {}
     with contextlib.suppress(Exception), by_value(_users_modules()):
         for place, value in enumerate(values):
@@ -39,10 +39,11 @@ def pack_each(values: Sequence[Any], what: str) -> list[bytes]:
     try:
         return [whole.get(place) or _dump(value) for place, value in enumerate(values)]
     except Exception as error:
-        raise InputError(f"{what} cannot be sent to another process: {describe(error)}") from error
+        mend = "Create whatever cannot be pickled inside a function, where it is used."
+        raise InputError(f"{what} cannot be sent to another process: {describe(error)}\n{mend}") from error
 
 
-def _dump(value: Any) -> bytes:
+def _dump(value: object) -> bytes:
     buffer = io.BytesIO()
     pickler = _Packer(buffer)
     pickler.dump(value)
@@ -51,6 +52,8 @@ def _dump(value: Any) -> bytes:
 
 
 class _Parcel:
+    """A pickle with the source files of its code. Unpickling the parcel gives the value inside."""
+
     def __init__(self, content: bytes, sources: dict[str, list[str]]) -> None:
         self._content, self._sources = content, sources
 
@@ -58,14 +61,16 @@ class _Parcel:
         return _open_parcel, (self._content, self._sources)
 
 
-def _open_parcel(content: bytes, sources: dict[str, list[str]]) -> Any:
+def _open_parcel(content: bytes, sources: dict[str, list[str]]) -> object:
     value = pickle.loads(content)
-    # A stored winner names the source of its `expected`, policy and timer, which must read as it does at home.
+    # A stored winner records the source of its `expected`, policy and timer, so the source must be the sender's.
     linecache.cache.update({file: (0, None, lines, file) for file, lines in sources.items()})
     return value
 
 
 class _Packer(JitPickler):
+    """A pickler that notes which source files the pickled code comes from."""
+
     def __init__(self, buffer: io.BytesIO) -> None:
         super().__init__(buffer)
         self.files: set[str] = set()
@@ -83,7 +88,7 @@ class _Packer(JitPickler):
 
 
 def _refile(code: bytes, file: str) -> Any:
-    """cloudpickle drops the file's name."""
+    """Load a code object and restore its file name, which cloudpickle drops."""
     return pickle.loads(code).replace(co_filename=file)
 
 

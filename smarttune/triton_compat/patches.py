@@ -9,13 +9,14 @@ from typing import Any
 from triton.runtime.driver import driver
 
 from smarttune.core.threads import fork_safe_lock
+from smarttune.triton_compat.functions import JITFunction
 from smarttune.triton_compat.targets import Target
 
 
 class _StandInDriver:
-    """Enough of a driver to specialise and compile for any target. Other threads keep the real one."""
+    """A fake driver with enough to specialise and compile for any target. Other threads keep the real one."""
 
-    def __init__(self, target: Target, real: Any) -> None:
+    def __init__(self, target: Target, real: object) -> None:
         self._real, self._thread = real, threading.get_ident()
         self._answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target.for_triton()}
 
@@ -25,7 +26,7 @@ class _StandInDriver:
         return getattr(self._real or driver.default, name)
 
 
-# Held while the driver is a stand-in, or the language is the interpreter's.
+# Held while the driver is a stand-in, or `triton.language` is patched for the interpreter.
 PATCH_LOCK = fork_safe_lock()
 # The patches in force, each with the thread that will undo it.
 _patches: list[tuple[int, contextlib.ExitStack]] = []
@@ -47,7 +48,7 @@ def _undo_other_threads_patches() -> None:
 os.register_at_fork(after_in_child=_undo_other_threads_patches)
 
 
-def patch(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+def patch(undo: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:
@@ -68,7 +69,7 @@ def stand_in_driver(target: Target) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def intercepted(function: Any, run: Callable[..., Any]) -> Iterator[None]:
+def intercepted(function: JITFunction, run: Callable[..., Any]) -> Iterator[None]:
     """This thread's launches of a jit function go to `run`, whatever wrappers they have come through."""
     with patching() as undo:
         patch(undo, function, "run", in_this_thread(run, function.run))

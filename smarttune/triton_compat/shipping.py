@@ -13,14 +13,14 @@ import os
 import sys
 import types
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
 import triton.language as tl
 
 from smarttune.core.threads import fork_safe_lock
-from smarttune.triton_compat.functions import as_compilable, is_interpreted, is_jit, jit_recipe, make_jit
+from smarttune.triton_compat.functions import JITFunction, as_compilable, is_interpreted, is_jit, jit_recipe, make_jit
 from smarttune.triton_compat.sources import is_installed, used_names
 
 # Held while modules are registered with cloudpickle, whose registry all threads share.
@@ -29,7 +29,7 @@ _THIS_IMPORT = uuid.uuid4().hex
 _BY_NAME = ("smarttune", "torch", "cloudpickle")
 
 
-def ship(value: Any) -> bytes:
+def ship(value: object) -> bytes:
     """A pickle of a value that may hold jit functions. `pickle.loads` reads it."""
     buffer = io.BytesIO()
     try:
@@ -43,7 +43,7 @@ def ship(value: Any) -> bytes:
 
 @contextlib.contextmanager
 def by_value(modules: Iterable[types.ModuleType]) -> Iterator[None]:
-    """Meanwhile, cloudpickle sends the classes and functions of these modules whole, and not by their names."""
+    """In this context, cloudpickle sends the classes and functions of these modules whole, and not by their names."""
     with _registry_lock, contextlib.ExitStack() as stack:
         registered = cloudpickle.list_registry_pickle_by_value()
         for module in modules:
@@ -54,7 +54,7 @@ def by_value(modules: Iterable[types.ModuleType]) -> Iterator[None]:
 
 
 class JitPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles jit functions by value."""
+    """A pickler that sends jit functions by value."""
 
     def reducer_override(self, value: Any) -> Any:
         if is_jit(value):
@@ -66,7 +66,7 @@ class JitPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _ByValuePickler(JitPickler):
-    """Also pickles by value the classes and plain functions that a kernel uses."""
+    """A pickler that also sends by value the classes and plain functions that a kernel uses."""
 
     def reducer_override(self, value: Any) -> Any:
         name = value.__module__ if isinstance(value, type | types.FunctionType) else None
@@ -82,13 +82,13 @@ def _this_process() -> tuple[str, int]:
     return _THIS_IMPORT, os.getpid()
 
 
-def _fill_class(fill: Any, sender: tuple[str, int], made: type, state: Any) -> None:
+def _fill_class(fill: Callable[..., object], sender: tuple[str, int], made: type, state: object) -> None:
     """In the process that sent it, cloudpickle gives back the user's own class, whose members must not be replaced."""
     if sender != _this_process():
         fill(made, state)
 
 
-def _reduce_jit(value: Any) -> tuple[Any, ...]:
+def _reduce_jit(value: JITFunction) -> tuple[Any, ...]:
     raw = value.fn
     if is_installed(raw.__module__) and getattr(sys.modules[raw.__module__], raw.__name__, None) is value:
         return getattr, (sys.modules[raw.__module__], raw.__name__)
@@ -114,7 +114,7 @@ def _rebuild(
     lines: tuple[int, list[str]],
     source: str,
     pinned_hash: str | None,
-) -> Any:
+) -> JITFunction:
     code = code_and_file[0].replace(co_filename=code_and_file[1])
     # The interpreter looks for `triton.language` among the globals, under any name.
     scope = {"__builtins__": builtins, "__name__": details["__module__"], "__triton_language__": tl}
@@ -126,7 +126,7 @@ def _rebuild(
     return make_jit(kind, function, options, source, pinned_hash)
 
 
-def _bind_names(made: Any, names: dict[str, Any]) -> None:
+def _bind_names(made: JITFunction, names: dict[str, Any]) -> None:
     function = made.fn
     # Closure variables go into the globals too: the interpreter compiles the source anew, without its closure.
     function.__globals__.update(names)

@@ -12,26 +12,26 @@ import triton.language as tl
 
 from smarttune.core.config import digest, plain
 from smarttune.core.fingerprints import fingerprint
-from smarttune.triton_compat.functions import as_compilable, is_jit, jit_recipe
+from smarttune.triton_compat.functions import JITFunction, as_compilable, is_jit, jit_recipe
 
 
 @dataclass(frozen=True)
 class Source:
     """Digests of a kernel's source. Neither changes with line numbers."""
 
-    # Of the kernel, its jit helpers and its plain constants.
+    # This covers the kernel, its jit helpers and its plain constants.
     digest: str
-    # Of all else that it uses, such as aggregates, layouts and enums. Empty if there is nothing else.
+    # This covers all else that it uses, such as aggregates, layouts and enums. It is empty if there is nothing else.
     definitions: str
 
     @classmethod
-    def of(cls, kernel: Any) -> "Source":
-        others: list[Any] = []
+    def of(cls, kernel: JITFunction) -> "Source":
+        others: list[object] = []
         return cls(digest(_outline(kernel, others)), digest(list(map(fingerprint, others))) if others else "")
 
 
-def _outline(kernel: Any, passed_over: list[Any]) -> Any:
-    """Stored results are filed under its digest, so it can never change. What it misses goes to `passed_over`."""
+def _outline(kernel: JITFunction, passed_over: list[object]) -> Any:
+    """The source as plain data. Its digest names stored results, so never change it; `passed_over` gets the rest."""
     seen: dict[int, int] = {}
 
     def outline(value: Any) -> Any:
@@ -73,7 +73,7 @@ def is_installed(module: str | None) -> bool:
 class _ModulePart:
     """Those members of a user's module that a kernel names."""
 
-    def __init__(self, module: types.ModuleType, attributes: set[str], parents: tuple[Any, ...] = ()) -> None:
+    def __init__(self, module: types.ModuleType, attributes: set[str], parents: tuple[object, ...] = ()) -> None:
         self.name = module.__name__
         self.members = {
             name: _narrow(item, attributes, (*parents, module))
@@ -85,13 +85,13 @@ class _ModulePart:
         return types.ModuleType, (self.name,), self.members
 
 
-def _narrow(value: Any, attributes: set[str], parents: tuple[Any, ...] = ()) -> Any:
+def _narrow(value: object, attributes: set[str], parents: tuple[object, ...] = ()) -> Any:
     if isinstance(value, types.ModuleType) and not is_installed(value.__name__):
         return _ModulePart(value, attributes, parents)
     return value
 
 
-def used_names(function: Any) -> dict[str, Any]:
+def used_names(function: JITFunction) -> dict[str, Any]:
     """The globals and closure variables in the function's source, annotations and defaults included."""
     nodes = list(ast.walk(ast.parse(function.src)))
     code = function.fn.__code__

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from triton.backends.compiler import GPUTarget
 
@@ -11,6 +10,8 @@ from smarttune.core.errors import SettingError
 
 @dataclass(frozen=True)
 class Target:
+    """A GPU architecture to compile for, with its limit on shared memory in bytes."""
+
     backend: str
     arch: int | str
     warp_size: int
@@ -22,10 +23,10 @@ class Target:
 
     @property
     def most_registers(self) -> int:
-        """For one thread. AMD's CDNA, with its waves of 64, counts the accumulation registers too."""
+        """The limit for one thread. On AMD's CDNA, with its waves of 64, it includes the accumulation registers."""
         return 512 if self.warp_size == 64 else 255
 
-    def for_triton(self) -> Any:
+    def for_triton(self) -> GPUTarget:
         return GPUTarget(self.backend, self.arch, self.warp_size)
 
 

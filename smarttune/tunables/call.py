@@ -1,4 +1,4 @@
-"""A user's call of a kernel, checked: `kernel[grid](*args, **kwargs, **config)` for any config."""
+"""Validating a user's kernel, arguments, grid and configs, and resolving them into a launch."""
 
 import difflib
 import inspect
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.runtime import Autotuner, Heuristics
 
-from smarttune.bench.launch import is_descriptor, map_leaves
+from smarttune.bench.launch import Grid, is_descriptor, map_leaves
 from smarttune.bench.tensors import is_tensor
 from smarttune.core.config import CONFIG_OPTIONS, Config, python_value
 from smarttune.core.errors import InputError, UnsupportedError
@@ -25,25 +25,26 @@ HOOK_NUMBER = "pre_hook"
 MOST_WARPS = 32
 
 
-def _power_of_two(limit: int) -> tuple[Callable[[Any], bool], str]:
-    return lambda value: type(value) is int and 1 <= value <= limit and value & (value - 1) == 0, (
-        f"a power of two from 1 to {limit}"
-    )
+def _is_power_of_two(value: object, limit: int) -> bool:
+    return type(value) is int and 1 <= value <= limit and value & (value - 1) == 0
 
 
-_OPTION_RULES: Mapping[str, tuple[Callable[[Any], bool], str]] = {
-    "num_warps": _power_of_two(MOST_WARPS),
-    "num_ctas": _power_of_two(16),
+# For each launch option: a test of its value, and what the error message says that it must be.
+_OPTION_RULES: Mapping[str, tuple[Callable[[object], bool], str]] = {
+    "num_warps": (lambda value: _is_power_of_two(value, MOST_WARPS), f"a power of two from 1 to {MOST_WARPS}"),
+    "num_ctas": (lambda value: _is_power_of_two(value, 16), "a power of two from 1 to 16"),
     "num_stages": (lambda value: type(value) is int and value >= 0, "a whole number of at least 0"),
     "maxnreg": (lambda value: value is None or (type(value) is int and value > 0), "None or a whole number above 0"),
 }
 
 
 class _Launched(BaseException):
-    """Stops a wrapper at its launch, so that it keeps nothing of one that did not take place."""
+    """The signal that stops a wrapper at its launch, so that it records nothing of a launch that did not happen."""
 
 
 class Call:
+    """A user's call of a kernel with the config left open: `kernel[grid](*args, **kwargs, **config)`."""
+
     def __init__(self, kernel: Any, args: Any, kwargs: Any, grid: Any) -> None:
         self.heuristics: list[tuple[str, Callable[[dict[str, Any]], Any]]] = []
         while isinstance(kernel, Autotuner | Heuristics):
@@ -54,7 +55,9 @@ class Call:
         self.wrapper = None if is_jit(kernel) else kernel
         while not is_jit(kernel) and hasattr(kernel, "fn") and hasattr(kernel, "run"):
             if isinstance(kernel, Autotuner):
-                raise UnsupportedError(f"{kernel.base_fn.__name__} has another autotuner below a wrapper")
+                raise UnsupportedError(
+                    f"{kernel.base_fn.__name__} has another autotuner below a wrapper; remove that one"
+                )
             kernel = kernel.fn
         self._kernel = kernel
         if not (isinstance(kernel, JITFunction) or is_interpreted(kernel)):
@@ -103,13 +106,14 @@ class Call:
         for name, values in axes.items():
             if name in self.given:
                 where = "args" if name in list(self.given)[: self.positional] else "kwargs"
-                raise InputError(f"{name} is tuned, but {where} gives it too")
+                raise InputError(f"{name} is tuned, but {where} gives it too; remove it from {where}")
             for value in () if is_list else values:
                 self._check_value(name, value, tuned=True)
         for name, value in self.given.items():
             self._check_value(name, value, tuned=False)
         supplied = {*self.given, *always, *dict(self.heuristics), self._variadic}
-        missing = [name for name, param in self.parameters.items() if name not in supplied and not has_default(param)]
+        required = (name for name, param in self.parameters.items() if param.default is inspect.Parameter.empty)
+        missing = [name for name in required if name not in supplied]
         if missing:
             raise InputError(
                 f"{self.name} has no value for {', '.join(missing)}: args has {self.positional} arguments, "
@@ -123,7 +127,7 @@ class Call:
     def after_pre_hooks(
         self, config: Config, given: Mapping[str, Any], pre_hook: Callable[..., Any] | None
     ) -> dict[str, Any]:
-        """What an autotuner passes on, by name."""
+        """Run the pre-hooks, and return the arguments by name, as an autotuner would pass them on."""
         defaults = {name: value for name, value in CONFIG_OPTIONS.items() if value is not None}
         arguments = {**defaults, **given, **config}
         arguments.pop(HOOK_NUMBER, None)
@@ -133,8 +137,8 @@ class Call:
             self.before_trial(dict(arguments))
         return arguments
 
-    def resolve(self, passed: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[int, int, int]]:
-        """What reaches the jit function after the heuristics, any wrapper and its own hooks, and the grid."""
+    def resolve(self, passed: Mapping[str, Any]) -> tuple[dict[str, Any], Grid]:
+        """Apply the heuristics, any wrapper and the jit function's hooks. Returns the final arguments and the grid."""
         arguments, grid = dict(passed), self.grid
         for name, heuristic in self.heuristics:
             arguments[name] = heuristic(dict(arguments))
@@ -147,7 +151,7 @@ class Call:
         return arguments, canonical_grid(grid(self.bound(arguments)) if callable(grid) else grid)
 
     def split(self, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """By position and by keyword, as the caller passed them."""
+        """The arguments as `args` and `kwargs`, split as the caller passed them."""
         keywords = dict(arguments)
         args: list[Any] = []
         for name in self._names[: self.positional]:
@@ -159,7 +163,7 @@ class Call:
         defaults = ((name, () if name == self._variadic else param.default) for name, param in self.parameters.items())
         return {name: arguments.get(name, default) for name, default in defaults}
 
-    def triton_config(self, config: Config) -> Any:
+    def triton_config(self, config: Config) -> triton.Config:
         return triton_config({name: value for name, value in self.given.items() if name in CONFIG_OPTIONS} | config)
 
     def _through_wrapper(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -172,9 +176,10 @@ class Call:
                 self.wrapper.run(*args, grid=self.grid, warmup=False, **kwargs)
         except _Launched as launched:
             return launched.args
-        raise UnsupportedError(f"the {type(self.wrapper).__name__} around {self.name} does not pass its launch on")
+        kind = type(self.wrapper).__name__
+        raise UnsupportedError(f"the {kind} around {self.name} does not pass its launch on; tune the kernel without it")
 
-    def _bind(self, args: Any, kwargs: Any, names: list[str]) -> dict[str, Any]:
+    def _bind(self, args: object, kwargs: Mapping[str, Any] | None, names: list[str]) -> dict[str, Any]:
         if not isinstance(args, tuple | list):
             raise InputError(f"args must be a tuple of the kernel's arguments, got {type(args).__name__}")
         if not isinstance(kwargs, Mapping | None):
@@ -186,42 +191,33 @@ class Call:
             raise InputError(f"{name} is given in both args and kwargs")
         return {**given, **(kwargs or {})}
 
-    def _check_value(self, name: str, value: Any, *, tuned: bool) -> None:
+    def _check_value(self, name: str, value: object, *, tuned: bool) -> None:
         if name in _OPTION_RULES and not _OPTION_RULES[name][0](value):
             raise InputError(f"{name} must be {_OPTION_RULES[name][1]}, got {value!r}")
         if name not in self.parameters:
             return
         constant = tuned or self.parameters[name].is_constexpr
 
-        def check(leaf: Any, where: str) -> None:
+        def check(leaf: object, where: str) -> None:
             if leaf is None or isinstance(leaf, int | float | str | tl.dtype | tl.constexpr) or is_jit(leaf):
                 return
-            if not constant and is_tensor(leaf):
-                return
-            if constant and _is_constant(leaf):
+            if _is_constant(leaf) if constant else is_tensor(leaf):
                 return
             kinds = "a number, a string, None, a tuple, " + ("a dtype or a jit function" if constant else "or a tensor")
-            raise InputError(f"Triton cannot take {where}={_brief(leaf)}: it must be {kinds}")
+            shown = "<a tensor>" if is_tensor(leaf) else repr(leaf)[:80]
+            raise InputError(f"Triton cannot take {where}={shown}: it must be {kinds}")
 
         map_leaves(value, check, name)
 
 
-def _is_constant(value: Any) -> bool:
-    """Enums, layouts, functions and the like. A bare `object()` has nothing in it for a kernel to use."""
+def _is_constant(value: object) -> bool:
+    """Whether a value can be a constexpr, as enums, layouts and functions can. A bare `object()` cannot."""
     if is_tensor(value) or is_descriptor(value) or isinstance(value, np.ndarray):
         return False
     return type(value).__hash__ is not None and type(value) is not object
 
 
-def _brief(value: Any) -> str:
-    return "<a tensor>" if is_tensor(value) else repr(value)[:80]
-
-
-def has_default(param: Any) -> bool:
-    return param.default is not inspect.Parameter.empty
-
-
-def canonical_grid(grid: Any) -> tuple[int, int, int]:
+def canonical_grid(grid: Any) -> Grid:
     try:
         sizes = [operator.index(size) for size in grid]
     except TypeError:
@@ -234,16 +230,16 @@ def canonical_grid(grid: Any) -> tuple[int, int, int]:
     return x, y, z
 
 
-def triton_config(config: Config) -> Any:
+def triton_config(config: Config) -> triton.Config:
     options = {name: value for name, value in config.items() if name in CONFIG_OPTIONS}
     return triton.Config({name: value for name, value in config.items() if name not in CONFIG_OPTIONS}, **options)
 
 
-def read_configs(configs: Any) -> list[tuple[Config, Any]]:
+def read_configs(configs: object) -> list[tuple[Config, triton.Config]]:
     """Each `triton.Config` of a list once, with the dict that stands for it."""
     if isinstance(configs, Mapping) or not isinstance(configs, Iterable):
         raise InputError(f"configs must be a list of triton.Config, got {type(configs).__name__}")
-    variants: dict[str, list[Any]] = {}
+    variants: dict[str, list[triton.Config]] = {}
     for index, config in enumerate(configs):
         if not isinstance(config, triton.Config):
             raise InputError(f"configs[{index}] must be a triton.Config, got {config!r}")

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,8 @@ _OUTPUT_SHOWN = 1000
 
 @dataclass(frozen=True)
 class BuildJob:
-    # The packed function.
+    """One config to build. `compile` is the user's function, pickled."""
+
     compile: bytes
     config: Config
     folder: Path
@@ -42,10 +43,10 @@ def build(job: BuildJob) -> Compiled | Failure:
     record = job.folder / ARTIFACT_FILE
     try:
         job.environment.apply()
-        # The deadline of this compilation ends the wait.
+        # The wait for the lock needs no limit of its own, because the compile timeout ends it.
         with exclusive(job.folder.with_suffix(".lock"), "compiling this config", patience=math.inf):
             cached = record.exists()
-            function = None if cached else unpack(job.compile)
+            function: Any = None if cached else unpack(job.compile)
             began = time.perf_counter()
             if not cached:
                 write_whole(record, cloudpickle.dumps(_compile(function, job)))
@@ -55,14 +56,14 @@ def build(job: BuildJob) -> Compiled | Failure:
         return Failure(Status.COMPILE_ERROR, "\n".join(filter(None, [describe(error), _compilers_output(error)])))
 
 
-def _compile(function: Any, job: BuildJob) -> Any:
+def _compile(function: Callable[..., object], job: BuildJob) -> object:
     shutil.rmtree(job.folder, ignore_errors=True)
     job.folder.mkdir(parents=True)
     with _temporary_files_in(job.folder):
         return function(dict(job.config), job.folder) if _takes_a_folder(function) else function(dict(job.config))
 
 
-def _takes_a_folder(function: Any) -> bool:
+def _takes_a_folder(function: Callable[..., object]) -> bool:
     try:
         inspect.signature(function).bind({})
     except TypeError:
@@ -74,7 +75,7 @@ def _takes_a_folder(function: Any) -> bool:
 
 @contextlib.contextmanager
 def _temporary_files_in(folder: Path) -> Iterator[None]:
-    """The worker's own go when it is killed, which may be before the binary is loaded."""
+    """The worker's own temporary folder is deleted when it is killed, which may be before the binary is loaded."""
     before = tempfile.gettempdir()
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
     try:

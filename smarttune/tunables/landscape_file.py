@@ -1,4 +1,4 @@
-"""Measurement a landscape's CSV file, as it was recorded or as a spreadsheet saved it again."""
+"""Reading a landscape's CSV file, as it was recorded or as a spreadsheet saved it again."""
 
 import re
 from collections.abc import Callable
@@ -14,9 +14,8 @@ from smarttune.tunables.landscape import Landscape, Row
 
 def read_landscape(path: str | Path) -> Landscape:
     path = Path(path)
-    table = next(
-        tables_in(path, read_text(path), lambda cells: len(cells) > 2 and "status" in map(str.lower, cells)), None
-    )
+    tables = tables_in(path, read_text(path), lambda cells: len(cells) > 2 and "status" in map(str.lower, cells))
+    table = next(tables, None)
     if table is None:
         raise InputError(f"{path} is no landscape: no line names the parameters, 'status' and 'compile_s'")
     header, decimal_comma = table.header, table.decimal_comma
@@ -24,7 +23,7 @@ def read_landscape(path: str | Path) -> Landscape:
     for name in columns:
         if name and columns.count(name) > 1:
             raise InputError(f"{path}, line {table.header_line}: the header has two columns named {name!r}")
-    # Parameters keep their spelling, but Triton's options are known in any.
+    # Parameters keep their spelling, but Triton's options are recognised in any spelling.
     parameters = [
         (place, columns[place] if columns[place] in TRITON_OPTIONS else name)
         for place, name in enumerate(header[: columns.index("status")])
@@ -54,7 +53,7 @@ def read_landscape(path: str | Path) -> Landscape:
 
 
 def _check_for_thousands(path: Path, lines: list[tuple[int, list[str]]], parameters: list[tuple[int, str]]) -> None:
-    """Among 256 and 512, a parameter of 1.024 is hardly a fraction."""
+    """In a column with 256 and 512, the value 1.024 most likely has a thousands separator."""
     for place, name in parameters:
         column = [(number, cells[place]) for number, cells in lines if place < len(cells)]
         fractions = [(number, cell) for number, cell in column if re.fullmatch(r"\d+[.,]\d+", cell)]
@@ -85,5 +84,5 @@ def _row(config: dict[str, Any], cells: dict[str, str], shapes: tuple[str, ...],
     if status is Status.OK and shapes and not (ms and all(ms.values())):
         raise ValueError("a config whose status is ok needs times above 0")
     quick = {shape: number(f"quick_ms@{shape}") or value for shape, value in ms.items()}
-    resources = [number(name, int) for name in ("shared_bytes", "registers", "spills")]
-    return Row(config, status, compile_s, number("before_llir_s"), resources[0], resources[1], resources[2], ms, quick)
+    shared_bytes, registers, spills = (number(name, int) for name in ("shared_bytes", "registers", "spills"))
+    return Row(config, status, compile_s, number("before_llir_s"), shared_bytes, registers, spills, ms, quick)

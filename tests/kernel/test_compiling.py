@@ -17,13 +17,7 @@ from smarttune.bench.launch import Memory
 from smarttune.demo import matmul
 from smarttune.session.session import SESSION
 from smarttune.triton_compat.access import find_access
-from smarttune.triton_compat.compiler import (
-    SharedMemoryExceeded,
-    Specialiser,
-    compile_kernel,
-    read_program,
-    registers_and_spills,
-)
+from smarttune.triton_compat.compiler import Specialiser, compile_kernel, read_program, registers_and_spills
 from smarttune.triton_compat.patches import stand_in_driver
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import DEFAULT_TARGET, Target
@@ -126,22 +120,12 @@ def compile_here(kernel, target=DEFAULT_TARGET, **arguments):
 
 def test_too_much_shared_memory_is_known_exactly_before_llvm_runs(empty_cache):
     half = Memory(0, "float16")
-    arguments = {
-        "a": half,
-        "b": half,
-        "c": half,
-        "M": 512,
-        "N": 512,
-        "K": 512,
-        "BLOCK_M": 64,
-        "BLOCK_N": 64,
-        "BLOCK_K": 64,
-    }
-    with pytest.raises(SharedMemoryExceeded) as caught:
+    arguments = dict.fromkeys("abc", half) | dict.fromkeys("MNK", 512) | {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64}
+    with pytest.raises(triton.OutOfResources) as caught:
         compile_here(matmul.matmul, Target("cuda", 90, 32, 1024), **arguments)
     assert list(empty_cache.glob("*/matmul.ttgir"))
     assert not list(empty_cache.glob("*/matmul.llir"))
-    assert caught.value.needed == compile_here(matmul.matmul, **arguments).metadata.shared
+    assert caught.value.required == compile_here(matmul.matmul, **arguments).metadata.shared
 
 
 @pytest.mark.skipif(triton.__version__ != "3.6.0", reason="the landscape was recorded with Triton 3.6.0")
