@@ -88,9 +88,21 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from smarttune.api.script import run_script
+    """As `python` would, with smarttune installed, and with a report at the end."""
+    import runpy
 
-    run_script(options.command[0], options.command[1:], is_module=options.is_module)
+    from smarttune.api.install import install
+
+    installation = install()
+    target, sys.argv = options.command[0], options.command
+    sys.path.insert(0, str(Path.cwd() if options.is_module else Path(target).resolve().parent))
+    try:
+        if options.is_module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(target, run_name="__main__")
+    finally:
+        print(installation, file=sys.stderr)
 
 
 def _sweep(options: argparse.Namespace) -> None:
