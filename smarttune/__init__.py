@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. The modules below this package are not.
 """
 
-# These cannot be imported once the main thread has ended, and joblib needs them in a thread that outlives it.
+# joblib needs these, and Python cannot import them once the main thread has ended. A tuning thread may outlive it.
 import concurrent.futures.process
 import concurrent.futures.thread  # noqa: F401
 import importlib
@@ -46,7 +46,7 @@ __all__ = [
     "uninstall",
 ]
 
-# Every worker imports this package, and none should pay for torch or Optuna.
+# Every worker imports this package, so the names that need torch or Optuna are imported on first use.
 _LAZY = {
     "Choice": "smarttune.api.choice",
     "Implementation": "smarttune.api.implementation",

@@ -1,7 +1,7 @@
 """Asks pip for Triton only where torch has come without one.
 
-A GPU build of torch brings its own Triton. ROCm's and XPU's have other names on the index but the same files, so a
-plain dependency on `triton` would overwrite them. A CPU build of torch brings none.
+A GPU build of torch brings its own Triton. For ROCm and XPU that package has another name but the same files, so a
+plain dependency on `triton` would overwrite it. A CPU build of torch brings none.
 """
 
 import sys
@@ -20,6 +20,8 @@ def lacks_triton(folders: Sequence[str]) -> bool:
 
 
 class TritonIfMissing(BuildHookInterface[Any]):
+    """The Hatch build hook that adds Triton to the wheel's dependencies if it is missing."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         # pip hides the environment's packages from a build, but runs it with the environment's Python.
         if lacks_triton([*sys.path, sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]):

@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # Python would complain once more when it flushes at exit.
+        # The reader has gone, as after `| head`. Without this, Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
@@ -88,7 +88,7 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    """As `python` would, with smarttune installed, and with a report at the end."""
+    """Run the script as `python` would, with smarttune installed, and print a report at the end."""
     import runpy
 
     from smarttune.api.install import install
@@ -145,7 +145,7 @@ def _export(options: argparse.Namespace) -> None:
 def _replay(options: argparse.Namespace) -> None:
     from smarttune.api.replay import Replay
     from smarttune.core.settings import resolve_settings
-    from smarttune.report.listing import print_replays
+    from smarttune.report.listing import ReplayRow, print_replays
     from smarttune.tunables.landscape_file import read_landscape
 
     if options.seeds < 1:
@@ -156,6 +156,7 @@ def _replay(options: argparse.Namespace) -> None:
         for run in replay.runs(seed, options.shape, warm=options.warm):
             if options.json:
                 print(json.dumps(run.to_json()), flush=True)
-            rows.append((run.shape, run.seconds, run.slowdown, sum(trial.start_s is not None for trial in run.trials)))
+            configs = sum(trial.start_s is not None for trial in run.trials)
+            rows.append(ReplayRow(run.shape, run.seconds, run.slowdown, configs))
     if not options.json:
         print_replays(replay.landscape.name, rows)

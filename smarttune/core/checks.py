@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from smarttune.core.errors import InputError
 from smarttune.core.fingerprints import fingerprint
@@ -12,14 +12,14 @@ from smarttune.core.fingerprints import fingerprint
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Each element may be off by `atol + rtol * abs(reference)`."""
+    """A rule by which each element may be off by `atol + rtol * abs(reference)`."""
 
     atol: float = 0.0
     rtol: float = 0.0
 
 
-# Not compared, compared within a tolerance, or compared by what a function makes of it.
-Rule = Literal[False] | Tolerance | Callable[..., Any]
+# An output is not compared, is compared within a tolerance, or is passed to a function whose result is compared.
+Rule = Literal[False] | Tolerance | Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Checks:
     is_on: bool = True
 
     @classmethod
-    def read(cls, check: Any) -> "Checks":
+    def read(cls, check: object) -> "Checks":
         if check is None or isinstance(check, bool):
             return cls(is_on=check is not False)
         if not isinstance(check, Mapping) or not all(isinstance(name, str) for name in check):
@@ -39,7 +39,7 @@ class Checks:
 
     @property
     def digest(self) -> str:
-        """Empty for the built-in check."""
+        """The name of these rules in the store, which is empty for the built-in check."""
         rules = sorted((name, rule) for name, rule in self.rules.items() if rule is not None)
         shown = tuple((name, repr(rule) if isinstance(rule, Tolerance) else rule) for name, rule in rules)
         return "off" if not self.is_on else fingerprint(shown) if shown else ""
@@ -48,7 +48,7 @@ class Checks:
         return Checks({name: False if callable(rule) else rule for name, rule in self.rules.items()}, self.is_on)
 
     def rule_for(self, name: str) -> Rule | None:
-        """The rule of a tuple holds for each tensor in it, unless that has its own."""
+        """The rule for a tuple argument applies to each tensor in it that has no rule of its own."""
         if not self.is_on:
             return False
         while name not in self.rules and name.endswith("]"):
@@ -56,18 +56,17 @@ class Checks:
         return self.rules.get(name)
 
     def check_names(self, tensors: Collection[str], absent: Collection[str]) -> None:
-        """`absent` are the arguments that are None in this call, and may be tensors in another."""
+        """Refuse a rule that names no tensor. The `absent` arguments are None now, but may be tensors later."""
         for name in self.rules:
             if name not in absent and not any(each == name or each.startswith(f"{name}[") for each in tensors):
                 raise InputError(f"check names {name!r}, but the tensor arguments are {', '.join(tensors)}")
 
 
-def _read_rule(name: str, rule: Any) -> Rule | None:
+def _read_rule(name: str, rule: object) -> Rule | None:
     if rule is None or isinstance(rule, bool):
         return False if rule is False else None
     if callable(rule):
-        function: Callable[..., Any] = rule
-        return function
+        return rule
     if not isinstance(rule, Mapping) or not rule or rule.keys() - {"atol", "rtol"}:
         raise InputError(
             f'check[{name!r}] must be False, {{"atol": ..., "rtol": ...}} or a function of the tensor and the config; '

@@ -20,18 +20,18 @@ CONFIG_OPTIONS: Mapping[str, Any] = {
     "maxnreg": None,
     "ir_override": None,
 }
-# Triton's own options are the only names that the search may know.
+# The only parameters that the search may recognise by name. All others are named by the kernel's author.
 TRITON_OPTIONS = frozenset({*CONFIG_OPTIONS, "waves_per_eu", "matrix_instr_nonkdim", "kpack"})
 
 
 class LabelledConfig(Config):
-    """A config of a space in which two values would have the same plain form, and so have labels in its place."""
+    """A config that is stored under labels, because two values in its space would have the same plain form."""
 
     labels: Mapping[str, Plain]
 
 
 def plain(value: Any) -> Plain:
-    """The value itself if JSON can hold it, else a text that is the same in every process."""
+    """The plain form of a value: itself if JSON can hold it, or else a text that is the same in every process."""
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         result: Plain = value
         return result
@@ -44,24 +44,24 @@ def plain(value: Any) -> Plain:
 
 
 def python_value(value: Any) -> Any:
-    """A numpy scalar as Python's own: neither Triton nor a journal takes numpy's."""
+    """Convert a numpy scalar to a Python one, because neither Triton nor JSON accepts numpy's."""
     return value.item() if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () else value
 
 
-def plain_config(config: Mapping[str, Any]) -> dict[str, Plain]:
+def plain_config(config: Mapping[str, object]) -> dict[str, Plain]:
     labels = config.labels if isinstance(config, LabelledConfig) else {}
     return {name: labels[name] if name in labels else plain(value) for name, value in config.items()}
 
 
-def config_key(config: Mapping[str, Any]) -> str:
-    """Equal for equal configs, whatever the order of their names, and for a config and its plain form."""
+def config_key(config: Mapping[str, object]) -> str:
+    """A text that identifies a config. It ignores the order of the names, and is the same for the plain form."""
     return json.dumps(plain_config(config), sort_keys=True)
 
 
-def format_config(config: Mapping[str, Any]) -> str:
+def format_config(config: Mapping[str, object]) -> str:
     return printable(", ".join(f"{name}={value}" for name, value in plain_config(config).items()))
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     """A short, stable name for data that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

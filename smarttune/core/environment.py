@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-# A launch that returned only when it was over could not be given up at its deadline.
+# A blocking launch returns only when the kernel ends, so a worker could not enforce the launch's time limit.
 NON_BLOCKING = {"CUDA_LAUNCH_BLOCKING": "0", "HIP_LAUNCH_BLOCKING": "0", "AMD_SERIALIZE_KERNEL": "0"}
 # Each worker has its own value of these.
 _WORKERS_OWN = ("TMPDIR", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", *NON_BLOCKING)
@@ -13,6 +13,8 @@ _WORKERS_OWN = ("TMPDIR", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "HIP_VISIB
 
 @dataclass(frozen=True)
 class Environment:
+    """A snapshot of the caller's environment variables, import path and working directory."""
+
     variables: dict[str, str]
     import_path: tuple[str, ...]
     folder: str

@@ -17,44 +17,46 @@ class TuningError(Exception):
 
 
 class InputError(TuningError, ValueError):
-    """An argument, a setting or a file cannot be used."""
+    """An error for an argument, a setting or a file that cannot be used."""
 
 
 class SettingError(InputError):
-    """An environment variable cannot be used, whatever the kernel."""
+    """An error for a bad environment variable, which would fail with any kernel."""
 
 
 class UnsupportedError(TuningError):
-    """Triton could run this, but smarttune cannot tune it."""
+    """An error for a call that Triton could run but smarttune cannot tune."""
 
 
 class NothingLaunched(UnsupportedError):
-    """Tuning failed before the caller's launch, so Triton's own tuner can still take the call."""
+    """An error raised before the caller's kernel was launched, so Triton's own tuner can still take the call."""
 
 
 class EmptyLaunch(Exception):
-    """Every config's grid is empty, so timing would say nothing."""
+    """The signal that every config's grid is empty, so there is nothing to time."""
 
 
 class RunTimeout(Exception):
+    """The signal that one launch has exceeded its time limit."""
+
     def __init__(self, seconds: float) -> None:
         super().__init__(f"one launch ran for more than {seconds:.3g} s (run_timeout)")
 
 
 class TuningWarning(UserWarning):
-    """Tuning went on, but something deserves a look."""
+    """A warning that tuning went on, but something deserves a look."""
 
 
 def warn(message: str) -> None:
     """Issue a `TuningWarning` that points at the user's line."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and _is_plumbing(frame.f_code.co_filename):
+    while frame.f_back is not None and _is_library(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(printable(message), TuningWarning, stacklevel=level)
 
 
 def notify(message: str) -> None:
-    """A warning about something that must not stop the program. Where warnings are errors, it is logged instead."""
+    """Warn without ever stopping the program: where warnings are turned into errors, log the message instead."""
     try:
         warn(message)
     except TuningWarning:
@@ -70,7 +72,7 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
-def _is_plumbing(file: str) -> bool:
+def _is_library(file: str) -> bool:
     return file.startswith(_PACKAGE) or "/triton/runtime/" in file
 
 

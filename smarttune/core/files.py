@@ -10,7 +10,7 @@ MOST_BYTES = 100 << 20
 
 
 def write_whole(path: Path, content: str | bytes, *, replace: bool = True) -> None:
-    """Raises `OSError`: without `replace`, `FileExistsError` if another writer came first."""
+    """Write a file atomically. Without `replace`, raise `FileExistsError` if another writer came first."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -33,7 +33,7 @@ def read_user_file(path: Path) -> bytes:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
     if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB")
+        raise InputError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB: split it into smaller files")
     return content

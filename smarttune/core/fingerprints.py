@@ -1,7 +1,7 @@
 """Digests of users' objects that are the same in every process, and change when the object's meaning does.
 
-`plain` and `function_name` give the names under which things are stored. Those cannot change, and they miss a lot:
-every lambda is "<lambda>", and a timer has one name whatever it has captured. Fingerprints are kept beside them.
+Results are stored under names from `plain` and `function_name`, which must stay as they are but miss many changes:
+every lambda is "<lambda>", and captured values do not count. A fingerprint stored with a result detects those changes.
 """
 
 import dis
@@ -15,43 +15,43 @@ from typing import Any
 
 from smarttune.core.config import Plain, digest, plain, python_value
 
-# Libraries whose version is recorded elsewhere, or does not matter. Their functions and classes count by name.
+# Functions and classes of these libraries count by name only: their version is recorded elsewhere, or does not matter.
 _LIBRARIES = {"triton", "torch", "numpy", "smarttune", *sys.stdlib_module_names}
-# Objects of these packages print what they are, as a dtype or a layout does.
+# Objects of these packages, such as dtypes and layouts, are identified by their repr.
 _PRINTED = {"triton", "torch", "numpy", "pathlib", "decimal", "fractions"}
 _MUTATING_METHODS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "put", "clear"}
-# What Python and pickle add to a class, and what moves with its line number.
+# Class attributes that Python or pickle adds, or that change when the class is merely moved.
 _CLASS_NOISE = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__qualname__"}
 _DEPTH = 10
 _MOST_ITEMS = 256
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     return digest(_Walk(by_bytecode=False).outline(value, _DEPTH))
 
 
-def exact(value: Any) -> Plain:
-    """`plain(value)`, with a suffix unless that is the value itself. Different values get different results."""
+def exact(value: object) -> Plain:
+    """`plain(value)`, with a digest appended unless JSON can hold the value. Different values never share it."""
     shown = plain(value := python_value(value))
     return shown if shown is value else f"{shown}#{digest(_Walk(by_bytecode=True).outline(value, _DEPTH))[:8]}"
 
 
-def inexact_values(values: Mapping[str, Any]) -> dict[str, Plain]:
-    """The exact forms of those values that their plain forms do not tell apart from others."""
+def inexact_values(values: Mapping[str, object]) -> dict[str, Plain]:
+    """The exact form of each value whose plain form could also stand for another value."""
     return {name: form for name, value in values.items() if (form := exact(value)) != plain(python_value(value))}
 
 
 class _Walk:
-    """Follows an object to the code and the constants behind it, and passes over its counters and logs."""
+    """A traversal that outlines an object by its code and constants. It skips what the code mutates, such as logs."""
 
     def __init__(self, *, by_bytecode: bool) -> None:
         # Bytecode tells apart lambdas that share a line, but differs between releases of Python.
         self._by_bytecode = by_bytecode
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, object] = {}
         self._assigned: set[str] = set()
         self._fills_containers = False
 
-    def outline(self, value: Any, depth: int) -> Any:
+    def outline(self, value: object, depth: int) -> object:
         value = python_value(value)
         if value is None or type(value) in (bool, int, float, str, bytes, range):
             return repr(value)
@@ -68,7 +68,7 @@ class _Walk:
         self._seen[id(value)] = value
         return self._object(value, depth - 1)
 
-    def _container(self, value: Any, depth: int) -> Any:
+    def _container(self, value: Any, depth: int) -> object:
         if len(value) > _MOST_ITEMS or (self._fills_containers and isinstance(value, list | set | dict)):
             return type(value).__name__
         items = [self.outline(item, depth) for item in (value.items() if isinstance(value, dict) else value)]
@@ -77,7 +77,7 @@ class _Walk:
             sorted(items, key=str) if isinstance(value, set | frozenset) else items,
         ]
 
-    def _object(self, value: Any, depth: int) -> Any:
+    def _object(self, value: Any, depth: int) -> object:
         if isinstance(value, functools.partial):
             return [self.outline(each, depth) for each in (value.func, value.args, tuple(value.keywords.items()))]
         if isinstance(value, types.MethodType):
@@ -98,30 +98,30 @@ class _Walk:
                 return [type(value).__name__, plain(repr(value))]
             if _package(type(value)) != "triton":
                 return [type(value).__name__, self.outline(getattr(value, "__wrapped__", None), depth)]
-        # The class comes first, as its methods tell which attributes are counters.
+        # The class is outlined first, because its methods show which attributes are mutated and must be skipped.
         kind = self.outline(type(value), depth)
         slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
         return [kind, self._named(getattr(value, "__dict__", slots), depth)]
 
-    def _class(self, value: type, depth: int) -> Any:
+    def _class(self, value: type, depth: int) -> object:
         if _package(value) in _LIBRARIES:
             return f"{value.__module__}.{value.__qualname__}"
         if issubclass(value, enum.Enum):
             return [self.outline(member, depth) for member in value]
         members = {name: item for name, item in vars(value).items() if name not in _CLASS_NOISE}
         methods = [self.outline(item, depth) for item in members.values() if callable(item)]
-        # Tuples, because these are no logs, whatever the methods do.
+        # These are made tuples because dicts are skipped once any method is seen to fill a container.
         declared = [tuple(getattr(value, name, {}).items()) for name in ("__annotations__", "_field_defaults")]
         data = {name: item for name, item in members.items() if not (callable(item) or name.startswith("_"))}
         return [value.__name__, methods, self.outline((*declared, *value.__bases__), depth), self._named(data, depth)]
 
-    def _function(self, function: types.FunctionType, source: str | None, depth: int) -> Any:
+    def _function(self, function: types.FunctionType, source: str | None, depth: int) -> object:
         code = function.__code__
         captured = {
             name: _content(cell) for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
         }
         if function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES:
-            # It may wrap the user's code, as the classes of Triton's aggregates do.
+            # A library function may wrap the user's code, as in Triton's aggregates, so its closure still counts.
             return [function.__module__, function.__name__, self._named(captured, depth)]
         steps = list(_instructions(code))
         if code.co_name not in ("__init__", "__post_init__"):
@@ -137,7 +137,7 @@ class _Walk:
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
         return [text, self.outline(defaults, depth), self._named(used | captured, depth)]
 
-    def _named(self, values: dict[str, Any], depth: int) -> Any:
+    def _named(self, values: dict[str, object], depth: int) -> object:
         return {name: self.outline(values[name], depth) for name in sorted(values) if name not in self._assigned}
 
 
@@ -145,7 +145,7 @@ def _package(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
-def _content(cell: types.CellType) -> Any:
+def _content(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:

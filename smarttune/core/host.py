@@ -21,7 +21,7 @@ _HOST_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded|Read-only file system"
     r"|Input/output error|Stale file handle|Too many open files|Cannot allocate memory|std::bad_alloc"
     r"|^PermissionError|^BlockingIOError|^\w*MemoryError|(CUDA|HIP)\b.{0,20}out of memory|Memory allocation failure"
-    # The kernel's out-of-memory killer, a job scheduler or a person. A crashing compiler dies of other signals.
+    # Linux's out-of-memory killer, a job scheduler or a person sends these signals. A compiler crash raises others.
     r"|the worker died \((Killed|Terminated|Hangup|Interrupt)\)"
     r"|error code -(9|15|25)\b|died with <Signals.SIG(KILL|TERM|XFSZ)",
     re.MULTILINE,
@@ -29,12 +29,12 @@ _HOST_TROUBLE = re.compile(
 
 
 def is_host_trouble(error: str | None) -> bool:
-    """Whether an error says nothing about the config that met it. It takes text, as stored trials have no more."""
+    """Whether an error is the host's fault and not the config's. It takes text, since that is all a trial stores."""
     return _HOST_TROUBLE.search(error or "") is not None
 
 
 def room_for_workers(sharers: int = 1) -> int:
-    """This process's share of the cores and the memory. `sharers` is the number of processes known to tune at once."""
+    """How many workers fit this process's share of the cores and memory, when `sharers` processes tune at once."""
     from joblib import cpu_count
 
     launched = max(_count(*names) for names in _RANK_VARIABLES)
@@ -49,7 +49,7 @@ def room_for_workers(sharers: int = 1) -> int:
 
 
 def free_memory(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> float:
-    """In bytes: the least of what the host and each control group around this process have left."""
+    """The bytes that this process can still use, within the limits of the host and of each enclosing cgroup."""
     free = [_field(proc / "meminfo", "MemAvailable:") * 1024]
     with contextlib.suppress(OSError):
         for line in (proc / "self/cgroup").read_text().splitlines():

@@ -13,13 +13,12 @@ from smarttune.core.threads import fork_safe_lock
 
 # A child that is forked in the middle of an import would wait for that module for ever.
 _importing = fork_safe_lock(wait_seconds=30.0)
-
-# Two threads would restore each other's level.
-_lock = fork_safe_lock()
+# Without this lock, two threads in `quiet_optuna` could restore each other's log level.
+_log_level_lock = fork_safe_lock()
 
 
 class MissingExtraError(TuningError, ImportError):
-    pass
+    """An error for a feature whose optional dependency is not installed."""
 
 
 def import_extra(module: str, extra: str) -> Any:
@@ -39,14 +38,11 @@ def explaining_missing_triton() -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
-        raise TuningError(
-            "Triton is missing: this build of torch has come without it. Run: pip install triton"
-        ) from None
+        raise TuningError("Triton is missing: this build of torch has none. Run: pip install triton") from None
 
 
 def import_in_thread(name: str) -> None:
-    """Optuna keeps the traceback of each optional import that failed. Made on the caller's stack, it would hold the
-    caller's frames, and with them its tensors, for good."""
+    """Import off the caller's stack: Optuna keeps failed imports' tracebacks, which would keep its tensors alive."""
     if name not in sys.modules:
         start_import(name).join()
 
@@ -65,9 +61,9 @@ def start_import(name: str) -> threading.Thread:
 
 @contextlib.contextmanager
 def quiet_optuna() -> Iterator[None]:
-    """Optuna announces each study that it creates or finds."""
+    """Silence the line that Optuna logs for each study that it creates or loads."""
     logger = logging.getLogger("optuna")
-    with _lock:
+    with _log_level_lock:
         level = logger.level
         logger.setLevel(logging.WARNING)
         try:

@@ -4,21 +4,20 @@ import functools
 import inspect
 import os
 import types
-from typing import Any
 
 from smarttune.core.config import digest, plain
 
 _DEPTH = 3
 
 
-def function_name(function: Any, *, with_values: bool = False) -> str:
-    """`with_values` also counts the constants, the defaults and the helpers that it uses."""
+def function_name(function: object, *, with_values: bool = False) -> str:
+    """The name and a digest of the source. `with_values` adds the constants, defaults and helpers that it uses."""
     inner = function.func if isinstance(function, functools.partial) else function
     outline = [_outline(function, _DEPTH), _values(inner, _DEPTH)] if with_values else _outline(function, _DEPTH)
     return f"{getattr(inner, '__name__', type(inner).__name__)}#{digest(outline)[:8]}"
 
 
-def _values(value: Any, depth: int) -> Any:
+def _values(value: object, depth: int) -> object:
     if inspect.ismethod(value):
         return [_values(value.__func__, depth), _values(getattr(value.__self__, "__dict__", None), depth)]
     if isinstance(value, dict) and depth:
@@ -38,7 +37,7 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _outline(value: Any, depth: int) -> Any:
+def _outline(value: object, depth: int) -> object:
     if isinstance(value, functools.partial):
         keywords = {name: _outline(item, depth) for name, item in value.keywords.items()}
         return [[_outline(item, depth) for item in (value.func, *value.args)], keywords]
@@ -49,13 +48,13 @@ def _outline(value: Any, depth: int) -> Any:
             source = " ".join(inspect.getsource(value).split())
         except (OSError, SyntaxError):
             source = value.__qualname__
-        # Of what it captured, only other functions count: counters and logs change as it runs.
+        # Only captured functions count, because other captured values, such as counters, change as it runs.
         captured = [each for each in _captured(value) if inspect.isfunction(each) or type(each) is functools.partial]
         return [source, [_outline(each, depth - 1) for each in captured if depth]]
     return plain(value) if isinstance(value, int | float | str | None) else type(value).__name__
 
 
-def _captured(function: Any) -> list[Any]:
+def _captured(function: types.FunctionType) -> list[object]:
     try:
         return [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:

@@ -16,7 +16,7 @@ _OWNER = ".owner"
 
 
 class ScratchFolder:
-    """A temporary folder that goes when this object does. Making one removes those that killed processes have left."""
+    """A temporary folder that is removed with this object. Making one also removes those of killed processes."""
 
     def __init__(self) -> None:
         # Hosts may share a temporary folder, and a pipe says nothing of a process on another host.

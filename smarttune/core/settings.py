@@ -3,7 +3,6 @@
 import numbers
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.host import room_for_workers
@@ -17,6 +16,8 @@ _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false":
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of one search. `resolve_settings` makes them from a user's arguments."""
+
     workers: int
     overlap: bool = True
     timer: str = "device"
@@ -27,10 +28,8 @@ class Settings:
     run_timeout: float | None = None
     seed: int | None = None
     expected_calls: float | None = None
-    # Try every config, however many there are.
-    exhaustive: bool = False
-    # Another tuner stands by, so a kernel that never ends on copies is given up quickly.
-    has_fallback: bool = False
+    exhaustive: bool = False  # Try every config, however many there are.
+    has_fallback: bool = False  # Triton's tuner can take over, so a kernel that hangs on copies is given up sooner.
 
 
 def resolve_settings(
@@ -75,7 +74,7 @@ def read_mode() -> str:
     return mode
 
 
-def whole(name: str, value: Any, least: int = 1) -> int | None:
+def whole(name: str, value: object, least: int = 1) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
@@ -83,7 +82,7 @@ def whole(name: str, value: Any, least: int = 1) -> int | None:
     return int(value)
 
 
-def positive(name: str, value: Any, kind: str = "a number") -> float | None:
+def positive(name: str, value: object, kind: str = "a number") -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
@@ -91,9 +90,9 @@ def positive(name: str, value: Any, kind: str = "a number") -> float | None:
     return float(value)
 
 
-def _seconds(name: str, value: Any) -> float | None:
+def _seconds(name: str, value: object) -> float | None:
     seconds = positive(name, value, "a number of seconds")
-    # Timers overflow on infinity, and a year is as good.
+    # An infinite timeout overflows the system's timers, so it is capped at a year.
     return seconds and min(seconds, 365 * 86400.0)
 
 

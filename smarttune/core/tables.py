@@ -1,4 +1,4 @@
-"""Measurement a CSV file as people and spreadsheets save it."""
+"""Reading a CSV file as people and spreadsheets save it."""
 
 import csv
 import itertools
@@ -14,14 +14,14 @@ from bs4 import UnicodeDammit
 from smarttune.core.errors import InputError
 from smarttune.core.files import read_user_file
 
-# The header is looked for among so many lines, not counting blank ones and comments.
+# The header must be within this many lines of the top, not counting blank lines and comments.
 MOST_TITLE_LINES = 2000
 _WORDS = {"true": True, "false": False, "none": None, "": None}
 
 
 @dataclass(frozen=True)
 class Table:
-    """One way to read a text: with this delimiter, and with this line as its header."""
+    """A CSV file, as it reads with one choice of delimiter and header line."""
 
     path: Path
     text: str
@@ -35,18 +35,18 @@ class Table:
         return self.delimiter != ","
 
     def lines(self) -> Iterator[tuple[int, list[str]]]:
-        """The number and the cells of each line below the header. They are read only as far as they are asked for."""
+        """The number and the cells of each line below the header, parsed lazily."""
         try:
             for number, cells in _lines(self.text, self.delimiter):
                 if number > self.header_line and cells != self.header:
                     yield number, cells
         except csv.Error as error:
-            raise InputError(f"{self.path} is no CSV file: {error}") from None
+            raise InputError(f"{self.path} is no CSV file ({error}): check its quotes, or save it as CSV") from None
 
     def padded(self, cells: list[str]) -> list[str]:
         """One cell for each column. Raises `ValueError` if there are more."""
         if any(cells[len(self.header) :]):
-            raise ValueError(f"it has {len(cells)} cells, and the header has {len(self.header)}")
+            raise ValueError(f"it has {len(cells)} cells for {len(self.header)} columns: remove or quote a separator")
         return [*cells, *[""] * len(self.header)][: len(self.header)]
 
 
@@ -58,7 +58,7 @@ def read_text(path: Path) -> str:
 
 
 def tables_in(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> Iterator[Table]:
-    """A reading for each delimiter and each line that could be the header. What stands above that is a title."""
+    """A table for each delimiter and each line that could be the header. Lines above the header are ignored."""
     for delimiter in ",;\t|":
         try:
             lines = list(itertools.islice(_lines(text, delimiter), MOST_TITLE_LINES))
@@ -68,7 +68,7 @@ def tables_in(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> 
 
 
 def text_lines(text: str) -> Iterator[str]:
-    """Each with its ending. Splitting a large text all at once would take many times its size."""
+    """The lines with their endings, lazily. Splitting a large text at once would take many times its memory."""
     return (line[0] for line in re.finditer(r"[^\r\n]+\r?\n?|\r\n?|\n", text))
 
 
@@ -80,12 +80,12 @@ def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def column_name(heading: str) -> str:
-    """In lower case, with underscores between its words."""
+    """The heading in lower case, with underscores between its words."""
     return re.sub(r"(?<=\w)[\s-]+(?=\w)", "_", heading.strip().lower())
 
 
 def cell_value(text: str, decimal_comma: bool, *, is_number: bool = False) -> Any:
-    """A number, a flag, None, or else the text. Raises `ValueError` for a number that could be two.
+    """A number, a flag, None, or else the text. Raises `ValueError` for an ambiguous number, such as 4,096.
 
     Where commas separate cells, "3,3" is text, such as a pair of sizes, unless the column can only hold a number.
     """

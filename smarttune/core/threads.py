@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 def fork_safe_lock(wait_seconds: float = 1.0) -> "threading.RLock":
     """A reentrant lock that a forked child finds free, although the thread that held it is not in the child.
 
-    A fork first waits this long for the holder, so that the child seldom sees its work half done.
+    A fork first waits up to `wait_seconds` for the holder, so that the child seldom sees its work half done.
     """
     lock, forking = threading.RLock(), threading.local()
 
@@ -31,7 +31,7 @@ def fork_safe_lock(wait_seconds: float = 1.0) -> "threading.RLock":
     return lock
 
 
-def in_thread(function: Callable[..., T], *args: Any) -> "Future[T]":
+def in_thread(function: Callable[..., T], *args: object) -> "Future[T]":
     """Call a function in a new thread. A `ThreadPoolExecutor` would refuse once the main thread has ended."""
     future: Future[T] = Future()
 

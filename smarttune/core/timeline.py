@@ -22,29 +22,31 @@ GPU_LANE = -1
 
 
 class Stopwatch:
+    """A clock that divides a search's elapsed time among the `PHASES`."""
+
     def __init__(self, now: Callable[[], float]) -> None:
         self._now, self._mark = now, 0.0
         self.seconds = dict.fromkeys(PHASES, 0.0)
 
     def charge(self, phase: str) -> None:
-        """The time since the last charge was spent on this phase."""
+        """Add the time since the last charge to this phase."""
         now = self._now()
         self.seconds[phase] += now - self._mark
         self._mark = now
 
 
 class Span(NamedTuple):
-    # A compile worker's number, or `GPU_LANE`.
-    lane: int
+    """An interval in which a compile worker or the GPU was busy with one task."""
+
+    lane: int  # A compile worker's number, or `GPU_LANE`.
     start_s: float
     end_s: float
-    # "ok", "failed", "killed", "abandoned" at the search's end, or "finals".
-    outcome: str
+    outcome: str  # "ok", "failed", "killed", "finals", or "abandoned" when the search ended first.
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """One run of a study, in seconds since it began."""
+    """The record of what happened when in one run of a study, in seconds since the run began."""
 
     spans: Sequence[Span] = ()
     # When each valid config's time became known, and its milliseconds. Those of earlier runs are known at 0.
@@ -56,7 +58,7 @@ class Timeline:
         return cls(list(spans), sorted(known))
 
     def to_json(self, most_bytes: float = math.inf) -> dict[str, Any]:
-        """To fit, it keeps only the readings that set a record, and then only the longest spans."""
+        """If it is too large, keep only the measurements that were the best so far, and then the longest spans."""
         spans = [[span.lane, round(span.start_s, 4), round(span.end_s, 4), span.outcome] for span in self.spans]
         readings = [[round(at, 4), ms] for at, ms in self.readings]
         data: dict[str, Any] = {"spans": spans, "readings": readings}
@@ -73,7 +75,7 @@ class Timeline:
 
     @classmethod
     def from_json(cls, data: Any) -> "Timeline":
-        """Empty for whatever is no timeline."""
+        """The stored timeline, or an empty one if the data is missing or damaged."""
         try:
             spans = [Span(int(lane), float(start), float(end), str(how)) for lane, start, end, how in data["spans"]]
             return cls(spans, [(float(at), float(ms)) for at, ms in data["readings"]])

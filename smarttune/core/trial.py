@@ -1,4 +1,4 @@
-"""One config's way through a search."""
+"""A trial: one config of a search, and its result."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from smarttune.core.config import Config, config_key
 
 
 class Status(str, Enum):
-    """How a trial ended. Compares equal to its text."""
+    """The way in which a trial ended. It compares equal to its text."""
 
     OK = "ok"
     COMPILE_ERROR = "compile_error"
@@ -41,29 +41,19 @@ class Trial:
     registers: int | None = None
     spills: int | None = None
     shared_bytes: int | None = None
-    # The last compilation, in seconds since the search began.
+    # When its last compilation started and ended, and when it was timed, in seconds since the search began.
     start_s: float | None = field(default=None, repr=False)
     end_s: float | None = field(default=None, repr=False)
-    # When its time was read, on the same clock.
     timed_s: float | None = field(default=None, repr=False)
-    # A binary was made.
-    built: bool = field(default=False, repr=False)
-    # The binary came from the compiler's cache, so `compile_s` says nothing about its cost.
-    cached: bool = field(default=False, repr=False)
-    # Chosen before any time was known, so its output may vote.
-    blind: bool = field(default=False, repr=False)
-    # Measured by an earlier run.
-    resumed: bool = field(default=False, repr=False)
-    # The time that was read, kept also when the output was wrong.
-    reading_ms: float | None = field(default=None, repr=False)
-    # The limit that a `run_timeout` ran into.
-    run_limit_s: float | None = field(default=None, repr=False)
-    # For a `wrong_result` that only differs from other launches: the outputs that do.
-    differing: tuple[str, ...] = field(default=(), repr=False)
-    # Skipped because the host had trouble, so that nothing is known about the config.
-    had_host_trouble: bool = field(default=False, repr=False)
-    # What its compilation or its launch raised, where that is known.
-    exception: BaseException | None = field(default=None, repr=False)
+    built: bool = field(default=False, repr=False)  # It has a binary.
+    cached: bool = field(default=False, repr=False)  # The binary was cached, so `compile_s` is not its real cost.
+    blind: bool = field(default=False, repr=False)  # It was chosen before any time was known, so its output may vote.
+    resumed: bool = field(default=False, repr=False)  # An earlier run measured it.
+    reading_ms: float | None = field(default=None, repr=False)  # Its measured time, even if its output was rejected.
+    run_limit_s: float | None = field(default=None, repr=False)  # The limit that a `run_timeout` exceeded.
+    differing: tuple[str, ...] = field(default=(), repr=False)  # The outputs that differ from other launches'.
+    had_host_trouble: bool = field(default=False, repr=False)  # It was skipped for a fault of the host, not its own.
+    exception: BaseException | None = field(default=None, repr=False)  # What compiling or launching raised, if known.
 
     @cached_property
     def key(self) -> str:

@@ -1,1 +1,1 @@
-"""What people see: progress and the summary."""
+"""What people see: progress bars, summaries, tables, plots and warnings."""

@@ -27,7 +27,7 @@ _COLUMNS = ("status", "compile_s", "predicted_compile_s", "registers", "spills",
 
 
 class Mirror:
-    """All studies in one storage, which the dashboard needs. It is a copy, so that the dashboard can harm nothing."""
+    """A copy of all studies in one storage, as the dashboard needs. Edits in the dashboard never reach the store."""
 
     def __init__(self, reader: StudyReader) -> None:
         self.storage = InMemoryStorage()
@@ -48,18 +48,18 @@ class Mirror:
                 for finalist in (study.attributes.get("finals") or [])[:1]:
                     self.storage.set_study_user_attr(number, "winner", format_config(finalist["config"]))
                 for trial in study.frozen[self.storage.get_n_trials(number) :]:
-                    self.storage.create_new_trial(number, _for_people(trial))
+                    self.storage.create_new_trial(number, _for_display(trial))
             self._refreshed = time.monotonic()
 
 
-def _for_people(trial: FrozenTrial) -> FrozenTrial:
+def _for_display(trial: FrozenTrial) -> FrozenTrial:
     shown, record = copy.copy(trial), trial.user_attrs
     columns = {name: record[name] for name in _COLUMNS if name in record}
     shown.user_attrs = {name: round(value, 3) if type(value) is float else value for name, value in columns.items()}
     if "error" in record:
         shown.user_attrs["error"] = str(record["error"]).partition("\n")[0][:200]
     if record.get("config", {}).keys() - trial.params.keys():
-        # A value that the study's distribution cannot hold is missing among the parameters.
+        # The parameters lack any value that the study's distribution cannot hold, so the whole config is shown.
         shown.user_attrs["config"] = format_config(record["config"])
     return shown
 
@@ -67,30 +67,34 @@ def _for_people(trial: FrozenTrial) -> FrozenTrial:
 def make_application(mirror: Mirror) -> Callable[..., Iterable[bytes]]:
     inner = import_extra("optuna_dashboard", "dashboard").wsgi(mirror.storage)
 
-    def application(request: dict[str, Any], respond: Callable[..., Any]) -> Iterable[bytes]:
+    def application(request: dict[str, Any], respond: Callable[..., object]) -> Iterable[bytes]:
         path = request["PATH_INFO"]
         if path.startswith("/api/studies"):
             mirror.refresh()
         if request["REQUEST_METHOD"] != "GET" or not re.fullmatch(r"/api/studies/\d+/?", path):
             answer: Iterable[bytes] = inner(request, respond)
             return answer
-        # The page can sort text, but the server allows it only for numbers.
-        heads: list[Any] = []
-        study = json.loads(b"".join(inner(request, lambda status, *_: heads.append(status))))
+        # The page can sort by status, but optuna-dashboard's server marks only columns of numbers as sortable.
+        statuses: list[str] = []
+        study = json.loads(b"".join(inner(request, lambda status, *_: statuses.append(status))))
         for column in study.get("union_user_attrs", ()):
             column["sortable"] |= column["key"] == "status"
-        respond(heads[0], [("Content-Type", "application/json")])
+        respond(statuses[0], [("Content-Type", "application/json")])
         return [json.dumps(study).encode()]
 
     return application
 
 
 class _Server(ThreadingMixIn, WSGIServer):
+    """An HTTP server with a thread for each request."""
+
     daemon_threads = True
 
 
 class _QuietHandler(WSGIRequestHandler):
-    def log_message(self, *_: Any) -> None:
+    """A request handler that logs nothing."""
+
+    def log_message(self, *_: object) -> None:
         return
 
 
@@ -112,7 +116,7 @@ def plot_latest(kernel: str, path: str) -> None:
     import_extra("matplotlib", "plots")
     studies = list(StudyReader(kernel).changed())
     if not studies:
-        raise TuningError(f"no study{'' if kernel == '*' else f' of {kernel}'} is stored in {store_root()}")
+        raise TuningError(f"no study fits {kernel!r} in {store_root()}: tune the kernel first, or set SMARTTUNE_DIR")
     study = studies[-1]
     draw_sheet(f"{study.name} on {study.identity.get('device')}", study.timeline, study.trials, path)
     print(f"{path}: {study.name}" + (f", the latest of {len(studies)} studies" if len(studies) > 1 else ""))

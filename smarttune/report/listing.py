@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from collections.abc import Mapping, Sequence
 from statistics import fmean, geometric_mean
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from rich import box
 from rich.console import Console
@@ -15,12 +15,56 @@ from smarttune.core.config import format_config
 from smarttune.core.errors import printable
 from smarttune.report.summary import brief_config, time_by_phase
 
+if TYPE_CHECKING:
+    from smarttune.store.winners import Winner
+
 _HEADINGS = ("shape", "kernel", "winner", "ms", "tried", "seconds")
 _NUMBERS_FROM = _HEADINGS.index("ms")
 
 
-def print_winners(winners: Sequence[Any]) -> None:
-    """A table for each kernel, source, device, compiler and timer. The winners come sorted."""
+class ReplayRow(NamedTuple):
+    """The result of one replayed search."""
+
+    shape: str
+    seconds: float
+    slowdown: float  # The winner's time divided by the best in the landscape.
+    configs: int
+
+
+class SweepWinner(Protocol):
+    """What the sweep's table shows of one kernel's winner."""
+
+    @property
+    def kernel(self) -> str: ...
+    @property
+    def config(self) -> Mapping[str, object]: ...
+    @property
+    def ms(self) -> float | None: ...
+    @property
+    def tried(self) -> int: ...
+    @property
+    def searched(self) -> bool: ...
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+
+class SweepRow(Protocol):
+    """What the sweep's table shows of one shape."""
+
+    @property
+    def shape(self) -> Mapping[str, object]: ...
+    @property
+    def winners(self) -> Sequence[SweepWinner]: ...
+    @property
+    def error(self) -> str | None: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def seconds(self) -> float: ...
+
+
+def print_winners(winners: Sequence["Winner"]) -> None:
+    """A table for each kernel, source, device, compiler and timer. The winners must be sorted by those."""
     console = Console()
     if not console.is_terminal:
         console.width = 1000
@@ -33,17 +77,16 @@ def print_winners(winners: Sequence[Any]) -> None:
         console.print(Text(printable(title), style="bold"), table)
 
 
-def _title(winner: Any) -> str:
+def _title(winner: "Winner") -> str:
     compiler = " ".join(filter(None, [winner.compiler, (winner.conditions or {}).get("variables")]))
     return f"{winner.kernel} (source {winner.source[:8]}) on {winner.device}, {compiler}, timer: {winner.timer}"
 
 
-def print_replays(name: str, runs: Sequence[tuple[str, float, float, int]]) -> None:
-    """Each run is its shape, its seconds, its winner's slowdown and its number of configs."""
+def print_replays(name: str, runs: Sequence[ReplayRow]) -> None:
     table = Table("shape", title=Text(f"{printable(name)}, on the replay clock"), box=box.SIMPLE)
     for heading in ("runs", "configs", "seconds", "slowdown", "worst", "within 2%"):
         table.add_column(heading, justify="right")
-    groups = {shape: [run for run in runs if run[0] == shape] for shape, *_ in runs}
+    groups = {each.shape: [run for run in runs if run.shape == each.shape] for each in runs}
     for shape, group in [*groups.items(), *([("all", list(runs))] if len(groups) > 1 else [])]:
         _, seconds, slowdowns, configs = zip(*group, strict=True)
         means = f"{fmean(configs):.0f}", f"{geometric_mean(seconds):.2f}", f"{geometric_mean(slowdowns):.3f}"
@@ -53,13 +96,13 @@ def print_replays(name: str, runs: Sequence[tuple[str, float, float, int]]) -> N
 
 
 def sweep_summary(
-    rows: Sequence[Any], seconds: float, breakdown: Mapping[str, float], phases: Mapping[str, str]
+    rows: Sequence[SweepRow], seconds: float, breakdown: Mapping[str, float], phases: Mapping[str, str]
 ) -> str:
     failed = sum(row.error is not None for row in rows)
     searched = sum(row.error is None and any(each.searched for each in row.winners) for row in rows)
     counts = f"{searched} searched, {len(rows) - searched - failed} from the store, {failed} failed"
     devices = len({row.device for row in rows if row.device})
-    lines = [*_table(rows), ""]
+    lines = [*_sweep_table(rows), ""]
     for row in rows:
         lines += [f"{format_config(row.shape)}: {note}" for each in row.winners for note in each.notes]
         if row.error is not None:
@@ -69,7 +112,7 @@ def sweep_summary(
     return printable("\n".join(lines))
 
 
-def _table(rows: Sequence[Any]) -> list[str]:
+def _sweep_table(rows: Sequence[SweepRow]) -> list[str]:
     cells = [_HEADINGS]
     for row in rows:
         found = [

@@ -21,7 +21,7 @@ def is_terminal() -> bool:
 
 @contextlib.contextmanager
 def bar(title: str, total: int | None) -> Iterator[Callable[[int, Callable[[], str]], None]]:
-    """Gives the function to call with the count so far, and a function that describes it."""
+    """Show a bar. Yields `update(count, describe)`, which calls `describe` for its text only if the bar is shown."""
     if not (is_terminal() and _shown.acquire(blocking=False)):
         yield lambda count, describe: None
         return
@@ -29,14 +29,9 @@ def bar(title: str, total: int | None) -> Iterator[Callable[[int, Callable[[], s
         from rich.console import Console
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-        columns = (
-            TextColumn("{task.fields[title]}", markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-        )
-        console, description = Console(stderr=True), TextColumn("{task.description}")
-        with Progress(*columns, description, console=console, transient=True, redirect_stdout=False) as shown:
+        heading, description = TextColumn("{task.fields[title]}", markup=False), TextColumn("{task.description}")
+        columns = heading, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as shown:
             task = shown.add_task("", total=total, title=printable(title))
             yield lambda count, describe: shown.update(task, completed=count, description=describe())
     finally:
@@ -45,7 +40,7 @@ def bar(title: str, total: int | None) -> Iterator[Callable[[int, Callable[[], s
 
 @contextlib.contextmanager
 def progress_bar(kernel: str, total: int | None) -> Iterator[Callable[[Trial], None]]:
-    """Gives the function to call with each result. A search that stops by itself has no `total`."""
+    """Show a search's bar. Yields the function to call with each result. `total` is None if it may stop early."""
     trials: set[Trial] = set()
 
     def describe() -> str:

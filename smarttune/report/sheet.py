@@ -4,12 +4,15 @@ import io
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_extra
 from smarttune.core.timeline import GPU_LANE, Timeline
 from smarttune.core.trial import Status, Trial
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _OUTCOMES = {
     "ok": ("done", "#4c78a8"),
@@ -22,8 +25,9 @@ _OUTCOMES = {
 
 def draw_sheet(title: str, timeline: Timeline, trials: Sequence[Trial], path: "str | os.PathLike[str] | None") -> Any:
     class Sheet(import_extra("matplotlib.figure", "plots").Figure):  # type: ignore[misc]
+        """A figure that a notebook can show without pyplot, which would keep every figure alive."""
+
         def _repr_png_(self) -> bytes:
-            """A notebook shows only pyplot's figures by itself, and pyplot would keep each alive."""
             buffer = io.BytesIO()
             self.savefig(buffer, format="png")
             return buffer.getvalue()
@@ -39,11 +43,11 @@ def draw_sheet(title: str, timeline: Timeline, trials: Sequence[Trial], path: "s
         try:
             figure.savefig(path, dpi=100)
         except (OSError, ValueError) as error:
-            raise InputError(f"cannot write {path}: {error}") from error
+            raise InputError(f"cannot write {path} ({error}): name a .png file in an existing folder") from error
     return figure
 
 
-def _draw_best(axes: Any, timeline: Timeline) -> None:
+def _draw_best(axes: "Axes", timeline: Timeline) -> None:
     axes.set(title="Best time so far", xlabel="tuning time (s)", ylabel="ms")
     if not timeline.readings:
         _say(axes, "no timeline is stored")
@@ -54,11 +58,10 @@ def _draw_best(axes: Any, timeline: Timeline) -> None:
     axes.plot(seconds, times, ".", color="#b8b8b8", label="a valid config")
     axes.step([*seconds, end], [*best, best[-1]], where="post", color="#4c78a8", lw=2, label="the best")
     axes.set(yscale="log", xlim=(0, 1.02 * end or 1))
-    _plain_numbers(axes.yaxis)
-    axes.legend(loc="upper left", fontsize="small")
+    _finish_log_plot(axes)
 
 
-def _draw_workers(axes: Any, timeline: Timeline) -> None:
+def _draw_workers(axes: "Axes", timeline: Timeline) -> None:
     for outcome, (label, colour) in _OUTCOMES.items():
         spans = [span for span in timeline.spans if span.outcome == outcome]
         if spans:
@@ -75,37 +78,37 @@ def _draw_workers(axes: Any, timeline: Timeline) -> None:
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=5, fontsize="small", frameon=False)
 
 
-def _draw_predictions(axes: Any, trials: Sequence[Trial]) -> None:
+def _draw_predictions(axes: "Axes", trials: Sequence[Trial]) -> None:
     axes.set(title="Compile time", xlabel="predicted (s)", ylabel="actual (s)", box_aspect=1)
     known = [trial for trial in trials if trial.predicted_compile_s and trial.compile_s and not trial.cached]
     groups = {
         ("o", "#4c78a8", "compiled"): [trial for trial in known if trial.built],
         ("^", "#d62728", "killed: at least this"): [t for t in known if t.status is Status.COMPILE_TIMEOUT],
     }
-    values = [
-        value or 0.0 for group in groups.values() for t in group for value in (t.predicted_compile_s, t.compile_s)
-    ]
+    values: list[float] = []
+    for (marker, colour, label), group in groups.items():
+        if group:
+            predicted, actual = [t.predicted_compile_s or 0.0 for t in group], [t.compile_s or 0.0 for t in group]
+            axes.plot(predicted, actual, marker, color=colour, alpha=0.7, markersize=5, label=label)
+            values += predicted + actual
     if not values:
         _say(axes, "every binary was cached")
         return
-    for (marker, colour, label), group in groups.items():
-        if group:
-            predicted, actual = [t.predicted_compile_s for t in group], [t.compile_s for t in group]
-            axes.plot(predicted, actual, marker, color=colour, alpha=0.7, markersize=5, label=label)
     limits = min(values) / 1.3, max(values) * 1.3
     axes.plot(limits, limits, color="black", lw=0.8)
     axes.set(xscale="log", yscale="log", xlim=limits, ylim=limits)
-    _plain_numbers(axes.xaxis)
-    _plain_numbers(axes.yaxis)
+    _finish_log_plot(axes)
+
+
+def _finish_log_plot(axes: "Axes") -> None:
+    """Add the legend, and label each logarithmic axis with plain numbers."""
+    ticker = import_extra("matplotlib.ticker", "plots")
+    for axis in [axes.xaxis, axes.yaxis] if axes.get_xscale() == "log" else [axes.yaxis]:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(ticker.NullFormatter())
     axes.legend(loc="upper left", fontsize="small")
 
 
-def _plain_numbers(axis: Any) -> None:
-    ticker = import_extra("matplotlib.ticker", "plots")
-    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter(ticker.NullFormatter())
-
-
-def _say(axes: Any, text: str) -> None:
+def _say(axes: "Axes", text: str) -> None:
     axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", color="gray")

@@ -43,12 +43,14 @@ def time_by_phase(
     return [f"{sum(breakdown.values()):.2f} s {total}", *lines]
 
 
-def brief_config(config: Mapping[str, Any]) -> str:
+def brief_config(config: Mapping[str, object]) -> str:
     return format_config({name: value for name, value in config.items() if (name, value) != ("num_ctas", 1)})
 
 
-def line_to_paste(config: Mapping[str, Any]) -> str:
-    constants = ", ".join(f'"{name}": {_source(value)}' for name, value in config.items() if name not in CONFIG_OPTIONS)
+def line_to_paste(config: Mapping[str, object]) -> str:
+    constants = ", ".join(
+        f'"{name}": {_as_python(value)}' for name, value in config.items() if name not in CONFIG_OPTIONS
+    )
     options = (name for name in CONFIG_OPTIONS if config.get(name) is not None)
     shown = (name for name in options if name in ("num_warps", "num_stages") or config[name] != CONFIG_OPTIONS[name])
     return f"triton.Config({{{constants}}}{''.join(f', {name}={config[name]!r}' for name in shown)})"
@@ -65,14 +67,14 @@ def failures_by_cause(trials: Sequence[Trial]) -> list[str]:
     return lines
 
 
-def _source(value: Any) -> str:
+def _as_python(value: Any) -> str:
     if isinstance(value, enum.Enum):
         kind = type(value).__qualname__.rpartition("<locals>.")[2]
         return f"{kind}.{value.name}" if str(value.name).isidentifier() else f"{kind}({value.value!r})"
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return f"{type(value).__name__}({', '.join(map(_source, value))})"
+        return f"{type(value).__name__}({', '.join(map(_as_python, value))})"
     if isinstance(value, tuple):
-        return f"({', '.join(map(_source, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(_as_python, value))}{',' * (len(value) == 1)})"
     if type(value).__name__ == "dtype" and type(value).__module__.startswith("triton"):
         return f"tl.{_DTYPES.get(value.name, value.name.replace('fp8', 'float8'))}"
     if isinstance(value, float) and value - value != 0:

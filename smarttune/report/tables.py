@@ -15,7 +15,7 @@ MOST_ROWS = 5
 
 
 def data_frame(trials: Sequence[Trial]) -> Any:
-    def row(trial: Trial) -> dict[str, Any]:
+    def row(trial: Trial) -> dict[str, object]:
         facts = {"status": trial.status.value, **{name: getattr(trial, name) for name in COLUMNS}}
         config = plain_config(trial.config).items()
         return {f"config.{name}" if name in facts else name: value for name, value in config} | facts
@@ -44,8 +44,8 @@ def result_html(title: str, winner: str, trials: Sequence[Trial], breakdown: Map
     )
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    def line(tag: str, cells: Sequence[Any]) -> str:
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    def line(tag: str, cells: Sequence[object]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
     return f"<table>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>"

@@ -8,7 +8,7 @@ from smarttune.core.trial import Status, Trial
 
 
 def report_compile_errors(kernel: str, trials: Sequence[Trial], *, is_tritons: bool) -> None:
-    """Triton's own tuner would have raised, so its kernels get a warning. Other compilers often refuse configs."""
+    """Warn where Triton's own tuner would have raised. Other compilers often refuse configs, so theirs are logged."""
     failed = [trial for trial in trials if trial.status is Status.COMPILE_ERROR and not trial.resumed]
     # A static assertion is how a kernel's author rules configs out on purpose.
     if failed := [trial for trial in failed if "CompileTimeAssertionFailure" not in (trial.error or "")]:
@@ -17,15 +17,15 @@ def report_compile_errors(kernel: str, trials: Sequence[Trial], *, is_tritons: b
 
 
 def report_troubles(kernel: str, trials: Sequence[Trial], undecided: Sequence[str], unstable: Sequence[str]) -> None:
-    """The last two name outputs that went unchecked: for want of a majority, and because no config repeats itself."""
+    """`undecided` outputs had no majority in the vote, and `unstable` ones vary between launches of every config."""
 
     def count(some: Sequence[Trial]) -> str:
         return f"{len(some)} of {len(trials)} configs of {kernel}"
 
-    if unlucky := [trial for trial in trials if trial.had_host_trouble]:
+    if troubled := [trial for trial in trials if trial.had_host_trouble]:
         notify(
-            f"{count(unlucky)} met trouble with the host, so no winner is stored and the next run tries them again. "
-            f"One is {_example(unlucky)}"
+            f"{count(troubled)} met trouble with the host, so no winner is stored and the next run tries them again. "
+            f"One is {_example(troubled)}"
         )
     rejected = [trial for trial in trials if trial.status is Status.WRONG_RESULT]
     if wrong := [trial for trial in rejected if not trial.differing]:

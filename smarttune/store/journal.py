@@ -22,7 +22,7 @@ def open_journal(path: Path) -> JournalStorage:
 
 @contextlib.contextmanager
 def appending(path: Path) -> Iterator[BinaryIO]:
-    """The journal, for one writer at a time. Optuna's own lock outlives a killed process, and blocks the next."""
+    """Open the journal for one writer at a time. Optuna's own lock would outlive a killed writer and block others."""
     with exclusive(Path(f"{path}.append"), "writing a study", is_brief=True), path.open("a+b") as file:
         # Appending to half a line would make the whole journal unreadable.
         size = os.fstat(file.fileno()).st_size
@@ -32,7 +32,7 @@ def appending(path: Path) -> Iterator[BinaryIO]:
 
 
 class _UnsyncedFile(JournalFileBackend):
-    """Optuna makes the GPU wait for the disk after each trial, which guards only against a loss of power."""
+    """A journal file that skips Optuna's fsync per trial, which idles the GPU and guards only against power loss."""
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         with appending(Path(self._file_path)) as file:
@@ -40,7 +40,7 @@ class _UnsyncedFile(JournalFileBackend):
 
 
 def distribution_for(values: Sequence[Plain], stored: BaseDistribution | None) -> BaseDistribution:
-    """Within a study, Optuna lets a range grow, but not a list of choices, nor the kind or the scale change."""
+    """A parameter's distribution. Optuna lets a stored range grow, but its type, scale and choices cannot change."""
     whole = [value for value in values if type(value) is int]
     numbers = [value for value in values if isinstance(value, int | float) and not isinstance(value, bool)]
     if isinstance(stored, IntDistribution | FloatDistribution):

@@ -1,8 +1,7 @@
-"""A lock between processes, for which nobody waits in silence or for ever.
+"""A lock between processes. A long wait for it is announced, and has a time limit.
 
-It is a file that exists while the lock is held. `flock` on it ends with its process. Where the file system has no
-`flock`, making the file is what takes the lock. Either way the holder touches the file every second, so that those
-who wait can tell a slow holder from one that is stopped or dead.
+The lock is `flock` on a file, which the system releases if the holder dies. On a file system without `flock`, creating
+the file takes the lock. The holder touches the file every second, so that waiters can tell slow from stopped or dead.
 """
 
 import contextlib
@@ -24,9 +23,9 @@ PATIENCE_SECONDS = 600.0
 
 @contextlib.contextmanager
 def exclusive(path: Path, purpose: str, *, patience: float | None = None, is_brief: bool = False) -> Iterator[None]:
-    """Hold the lock if it can be had, and else go on without it.
+    """Hold the lock, or go on without it if it cannot be taken within `patience` seconds.
 
-    `purpose` completes "another process, which is ...". A brief hold needs no heartbeat, and saves its thread.
+    `purpose` completes "another process, which is ...". A brief hold starts no heartbeat thread.
     """
     with contextlib.ExitStack() as stack:
         file = None
@@ -67,18 +66,17 @@ def _try_lock(path: Path) -> int | None:
     try:
         file, is_new = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
     except FileExistsError:
-        file, is_new = -1, False
-        with contextlib.suppress(FileNotFoundError):
-            file = os.open(path, os.O_RDWR)
-    if file < 0:
-        return None
+        try:
+            file, is_new = os.open(path, os.O_RDWR), False
+        except FileNotFoundError:
+            return None
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # The last holder may have removed the file meanwhile.
         is_held = _is_at(path, file)
     except BlockingIOError:
         is_held = False
-    except OSError:
+    except OSError:  # This file system has no `flock`.
         is_held = is_new
     if not is_held:
         os.close(file)
@@ -90,7 +88,7 @@ def _release(path: Path, file: int) -> None:
         if _is_at(path, file):
             path.unlink()
     with contextlib.suppress(OSError):
-        # Unlocked outright: a child forked meanwhile would keep the lock through its copy of the descriptor.
+        # Closing is not enough: a child forked meanwhile would keep the lock through its copy of the descriptor.
         fcntl.flock(file, fcntl.LOCK_UN)
     os.close(file)
 

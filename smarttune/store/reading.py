@@ -1,4 +1,4 @@
-"""Measurement stored studies in order to show them. Nothing here writes."""
+"""Reading stored studies in order to show them. Nothing here writes."""
 
 import fnmatch
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ from smarttune.store.studies import resolve_storage
 
 @dataclass(frozen=True)
 class StoredStudy:
+    """An Optuna study as it was read, with its user attributes and Optuna's own trials."""
+
     name: str
     attributes: dict[str, Any]
     frozen: list[FrozenTrial]
@@ -35,22 +37,22 @@ class StoredStudy:
 
     @property
     def trials(self) -> list[Trial]:
-        """Each config's latest."""
+        """The latest trial of each config."""
         return list({t.key: t for each in self.frozen if (t := from_record(each.user_attrs))}.values())
 
 
 class StudyReader:
-    """The studies of the store, or of one `storage=`, whose kernel or whole name fits a pattern."""
+    """A reader of the studies, in the store or in one `storage=`, whose kernel or whole name fits a pattern."""
 
     def __init__(self, pattern: str = "*", storage: str | None = None) -> None:
         self._pattern = pattern
         self._storage = None if storage is None else resolve_storage(storage)
         if isinstance(self._storage, Path) and not self._storage.exists():
-            raise InputError(f"there is no file {storage}")
+            raise InputError(f"there is no file {storage}: give the journal or URL that was passed as storage=")
         self._seen: dict[Path, tuple[int, int]] = {}
 
     def changed(self) -> Iterator[StoredStudy]:
-        """Those that may have changed since the last call, the least recently written first."""
+        """The studies that may have changed since the last call, the least recently written first."""
         if isinstance(self._storage, BaseStorage):
             yield from self._studies(self._storage)
             return
@@ -61,7 +63,7 @@ class StudyReader:
                 try:
                     yield from list(self._studies(JournalStorage(JournalFileBackend(str(path)))))
                 except Exception as error:
-                    warn_once(path, f"{path} cannot be read, and is left out: {describe(error)}")
+                    warn_once(path, f"{path} cannot be read, and is left out; delete it if damaged: {describe(error)}")
 
     def _studies(self, storage: BaseStorage) -> Iterator[StoredStudy]:
         for study in storage.get_all_studies():

@@ -29,7 +29,7 @@ def to_record(trial: Trial) -> dict[str, Any]:
 
 
 def from_record(record: Any) -> Trial | None:
-    """None for what is no record of ours, such as a trial that someone added to the study by hand."""
+    """The trial, or None if smarttune did not write this record, as when someone added a trial by hand."""
     try:
         known = {name: record[name] for name in _FIELDS if name in record}
         trial = Trial(dict(record["config"]), Status(record["status"]), resumed=True, **known)

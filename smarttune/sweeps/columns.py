@@ -4,22 +4,29 @@ import difflib
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from smarttune.core.errors import InputError, warn
 from smarttune.core.tables import cell_value, column_name
 
 Shape = dict[str, Any]
-# The sweep gives this parameter itself.
+# The sweep passes this parameter itself, so it needs no column.
 DEVICE = "device"
 _GROUPED = re.compile(r"[1-9]\d{0,2}(([.,'\u2019\s])\d{3})(\2\d{3})*")
 _FLAGS = {"yes": True, "no": False, "y": True, "n": False, "1": True, "0": False, "true": True, "false": False}
 
 
-class Columns:
-    """What cannot be used raises `ValueError`, and the reader adds where it is."""
+class TableRow(NamedTuple):
+    """A shape and where it was read, such as "shapes.csv, line 3"."""
 
-    def __init__(self, function: Callable[..., Any], *, warns: bool = True) -> None:
+    place: str
+    shape: Shape
+
+
+class Columns:
+    """The parameters of a sweep's function, as table columns. Bad input raises `ValueError`; callers add the line."""
+
+    def __init__(self, function: Callable[..., object], *, warns: bool = True) -> None:
         try:
             every = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
@@ -37,23 +44,20 @@ class Columns:
         return f"{self._name}({', '.join(self._parameters)})"
 
     def count_named(self, headings: Sequence[str]) -> int:
-        return len({name for heading in headings for name in self._fitting(heading)})
+        return len({name for heading in headings for name in self._parameters_for(heading)})
 
     def could_be_header(self, cells: list[str]) -> bool:
         is_names = all(column_name(cell).isidentifier() for cell in cells if cell)
         return bool(self.count_named(cells)) or (self._takes_any and is_names)
 
     def match(self, headings: Sequence[str]) -> list[str | None]:
-        """Each column's parameter, or None for one that is passed over."""
-        if tuple(headings) not in self._matches:
-            self._matches[tuple(headings)] = self._match_all(headings)
-        return self._matches[tuple(headings)]
-
-    def _match_all(self, headings: Sequence[str]) -> list[str | None]:
+        """Each column's parameter, or None for a column that is ignored."""
+        if tuple(headings) in self._matches:
+            return self._matches[tuple(headings)]
         names = [self._match(heading) for heading in headings]
         for name in filter(None, names):
             if names.count(name) > 1:
-                raise ValueError(f"two columns are named {name}")
+                raise ValueError(f"two columns are named {name}: remove or rename one")
         unused = [heading for heading, name in zip(headings, names, strict=True) if heading and not name]
         missing = {name.lower(): name for name in self._parameters if name not in names}
         for heading in unused:
@@ -63,27 +67,28 @@ class Columns:
         if self._warns and (news := [heading for heading in unused if heading not in self._ignored]):
             self._ignored.update(news)
             warn(f"the sweep passes over the column {', '.join(map(repr, news))}, which {self} does not take")
+        self._matches[tuple(headings)] = names
         return names
 
     def complete(self, row: Shape, lack: str = "it has no value for") -> Shape:
         missing = [name for name, each in self._parameters.items() if each.default is each.empty and name not in row]
         if missing:
-            raise ValueError(f"{lack} {', '.join(missing)}, which {self} needs")
+            raise ValueError(f"{lack} {', '.join(missing)}, which {self} needs: add it, or give it a default")
         return row
 
-    def listed(self, record: Any) -> Any:
-        """A row of values as a list. A bare value is a row, if it is a number."""
+    def listed(self, record: Any) -> object:
+        """A named tuple as a dict, and an array, a tuple or a single number as a list. Others stay as they are."""
         values = record.tolist() if hasattr(record, "tolist") else record
         if hasattr(values, "_asdict"):
             return values._asdict()
         return list(values) if isinstance(values, tuple) else [values] if isinstance(values, int | float) else values
 
-    def by_position(self, values: Sequence[Any]) -> Shape:
+    def by_position(self, values: Sequence[object]) -> Shape:
         if len(values) > len(self._parameters):
-            raise ValueError(f"it has {len(values)} values, more than {self} takes")
+            raise ValueError(f"it has {len(values)} values, more than {self} takes: remove some, or name the columns")
         return dict(zip(self._parameters, values, strict=False))
 
-    def from_text(self, name: str, text: str, *, decimal_comma: bool) -> Any:
+    def from_text(self, name: str, text: str, *, decimal_comma: bool) -> object:
         kind = self._kind(name)
         if kind == "str":
             return text
@@ -101,40 +106,40 @@ class Columns:
                 )
         return self._typed(name, cell_value(text, decimal_comma, is_number=kind in ("int", "float")))
 
-    def from_json(self, row: Mapping[str, Any]) -> Shape:
+    def from_json(self, row: Mapping[str, object]) -> Shape:
         """An empty value leaves the parameter to its default, as an empty cell does."""
 
-        def read(name: str, value: Any) -> Any:
+        def read(name: str, value: object) -> object:
             if isinstance(value, str):
                 return self.from_text(name, value.strip(), decimal_comma=False)
             return self._typed(name, int(value) if isinstance(value, float) and value.is_integer() else value)
 
         return {name: read(name, value) for name, value in row.items() if value not in (None, "")}
 
-    def check_kinds(self, rows: Sequence[tuple[str, Shape]]) -> None:
-        """Text among numbers is a slip, a unit or a line of totals. Each row comes with its place."""
-        numeric = {name for _, row in rows for name, value in row.items() if type(value) in (int, float)}
-        for place, row in rows:
-            for name, value in row.items():
+    def check_kinds(self, rows: Sequence[TableRow]) -> None:
+        """Refuse text in a column of numbers, which is usually a typo, a unit or a line of totals."""
+        numeric = {name for row in rows for name, value in row.shape.items() if type(value) in (int, float)}
+        for place, shape in rows:
+            for name, value in shape.items():
                 if isinstance(value, str) and name in numeric and self._kind(name) is None:
-                    raise InputError(f"{place}: {name} is {value!r}, where other rows have numbers")
+                    raise InputError(f"{place}: {name} is {value!r}, where other rows have numbers: write a number")
 
     def _match(self, heading: str) -> str | None:
-        fitting = self._fitting(heading)
-        if len(fitting) > 1:
-            raise ValueError(f"the column {heading!r} could be {' or '.join(fitting)}: spell it as the parameter is")
-        if fitting or not (self._takes_any and heading.strip()):
-            return next(iter(fitting), None)
+        names = self._parameters_for(heading)
+        if len(names) > 1:
+            raise ValueError(f"the column {heading!r} could be {' or '.join(names)}: spell it as the parameter is")
+        if names or not (self._takes_any and heading.strip()):
+            return next(iter(names), None)
         return re.sub(r"[\s-]+", "_", heading.strip())
 
-    def _fitting(self, heading: str) -> list[str]:
+    def _parameters_for(self, heading: str) -> list[str]:
         if heading.strip() in self._parameters:
             return [heading.strip()]
         wanted = column_name(heading)
         return [name for name in self._parameters if name.lower() == wanted]
 
     def _kind(self, name: str) -> str | None:
-        """By the annotation, or else by the default if that is a flag or a float."""
+        """The name of a parameter's type, from its annotation, or else from a default that is a bool or a float."""
         parameter = self._parameters.get(name)
         if parameter is None:
             return None
@@ -143,7 +148,7 @@ class Columns:
         kind = str(getattr(parameter.annotation, "__name__", parameter.annotation))
         return kind if kind in ("int", "float", "bool", "str") else "other"
 
-    def _typed(self, name: str, value: Any) -> Any:
+    def _typed(self, name: str, value: Any) -> object:
         kind = self._kind(name)
         if (kind == "int" and type(value) is not int) or (kind == "float" and type(value) not in (int, float)):
             raise ValueError(f"{name} must be a {'whole ' * (kind == 'int')}number, and is {value!r}")

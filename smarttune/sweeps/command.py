@@ -15,7 +15,7 @@ from smarttune.sweeps.result import SweepResult
 
 def run_command(target: str, shapes: str, ngpus: str | None, scheduler: str | None, *, as_json: bool) -> None:
     function = _import_function(target)
-    # Only now, since the module may set variables that Triton reads when it is imported.
+    # Imported late, because the user's module may set variables that Triton reads when it is imported.
     from smarttune.sweeps.sweep import run_sweep
 
     result = run_sweep(function, shapes, _read_ngpus(ngpus), scheduler)
@@ -24,25 +24,25 @@ def run_command(target: str, shapes: str, ngpus: str | None, scheduler: str | No
         raise TuningError(f"{len(result.failed)} of {len(result.rows)} shapes failed")
 
 
-def _import_function(target: str) -> Callable[..., Any]:
+def _import_function(target: str) -> Callable[..., object]:
     module, _, name = target.rpartition(":")
     if not (module and name):
         raise InputError(f"name the function as module:function or file.py:function, got {target!r}")
     folder = Path.cwd()
     if module.endswith(".py"):
         if not Path(module).is_file():
-            raise InputError(f"there is no file {module}")
+            raise InputError(f"there is no file {module}: give its path from the current directory")
         folder, module = Path(module).resolve().parent, Path(module).stem
     sys.path.insert(0, str(folder))
     try:
         found: Any = importlib.import_module(module)
     except (ImportError, SyntaxError, TypeError) as error:
-        raise InputError(f"cannot import {module}: {describe(error)}") from error
+        raise InputError(f"cannot import {module} from {folder} or the import path: {describe(error)}") from error
     for part in name.split("."):
         if not hasattr(found, part):
-            raise InputError(f"{module} has no function {name!r}")
+            raise InputError(f"{module} has no function {name!r}: name one that it defines at its top level")
         found = getattr(found, part)
-    function: Callable[..., Any] = found
+    function: Callable[..., object] = found
     return function
 
 
@@ -52,7 +52,7 @@ def _read_ngpus(text: str | None) -> int | list[str] | None:
     return int(text) if text.strip().isdecimal() else text.replace(",", " ").split()
 
 
-def _as_json(result: SweepResult) -> dict[str, Any]:
+def _as_json(result: SweepResult) -> dict[str, object]:
     rows = [
         {"shape": plain_config(row.shape), "winners": list(map(asdict, row.winners))}
         | {"error": row.error, "device": row.device, "seconds": row.seconds}

@@ -11,21 +11,19 @@ from typing import Any
 from smarttune.core.config import config_key, python_value
 from smarttune.core.errors import InputError
 from smarttune.core.tables import Table, read_text, tables_in, text_lines
-from smarttune.sweeps.columns import Columns, Shape
+from smarttune.sweeps.columns import Columns, Shape, TableRow
 
 MOST_SHAPES = 10_000
-# A JSON text this long is first read piece by piece, since it takes twenty times its size when it is parsed whole.
+# Parsed JSON takes twenty times the size of its text, so the rows of a longer text are first counted one by one.
 _LONG_JSON = 1 << 18
 _MOST_JSON_COLUMNS = 100
-# Each row with its place in its source.
-Rows = Iterator[tuple[str, Shape]]
 
 
 class _TooManyShapes(InputError):
-    pass
+    """An error for a table with more than `MOST_SHAPES` different shapes."""
 
 
-def read_shapes(shapes: Any, function: Callable[..., Any]) -> list[Shape]:
+def read_shapes(shapes: object, function: Callable[..., object]) -> list[Shape]:
     """Each shape once, in the table's order."""
     columns = Columns(function)
     if isinstance(shapes, str | os.PathLike):
@@ -33,23 +31,25 @@ def read_shapes(shapes: Any, function: Callable[..., Any]) -> list[Shape]:
         rows = _distinct(str(path), _from_file(path, columns))
         columns.check_kinds(rows)
     else:
-        rows = _distinct("shapes", _from_data("shapes", _without_frame(shapes), columns, is_typed=True))
-    return [row for _, row in rows]
+        rows = _distinct("shapes", _from_data("shapes", _frame_to_records(shapes), columns, is_typed=True))
+    return [row.shape for row in rows]
 
 
-def _distinct(source: str, rows: Rows) -> list[tuple[str, Shape]]:
-    """It stops reading at the first shape too many."""
-    found: dict[str, tuple[str, Shape]] = {}
-    for place, row in rows:
-        found.setdefault(_identity(row), (place, row))
+def _distinct(source: str, rows: Iterator[TableRow]) -> list[TableRow]:
+    """The first row of each shape. It stops reading as soon as there are too many."""
+    found: dict[str, TableRow] = {}
+    for row in rows:
+        found.setdefault(_identity(row.shape), row)
         if len(found) > MOST_SHAPES:
-            raise _TooManyShapes(f"{source} has at least {len(found):,} shapes, and the limit is {MOST_SHAPES:,}")
+            raise _TooManyShapes(
+                f"{source} has at least {len(found):,} shapes, and the limit is {MOST_SHAPES:,}: split it"
+            )
     if not found:
-        raise InputError(f"{source} has no rows")
+        raise InputError(f"{source} has no rows: add one for each shape to tune")
     return list(found.values())
 
 
-def _without_frame(shapes: Any) -> Any:
+def _frame_to_records(shapes: Any) -> object:
     if not hasattr(shapes, "iloc"):
         return shapes.to_dict("records") if hasattr(shapes, "to_dict") else shapes
     parts = (shapes.iloc[start : start + MOST_SHAPES] for start in range(0, len(shapes), MOST_SHAPES))
@@ -57,12 +57,12 @@ def _without_frame(shapes: Any) -> Any:
 
 
 def _identity(row: Shape) -> str:
-    """Objects that print alike may differ."""
+    """A key for finding repeated shapes. Objects count by identity, since two that print alike may differ."""
     known = int, float, str, tuple, list, type(None)
     return config_key({name: value if isinstance(value, known) else id(value) for name, value in row.items()})
 
 
-def _from_file(path: Path, columns: Columns) -> Rows:
+def _from_file(path: Path, columns: Columns) -> Iterator[TableRow]:
     text = read_text(path)
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\{|\[[{\[\n\r ])", text):
         if len(text) > _LONG_JSON:
@@ -85,10 +85,10 @@ def _from_file(path: Path, columns: Columns) -> Rows:
             row = {}
             for name, heading, cell in named:
                 if cell and not heading and any(names[: table.header.index(heading)]):
-                    raise ValueError(f"{cell!r} is in a column that has no name")
+                    raise ValueError(f"{cell!r} is in a column that has no name: name it in the header")
                 if name and cell:
                     row[name] = columns.from_text(name, cell, decimal_comma=table.decimal_comma)
-            yield f"{path}, line {number}", columns.complete(row)
+            yield TableRow(f"{path}, line {number}", columns.complete(row))
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
 
@@ -101,21 +101,21 @@ def _find_table(path: Path, text: str, columns: Columns) -> Table:
 
     table = max(tables_in(path, text, columns.could_be_header), key=merit, default=None)
     if table is None:
-        raise InputError(f"{path} has no header: no line names the parameters of {columns}")
+        raise InputError(f"{path} has no header: add a first line that names the parameters of {columns}")
     return table
 
 
 def _refuse_long_json(source: str, text: str, columns: Columns) -> None:
-    """Count the rows in each layout that the text may have. Any other fault is left for later."""
+    """Raise if the text has too many rows in any layout that it may have. Other faults are reported by the parser."""
 
-    def values(start: int) -> Iterator[Any]:
-        """Those of the list or the object that opens here."""
+    def values(start: int) -> Iterator[object]:
+        """The values of the JSON list or object that opens at `start`."""
         decoder, separator = json.JSONDecoder(), re.compile(r'\s*[\[{,]\s*(?:"[^"]*"\s*:\s*)?')
         while found := separator.match(text, start):
             item, start = decoder.raw_decode(text, found.end())
             yield item
 
-    def across_columns() -> Iterator[Any]:
+    def across_columns() -> Iterator[object]:
         openings = itertools.islice(re.finditer(r":\s*[\[{]", text), _MOST_JSON_COLUMNS)
         ends = ((text.rfind('"', 0, found.start()), found.end() - 1) for found in openings)
         named = {text[text.rfind('"', 0, end) + 1 : end]: values(start) for end, start in ends}
@@ -132,8 +132,8 @@ def _refuse_long_json(source: str, text: str, columns: Columns) -> None:
                 raise
 
 
-def _parse_json(path: Path, text: str) -> Any:
-    """One document, or one on each line."""
+def _parse_json(path: Path, text: str) -> object:
+    """Parse one JSON document, or JSON Lines."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -150,15 +150,15 @@ def _parse_json(path: Path, text: str) -> Any:
     return rows
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        raise ValueError(f"an object has a name twice among {', '.join(name for name, _ in pairs)}")
+        raise ValueError(f"an object has a name twice among {', '.join(name for name, _ in pairs)}: remove one")
     return found
 
 
-def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> Rows:
-    """Python's values are passed on as they are. A file's may be numbers written as text."""
+def _from_data(source: str, data: object, columns: Columns, *, is_typed: bool) -> Iterator[TableRow]:
+    """The rows of lists and dicts. Unless `is_typed`, they are from a file, and may hold numbers as text."""
     for number, record in enumerate(_records(source, data, columns), 1):
         if record in (None, [], {}):
             continue
@@ -171,22 +171,22 @@ def _from_data(source: str, data: Any, columns: Columns, *, is_typed: bool) -> R
             row = {name: python_value(value) for name, value in named if name}
             if not is_typed:
                 row = columns.from_json(row)
-            yield f"{source}, row {number}", columns.complete(row)
+            yield TableRow(f"{source}, row {number}", columns.complete(row))
         except ValueError as error:
             raise InputError(f"{source}, row {number}: {error}") from None
 
 
-def _records(source: str, data: Any, columns: Columns) -> Iterable[Any]:
+def _records(source: str, data: object, columns: Columns) -> Iterable[object]:
     if isinstance(data, Mapping):
         if data and all(isinstance(value, Mapping) for value in data.values()):
-            # Rows by their names, or columns as pandas writes them.
+            # A dict of dicts holds either named rows, or columns as pandas writes them.
             if not columns.count_named(list(map(str, data))):
                 return data.values()
             indices = dict.fromkeys(index for column in data.values() for index in column)
             return ({name: column.get(index) for name, column in data.items()} for index in indices)
         lists = {name: value for name, value in data.items() if isinstance(value, list | tuple | range)}
         if len(lists) == 1 and not columns.count_named(list(map(str, data))):
-            # Such as {"title": ..., "shapes": [...]}.
+            # The rows are wrapped in an object, as in {"title": ..., "shapes": [...]}.
             (only,) = lists.values()
             if all(isinstance(item, Mapping | list) for item in only):
                 return _records(source, only, columns)
@@ -200,7 +200,7 @@ def _records(source: str, data: Any, columns: Columns) -> Iterable[Any]:
     return _under_header(source, map(columns.listed, data), columns)
 
 
-def _under_header(source: str, records: Iterator[Any], columns: Columns) -> Iterator[Any]:
+def _under_header(source: str, records: Iterator[object], columns: Columns) -> Iterator[object]:
     """If the first record is a list of names, the others are lists of their values."""
     first = next(records, None)
     if not (isinstance(first, list) and all(isinstance(cell, str) for cell in first) and columns.count_named(first)):

@@ -28,13 +28,13 @@ from smarttune.workers.worker_loop import OUTPUT_FILE, serve
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 # loky starts Python with -m or -c, which would let a random.py in the working directory hide the standard library's.
 _SAFE_PATH = "PYTHONSAFEPATH"
-# A worker that the host ends while it starts is started again so many times.
+# How often a worker is restarted if the host kills it while it starts.
 MOST_RESTARTS = 2
 _starting_lock = fork_safe_lock()
 
 
 class _Worker:
-    """A process of joblib's loky backend, and the thread that talks to it.
+    """A process of joblib's loky backend, and the thread that sends it tasks and receives their results.
 
     loky's executors would not do: they refuse work once the main thread has ended, fail every task when one worker is
     killed, and make named semaphores that outlive a killed process group.
@@ -47,7 +47,7 @@ class _Worker:
         self.process = LokyProcess(target=serve, args=(theirs, str(self.folder), str(lifeline)), env=environment)
         with theirs, _children_allowed():
             self.process.start()
-            # The caller's loops over `active_children()` must not wait for it, nor a forked child's exit.
+            # Hidden from `active_children()`, so that neither the caller nor a forked child waits for it at exit.
             multiprocessing.process._children.discard(self.process)  # type: ignore[attr-defined]
         self.tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.done: TaskResult | None = None
@@ -92,7 +92,7 @@ class _Worker:
         code, output = self.process.exitcode, ""
         cause = f" ({signal.strsignal(-code) if code < 0 else f'exit code {code}'})" if code is not None else ""
         with contextlib.suppress(OSError), (self.folder / OUTPUT_FILE).open(errors="replace") as file:
-            # What follows is Python's dump of the stack, which says nothing about the kernel.
+            # The rest is Python's stack dump, which says nothing about the user's kernel.
             output = file.read(1 << 20).split("Fatal Python error")[0].strip()[-1000:]
         crash = f"the worker died{cause}" + (f": {output}" if output else "")
         return TaskResult(crash=crash, by_alarm=code == -signal.SIGALRM)
@@ -172,7 +172,7 @@ class ProcessSlot:
 
 
 def start_resource_trackers() -> None:
-    """loky needs its own and multiprocessing's. They are processes too, and take no environment of their own."""
+    """Start the two tracker processes that loky needs. They inherit our environment, so it is changed meanwhile."""
     with _starting_lock, contextlib.ExitStack() as stack:
         if not os.environ.get(_SAFE_PATH):
             os.environ[_SAFE_PATH] = "1"
@@ -183,7 +183,7 @@ def start_resource_trackers() -> None:
 
 @contextlib.contextmanager
 def _children_allowed() -> Iterator[None]:
-    """Python forbids a daemonic process children lest they be orphaned. Ours die with the caller."""
+    """Let a daemonic process start workers. Python forbids it to avoid orphans, but ours die with the caller."""
     process = multiprocessing.current_process()
     config: dict[str, object] = process._config  # type: ignore[attr-defined]
     with _starting_lock:

@@ -1,4 +1,4 @@
-"""A worker process: how it cuts itself off from the caller, and its loop over tasks."""
+"""The code that runs in a worker process: it isolates itself from the caller, and then runs tasks in a loop."""
 
 import fcntl
 import os
@@ -19,7 +19,7 @@ OUTPUT_FILE = "output.log"
 
 def serve(pipe: Connection, folder: str, lifeline: str) -> None:
     os.set_inheritable(pipe.fileno(), False)
-    _enter(folder, lifeline)
+    _isolate(folder, lifeline)
     while True:
         try:
             task = pipe.recv_bytes()
@@ -33,20 +33,20 @@ def serve(pipe: Connection, folder: str, lifeline: str) -> None:
         pipe.send_bytes(reply)
 
 
-def _enter(folder: str, lifeline: str) -> None:
-    # A group of its own: one signal then also ends ptxas, and the terminal's Ctrl-C reaches only the caller.
+def _isolate(folder: str, lifeline: str) -> None:
+    # With its own process group, one signal also kills its ptxas, and the terminal's Ctrl-C reaches only the caller.
     os.setsid()
     _die_with_caller(lifeline)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ["TMPDIR"] = tempfile.tempdir = folder
-    # A ptxas failure prints the whole PTX, and a kernel may print on every launch.
+    # Output goes to a file, because a ptxas failure prints the whole PTX and a kernel may print on every launch.
     output = os.open(Path(folder, OUTPUT_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
 
 
 def _die_with_caller(lifeline: str) -> None:
-    """Have the kernel kill this group when the caller's end of the pipe closes.
+    """Have Linux kill this process group when the caller's end of the pipe closes.
 
     A watchdog thread would starve while the compiler holds the GIL, and PR_SET_PDEATHSIG would leave ptxas running.
     """
