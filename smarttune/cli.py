@@ -4,65 +4,80 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from smarttune.core.errors import InputError, TuningError, printable
 from smarttune.core.libraries import explaining_missing_triton
 
+_KERNEL_HELP = "a kernel's name, or a pattern such as 'chunk_*' (default: all)"
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="smarttune", description="A fast, safe autotuner for Triton GPU kernels.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    demo = commands.add_parser("demo", help="tune a matmul over 1,500 configs")
+def make_parser() -> argparse.ArgumentParser:
+    def page(description: str, example: str) -> dict[str, Any]:
+        # The raw formatter keeps an example on one line, so that it can be copied.
+        texts = {"description": description, "epilog": f"example:\n  smarttune {example}"}
+        return {**texts, "formatter_class": argparse.RawDescriptionHelpFormatter}
+
+    def add_command(name: str, run: Callable[[Namespace], None], summary: str, example: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, **page(f"{summary[0].upper()}{summary[1:]}.", example))
+        command.set_defaults(run=run, parser=command)
+        return command
+
+    parser = argparse.ArgumentParser("smarttune", **page("A fast, safe autotuner for Triton GPU kernels.", "demo"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", help="each has a --help page of its own")
+
+    demo = add_command("demo", _demo, "tune a matmul over 1,500 configs, with or without a GPU", "demo --max-trials 40")
     demo.add_argument("--max-trials", type=int, metavar="N", help="try at most N configs")
-    demo.set_defaults(run=_demo)
 
-    replay = commands.add_parser("replay", help="run the search on a recorded landscape, with no GPU")
-    replay.add_argument("file", metavar="FILE.csv")
+    example = "replay models/landscapes/matmul.csv --seeds 5"
+    replay = add_command("replay", _replay, "run the search on recorded compile and run times, with no GPU", example)
+    replay.add_argument("file", metavar="FILE.csv", help="a landscape: the recorded times of every config in a space")
     replay.add_argument("--shape", metavar="S", help="one of the file's shapes (default: all)")
     replay.add_argument("--seeds", type=int, default=1, metavar="N", help="run with the seeds 0 to N-1 (default: 1)")
     replay.add_argument("--workers", type=int, default=15, metavar="N", help="simulated compile workers (default: 15)")
     replay.add_argument("--warm", action="store_true", help="start each shape from the shapes before it in the file")
     replay.add_argument("--json", action="store_true", help="print a line of JSON for each run")
-    replay.set_defaults(run=_replay)
 
-    run = commands.add_parser("run", help="run a Python script with all its autotuned kernels tuned by smarttune")
+    example = "run train.py --epochs 3"
+    run = add_command("run", _run, "run a Python script with all its autotuned kernels tuned by smarttune", example)
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
-    run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]")
-    run.set_defaults(run=_run)
+    run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]", help="the script and its own arguments")
 
-    sweep = commands.add_parser("sweep", help="tune kernels for a table of shapes, ahead of time")
-    sweep.add_argument("function", metavar="MODULE:FUNCTION", help="it launches the kernels for one shape")
+    example = "sweep deployment:launch shapes.csv --ngpus 4"
+    sweep = add_command("sweep", _sweep, "tune kernels for a table of shapes, ahead of time", example)
+    sweep.add_argument("function", metavar="MODULE:FUNCTION", help="a function that launches the kernels for one shape")
     sweep.add_argument("shapes", metavar="SHAPES.csv", help="CSV or JSON, with a column for each of its parameters")
     where = sweep.add_mutually_exclusive_group()
     where.add_argument("--ngpus", metavar="N", help="how many GPUs to time on, or which, as in 0,2 or cuda:3")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
     sweep.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    sweep.set_defaults(run=_sweep)
 
-    show = commands.add_parser("show", help="list the stored winners")
-    show.add_argument("kernel", nargs="?", default="*", metavar="KERNEL", help="a name, or a pattern such as 'chunk_*'")
+    show = add_command("show", _show, "list the stored winners, or every config that was tried", "show matmul --trials")
+    show.add_argument("kernel", nargs="?", default="*", metavar="KERNEL", help=_KERNEL_HELP)
+    show.add_argument("--trials", action="store_true", help="list every config's status, time and cause of failure")
     form = show.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print JSON, with each config's timing")
+    form.add_argument("--json", action="store_true", help="print JSON, with all timings, or with --trials whole errors")
     form.add_argument("--plot", nargs="?", const="smarttune.png", metavar="FILE.png", help="draw the latest search")
-    show.set_defaults(run=_show)
 
-    dashboard = commands.add_parser("dashboard", help="open the stored studies in optuna-dashboard, on 127.0.0.1")
-    dashboard.add_argument("kernel", nargs="?", default="*", metavar="KERNEL", help="a name or a pattern")
+    example = "dashboard matmul --port 8081"
+    dashboard = add_command("dashboard", _dashboard, "open stored studies in optuna-dashboard, on 127.0.0.1", example)
+    dashboard.add_argument("kernel", nargs="?", default="*", metavar="KERNEL", help=_KERNEL_HELP)
     dashboard.add_argument("--port", type=int, default=8080, metavar="N", help="default: 8080; 0 takes a free one")
     dashboard.add_argument("--storage", metavar="URL", help="a URL or a journal that was given as storage=")
-    dashboard.set_defaults(run=_dashboard)
 
-    export = commands.add_parser("export", help="write the stored winners as one JSON file")
-    export.add_argument("file", nargs="?", metavar="FILE.json", help="default: standard output")
-    export.add_argument("--kernel", default="*", metavar="KERNEL", help="a name, or a pattern such as 'chunk_*'")
-    export.set_defaults(run=_export)
+    export = add_command("export", _export, "write the stored winners as one JSON file", "export winners.json")
+    export.add_argument("file", nargs="?", metavar="FILE.json", help="the file to write (default: standard output)")
+    export.add_argument("--kernel", default="*", metavar="KERNEL", help=_KERNEL_HELP)
+    return parser
 
-    options = parser.parse_args(argv)
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(argv)
     if options.run is _run and not (options.is_module or Path(options.command[0]).exists()):
-        run.error(f"there is no file {options.command[0]}")
+        options.parser.error(f"there is no file {options.command[0]}; to run a module, put -m before its name")
     try:
         with explaining_missing_triton():
             options.run(options)
@@ -81,13 +96,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _demo(options: argparse.Namespace) -> None:
+def _demo(options: Namespace) -> None:
     from smarttune.demo.run import run_demo
 
     run_demo(options.max_trials)
 
 
-def _run(options: argparse.Namespace) -> None:
+def _run(options: Namespace) -> None:
     """Run the script as `python` would, with smarttune installed, and print a report at the end."""
     import runpy
 
@@ -105,17 +120,20 @@ def _run(options: argparse.Namespace) -> None:
         print(installation, file=sys.stderr)
 
 
-def _sweep(options: argparse.Namespace) -> None:
+def _sweep(options: Namespace) -> None:
     from smarttune.sweeps.command import run_command
 
     run_command(options.function, options.shapes, options.ngpus, options.scheduler, as_json=options.json)
 
 
-def _show(options: argparse.Namespace) -> None:
+def _show(options: Namespace) -> None:
     from smarttune.report.listing import print_winners
     from smarttune.store.paths import store_root
     from smarttune.store.winners import stored_winners
 
+    if options.trials:
+        _show_trials(options)
+        return
     if options.plot is not None:
         from smarttune.report.dashboard import plot_latest
 
@@ -130,19 +148,37 @@ def _show(options: argparse.Namespace) -> None:
         print(f"No winners{'' if options.kernel == '*' else f' of {options.kernel}'} are stored in {store_root()}.")
 
 
-def _dashboard(options: argparse.Namespace) -> None:
+def _show_trials(options: Namespace) -> None:
+    if options.plot is not None:
+        raise InputError("--trials lists configs and --plot draws a search: give only one of them")
+    from smarttune.report.listing import print_trials
+    from smarttune.store.reading import StudyReader
+    from smarttune.store.store import store_root
+
+    studies = list(StudyReader(options.kernel).changed())
+    if options.json:
+        print(json.dumps([study.to_json() for study in studies], indent=2))
+    else:
+        print_trials(studies)
+    if not studies:
+        missing = f"No trials{'' if options.kernel == '*' else f' of {options.kernel}'} are stored in {store_root()}."
+        note = "A search in which no config works stores nothing: the error that it raises lists the causes."
+        print(printable(missing), note, sep="\n", file=sys.stderr if options.json else sys.stdout)
+
+
+def _dashboard(options: Namespace) -> None:
     from smarttune.report.dashboard import serve
 
     serve(options.kernel, options.storage, options.port)
 
 
-def _export(options: argparse.Namespace) -> None:
+def _export(options: Namespace) -> None:
     from smarttune.store.exports import export_winners
 
     export_winners(options.kernel, options.file)
 
 
-def _replay(options: argparse.Namespace) -> None:
+def _replay(options: Namespace) -> None:
     from smarttune.api.replay import Replay
     from smarttune.core.settings import resolve_settings
     from smarttune.report.listing import ReplayRow, print_replays

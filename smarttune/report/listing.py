@@ -16,6 +16,7 @@ from smarttune.core.errors import printable
 from smarttune.report.summary import brief_config, time_by_phase
 
 if TYPE_CHECKING:
+    from smarttune.store.reading import StoredStudy
     from smarttune.store.winners import Winner
 
 _HEADINGS = ("shape", "kernel", "winner", "ms", "tried", "seconds")
@@ -65,16 +66,38 @@ class SweepRow(Protocol):
 
 def print_winners(winners: Sequence["Winner"]) -> None:
     """A table for each kernel, source, device, compiler and timer. The winners must be sorted by those."""
-    console = Console()
-    if not console.is_terminal:
-        console.width = 1000
     for title, group in itertools.groupby(winners, _title):
         columns = Column("key", overflow="fold"), Column("winner", overflow="fold")
         table = Table(*columns, Column("ms", justify="right"), Column("tried", justify="right"), box=box.SIMPLE_HEAD)
         for each in group:
             key = format_config(each.key).replace(".dtype=", ": ")
             table.add_row(Text(key), Text(brief_config(each.config)), f"{each.ms:.4g}", str(len(each.timings)))
-        console.print(Text(printable(title), style="bold"), table)
+        _print_table(title, table)
+
+
+def print_trials(studies: Sequence["StoredStudy"]) -> None:
+    for study in studies:
+        config, cause = Column("config", overflow="fold"), Column("cause", overflow="fold")
+        status, ms = Column("status", no_wrap=True), Column("ms", justify="right", no_wrap=True)
+        table = Table(config, status, ms, cause, box=box.SIMPLE_HEAD)
+        for trial in study.ranked_trials():
+            time = f"{trial.ms:.4g}" if trial.ms else ""
+            table.add_row(Text(brief_config(trial.config)), trial.status.value, time, Text(_cause(trial.error or "")))
+        device, compiler, timer = map(study.identity.get, ("device", "compiler", "timer"))
+        _print_table(f"{study.name} on {device}, {compiler}, timer: {timer}", table)
+
+
+def _cause(error: str) -> str:
+    """An error in one line. If its first line only says where, as Triton's "at 2:36:" does, its last says why."""
+    lines = printable(error).strip().split("\n")
+    return f"{lines[0]} {lines[-1].strip()}" if len(lines) > 1 and lines[0].endswith(":") else lines[0]
+
+
+def _print_table(title: str, table: Table) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 1000  # In a pipe or a file, each row stays on one line.
+    console.print(Text(printable(title), style="bold"), table)
 
 
 def _title(winner: "Winner") -> str:

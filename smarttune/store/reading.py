@@ -1,6 +1,7 @@
 """Reading stored studies in order to show them. Nothing here writes."""
 
 import fnmatch
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,10 @@ from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 
+from smarttune.core.config import config_key
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.timeline import Timeline
-from smarttune.core.trial import Trial
+from smarttune.core.trial import Status, Trial
 from smarttune.store.paths import FORMAT, store_root
 from smarttune.store.records import from_record
 from smarttune.store.studies import resolve_storage
@@ -39,6 +41,19 @@ class StoredStudy:
     def trials(self) -> list[Trial]:
         """The latest trial of each config."""
         return list({t.key: t for each in self.frozen if (t := from_record(each.user_attrs))}.values())
+
+    def ranked_trials(self) -> list[Trial]:
+        """Valid trials, the fastest first, and then the others by status. A finalist has its time from the finals."""
+        finals = {config_key(each["config"]): each["ms"] for each in self.attributes.get("finals") or []}
+        trials = self.trials
+        for trial in trials:
+            trial.ms = trial.ms and (finals.get(trial.key) or trial.ms)
+        return sorted(trials, key=lambda trial: (trial.ms or math.inf, list(Status).index(trial.status)))
+
+    def to_json(self) -> dict[str, object]:
+        about = {name: self.identity.get(name) for name in ("kernel", "source", "device", "compiler", "timer", "key")}
+        trials = [{"config": t.config, "status": t.status, "ms": t.ms, "error": t.error} for t in self.ranked_trials()]
+        return {"study": self.name, **about, "trials": trials}
 
 
 class StudyReader:
