@@ -24,6 +24,7 @@ import triton
 from triton.testing import do_bench
 
 from smarttune.core.checks import Checks
+from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
 from smarttune.tunables.kernel import KernelTunable
@@ -40,7 +41,6 @@ from smarttune.core.config import TRITON_OPTIONS, format_config
 from smarttune.core.settings import resolve_settings
 from smarttune.core.timeline import GPU_LANE
 from smarttune.dispatch.request import fallback_configs
-from smarttune.search.search import ALWAYS_EXHAUSTIVE
 from smarttune.search.space import Space
 from smarttune.tunables.call import Call, triton_config
 from smarttune.tunables.config_set import ConfigSet
@@ -48,7 +48,7 @@ from smarttune.tunables.config_set import ConfigSet
 KERNELS = ("matmul", "layernorm", "rmsnorm", "softmax", "cross_entropy")
 SMALL, LARGE = 16, 4096
 # The longest list that is always tried in full: two waves of 15 workers and a little.
-CONFIGS = ALWAYS_EXHAUSTIVE
+CONFIGS = DEFAULT_CONSTANTS.always_exhaustive
 LARGE_TILES = {
     "BLOCK_M": [64, 128],
     "BLOCK_N": [64, 128],

@@ -152,8 +152,8 @@ def _show_trials(options: Namespace) -> None:
     if options.plot is not None:
         raise InputError("--trials lists configs and --plot draws a search: give only one of them")
     from smarttune.report.listing import print_trials
+    from smarttune.store.paths import store_root
     from smarttune.store.reading import StudyReader
-    from smarttune.store.store import store_root
 
     studies = list(StudyReader(options.kernel).changed())
     if options.json:

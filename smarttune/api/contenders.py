@@ -16,8 +16,8 @@ from smarttune.core.keys import StudyKey
 from smarttune.core.naming import function_name
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.scheduler.deadlines import RETRY_FACTOR
 from smarttune.search.compile_model import Prior
+from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.session.session import SESSION
 from smarttune.store.past_searches import load_past_searches
 from smarttune.store.paths import binaries_folder
@@ -82,7 +82,7 @@ def _least_compile_seconds(study_key: StudyKey, guess: float | None) -> float | 
     trials = [trial for each in past for trial in each.trials if not trial.cached]
     built = [trial.compile_s for trial in trials if trial.built and trial.compile_s]
     killed = [trial.compile_s or 0.0 for trial in trials if trial.status is Status.COMPILE_TIMEOUT]
-    return min(built, default=max(guess or 0.0, RETRY_FACTOR * min(killed, default=0.0))) or None
+    return min(built, default=max(guess or 0.0, DEFAULT_CONSTANTS.retry_factor * min(killed, default=0.0))) or None
 
 
 def _kernel_launcher(

@@ -13,6 +13,7 @@ from smarttune.core.keys import PastSearch
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
+from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.libraries import load_regressor
 from smarttune.session.options import SearchOptions
 from smarttune.session.session import Session
@@ -49,10 +50,12 @@ class Replay:
     # The search's own thinking is charged by this clock.
     real_clock = staticmethod(time.perf_counter)
 
-    def __init__(self, landscape: Landscape, settings: Settings) -> None:
+    def __init__(
+        self, landscape: Landscape, settings: Settings, constants: SearchConstants = DEFAULT_CONSTANTS
+    ) -> None:
         if not landscape.shapes:
             raise InputError(f"{landscape.name} has no run times: a landscape needs a column named ms@SHAPE")
-        self.landscape, self.settings = landscape, settings
+        self.landscape, self.settings, self._constants = landscape, settings, constants
         # Imports are not charged to the replay clock.
         load_regressor(wait=True)
         import_in_thread("smarttune.session.search_run")
@@ -78,7 +81,7 @@ class Replay:
         past = [PastSearch("", sizes_in(run.shape), run.trials) for run in earlier]
         binaries = {trial.key for run in earlier for trial in run.trials if trial.built}
         tunable, session = LandscapeTunable(self.landscape, shape, binaries), Session(SimulatedPool(self.real_clock))
-        options = SearchOptions(sampler=self.sampler(seed), past_searches=past, first=first)
+        options = SearchOptions(sampler=self.sampler(seed), past_searches=past, first=first, constants=self._constants)
         outcome = session.submit(tunable, replace(self.settings, seed=seed), options).result()
         result, slowdown = outcome.result, self.landscape.slowdown(outcome.winner.config, shape)
         return Run(

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from smarttune.core.config import Config
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
-from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.search import Search
 
-RETRY_FACTOR = DEFAULT_CONSTANTS.retry_factor
 # Without `run_timeout`, one launch may take this long until a config has been timed.
 FIRST_RUN_SECONDS = 60.0
 # After that, it may take this many seconds or this many times the best time so far, whichever is longer.
@@ -65,7 +63,7 @@ class Deadlines:
         return seconds >= self._settings.compile_timeout
 
     def explain_kill(self, seconds: float) -> str:
-        limit = "compile_timeout" if self.is_absolute(seconds) else "far longer than the leading configs took"
+        limit = "compile_timeout" if self.is_absolute(seconds) else "far longer than the fastest configs took"
         if self._payback and seconds >= self._paying_seconds():
             limit = self._payback.explain(self._search.ranking())
         return f"killed after {seconds:.3g} s of compiling ({limit})"

@@ -17,12 +17,6 @@ from smarttune.search.libraries import one_blas_thread
 from smarttune.search.search import Search
 from smarttune.workers.interface import Steps, Workers
 
-# The voters of a search that does not try everything.
-MOST_VOTERS = 12
-# Binaries that may wait for the GPU, for each worker. More would be chosen on old knowledge.
-BACKLOG_PER_WORKER = 1.0
-# A large space is given up after so many proposals in a row that cannot pay for their compilation.
-MOST_UNPAYING = 20
 # How often configs that met trouble with the host are tried again, each time after all the others.
 HOST_RETRIES = 2
 
@@ -48,7 +42,7 @@ class Scheduler:
         self._search, self._workers, self._settings = search, workers, settings
         self._deadlines = Deadlines(search, settings, payback)
         rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
-        most_voters = search.size if search.is_exhaustive else MOST_VOTERS
+        most_voters = search.size if search.is_exhaustive else search.constants.most_voters
         all_rejected = {**(rejected_before or {}), **rejected}
         self.vote = OutputVote(votes=backend.votes, most_voters=most_voters, rejected_before=all_rejected)
         self.recorder = TrialRecorder(search, self.vote, on_result)
@@ -134,13 +128,16 @@ class Scheduler:
 
     def _feed_compiler(self) -> bool:
         """Start at most one config, so that the GPU is fed between two proposals. Says whether to look again."""
-        timing, count = self._timing, len(self._workers.compilers)
+        timing, count, constants = self._timing, len(self._workers.compilers), self._search.constants
         if not self._settings.overlap:
             if not (self._compiling.running or timing.queue or timing.running):
                 self._batch = 0
             if self._batch >= count:
                 return False
-        elif len(timing.queue) >= max(BACKLOG_PER_WORKER * count, 4) and not self._search.is_exhaustive:
+        elif (
+            len(timing.queue) >= max(constants.backlog_per_worker * count, constants.least_backlog)
+            and not self._search.is_exhaustive
+        ):
             return False
         if len(self._compiling.running) >= count or not self._has_more_to_start():
             return False
@@ -169,8 +166,8 @@ class Scheduler:
         objection = self._deadlines.cannot_pay(trial)
         self._unpaying += objection is not None and not self._search.is_exhaustive
         self._deferred.append(trial)
-        little_gain = f"predicted to compile for {trial.predicted_compile_s:.3g} s, for little gain"
-        self.recorder.skipped(trial, objection or little_gain)
+        too_slow = f"predicted to compile for {trial.predicted_compile_s:.3g} s, and unlikely to be faster"
+        self.recorder.skipped(trial, objection or too_slow)
         return None
 
     def _due_deferred(self) -> Trial | None:
@@ -186,8 +183,8 @@ class Scheduler:
         return asks or bool(self._reruns) or self._due_deferred() is not None
 
     def _may_ask(self) -> bool:
-        has_budget = len(self._started) < (self._settings.max_trials or math.inf) and self._unpaying < MOST_UNPAYING
-        return has_budget and not self._is_out_of_time()
+        has_budget = len(self._started) < (self._settings.max_trials or math.inf)
+        return has_budget and self._unpaying < self._search.constants.most_unpaying and not self._is_out_of_time()
 
     def _is_out_of_time(self) -> bool:
         """A search with no valid config yet goes on: a late answer is of more use than none."""

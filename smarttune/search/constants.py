@@ -15,6 +15,7 @@ class SearchConstants:
     exhaustive_per_worker: int = 2  # So is a space with at most this many configs for each worker.
     most_voters: int = 12  # Configs that vote on the reference output, unless the space is tried in full.
     backlog_per_worker: float = 1.0  # Binaries that may wait for the GPU. More would be chosen on stale results.
+    least_backlog: int = 4  # So many may wait however few the workers.
     most_unpaying: int = 20  # The search ends after so many proposals in a row that cannot repay their compile time.
 
     # The sampler

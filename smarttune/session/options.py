@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from smarttune.core.config import Config
 from smarttune.core.keys import PastSearch
 from smarttune.core.trial import Trial
+from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 
 if TYPE_CHECKING:
     import optuna
@@ -34,6 +35,7 @@ class SearchOptions:
     past_searches: Sequence[PastSearch] | None = None
     # Configs to try before any other.
     first: Sequence[Config] = ()
+    constants: SearchConstants = DEFAULT_CONSTANTS
     # The time of another implementation, which bounds what this one could save.
     rival_ms: float | None = None
     # Raise `EmptyLaunch` if every config's grid is empty.

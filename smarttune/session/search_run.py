@@ -52,8 +52,8 @@ class SearchRun:
         resumed = [trial for trial in earlier if options.resume and not self._deserves_more_time(trial)]
         prior = tunable.prior or load_prior()
         knowledge = PriorKnowledge(prior, key, resumed, self._past, options.first, tunable.most_registers)
-        self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy)
-        self._search = search = self._policy or Search(space, knowledge, settings, options.sampler)
+        self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, options.constants)
+        self._search = search = self._policy or Search(space, knowledge, settings, options.sampler, options.constants)
         self._scheduler = Scheduler(
             search,
             tunable,

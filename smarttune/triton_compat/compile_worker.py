@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from triton import JITFunction
 from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
@@ -19,7 +20,6 @@ from smarttune.core.trial import Status
 from smarttune.triton_compat import compiler
 from smarttune.triton_compat.access import find_access
 from smarttune.triton_compat.compiler import Specialisation
-from smarttune.triton_compat.functions import JITFunction
 from smarttune.triton_compat.loading import warm_up_compiler
 from smarttune.triton_compat.targets import Target
 

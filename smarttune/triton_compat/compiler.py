@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import triton
-from triton import knobs
+from triton import JITFunction, knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler import compiler as compiler_module
@@ -22,7 +22,7 @@ from triton.runtime import jit
 from triton.runtime.errors import OutOfResources
 
 from smarttune.triton_compat.access import Operation, Program
-from smarttune.triton_compat.functions import JITFunction, as_call
+from smarttune.triton_compat.functions import as_call
 from smarttune.triton_compat.patches import in_this_thread, patch, patching, stand_in_driver
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import triton
-from triton import knobs
+from triton import JITFunction, knobs
 
 from smarttune.core.errors import TuningError
-from smarttune.triton_compat.functions import JITFunction, as_call, variadic_name
+from smarttune.triton_compat.functions import as_call, variadic_name
 from smarttune.triton_compat.patches import patch, patching
 
 

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from triton import JITFunction
 from triton.runtime.driver import driver
 
 from smarttune.core.threads import fork_safe_lock
-from smarttune.triton_compat.functions import JITFunction
 from smarttune.triton_compat.targets import Target
 
 

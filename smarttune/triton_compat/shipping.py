@@ -18,9 +18,10 @@ from typing import Any
 
 import cloudpickle
 import triton.language as tl
+from triton import JITFunction
 
 from smarttune.core.threads import fork_safe_lock
-from smarttune.triton_compat.functions import JITFunction, as_compilable, is_interpreted, is_jit, jit_recipe, make_jit
+from smarttune.triton_compat.functions import as_compilable, is_interpreted, is_jit, jit_recipe, make_jit
 from smarttune.triton_compat.sources import is_installed, used_names
 
 # Held while modules are registered with cloudpickle, whose registry all threads share.

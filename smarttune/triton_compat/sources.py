@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import triton.language as tl
+from triton import JITFunction
 
 from smarttune.core.config import digest, plain
 from smarttune.core.fingerprints import fingerprint
-from smarttune.triton_compat.functions import JITFunction, as_compilable, is_jit, jit_recipe
+from smarttune.triton_compat.functions import as_compilable, is_jit, jit_recipe
 
 
 @dataclass(frozen=True)

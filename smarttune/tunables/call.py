@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import triton
 import triton.language as tl
+from triton import JITFunction
 from triton.runtime import Autotuner, Heuristics
 
 from smarttune.bench.launch import Grid, is_descriptor, map_leaves
@@ -16,7 +17,7 @@ from smarttune.bench.tensors import is_tensor
 from smarttune.core.config import CONFIG_OPTIONS, Config, python_value
 from smarttune.core.errors import InputError, UnsupportedError
 from smarttune.core.fingerprints import exact
-from smarttune.triton_compat.functions import JITFunction, as_compilable, by_name, is_interpreted, is_jit, variadic_name
+from smarttune.triton_compat.functions import as_compilable, by_name, is_interpreted, is_jit, variadic_name
 from smarttune.triton_compat.patches import intercepted
 from smarttune.triton_compat.sources import Source
 

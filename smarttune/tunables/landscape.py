@@ -34,7 +34,7 @@ class Row:
     shared_bytes: int | None
     registers: int | None
     spills: int | None
-    # By shape: the truth, and the noisier reading that a search gets.
+    # By shape: the truth, and the noisier measurement that a search gets.
     ms: dict[str, float]
     quick_ms: dict[str, float]
 
