@@ -7,8 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from smarttune.core.trial import Status
-from smarttune.tunables.landscape import Landscape, Row
-from smarttune.tunables.landscape_file import read_landscape
+from smarttune.tunables.landscape import Landscape, Row, read_landscape
 
 FOLDER = Path(__file__).parent.parent / "models" / "landscapes"
 # Here the differences between configs are near the timer's noise.

@@ -18,7 +18,7 @@ from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import Encoder, Floats
 from smarttune.search.libraries import load_regressor
 from smarttune.search.space import Point, Space
-from smarttune.tunables.landscape_file import read_landscape
+from smarttune.tunables.landscape import read_landscape
 
 MODELS = Path(__file__).parent
 PRIOR_FILE = MODELS.parent / "smarttune" / "search" / "prior.json"

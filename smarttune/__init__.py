@@ -13,8 +13,7 @@ from smarttune.core.errors import TuningError, TuningWarning
 from smarttune.core.libraries import explaining_missing_triton
 
 if TYPE_CHECKING:
-    from smarttune.api.choice import Choice
-    from smarttune.api.choose import choose
+    from smarttune.api.choose import Choice, choose
     from smarttune.api.decorator import autotune
     from smarttune.api.exports import load_winners
     from smarttune.api.implementation import Implementation, TritonImplementation
@@ -48,7 +47,7 @@ __all__ = [
 
 # Every worker imports this package, so the names that need torch or Optuna are imported on first use.
 _LAZY = {
-    "Choice": "smarttune.api.choice",
+    "Choice": "smarttune.api.choose",
     "Implementation": "smarttune.api.implementation",
     "Policy": "smarttune.dispatch.policies",
     "Result": "smarttune.session.result",

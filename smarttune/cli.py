@@ -128,7 +128,7 @@ def _sweep(options: Namespace) -> None:
 
 def _show(options: Namespace) -> None:
     from smarttune.report.listing import print_winners
-    from smarttune.store.paths import store_root
+    from smarttune.store.format import store_root
     from smarttune.store.winners import stored_winners
 
     if options.trials:
@@ -152,8 +152,8 @@ def _show_trials(options: Namespace) -> None:
     if options.plot is not None:
         raise InputError("--trials lists configs and --plot draws a search: give only one of them")
     from smarttune.report.listing import print_trials
-    from smarttune.store.paths import store_root
-    from smarttune.store.reading import StudyReader
+    from smarttune.store.format import store_root
+    from smarttune.store.study_reader import StudyReader
 
     studies = list(StudyReader(options.kernel).changed())
     if options.json:
@@ -173,7 +173,7 @@ def _dashboard(options: Namespace) -> None:
 
 
 def _export(options: Namespace) -> None:
-    from smarttune.store.exports import export_winners
+    from smarttune.store.store import export_winners
 
     export_winners(options.kernel, options.file)
 
@@ -182,7 +182,7 @@ def _replay(options: Namespace) -> None:
     from smarttune.api.replay import Replay
     from smarttune.core.settings import resolve_settings
     from smarttune.report.listing import ReplayRow, print_replays
-    from smarttune.tunables.landscape_file import read_landscape
+    from smarttune.tunables.landscape import read_landscape
 
     if options.seeds < 1:
         raise InputError(f"--seeds must be at least 1, got {options.seeds}")

@@ -13,8 +13,8 @@ import smarttune
 from smarttune.cli import main
 from smarttune.core.keys import StudyKey
 from smarttune.session.session import SESSION
-from smarttune.store import exports
 from smarttune.store.past_searches import load_past_searches
+from smarttune.store.store import read_export
 from tests.kernel.parts import blocks, over_n, vectors
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
@@ -64,7 +64,7 @@ def test_a_stored_study_resumes(empty_store, searches):
 
 def test_a_stored_past_search_is_read(empty_store):
     shutil.copytree(SAMPLE / "store", empty_store)
-    (winner,) = exports.read_export(SAMPLE / "export.json")
+    (winner,) = read_export(SAMPLE / "export.json")
     study_key = StudyKey(winner.kernel, winner.source, winner.device, winner.compiler, "device", {}, "", (1000, 1000))
     (past,) = load_past_searches(SESSION.store.folder_of(study_key), study_key)
     assert sorted(trial.config["BLOCK"] for trial in past.trials) == [64, 100, 1024]

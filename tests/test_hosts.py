@@ -14,7 +14,7 @@ import pytest
 import smarttune
 from smarttune.build_hook import lacks_triton
 from smarttune.core import host
-from smarttune.core.scratch import ScratchFolder
+from smarttune.core.files import ScratchFolder
 from smarttune.store import locks
 from tests.kernel.parts import ROOT
 
@@ -84,9 +84,7 @@ def test_a_stopped_holder_loses_its_lock(tmp_path, monkeypatch, start):
 
 
 def test_the_next_run_removes_a_killed_processes_folder_and_no_other(start):
-    source = (
-        "from smarttune.core.scratch import *; import time; kept = ScratchFolder(); print(kept.path); time.sleep(60)"
-    )
+    source = "from smarttune.core.files import *; import time; kept = ScratchFolder(); print(kept.path); time.sleep(60)"
     (killed, left), (_, used) = start(source), start(source)
     killed.kill()
     killed.wait()

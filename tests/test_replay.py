@@ -7,7 +7,7 @@ from experiments.landscapes import FOLDER
 from smarttune.cli import main
 from smarttune.core.errors import InputError
 from smarttune.core.settings import Settings
-from smarttune.tunables.landscape_file import read_landscape
+from smarttune.tunables.landscape import read_landscape
 from tests.made_up import ExactReplay
 
 SOFTMAX = str(FOLDER / "softmax.csv")

@@ -15,9 +15,9 @@ from smarttune.core.config import plain
 from smarttune.core.keys import StudyKey
 from smarttune.core.timeline import Span, Timeline
 from smarttune.core.trial import Status, Trial
+from smarttune.store.format import to_record
 from smarttune.store.journal import open_journal
 from smarttune.store.past_searches import MOST_PAST_SEARCHES, load_past_searches, save_past_search
-from smarttune.store.records import to_record
 from smarttune.store.remote import RemoteStore, apply_changes, files_for
 from smarttune.store.store import Store
 from smarttune.store.studies import StudyLog

@@ -13,7 +13,7 @@ from smarttune.scheduler.scheduler import Scheduler
 from smarttune.scheduler.vote import QUORUM
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
-from smarttune.store.records import from_record, to_record
+from smarttune.store.format import from_record, to_record
 from smarttune.tunables.landscape import LandscapeTunable
 from tests.made_up import SHAPE, exact_workers, finish, landscape, row
 

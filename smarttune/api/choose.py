@@ -1,24 +1,24 @@
-"""Searching each implementation that can pay, the cheapest first, and then picking among their winners."""
+"""`smarttune.choose`: searching each implementation that can pay, and then picking among their winners."""
 
 import contextlib
 import functools
 import sys
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from smarttune.api.choice import Choice, skipped_lines
 from smarttune.api.contenders import Contender, external_contender, kernel_contender, study_key_for
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.bench.tensors import named_tensors, unwrap
 from smarttune.core.checks import Checks
 from smarttune.core.config import digest
-from smarttune.core.errors import InputError, TuningError, warn
+from smarttune.core.errors import InputError, TuningError, printable, warn
 from smarttune.core.settings import Settings, positive, read_mode, resolve_settings
 from smarttune.core.timeline import PHASES
 from smarttune.core.trial import Status, Trial, has_new_results
 from smarttune.report.progress import is_terminal
+from smarttune.report.summary import failures_by_cause, time_by_phase
 from smarttune.scheduler.deadlines import Payback
 from smarttune.session.events import Decision, why_searched
 from smarttune.session.options import SearchOptions
@@ -31,6 +31,55 @@ from smarttune.tunables.winners import NAME, WinnersTunable
 
 # The default `compile_timeout` of a compiler that may take minutes.
 SLOW_COMPILE_TIMEOUT = 1800.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Choice:
+    """The best implementation and its config. `print(choice)` gives a summary.
+
+    Attributes
+    ----------
+    best : str
+        The winning implementation's name.
+    best_config : dict or triton.Config
+    best_ms : float
+    times : dict of str to float
+        The milliseconds of each implementation's winner, timed in turns with the others. The fastest comes first.
+    results : dict of str to Result
+        The search of each implementation that has a valid config.
+    skipped : dict of str to str
+        Each other implementation, and the reason.
+    breakdown : dict of str to float
+        The elapsed seconds, by phase.
+    """
+
+    best: str
+    best_config: Any
+    best_ms: float
+    times: dict[str, float]
+    results: dict[str, Result] = field(repr=False)
+    skipped: dict[str, str]
+    breakdown: dict[str, float] = field(repr=False)
+    _launcher: Callable[[], Callable[..., Any]] = field(repr=False)
+
+    @functools.cached_property
+    def launch(self) -> Callable[..., Any]:
+        """The winner, loaded into this process. It takes the operation's arguments by position."""
+        return self._launcher()
+
+    def __str__(self) -> str:
+        lines = [f"{self.best} wins: {self.best_ms:.4g} ms on {self.results[self.best]._where}"]
+        for name, ms in self.times.items():
+            result = self.results[name]
+            tried = f"{len(result.trials)} configs in {sum(result.breakdown.values()):.2f} s"
+            lines += [f"{name}: {ms:.4g} ms, {tried}", f"  {result._line}", *result._notes]
+            lines += failures_by_cause(result.trials)
+        lines += skipped_lines(self.skipped)
+        return printable("\n".join([*lines, *time_by_phase(self.breakdown)]))
+
+
+def skipped_lines(skipped: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(f"{name} was skipped: {reason}" for name, reason in skipped.items())
 
 
 def choose(

@@ -12,15 +12,15 @@ from triton.runtime import Autotuner
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.core.backend import Binary
 from smarttune.core.config import digest
+from smarttune.core.fingerprints import function_name
 from smarttune.core.keys import StudyKey
-from smarttune.core.naming import function_name
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.search.compile_model import Prior
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.session.session import SESSION
+from smarttune.store.format import binaries_folder
 from smarttune.store.past_searches import load_past_searches
-from smarttune.store.paths import binaries_folder
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 from smarttune.tunables.call import Call
 from smarttune.tunables.external import ExternalTunable, Toolchain

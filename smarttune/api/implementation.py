@@ -8,7 +8,7 @@ from smarttune.bench.compare import TOLERANCE
 from smarttune.bench.runner import load_function
 from smarttune.core.backend import Binary
 from smarttune.core.errors import InputError
-from smarttune.core.scratch import ScratchFolder
+from smarttune.core.files import ScratchFolder
 from smarttune.core.settings import positive
 from smarttune.search.space import Space
 from smarttune.tunables.config_set import ConfigSet

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from smarttune.core.backend import Binary
 from smarttune.core.checks import Tolerance
-from smarttune.core.environment import Environment
+from smarttune.core.host import Environment
 
 Grid = tuple[int, int, int]
 # A range of bytes, as a start and an exclusive end.

@@ -13,7 +13,7 @@ from smarttune.bench.launch import DeviceSource, FileSource, Output, Pointer, Pr
 from smarttune.bench.output_rules import OutputRules
 from smarttune.bench.tensors import Block, Layout, Workspace, span_bytes, unwrap
 from smarttune.core.checks import Tolerance
-from smarttune.core.environment import Environment
+from smarttune.core.host import Environment
 
 # Large tensors are copied and compared in pieces of this size, which bounds the temporary memory.
 CHUNK_BYTES = 1 << 26

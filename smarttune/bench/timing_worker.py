@@ -20,8 +20,8 @@ from smarttune.bench.interpreter import Interpreter, enter_interpreter
 from smarttune.bench.launch import Device, Launch, Problem
 from smarttune.bench.runner import OutOfBounds, Runner
 from smarttune.core.backend import Failure, Measurement, Role, Task
-from smarttune.core.environment import NON_BLOCKING
 from smarttune.core.errors import RunTimeout, describe, portable
+from smarttune.core.host import NON_BLOCKING
 from smarttune.core.threads import in_thread
 from smarttune.core.trial import Status
 from smarttune.triton_compat.loading import build_launcher

@@ -1,9 +1,11 @@
-"""The machine that smarttune runs on: how many workers it has room for, and which errors are its fault."""
+"""The host that smarttune runs on: its room for workers, the errors that are its fault, and its environment."""
 
 import contextlib
 import math
 import os
 import re
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 # A search seldom has use for more configs in flight, and each worker costs memory.
@@ -26,6 +28,11 @@ _HOST_TROUBLE = re.compile(
     r"|error code -(9|15|25)\b|died with <Signals.SIG(KILL|TERM|XFSZ)",
     re.MULTILINE,
 )
+
+# A blocking launch returns only when the kernel ends, so a worker could not enforce the launch's time limit.
+NON_BLOCKING = {"CUDA_LAUNCH_BLOCKING": "0", "HIP_LAUNCH_BLOCKING": "0", "AMD_SERIALIZE_KERNEL": "0"}
+# Each worker has its own value of these.
+_WORKERS_OWN = ("TMPDIR", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", *NON_BLOCKING)
 
 
 def is_host_trouble(error: str | None) -> bool:
@@ -75,3 +82,24 @@ def _count(*names: str, default: int = 1) -> int:
         if counts := re.findall(r"(?:^|,)([1-9]\d*)", os.environ.get(name, "").strip()):
             return max(map(int, counts))
     return default
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A snapshot of the caller's environment variables, import path and working directory."""
+
+    variables: dict[str, str]
+    import_path: tuple[str, ...]
+    folder: str
+
+    @classmethod
+    def capture(cls) -> "Environment":
+        variables = {name: value for name, value in os.environ.items() if name not in _WORKERS_OWN}
+        return cls(variables, tuple(sys.path), str(Path.cwd()))
+
+    def apply(self) -> None:
+        for name in os.environ.keys() - self.variables.keys() - set(_WORKERS_OWN):
+            del os.environ[name]
+        os.environ.update(self.variables)
+        sys.path[:] = self.import_path
+        os.chdir(self.folder)

@@ -18,8 +18,7 @@ from smarttune.session.session import SESSION
 from smarttune.tunables.call import Call
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.landscape import LandscapeTunable
-from smarttune.tunables.landscape_file import read_landscape
+from smarttune.tunables.landscape import LandscapeTunable, read_landscape
 from smarttune.tunables.on_device import Inputs
 
 SIZE = 2048

@@ -18,9 +18,8 @@ from smarttune.bench.tensors import launch_device, named_tensors, unwrap
 from smarttune.core.checks import Checks
 from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest, plain_config
 from smarttune.core.errors import InputError, UnsupportedError
-from smarttune.core.fingerprints import fingerprint, inexact_values
+from smarttune.core.fingerprints import fingerprint, function_name, inexact_values
 from smarttune.core.keys import DispatchKey
-from smarttune.core.naming import function_name
 from smarttune.dispatch.keys import Keys, Strategy
 from smarttune.search.compile_model import load_prior
 from smarttune.search.features import Encoder

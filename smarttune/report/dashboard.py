@@ -18,8 +18,8 @@ from smarttune.core.config import format_config
 from smarttune.core.errors import InputError, TuningError
 from smarttune.core.libraries import import_extra, quiet_optuna
 from smarttune.report.sheet import draw_sheet
-from smarttune.store.paths import store_root
-from smarttune.store.reading import StudyReader
+from smarttune.store.format import store_root
+from smarttune.store.study_reader import StudyReader
 
 HOST = "127.0.0.1"
 REFRESH_SECONDS = 2.0

@@ -1,10 +1,9 @@
-"""The tables that `smarttune show`, `replay` and `sweep` print."""
+"""The tables that `smarttune show` and `replay` print."""
 
 import itertools
-import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean, geometric_mean
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -13,14 +12,11 @@ from rich.text import Text
 
 from smarttune.core.config import format_config
 from smarttune.core.errors import printable
-from smarttune.report.summary import brief_config, time_by_phase
+from smarttune.report.summary import brief_config
 
 if TYPE_CHECKING:
-    from smarttune.store.reading import StoredStudy
+    from smarttune.store.study_reader import StoredStudy
     from smarttune.store.winners import Winner
-
-_HEADINGS = ("shape", "kernel", "winner", "ms", "tried", "seconds")
-_NUMBERS_FROM = _HEADINGS.index("ms")
 
 
 class ReplayRow(NamedTuple):
@@ -30,38 +26,6 @@ class ReplayRow(NamedTuple):
     seconds: float
     slowdown: float  # The winner's time divided by the best in the landscape.
     configs: int
-
-
-class SweepWinner(Protocol):
-    """What the sweep's table shows of one kernel's winner."""
-
-    @property
-    def kernel(self) -> str: ...
-    @property
-    def config(self) -> Mapping[str, object]: ...
-    @property
-    def ms(self) -> float | None: ...
-    @property
-    def tried(self) -> int: ...
-    @property
-    def searched(self) -> bool: ...
-    @property
-    def notes(self) -> Sequence[str]: ...
-
-
-class SweepRow(Protocol):
-    """What the sweep's table shows of one shape."""
-
-    @property
-    def shape(self) -> Mapping[str, object]: ...
-    @property
-    def winners(self) -> Sequence[SweepWinner]: ...
-    @property
-    def error(self) -> str | None: ...
-    @property
-    def device(self) -> str: ...
-    @property
-    def seconds(self) -> float: ...
 
 
 def print_winners(winners: Sequence["Winner"]) -> None:
@@ -116,38 +80,3 @@ def print_replays(name: str, runs: Sequence[ReplayRow]) -> None:
         near = fmean(slowdown <= 1.02 for slowdown in slowdowns)
         table.add_row(Text(printable(shape)), str(len(group)), *means, f"{max(slowdowns):.3f}", f"{near:.0%}")
     Console().print(table)
-
-
-def sweep_summary(
-    rows: Sequence[SweepRow], seconds: float, breakdown: Mapping[str, float], phases: Mapping[str, str]
-) -> str:
-    failed = sum(row.error is not None for row in rows)
-    searched = sum(row.error is None and any(each.searched for each in row.winners) for row in rows)
-    counts = f"{searched} searched, {len(rows) - searched - failed} from the store, {failed} failed"
-    devices = len({row.device for row in rows if row.device})
-    lines = [*_sweep_table(rows), ""]
-    for row in rows:
-        lines += [f"{format_config(row.shape)}: {note}" for each in row.winners for note in each.notes]
-        if row.error is not None:
-            lines += [f"{format_config(row.shape)} failed:", textwrap.indent(row.error, "    ")]
-    lines.append(f"{len(rows)} shape{'s' * (len(rows) != 1)} in {seconds:.2f} s: {counts}")
-    lines += time_by_phase(breakdown, f"on {devices} devices" if devices > 1 else "by phase", phases)
-    return printable("\n".join(lines))
-
-
-def _sweep_table(rows: Sequence[SweepRow]) -> list[str]:
-    cells = [_HEADINGS]
-    for row in rows:
-        found = [
-            (each.kernel, brief_config(each.config), "" if each.ms is None else f"{each.ms:.4g}", str(each.tried))
-            for each in row.winners
-        ]
-        if row.error is not None:
-            found.append(("", "failed", "", ""))
-        cells.append((format_config(row.shape), *found[0], f"{row.seconds:.2f}"))
-        cells += [("", *further, "") for further in found[1:]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(f"{cell:{'<' if at < _NUMBERS_FROM else '>'}{widths[at]}}" for at, cell in enumerate(line)).rstrip()
-        for line in cells
-    ]

@@ -10,8 +10,7 @@ from smarttune.core.trial import Status, Trial
 from smarttune.scheduler.compile_queue import CompileQueue
 from smarttune.scheduler.deadlines import Deadlines, Payback
 from smarttune.scheduler.recorder import TrialRecorder
-from smarttune.scheduler.repeats import RepeatCheck
-from smarttune.scheduler.timing_queue import TimingQueue
+from smarttune.scheduler.timing_queue import RepeatCheck, TimingQueue
 from smarttune.scheduler.vote import OutputVote
 from smarttune.search.libraries import one_blas_thread
 from smarttune.search.search import Search

@@ -10,8 +10,7 @@ from smarttune.core.errors import TuningError
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Trial
 from smarttune.report.sheet import draw_sheet
-from smarttune.report.summary import failures_by_cause, line_to_paste, summary
-from smarttune.report.tables import data_frame, result_html
+from smarttune.report.summary import data_frame, failures_by_cause, line_to_paste, result_html, summary
 
 if TYPE_CHECKING:
     import optuna

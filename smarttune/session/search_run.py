@@ -24,8 +24,8 @@ from smarttune.search.search import PriorKnowledge, Search
 from smarttune.session.events import log_trial
 from smarttune.session.options import SearchOptions
 from smarttune.session.result import Outcome, Result
+from smarttune.store.format import warn_unwritable
 from smarttune.store.past_searches import load_past_searches, save_past_search
-from smarttune.store.paths import warn_unwritable
 from smarttune.store.store import Store
 from smarttune.store.studies import StudyLog
 from smarttune.tunables.base import Tunable

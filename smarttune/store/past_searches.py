@@ -10,8 +10,7 @@ from smarttune.core.files import write_whole
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.trial import Status, Trial
-from smarttune.store.paths import FORMAT, study_id
-from smarttune.store.records import from_record, to_record
+from smarttune.store.format import FORMAT, from_record, study_id, to_record
 
 # Only the nearest shapes are read, so that time and memory do not grow with the store.
 MOST_PAST_SEARCHES = 8

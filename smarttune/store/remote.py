@@ -8,8 +8,8 @@ from pathlib import Path
 
 from smarttune.core.files import write_whole
 from smarttune.core.keys import StoreKey, StudyKey
+from smarttune.store.format import FORMAT, kernel_place, study_id
 from smarttune.store.past_searches import nearest_past_searches
-from smarttune.store.paths import FORMAT, kernel_place, study_id
 from smarttune.store.store import Store
 from smarttune.store.winners import SUFFIX
 

@@ -24,9 +24,8 @@ from smarttune.core.keys import StudyKey
 from smarttune.core.libraries import quiet_optuna
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
+from smarttune.store.format import FORMAT, from_record, study_id, study_name, to_record, warn_unwritable
 from smarttune.store.journal import distribution_for, holds, open_journal
-from smarttune.store.paths import FORMAT, study_id, study_name, warn_unwritable
-from smarttune.store.records import from_record, to_record
 
 # MySQL keeps an attribute in a column of 64 KiB.
 MOST_ATTRIBUTE_BYTES = 60_000

@@ -15,8 +15,8 @@ from smarttune.core.errors import warn_once
 from smarttune.core.files import write_whole
 from smarttune.core.keys import StoreKey, shape_distance
 from smarttune.core.trial import Status, Trial
+from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
 from smarttune.store.locks import exclusive
-from smarttune.store.paths import FORMAT, store_root, study_id, warn_unwritable
 
 SUFFIX = ".winner.json"
 

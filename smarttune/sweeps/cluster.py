@@ -13,7 +13,7 @@ from typing import Any
 from smarttune.core.errors import InputError, TuningError, describe, warn
 from smarttune.core.libraries import import_extra
 from smarttune.core.settings import read_mode
-from smarttune.store.paths import store_root
+from smarttune.store.format import store_root
 from smarttune.store.remote import apply_changes, files_for
 from smarttune.sweeps.cluster_worker import SweepJob, poll, tune_remotely
 from smarttune.sweeps.columns import Shape

@@ -15,13 +15,12 @@ from typing import Any
 
 from smarttune.bench.machine import Machine, current_device
 from smarttune.core.errors import TuningError, TuningWarning
-from smarttune.core.scratch import ScratchFolder
+from smarttune.core.files import ScratchFolder
 from smarttune.core.settings import default_workers
 from smarttune.session.session import SESSION
 from smarttune.store.locks import exclusive
 from smarttune.store.remote import RemoteStore
-from smarttune.sweeps.one_shape import reaching_every_tuner, tune_shape
-from smarttune.sweeps.recovery import is_ruined
+from smarttune.sweeps.one_shape import is_ruined, reaching_every_tuner, tune_shape
 from smarttune.sweeps.result import Row
 
 # A caller that has not answered for this long is taken to be gone.

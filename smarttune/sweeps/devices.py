@@ -14,7 +14,7 @@ from smarttune.core.errors import InputError
 from smarttune.core.settings import whole
 from smarttune.core.threads import in_thread
 from smarttune.session.session import SESSION
-from smarttune.sweeps import recovery
+from smarttune.sweeps import one_shape
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.one_shape import reaching_every_tuner, tune_shape
 from smarttune.sweeps.result import Row
@@ -63,8 +63,8 @@ def run_on_devices(
                     place, shape = waiting.popleft()
                 except IndexError:
                     return
-                if tune_apart is None and recovery.is_ruined(device):
-                    tune_apart = stack.enter_context(recovery.stand_in(function, device))
+                if tune_apart is None and one_shape.is_ruined(device):
+                    tune_apart = stack.enter_context(one_shape.stand_in(function, device))
                 on_done(place, tune_apart(shape) if tune_apart else tune_shape(function, shape, device, alone=alone))
 
     with reaching_every_tuner():

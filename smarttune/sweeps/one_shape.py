@@ -1,10 +1,12 @@
-"""Tuning one shape: running the user's function, and noting what it has tuned."""
+"""Tuning one shape of a sweep: in this process, or in a new one once a shape has ruined the CUDA context."""
 
 import contextlib
+import pickle
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,11 +15,15 @@ from triton.runtime import Autotuner
 from smarttune.api.install import install, is_installed
 from smarttune.api.optimize import optimize
 from smarttune.bench.machine import current_device, on_device
-from smarttune.core.errors import SettingError, TuningError, describe
+from smarttune.core.backend import Role, Task
+from smarttune.core.errors import InputError, SettingError, TuningError, describe
+from smarttune.core.host import Environment
 from smarttune.session.events import Decision, Listener
 from smarttune.session.session import SESSION
 from smarttune.sweeps.columns import DEVICE, Columns, Shape
 from smarttune.sweeps.result import OWN_PHASE, Row, TunedKernel
+from smarttune.triton_compat.compile_worker import COMPILER, unpack
+from smarttune.triton_compat.packing import pack
 
 _NOTHING_TUNED = (
     "the function launched no autotuned kernel that has several configs, and gave neither a function that does nor a "
@@ -109,3 +115,42 @@ def _explain(error: Exception) -> str:
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)[1:]
     return describe(error) + "".join(f"\nat {frame.filename}:{frame.lineno}" for frame in frames[:1])
+
+
+def is_ruined(device: int) -> bool:
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def stand_in(function: Callable[..., Any], device: int) -> Iterator[Callable[[Shape], Row]]:
+    """Gives the function that tunes a shape in another process, which is replaced whenever it is ruined too."""
+    role = Role(f"sweep (device {device})", Task(int), holds_device=True)
+    with SESSION.pool.lease(COMPILER, 0, role, time.perf_counter(), role.name) as lease:
+
+        def tune(shape: Shape) -> Row:
+            try:
+                packed = pack(function, "make_launch"), pack(shape, "a shape")
+            except InputError as error:
+                return Row(shape, error=f"an earlier shape has ruined the CUDA context, and {error}")
+            done = lease.run(lease.timer, Task(_tune, (*packed, device, Environment.capture())))
+            if done.answer is None:
+                return Row(shape, error=done.crash)
+            if done.answer[1]:
+                lease.timer.kill()
+            row: Row = done.answer[0]
+            return replace(row, shape=shape)
+
+        yield tune
+        lease.timer.kill()
+
+
+def _tune(function: bytes, shape: bytes, device: int, environment: Environment) -> tuple[Row, bool]:
+    environment.apply()
+    with reaching_every_tuner():
+        row = tune_shape(unpack(function), pickle.loads(shape), device, alone=True)
+    return replace(row, shape={}), is_ruined(device)

@@ -11,7 +11,7 @@ from smarttune.core.errors import InputError, TuningError
 from smarttune.core.settings import read_mode
 from smarttune.report.progress import bar, is_terminal
 from smarttune.session.session import SESSION
-from smarttune.store.paths import store_root
+from smarttune.store.format import store_root
 from smarttune.sweeps.cluster import joblibs_client, run_on_cluster
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.devices import resolve_devices, run_on_devices

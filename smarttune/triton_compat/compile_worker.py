@@ -14,8 +14,8 @@ from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from smarttune.core.backend import Binary, Compiled, Failure, Role, Task
-from smarttune.core.environment import Environment
 from smarttune.core.errors import describe, portable
+from smarttune.core.host import Environment
 from smarttune.core.trial import Status
 from smarttune.triton_compat import compiler
 from smarttune.triton_compat.access import find_access

@@ -16,9 +16,9 @@ import cloudpickle
 
 from smarttune.core.backend import Binary, Compiled, Failure
 from smarttune.core.config import Config
-from smarttune.core.environment import Environment
 from smarttune.core.errors import describe
 from smarttune.core.files import write_whole
+from smarttune.core.host import Environment
 from smarttune.core.trial import Status
 from smarttune.store.locks import exclusive
 from smarttune.triton_compat.compile_worker import unpack

@@ -16,8 +16,8 @@ from smarttune.bench.tensors import Layout, Workspace
 from smarttune.core.backend import CompiledConfig, Measurement, Role, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
-from smarttune.core.environment import Environment
 from smarttune.core.errors import TuningError, notify, warn, warn_once
+from smarttune.core.host import Environment
 from smarttune.core.keys import StudyKey
 from smarttune.triton_compat.compile_worker import COMPILER
 from smarttune.tunables.base import Tunable

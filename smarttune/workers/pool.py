@@ -10,7 +10,7 @@ from pathlib import Path
 from joblib.externals.loky.backend import resource_tracker
 
 from smarttune.core.backend import Role
-from smarttune.core.scratch import ScratchFolder
+from smarttune.core.files import ScratchFolder
 from smarttune.workers.lease import Lease, Sharing
 from smarttune.workers.process import ProcessSlot, start_resource_trackers
 

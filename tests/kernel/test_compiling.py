@@ -21,7 +21,7 @@ from smarttune.triton_compat.compiler import Specialiser, compile_kernel, read_p
 from smarttune.triton_compat.patches import stand_in_driver
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import DEFAULT_TARGET, Target
-from smarttune.tunables.landscape_file import read_landscape
+from smarttune.tunables.landscape import read_landscape
 from tests.kernel.parts import over_n, statuses, tune_double, vectors, workers
 
 OFFSET = tl.constexpr(1.0)

@@ -224,14 +224,14 @@ def test_kernels_that_autograd_launches_are_swept_and_missing_gpus_are_refused()
 def test_after_a_shape_has_ruined_the_context_the_rest_go_on_in_another_process(launch_device, tmp_path):
     source = """
         import sys
-        from smarttune.sweeps import recovery
+        from smarttune.sweeps import one_shape
         from tests.kernel.parts import *
 
         def launch(n):
             if n % 100 and sys.argv[1] == "cuda":
                 torch.zeros(1, device="cuda")[torch.tensor([n], device="cuda")].item()
             elif n == 150:
-                recovery.is_ruined = lambda device: True
+                one_shape.is_ruined = lambda device: True
                 raise RuntimeError("as after a device-side assert")
             elif n == 250:
                 os.abort()

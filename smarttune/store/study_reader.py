@@ -15,8 +15,7 @@ from smarttune.core.config import config_key
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
-from smarttune.store.paths import FORMAT, store_root
-from smarttune.store.records import from_record
+from smarttune.store.format import FORMAT, from_record, store_root
 from smarttune.store.studies import resolve_storage
 
 

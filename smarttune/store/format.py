@@ -1,0 +1,85 @@
+"""The store's format, which `docs/storage.md` describes: where things lie, their names, and a trial's record."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from smarttune.core.config import digest, plain_config
+from smarttune.core.errors import describe, warn_once
+from smarttune.core.keys import StoreKey
+from smarttune.core.trial import Status, Trial
+
+FORMAT = 1
+
+_NUMBER = (int, float)
+_FIELDS: Mapping[str, type | tuple[type, ...]] = {
+    "error": str,
+    "reading_ms": _NUMBER,
+    "compile_s": _NUMBER,
+    "predicted_compile_s": _NUMBER,
+    "registers": int,
+    "spills": int,
+    "shared_bytes": int,
+    "run_limit_s": _NUMBER,
+    "built": bool,
+    "cached": bool,
+    "blind": bool,
+}
+
+
+def store_root() -> Path:
+    chosen = os.environ.get("SMARTTUNE_DIR", "").strip()
+    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("smarttune")
+
+
+def warn_unwritable(error: BaseException, place: object = None) -> None:
+    place = place or store_root()
+    warn_once(place, f"results cannot be stored, and stay in memory; set SMARTTUNE_DIR or storage=. {describe(error)}")
+
+
+def kernel_place(key: StoreKey) -> Path:
+    """Within the store, the folder for all shapes of one kernel, on one kind of device, with one compiler."""
+    return Path(f"v{FORMAT}", f"{key.kernel[:80]}-{digest(key.source, key.device, key.compiler)}")
+
+
+def binaries_folder(name: str) -> Path | None:
+    """For what a user's compiler builds, or None if the store cannot be written."""
+    folder = store_root() / "binaries" / name
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def study_id(key: StoreKey) -> str:
+    return digest(key.kernel, key.source, key.device, key.compiler, key.timer, key.key)
+
+
+def study_name(key: StoreKey) -> str:
+    scalars = [f"{name}={value}" for name, value in key.key.items() if isinstance(value, int)]
+    shown = ", ".join(scalars or [f"{name}={value}" for name, value in key.key.items()])
+    return f"{key.kernel[:80]}({shown[:120]}) {study_id(key)}"
+
+
+def to_record(trial: Trial) -> dict[str, Any]:
+    known = {name: getattr(trial, name) for name in _FIELDS if getattr(trial, name) is not None}
+    differing = {"differing": list(trial.differing)} if trial.differing else {}
+    return {"config": plain_config(trial.config), "status": trial.status.value, **known, **differing}
+
+
+def from_record(record: Any) -> Trial | None:
+    """The trial, or None if smarttune did not write this record, as when someone added a trial by hand."""
+    try:
+        known = {name: record[name] for name in _FIELDS if name in record}
+        trial = Trial(dict(record["config"]), Status(record["status"]), resumed=True, **known)
+        trial.differing = tuple(map(str, record.get("differing", ())))
+    except (KeyError, TypeError, ValueError):
+        return None
+    if not all(isinstance(value, _FIELDS[name]) for name, value in known.items()):
+        return None
+    if trial.status is Status.OK:
+        trial.ms = trial.reading_ms
+    return trial if trial.status is not Status.OK or (trial.ms or 0) > 0 else None
