@@ -103,9 +103,9 @@ def test_what_is_ambiguous_or_wrong_is_told_with_its_place(tmp_path, text, messa
 
 
 def test_the_size_limit():
-    assert len(read_shapes(range(shapes.MOST_SHAPES), lambda n: None)) == 10_000
+    assert len(read_shapes(range(shapes.MAX_SHAPES), lambda n: None)) == 10_000
     with pytest.raises(TuningError, match="10,001 shapes, and the limit is 10,000"):
-        read_shapes(range(shapes.MOST_SHAPES + 1), lambda n: None)
+        read_shapes(range(shapes.MAX_SHAPES + 1), lambda n: None)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_an_oversized_table_is_refused_without_being_read_to_its_end(tmp_path, n
 
 @pytest.mark.parametrize("orient", ["records", "index", "columns", "values"])
 def test_a_long_json_file_at_the_limit_is_read_whole(tmp_path, orient):
-    rows = [{"M": size, "N": [size, 8]} for size in range(shapes.MOST_SHAPES)]
+    rows = [{"M": size, "N": [size, 8]} for size in range(shapes.MAX_SHAPES)]
     pd.DataFrame(rows).to_json(tmp_path / "shapes.json", orient=orient, indent=4)
     found = read_shapes(tmp_path / "shapes.json", lambda M, N: None)
     assert [{"M": row["M"], "N": list(row["N"])} for row in found] == rows

@@ -17,7 +17,7 @@ from smarttune.core.timeline import Span, Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.store.format import to_record
 from smarttune.store.journal import open_journal
-from smarttune.store.past_searches import MOST_PAST_SEARCHES, load_past_searches, save_past_search
+from smarttune.store.past_searches import MAX_PAST_SEARCHES, load_past_searches, save_past_search
 from smarttune.store.remote import RemoteStore, apply_changes, files_for
 from smarttune.store.store import Store
 from smarttune.store.studies import StudyLog
@@ -107,7 +107,7 @@ def test_only_the_nearest_readable_past_searches_are_loaded(empty_store):
         save_past_search(STORE.folder_of(STUDY), replace(STUDY, key={"n": size}, sizes=(size,)), [timed(size)])
     next(empty_store.rglob("*.jsonl")).with_name("other.jsonl").write_text('{"sizes": ')
     found = past_searches()
-    assert len(found) == MOST_PAST_SEARCHES
+    assert len(found) == MAX_PAST_SEARCHES
     assert found[0].trials[0].config == {"A": 1024}
     assert all(64 <= each.sizes[0] <= 16384 for each in found)
     assert past_searches(replace(STUDY, source="edited")) == []

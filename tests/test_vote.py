@@ -9,7 +9,7 @@ from smarttune.scheduler.vote import OutputVote
 
 def hold_vote(blind, chosen=""):
     """Each letter is a config's output. Gives the outputs that were rejected, and the undecided arguments."""
-    vote, outputs = OutputVote(votes=True, most_voters=len(blind)), {}
+    vote, outputs = OutputVote(votes=True, max_voters=len(blind)), {}
     for index, output in enumerate(blind + chosen):
         trial = Trial({"index": index}, blind=index < len(blind))
         outputs[trial] = output

@@ -14,7 +14,7 @@ from smarttune.bench.tensors import named_tensors, unwrap
 from smarttune.core.checks import Checks
 from smarttune.core.config import digest
 from smarttune.core.errors import InputError, TuningError, printable, warn
-from smarttune.core.settings import Settings, positive, read_mode, resolve_settings
+from smarttune.core.settings import Settings, checked_positive, read_mode, resolve_settings
 from smarttune.core.timeline import PHASES
 from smarttune.core.trial import Status, Trial, has_new_results
 from smarttune.report.progress import is_terminal
@@ -148,7 +148,7 @@ def choose(
     offered = _check_implementations(implementations)
     if not (isinstance(args, Mapping) and all(isinstance(name, str) for name in args) and named_tensors(args)):
         raise InputError("args must map the names of the operation's arguments to their values, a tensor among them")
-    size = positive("size", size) or max(unwrap(tensor).numel() for _, tensor in named_tensors(args))
+    size = checked_positive("size", size) or max(unwrap(tensor).numel() for _, tensor in named_tensors(args))
     inputs = Inputs.read(args, settings.timer, expected, Checks.read(check))
     patient = replace(settings, compile_timeout=settings.compile_timeout if compile_timeout else SLOW_COMPILE_TIMEOUT)
     skipped = {each.name: reason for each in offered if (reason := each._objection(args, size))}

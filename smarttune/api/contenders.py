@@ -69,14 +69,14 @@ def external_contender(implementation: Implementation, inputs: Inputs, settings:
     tools = Toolchain(compile_, load, kept or implementation._own_folder.path / built_by, implementation._precision)
     key = study_key_for(inputs, name, digest(built_by, function_name(load, with_values=True)), "its own compiler")
     tunable = ExternalTunable(key, implementation._config_set, inputs, tools)
-    seconds = _least_compile_seconds(key, implementation._compile_seconds)
+    seconds = _min_compile_seconds(key, implementation._compile_seconds)
     # Triton's prior knows nothing of this compiler. With no guess either, the first compilations are free to try.
     tunable.prior = Prior(math.log(seconds or 1e-3), ())
     entry_seconds = 0.0 if tunable.has_binaries() else seconds
     return Contender(name, tunable, settings, version is not None, entry_seconds, implementation._launcher)
 
 
-def _least_compile_seconds(study_key: StudyKey, guess: float | None) -> float | None:
+def _min_compile_seconds(study_key: StudyKey, guess: float | None) -> float | None:
     """A measured time replaces the guess. A killed compilation can only raise it."""
     past = load_past_searches(SESSION.store.folder_of(study_key), study_key)
     trials = [trial for each in past for trial in each.trials if not trial.cached]

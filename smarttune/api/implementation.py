@@ -9,7 +9,7 @@ from smarttune.bench.runner import load_function
 from smarttune.core.backend import Binary
 from smarttune.core.errors import InputError
 from smarttune.core.files import ScratchFolder
-from smarttune.core.settings import positive
+from smarttune.core.settings import checked_positive
 from smarttune.search.space import Space
 from smarttune.tunables.config_set import ConfigSet
 
@@ -25,7 +25,7 @@ class Entry:
         if not (when is None or callable(when)):
             raise InputError(f"when must be a function of the arguments, got {when!r}")
         self.name, self._config_set = name, config_set
-        self._min_size, self._when = positive("min_size", min_size), when
+        self._min_size, self._when = checked_positive("min_size", min_size), when
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -94,7 +94,7 @@ class Implementation(Entry):
             raise InputError(f"precision must be one of {', '.join(TOLERANCE)}, got {precision!r}")
         super().__init__(name, ConfigSet(_read_space(space, configs, constraint), {}), min_size, when)
         self._compile, self._load, self._version = compile, load, version
-        self._compile_seconds = positive("compile_seconds", compile_seconds, "a number of seconds")
+        self._compile_seconds = checked_positive("compile_seconds", compile_seconds, "a number of seconds")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_own_folder"}

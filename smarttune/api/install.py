@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
-from smarttune.core.errors import InputError, NothingLaunched, notify
+from smarttune.core.errors import InputError, NothingLaunched, warn_or_log
 from smarttune.core.settings import read_mode
 from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out
 
@@ -157,7 +157,7 @@ class Installation:
         self._refused.add(dispatcher)
         self.left_to_triton.append(dispatcher.name)
         untimed = ", which takes its first config in frozen mode" if read_mode() == "frozen" else ""
-        notify(f"{dispatcher.name} is left to Triton's own tuner{untimed}: {error}")
+        warn_or_log(f"{dispatcher.name} is left to Triton's own tuner{untimed}: {error}")
         return True
 
 

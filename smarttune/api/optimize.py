@@ -78,7 +78,7 @@ def optimize(
     compile_timeout : float, default 120
         The most seconds for one compilation. A space too large to try in full also gets relative deadlines.
     run_timeout : float, optional
-        The most seconds for one launch. By default 100 times the leader's time and at least 5, or 60 with no leader.
+        The most seconds for one launch. By default 100 times the best time so far and at least 5, or 60 until then.
     workers : int, optional
         Compile workers. By default `SMARTTUNE_WORKERS`, or one less than the cores.
     overlap : bool, optional

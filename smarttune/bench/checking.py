@@ -13,7 +13,7 @@ from smarttune.bench.tally import tally
 from smarttune.core.backend import Measurement
 
 # If a user's function compares an output, repeated launches send at most this many distinct results to the caller.
-MOST_CONTENTS = 4
+MAX_CONTENTS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class Checker:
                 self._runner.run_again(run)
                 for output in self._problem.reduced:
                     seen = contents[output.name]
-                    if len(seen) < MOST_CONTENTS and (content := self._read(output)) not in seen:
+                    if len(seen) < MAX_CONTENTS and (content := self._read(output)) not in seen:
                         seen.append(content)
                 found = self._differences(run, [each for each in comparisons if each.output.name not in unstable])
                 unstable |= {each.output.name: how.fault for each, how in found.items() if how.fault}
@@ -138,7 +138,7 @@ class Checker:
     def _comparisons_with(self, reference: Launch, run: Run) -> list[_Comparison]:
         saved, changed = self._reference_outputs[reference.key], self._changed_by[reference.key]
         regions = run.changes.keys() | changed
-        if reference.is_of_other_kernel and any(each.region in changed for each in self._expected):
+        if reference.is_other_winner and any(each.region in changed for each in self._expected):
             # `expected` covers the result, and each implementation may have a workspace that the other leaves alone.
             regions = run.changes.keys() & changed
         return [

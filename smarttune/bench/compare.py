@@ -22,7 +22,7 @@ _EIGHT_BIT = {
     "float8_e5m2": (2, 15),
     "float8_e5m2fnuz": (2, 16),
 }
-_MOST_PROGRAMS = 1024
+_MAX_PROGRAMS = 1024
 _FIELDS = 16
 POINTERS = ("actual", "reference", "initial", "mask", "report")
 
@@ -159,7 +159,7 @@ class Comparer:
 
     def __init__(self, device: Device, rows: int) -> None:
         self._device, self._rows = device, rows
-        self._report = device.allocate(_MOST_PROGRAMS * _FIELDS * 8, on_host=True)
+        self._report = device.allocate(_MAX_PROGRAMS * _FIELDS * 8, on_host=True)
 
     def changed_range(self, first: int, second: int, size: int) -> Span | None:
         report = self.run(_compare, "uint8", size, Operands(first, second), 1.0, 0.0, "bytes", False, False)
@@ -193,7 +193,7 @@ class Comparer:
         self, kernel: triton.JITFunction, bits: str, count: int, operands: Operands, *rest: object
     ) -> NDArray[np.float64]:
         """Launch a kernel with `_compare`'s signature, and return one row of results for each program."""
-        programs = min(max(triton.cdiv(count, self._rows * 128), 1), _MOST_PROGRAMS)
+        programs = min(max(triton.cdiv(count, self._rows * 128), 1), _MAX_PROGRAMS)
         memory = *(Memory(address, bits) for address in operands[:3]), Memory(operands.mask)
         with np.errstate(all="ignore"):
             kernel[(programs,)](*memory, Memory(self._report, "float64"), count, *rest, self._rows)

@@ -18,7 +18,7 @@ from smarttune.bench.compare import Comparer
 from smarttune.bench.launch import FileSource, Launch, Source, Span, TimedLaunch, host_bytes
 from smarttune.core.errors import RunTimeout
 from smarttune.triton_compat.functions import as_call
-from smarttune.triton_compat.interpreter import explaining_limits, interpret_on_bare_addresses, mend_interpreter
+from smarttune.triton_compat.interpreter import explaining_limits, interpret_on_bare_addresses, patch_interpreter
 from smarttune.triton_compat.loading import keep_torch_out
 
 # Address space around each allocation that faults when touched, as unmapped memory does on a GPU.
@@ -28,7 +28,7 @@ FENCE_BYTES = 1 << 26
 @functools.cache
 def enter_interpreter() -> None:
     keep_torch_out()
-    mend_interpreter()
+    patch_interpreter()
     interpret_on_bare_addresses()
     np.seterr(all="ignore")
 

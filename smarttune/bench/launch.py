@@ -154,7 +154,7 @@ class Launch:
     # The pickled kernel for the interpreter, or a user's function that loads the binary.
     code: bytes = b""
     # Whether this is the winner of another implementation, whose outputs stand in for `expected`.
-    is_of_other_kernel: bool = False
+    is_other_winner: bool = False
 
     @property
     def is_function(self) -> bool:

@@ -68,7 +68,7 @@ class Machine:
         return cls(torch.cuda.get_device_name(device), target, f"GPU {device.index} {uuid.hex()}", device.index, uuid)
 
     @classmethod
-    def at_hand(cls) -> "Machine":
+    def default(cls) -> "Machine":
         """The current device, for callers that have no tensors."""
         return cls.of(torch.device("cuda", current_device()) if torch.cuda.is_available() else torch.device("cpu"))
 

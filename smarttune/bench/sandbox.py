@@ -21,7 +21,7 @@ _METADATA = {
 }
 # A callback may take a small tensor's address to write to it without torch, so it gets the copy's. A larger tensor's
 # address is assumed to be wanted only for its alignment, which is not worth a copy.
-_MOST_TABLE_BYTES = 1 << 20
+_MAX_TABLE_BYTES = 1 << 20
 
 
 class Sandbox:
@@ -162,7 +162,7 @@ class Sandbox:
         index = self._layout.block_of(tensor)
         if index is None and not any(tensor is each for each in self._layout.empties):
             return tensor
-        is_large = index is not None and self._layout.blocks[index].size > _MOST_TABLE_BYTES
+        is_large = index is not None and self._layout.blocks[index].size > _MAX_TABLE_BYTES
         if operation == "data_ptr" and is_large and index not in self._used:
             return tensor
         self.has_redirected = True

@@ -21,7 +21,7 @@ Named = tuple[str, Any]
 # User-space addresses lie in this range; sizes, indices and most seeds do not.
 _ADDRESSES = (1 << 40, 1 << 48)
 # Tables of addresses are short. Longer int64 tensors are taken for data.
-_MOST_ADDRESSES = 1 << 16
+_MAX_ADDRESSES = 1 << 16
 _TRITON_FP8 = {"fp8e4nv": "float8_e4m3fn", "fp8e4b8": "float8_e4m3fnuz", "fp8e5": "float8_e5m2"}
 _TRITON_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", **_TRITON_FP8}
 # Looking through all of a process's objects takes a tenth of a second, so what was found is remembered.
@@ -306,7 +306,7 @@ def _merge(views: list[Named]) -> list[Block]:
 
 def _possible_addresses(tensor: torch.Tensor) -> list[tuple[int, int]]:
     """Where an int64 tensor holds what may be an address, and that address."""
-    if tensor.dtype not in (torch.int64, torch.uint64) or not 0 < span_bytes(tensor) <= 8 * _MOST_ADDRESSES:
+    if tensor.dtype not in (torch.int64, torch.uint64) or not 0 < span_bytes(tensor) <= 8 * _MAX_ADDRESSES:
         return []
     start = tensor.storage_offset() * 8
     words = storage_bytes(tensor)[start : start + span_bytes(tensor)].to("cpu", copy=True).numpy().view("int64")

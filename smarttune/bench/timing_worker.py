@@ -20,7 +20,7 @@ from smarttune.bench.interpreter import Interpreter, enter_interpreter
 from smarttune.bench.launch import Device, Launch, Problem
 from smarttune.bench.runner import OutOfBounds, Runner
 from smarttune.core.backend import Failure, Measurement, Role, Task
-from smarttune.core.errors import RunTimeout, describe, portable
+from smarttune.core.errors import RunTimeout, describe, picklable_copy
 from smarttune.core.host import NON_BLOCKING
 from smarttune.core.threads import in_thread
 from smarttune.core.trial import Status
@@ -31,7 +31,7 @@ T = TypeVar("T")
 SEARCH_ROUNDS, FINAL_ROUNDS = 11, 101
 SEARCH_BUDGET_MS, FINALS_BUDGET_MS = 40.0, 125.0
 # A finalist's output is checked on as many more launches as fit the search's budget, within these limits.
-MOST_REPEATS, FEWEST_REPEATS = 16, 3
+MAX_REPEATS, MIN_REPEATS = 16, 3
 
 
 class Bench:
@@ -63,7 +63,7 @@ class Bench:
 
     def repeats(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
         run, measurement = self._checker.check(launch, references, timeout)
-        count = _rounds(SEARCH_BUDGET_MS, run.ms, FEWEST_REPEATS, MOST_REPEATS)
+        count = _rounds(SEARCH_BUDGET_MS, run.ms, MIN_REPEATS, MAX_REPEATS)
         return self._checker.check_repeats(run, measurement, count)
 
     def finals(self, launches: Sequence[Launch], timeout: float) -> list[float]:
@@ -161,10 +161,10 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
         close_problem()  # Any copy may have been hit, so the next task loads them anew.
         return Failure(Status.LAUNCH_ERROR, str(error))
     except (OutOfResources, MemoryError) as error:
-        return Failure(Status.OUT_OF_RESOURCES, describe(error), exception=portable(error))
+        return Failure(Status.OUT_OF_RESOURCES, describe(error), exception=picklable_copy(error))
     except Exception as error:
         fatal = not _context_lives(problem)
-        return Failure(Status.LAUNCH_ERROR, describe(error), fatal=fatal, exception=portable(error))
+        return Failure(Status.LAUNCH_ERROR, describe(error), fatal=fatal, exception=picklable_copy(error))
 
 
 def _open(problem: Problem) -> Bench:

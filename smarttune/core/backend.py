@@ -125,11 +125,11 @@ class Backend(Protocol):
     def cannot_open(self, reason: str) -> None:
         """Choose another way to time after `open_task` failed, or raise `TuningError`."""
 
-    def time_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
+    def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         """A task that answers `Measurement` or `Failure`. `timeout` is for one launch."""
 
     def repeat_task(
-        self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
+        self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
     ) -> Task | None:
         """As `time_task`, but it checks several launches and times none. None if there is nothing to check."""
 

@@ -55,7 +55,7 @@ def warn(message: str) -> None:
     warnings.warn(printable(message), TuningWarning, stacklevel=level)
 
 
-def notify(message: str) -> None:
+def warn_or_log(message: str) -> None:
     """Warn without ever stopping the program: where warnings are turned into errors, log the message instead."""
     try:
         warn(message)
@@ -82,7 +82,7 @@ def warn_once(topic: Hashable, message: str, how: Callable[[str], None] = warn) 
         how(message)
 
 
-def portable(error: BaseException) -> BaseException | None:
+def picklable_copy(error: BaseException) -> BaseException | None:
     """The error as it would arrive in another process, or None if it cannot be sent."""
     try:
         copy: BaseException = pickle.loads(pickle.dumps(error))

@@ -13,13 +13,13 @@ from pathlib import Path
 from smarttune.core.config import digest
 from smarttune.core.errors import InputError
 
-MOST_BYTES = 100 << 20
+MAX_BYTES = 100 << 20
 
 # A named pipe that the folder's process holds open. Unlike a process id, it means the same in every container.
 _OWNER = ".owner"
 
 
-def write_whole(path: Path, content: str | bytes, *, replace: bool = True) -> None:
+def write_atomically(path: Path, content: str | bytes, *, replace: bool = True) -> None:
     """Write a file atomically. Without `replace`, raise `FileExistsError` if another writer came first."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,11 +41,11 @@ def write_whole(path: Path, content: str | bytes, *, replace: bool = True) -> No
 def read_user_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
-    if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB: split it into smaller files")
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB: split it into smaller files")
     return content
 
 

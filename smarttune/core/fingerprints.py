@@ -25,7 +25,7 @@ _MUTATING_METHODS = {"append", "extend", "add", "update", "setdefault", "insert"
 _CLASS_NOISE = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__qualname__"}
 # How many references deep a fingerprint looks.
 _DEPTH = 10
-_MOST_ITEMS = 256
+_MAX_ITEMS = 256
 # The same for a function's name. Results are stored under these names, so it must never change.
 _NAME_DEPTH = 3
 
@@ -73,7 +73,7 @@ class _Walk:
         return self._object(value, depth - 1)
 
     def _container(self, value: Any, depth: int) -> object:
-        if len(value) > _MOST_ITEMS or (self._fills_containers and isinstance(value, list | set | dict)):
+        if len(value) > _MAX_ITEMS or (self._fills_containers and isinstance(value, list | set | dict)):
             return type(value).__name__
         items = [self.outline(item, depth) for item in (value.items() if isinstance(value, dict) else value)]
         return [

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # A search seldom has use for more configs in flight, and each worker costs memory.
-MOST_DEFAULT_WORKERS = 31
+MAX_DEFAULT_WORKERS = 31
 # An idle compile worker holds about 150 MiB. LLVM and ptxas take the rest for a large config.
 BYTES_PER_WORKER = 512 << 20
 # How many ranks Slurm, Open MPI, MPICH and MVAPICH have started on this host.
@@ -52,7 +52,7 @@ def room_for_workers(sharers: int = 1) -> int:
     is_bound = cores * launched <= host_cores
     cores //= max(_count("LOCAL_WORLD_SIZE"), sharers) if is_bound else ranks
     by_memory = free_memory() / ranks / BYTES_PER_WORKER
-    return max(int(min(max(cores - 1, 2), MOST_DEFAULT_WORKERS, by_memory)), 1)
+    return max(int(min(max(cores - 1, 2), MAX_DEFAULT_WORKERS, by_memory)), 1)
 
 
 def free_memory(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> float:

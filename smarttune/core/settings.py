@@ -54,16 +54,16 @@ def resolve_settings(
     if overlap not in (True, False):
         raise InputError(f"overlap must be True, False or None, got {overlap!r}")
     return Settings(
-        workers=whole("workers", workers) or default_workers(),
+        workers=checked_int("workers", workers) or default_workers(),
         overlap=bool(overlap),
         timer=timer,
-        top_k=whole("top_k", top_k) or DEFAULT_TOP_K,
-        max_trials=whole("max_trials", max_trials),
+        top_k=checked_int("top_k", top_k) or DEFAULT_TOP_K,
+        max_trials=checked_int("max_trials", max_trials),
         max_seconds=_seconds("max_seconds", max_seconds),
         compile_timeout=_seconds("compile_timeout", compile_timeout) or DEFAULT_COMPILE_TIMEOUT,
         run_timeout=_seconds("run_timeout", run_timeout),
-        seed=whole("seed", seed, least=0),
-        expected_calls=positive("expected_calls", expected_calls),
+        seed=checked_int("seed", seed, least=0),
+        expected_calls=checked_positive("expected_calls", expected_calls),
     )
 
 
@@ -74,7 +74,7 @@ def read_mode() -> str:
     return mode
 
 
-def whole(name: str, value: object, least: int = 1) -> int | None:
+def checked_int(name: str, value: object, least: int = 1) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
@@ -82,7 +82,7 @@ def whole(name: str, value: object, least: int = 1) -> int | None:
     return int(value)
 
 
-def positive(name: str, value: object, kind: str = "a number") -> float | None:
+def checked_positive(name: str, value: object, kind: str = "a number") -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
@@ -91,7 +91,7 @@ def positive(name: str, value: object, kind: str = "a number") -> float | None:
 
 
 def _seconds(name: str, value: object) -> float | None:
-    seconds = positive(name, value, "a number of seconds")
+    seconds = checked_positive(name, value, "a number of seconds")
     # An infinite timeout overflows the system's timers, so it is capped at a year.
     return seconds and min(seconds, 365 * 86400.0)
 

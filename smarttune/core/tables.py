@@ -15,7 +15,7 @@ from smarttune.core.errors import InputError
 from smarttune.core.files import read_user_file
 
 # The header must be within this many lines of the top, not counting blank lines and comments.
-MOST_TITLE_LINES = 2000
+MAX_TITLE_LINES = 2000
 _WORDS = {"true": True, "false": False, "none": None, "": None}
 
 
@@ -61,7 +61,7 @@ def tables_in(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> 
     """A table for each delimiter and each line that could be the header. Lines above the header are ignored."""
     for delimiter in ",;\t|":
         try:
-            lines = list(itertools.islice(_lines(text, delimiter), MOST_TITLE_LINES))
+            lines = list(itertools.islice(_lines(text, delimiter), MAX_TITLE_LINES))
         except csv.Error:
             continue
         yield from (Table(path, text, delimiter, cells, number) for number, cells in lines if is_header(cells))

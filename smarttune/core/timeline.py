@@ -57,15 +57,15 @@ class Timeline:
         known = ((0.0 if trial.resumed else trial.timed_s or 0.0, trial.ms) for trial in trials if trial.ms)
         return cls(list(spans), sorted(known))
 
-    def to_json(self, most_bytes: float = math.inf) -> dict[str, Any]:
+    def to_json(self, max_bytes: float = math.inf) -> dict[str, Any]:
         """If it is too large, keep only the measurements that were the best so far, and then the longest spans."""
         spans = [[span.lane, round(span.start_s, 4), round(span.end_s, 4), span.outcome] for span in self.spans]
         readings = [[round(at, 4), ms] for at, ms in self.readings]
         data: dict[str, Any] = {"spans": spans, "readings": readings}
-        if len(json.dumps(data)) > most_bytes:
+        if len(json.dumps(data)) > max_bytes:
             best = itertools.accumulate((ms for _, ms in readings), min)
             data["readings"] = [each for each, least in zip(readings, best, strict=True) if each[1] == least]
-        while len(json.dumps(data)) > most_bytes:
+        while len(json.dumps(data)) > max_bytes:
             if len(data["readings"]) > len(data["spans"]):
                 data["readings"] = data["readings"][::-2][::-1]
             else:

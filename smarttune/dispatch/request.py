@@ -23,7 +23,7 @@ from smarttune.core.keys import DispatchKey
 from smarttune.dispatch.keys import Keys, Strategy
 from smarttune.search.compile_model import load_prior
 from smarttune.search.features import Encoder
-from smarttune.search.space import MOST_LISTED, Space
+from smarttune.search.space import MAX_LISTED, Space
 from smarttune.session.events import Decision, Origin
 from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
@@ -34,7 +34,7 @@ from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.identity import compiler_name, conditions_of, file_digest, heuristic_values, outline_digest
 
 # How many configs of a space are tried for one that fits.
-MOST_FALLBACKS = 64
+MAX_FALLBACKS = 64
 
 
 @dataclass
@@ -235,15 +235,13 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 def listed(config_set: ConfigSet, user: str) -> list[Config]:
     if config_set.configs is None:
         size = config_set.space.size
-        raise InputError(
-            f"{user} needs a list of all configs, and the space has {size:,}; the limit is {MOST_LISTED:,}"
-        )
+        raise InputError(f"{user} needs a list of all configs, and the space has {size:,}; the limit is {MAX_LISTED:,}")
     return config_set.configs
 
 
 def fallback_configs(space: Space) -> list[Config]:
     """Some configs of a space, the same in every process: from mid-sized tiles down to small, then the large ones."""
-    points = space.sample(np.random.default_rng(0), MOST_FALLBACKS) or space.examples
+    points = space.sample(np.random.default_rng(0), MAX_FALLBACKS) or space.examples
     order = np.argsort(load_prior().log_seconds(Encoder(space)(points).tiles), kind="stable").tolist()
     middle = (len(order) + 1) // 2
     return [space.config(points[at]) for at in [*reversed(order[:middle]), *order[middle:]]]

@@ -20,7 +20,7 @@ from smarttune.tunables.call import python_values, triton_config
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.identity import compiler_name
 
-MOST_SHOWN = 8
+MAX_SHOWN = 8
 SHORT_LIST = 32
 
 
@@ -44,11 +44,11 @@ def shortlist(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
         # The winners may all be pruned away at another shape.
         chosen += fallback_configs(config_set.space)
     if not chosen and tuner.cache and not frozen:
-        return list(dict.fromkeys(tuner.cache.values()))[-MOST_SHOWN:]
+        return list(dict.fromkeys(tuner.cache.values()))[-MAX_SHOWN:]
     chosen = chosen or (own and config_set.configs) or fallback_configs(config_set.space)
     distinct = {config_key(config): config for config in chosen}
     shown = [config_set.listed.get(key) or triton_config(config) for key, config in distinct.items()]
-    return shown[: SHORT_LIST if is_pruned else 1 if frozen else MOST_SHOWN]
+    return shown[: SHORT_LIST if is_pruned else 1 if frozen else MAX_SHOWN]
 
 
 def launchable(tuner: Autotuner, configs: list[triton.Config]) -> list[triton.Config]:
@@ -66,7 +66,7 @@ def _allows(constraint: Any, config: triton.Config) -> bool:
 def _for_target(tuner: Autotuner, config_set: ConfigSet) -> ConfigSet:
     if not config_set.uneven_options:
         return config_set
-    return config_set.for_target(Machine.at_hand().target, tuner.base_fn.__name__, tuner.arg_names)
+    return config_set.for_target(Machine.default().target, tuner.base_fn.__name__, tuner.arg_names)
 
 
 def _stored(tuner: Autotuner) -> list[Winner]:

@@ -17,7 +17,7 @@ from smarttune.core.trial import Status, Trial
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 COLUMNS = ("ms", "final_ms", "compile_s", "predicted_compile_s", "registers", "spills", "shared_bytes", "error")
-MOST_ROWS = 5
+MAX_ROWS = 5
 
 
 def summary(
@@ -104,10 +104,10 @@ def data_frame(trials: Sequence[Trial]) -> Any:
 
 def result_html(title: str, winner: str, trials: Sequence[Trial], breakdown: Mapping[str, float]) -> str:
     valid = sorted((trial for trial in trials if trial.ms), key=lambda t: (t.final_ms is None, t.final_ms or t.ms))
-    names = list(dict.fromkeys(name for trial in valid[:MOST_ROWS] for name in trial.config))
+    names = list(dict.fromkeys(name for trial in valid[:MAX_ROWS] for name in trial.config))
     fastest = [
         [*(plain(t.config.get(name, "")) for name in names), f"{t.final_ms or t.ms:.4g}", t.registers, t.spills]
-        for t in valid[:MOST_ROWS]
+        for t in valid[:MAX_ROWS]
     ]
     phases = [[phase, f"{seconds:.2f}", PHASES[phase]] for phase, seconds in breakdown.items()]
     failures = escape("\n".join(failures_by_cause(trials)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from smarttune.core.config import format_config
-from smarttune.core.errors import log_warning, notify, warn
+from smarttune.core.errors import log_warning, warn, warn_or_log
 from smarttune.core.trial import Status, Trial
 
 
@@ -13,17 +13,17 @@ def report_compile_errors(kernel: str, trials: Sequence[Trial], *, is_tritons: b
     # A static assertion is how a kernel's author rules configs out on purpose.
     if failed := [trial for trial in failed if "CompileTimeAssertionFailure" not in (trial.error or "")]:
         message = f"{len(failed)} of {len(trials)} configs of {kernel} failed to compile, such as {_example(failed)}"
-        (notify if is_tritons else log_warning)(message)
+        (warn_or_log if is_tritons else log_warning)(message)
 
 
-def report_troubles(kernel: str, trials: Sequence[Trial], undecided: Sequence[str], unstable: Sequence[str]) -> None:
+def warn_about_results(kernel: str, trials: Sequence[Trial], undecided: Sequence[str], unstable: Sequence[str]) -> None:
     """`undecided` outputs had no majority in the vote, and `unstable` ones vary between launches of every config."""
 
     def count(some: Sequence[Trial]) -> str:
         return f"{len(some)} of {len(trials)} configs of {kernel}"
 
     if troubled := [trial for trial in trials if trial.had_host_trouble]:
-        notify(
+        warn_or_log(
             f"{count(troubled)} met trouble with the host, so no winner is stored and the next run tries them again. "
             f"One is {_example(troubled)}"
         )

@@ -12,7 +12,7 @@ from smarttune.search.search import Search
 # Without `run_timeout`, one launch may take this long until a config has been timed.
 FIRST_RUN_SECONDS = 60.0
 # After that, it may take this many seconds or this many times the best time so far, whichever is longer.
-LEAST_RUN_SECONDS, RUN_FACTOR = 5.0, 100.0
+MIN_RUN_SECONDS, RUN_FACTOR = 5.0, 100.0
 # A kernel that waits for another GPU never ends on copied tensors. With a fallback tuner, it gets a few short tries.
 FALLBACK_RUN_SECONDS, FALLBACK_TRIES = 3.0, 3
 
@@ -24,11 +24,11 @@ class Payback:
     calls: float
     is_compiled: Callable[[Config], bool]
     rival_ms: float | None = None  # The time of another implementation that could be used instead.
-    least_results: int = 1  # How many valid configs are needed before the best time so far is trusted.
+    min_results: int = 1  # How many valid configs are needed before the best time so far is trusted.
 
     def could_save(self, ranking: Sequence[Trial] = ()) -> float:
         """The seconds that all calls take at the best time so far. No config can save more than that."""
-        own = ranking[0].ms if len(ranking) >= self.least_results else None
+        own = ranking[0].ms if len(ranking) >= self.min_results else None
         return self.calls * min(self.rival_ms or math.inf, own or math.inf) / 1e3
 
     def objection(self, compile_s: float, ranking: Sequence[Trial] = ()) -> str | None:
@@ -51,13 +51,13 @@ class Deadlines:
         search, constants = self._search, self._constants
         improvement = None if search.is_exhaustive or search.is_contender(trial) else search.expected_improvement(trial)
         earned = math.inf if improvement is None else improvement / constants.improvement_per_factor
-        factor = min(max(earned, constants.least_deadline_factor), constants.most_deadline_factor)
+        factor = min(max(earned, constants.min_deadline_factor), constants.max_deadline_factor)
         if trial.built:
             return self._settings.compile_timeout
         return min(self._scaled(factor), self._paying_seconds() if self._must_pay(trial) else math.inf)
 
     def soonest_kill(self) -> float:
-        return min(self._scaled(self._constants.least_deadline_factor), self._paying_seconds())
+        return min(self._scaled(self._constants.min_deadline_factor), self._paying_seconds())
 
     def is_absolute(self, seconds: float) -> bool:
         return seconds >= self._settings.compile_timeout
@@ -84,7 +84,7 @@ class Deadlines:
             return False
         if self.cannot_pay(trial):
             return False
-        if self.is_absolute(self._scaled(self._constants.least_deadline_factor)) or search.has_binary(trial):
+        if self.is_absolute(self._scaled(self._constants.min_deadline_factor)) or search.has_binary(trial):
             return True
         return search.predicted_compile_s(trial) <= allowed
 
@@ -94,9 +94,9 @@ class Deadlines:
         ranking = self._search.ranking()
         if not ranking:
             return FALLBACK_RUN_SECONDS if self._settings.has_fallback else FIRST_RUN_SECONDS
-        return max(RUN_FACTOR * (ranking[0].ms or 0.0) / 1e3, LEAST_RUN_SECONDS)
+        return max(RUN_FACTOR * (ranking[0].ms or 0.0) / 1e3, MIN_RUN_SECONDS)
 
-    def never_ends(self) -> bool:
+    def should_fall_back(self) -> bool:
         """Whether the kernel has timed out so often that it should be left to the fallback tuner."""
         if not self._settings.has_fallback or self._search.ranking():
             return False
@@ -107,7 +107,7 @@ class Deadlines:
 
     def _paying_seconds(self) -> float:
         could_save = self._payback.could_save(self._search.ranking()) if self._payback else math.inf
-        return max(could_save, self._constants.least_deadline_s)
+        return max(could_save, self._constants.min_deadline_s)
 
     def _scaled(self, factor: float) -> float:
         search, limit = self._search, self._settings.compile_timeout
@@ -117,4 +117,4 @@ class Deadlines:
         if search.is_exhaustive or (search.is_exhausted() and not search.ranking()):
             return limit
         usual = search.usual_compile_s()
-        return limit if usual is None else min(max(usual * factor, self._constants.least_deadline_s), limit)
+        return limit if usual is None else min(max(usual * factor, self._constants.min_deadline_s), limit)

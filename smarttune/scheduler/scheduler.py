@@ -41,9 +41,9 @@ class Scheduler:
         self._search, self._workers, self._settings = search, workers, settings
         self._deadlines = Deadlines(search, settings, payback)
         rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
-        most_voters = search.size if search.is_exhaustive else search.constants.most_voters
+        max_voters = search.size if search.is_exhaustive else search.constants.max_voters
         all_rejected = {**(rejected_before or {}), **rejected}
-        self.vote = OutputVote(votes=backend.votes, most_voters=most_voters, rejected_before=all_rejected)
+        self.vote = OutputVote(votes=backend.votes, max_voters=max_voters, rejected_before=all_rejected)
         self.recorder = TrialRecorder(search, self.vote, on_result)
         self._compiling = CompileQueue(backend, workers, self.recorder, self._deadlines)
         self._timing = TimingQueue(backend, workers, self.recorder, self._deadlines)
@@ -54,7 +54,7 @@ class Scheduler:
         # Trials to launch again. A study stores no outputs, so resumed voters and finalists have to run once more.
         self._reruns: list[Trial] = []
         if backend.votes:
-            self._reruns = [trial for trial in self._unchecked_voters() if trial.blind][:most_voters]
+            self._reruns = [trial for trial in self._unchecked_voters() if trial.blind][:max_voters]
             self._reruns += self._call_for_quorum()
         if search.is_exhaustive:
             self._reruns += [trial for trial in search.trials if trial.key in rejected and trial.reading_ms]
@@ -101,7 +101,7 @@ class Scheduler:
             more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_blind_sample())
             self.recorder.judge(more_voters=more_voters)
             self._deferred += compiling.kill_overdue()
-            if self._deadlines.never_ends() or self._is_over():
+            if self._deadlines.should_fall_back() or self._is_over():
                 break
             self._feed_timer()
             if not self._feed_compiler():
@@ -134,7 +134,7 @@ class Scheduler:
             if self._batch >= count:
                 return False
         elif (
-            len(timing.queue) >= max(constants.backlog_per_worker * count, constants.least_backlog)
+            len(timing.queue) >= max(constants.backlog_per_worker * count, constants.min_backlog)
             and not self._search.is_exhaustive
         ):
             return False
@@ -183,7 +183,7 @@ class Scheduler:
 
     def _may_ask(self) -> bool:
         has_budget = len(self._started) < (self._settings.max_trials or math.inf)
-        return has_budget and self._unpaying < self._search.constants.most_unpaying and not self._is_out_of_time()
+        return has_budget and self._unpaying < self._search.constants.max_unpaying and not self._is_out_of_time()
 
     def _is_out_of_time(self) -> bool:
         """A search with no valid config yet goes on: a late answer is of more use than none."""
@@ -204,7 +204,7 @@ class Scheduler:
         if troubled and self._host_retries < HOST_RETRIES and not self._is_out_of_time():
             self._host_retries += 1
             return self._rerun(troubled)
-        if self._search.is_paused:
+        if self._search.awaits_policy:
             return True
         if voters := self._call_for_quorum():
             return self._rerun(voters)

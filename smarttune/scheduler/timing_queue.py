@@ -19,7 +19,7 @@ SPARE_SECONDS = 120.0
 LAUNCHES_PER_CONFIG = 5
 
 # If so many configs in a row give another output on each launch, the cause is taken to be the kernel.
-MOST_UNSTABLE = 20
+MAX_UNSTABLE = 20
 
 
 class TimingQueue:
@@ -188,7 +188,7 @@ class RepeatCheck:
         for trial in finalists:
             if trial not in self._passed:
                 yield from self._check(trial)
-        if not self._passed and (len(self._unstable) >= MOST_UNSTABLE or not self._search.ranking()):
+        if not self._passed and (len(self._unstable) >= MAX_UNSTABLE or not self._search.ranking()):
             self._stop_checking()
         return self._passed.issuperset(finalists)
 

@@ -35,8 +35,8 @@ class OutputVote:
     rejected unless it agrees with a config that was never rejected.
     """
 
-    def __init__(self, *, votes: bool, most_voters: int, rejected_before: Mapping[str, str] | None = None) -> None:
-        self._most_voters, self._rejected_before = most_voters, rejected_before or {}
+    def __init__(self, *, votes: bool, max_voters: int, rejected_before: Mapping[str, str] | None = None) -> None:
+        self._max_voters, self._rejected_before = max_voters, rejected_before or {}
         self._measurements: dict[Trial, Measurement] = {}
         self._voters: list[Trial] = []
         self._fewest_anomalies: dict[str, int] = {}
@@ -54,7 +54,7 @@ class OutputVote:
 
     def add_voter(self, trial: Trial, *, for_quorum: bool = False) -> None:
         may_vote = (trial.blind or for_quorum) and not self.was_rejected(trial)
-        if self.is_open and may_vote and trial not in self._voters and len(self._voters) < self._most_voters:
+        if self.is_open and may_vote and trial not in self._voters and len(self._voters) < self._max_voters:
             self._voters.append(trial)
 
     def remove_voter(self, trial: Trial) -> None:
@@ -90,7 +90,7 @@ class OutputVote:
         if not self.is_open:
             return
         cast = [trial for trial in self._voters if trial in self._measurements]
-        missing = (self._most_voters if more_to_come else len(self._voters)) - len(cast)
+        missing = (self._max_voters if more_to_come else len(self._voters)) - len(cast)
         if missing:
             is_decided = len(cast) >= QUORUM and all(self._majority(n, cast, missing) for n in ["", *self._disputed()])
         else:

@@ -41,7 +41,7 @@ class AskTell:
 
     def ask(self) -> Point | None:
         history, space = self._history, self._history.space
-        for _ in range(self._constants.most_asks):
+        for _ in range(self._constants.max_asks):
             asked = self._study.ask(self._distributions)
             params = asked.params
             point = tuple(axis.index(params[axis.name]) or 0 for axis in space.axes)

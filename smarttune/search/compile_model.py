@@ -90,7 +90,7 @@ class CompileModel:
         bound = np.array([each.lower_bound for each in seen])
         self._level = float(np.median(errors[~bound])) if not bound.all() else max(float(errors.max()), 0.0)
         self._centre, self._weights = float(prior.mean()), None
-        if len(seen) >= constants.least_compilations and has_regressor():
+        if len(seen) >= constants.min_compilations and has_regressor():
             trust = np.array([constants.earlier_weight if each.earlier else 1.0 for each in seen])
             self._fit(self._basis(features, prior), errors, bound, trust)
 

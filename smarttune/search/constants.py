@@ -13,23 +13,23 @@ class SearchConstants:
     # Scheduling
     always_exhaustive: int = 32  # A space this small is tried in full, since a model needs about as many results.
     exhaustive_per_worker: int = 2  # So is a space with at most this many configs for each worker.
-    most_voters: int = 12  # Configs that vote on the reference output, unless the space is tried in full.
+    max_voters: int = 12  # Configs that vote on the reference output, unless the space is tried in full.
     backlog_per_worker: float = 1.0  # Binaries that may wait for the GPU. More would be chosen on stale results.
-    least_backlog: int = 4  # So many may wait however few the workers.
-    most_unpaying: int = 20  # The search ends after so many proposals in a row that cannot repay their compile time.
+    min_backlog: int = 4  # So many may wait however few the workers.
+    max_unpaying: int = 20  # The search ends after so many proposals in a row that cannot repay their compile time.
 
     # The sampler
     blind_sample: int = 12  # Configs chosen without regard to run time. They start the surrogate off, and they vote.
     warm_blind_sample: int = 6  # The same in a warm search.
-    most_blind_factor: int = 2  # Blind configs that fail are replaced until the sample has grown by this factor.
+    max_blind_factor: int = 2  # Blind configs that fail are replaced until the sample has grown by this factor.
     blind_candidates: int = 200  # Each blind config is the pick of so many random ones.
     cheap_quantile: float = 0.6  # Candidates that cost more than this quantile are penalised.
     cost_penalty_power: int = 2  # The penalty is the ratio of the two costs, to this power.
-    least_jitter: float = 0.5  # A candidate's score is multiplied by a random number between this and 1.
+    min_jitter: float = 0.5  # A candidate's score is multiplied by a random number between this and 1.
     fixed_cost: float = 0.3  # What a trial costs besides compiling, as a share of the median compile time.
     shortlist: int = 120  # The top configs, which are scored again with the trials in flight taken into account.
-    least_relief: float = 0.15  # A step away from a best config that spills must cut log2(registers) by this much.
-    most_asks: int = 4  # After so many repeated or disallowed proposals, the nearest untried config is taken.
+    min_relief: float = 0.15  # A step away from a best config that spills must cut log2(registers) by this much.
+    max_asks: int = 4  # After so many repeated or disallowed proposals, the nearest untried config is taken.
     nearest_among: int = 1000  # Random configs in which that one is looked for, if the space is too large to list.
 
     # Warm starts
@@ -37,14 +37,14 @@ class SearchConstants:
     warm_configs: int = 4  # How many of the fastest configs of each are tried first.
     shape_distance_offset: float = 0.5  # A shape's weight is 1 / (this + its distance) ** 2.
     trend_ridge: float = 0.2  # Pulls the slope of this shape's slowness against theirs towards 1.
-    most_trend_slope: float = 1.5  # The upper limit of that slope.
+    max_trend_slope: float = 1.5  # The upper limit of that slope.
 
     # The surrogate
     knee: float = 0.5  # Slowness is log(1 + log(time / best) / knee), which plays down differences among slow configs.
-    least_observations: int = 3  # Timed configs before there is a posterior.
-    most_observations: int = 250  # More are thinned out, since the posterior's cost grows with their cube.
-    least_values_for_alignment: int = 5  # A size with so many values is also modelled by its factors of two.
-    most_rows: int = 5000  # A larger space is scored through a table of candidates, which follows the best configs.
+    min_observations: int = 3  # Timed configs before there is a posterior.
+    max_observations: int = 250  # More are thinned out, since the posterior's cost grows with their cube.
+    min_values_for_alignment: int = 5  # A size with so many values is also modelled by its factors of two.
+    max_rows: int = 5000  # A larger space is scored through a table of candidates, which follows the best configs.
     first_rows: int = 1000  # Random configs in the first table.
     table_lifetime: int = 15  # The table is rebuilt after so many results, or when there is a new best config.
     kept_rows: int = 300  # A new table keeps so many of the configs with the highest expected improvement.
@@ -69,7 +69,7 @@ class SearchConstants:
     noise_median: float = 0.01  # The median of the noise variance's log-normal prior.
     noise_sigma: float = 1.2  # The standard deviation of its logarithm.
     log_hyperparameter_range: tuple[float, float] = (-9.0, 5.0)  # A fit never leaves these bounds.
-    least_target_std: float = 0.02  # Keeps standardising from magnifying the noise among nearly equal times.
+    min_target_std: float = 0.02  # Keeps standardising from magnifying the noise among nearly equal times.
     refit_growth: float = 1.25  # The hyperparameters are fitted again once the observations have grown by this factor.
     refit_margin: int = 4  # They must have grown by so many more besides.
     fit_steps: int = 8  # Rprop steps in each fit.
@@ -79,7 +79,7 @@ class SearchConstants:
     step_growth: float = 1.2  # Multiplies it otherwise.
 
     # The compile-time model, which works in the natural logarithm of seconds
-    least_compilations: int = 6  # With fewer observations, only the prior's level is corrected.
+    min_compilations: int = 6  # With fewer observations, only the prior's level is corrected.
     compile_refit_divisor: int = 10  # It is fitted again once more than one observation in so many is new.
     beyond_the_kill: float = 0.4  # About how much longer a compilation that was killed would have taken.
     earlier_weight: float = 0.5  # The weight of an earlier search's observation, when the host may have been busier.
@@ -91,7 +91,7 @@ class SearchConstants:
 
     # The resource models, which work in log2 of registers and of bytes of shared memory
     base_registers: int = 20  # Registers that any kernel uses, whatever its tiles.
-    least_tile_registers: int = 4  # The tiles are taken to use at least so many more.
+    min_tile_registers: int = 4  # The tiles are taken to use at least so many more.
     register_slope: float = 0.6  # The first guess at how these grow with the tile per warp.
     register_weight_offset: float = 3.5  # A binary weighs log2(registers) less this: small ones say little of slopes.
     register_weight_range: tuple[float, float] = (0.2, 3.0)  # Bounds that weight, before it is scaled to at most 1.
@@ -106,24 +106,24 @@ class SearchConstants:
     # Stopping
     progress: float = 0.01  # The least improvement that counts as progress.
     patience_per_parameter: int = 6  # Results without progress, for each parameter, before the search may stop.
-    least_patience: int = 20  # The least such number, however few the parameters.
+    min_patience: int = 20  # The least such number, however few the parameters.
     warm_patience: float = 0.4  # Multiplies the patience of a warm search.
     cached_weight: float = 0.5  # How much a cached binary's result counts. It was chosen for another shape.
     worth_waiting: float = 0.01  # Patience grows in proportion as the highest expected improvement exceeds this.
     longest_patience: float = 3.0  # The most by which that multiplies it.
     worth_finishing: float = 0.0005  # A stalled search waits for a trial with this expected improvement.
-    least_resource_probability: float = 0.2  # It also tries the best config's neighbours that are this likely to fit.
-    most_failures: int = 200  # With no valid config among so many, the kernel itself is probably at fault.
+    min_resource_probability: float = 0.2  # It also tries the best config's neighbours that are this likely to fit.
+    max_failures: int = 200  # With no valid config among so many, the kernel itself is probably at fault.
 
     # Compile deadlines, as multiples of what the top configs took to compile
     top_configs: int = 5  # The top configs are at most so many of the fastest.
     top_within: float = 1.10  # A top config runs for at most this many times the best time so far.
     improvement_per_factor: float = 0.0005  # A config's multiple is its expected improvement divided by this.
-    least_deadline_factor: float = 3.0  # The lower limit of that multiple.
-    most_deadline_factor: float = 20.0  # Its upper limit, which a contender always gets.
+    min_deadline_factor: float = 3.0  # The lower limit of that multiple.
+    max_deadline_factor: float = 20.0  # Its upper limit, which a contender always gets.
     contender_improvement: float = 0.0002  # A contender has this expected improvement, or is next to the best config.
     contender_size: float = 2.0  # By the prior, a contender compiles at most this many times as long as a top config.
-    least_deadline_s: float = 0.5  # A kill costs a new worker, so it saves nothing on a shorter compilation.
+    min_deadline_s: float = 0.5  # A kill costs a new worker, so it saves nothing on a shorter compilation.
     retry_factor: float = 2.0  # A killed config is tried again only with a deadline this many times as long.
 
     # Switches for the ablations

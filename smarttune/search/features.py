@@ -38,7 +38,7 @@ class Encoder:
         self._axes = space.axes
         self._ranks = [_rank_columns(axis) for axis in space.axes]
         self._logs = [_log_columns(axis, ranks) for axis, ranks in zip(space.axes, self._ranks, strict=True)]
-        self._alignments = [_alignment_columns(axis, constants.least_values_for_alignment) for axis in space.axes]
+        self._alignments = [_alignment_columns(axis, constants.min_values_for_alignment) for axis in space.axes]
         self._sizes = [place for place, axis in enumerate(space.axes) if is_size(axis)]
         corners = [tuple(0 for _ in space.axes), tuple(len(axis) - 1 for axis in space.axes)]
         self._tile_range = max(float(np.ptp(self._log_sizes(np.array(corners)).sum(axis=1))), 1.0)
@@ -84,9 +84,9 @@ def _log_columns(axis: Axis, ranks: Floats) -> Floats:
     return np.asarray(ranks - ranks.mean(axis=0))
 
 
-def _alignment_columns(axis: Axis, least_values: int) -> Floats:
+def _alignment_columns(axis: Axis, min_values: int) -> Floats:
     """Among sizes such as 16, 32, 48 and 64, GPUs favour those with many factors of two."""
-    if not is_size(axis) or len(axis) < least_values or all(value & (value - 1) == 0 for value in axis.values):
+    if not is_size(axis) or len(axis) < min_values or all(value & (value - 1) == 0 for value in axis.values):
         return np.empty((len(axis), 0))
     twos = np.log2([value & -value for value in axis.values])
     return np.column_stack([twos / max(float(np.ptp(twos)), 1.0), [value & (value - 1) == 0 for value in axis.values]])

@@ -111,7 +111,7 @@ class GaussianProcess:
         return _matern(_distances((inputs * scale).astype(np.float32), (table * scale).astype(np.float32)))
 
     def _std(self, targets: Floats) -> float:
-        return max(float(targets.std()), self._constants.least_target_std)
+        return max(float(targets.std()), self._constants.min_target_std)
 
 
 def _distances(first: NDArray[np.floating], second: NDArray[np.floating]) -> Floats:

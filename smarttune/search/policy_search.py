@@ -42,9 +42,9 @@ class PolicySearch(Search):
             catch_up()
             return [history.trials[point] for point in points]
 
-        self.is_paused = True
+        self.awaits_policy = True
         self.chosen = measure([self._driver(measure)])
-        self.is_paused = False
+        self.awaits_policy = False
 
     def put_choice_first(self, finalists: list[Trial], kernel: str) -> list[Trial]:
         (choice,) = self.chosen
@@ -62,7 +62,7 @@ class PolicySearch(Search):
 
     def owes_blind_sample(self) -> bool:
         few = len(self._history.trials) < min(self.constants.blind_sample, self.size)
-        return self.is_paused and (few or (self._first_batch and bool(self._requested)))
+        return self.awaits_policy and (few or (self._first_batch and bool(self._requested)))
 
     def is_settled(self) -> bool:
         return not self._requested

@@ -40,18 +40,18 @@ class ResourceModel:
         known = [(row, t.registers + (t.spills or 0)) for row, t in self._observed if t.registers is not None]
         if not known:
             return None
-        needed = np.log2([max(count - constants.base_registers, constants.least_tile_registers) for _, count in known])
+        needed = np.log2([max(count - constants.base_registers, constants.min_tile_registers) for _, count in known])
         least, most = constants.register_weight_range
         weights = np.clip(needed - constants.register_weight_offset, least, most) / most
         tile = self._table.tiles[:, _TILE_PER_WARP]
         return self._regress(tile, constants.register_slope, [row for row, _ in known], needed, weights)
 
-    def spill_probability(self, most_registers: int) -> Floats:
+    def spill_probability(self, max_registers: int) -> Floats:
         constants, tiles, needed = self._constants, self._table.tiles, self.registers()
         probability = np.zeros(len(tiles))
         if needed is not None:
-            limit = np.minimum(most_registers, REGISTERS_PER_LANE / 2 ** tiles[:, _WARPS])
-            available = np.log2(np.maximum(limit - constants.base_registers, constants.least_tile_registers))
+            limit = np.minimum(max_registers, REGISTERS_PER_LANE / 2 ** tiles[:, _WARPS])
+            available = np.log2(np.maximum(limit - constants.base_registers, constants.min_tile_registers))
             probability = normal_cdf((needed.mean - available) / needed.std)
         for row, trial in self._observed:
             if trial.spills is not None:

@@ -75,8 +75,8 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
             return neighbours[0]
         if (step := self._step_from_spills()) is not None:
             return step
-        most_blind = constants.most_blind_factor * self._blind_sample
-        if self.owes_blind_sample() and sum(trial.blind for trial in history.points) < most_blind:
+        max_blind = constants.max_blind_factor * self._blind_sample
+        if self.owes_blind_sample() and sum(trial.blind for trial in history.points) < max_blind:
             return self._spread_out(rows)
         if surrogate.improvement is None:
             if surrogate.nearby_slowness is None:
@@ -103,7 +103,7 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         distances = np.abs(ranks[rows, None] - tried).sum(axis=2).min(axis=1, initial=ranks.shape[1]) + 1e-3
         costs = self._trial_costs(rows)
         cheap = np.minimum(np.quantile(costs, constants.cheap_quantile) / costs, 1.0) ** constants.cost_penalty_power
-        jitter = self._rng.uniform(constants.least_jitter, 1.0, len(rows))
+        jitter = self._rng.uniform(constants.min_jitter, 1.0, len(rows))
         return surrogate.points[int(rows[np.argmax(distances * cheap * surrogate.success_probability[rows] * jitter)])]
 
     def _step_from_spills(self) -> Point | None:
@@ -118,4 +118,4 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         if registers is None or not steps:
             return None
         step = min(steps, key=lambda step: registers.mean[rows[step]])
-        return step if registers.mean[rows[step]] < registers.mean[rows[here]] - self._constants.least_relief else None
+        return step if registers.mean[rows[step]] < registers.mean[rows[here]] - self._constants.min_relief else None

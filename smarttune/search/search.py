@@ -37,7 +37,7 @@ class PriorKnowledge:
     resumed: Sequence[Trial] = ()  # Trials of the same study, whose configs are in plain form.
     past_searches: Sequence[PastSearch] = ()
     first: Sequence[Config] = ()  # Configs to try first.
-    most_registers: int = 255  # The most registers that the target gives a thread.
+    max_registers: int = 255  # The most registers that the target gives a thread.
 
 
 class Search:
@@ -47,7 +47,7 @@ class Search:
     """
 
     # Whether a user's policy may request more configs later, so that the vote must stay open.
-    is_paused = False
+    awaits_policy = False
     # What a user's policy has picked. It is checked as a finalist is, however slow it may be.
     chosen: Sequence[Trial] = ()
 
@@ -74,7 +74,7 @@ class Search:
         for trial in knowledge.resumed:
             self._resume(trial)
         self._surrogate = Surrogate(
-            history, self._compile_model, rng, knowledge.most_registers, constants, exhaustive=is_exhaustive
+            history, self._compile_model, rng, knowledge.max_registers, constants, exhaustive=is_exhaustive
         )
         self._surrogate.update()
         first = [point for config in knowledge.first if (point := space.point(config)) is not None]
@@ -187,7 +187,7 @@ class Search:
     def is_exhausted(self) -> bool:
         """Whether the space has no more to offer."""
         tried = len(self._history.trials)
-        return self._exhausted or tried >= self.size or (tried >= self.constants.most_failures and not self.ranking())
+        return self._exhausted or tried >= self.size or (tried >= self.constants.max_failures and not self.ranking())
 
     def is_settled(self) -> bool:
         """Whether there is no reason to ask for more."""
@@ -218,14 +218,14 @@ class Search:
             return False
         history, surrogate, constants = self._history, self._surrogate, self.constants
         parameters = sum(len(axis) > 1 for axis in history.space.axes)
-        patience: float = max(constants.least_patience, constants.patience_per_parameter * parameters)
+        patience: float = max(constants.min_patience, constants.patience_per_parameter * parameters)
         patience *= constants.warm_patience if history.nearby_shapes else 1.0
         waited = _results_since_progress(history.results, constants)
         if waited < patience:
             return False
         surrogate.update()
         if surrogate.improvement is None:
-            return len(history.trials) >= constants.most_failures
+            return len(history.trials) >= constants.max_failures
         highest = float(surrogate.improvement[surrogate.untried()].max(initial=0.0))
         return waited >= patience * min(max(highest / constants.worth_waiting, 1.0), constants.longest_patience)
 

@@ -16,9 +16,9 @@ Point = tuple[int, ...]
 Constraint = Callable[[Config], object]
 
 # Listing this many configs takes about 30 ms. Larger spaces are sampled.
-MOST_LISTED = 10_000
+MAX_LISTED = 10_000
 # Draws after which a constraint counts as too tight to sample.
-MOST_DRAWS = 200_000
+MAX_DRAWS = 200_000
 
 
 class _Absent:
@@ -83,14 +83,14 @@ class Space:
         self.points: list[Point] | None = None
         candidates: Iterable[Point] | None = listed
         product = math.prod(self._sizes)
-        if listed is None and (product <= MOST_LISTED or (product <= MOST_DRAWS and self._is_sparse())):
+        if listed is None and (product <= MAX_LISTED or (product <= MAX_DRAWS and self._is_sparse())):
             candidates = itertools.product(*map(range, self._sizes))
         if candidates is not None:
             self.points = list(filter(self.allows, dict.fromkeys(candidates)))
             self._members = set(self.points)
-        self.examples = self.sample(np.random.default_rng(0), 8, MOST_DRAWS)
+        self.examples = self.sample(np.random.default_rng(0), 8, MAX_DRAWS)
         if not self.examples:
-            tried = f"all {len(listed or ()) or product}" if candidates is not None else f"{MOST_DRAWS} random"
+            tried = f"all {len(listed or ()) or product}" if candidates is not None else f"{MAX_DRAWS} random"
             raise InputError(f"the space is empty: constraint rejects {tried} configs")
 
     @classmethod
@@ -173,13 +173,13 @@ class Space:
         except Exception as error:
             raise InputError(f"constraint fails on {self.config(point)}: {describe(error)}") from error
 
-    def sample(self, rng: np.random.Generator, count: int, most_draws: int = 20_000) -> list[Point]:
+    def sample(self, rng: np.random.Generator, count: int, max_draws: int = 20_000) -> list[Point]:
         """Up to `count` different points, uniformly at random."""
         if self.points is not None:
             return [self.points[index] for index in rng.permutation(len(self.points))[:count]]
         found: dict[Point, None] = {}
         batch = max(count, 256)
-        for _ in range(0, most_draws, batch):
+        for _ in range(0, max_draws, batch):
             for point in map(tuple, rng.integers(self._sizes, size=(batch, len(self._sizes))).tolist()):
                 if self.allows(point):
                     found[point] = None

@@ -40,15 +40,15 @@ class Surrogate:
         history: History,
         compile_model: CompileModel,
         rng: np.random.Generator,
-        most_registers: int,
+        max_registers: int,
         constants: SearchConstants,
         *,
         exhaustive: bool,
     ) -> None:
         self.history, self._compile_model, self._encode = history, compile_model, compile_model.encode
-        self._rng, self._most_registers, self._constants = rng, most_registers, constants
+        self._rng, self._max_registers, self._constants = rng, max_registers, constants
         space = history.space
-        whole = space.points if exhaustive or space.size <= constants.most_rows else None
+        whole = space.points if exhaustive or space.size <= constants.max_rows else None
         self._has_whole_space = whole is not None
         self._version = self._compile_version = -1
         self._observations_at_fit = self._results_at_rebuild = 0
@@ -92,10 +92,10 @@ class Surrogate:
     def posterior(self) -> Posterior | None:
         """The posterior of the slowness, which is 0 for the best config so far. None until a few have been timed."""
         timed, constants = self.history.ranking(), self._constants
-        if len(timed) < constants.least_observations:
+        if len(timed) < constants.min_observations:
             return None
-        if len(timed) > constants.most_observations:
-            half = constants.most_observations // 2
+        if len(timed) > constants.max_observations:
+            half = constants.max_observations // 2
             timed = timed[:half] + [timed[int(at)] for at in np.linspace(half, len(timed) - 1, half)]
         rows, targets = self.rows_of(timed), self._slowness([trial.ms or 0.0 for trial in timed])
         trend = self._trend(rows, targets)
@@ -114,7 +114,7 @@ class Surrogate:
         model = ResourceModel(self.features, [self.rows[point] for point in known], list(known.values()), constants)
         probability = 1 - constants.overflow_penalty * model.overflow_probability()
         if not (best and best.spills) or len(history.results) < constants.results_to_accept_spills:
-            probability *= 1 - (1 - constants.spill_discount) * model.spill_probability(self._most_registers)
+            probability *= 1 - (1 - constants.spill_discount) * model.spill_probability(self._max_registers)
         return probability
 
     @functools.cached_property
@@ -154,7 +154,7 @@ class Surrogate:
     @functools.cached_property
     def last_steps(self) -> list[Point]:
         """What is tried before stopping: the best config's neighbours, unless they will probably spill or not fit."""
-        least = self._constants.least_resource_probability
+        least = self._constants.min_resource_probability
         return [point for point in self.next_to_best if self.resource_probability[self.rows[point]] > least]
 
     @functools.cached_property
@@ -169,7 +169,7 @@ class Surrogate:
     def _shape_models(self) -> list[_ShapeModel]:
         models, constants = [], self._constants
         for shape in self.history.nearby_shapes[: constants.warm_shapes]:
-            fastest = shape.fastest(constants.most_observations)
+            fastest = shape.fastest(constants.max_observations)
             inputs, targets = self._encode(fastest).inputs, self._slowness([shape.ms[point] for point in fastest])
             process = GaussianProcess(inputs.shape[1], constants)
             process.fit(inputs, targets, constants.warm_fit_steps)
@@ -193,7 +193,7 @@ class Surrogate:
             return np.zeros(len(self.points))
         known = nearby[rows] - nearby[rows].mean()
         slope = (known @ (targets - targets.mean()) + ridge) / (known @ known + ridge)
-        return float(np.clip(slope, 0.0, self._constants.most_trend_slope)) * nearby
+        return float(np.clip(slope, 0.0, self._constants.max_trend_slope)) * nearby
 
     def _steps_from(self, point: Point) -> list[Point]:
         """The neighbours, and the steps that move a size and `num_warps` together to keep each thread's share."""

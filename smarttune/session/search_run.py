@@ -13,8 +13,8 @@ from smarttune.core.settings import Settings
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial, has_new_results
 from smarttune.report.progress import progress_bar
-from smarttune.report.warnings import report_compile_errors, report_troubles
-from smarttune.scheduler.deadlines import LEAST_RUN_SECONDS, Payback
+from smarttune.report.warnings import report_compile_errors, warn_about_results
+from smarttune.scheduler.deadlines import MIN_RUN_SECONDS, Payback
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.scheduler.vote import QUORUM
 from smarttune.search.compile_model import load_prior
@@ -51,7 +51,7 @@ class SearchRun:
         rejected = {trial.key: trial.error or "" for trial in earlier if trial.status is Status.WRONG_RESULT}
         resumed = [trial for trial in earlier if options.resume and not self._deserves_more_time(trial)]
         prior = tunable.prior or load_prior()
-        knowledge = PriorKnowledge(prior, key, resumed, self._past, options.first, tunable.most_registers)
+        knowledge = PriorKnowledge(prior, key, resumed, self._past, options.first, tunable.max_registers)
         self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, options.constants)
         self._search = search = self._policy or Search(space, knowledge, settings, options.sampler, options.constants)
         self._scheduler = Scheduler(
@@ -138,7 +138,7 @@ class SearchRun:
                 warn_unwritable(error)
         if self._finalists:
             report_compile_errors(name, trials, is_tritons=self._tunable.prior is None)
-            report_troubles(name, trials, vote.undecided, vote.unstable)
+            warn_about_results(name, trials, vote.undecided, vote.unstable)
 
     def _payback(self) -> Payback | None:
         tunable, calls = self._tunable, self._settings.expected_calls
@@ -156,5 +156,5 @@ class SearchRun:
         )
 
     def _deserves_more_time(self, trial: Trial) -> bool:
-        limit = self._settings.run_timeout or LEAST_RUN_SECONDS
+        limit = self._settings.run_timeout or MIN_RUN_SECONDS
         return trial.status is Status.RUN_TIMEOUT and limit > (trial.run_limit_s or 0.0)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from smarttune.core.errors import notify
+from smarttune.core.errors import warn_or_log
 
 HEARTBEAT_SECONDS = 1.0
 ANNOUNCE_SECONDS = 10.0
@@ -49,14 +49,16 @@ def _acquire(path: Path, purpose: str, patience: float) -> int | None:
             if seen != (seen := (found.st_ino, found.st_mtime_ns)):
                 last_sign = now
         if now - began > patience:
-            notify(f"going on without the lock {path}, after waiting {now - began:.0f} s for the process that has it")
+            warn_or_log(
+                f"going on without the lock {path}, after waiting {now - began:.0f} s for the process that has it"
+            )
             return None
         if now - last_sign > SILENCE_SECONDS:
-            notify(f"taking over the lock {path}: the process that was {purpose} is stopped or dead")
+            warn_or_log(f"taking over the lock {path}: the process that was {purpose} is stopped or dead")
             path.unlink(missing_ok=True)
             last_sign = now
         elif now - began > ANNOUNCE_SECONDS and not is_announced:
-            notify(f"waiting for another process, which is {purpose} and has the lock {path}")
+            warn_or_log(f"waiting for another process, which is {purpose} and has the lock {path}")
             is_announced = True
         time.sleep(min(0.001 + (now - began) / 10, 0.05))
     return file

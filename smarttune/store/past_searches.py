@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from smarttune.core.files import write_whole
+from smarttune.core.files import write_atomically
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.trial import Status, Trial
 from smarttune.store.format import FORMAT, from_record, study_id, to_record
 
 # Only the nearest shapes are read, so that time and memory do not grow with the store.
-MOST_PAST_SEARCHES = 8
+MAX_PAST_SEARCHES = 8
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError)
 
 
@@ -25,7 +25,7 @@ def nearest_past_searches(folder: Path, study_key: StudyKey) -> list[tuple[Path,
             with contextlib.suppress(*_UNREADABLE), path.open() as file:
                 head = json.loads(file.readline())
                 found.append((path, PastSearch(str(head["specialisation"]), tuple(map(int, head["sizes"])), ())))
-    return sorted(found, key=lambda each: study_key.distance(each[1]))[:MOST_PAST_SEARCHES]
+    return sorted(found, key=lambda each: study_key.distance(each[1]))[:MAX_PAST_SEARCHES]
 
 
 def load_past_searches(folder: Path, study_key: StudyKey) -> list[PastSearch]:
@@ -49,4 +49,4 @@ def save_past_search(folder: Path, study_key: StudyKey, trials: Sequence[Trial])
         if trial.status is not Status.SKIPPED or (trial.built and trial.key not in found):
             found[trial.key] = trial
     head = {"format": FORMAT, "specialisation": study_key.specialisation, "sizes": study_key.sizes}
-    write_whole(path, "".join(json.dumps(line) + "\n" for line in [head, *map(to_record, found.values())]))
+    write_atomically(path, "".join(json.dumps(line) + "\n" for line in [head, *map(to_record, found.values())]))

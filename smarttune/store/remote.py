@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from smarttune.core.files import write_whole
+from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey, StudyKey
 from smarttune.store.format import FORMAT, kernel_place, study_id
 from smarttune.store.past_searches import nearest_past_searches
@@ -46,7 +46,7 @@ def apply_changes(root: Path, changes: Changes) -> bool:
         elif content is None:
             (root / name).unlink(missing_ok=True)
         else:
-            write_whole(root / name, content)
+            write_atomically(root / name, content)
     return not any(name.endswith(SUFFIX) for name in outdated)
 
 
@@ -63,7 +63,7 @@ def _append_new_lines(journal: Path, content: bytes) -> None:
 def _merge_past_search(path: Path, content: bytes) -> None:
     ours, theirs = (each.splitlines(keepends=True) for each in (_read(path) or content, content))
     if ours[0] == theirs[0]:
-        write_whole(path, b"".join(dict.fromkeys([*ours, *theirs])))
+        write_atomically(path, b"".join(dict.fromkeys([*ours, *theirs])))
 
 
 class RemoteStore(Store):
@@ -81,7 +81,7 @@ class RemoteStore(Store):
             if study_id(key) not in self._studies:
                 for name, content in self._fetch(key).items():
                     if _NAME.fullmatch(name) and name not in self._fetched and not (self.root / name).exists():
-                        write_whole(self.root / name, content)
+                        write_atomically(self.root / name, content)
                         self._fetched[name] = _digest(content)
                 self._studies.add(study_id(key))
         return self.root / kernel_place(key)

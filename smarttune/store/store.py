@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from smarttune.core.errors import InputError, SettingError
-from smarttune.core.files import read_user_file, write_whole
+from smarttune.core.files import read_user_file, write_atomically
 from smarttune.core.keys import StoreKey
 from smarttune.store.format import FORMAT, kernel_place, store_root
 from smarttune.store.winners import Winner, WinnerFiles, stored_winners
@@ -67,7 +67,7 @@ def export_winners(kernel: str, file: str | None) -> None:
         if path.exists() and not path.is_file():
             path.write_text(to_json(winners))
         else:
-            write_whole(path, to_json(winners))
+            write_atomically(path, to_json(winners))
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}") from None
     print(f"{len(winners)} winner{'s' * (len(winners) != 1)} written to {file}", file=sys.stderr)

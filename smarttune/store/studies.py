@@ -28,7 +28,7 @@ from smarttune.store.format import FORMAT, from_record, study_id, study_name, to
 from smarttune.store.journal import distribution_for, holds, open_journal
 
 # MySQL keeps an attribute in a column of 64 KiB.
-MOST_ATTRIBUTE_BYTES = 60_000
+MAX_ATTRIBUTE_BYTES = 60_000
 _STATES = {Status.OK: TrialState.COMPLETE, Status.SKIPPED: TrialState.PRUNED, Status.COMPILE_TIMEOUT: TrialState.PRUNED}
 
 
@@ -145,13 +145,13 @@ class StudyLog:
     ) -> optuna.Study:
         """The finalists come in the order of their final times."""
         finals = [{"config": plain_config(trial.config), "ms": trial.final_ms} for trial in finalists]
-        finals = finals[: max(len(finals) * MOST_ATTRIBUTE_BYTES // len(json.dumps(finals)), 1)]
+        finals = finals[: max(len(finals) * MAX_ATTRIBUTE_BYTES // len(json.dumps(finals)), 1)]
         self._release_verdicts()
         self.flush()
         with self._guarded():
             self._open().set_user_attr("finals", finals)
             if timeline is not None:
-                self._open().set_user_attr("timeline", timeline.to_json(MOST_ATTRIBUTE_BYTES))
+                self._open().set_user_attr("timeline", timeline.to_json(MAX_ATTRIBUTE_BYTES))
         study = self._open()
         if self.failed:
             study.set_user_attr("finals", finals)

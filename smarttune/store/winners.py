@@ -12,7 +12,7 @@ from typing import Any
 
 from smarttune.core.config import Plain, config_key, digest, plain_config
 from smarttune.core.errors import warn_once
-from smarttune.core.files import write_whole
+from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey, shape_distance
 from smarttune.core.trial import Status, Trial
 from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
@@ -164,12 +164,12 @@ class WinnerFiles:
         path, text = self._folder / f"{self._id}-{digest(*names)}{SUFFIX}", _as_text(winner)
         try:
             try:
-                write_whole(path, text, replace=replace)
+                write_atomically(path, text, replace=replace)
             except FileExistsError:
                 first = _read(path)
                 if first is not None and first.holds_under(self._key):
                     return first
-                write_whole(path, text)
+                write_atomically(path, text)
             for other, older in _read_all(self._folder, f"{self._id}-*").items():
                 outdated = replace or older.timings.keys() <= winner.timings.keys()
                 if other != path and older.search == winner.search and outdated and self._supersedes(older):
@@ -187,7 +187,7 @@ class WinnerFiles:
         with contextlib.suppress(OSError):
             for path, found in _read_all(self._folder, f"{self._id}-*").items():
                 if found == winner:
-                    write_whole(path, _as_text(adopted))
+                    write_atomically(path, _as_text(adopted))
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """One process searches, and the others wait for its winner. Where locks fail, `publish` still settles it."""

@@ -111,7 +111,7 @@ def _ask(queue: str, worker: Any, task: str, verb: str, content: Any) -> Any:
 
 def _own_gpu() -> contextlib.AbstractContextManager[None]:
     """Workers that were given one GPU take turns, or they would spoil each other's timings."""
-    gpu = Machine.at_hand().gpu
+    gpu = Machine.default().gpu
     if gpu is None:
         return contextlib.nullcontext()
     return exclusive(Path(tempfile.gettempdir(), f"smarttune-gpu-{gpu.hex()}.lock"), "timing on this GPU")

@@ -11,7 +11,7 @@ import torch
 
 from smarttune.bench.machine import current_device
 from smarttune.core.errors import InputError
-from smarttune.core.settings import whole
+from smarttune.core.settings import checked_int
 from smarttune.core.threads import in_thread
 from smarttune.session.session import SESSION
 from smarttune.sweeps import one_shape
@@ -25,7 +25,7 @@ def resolve_devices(ngpus: Any) -> list[int]:
     if ngpus is None:
         return [current_device()]
     if isinstance(ngpus, str) or not isinstance(ngpus, Iterable):
-        devices = list(range(whole("ngpus", ngpus) or 0))
+        devices = list(range(checked_int("ngpus", ngpus) or 0))
     else:
         devices = list(map(_index, ngpus))
     if not devices or len(set(devices)) < len(devices):

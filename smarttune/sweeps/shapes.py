@@ -13,14 +13,14 @@ from smarttune.core.errors import InputError
 from smarttune.core.tables import Table, read_text, tables_in, text_lines
 from smarttune.sweeps.columns import Columns, Shape, TableRow
 
-MOST_SHAPES = 10_000
+MAX_SHAPES = 10_000
 # Parsed JSON takes twenty times the size of its text, so the rows of a longer text are first counted one by one.
 _LONG_JSON = 1 << 18
-_MOST_JSON_COLUMNS = 100
+_MAX_JSON_COLUMNS = 100
 
 
 class _TooManyShapes(InputError):
-    """An error for a table with more than `MOST_SHAPES` different shapes."""
+    """An error for a table with more than `MAX_SHAPES` different shapes."""
 
 
 def read_shapes(shapes: object, function: Callable[..., object]) -> list[Shape]:
@@ -40,9 +40,9 @@ def _distinct(source: str, rows: Iterator[TableRow]) -> list[TableRow]:
     found: dict[str, TableRow] = {}
     for row in rows:
         found.setdefault(_identity(row.shape), row)
-        if len(found) > MOST_SHAPES:
+        if len(found) > MAX_SHAPES:
             raise _TooManyShapes(
-                f"{source} has at least {len(found):,} shapes, and the limit is {MOST_SHAPES:,}: split it"
+                f"{source} has at least {len(found):,} shapes, and the limit is {MAX_SHAPES:,}: split it"
             )
     if not found:
         raise InputError(f"{source} has no rows: add one for each shape to tune")
@@ -52,7 +52,7 @@ def _distinct(source: str, rows: Iterator[TableRow]) -> list[TableRow]:
 def _frame_to_records(shapes: Any) -> object:
     if not hasattr(shapes, "iloc"):
         return shapes.to_dict("records") if hasattr(shapes, "to_dict") else shapes
-    parts = (shapes.iloc[start : start + MOST_SHAPES] for start in range(0, len(shapes), MOST_SHAPES))
+    parts = (shapes.iloc[start : start + MAX_SHAPES] for start in range(0, len(shapes), MAX_SHAPES))
     return (record for part in parts for record in part.to_dict("records"))
 
 
@@ -78,7 +78,7 @@ def _from_file(path: Path, columns: Columns) -> Iterator[TableRow]:
     for number, cells in table.lines():
         if tuple(cells) in seen:
             continue
-        if len(seen) < MOST_SHAPES:
+        if len(seen) < MAX_SHAPES:
             seen.add(tuple(cells))
         try:
             named = zip(names, table.header, table.padded(cells), strict=True)
@@ -116,7 +116,7 @@ def _refuse_long_json(source: str, text: str, columns: Columns) -> None:
             yield item
 
     def across_columns() -> Iterator[object]:
-        openings = itertools.islice(re.finditer(r":\s*[\[{]", text), _MOST_JSON_COLUMNS)
+        openings = itertools.islice(re.finditer(r":\s*[\[{]", text), _MAX_JSON_COLUMNS)
         ends = ((text.rfind('"', 0, found.start()), found.end() - 1) for found in openings)
         named = {text[text.rfind('"', 0, end) + 1 : end]: values(start) for end, start in ends}
         for cells in zip(*named.values(), strict=False):

@@ -14,7 +14,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from smarttune.core.backend import Binary, Compiled, Failure, Role, Task
-from smarttune.core.errors import describe, portable
+from smarttune.core.errors import describe, picklable_copy
 from smarttune.core.host import Environment
 from smarttune.core.trial import Status
 from smarttune.triton_compat import compiler
@@ -74,7 +74,7 @@ def compile_here(kernel: JITFunction, spec: Specialisation, target: Target, salt
     except Exception as error:
         if isinstance(error, OutOfResources) and error.name == "shared memory":
             return _too_large(error.required, target)
-        return Failure(Status.COMPILE_ERROR, describe(error), exception=portable(error))
+        return Failure(Status.COMPILE_ERROR, describe(error), exception=picklable_copy(error))
     shared = compiled.metadata.shared
     if shared > target.shared_limit:
         return _too_large(shared, target)

@@ -13,7 +13,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from smarttune.triton_compat.compiler import Specialiser, compile_kernel
 from smarttune.triton_compat.functions import by_name, innermost, is_interpreted
-from smarttune.triton_compat.interpreter import explaining_limits, interpreting, mend_interpreter
+from smarttune.triton_compat.interpreter import explaining_limits, interpreting, patch_interpreter
 from smarttune.triton_compat.patches import PATCH_LOCK, intercepted
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import stated_target
@@ -27,7 +27,7 @@ def stand_in_launcher(kernel: KernelInterface) -> Callable[..., Any] | None:
     if not wraps_interpreted(kernel) and (torch.cuda.is_available() or torch.accelerator.is_available()):
         return None
     with PATCH_LOCK:
-        mend_interpreter()
+        patch_interpreter()
     return None if wraps_interpreted(kernel) else _Interpreted(kernel)
 
 

@@ -99,7 +99,7 @@ class _ByKeyword:
 
 
 @functools.cache
-def mend_interpreter() -> None:
+def patch_interpreter() -> None:
     """Work around the interpreter's bugs, for the rest of the process."""
     import numpy as np
     import triton.language as tl

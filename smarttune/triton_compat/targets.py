@@ -22,7 +22,7 @@ class Target:
         return f"sm_{self.arch}" if self.backend == "cuda" else str(self.arch)
 
     @property
-    def most_registers(self) -> int:
+    def max_registers(self) -> int:
         """The limit for one thread. On AMD's CDNA, with its waves of 64, it includes the accumulation registers."""
         return 512 if self.warp_size == 64 else 255
 

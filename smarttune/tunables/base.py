@@ -22,7 +22,7 @@ class Tunable(Launches, Backend, abc.ABC):
     # The kind of worker that compiles, and the name of the device that times. Searches on one device take turns at it.
     compile_role, device = Role("compile", Task(int)), ""
     # The most registers that the target gives a thread.
-    most_registers = 255
+    max_registers = 255
     # Whether the user has said what the outputs must be, so that one valid config is enough to be believed.
     has_expected = False
     # Whether every config's grid is empty. `check` finds that out.

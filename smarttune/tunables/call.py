@@ -23,7 +23,7 @@ from smarttune.triton_compat.sources import Source
 
 # Tells apart configs of a list that differ only in their `pre_hook`.
 HOOK_NUMBER = "pre_hook"
-MOST_WARPS = 32
+MAX_WARPS = 32
 
 
 def _is_power_of_two(value: object, limit: int) -> bool:
@@ -32,7 +32,7 @@ def _is_power_of_two(value: object, limit: int) -> bool:
 
 # For each launch option: a test of its value, and what the error message says that it must be.
 _OPTION_RULES: Mapping[str, tuple[Callable[[object], bool], str]] = {
-    "num_warps": (lambda value: _is_power_of_two(value, MOST_WARPS), f"a power of two from 1 to {MOST_WARPS}"),
+    "num_warps": (lambda value: _is_power_of_two(value, MAX_WARPS), f"a power of two from 1 to {MAX_WARPS}"),
     "num_ctas": (lambda value: _is_power_of_two(value, 16), "a power of two from 1 to 16"),
     "num_stages": (lambda value: type(value) is int and value >= 0, "a whole number of at least 0"),
     "maxnreg": (lambda value: value is None or (type(value) is int and value > 0), "None or a whole number above 0"),

@@ -17,7 +17,7 @@ import cloudpickle
 from smarttune.core.backend import Binary, Compiled, Failure
 from smarttune.core.config import Config
 from smarttune.core.errors import describe
-from smarttune.core.files import write_whole
+from smarttune.core.files import write_atomically
 from smarttune.core.host import Environment
 from smarttune.core.trial import Status
 from smarttune.store.locks import exclusive
@@ -49,7 +49,7 @@ def build(job: BuildJob) -> Compiled | Failure:
             function: Any = None if cached else unpack(job.compile)
             began = time.perf_counter()
             if not cached:
-                write_whole(record, cloudpickle.dumps(_compile(function, job)))
+                write_atomically(record, cloudpickle.dumps(_compile(function, job)))
             seconds = time.perf_counter() - began
         return Compiled(Binary({}, job.folder.name, {}, None, job.precision, record.read_bytes()), seconds, cached)
     except (Exception, SystemExit) as error:

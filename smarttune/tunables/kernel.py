@@ -15,7 +15,7 @@ from smarttune.bench.sandbox import Sandbox
 from smarttune.bench.tensors import dtype_name, is_tensor, named_tensors, unwrap
 from smarttune.core.backend import CompiledConfig, Failure, Task
 from smarttune.core.config import Config, Plain, config_key, format_config
-from smarttune.core.errors import InputError, TuningError, UnsupportedError, describe, notify, warn_once
+from smarttune.core.errors import InputError, TuningError, UnsupportedError, describe, warn_once, warn_or_log
 from smarttune.core.fingerprints import exact
 from smarttune.core.host import is_host_trouble
 from smarttune.core.trial import Status, Trial
@@ -24,13 +24,13 @@ from smarttune.triton_compat.compile_worker import CompileJob, compile_here, com
 from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks, option_names
 from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.shipping import ship
-from smarttune.tunables.call import MOST_WARPS, Call
+from smarttune.tunables.call import MAX_WARPS, Call
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.identity import file_digest, identify
 from smarttune.tunables.on_device import DeviceTunable, Inputs
 
 # So many configs are tried for one that can be launched, before the call itself is blamed.
-MOST_CHECKED = 128
+MAX_CHECKED = 128
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class KernelTunable(DeviceTunable):
     def check(self) -> None:
         """If none of the first configs can be launched, the fault is in the grid, the hooks or the arguments."""
         failures, self.launches_nothing = [], False
-        points = itertools.islice(itertools.chain(self.space.examples, self.space.points or ()), MOST_CHECKED)
+        points = itertools.islice(itertools.chain(self.space.examples, self.space.points or ()), MAX_CHECKED)
         for config in map(self.space.config, points):
             try:
                 self.launches_nothing = 0 in self._prepare(config).grid
@@ -106,9 +106,9 @@ class KernelTunable(DeviceTunable):
         return self._prepare(config).resized
 
     def compile_task(self, config: Config) -> Task | Failure:
-        if type(warps := config.get("num_warps")) is int and warps > MOST_WARPS:
-            too_many = OutOfResources(warps, MOST_WARPS, "warps")
-            error = f"needs {warps} warps, and the limit is {MOST_WARPS}"
+        if type(warps := config.get("num_warps")) is int and warps > MAX_WARPS:
+            too_many = OutOfResources(warps, MAX_WARPS, "warps")
+            error = f"needs {warps} warps, and the limit is {MAX_WARPS}"
             return Failure(Status.OUT_OF_RESOURCES, error, exception=too_many)
         try:
             self._call.check_config(config)
@@ -127,7 +127,7 @@ class KernelTunable(DeviceTunable):
             "this process has hooks in Triton's compiler, which no worker has. Configs are compiled here, one after "
             "another and with no deadline."
         )
-        warn_once("compiler hooks", message, notify)
+        warn_once("compiler hooks", message, warn_or_log)
         return Task(compile_here, (self._call.function, prepared.specialisation, self.machine.target), in_caller=True)
 
     def launch_of(self, compiled: CompiledConfig) -> Launch:

@@ -16,7 +16,7 @@ from smarttune.bench.tensors import Layout, Workspace
 from smarttune.core.backend import CompiledConfig, Measurement, Role, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
-from smarttune.core.errors import TuningError, notify, warn, warn_once
+from smarttune.core.errors import TuningError, warn, warn_once, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.keys import StudyKey
 from smarttune.triton_compat.compile_worker import COMPILER
@@ -63,7 +63,7 @@ class DeviceTunable(Tunable):
             inputs.machine,
             inputs.rules,
         )
-        self.device, self.most_registers = self.machine.place, self.machine.target.most_registers
+        self.device, self.max_registers = self.machine.place, self.machine.target.max_registers
         self.has_expected, self.is_gpu_timing = bool(self.rules.expected), self.machine.gpu is not None
         self._layout, self._timer = inputs.layout, inputs.timer
         self.other_winner: OtherWinner | None = None
@@ -88,7 +88,7 @@ class DeviceTunable(Tunable):
         return {}
 
     def as_other_winner(self, compiled: CompiledConfig, name: str) -> OtherWinner:
-        launch = replace(self.launch_of(compiled), key=name, is_of_other_kernel=True)
+        launch = replace(self.launch_of(compiled), key=name, is_other_winner=True)
         return OtherWinner(launch, self._reduced.get(config_key(compiled.config)))
 
     @property
@@ -124,7 +124,7 @@ class DeviceTunable(Tunable):
                 f"{machine.name} is shared through MPS, where a fault in one process reaches all the others. "
                 "A config that crashes or hangs is not contained, and can end this program and its neighbours."
             )
-            warn_once(("MPS", machine.place), message, notify)
+            warn_once(("MPS", machine.place), message, warn_or_log)
         with_torch = self.has_functions or (machine.gpu is not None and machine.target.backend == "hip")
         return timing_worker.timing_role(machine.place, machine.gpu, with_torch=with_torch)
 

@@ -17,7 +17,7 @@ from smarttune.workers.process import ProcessSlot, start_resource_trackers
 # A CUDA context takes about half a gigabyte that the caller's job may come to need.
 DEVICE_IDLE_SECONDS = 30.0
 # The compiler does not hand memory back after a huge config.
-MOST_WORKER_BYTES = 1 << 30
+MAX_WORKER_BYTES = 1 << 30
 
 
 class Pool:
@@ -133,7 +133,7 @@ class Pool:
     def _refresh(self, compilers: Sequence[ProcessSlot]) -> None:
         """Replace killed and bloated workers now, so that the next search finds them ready."""
         for slot in self._unheld(compilers):
-            if _resident_bytes(slot.pid) > MOST_WORKER_BYTES:
+            if _resident_bytes(slot.pid) > MAX_WORKER_BYTES:
                 slot.kill()
             slot.start()
 

@@ -29,7 +29,7 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THR
 # loky starts Python with -m or -c, which would let a random.py in the working directory hide the standard library's.
 _SAFE_PATH = "PYTHONSAFEPATH"
 # How often a worker is restarted if the host kills it while it starts.
-MOST_RESTARTS = 2
+MAX_RESTARTS = 2
 _starting_lock = fork_safe_lock()
 
 
@@ -131,7 +131,7 @@ class ProcessSlot:
             self._is_starting = False
             if done.crash is not None:
                 self.kill()
-                if is_host_trouble(done.crash) and self._restarts < MOST_RESTARTS:
+                if is_host_trouble(done.crash) and self._restarts < MAX_RESTARTS:
                     self._restarts += 1
                     return self.ready()
                 self._start_failure = f"a {self._role.name} worker could not start: {done.crash}"

@@ -215,7 +215,7 @@ def test_a_sweep_fails_the_row_whose_winner_it_cannot_store(launch_device, monke
     def no_space(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(winners, "write_whole", no_space)
+    monkeypatch.setattr(winners, "write_atomically", no_space)
     with pytest.warns(smarttune.TuningWarning, match="cannot be stored"):
         (row,) = smarttune.sweep(lambda n: doubles(autotuned(), launch_device, n) and None, [{"n": 100}]).rows
     assert "could not be stored: OSError" in row.error
