@@ -1,7 +1,7 @@
-"""`optimize` and fla's first call, in this checkout and in another, on one GPU from empty caches.
+"""`optimize`, fla's first call, a known key's launch and replay, in this checkout and in another, from empty caches.
 
     git worktree add ../release COMMIT && pip install fla-core
-    python -m experiments.release_benchmark ../release [--runs 4] [--only optimize]
+    python -m experiments.release_benchmark ../release [--runs 4] [--only optimize]    # replay needs no GPU
 
 A host's compile speed drifts by more than the difference that is sought. So a run keeps one process for each checkout,
 the two take turns search by search, and each search is compared with its twin.
@@ -9,6 +9,7 @@ the two take turns search by search, and each search is compared with its twin.
 
 import argparse
 import contextlib
+import io
 import json
 import math
 import os
@@ -28,6 +29,8 @@ Row = dict[str, Any]
 HERE = Path(__file__).resolve().parent.parent
 PAIR = [("matmul", (2048, 2048, 2048)), ("attention", (32, 1024))]
 SEARCHES = 7
+LANDSCAPES = sorted((HERE / "models" / "landscapes").glob("*.csv"))
+TURNS = {"optimize": SEARCHES, "fla": 1, "launch": 6, "replay": len(LANDSCAPES)}
 READY = "ready for a turn"
 
 
@@ -95,7 +98,51 @@ def measure_fla(run: int, folder: Path) -> Iterator[Row]:
     yield {"jobs": ["fla's first call"], "seconds": seconds(call)}
 
 
-JOBS: dict[str, Callable[[int, Path], Iterator[Row]]] = {"optimize": measure_optimize, "fla": measure_fla}
+def measure_launch(run: int, folder: Path) -> Iterator[Row]:
+    """The host's time, on a shape so small that the GPU keeps up."""
+    import torch
+    import triton
+
+    import smarttune
+    from experiments.kernels import PROBLEMS
+    from experiments.list_benchmark import CONFIGS, KEY
+
+    empty_caches(folder)
+    problem, launch = PROBLEMS["matmul"], PROBLEMS["matmul"].launch((64, 64, 64), "cuda")
+    tritons, ours = (make(CONFIGS[:2], KEY)(problem.kernel) for make in (triton.autotune, smarttune.autotune))
+    tritons[launch.grid](*launch.args)
+    ours.cache = tritons.cache
+    smarttune.install()
+    for turn in range(TURNS["launch"]):
+        tuner, how = (tritons, "`install`") if turn % 2 else (ours, "the decorator")
+        wait_for_turn()
+        batches = []
+        for _ in range(40):
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(200):
+                tuner[launch.grid](*launch.args)
+            batches.append((time.perf_counter() - began) / 200)
+        yield {"jobs": [f"a million launches of a known key, under {how}"], "seconds": 1e6 * statistics.median(batches)}
+
+
+def measure_replay(run: int, folder: Path) -> Iterator[Row]:
+    from smarttune.cli import main
+
+    for path in LANDSCAPES:
+        wait_for_turn()
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            main(["replay", str(path), "--seeds", "3", "--json"])
+        seconds = [json.loads(line)["seconds"] for line in output.getvalue().splitlines()]
+        yield {"jobs": ["a search in replay"], "seconds": statistics.geometric_mean(seconds)}
+
+
+JOBS: dict[str, Callable[[int, Path], Iterator[Row]]] = {
+    "optimize": measure_optimize,
+    "fla": measure_fla,
+    "launch": measure_launch,
+    "replay": measure_replay,
+}
 
 
 def serve(job: str, run: int) -> None:
@@ -127,7 +174,7 @@ def take_turns(checkouts: tuple[Path, Path], job: str, run: int) -> Iterator[tup
             processes.append(stack.enter_context(started))
         for process in processes:
             rows_until_ready(process)
-        for turn in range(SEARCHES if job == "optimize" else 1):
+        for turn in range(TURNS[job]):
             rows = {}
             for side in (0, 1)[:: (-1) ** (run + turn // 2)]:
                 print(file=processes[side].stdin, flush=True)

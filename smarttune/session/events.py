@@ -102,12 +102,13 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
     """
 
     def differences(winner: Winner) -> list[str]:
-        conditions = ", ".join(winner.changed_conditions(key))
+        changed = winner.changed_conditions(key)
+        conditions = ", ".join(name for name in changed if name != "timer")
         causes = {
             "the kernel's source was edited": winner.source != key.source,
             f"the stored winner is for another Triton ({winner.compiler})": winner.compiler != key.compiler,
             f"the stored winner is for another GPU ({winner.device})": winner.device != key.device,
-            "the timer changed": winner.timer != key.timer,
+            "the timer changed": winner.timer != key.timer or "timer" in changed,
             "the list of configs changed": winner.space != space,
             "the policy, expected= or check= changed": winner.search not in (search, ""),
             f"the conditions changed ({conditions})": bool(conditions),

@@ -1,0 +1,147 @@
+"""Several searches at once, on one device and one set of workers."""
+
+import itertools
+import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import smarttune
+from smarttune.core.checks import Checks
+from smarttune.core.settings import resolve_settings
+from smarttune.core.timeline import GPU_LANE
+from smarttune.session.options import SearchOptions
+from smarttune.session.session import SESSION
+from smarttune.tunables.call import Call
+from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.kernel import KernelTunable
+from smarttune.tunables.on_device import Inputs
+from tests.kernel.parts import blocks, double, faulty, over_n, statuses, tune_double, vectors, with_faults, workers
+
+pytestmark = pytest.mark.any_triton
+
+
+@triton.constexpr_function
+def meet(folder, name):
+    """Compiles only while the other search is compiling too."""
+    if folder is not None:
+        os, time = __import__("os"), __import__("time")
+        os.makedirs(f"{folder}/{name}", exist_ok=True)
+        while len(os.listdir(folder)) < 2:
+            time.sleep(0.01)
+    return 0
+
+
+@triton.jit
+def add(x, out, n, STEP: tl.constexpr, BLOCK: tl.constexpr, FOLDER: tl.constexpr = None):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) + meet(FOLDER, STEP)
+    tl.store(out + at, tl.load(x + at, at < n) + STEP, at < n)
+
+
+@pytest.fixture
+def meeting(tmp_path):
+    (tmp_path / "meeting").mkdir()
+    return [*blocks(), triton.Config({"BLOCK": 512, "FOLDER": str(tmp_path / "meeting")})]
+
+
+def submit(kernel, args, configs, options=None, **settings):
+    call = Call(kernel, args, None, over_n)
+    tunable = KernelTunable(call, ConfigSet.read(configs=configs), Inputs.read(call.given, "device", None, Checks()))
+    return SESSION.submit(tunable, resolve_settings(**{"compile_timeout": 60} | settings), options)
+
+
+def overlap(first, second):
+    return any(a.start_s < b.end_s and b.start_s < a.end_s for a, b in itertools.product(first, second))
+
+
+def spans(future, *, on_gpu):
+    """Those of the finals are left out, since one stands for several measurements."""
+    found = future.result().result._timeline.spans
+    return [span for span in found if (span.lane == GPU_LANE) == on_gpu and span.outcome != "finals"]
+
+
+def test_two_searches_in_one_thread_share_the_workers_and_take_turns_on_the_gpu(device, meeting):
+    SESSION.pool.close()
+    options = SearchOptions(began=time.perf_counter())
+    first, second = (submit(add, (*vectors(device), step), meeting, options) for step in (1, 2))
+    assert [statuses(each.result().result) for each in (second, first)] == [["ok"] * 4] * 2
+    assert overlap(spans(first, on_gpu=False), spans(second, on_gpu=False))
+    assert not overlap(spans(first, on_gpu=True), spans(second, on_gpu=True))
+    assert len(workers()) == 2 + 1
+
+
+def test_a_search_that_waits_for_a_compiler_leaves_the_gpu_to_another_thread(device, meeting):
+    def tune(step):
+        x, out, n = vectors(device)
+        options = {"configs": meeting, "expected": {"out": x + step}, "compile_timeout": 60}
+        return statuses(smarttune.optimize(add, (x, out, n, step), over_n, **options))
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(tune, (1, 2))) == [["ok"] * 4] * 2
+
+
+def test_the_faults_of_one_search_cost_the_other_nothing(device):
+    inputs = [vectors(device, n) for n in (1000, 3000)]
+    before = [out.clone() for _, out, _ in inputs]
+    wild = submit(double, inputs[0], with_faults("wild", "overruns", "abort"))
+    wrong = submit(double, inputs[1], with_faults("wrong"))
+    with pytest.warns(smarttune.TuningWarning):
+        wrong, wild = wrong.result().result, wild.result().result
+    assert statuses(wrong) == ["ok", "ok", "ok", "wrong_result"]
+    assert statuses(wild).count("ok") == 3
+    assert {fault: trial.status for fault, trial in faulty(wild).items()} == {
+        "wild": "launch_error",
+        "overruns": "launch_error",
+        "abort": "compile_error",
+    }
+    assert all(torch.equal(out, kept) for (_, out, _), kept in zip(inputs, before, strict=True))
+
+
+def test_a_search_without_overlap_runs_alone(device):
+    options = SearchOptions(began=time.perf_counter())
+    futures = [submit(double, vectors(device, n), blocks(), options, overlap=n != 200) for n in (100, 200, 300)]
+    timelines = [future.result().result._timeline.spans for future in futures]
+    for earlier, later in itertools.pairwise(timelines):
+        assert max(span.end_s for span in earlier) <= min(span.start_s for span in later)
+
+
+def test_a_policy_that_waits_keeps_the_other_searches_going(device, meeting):
+    def policy(measure):
+        return min(measure(ConfigSet.read(configs=meeting).configs), key=lambda trial: trial.ms).config
+
+    other = submit(add, (*vectors(device), 1), meeting)
+    own = submit(add, (*vectors(device), 2), meeting, SearchOptions(policy=policy))
+    assert [statuses(each.result().result) for each in (own, other)] == [["ok"] * 4] * 2
+
+
+def test_a_cancelled_search_gives_its_workers_back(device):
+    endless = [triton.Config({"BLOCK": block, "FAULT": "endless"}) for block in (64, 128)]
+    quick, stuck = submit(double, vectors(device, 100), blocks(64)), submit(double, vectors(device), endless)
+    quick.result()
+    stuck.cancel()
+    with pytest.raises(CancelledError):
+        stuck.result()
+    assert statuses(tune_double(vectors(device))) == ["ok"] * 3
+
+
+def test_a_search_with_no_room_for_copies_waits_for_the_other(device, monkeypatch):
+    first = submit(double, vectors(device, 100), blocks())
+    is_first_done = first.done
+    monkeypatch.setattr(
+        KernelTunable, "lack_of_room", lambda self: None if is_first_done() or 100 in self.study_key.sizes else "full"
+    )
+    assert statuses(submit(double, vectors(device, 200), blocks()).result().result) == ["ok"] * 3
+
+
+def test_a_search_cannot_start_inside_one_that_holds_workers(device):
+    def grid(meta):
+        if SESSION.pool.is_in_use(place):
+            tune_double(vectors(device, 100))
+        return over_n(meta)
+
+    place = Inputs.read({"x": vectors(device)[0]}, "device", None, Checks()).machine.place
+    result = smarttune.optimize(double, vectors(device), grid, configs=blocks())
+    assert sum("cannot be started from inside" in (trial.error or "") for trial in result.trials) == 2
