@@ -48,11 +48,11 @@ def test_a_results_sheet_data_frame_and_html(tmp_path):
 
 
 def test_no_lane_of_a_stored_timeline_does_two_things_at_once():
-    outcome = store_search(2048)
+    result = store_search(2048)
     (study,) = StudyReader().changed()
     spans = study.timeline.spans
     assert {span.lane for span in spans} == {GPU_LANE, *range(15)}
-    assert [span.outcome for span in spans] == [span.outcome for span in outcome.timeline.spans]
+    assert [span.outcome for span in spans] == [span.outcome for span in result._timeline.spans]
     for lane in range(GPU_LANE, 15):
         moments = [moment for span in spans if span.lane == lane for moment in (span.start_s, span.end_s)]
         assert moments == sorted(moments)

@@ -54,17 +54,24 @@ class SearchRun:
         knowledge = PriorKnowledge(prior, key, resumed, self._past, options.first, tunable.max_registers)
         self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, options.constants)
         self._search = search = self._policy or Search(space, knowledge, settings, options.sampler, options.constants)
+        observers: list[Callable[[Trial], None]] = [functools.partial(log_trial, tunable.name), tunable.on_result]
+        self._observers = observers
+
+        def on_result(trial: Trial) -> None:
+            # A method would make a reference cycle, which keeps the caller's tensors alive after the search.
+            for observer in observers:
+                observer(trial)
+
         self._scheduler = Scheduler(
             search,
             tunable,
             workers,
             settings,
-            on_result=self._on_result,
+            on_result=on_result,
             payback=self._payback(),
             rejected_before=rejected,
         )
         self.breakdown = self._scheduler.stopwatch.seconds
-        self._advance_bar: Callable[[Trial], None] = lambda trial: None
         self._finalists: list[Trial] = []
         self._study: optuna.Study | None = None
 
@@ -80,7 +87,7 @@ class SearchRun:
         with contextlib.ExitStack() as stack:
             if log is not None:
                 total = search.size - len(self.trials) if search.is_exhaustive and not policy else None
-                self._advance_bar = stack.enter_context(progress_bar(self._tunable.name, total))
+                self._observers[:0] = log.add, stack.enter_context(progress_bar(self._tunable.name, total))
                 # Failures are held back until a config works, but an interrupted search keeps them.
                 stack.push(lambda kind, *_: log.flush() if kind else None)
             drive = functools.partial(policy.drive, lambda: finish(scheduler.run_trials())) if policy else None
@@ -115,13 +122,6 @@ class SearchRun:
             _notes=tunable.notes,
         )
         return Outcome(result, winner, self._scheduler.recorder.compiled_config(winner))
-
-    def _on_result(self, trial: Trial) -> None:
-        if self._log is not None:
-            self._log.add(trial)
-        self._advance_bar(trial)
-        log_trial(self._tunable.name, trial)
-        self._tunable.on_result(trial)
 
     def _store_and_report(self, log: StudyLog) -> None:
         trials, name, vote = self.trials, self._tunable.name, self._scheduler.vote

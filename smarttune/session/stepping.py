@@ -31,9 +31,12 @@ class SearchFuture(Generic[T]):
     def result(self) -> T:
         """Run this thread's searches until this one has ended. Raises what the search raised."""
         self._stepper.run_until(self)
-        if not isinstance(self._outcome, list):
+        if isinstance(self._outcome, list):
+            return self._outcome[0]
+        try:
             raise self._outcome or CancelledError()
-        return self._outcome[0]
+        finally:
+            del self  # A traceback that led back to this future would keep the caller's tensors alive.
 
     def cancel(self) -> None:
         """End the search, and give its workers back. Its finished trials are stored."""
@@ -50,7 +53,7 @@ class SearchFuture(Generic[T]):
         except StopIteration as end:
             self._outcome = [end.value]
         except Exception as error:
-            self._outcome = error
+            self._outcome = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
             self._steps.close()
         else:
             self.has_waited = True

@@ -1,7 +1,10 @@
 """Several searches at once, on one device and one set of workers."""
 
+import contextlib
+import gc
 import itertools
 import time
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
@@ -134,6 +137,20 @@ def test_a_search_with_no_room_for_copies_waits_for_the_other(device, monkeypatc
         KernelTunable, "lack_of_room", lambda self: None if is_first_done() or 100 in self.study_key.sizes else "full"
     )
     assert statuses(submit(double, vectors(device, 200), blocks()).result().result) == ["ok"] * 3
+
+
+def test_a_search_that_fails_does_not_keep_the_tensors_alive(device):
+    args = vectors(device)
+    alive = weakref.ref(args[0])
+    gc.disable()
+    try:
+        with contextlib.suppress(smarttune.TuningError):
+            tune_double(args, configs=[triton.Config({"BLOCK": 1024, "FAULT": "overruns"})])
+            pytest.fail("the only config writes out of bounds")
+        del args
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_search_cannot_start_inside_one_that_holds_workers(device):
