@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, Generic
 
+from smarttune.core.errors import TuningError, describe
 from smarttune.workers.interface import Steps, T
 
 # How often a search looks again at something that does not wake it, such as the end of another search.
@@ -33,10 +34,7 @@ class SearchFuture(Generic[T]):
         self._stepper.run_until(self)
         if isinstance(self._outcome, list):
             return self._outcome[0]
-        try:
-            raise self._outcome or CancelledError()
-        finally:
-            del self  # A traceback that led back to this future would keep the caller's tensors alive.
+        raise self._take_error()
 
     def cancel(self) -> None:
         """End the search, and give its workers back. Its finished trials are stored."""
@@ -53,12 +51,19 @@ class SearchFuture(Generic[T]):
         except StopIteration as end:
             self._outcome = [end.value]
         except Exception as error:
-            self._outcome = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+            self._outcome = error
             self._steps.close()
         else:
             self.has_waited = True
             return seconds
         return 0.0
+
+    def _take_error(self) -> BaseException:
+        """An error's traceback leads back to this future. Keeping it would keep the caller's tensors alive."""
+        error = self._outcome
+        assert isinstance(error, BaseException)
+        self._outcome = TuningError(f"the search has failed: {describe(error)}")
+        return error
 
 
 class Stepper(threading.local):
