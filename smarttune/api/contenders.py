@@ -44,7 +44,7 @@ class Contender:
 
     @property
     def order(self) -> tuple[bool, float]:
-        """The cheap come first, so that their time shows what the costly could save."""
+        """Those that compile quickly come first. Their time then shows how much a slower compiler could save."""
         return self.tunable.has_functions, math.inf if self.entry_seconds is None else self.entry_seconds
 
 

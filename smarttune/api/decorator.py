@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import triton
-from triton.runtime import Autotuner
+from triton.runtime import Autotuner, KernelInterface
 
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
@@ -36,7 +36,7 @@ class _Shortlist(list[triton.Config]):
 class Tuner(Autotuner):  # type: ignore[misc]
     """An `Autotuner` whose searches are smarttune's. It keeps nothing of a call, so threads may share it."""
 
-    def __init__(self, fn: Any, key: Sequence[str], options: TunerOptions, **tritons: Any) -> None:
+    def __init__(self, fn: KernelInterface, key: Sequence[str], options: TunerOptions, **tritons: Any) -> None:
         for argument in ("reset_to_zero", "restore_value"):
             for name in set(tritons[argument] or ()) - set(fn.arg_names):
                 raise InputError(f"{argument} names {name!r}, but the kernel's arguments are {', '.join(fn.arg_names)}")
@@ -53,7 +53,7 @@ class Tuner(Autotuner):  # type: ignore[misc]
 
     @property
     def configs(self) -> list[triton.Config]:
-        """torch tunes all of these by itself, so it is never shown a whole space."""
+        """torch compiles and times every config that it finds here, so it gets only a shortlist of a large space."""
         options = self._options
         is_torch = _is_called_by("torch.") or is_torch_compiling()
         if options.configs is not None and not is_torch:
@@ -97,8 +97,8 @@ class Tuner(Autotuner):  # type: ignore[misc]
     def run_unpatched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._dispatcher.run(self, args, kwargs, self._options.configs)
 
-    def _bench(self, *args: Any, config: Any, **kwargs: Any) -> list[float]:
-        """For a patch of `run` that times the configs itself."""
+    def _bench(self, *args: Any, config: triton.Config, **kwargs: Any) -> list[float]:
+        """A patch of `run` that has its own loop over the configs calls this to time each."""
         return self._dispatcher.time_of(self, args, kwargs, config)
 
     def _run_shown(self, *args: Any, **kwargs: Any) -> Any:
@@ -110,12 +110,12 @@ class Tuner(Autotuner):  # type: ignore[misc]
             twin._dispatcher = Dispatcher(twin, twin._options)
             self._for_torch = twin
         launched = twin.run(*args, **kwargs)
-        self.best_config: Any = twin.best_config
+        self.best_config: triton.Config = twin.best_config
         return launched
 
 
 def _is_called_by(package: str) -> bool:
-    """Whether the function that asks was called from there."""
+    """Whether the caller of this function was itself called from that package."""
     return str(sys._getframe(2).f_globals.get("__name__")).startswith(package)
 
 
@@ -124,7 +124,7 @@ keep_dynamo_out(Tuner.run, Tuner.__getitem__, Tuner._bench, Tuner._run_shown)
 
 
 def autotune(
-    configs: Iterable[Any] | None = None,
+    configs: Iterable[triton.Config] | None = None,
     key: Sequence[str] | None = None,
     prune_configs_by: Mapping[str, Any] | None = None,
     reset_to_zero: Sequence[str] | None = None,
@@ -145,7 +145,7 @@ def autotune(
     policy: Any = None,
     compile_timeout: float | None = None,
     run_timeout: float | None = None,
-) -> Callable[[Any], Any]:
+) -> Callable[[KernelInterface], Autotuner]:
     """A drop-in for `triton.autotune`, whose arguments come first and mean the same.
 
     Each key is tuned once and its winner stored, whatever `cache_results` says. Trials run on copies in another
@@ -191,7 +191,7 @@ def autotune(
     resolve_settings(workers=1, overlap=True, compile_timeout=compile_timeout, run_timeout=run_timeout)
     chosen = resolve_policy(policy), resolve_strategies(strategy, keys), timeouts, Checks.read(check)
 
-    def decorate(fn: Any) -> Tuner:
+    def decorate(fn: KernelInterface) -> Tuner:
         if not hasattr(fn, "arg_names"):
             raise InputError(f"autotune must stand above @triton.jit, but got {fn!r}")
         return Tuner(

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import triton
+
 from smarttune.bench.compare import TOLERANCE
 from smarttune.bench.runner import load_function
 from smarttune.core.backend import Binary
@@ -127,12 +129,12 @@ class TritonImplementation(Entry):
     def __init__(
         self,
         name: str,
-        kernel: Any,
+        kernel: triton.KernelInterface,
         grid: Sequence[int] | Callable[[dict[str, Any]], Sequence[int]],
         *,
         kwargs: Mapping[str, Any] | Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
         space: Mapping[str, Iterable[Any]] | None = None,
-        configs: Iterable[Any] | None = None,
+        configs: Iterable[triton.Config] | None = None,
         constraint: Predicate | None = None,
         min_size: float | None = None,
         when: Predicate | None = None,

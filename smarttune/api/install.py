@@ -15,6 +15,8 @@ from smarttune.core.settings import read_mode
 from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out
 
 if TYPE_CHECKING:
+    from triton.runtime import Autotuner
+
     from smarttune.dispatch.dispatcher import Dispatcher
     from smarttune.session.events import Decision
 
@@ -87,7 +89,7 @@ class Installation:
         tritons_bench = owner._bench
 
         @functools.wraps(tritons_bench, updated=())
-        def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        def bench(tuner: "Autotuner", *args: Any, config: Any, **kwargs: Any) -> Any:
             """Subclasses and patches that never call Triton's `run` still come here to time a config."""
             dispatcher = self._dispatcher_of(tuner)
             if dispatcher is not None:
@@ -102,7 +104,7 @@ class Installation:
 
         def unpatch() -> None:
             diverted.end()
-            # If a library has wrapped ours meanwhile, ours stays, and passes calls on.
+            # If a library has wrapped our `_bench` meanwhile, it has to stay. It then passes all calls on to Triton.
             if vars(owner).get("_bench") is bench:
                 owner._bench = tritons_bench
 
@@ -111,7 +113,7 @@ class Installation:
         diverted.begin()
         keep_dynamo_out(bench)
 
-    def _run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, tuner: "Autotuner", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dispatcher = self._dispatcher_of(tuner)
         if dispatcher is not None:
             try:
@@ -121,7 +123,7 @@ class Installation:
                     raise
         return interception().tritons_run(tuner, *args, **kwargs)
 
-    def _dispatcher_of(self, tuner: Any) -> "Dispatcher | None":
+    def _dispatcher_of(self, tuner: "Autotuner") -> "Dispatcher | None":
         if _active is not self:
             return None
         dispatcher: Dispatcher | None = tuner.__dict__.get(_ATTRIBUTE)
@@ -130,7 +132,7 @@ class Installation:
         dispatcher.options.checks = self._checks.get(dispatcher.name, self._usual_checks)
         return None if dispatcher in self._refused else dispatcher
 
-    def _adopt(self, tuner: Any) -> "Dispatcher":
+    def _adopt(self, tuner: "Autotuner") -> "Dispatcher":
         """The imports are slow, and bring torch, so they wait until a kernel is launched."""
         from smarttune.dispatch.dispatcher import Dispatcher
         from smarttune.dispatch.request import TunerOptions

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import triton
+
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
@@ -27,13 +29,13 @@ if TYPE_CHECKING:
 
 
 def optimize(
-    kernel: Any,
+    kernel: triton.KernelInterface,
     args: Sequence[Any],
     grid: Sequence[int] | Callable[[dict[str, Any]], Sequence[int]],
     *,
     kwargs: Mapping[str, Any] | None = None,
     space: Mapping[str, Iterable[Any]] | None = None,
-    configs: Iterable[Any] | None = None,
+    configs: Iterable[triton.Config] | None = None,
     constraint: Callable[[dict[str, Any]], bool] | None = None,
     expected: Mapping[str, Any] | None = None,
     check: Mapping[str, Any] | bool | None = None,

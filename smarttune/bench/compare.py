@@ -16,12 +16,7 @@ from smarttune.bench.launch import Device, Memory, Span, host_bytes, item_bytes
 TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2, "bfloat16": 4e-2}
 _SMALLEST_STEP = {"float64": 0.0, "float32": 1.2e-38, "float16": 6e-8, "bfloat16": 1.2e-38}
 # Mantissa bits and exponent bias.
-_EIGHT_BIT = {
-    "float8_e4m3fn": (3, 7),
-    "float8_e4m3fnuz": (3, 8),
-    "float8_e5m2": (2, 15),
-    "float8_e5m2fnuz": (2, 16),
-}
+_EIGHT_BIT = {"float8_e4m3fn": (3, 7), "float8_e4m3fnuz": (3, 8), "float8_e5m2": (2, 15), "float8_e5m2fnuz": (2, 16)}
 _MAX_PROGRAMS = 1024
 _FIELDS = 16
 POINTERS = ("actual", "reference", "initial", "mask", "report")

@@ -46,7 +46,7 @@ class Dispatcher:
         self._launcher: Callable[..., Any] | None = None
         self._has_launcher = False
         # A list's only config, and its twin without the options that the target lacks.
-        self._only: tuple[Any, Any] = None, None
+        self._only: tuple[triton.Config, triton.Config] = None, None
         for name in tuner.keys or ():
             if name not in tuner.arg_names:
                 message = f"the key {name!r} is no argument of {self.name}({', '.join(tuner.arg_names)})"

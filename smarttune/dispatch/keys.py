@@ -20,9 +20,9 @@ _dtype_texts: dict[Any, str] = {}
 
 
 def _on_sizes(bucket: Callable[[Any], int]) -> Strategy:
-    """One strategy may serve all keys, so it passes over flags and names, and reaches into shapes."""
+    """One strategy may serve all keys, so this buckets numbers and the sizes in shapes, and leaves the rest alone."""
 
-    def strategy(value: Any) -> Any:
+    def strategy(value: object) -> object:
         value = python_value(value)
         if isinstance(value, tuple):
             return tuple(map(strategy, value))
@@ -65,7 +65,7 @@ def register_strategy(name: str) -> Callable[[S], S]:
     return register
 
 
-def resolve_strategies(strategy: Any, keys: Sequence[str]) -> dict[str, Strategy]:
+def resolve_strategies(strategy: object, keys: Sequence[str]) -> dict[str, Strategy]:
     """For each key that is not exact, its strategy."""
     if isinstance(strategy, Mapping):
         for name in strategy.keys() - set(keys):
@@ -81,7 +81,7 @@ def resolve_strategies(strategy: Any, keys: Sequence[str]) -> dict[str, Strategy
     return {name: found for name, each in chosen.items() if (found := _resolve(each)) is not None}
 
 
-def _resolve(strategy: Any) -> Strategy | None:
+def _resolve(strategy: object) -> Strategy | None:
     known = _BUILT_IN | SESSION.strategies
     if isinstance(strategy, str) and strategy in known:
         return known[strategy]
@@ -158,7 +158,7 @@ class Keys:
 
 def _bucket(value: Any, strategy: Strategy | None) -> Any:
     if hasattr(value, "data_ptr"):
-        # A tensor hashes by identity: each would be a new key, and be kept alive.
+        # A tensor counts by its shape. As itself, each would be a new key, and would be kept alive.
         value = tuple(getattr(value, "shape", ()))
     return value if strategy is None else strategy(value)
 

@@ -147,7 +147,7 @@ class Request:
         conditions = conditions_of(call, keys.values(self.arguments))
         if self.do_bench is not None:
             conditions["timer"] = fingerprint(self.do_bench)
-        # The digest of a space that can be listed shows what its constraint does.
+        # A smaller space needs no such condition, because its digest covers exactly the allowed configs.
         if space.points is None and space.constraint is not None:
             conditions["constraint"] = fingerprint(space.constraint)
         identity = call.name, call.source.digest, self.machine.name, compiler_name(), timer
@@ -168,13 +168,13 @@ class Request:
         return self.config_set.listed[config_key(found)] if self.config_set.listed else self._from_space(found)
 
     def is_current(self, winner: Winner) -> bool:
-        """Whether a search would have nothing new to try."""
+        """Whether a stored winner can be used, because a search would have nothing new to try."""
         keys = self.config_set.keys
         covers = winner.space == self.config_set.digest or (keys is not None and keys <= winner.timings.keys())
         return covers and winner.search == self.search_name and self.still_holds(winner)
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
-        """Whether its config is live, and would be compiled and timed as it was when it won."""
+        """Whether the winner's config is still in the list, and would be compiled and timed as it was when it won."""
         if self.live(winner.config) is None or not winner.holds_under(self.key, but_for):
             return False
         now = self.traits_of(winner.config) if winner.traits else {}
@@ -223,7 +223,7 @@ class Request:
     def _from_space(self, config: Config) -> triton.Config:
         key = config_key(config)
         if key not in self._made:
-            # An option that the call gives is left to the call.
+            # If the call passes an option such as `num_warps`, the config must not pass its default too.
             self._made[key] = triton_config({name: None for name in CONFIG_OPTIONS if name in self.kwargs} | config)
         return self._made[key]
 

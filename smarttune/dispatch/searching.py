@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
+import triton
 
 from smarttune.core.config import Config
 from smarttune.core.errors import InputError
@@ -42,7 +43,7 @@ def search(request: Request, *, resume: bool) -> tuple[Winner, list[Trial]]:
 
         sampler = RandomSampler()
     if not request.tuner.user_defined_pre_hook:
-        # The launch would zero them anyway, and now the copies start from zeros too.
+        # The winner's launch zeroes `reset_to_zero` anyway. Doing it now makes the copies start from zeros too.
         request.zero_outputs()
     inputs = Inputs.read(request.call.given, settings.timer, _expected(request), options.checks)
     tunable = KernelTunable(request.call, config_set, inputs)
@@ -89,7 +90,7 @@ def _as_policy_function(request: Request, policy: Callable[..., Any]) -> "Policy
     configs = {request.live(config): config for config in listed(request.config_set, "this policy")}
     kwargs = request.call.split(request.call.given)[1]
 
-    def own(config: Any, verb: str) -> Config:
+    def own(config: triton.Config, verb: str) -> Config:
         if not hasattr(config, "all_kwargs") or config not in configs:
             raise InputError(f"the policy of {request.name} {verb} {config}, which is not among its configs")
         return configs[config]

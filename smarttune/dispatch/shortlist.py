@@ -41,7 +41,7 @@ def shortlist(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     stored = (config_set.space.find(winner.config) for winner in _stored(tuner))
     chosen = [config for config in stored if config is not None]
     if is_pruned:
-        # The winners may all be pruned away at another shape.
+        # At another shape the pruner may remove all of the winners, so others must be there too.
         chosen += fallback_configs(config_set.space)
     if not chosen and tuner.cache and not frozen:
         return list(dict.fromkeys(tuner.cache.values()))[-MAX_SHOWN:]
@@ -70,7 +70,7 @@ def _for_target(tuner: Autotuner, config_set: ConfigSet) -> ConfigSet:
 
 
 def _stored(tuner: Autotuner) -> list[Winner]:
-    """Those with the largest keys first."""
+    """The kernel's stored and exported winners, those with the largest keys first."""
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     identity = tuner.base_fn.__name__, Source.of(innermost(tuner.fn)).digest, Machine.of(device).name, compiler_name()

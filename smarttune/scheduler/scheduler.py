@@ -230,7 +230,7 @@ class Scheduler:
         return [trial for trial in resumed if not (self.vote.has_output(trial) or self.vote.was_rejected(trial))]
 
     def _call_for_quorum(self) -> list[Trial]:
-        """Resumed trials that make up the quorum: the slowest, because skipping work is what makes a config fast."""
+        """Pick resumed trials to complete the vote. The slowest are taken, since wrong configs are often fast."""
         needed = max(self.vote.votes_needed() - len(self._reruns), 0)
         others = (trial for trial in self._unchecked_voters() if trial not in self._reruns)
         called = sorted(others, key=lambda trial: trial.ms or 0.0, reverse=True)[:needed]

@@ -98,7 +98,7 @@ class TimingQueue:
             for trial, ms in zip(finalists, answer, strict=True):
                 trial.final_ms = ms
             return True
-        # Some config fails only now and then. Alone, each shows whether it is the one.
+        # One of them fails only now and then. Timing each alone shows which.
         for trial in finalists:
             alone = answer if len(finalists) == 1 else (yield from self._time_in_turns([trial]))
             if isinstance(alone, Failure):

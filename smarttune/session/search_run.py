@@ -63,13 +63,7 @@ class SearchRun:
                 observer(trial)
 
         self._scheduler = Scheduler(
-            search,
-            tunable,
-            workers,
-            settings,
-            on_result=on_result,
-            payback=self._payback(),
-            rejected_before=rejected,
+            search, tunable, workers, settings, on_result=on_result, payback=self._payback(), rejected_before=rejected
         )
         self.breakdown = self._scheduler.stopwatch.seconds
         self._finalists: list[Trial] = []

@@ -166,14 +166,14 @@ class StudyLog:
         return {"grid": list(self._launches.grid_of(config) or ()), "conditions": digest(*marks)}
 
     def _adopt_unmarked_records(self) -> bool:
-        """Whether records without conditions hold. They get those of the first run that finds them."""
+        """Whether records that were stored without conditions may be used. They take those of the first run."""
         records = (pair for records in self._records.values() for pair in records)
         if all("conditions" in record or trial.status is Status.SKIPPED for trial, record in records):
             return False
         conditions, adopted = dict(self._study_key.conditions), None
         with self._guarded():
             adopted = self._open().user_attrs.get("assumed_conditions")
-            # A debugging run must not claim them for itself.
+            # A run with TRITON_DEBUG or the like is unlikely to have the conditions under which they were stored.
             if adopted is None and not self._study_key.has_variables:
                 self._open().set_user_attr("assumed_conditions", conditions)
         return adopted in (None, conditions)

@@ -50,29 +50,16 @@ class Winner:
 
     @classmethod
     def of(
-        cls,
-        key: StoreKey,
-        best: Trial,
-        trials: Iterable[Trial],
-        space: str,
-        search: str,
-        study: StoreKey | None = None,
+        cls, key: StoreKey, best: Trial, trials: Iterable[Trial], space: str, search: str, study: StoreKey | None = None
     ) -> "Winner":
         timings = {trial.key: trial.final_ms or trial.ms for trial in trials if trial.status is not Status.SKIPPED}
-        identity = (
-            key.kernel,
-            key.source,
-            key.device,
-            key.compiler,
-            key.timer,
-            key.key,
-        )
+        identity = (key.kernel, key.source, key.device, key.compiler, key.timer, key.key)
         found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or key)
         return cls(*identity, *found, time.time(), dict(key.conditions))
 
     @classmethod
-    def from_json(cls, data: Any) -> "Winner":
-        """Raises `ValueError` for anything else."""
+    def from_json(cls, data: object) -> "Winner":
+        """Raises `ValueError` if the data is no winner."""
         if not isinstance(data, dict):
             raise ValueError("it is no JSON object")
         texts = dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str)
@@ -180,7 +167,7 @@ class WinnerFiles:
         return winner
 
     def adopt(self, winner: Winner) -> None:
-        """Give a winner without conditions those of now, so that a later change to them is noticed."""
+        """Store the present conditions with a winner that has none, so that a later change to them is noticed."""
         if winner.conditions is not None or self._key.has_variables:
             return
         adopted = replace(winner, conditions=dict(self._key.conditions), is_adopted=True)
@@ -194,7 +181,7 @@ class WinnerFiles:
         return exclusive(self._folder / f"{self._id}.lock", f"tuning {self._key.kernel}")
 
     def _supersedes(self, older: Winner) -> bool:
-        """One that was found under other conditions stays, for when they return."""
+        """A winner that was found under other conditions is kept, since those may come back."""
         return not self._key.has_variables if older.conditions is None else older.holds_under(self._key)
 
 

@@ -8,7 +8,7 @@ import tempfile
 import time
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ class SweepJob:
 
 
 def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
-    """The row, and the warnings. All results are in the caller's store before it returns."""
+    """Gives the shape's row and its warnings. All results are in the caller's store before it returns."""
     import distributed
 
     worker = distributed.get_worker()
@@ -67,7 +67,7 @@ def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
     return replace(row, shape={}, device=str(worker.name)), messages
 
 
-def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Any) -> tuple[Row, bool]:
+def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Callable[[str, object], Any]) -> tuple[Row, bool]:
     folder, local = ScratchFolder(), SESSION.store
     SESSION.store = store = RemoteStore(folder.path, functools.partial(ask, "fetch"), local)
     try:

@@ -20,8 +20,8 @@ from smarttune.sweeps.one_shape import reaching_every_tuner, tune_shape
 from smarttune.sweeps.result import Row
 
 
-def resolve_devices(ngpus: Any) -> list[int]:
-    """With no GPU, each number stands for an interpreter."""
+def resolve_devices(ngpus: object) -> list[int]:
+    """The indices of the GPUs. With no GPU, each index stands for an interpreter."""
     if ngpus is None:
         return [current_device()]
     if isinstance(ngpus, str) or not isinstance(ngpus, Iterable):
@@ -39,7 +39,7 @@ def resolve_devices(ngpus: Any) -> list[int]:
     return devices
 
 
-def _index(device: Any) -> int:
+def _index(device: object) -> int:
     found = re.fullmatch(r"(?:cuda:)?(\d+)", str(device).strip().lower())
     if found is None:
         raise InputError(f"a device in ngpus must be an index, such as 0 or 'cuda:0', got {device!r}")

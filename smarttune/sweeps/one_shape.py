@@ -100,7 +100,7 @@ def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone
 
 
 def _finish(made: Any) -> None:
-    """The function has launched its kernels, or it gives the launch, or `optimize`'s arguments."""
+    """Act on what the user's function returned: nothing, a launch to call, or `optimize`'s arguments."""
     if isinstance(made, Mapping) and "kernel" in made:
         if isinstance(made["kernel"], Autotuner) and made.keys() <= {"kernel", "args", "grid", "kwargs"}:
             made["kernel"][made["grid"]](*made["args"], **made.get("kwargs") or {})

@@ -98,7 +98,7 @@ def in_tuning_order(table: Sequence[Shape]) -> list[tuple[int, Shape]]:
 
 
 def _check_that_winners_can_be_stored() -> None:
-    """Elsewhere a warning will do, but a sweep has no other purpose."""
+    """Other entry points only warn of an unwritable store, but storing winners is a sweep's whole purpose."""
     if read_mode() == "frozen":
         raise InputError("SMARTTUNE_MODE is frozen, so a sweep would tune nothing")
     root = store_root()

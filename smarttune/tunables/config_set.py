@@ -5,6 +5,8 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
+import triton
+
 from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
 from smarttune.core.errors import InputError, warn_once
 from smarttune.search.space import Space
@@ -16,7 +18,7 @@ from smarttune.tunables.call import read_configs
 class ConfigSet:
     """A `space=` or a `configs=` of the user's, as a `Space` with a digest for the store."""
 
-    def __init__(self, space: Space, listed: dict[str, Any]) -> None:
+    def __init__(self, space: Space, listed: dict[str, triton.Config]) -> None:
         """`listed` has a list's own `triton.Config`s by their keys, and is empty for a space of values."""
         self.space, self.listed = space, listed
         self.notes: tuple[str, ...] = ()
@@ -73,7 +75,7 @@ class ConfigSet:
         return digest(sorted(self.keys))
 
 
-def _without(config: Any, names: Collection[str]) -> Any:
+def _without(config: triton.Config, names: Collection[str]) -> triton.Config:
     twin = copy.copy(config)
     twin.kwargs = {name: value for name, value in config.kwargs.items() if name not in names}
     for name in CONFIG_OPTIONS.keys() & set(names):

@@ -30,7 +30,7 @@ _FLAGS = {"0": "", "false": "", "off": "", "no": "", "true": "1", "on": "1", "ye
 
 def identify(call: Call, layout: Layout, device: str, timer: str) -> StudyKey:
     parameters = call.parameters
-    # In the kernel's order, so that it does not matter which arguments came by keyword.
+    # The names are put in the kernel's order, so that it does not matter which arguments came by keyword.
     names = sorted(call.given, key=lambda name: (parameters[name].num if name in parameters else -1, name))
     constants = [name for name in names if name not in parameters or parameters[name].is_constexpr]
     key, specialisation, sizes = describe_arguments({name: call.given[name] for name in names}, constants, layout)
@@ -111,7 +111,7 @@ def heuristic_values(call: Call, tuned: Mapping[str, Any]) -> str | None:
 
 
 def outline_digest(arguments: Mapping[str, Any]) -> str:
-    """Of the arguments' values, with a tensor's dtype and shape for its own."""
+    """A digest of the arguments, in which a tensor counts by its dtype, shape and strides."""
     found = {}
 
     def note(leaf: Any, name: str) -> None:
@@ -138,7 +138,7 @@ def binary_variables() -> str:
     return " ".join(f"{name}={value}" for name, value in found.items() if value)
 
 
-def file_digest(path: Any) -> str:
+def file_digest(path: str | Path) -> str:
     with contextlib.suppress(OSError):
         found = Path(path).stat()
         return _content_digest(Path(path), found.st_size, found.st_mtime_ns)

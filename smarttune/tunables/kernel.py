@@ -153,7 +153,7 @@ class KernelTunable(DeviceTunable):
         if self._in_place or not sandbox.is_beside_originals():
             yield None
         elif self._layout.holds_addresses(given) or any(block.device != self._layout.device for block in blocks):
-            # Addresses would lead from the copies back to the originals, and a copy of pinned memory is not pinned.
+            # Copies cannot serve: addresses in them would lead to the originals, and they would not be pinned.
             with sandbox.as_backup():
                 yield given
         else:
