@@ -25,7 +25,6 @@ from smarttune.session.options import SearchOptions
 from smarttune.session.result import NoValidConfigError, Outcome, Result
 from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
-from smarttune.tunables.base import Tunable
 from smarttune.tunables.on_device import Inputs
 from smarttune.tunables.winners import NAME, WinnersTunable
 
@@ -223,27 +222,38 @@ class _Race:
         if objection := calls and Payback(calls, lambda _: False, rival_ms).objection(contender.entry_seconds or 0.0):
             self._skipped[contender.name] = objection
             return
-        for name, first in list(self._outcomes.items())[:1]:
+        if self._outcomes:
+            name, first = next(iter(self._outcomes.items()))
             contender.tunable.other_winner = self._contenders[name].tunable.as_other_winner(first.compiled, name)
         options = SearchOptions(resume=contender.resumes and read_mode() != "retune", rival_ms=rival_ms)
-        outcome, trials = self._run(contender.tunable, contender.settings, options)
-        if isinstance(outcome, Outcome):
-            self._outcomes[contender.name] = outcome
-            return
-        self._unfinished += trials
-        too_slow = (Status.SKIPPED, Status.COMPILE_TIMEOUT)
-        if calls and all(trial.status in too_slow and not trial.had_host_trouble for trial in trials):
-            self._skipped[contender.name] = trials[0].error or outcome
+        try:
+            outcome = SESSION.submit(contender.tunable, contender.settings, options).result()
+        except NoValidConfigError as error:
+            self._charge(error.breakdown)
+            self._unfinished += error.trials
+            too_slow = (Status.SKIPPED, Status.COMPILE_TIMEOUT)
+            if calls and all(trial.status in too_slow and not trial.had_host_trouble for trial in error.trials):
+                self._skipped[contender.name] = error.trials[0].error or str(error)
+            else:
+                self._fail(contender.name, str(error))
         else:
-            self._fail(contender.name, outcome)
+            self._charge(outcome.result.breakdown)
+            self._outcomes[contender.name] = outcome
 
     def _final_times(self) -> dict[str, float]:
         if len(self._outcomes) < 2:
             return {name: outcome.result.best_ms for name, outcome in self._outcomes.items()}
         winners = {name: (self._contenders[name].tunable, each.compiled) for name, each in self._outcomes.items()}
-        no_limits: dict[str, Any] = dict.fromkeys(("max_trials", "max_seconds", "expected_calls"))
-        settings = replace(self._settings, top_k=len(winners), exhaustive=True, **no_limits)
-        _, trials = self._run(WinnersTunable(winners, self._inputs), settings, SearchOptions(past_searches=()))
+        settings = replace(
+            self._settings, top_k=len(winners), exhaustive=True, max_trials=None, max_seconds=None, expected_calls=None
+        )
+        finals = SESSION.submit(WinnersTunable(winners, self._inputs), settings, SearchOptions(past_searches=()))
+        try:
+            result = finals.result().result
+            trials, breakdown = result.trials, result.breakdown
+        except NoValidConfigError as error:
+            trials, breakdown = error.trials, dict(error.breakdown)
+        self._charge(breakdown)
         for trial in trials:
             if trial.final_ms is None:
                 self._unfinished.append(trial)
@@ -251,17 +261,9 @@ class _Race:
         times = {trial.config[NAME]: trial.final_ms for trial in trials if trial.final_ms is not None}
         return dict(sorted(times.items(), key=lambda named: named[1]))
 
-    def _run(self, tunable: Tunable, settings: Settings, options: SearchOptions) -> tuple[Outcome | str, list[Trial]]:
-        """A search's outcome, or why it has none, and its trials."""
-        ending: Result | NoValidConfigError
-        try:
-            outcome: Outcome | str = (found := SESSION.submit(tunable, settings, options).result())
-            ending = found.result
-        except NoValidConfigError as error:
-            outcome, ending = str(error), error
-        for phase, seconds in ending.breakdown.items():
+    def _charge(self, breakdown: Mapping[str, float]) -> None:
+        for phase, seconds in breakdown.items():
             self._breakdown[phase] += seconds
-        return outcome, ending.trials
 
     def _fail(self, name: str, reason: str) -> None:
         self._skipped[name] = reason

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
+LOGGER = logging.getLogger("smarttune")
 _PACKAGE = str(Path(__file__).parent.parent)
 _warned: set[Hashable] = set()
 
@@ -64,7 +65,7 @@ def warn_or_log(message: str) -> None:
 
 
 def log_warning(message: str) -> None:
-    logging.getLogger("smarttune").warning("%s", printable(message))
+    LOGGER.warning("%s", printable(message))
 
 
 def printable(text: str) -> str:
@@ -91,11 +92,15 @@ def picklable_copy(error: BaseException) -> BaseException | None:
     return copy
 
 
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def describe(error: BaseException, limit: int = 1500) -> str:
     """An error and its root cause as text short enough to store with a trial."""
-    root = error
-    while root.__cause__ is not None:
-        root = root.__cause__
+    root = root_cause(error)
     text = f"{type(root).__name__}: {root}"
     if root is not error:
         text += f"\n{error}"

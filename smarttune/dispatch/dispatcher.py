@@ -138,12 +138,12 @@ class Dispatcher:
         pick, launched = self._launch_first_fit(request, offered, resets=is_first)
         if not request.kwargs.get("warmup"):
             self._fallbacks[key] = pick.config
-        note = "the grid is empty, so nothing was tuned" if is_empty else "no search can run during this call"
-        decision = replace(request.decision(pick.config, pick.origin, pick.winner), notes=(note,))
-        if is_empty and (is_first or SESSION.rechecks_keys):
-            SESSION.announce(decision)
-        elif is_first:
-            log_decision(decision)
+        if is_first or (is_empty and SESSION.rechecks_keys):
+            decision = request.decision(pick.config, pick.origin, pick.winner)
+            if is_empty:
+                SESSION.announce(replace(decision, notes=("the grid is empty, so nothing was tuned",)))
+            else:
+                log_decision(replace(decision, notes=("no search can run during this call",)))
         return launched
 
     def _launch_first_fit(self, request: Request, offered: Iterable[Pick], *, resets: bool) -> tuple[Pick, Any]:

@@ -98,17 +98,17 @@ def _searched(request: Request, files: WinnerFiles, tried: list[Winner], newer_t
     key, is_retune = request.key, newer_than is not None
     while True:
         with files.locked():
-            stored = files.winners()
-            fresh = [each for each in stored if each not in tried and each.published >= (newer_than or 0)]
-            if not (fresh := list(filter(request.is_current, fresh))):
+            untried = (each for each in files.winners() if each not in tried and each.published >= (newer_than or 0))
+            fresh = next(filter(request.is_current, untried), None)
+            if fresh is None:
                 otherwise = "the stored winner does not fit this call" if tried else "the conditions changed (values)"
                 reason = why_searched(SESSION.store, key, request.config_set.digest, request.search_name, otherwise)
                 found, trials = search(request, resume=not is_retune)
                 is_stale = any(not request.still_holds(each) for each in files.winners() if each.holds_under(key))
                 winner = SESSION.publish(key, found, trials, replace=is_retune or bool(tried) or is_stale)
                 break
-        tried.append(fresh[0])
-        yield Pick(request.live(fresh[0].config), "store", fresh[0])
+        tried.append(fresh)
+        yield Pick(request.live(fresh.config), "store", fresh)
     if winner is not found:
         yield Pick(request.live(winner.config), "store", winner)
     yield Pick(request.live(found.config), "search", found, reason)

@@ -158,10 +158,8 @@ class Search:
             if not built:
                 return None
             typical = statistics.median(self._compile_times(built))
-            self._usual_version, self._usual_s = (
-                history.version,
-                max([typical, *self._compile_times(self._top_configs())]),
-            )
+            self._usual_s = max([typical, *self._compile_times(self._top_configs())])
+            self._usual_version = history.version
         return self._usual_s
 
     def is_contender(self, trial: Trial) -> bool:

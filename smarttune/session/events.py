@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from smarttune.core.config import Plain, format_config
-from smarttune.core.errors import printable
+from smarttune.core.errors import LOGGER, printable
 from smarttune.core.keys import StoreKey
 from smarttune.core.settings import read_mode
 from smarttune.core.trial import Trial
@@ -15,7 +15,6 @@ from smarttune.session.result import Result
 from smarttune.store.store import Store
 from smarttune.store.winners import Winner
 
-LOGGER = logging.getLogger("smarttune")
 # Where a config has come from: a search, the store, an export, the nearest key's winner, the first config that fits, or
 # a list of one.
 Origin = Literal["search", "store", "export", "nearest", "fallback", "only"]

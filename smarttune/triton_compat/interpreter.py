@@ -12,7 +12,7 @@ from typing import Any
 import triton
 from triton import JITFunction, knobs
 
-from smarttune.core.errors import TuningError
+from smarttune.core.errors import TuningError, root_cause
 from smarttune.triton_compat.functions import as_call, variadic_name
 from smarttune.triton_compat.patches import patch, patching
 
@@ -59,9 +59,7 @@ def explaining_limits(files: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
+        cause = root_cause(error)
         if (feature := _gpu_only_feature(cause, files)) is None:
             raise
         raise TuningError(

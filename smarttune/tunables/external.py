@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from smarttune.bench.compare import TOLERANCE
+from smarttune.bench.compare import coarsest
 from smarttune.bench.launch import Launch, View, map_leaves
 from smarttune.bench.tensors import dtype_name, is_tensor, named_tensors, span_bytes, unwrap
 from smarttune.core.backend import CompiledConfig, Task
@@ -35,10 +35,8 @@ class ExternalTunable(DeviceTunable):
 
     def __init__(self, study_key: StudyKey, config_set: ConfigSet, inputs: Inputs, tools: Toolchain) -> None:
         super().__init__(study_key, config_set, inputs)
-        self._compile, self._load = (
-            pack(tools.compile, f"{self.name}'s compile"),
-            pack(tools.load, f"{self.name}'s load"),
-        )
+        self._compile = pack(tools.compile, f"{self.name}'s compile")
+        self._load = pack(tools.load, f"{self.name}'s load")
         self._binaries, self._precision = tools.binaries, tools.precision or _coarsest_float(inputs.arguments)
         detached = {name: map_leaves(value, self._detach, name) for name, value in inputs.arguments.items()}
         self._arguments = pack(detached, "args")
@@ -69,5 +67,4 @@ class ExternalTunable(DeviceTunable):
 def _coarsest_float(arguments: Mapping[str, Any]) -> str:
     """There is no IR to read, so the arguments set the tolerance. fp8 inputs count as they do in a Triton kernel."""
     names = (dtype_name(tensor) for _, tensor in named_tensors(arguments))
-    floats = ["bfloat16" if name.startswith("float8") else name for name in names]
-    return max((name for name in floats if name in TOLERANCE), key=TOLERANCE.__getitem__, default="float64")
+    return coarsest("float64", *("bfloat16" if name.startswith("float8") else name for name in names))

@@ -57,12 +57,8 @@ class DeviceTunable(Tunable):
 
     def __init__(self, study_key: StudyKey, config_set: ConfigSet, inputs: Inputs) -> None:
         super().__init__(study_key, config_set.space)
-        self.config_set, self.notes, self.machine, self.rules = (
-            config_set,
-            config_set.notes,
-            inputs.machine,
-            inputs.rules,
-        )
+        self.config_set, self.notes = config_set, config_set.notes
+        self.machine, self.rules = inputs.machine, inputs.rules
         self.device, self.max_registers = self.machine.place, self.machine.target.max_registers
         self.has_expected, self.is_gpu_timing = bool(self.rules.expected), self.machine.gpu is not None
         self._layout, self._timer = inputs.layout, inputs.timer
