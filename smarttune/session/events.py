@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from smarttune.core.config import Plain, format_config
 from smarttune.core.errors import LOGGER, printable
-from smarttune.core.keys import StoreKey
+from smarttune.core.keys import DispatchKey, StoreKey
 from smarttune.core.settings import read_mode
 from smarttune.core.trial import Trial
 from smarttune.report.summary import brief_config
@@ -118,7 +118,8 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
         return ""
     if read_mode() == "retune":
         return "SMARTTUNE_MODE is retune"
-    exported = (winner for winner in store.exported_winners() if winner.kernel == key.kernel)
-    alike = [winner for winner in (*store.winners_of(key).of_same_name(), *exported) if winner.key == key.key]
+    # Only autotuners use exports.
+    known = store.winners_of(key).of_same_name() + (store.exported_winners() if isinstance(key, DispatchKey) else [])
+    alike = [winner for winner in known if (winner.kernel, winner.key) == (key.kernel, key.key)]
     nearest = min(alike, key=lambda winner: (len(differences(winner)), -winner.published), default=None)
     return "the key is new" if nearest is None else " and ".join(differences(nearest)) or otherwise

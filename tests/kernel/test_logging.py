@@ -73,6 +73,12 @@ def test_each_config_says_where_it_came_from(launch_device, lines, monkeypatch, 
         )
 
 
+def test_the_log_does_not_make_optimize_read_exports(device, lines, monkeypatch, tmp_path):
+    monkeypatch.setenv("SMARTTUNE_WINNERS", str(tmp_path / "missing.json"))
+    tune_double(vectors(device))
+    assert [line.endswith("searched because the key is new") for line in lines()] == [True]
+
+
 def test_each_trial_is_logged_at_debug_and_optimize_logs_its_winner(device, lines, capsys):
     args = vectors(device)
     with pytest.warns(smarttune.TuningWarning, match="differs"):
