@@ -71,6 +71,11 @@ def make_parser() -> argparse.ArgumentParser:
     export = add_command("export", _export, "write the stored winners as one JSON file", "export winners.json")
     export.add_argument("file", nargs="?", metavar="FILE.json", help="the file to write (default: standard output)")
     export.add_argument("--kernel", default="*", metavar="KERNEL", help=_KERNEL_HELP)
+    explanation = "select by a key's entry, as in N=768, or by device, compiler, timer or source; may be repeated"
+    export.add_argument("--where", action="append", default=[], metavar="NAME=VALUE", help=explanation)
+    explanation = "json, which smarttune loads (default), or a table of one config for each size, as in vLLM and SGLang"
+    export.add_argument("--format", choices=("json", "table"), default="json", help=explanation)
+    export.add_argument("--by", metavar="NAME", help="a table's size: an argument, or a tensor for its first dimension")
     return parser
 
 
@@ -174,8 +179,16 @@ def _dashboard(options: Namespace) -> None:
 
 def _export(options: Namespace) -> None:
     from smarttune.store.store import export_winners
+    from smarttune.store.tables import export_table
 
-    export_winners(options.kernel, options.file)
+    if options.format == "table":
+        if not options.by:
+            raise InputError("--format table needs --by, the argument whose values are the table's keys, as in --by M")
+        export_table(options.kernel, options.where, options.by, options.file)
+    elif options.by is not None:
+        raise InputError("--by names the keys of a table: add --format table")
+    else:
+        export_winners(options.kernel, options.where, options.file)
 
 
 def _replay(options: Namespace) -> None:
