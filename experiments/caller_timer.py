@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from experiments.kernels import Launch
-from smarttune.core.backend import CompiledConfig, Measurement, Task
+from smarttune.core.backend import CompiledConfig, Measurement, Task, Timing
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 from smarttune.tunables.kernel import KernelTunable
 
@@ -45,9 +45,9 @@ class CallerTimed:
         return None
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
-        def finals() -> list[float]:
+        def finals() -> list[Timing]:
             rounds = [[self._timer(self._call(each)) for each in finalists] for _ in range(FINAL_ROUNDS)]
-            return [statistics.median(times) for times in zip(*rounds, strict=True)]
+            return [Timing(statistics.median(times)) for times in zip(*rounds, strict=True)]
 
         return Task(finals, in_caller=True)
 

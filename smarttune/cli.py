@@ -44,6 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
     example = "run train.py --epochs 3"
     run = add_command("run", _run, "run a Python script with all its autotuned kernels tuned by smarttune", example)
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
+    run.add_argument("--plain", action="store_true", help="also tune the launch options of kernels that have no tuner")
     run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]", help="the script and its own arguments")
 
     example = "sweep deployment:launch shapes.csv --ngpus 4"
@@ -113,7 +114,7 @@ def _run(options: Namespace) -> None:
 
     from smarttune.api.install import install
 
-    installation = install()
+    installation = install(plain=options.plain)
     target, sys.argv = options.command[0], options.command
     sys.path.insert(0, str(Path.cwd() if options.is_module else Path(target).resolve().parent))
     try:

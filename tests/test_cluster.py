@@ -37,6 +37,17 @@ def twice(x, out, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, scaled(tl.load(x + at, at < n)), at < n)
 
+@smarttune.autotune(space={"PARTS": [1, 2]}, key=["x"])
+def in_parts(x, *, PARTS):
+    outs = [torch.empty_like(part) for part in x.chunk(PARTS)]
+    for part, out in zip(x.chunk(PARTS), outs):
+        twice.fn[(1,)](part, out, len(part), BLOCK=64)
+    return torch.cat(outs)
+
+def call(n, device):
+    x = torch.randn(n, device=device)
+    assert torch.equal(in_parts(x), 2 * x)
+
 def launch(n, device, fuse=""):
     x, out = torch.randn(n, device=device), torch.empty(n, device=device)
     twice[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, out, n)
@@ -95,6 +106,10 @@ def test_a_sweep_survives_a_killed_worker_and_fills_the_callers_store(
     with joblib.parallel_config(backend="dask"):
         (row,) = smarttune.sweep(module.launch, [400]).rows
     assert row.device in ("0", "1") and not row.winners[0].searched
+
+    (row,) = smarttune.sweep(module.call, [64], scheduler=client).rows
+    module.call(64, DEVICE)
+    assert row.winners[0].config == module.in_parts.best_config and not searches
 
 
 def test_a_store_takes_back_only_its_own_files_and_the_first_winner_stands(tmp_path):

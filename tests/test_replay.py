@@ -4,7 +4,9 @@ import re
 import pytest
 
 from experiments.landscapes import FOLDER
+from experiments.moe import CONFIGS
 from smarttune.cli import main
+from smarttune.core.config import config_key
 from smarttune.core.errors import InputError
 from smarttune.core.settings import Settings
 from smarttune.tunables.landscape import read_landscape
@@ -96,3 +98,8 @@ def test_a_landscape_reads_the_same_however_it_was_saved(tmp_path, text, encodin
 def test_a_fault_in_a_landscape_is_told_with_its_line(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         read_landscape(saved(tmp_path, SMALL.replace(old, new)))
+
+
+def test_the_recording_of_the_moe_layer_has_its_whole_space():
+    found = read_landscape(FOLDER.parent / "held_out" / "moe.csv")
+    assert found.rows.keys() == set(map(config_key, CONFIGS)) and found.shapes == ("16", "256", "2048")

@@ -10,6 +10,7 @@ from typing import Any
 import triton
 from triton.runtime import Autotuner, KernelInterface
 
+from smarttune.api.function_tuner import FunctionTuner
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.settings import resolve_settings
@@ -20,6 +21,7 @@ from smarttune.dispatch.request import TunerOptions
 from smarttune.dispatch.shortlist import is_torch_compiling, shortlist
 from smarttune.triton_compat.autotuner import interception, keep_dynamo_out
 from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.function_call import Parameters
 
 
 class _Shortlist(list[triton.Config]):
@@ -107,6 +109,7 @@ class Tuner(Autotuner):  # type: ignore[misc]
         if twin is None:
             twin = copy.copy(self)
             twin._options.space, twin._options.configs, twin.cache = None, list(self._shown or ()), {}
+            twin._options.baseline = None
             twin._dispatcher = Dispatcher(twin, twin._options)
             self._for_torch = twin
         launched = twin.run(*args, **kwargs)
@@ -141,15 +144,18 @@ def autotune(
     constraint: Callable[[dict[str, Any]], bool] | None = None,
     expected: Callable[..., Mapping[str, Any]] | None = None,
     check: Mapping[str, Any] | bool | None = None,
+    baseline: Mapping[str, Any] | triton.Config | None = None,
     strategy: Any = None,
     policy: Any = None,
     compile_timeout: float | None = None,
     run_timeout: float | None = None,
-) -> Callable[[KernelInterface], Autotuner]:
+) -> Callable[[Any], Any]:
     """A drop-in for `triton.autotune`, whose arguments come first and mean the same.
 
     Each key is tuned once and its winner stored, whatever `cache_results` says. Trials run on copies in another
     process, so the caller's tensors see one launch. `do_bench` times only the finalists.
+
+    It also takes a plain function that launches kernels. That gets the config as keyword arguments, and is timed whole.
 
     Parameters
     ----------
@@ -161,6 +167,8 @@ def autotune(
         Takes the arguments, as one dict or by name, and gives a dict of what tensors must hold after the launch.
     check : dict or False, optional
         How arguments are compared, as in `optimize`.
+    baseline : dict or triton.Config, optional
+        The config to beat, as in `optimize`. It is also the first fallback where no search can run.
     strategy : str, callable, list or dict, default "exact"
         Maps a key argument to its bucket: "exact", "log", "align32", a registered name or a function. One for all keys,
         a list with one for each, or a dict by name.
@@ -175,7 +183,7 @@ def autotune(
     ... @triton.jit
     ... def scale(x, out, n, BLOCK: tl.constexpr): ...
     """
-    if hasattr(configs, "arg_names"):
+    if callable(configs) or hasattr(configs, "arg_names"):
         raise InputError("autotune needs its arguments: write @smarttune.autotune(configs=..., key=...)")
     for argument, names in (("key", key), ("reset_to_zero", reset_to_zero), ("restore_value", restore_value)):
         if isinstance(names, str):
@@ -189,11 +197,25 @@ def autotune(
         configs = list(configs)
     timeouts = {"compile_timeout": compile_timeout, "run_timeout": run_timeout}
     resolve_settings(workers=1, overlap=True, compile_timeout=compile_timeout, run_timeout=run_timeout)
-    chosen = resolve_policy(policy), resolve_strategies(strategy, keys), timeouts, Checks.read(check)
+    chosen = resolve_policy(policy), resolve_strategies(strategy, keys), timeouts, Checks.read(check), baseline
+    for_kernels = {
+        "prune_configs_by": prune_configs_by,
+        "reset_to_zero": reset_to_zero,
+        "pre_hook": pre_hook,
+        "post_hook": post_hook,
+        "warmup": warmup,
+        "rep": rep,
+        "do_bench": do_bench,
+    }
 
-    def decorate(fn: KernelInterface) -> Tuner:
+    def decorate(fn: Any) -> Tuner | FunctionTuner:
         if not hasattr(fn, "arg_names"):
-            raise InputError(f"autotune must stand above @triton.jit, but got {fn!r}")
+            if not callable(fn):
+                raise InputError(f"autotune must stand above @triton.jit or a plain function, but got {fn!r}")
+            points = Parameters(fn).read_configs(space, configs, constraint, baseline)
+            for name in (name for name, value in for_kernels.items() if value is not None):
+                raise InputError(f"{name} needs autotune to stand above @triton.jit, and {fn!r} is a plain function")
+            return FunctionTuner(fn, keys, TunerOptions(points, None, constraint, expected, *chosen))
         return Tuner(
             fn,
             keys,

@@ -10,15 +10,18 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
-from smarttune.core.errors import InputError, NothingLaunched, warn_or_log
+from smarttune.core.config import format_config
+from smarttune.core.errors import InputError, NothingLaunched, printable, warn_or_log
 from smarttune.core.settings import read_mode
-from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out
+from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out, plain_launches_to
 
 if TYPE_CHECKING:
     from triton.runtime import Autotuner
 
     from smarttune.dispatch.dispatcher import Dispatcher
+    from smarttune.dispatch.plain import PlainKernel
     from smarttune.session.events import Decision
+    from smarttune.store.winners import Winner
 
 _ATTRIBUTE = "_smarttune_dispatcher"
 
@@ -45,6 +48,10 @@ class Installation:
         self._undoing, self._is_listening = contextlib.ExitStack(), False
         self._finder: _AfterImport | None = None
         self._refused: set[Dispatcher] = set()
+        # With `plain`: what is kept for each jit function without a tuner, by its id.
+        self._plain: dict[int, PlainKernel] | None = None
+        # For each kernel without a tuner, the winner of each of its keys.
+        self._gains: dict[str, list[Winner]] = {}
 
     @property
     def kernels(self) -> list[str]:
@@ -74,7 +81,8 @@ class Installation:
         text = f"smarttune tuned {count} kernel{'s' * (count != 1)}: {self.searches} searched, {stored} from the store"
         if guessed := self._origins["nearest"] + self._origins["fallback"]:
             text += f", {guessed} without a stored winner"
-        return text + (f"; left to Triton: {', '.join(self.left_to_triton)}" if self.left_to_triton else "")
+        text += f"; left to Triton: {', '.join(self.left_to_triton)}" if self.left_to_triton else ""
+        return "\n".join([text, *(f"  {printable(name)}: {_gain(winners)}" for name, winners in self._gains.items())])
 
     def _begin(self) -> None:
         if TUNER_MODULE in sys.modules:
@@ -112,6 +120,35 @@ class Installation:
         self._undoing.callback(unpatch)
         diverted.begin()
         keep_dynamo_out(bench)
+        if self._plain is not None:
+            self._patch_plain()
+
+    def _take_plain_launches(self) -> None:
+        if self._plain is None:
+            self._plain = {}
+            if TUNER_MODULE in sys.modules:
+                self._patch_plain()
+
+    def _patch_plain(self) -> None:
+        self._undoing.enter_context(plain_launches_to(self._plain_launcher))
+
+    def _plain_launcher(self, function: Any) -> Callable[..., Any] | None:
+        if _active is not self or self._plain is None:
+            return None
+        if id(function) not in self._plain:
+            from smarttune.dispatch.plain import PlainKernel
+
+            self._listen()
+            keep_dynamo_out(PlainKernel.launch)
+            self._plain[id(function)] = PlainKernel(function, self._checks_of, self._leave_plain)
+        return self._plain[id(function)].launch
+
+    def _leave_plain(self, name: str, error: Exception) -> None:
+        self.left_to_triton.append(name)
+        warn_or_log(f"{name} keeps the options of this launch: {error}")
+
+    def _checks_of(self, name: str) -> Checks:
+        return self._checks.get(name, self._usual_checks)
 
     def _run(self, tuner: "Autotuner", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dispatcher = self._dispatcher_of(tuner)
@@ -136,6 +173,12 @@ class Installation:
         """The imports are slow, and bring torch, so they wait until a kernel is launched."""
         from smarttune.dispatch.dispatcher import Dispatcher
         from smarttune.dispatch.request import TunerOptions
+
+        self._listen()
+        found: Dispatcher = tuner.__dict__.setdefault(_ATTRIBUTE, Dispatcher(tuner, TunerOptions(is_foreign=True)))
+        return found
+
+    def _listen(self) -> None:
         from smarttune.session.events import Listener
         from smarttune.session.session import SESSION
 
@@ -144,14 +187,14 @@ class Installation:
             if not self._is_listening:
                 self._undoing.enter_context(SESSION.listening(Listener(on_decision=self._count)))
                 self._is_listening = True
-        found: Dispatcher = tuner.__dict__.setdefault(_ATTRIBUTE, Dispatcher(tuner, TunerOptions(is_foreign=True)))
-        return found
 
     def _count(self, decision: "Decision") -> None:
         dispatcher: Any = decision.dispatcher
         if dispatcher is not None and dispatcher.options.is_foreign and decision.origin != "only":
             self._tuned[dispatcher] = None
             self._origins[decision.origin] += 1
+            if decision.winner is not None and decision.winner.speedup:
+                self._gains.setdefault(dispatcher.name, []).append(decision.winner)
 
     def _gives_up(self, dispatcher: "Dispatcher", error: Exception) -> bool:
         if not isinstance(error, NothingLaunched):
@@ -163,10 +206,19 @@ class Installation:
         return True
 
 
+def _gain(winners: list["Winner"]) -> str:
+    speedups = [winner.speedup or 1.0 for winner in winners]
+    best = winners[speedups.index(max(speedups))]
+    low, high = f"{min(speedups):.2f}x", f"{max(speedups):.2f}x"
+    keys = f" over {len(winners)} keys" if len(winners) > 1 else ""
+    how = "keeps its options" if max(speedups) == 1 else f"{'at best ' * bool(keys)}with {format_config(best.config)}"
+    return f"{high if low == high else f'{low} to {high}'}{keys}, {how}"
+
+
 _active: Installation | None = None
 
 
-def install(*, check: Mapping[str, Any] | bool | None = None) -> Installation:
+def install(*, check: Mapping[str, Any] | bool | None = None, plain: bool = False) -> Installation:
     """Tune every kernel under `triton.autotune`, or a subclass of its `Autotuner`, with smarttune.
 
     It reaches kernels that were imported before the call and after. Calling it again gives the same installation.
@@ -175,6 +227,9 @@ def install(*, check: Mapping[str, Any] | bool | None = None) -> Installation:
     ----------
     check : dict or False, optional
         By kernel name, the `check=` of `optimize`: `{"layer_norm_bwd": {"scratch": False}}`. False compares nothing.
+    plain : bool, default False
+        Also search `num_warps`, `num_stages` and `maxnreg` for `@triton.jit` kernels that have no tuner. The options of
+        the launch are the baseline, and give the reference output.
 
     Examples
     --------
@@ -187,9 +242,13 @@ def install(*, check: Mapping[str, Any] | bool | None = None) -> Installation:
     if not (is_by_name or isinstance(check, bool | None)):
         raise InputError(f'check must be False, or a dict such as {{"kernel": {{"out": False}}}}; got {check!r}')
     checks = {name: Checks.read(rules) for name, rules in check.items()} if isinstance(check, Mapping) else {}
+    if not isinstance(plain, bool):
+        raise InputError(f"plain must be True or False, got {plain!r}")
     if _active is None:
         _active = Installation()
         _active._begin()
+    if plain:
+        _active._take_plain_launches()
     _active._checks |= checks
     if isinstance(check, bool):
         _active._usual_checks = Checks.read(check)

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 
+from smarttune.api.function_tuner import FunctionTuner
+from smarttune.api.install import install
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
@@ -19,8 +21,11 @@ from smarttune.session.options import SearchOptions
 from smarttune.session.result import Result
 from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
+from smarttune.triton_compat.routing import outside_route
 from smarttune.tunables.call import Call
 from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.function import FunctionTunable
+from smarttune.tunables.function_call import FunctionCall, is_plain_function
 from smarttune.tunables.kernel import KernelTunable
 from smarttune.tunables.on_device import Inputs
 
@@ -29,16 +34,17 @@ if TYPE_CHECKING:
 
 
 def optimize(
-    kernel: triton.KernelInterface,
+    kernel: triton.KernelInterface | Callable[..., Any],
     args: Sequence[Any],
-    grid: Sequence[int] | Callable[[dict[str, Any]], Sequence[int]],
+    grid: Sequence[int] | Callable[[dict[str, Any]], Sequence[int]] | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
     space: Mapping[str, Iterable[Any]] | None = None,
-    configs: Iterable[triton.Config] | None = None,
+    configs: Iterable[triton.Config | Mapping[str, Any]] | None = None,
     constraint: Callable[[dict[str, Any]], bool] | None = None,
     expected: Mapping[str, Any] | None = None,
     check: Mapping[str, Any] | bool | None = None,
+    baseline: Mapping[str, Any] | triton.Config | None = None,
     max_trials: int | None = None,
     max_seconds: float | None = None,
     compile_timeout: float | None = None,
@@ -54,25 +60,33 @@ def optimize(
 ) -> Result:
     """Find the fastest valid config for `kernel[grid](*args, **kwargs, **config)`.
 
+    A plain function takes no grid: it is called as `function(*args, **kwargs, **config)`, launches what it likes, and
+    is timed as a whole.
+
     Trials run in another process, on copies: the tensors are left as they were. With CPU tensors, configs are compiled
     for `SMARTTUNE_TARGET` (sm_90) and launched in Triton's interpreter.
 
     Parameters
     ----------
-    kernel : triton.JITFunction
+    kernel : triton.JITFunction or function
         May be wrapped in `triton.heuristics`, or in `triton.autotune`, whose own configs are then ignored.
     args, grid, kwargs
         As in a launch, less what is tuned.
     space : dict of str to list, optional
         The values of each tuned parameter and launch option. Give this or `configs`.
     configs : list of triton.Config, optional
+        For a function, a list of dicts.
     constraint : callable, optional
         Takes a config as a dict, and says whether it may be tried.
     expected : dict of str to torch.Tensor, optional
-        What arguments must hold after one launch. For all other outputs, configs are compared with each other.
+        What arguments must hold after one launch, and under "return" what a function must return. For all other
+        outputs, configs are compared with each other.
     check : dict or False, optional
         How arguments are compared, by name: `False` for not at all, `{"atol": ..., "rtol": ...}`, or a function of the
         tensor and the config, whose results are compared in its place. `check=False` compares nothing.
+    baseline : dict or triton.Config, optional
+        The config in use now. It is always timed, need not be in the space, and wins unless another is faster by more
+        than the noise. Without `expected`, its output is the reference.
     max_trials : int, optional
         The most configs to try, those of earlier runs of the same study included.
     max_seconds : float, optional
@@ -119,13 +133,21 @@ def optimize(
         seed=seed,
         expected_calls=expected_calls,
     )
-    call, config_set = Call(kernel, args, kwargs, grid), ConfigSet.read(space, configs, constraint)
+    tunable: KernelTunable | FunctionTunable
+    if grid is None and is_plain_function(kernel):
+        function = FunctionCall(kernel.__wrapped__ if isinstance(kernel, FunctionTuner) else kernel, args, kwargs)
+        config_set = function.parameters.read_configs(space, configs, constraint, baseline)
+        tunable = FunctionTunable(function, config_set, settings.timer, expected, Checks.read(check), install)
+    else:
+        call, config_set = Call(kernel, args, kwargs, grid), ConfigSet.read(space, configs, constraint)
+        inputs = Inputs.read(call.given, settings.timer, expected, Checks.read(check))
+        tunable = KernelTunable(call, config_set, inputs, baseline)
     resolved = _check_optuna_arguments(sampler, storage)
-    tunable = KernelTunable(call, config_set, Inputs.read(call.given, settings.timer, expected, Checks.read(check)))
     key, digest = tunable.study_key, tunable.config_set.digest
     reason = why_searched(SESSION.store, key, digest, "optimize", "the study had configs left to try")
     options = SearchOptions(began=began, sampler=sampler, storage=resolved, resume=read_mode() != "retune")
-    outcome = SESSION.submit(tunable, settings, options).result()
+    with outside_route():
+        outcome = SESSION.submit(tunable, settings, options).result()
     result = outcome.result
     winner = Winner.of(key, outcome.winner, result.trials, digest, "optimize")
     if storage is None and not tunable.launches_nothing:

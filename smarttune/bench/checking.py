@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from smarttune.bench.compare import TOLERANCE, Comparer, Difference, Operands, coarsest
 from smarttune.bench.copies import allocate_anywhere
 from smarttune.bench.false_alarms import FalseAlarms
+from smarttune.bench.function_calls import FunctionFailed
 from smarttune.bench.launch import Launch, Output, Problem, Source, host_bytes
 from smarttune.bench.runner import Run, Runner
 from smarttune.bench.tally import tally
-from smarttune.core.backend import Measurement
+from smarttune.core.backend import Measurement, Outlines
 
 # If a user's function compares an output, repeated launches send at most this many distinct results to the caller.
 MAX_CONTENTS = 4
@@ -42,6 +43,7 @@ class Checker:
         # By reference config: the addresses of its saved outputs by region, and the regions that it changed.
         self._reference_outputs: dict[str, dict[int, int]] = {}
         self._changed_by: dict[str, set[int]] = {}
+        self._returned_by: dict[str, Outlines] = {}
         self._has_launched = False
 
     def warm_up(self) -> None:
@@ -54,18 +56,26 @@ class Checker:
         """Launch once. The copies are left as that launch leaves them."""
         self._save_reference_outputs(references, timeout)
         run = self.launch(launch, timeout)
-        contents = {output.name: [self._read(output)] for output in self._problem.reduced}
+        returned = run.observed.returned
+        contents = {each.name: [self._read(each)] for each in self._problem.reduced if self._is_given(each, returned)}
+        misshapen = {
+            name: f"{name} is not as expected: it is {_outline(returned, name)}, and not of shape {list(shape)}"
+            for name, shape in self._problem.expected_shapes.items()
+            if name not in returned or returned[name][1] != shape
+        }
         expected = [
             # Elements that no config of a kernel writes are allowed. Not so for a function, which could do nothing.
             _Comparison(output, values, None, self._copies[output.region].content == "zeros" and not launch.is_function)
             for output, values in self._expected.items()
+            if output.name not in misshapen
         ]
         voted = {reference.key: self._comparisons_with(reference, run) for reference in references}
         found = self._differences(run, [*expected, *itertools.chain(*voted.values())])
         faults = [
             f"{each.output.name} is not as expected: {found[each].fault}" for each in expected if found[each].fault
         ]
-        if launch.is_function and self._problem.is_checked and not (run.changes or expected):
+        faults += misshapen.values()
+        if launch.binary.artifact is not None and self._problem.is_checked and not (run.changes or expected):
             faults = ["it changed no argument; it must write its result into one that does not hold it yet"]
         anomalies = {}
         for each in expected:
@@ -77,10 +87,17 @@ class Checker:
             key: {each.output.name: fault for each in comparisons if (fault := found[each].fault)}
             for key, comparisons in voted.items()
         }
+        names = [output.name for output in self._problem.outputs]
+        for key in differences:
+            theirs = self._returned_by[key]
+            for name in (name for name in names if returned.get(name) != theirs.get(name)):
+                one, other = sorted([_outline(returned, name), _outline(theirs, name)])
+                differences[key][name] = f"it is {one} on one side and {other} on the other"
         to_vote_on = any(output.region in run.changes for output in self._problem.outputs)
         no_vote = bool(expected or run.changes) and not to_vote_on
         mismatch = "; ".join(faults) or None
-        return run, Measurement(run.ms, mismatch, differences, anomalies, needs_no_vote=no_vote, contents=contents)
+        measurement = Measurement(run.ms, mismatch, differences, anomalies, needs_no_vote=no_vote, contents=contents)
+        return run, replace(measurement, returned=returned, has_outputs=bool(run.changes or returned or expected))
 
     def check_repeats(self, run: Run, first: Measurement, count: int) -> Measurement:
         """Repeat a checked launch `count` times, and compare each result with the first."""
@@ -91,7 +108,7 @@ class Checker:
             comparisons = [_Comparison(each, kept[each.region] + each.start.offset) for each in compared]
             for _ in range(count):
                 self._runner.run_again(run)
-                for output in self._problem.reduced:
+                for output in (each for each in self._problem.reduced if each.name in contents):
                     seen = contents[output.name]
                     if len(seen) < MAX_CONTENTS and (content := self._read(output)) not in seen:
                         seen.append(content)
@@ -109,19 +126,34 @@ class Checker:
         self._has_launched, stale = True, self._find_stale(run)
         if not stale:
             return run
-        if launch.is_function and run.changes:
-            # `expected` may name an input, which holds its answer too. The function does not fill that in again.
-            for index in sorted(stale):
-                self._runner.cleared = {index}
-                if index not in self._runner.run(launch, timeout).changes:
-                    stale = stale - {index}
+        if launch.kernels is not None or (launch.is_function and run.changes):
+            stale = {index for index in stale if self._fills_again(run, index)}
         self._runner.cleared = stale
-        return self._runner.run(launch, timeout)
+        return self._runner.run(run.launch, timeout)
+
+    def _fills_again(self, run: Run, index: int) -> bool:
+        """Whether a function writes its answer into a cleared region. An input holds its answer too, but stays zero."""
+        self._runner.cleared, copy = {index}, self._copies[index]
+        try:
+            if index not in self._runner.run(run.launch, run.timeout).changes:
+                return False
+        except FunctionFailed:
+            return False  # It reads the region, and cannot do with zeros.
+        finally:
+            self._runner.cleared = set()
+        contents = (each for each in self._problem.contents if each.region == index and run.launch.kernels is not None)
+        comparisons = (_Comparison(each, copy.original + each.start.offset, counts_holes=True) for each in contents)
+        return not any(self._compare(run, each).fault for each in comparisons)
+
+    def _is_given(self, output: Output, returned: Outlines) -> bool:
+        return output.name in returned or not self._copies[output.region].region.is_returned
 
     def _find_stale(self, run: Run) -> set[int]:
         """The regions that already held the answer, where a config that skips some elements would look right."""
         launch, runner = run.launch, self._runner
-        if launch.is_function:
+        if launch.kernels is not None:
+            only_written = runner.regions_at(run.observed.written)
+        elif launch.is_function:
             only_written = {output.region for output in self._expected}
         else:
             only_written = runner.regions(launch, "writes") - runner.regions(launch, "reads")
@@ -145,6 +177,7 @@ class Checker:
             _Comparison(each, saved.get(each.region, self._copies[each.region].original) + each.start.offset, reference)
             for each in self._problem.outputs
             if each.region in regions
+            and run.observed.returned.get(each.name) == self._returned_by[reference.key].get(each.name)
         ]
 
     def _differences(self, run: Run, comparisons: Sequence[_Comparison]) -> dict[_Comparison, Difference]:
@@ -153,7 +186,7 @@ class Checker:
         if not disputed:
             return found
         # Measuring noise perturbs the inputs, which must never be done to the caller's own tensors.
-        if not self._problem.in_place:
+        if not any(region.in_place for region in self._problem.regions):
             outputs = list(dict.fromkeys(each.output for each in disputed))
             noise = self._false_alarms.rounding_noise(run, outputs, self._masks)
             self._runner.run(run.launch, run.timeout)
@@ -191,7 +224,9 @@ class Checker:
         compared = {output.region for output in self._problem.outputs}
         for reference in references:
             if reference.key not in self._reference_outputs:
-                changed = self._changed_by[reference.key] = set(self.launch(reference, timeout).changes)
+                run = self.launch(reference, timeout)
+                changed = self._changed_by[reference.key] = set(run.changes)
+                self._returned_by[reference.key] = run.observed.returned
                 patched = {index for index, copy in enumerate(self._copies) if copy.content != copy.region.source}
                 self._reference_outputs[reference.key] = {
                     at: self._runner.snapshot(at) for at in (changed | patched) & compared
@@ -209,3 +244,7 @@ class Checker:
         content = host_bytes(address, output.size).tobytes()
         self._device.free(address)
         return content
+
+
+def _outline(returned: Outlines, name: str) -> str:
+    return f"{returned[name][0]}{list(returned[name][1])}" if name in returned else "missing"

@@ -1,6 +1,7 @@
 """Comparing outputs on the device. Copying them to the host would cost more than timing a config does."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -152,8 +153,9 @@ def coarsest(*dtypes: str) -> str:
 class Comparer:
     """The launcher of the comparison kernels. It owns the host buffer in which they report."""
 
-    def __init__(self, device: Device, rows: int) -> None:
-        self._device, self._rows = device, rows
+    def __init__(self, device: Device, rows: int, launch: Callable[..., object]) -> None:
+        """`launch` takes a kernel, its grid and its arguments."""
+        self._device, self._rows, self._launch = device, rows, launch
         self._report = device.allocate(_MAX_PROGRAMS * _FIELDS * 8, on_host=True)
 
     def changed_range(self, first: int, second: int, size: int) -> Span | None:
@@ -191,6 +193,6 @@ class Comparer:
         programs = min(max(triton.cdiv(count, self._rows * 128), 1), _MAX_PROGRAMS)
         memory = *(Memory(address, bits) for address in operands[:3]), Memory(operands.mask)
         with np.errstate(all="ignore"):
-            kernel[(programs,)](*memory, Memory(self._report, "float64"), count, *rest, self._rows)
+            self._launch(kernel, (programs,), *memory, Memory(self._report, "float64"), count, *rest, self._rows)
         self._device.synchronize()
         return host_bytes(self._report, programs * _FIELDS * 8).view(np.float64).reshape(programs, _FIELDS).copy()

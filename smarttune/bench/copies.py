@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 
-from smarttune.bench.launch import Address, Content, Device, FileSource, Region, Span
+from smarttune.bench.launch import POISON, Address, Content, Device, FileSource, Region, Span
 
 # Each copy has this many guard bytes on either side. They reveal a write just out of bounds, which a GPU ignores.
 GUARD_BYTES = 1 << 18
@@ -20,10 +20,11 @@ def allocate_anywhere(device: Device, size: int) -> int:
 class Copy:
     """A region's working memory, at `address`, and its content before a launch, at `initial`.
 
-    With `in_place`, the working memory is the caller's own. It then has no guards, and no backup until `protect`.
+    A region that is `in_place` works in the caller's own memory. It has no guards, and no backup until `protect`.
     """
 
-    def __init__(self, device: Device, region: Region, index: int, *, in_place: bool) -> None:
+    def __init__(self, device: Device, region: Region, index: int) -> None:
+        in_place = region.in_place
         self.region, self._device, self._in_place = region, device, in_place
         self._guard = 0 if in_place else GUARD_BYTES
         # These bytes read as small finite numbers in every float type, and differ from one region to the next.
@@ -97,10 +98,10 @@ class Copy:
         if self._guard:
             device.fill(address - self._guard, self._guard_byte, self._guard)
             device.fill(address + size, self._guard_byte, self._guard)
-        given = 0 if content == "zeros" else content.size if isinstance(content, FileSource) else size
+        given = 0 if isinstance(content, str) else content.size if isinstance(content, FileSource) else size
         if given < size:
-            device.fill(address + given, 0, size - given)
-        if content == "zeros" or not given:
+            device.fill(address + given, POISON if content == "poison" else 0, size - given)
+        if isinstance(content, str) or not given:
             return address
         device.load(address, content, given)
         if self._locate is not None and self.region.addresses:

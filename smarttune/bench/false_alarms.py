@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from smarttune.bench.compare import TOLERANCE, Comparer, Operands, coarsest, tolerance_for
-from smarttune.bench.launch import Launch, Output
+from smarttune.bench.launch import POISON, Launch, Output
 from smarttune.bench.runner import Run, Runner
 from smarttune.bench.tally import Tally, perturb, tally
 
@@ -20,8 +20,6 @@ NOISE_BITS = {"float64": 8, "float32": 6, "float16": 1, "bfloat16": 1}
 HEADROOM_BITS = {"float64": 22, "float32": 10, "float16": 1, "bfloat16": 1}
 # One probe is not enough, because a scalar output may by chance hardly move.
 PROBES = 3
-# No kernel stores this byte pattern by chance: it is -2.6e36 as a float32.
-POISON = 0xFB
 
 
 class FalseAlarms:

@@ -16,6 +16,7 @@ import triton
 from smarttune.bench import driver
 from smarttune.bench.compare import SIGNATURE, Comparer
 from smarttune.bench.launch import FileSource, Launch, Memory, Source, Span, TimedLaunch
+from smarttune.core.backend import Binary
 from smarttune.core.errors import RunTimeout
 from smarttune.triton_compat import loading
 
@@ -69,19 +70,19 @@ class Gate:
         self._passed, self._hold = ctypes.c_uint32.from_address(flag) if flag else ctypes.c_uint32(), hold
         self._is_supported = bool(flag)
         self._passed.value = self._ticket = 0
-        self._is_stuck = False
+        self.is_stuck = False
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         """Watch a series of launches. If the gate gets stuck, it is opened for the rest of the series."""
-        self._is_stuck, over = False, threading.Event()
+        self.is_stuck, over = False, threading.Event()
 
         def watch() -> None:
             seen = None
             while not over.wait(STUCK_SECONDS):
                 ticket = self._ticket
                 if ticket == seen != self._passed.value:
-                    self._is_stuck, self._passed.value = True, ticket
+                    self.is_stuck, self._passed.value = True, ticket
                 seen = ticket
 
         watcher = threading.Thread(target=watch)
@@ -95,7 +96,7 @@ class Gate:
     @contextlib.contextmanager
     def shut(self) -> Iterator[None]:
         try:
-            if self._is_supported and not self._is_stuck:
+            if self._is_supported and not self.is_stuck:
                 self._ticket += 1
                 try:
                     self._hold(self._ticket)
@@ -127,7 +128,7 @@ class Gpu:
         self._launch_context.run(triton.set_allocator, functools.partial(self._allocate_scratch, "kernel"))
         if can_abandon:
             loading.set_profile_allocator(functools.partial(self._allocate_scratch, "profile"))
-        self.comparer = Comparer(self, rows=8)
+        self.comparer = Comparer(self, 8, lambda kernel, grid, *args: kernel.run(*args, grid=grid, warmup=False))
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
         address = driver.allocate_pinned(size) if on_host else driver.allocate(size)
@@ -137,6 +138,9 @@ class Gpu:
     def free(self, address: int) -> None:
         self.synchronize()
         (driver.free_pinned if self._allocations.pop(address) else driver.free)(address)
+
+    def abandon(self, address: int) -> None:
+        del self._allocations[max(start for start in self._allocations if start <= address)]
 
     def copy(self, target: int, source: int, size: int) -> None:
         driver.copy(target, source, size, self._stream)
@@ -163,11 +167,13 @@ class Gpu:
     def synchronize(self) -> None:
         driver.synchronize(self._stream)
 
-    def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
-        binary = launch.binary
+    def kernel_of(self, binary: Binary) -> triton.compiler.CompiledKernel:
         if binary.hash not in self._kernels:
             self._kernels[binary.hash] = loading.load_kernel(binary.files, binary.hash, binary.signature)
-        run = self._kernels[binary.hash][launch.grid]
+        return self._kernels[binary.hash]
+
+    def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
+        run = self.kernel_of(launch.binary)[launch.grid]
         return functools.partial(self._launch_context.run, run, *arguments.values(), stream=self._stream)
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
@@ -179,7 +185,9 @@ class Gpu:
         if self._wall:
             return [self._wall_time(timed, timeout) for timed in launches]
         with self._gate.watched():
-            return [self._device_time(timed, timeout) for timed in launches]
+            times = [self._device_time(timed, timeout) for timed in launches]
+            # The time of the launch that met a stuck gate includes that wait.
+            return [self._device_time(timed, timeout) for timed in launches] if self._gate.is_stuck else times
 
     def close(self) -> None:
         for address in list(self._allocations):
@@ -201,7 +209,7 @@ class Gpu:
     def _device_time(self, timed: TimedLaunch, timeout: float) -> float:
         """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
         flush, flush_size = self._flush_buffer
-        with self._gate.shut():
+        with contextlib.nullcontext() if timed.method == "GPU events with host gaps" else self._gate.shut():
             timed.prepare()
             if flush_size:
                 self.fill(flush, 0, flush_size)

@@ -16,30 +16,35 @@ from triton.runtime import KernelInterface
 
 from smarttune.bench.compare import Comparer
 from smarttune.bench.launch import FileSource, Launch, Source, Span, TimedLaunch, host_bytes
+from smarttune.core.backend import Binary
 from smarttune.core.errors import RunTimeout
 from smarttune.triton_compat.functions import as_call
 from smarttune.triton_compat.interpreter import explaining_limits, interpret_on_bare_addresses, patch_interpreter
-from smarttune.triton_compat.loading import keep_torch_out
+from smarttune.triton_compat.loading import keep_torch_out, read_kernel
+from smarttune.triton_compat.patches import PATCH_LOCK
 
 # Address space around each allocation that faults when touched, as unmapped memory does on a GPU.
 FENCE_BYTES = 1 << 26
+_abandoned: list[mmap.mmap] = []
 
 
 @functools.cache
 def enter_interpreter() -> None:
     keep_torch_out()
-    patch_interpreter()
-    interpret_on_bare_addresses()
     np.seterr(all="ignore")
 
 
 class Interpreter:
     """The `Device` for CPU tensors: host memory, with kernels run by Triton's interpreter."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, can_abandon: bool) -> None:
+        """In the caller's process, which has its own use for alarms, a launch has no time limit."""
+        with PATCH_LOCK:
+            patch_interpreter()
+        self._can_abandon = can_abandon
         self._kernels: dict[bytes, KernelInterface] = {}
         self._maps: dict[int, mmap.mmap] = {}
-        self.comparer = Comparer(self, rows=256)
+        self.comparer = Comparer(self, 256, interpret_on_bare_addresses)
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
         size += -size % mmap.PAGESIZE
@@ -52,6 +57,9 @@ class Interpreter:
 
     def free(self, address: int) -> None:
         self._maps.pop(address).close()
+
+    def abandon(self, address: int) -> None:
+        _abandoned.append(self._maps.pop(max(start for start in self._maps if start <= address)))
 
     def copy(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
@@ -71,15 +79,19 @@ class Interpreter:
     def synchronize(self) -> None:
         """The interpreter has no queue."""
 
+    def kernel_of(self, binary: Binary) -> Any:
+        return read_kernel(binary.files, binary.hash, binary.signature)
+
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
         if launch.code not in self._kernels:
             self._kernels[launch.code] = pickle.loads(launch.code)
         kernel = self._kernels[launch.code]
         args, kwargs = as_call(kernel, arguments)
-        return explaining_limits(launch.binary.files)(functools.partial(kernel[launch.grid], *args, **kwargs))
+        run = functools.partial(interpret_on_bare_addresses, kernel, launch.grid, *args, **kwargs)
+        return explaining_limits(launch.binary.files)(run)
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
-        with _alarm(timeout):
+        with _alarm(timeout) if self._can_abandon else contextlib.nullcontext():
             began = time.perf_counter()
             launch()
             return (time.perf_counter() - began) * 1e3

@@ -1,13 +1,14 @@
 """The plain data that describes a launch to a timing worker, and the interface of the device that runs it."""
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from smarttune.bench.function_calls import Observed
 from smarttune.core.backend import Binary
 from smarttune.core.checks import Tolerance
 from smarttune.core.host import Environment
@@ -15,6 +16,8 @@ from smarttune.core.host import Environment
 Grid = tuple[int, int, int]
 # A range of bytes, as a start and an exclusive end.
 Span = tuple[int, int]
+# How a launch is timed. Only with "host gaps" may it wait for the GPU, and the time that the GPU then idles counts.
+Method = Literal["CUDA graph", "GPU events", "GPU events with host gaps", "wall clock"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class DeviceSource:
 
 Source = FileSource | DeviceSource
 # What a region holds before a launch. Zeros follow a file that is shorter than the region.
-Content = Source | Literal["zeros"]
+Content = Source | Literal["zeros", "poison"]
+# No kernel stores this byte pattern by chance: it is -2.6e36 as a float32.
+POISON = 0xFB
 _FLOAT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -91,6 +96,13 @@ class Region:
     addresses: tuple[tuple[int, Address], ...] = ()
     # A hook has enlarged or created the region, so the caller has no memory of this size.
     is_workspace: bool = False
+    # Launches use the caller's own memory, which is restored afterwards.
+    in_place: bool = False
+
+    @property
+    def is_returned(self) -> bool:
+        """Whether the region takes a copy of a tensor that a function returns."""
+        return self.source == "poison"
 
 
 @dataclass(frozen=True)
@@ -130,12 +142,16 @@ class Problem:
     is_checked: bool
     # The GPU's UUID, or None for the interpreter.
     gpu: bytes | None
-    # Launch on the caller's own tensors, in the caller's process.
-    in_place: bool
+    # Launch in the caller's process, and not in a worker.
+    in_caller: bool
     timer: str
     # Whether some launch is a user's function.
     has_functions: bool
     environment: Environment
+    # For a function that launches kernels: what makes it callable on the copies, given the address of each `Pointer`.
+    load_function: "Callable[[Device, Callable[[Pointer], int]], TunedFunction] | None" = None
+    # The shapes that `expected` has for what that function returns.
+    expected_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -155,10 +171,24 @@ class Launch:
     code: bytes = b""
     # Whether this is the winner of another implementation, whose outputs stand in for `expected`.
     is_other_winner: bool = False
+    # For the problem's function, whose `arguments` are a pickled config: the binaries of its kernels, by name.
+    kernels: Mapping[str, Binary] | None = None
+    # Only a trial's first call may end with `Unready`.
+    is_first_call: bool = False
+    # What happens at a kernel that is not among those. A call that goes on dry finds the next ones too.
+    if_missing: Literal["compile", "stop", "go on dry"] = "compile"
 
     @property
     def is_function(self) -> bool:
-        return self.binary.artifact is not None
+        """Whether it is a call of a user's code, and no launch of one Triton binary."""
+        return self.binary.artifact is not None or self.kernels is not None
+
+
+class OutOfBounds(Exception):
+    """The error of a launch that changed memory which it may not write."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(f"wrote out of bounds, {where}; check the offsets and masks of its stores")
 
 
 def is_descriptor(value: object) -> bool:
@@ -196,6 +226,24 @@ class TimedLaunch:
 
     prepare: Callable[[], None]
     launch: Callable[[], None]
+    method: Method = "GPU events"
+
+
+class TunedFunction(Protocol):
+    """A user's function that launches kernels, with its arguments on the copies."""
+
+    def call(
+        self, launch: Launch, returned: Mapping[str, Memory], timeout: float, earlier: Observed | None
+    ) -> Observed:
+        """Call it under watch, and copy what it returns to the named regions. Raises `Unready`.
+
+        It starts from the caller's state, or goes on from an `earlier` call.
+        """
+
+    def for_timing(self, launch: Launch, observed: Observed, timeout: float) -> tuple[Callable[[], None], Method]: ...
+
+    def close(self) -> Collection[int]:
+        """Gives the addresses of the copies that the user's code still holds."""
 
 
 class Device(Protocol):
@@ -205,6 +253,9 @@ class Device(Protocol):
         """Raises `MemoryError` if there is no room."""
 
     def free(self, address: int) -> None: ...
+
+    def abandon(self, address: int) -> None:
+        """Never free the allocation that holds the address."""
 
     def copy(self, target: int, source: int, size: int) -> None: ...
 
@@ -216,6 +267,9 @@ class Device(Protocol):
         """The bytes in which the memory at two addresses differs, from the first to the last."""
 
     def synchronize(self) -> None: ...
+
+    def kernel_of(self, binary: Binary) -> Any:
+        """The binary as Triton's `CompiledKernel`. It stays loaded until `close`."""
 
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
         """A function that launches once."""

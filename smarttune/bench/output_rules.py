@@ -60,7 +60,7 @@ class Reducer:
             for how in filter(None, (_difference(each, first, dtype) for each in repeats)):
                 unstable[name] = how
             if reduction.expected is None:
-                for key, theirs in references.items():
+                for key, theirs in ((key, each) for key, each in references.items() if name in each.values):
                     if gap := _difference(first, theirs.values[name], coarsest(dtype, theirs.precision)):
                         differences[key][name] = gap
                 continue

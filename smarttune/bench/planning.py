@@ -2,14 +2,24 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from smarttune.bench import driver
-from smarttune.bench.launch import DeviceSource, FileSource, Output, Pointer, Problem, Region, Source, item_bytes
+from smarttune.bench.launch import (
+    Content,
+    DeviceSource,
+    FileSource,
+    Output,
+    Pointer,
+    Problem,
+    Region,
+    Source,
+    item_bytes,
+)
 from smarttune.bench.output_rules import OutputRules
 from smarttune.bench.tensors import Block, Layout, Workspace, span_bytes, unwrap
 from smarttune.core.checks import Tolerance
@@ -27,12 +37,12 @@ class Staging:
         self._files: list[Path] = []
         self._held: list[torch.Tensor] = []
 
-    def share(self, content: torch.Tensor, *, in_place: bool) -> Source:
+    def share(self, content: torch.Tensor, *, in_caller: bool) -> Source:
         if content.is_cuda:
             torch.cuda.synchronize(content.device)
             # Expandable segments and cudaMallocAsync give memory that has no IPC handle.
             with contextlib.suppress(driver.DriverError), driver.current_context(content.device.index):
-                handle, offset = (b"", 0) if in_place else driver.export_memory(content.data_ptr())
+                handle, offset = (b"", 0) if in_caller else driver.export_memory(content.data_ptr())
                 self._held.append(content)
                 return DeviceSource(content.data_ptr(), handle, offset)
         return self.write(content)
@@ -55,8 +65,10 @@ class Staging:
 class Planner:
     """The builder of one `Problem`, which decides how each part of the memory is checked."""
 
-    def __init__(self, layout: Layout, rules: OutputRules, staging: Staging, *, in_place: bool) -> None:
-        self._layout, self._staging, self._in_place = layout, staging, in_place
+    def __init__(self, layout: Layout, rules: OutputRules, staging: Staging, in_place: Collection[int] | None) -> None:
+        """In the caller's process, `in_place` has the blocks that are not copied. For a worker it is None."""
+        self._layout, self._staging, self._in_place = layout, staging, in_place or ()
+        self._in_caller = in_place is not None
         self._checks, self._expected = rules.checks, rules.expected
         self._voted: list[Output] = []
         self._reduced: list[Output] = []
@@ -74,7 +86,9 @@ class Planner:
             count = workspace.size // item_bytes(workspace.dtype)
             whole = Output(workspace.name, Pointer(index, 0, workspace.dtype), count)
             contents.append(whole)
-            if workspace.is_argument:
+            if workspace.is_returned and workspace.name in self._expected:
+                self._plan_expected_return(whole)
+            elif workspace.is_argument:
                 self._plan(whole)
         return Problem(
             id=uuid.uuid4().hex,
@@ -85,7 +99,7 @@ class Planner:
             reduced=tuple(self._reduced),
             is_checked=self._checks.is_on,
             gpu=gpu,
-            in_place=self._in_place,
+            in_caller=self._in_caller,
             timer=timer,
             has_functions=has_functions,
             environment=environment,
@@ -95,14 +109,16 @@ class Planner:
         layout = self._layout
         if index >= len(layout.blocks):
             assert workspace is not None
-            return Region(workspace.name, workspace.size, 0, "zeros", (0, workspace.size), is_workspace=True)
+            content: Content = "poison" if workspace.is_returned else "zeros"
+            return Region(workspace.name, workspace.size, 0, content, (0, workspace.size), is_workspace=True)
         block = layout.blocks[index]
         if workspace is not None:
             source = self._staging.write(block.content())
             return Region(block.name, workspace.size, block.start, source, (0, workspace.size), is_workspace=True)
-        shared = DeviceSource(block.start) if self._in_place else self._staging.share(block.content(), in_place=False)
-        on_host = block.device != layout.device
-        return Region(block.name, block.size, block.start, shared, block.shown, on_host, layout.addresses_in(index))
+        in_place, on_host = index in self._in_place, block.device != layout.device
+        shared = DeviceSource(block.start) if in_place else self._share(block.content())
+        addresses = layout.addresses_in(index)
+        return Region(block.name, block.size, block.start, shared, block.shown, on_host, addresses, in_place=in_place)
 
     def _plan_block(self, index: int, block: Block) -> None:
         """Views that the user has named are checked by themselves. The vote is on the rest of the block."""
@@ -144,11 +160,20 @@ class Planner:
             values = _laid_out_like(view, values, self._device_for(values))
         self._expected_values[output] = self._share(values.reshape(-1).view(torch.uint8))
 
+    def _plan_expected_return(self, whole: Output) -> None:
+        """The region holds the returned elements in order, so it is compared as a contiguous tensor is."""
+        values, dtype = self._expected[whole.name], getattr(torch, whole.start.dtype)
+        view = torch.empty(values.shape, dtype=dtype, device="meta")
+        if callable(self._checks.rule_for(whole.name)):
+            self._plan(whole)
+        elif 0 < view.nbytes <= whole.size:
+            self._plan(replace(whole, count=view.nbytes // item_bytes(whole.start.dtype)), view)
+
     def _share(self, content: torch.Tensor) -> Source:
-        return self._staging.share(content, in_place=self._in_place)
+        return self._staging.share(content, in_caller=self._in_caller)
 
     def _device_for(self, beside: Block | torch.Tensor) -> torch.device | str:
-        """Where to allocate a temporary tensor. If trials run in place, the GPU is full."""
+        """Where to allocate a temporary tensor. If trials run in place, the GPU may be full."""
         return "cpu" if self._in_place else beside.device
 
 
@@ -163,5 +188,5 @@ def _laid_out_like(view: torch.Tensor, values: torch.Tensor, device: torch.devic
     # Along a broadcast dimension there is one element.
     single = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())
     laid_out = torch.zeros(span_bytes(view) // view.element_size(), dtype=view.dtype, device=device)
-    laid_out.as_strided(view[single].shape, view.stride()).copy_(values[single])
+    laid_out.as_strided(values[single].shape, view.stride()).copy_(values[single])
     return laid_out

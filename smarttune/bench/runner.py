@@ -4,14 +4,27 @@ import contextlib
 import functools
 import pickle
 import signal
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from smarttune.bench.compare import coarsest
 from smarttune.bench.copies import Copy, allocate_anywhere
-from smarttune.bench.launch import Address, Device, Launch, Memory, Pointer, Problem, Span, TimedLaunch, map_leaves
-
-_MEND = "; check the offsets and masks of its stores"
+from smarttune.bench.function_calls import Observed
+from smarttune.bench.launch import (
+    Address,
+    Device,
+    Launch,
+    Memory,
+    OutOfBounds,
+    Pointer,
+    Problem,
+    Span,
+    TimedLaunch,
+    View,
+    map_leaves,
+)
 
 
 def load_function(load: Callable[[Any], Any], artifact: bytes) -> Callable[..., Any]:
@@ -51,17 +64,23 @@ class _UserFunctions:
 
 
 def _call_or_die(call: Callable[[], Any], timeout: float) -> None:
-    """A Python signal handler cannot interrupt hung native code, so the alarm's default action ends the worker."""
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_REAL, timeout)
-    try:
+    with dying_after(timeout):
         call()
+
+
+@contextlib.contextmanager
+def dying_after(seconds: float) -> Iterator[None]:
+    """A Python signal handler cannot interrupt hung native code, so the alarm's default action ends the worker.
+
+    With 0 seconds there is no limit, even inside another such context.
+    """
+    if seconds:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    left, _ = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-
-
-class OutOfBounds(Exception):
-    """The error of a launch that changed memory which it may not write."""
+        signal.setitimer(signal.ITIMER_REAL, 0 if seconds else left)
 
 
 @dataclass(frozen=True)
@@ -74,6 +93,7 @@ class Run:
     # The bytes that it changed, by region.
     changes: dict[int, Span]
     timeout: float
+    observed: Observed
 
 
 class Runner:
@@ -81,41 +101,50 @@ class Runner:
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self.device = device
-        self.copies = [
-            Copy(device, region, index, in_place=problem.in_place and not region.is_workspace)
-            for index, region in enumerate(problem.regions)
-        ]
+        self.copies = [Copy(device, region, index) for index, region in enumerate(problem.regions)]
         for copy in self.copies:
             copy.fill(self._locate)
-        self._functions = _UserFunctions(on_gpu=problem.gpu is not None, can_abandon=not problem.in_place)
+        self._functions = _UserFunctions(on_gpu=problem.gpu is not None, can_abandon=not problem.in_caller)
+        self._function = problem.load_function and problem.load_function(device, self._address_of)
+        self._returned = {
+            each.name: Memory(
+                self._address_of(each.start), each.start.dtype, View((each.count,), (1,), each.size, False)
+            )
+            for each in problem.contents
+            if problem.regions[each.region].is_returned
+        }
         # Regions that held the answer before any launch. They start from zeros, for launches that do not read them.
         self.cleared: set[int] = set()
 
     def run(self, launch: Launch, timeout: float) -> Run:
-        """Restore the copies, launch once, and find what has changed. Raises `OutOfBounds`."""
+        """Restore the copies, launch once, and find what has changed. Raises `OutOfBounds` or `Unready`."""
         written = self.regions(launch, "writes")
         for index in written:
             self.copies[index].protect()
         self.reset(launch)
-        arguments = {
-            name: map_leaves(value, self._resolve, name) for name, value in pickle.loads(launch.arguments).items()
-        }
-        if launch.is_function:
-            call = self._functions.bind(launch, arguments, timeout)
+        if (function := self._function) is None:
+            call, observed = self._bind(launch, timeout), Observed()
+            ms = self.device.first_launch(call, timeout)
         else:
-            call = self.device.bind(launch, arguments)
-        ms = self.device.first_launch(call, timeout)
+            began, observed = time.perf_counter(), function.call(launch, self._returned, timeout, None)
+            ms = (time.perf_counter() - began) * 1e3
+            binary = replace(launch.binary, precision=coarsest(launch.binary.precision, observed.precision))
+            launch = replace(launch, binary=binary, is_first_call=False, if_missing="compile")
+
+            def call() -> None:
+                function.call(launch, self._returned, timeout, observed)
+
         changes = {index: span for index, copy in enumerate(self.copies) if (span := copy.changes())}
         own_sizes = {index: source.size for index, source in launch.patches}
         for index, (start, end) in changes.items():
             region = self.copies[index].region
             size = own_sizes.get(index, region.size)
             if index not in written:
-                raise OutOfBounds(f"wrote out of bounds, into {region.name}, which the kernel only reads{_MEND}")
+                raise OutOfBounds(f"into {region.name}, which the kernel only reads")
             if start < 0 or end > size:
                 where = f"{-start} bytes before" if start < 0 else f"{end - size} bytes past"
-                raise OutOfBounds(f"wrote out of bounds, up to {where} the memory of {region.name}{_MEND}")
-        return Run(launch, call, ms, changes, timeout)
+                raise OutOfBounds(f"up to {where} the memory of {region.name}")
+        return Run(launch, call, ms, changes, timeout, observed)
 
     def reset(self, launch: Launch) -> None:
         self._use_contents(launch)
@@ -141,14 +170,21 @@ class Runner:
             for index, span in spans.items():
                 self.copies[index].restore(span)
 
-        return TimedLaunch(prepare, run.call)
+        if self._function is None:
+            return TimedLaunch(prepare, run.call)
+        prepare()
+        return TimedLaunch(prepare, *self._function.for_timing(run.launch, run.observed, run.timeout))
 
     def regions(self, launch: Launch, use: Literal["reads", "writes"]) -> set[int]:
         """The regions that the launch may read, or may write."""
         flags = getattr(launch.binary.access, use, ())
         if launch.binary.access is None or len(flags) != len(launch.regions):
-            return set(range(len(self.copies)))
+            return {at for at, copy in enumerate(self.copies) if use == "writes" or not copy.region.is_returned}
         return {region for region, flag in zip(launch.regions, flags, strict=True) if flag and region is not None}
+
+    def regions_at(self, addresses: Collection[int]) -> set[int]:
+        spans = ((copy.address, copy.address + copy.region.size) for copy in self.copies)
+        return {index for index, (start, end) in enumerate(spans) if any(start <= at < end for at in addresses)}
 
     def snapshot(self, index: int) -> int:
         """A new allocation with what the region holds now."""
@@ -177,7 +213,18 @@ class Runner:
 
     def close(self) -> None:
         self._functions.close()
+        if self._function is not None:
+            for index in self.regions_at(self._function.close()):
+                if not self.copies[index].region.in_place:
+                    self.device.abandon(self.copies[index].address)
         self.device.close()
+
+    def _bind(self, launch: Launch, timeout: float) -> Callable[[], None]:
+        packed = pickle.loads(launch.arguments)
+        arguments = {name: map_leaves(value, self._resolve, name) for name, value in packed.items()}
+        if launch.is_function:
+            return self._functions.bind(launch, arguments, timeout)
+        return self.device.bind(launch, arguments)
 
     def _use_contents(self, launch: Launch) -> None:
         patches = dict(launch.patches)
@@ -189,8 +236,10 @@ class Runner:
     def _locate(self, address: Address) -> int:
         return self.copies[address.region].address + address.offset
 
+    def _address_of(self, pointer: Pointer) -> int:
+        return 0 if pointer.region is None else self._locate(Address(pointer.region, pointer.offset))
+
     def _resolve(self, leaf: object, name: str) -> object:
         if isinstance(leaf, Pointer):
-            address = 0 if leaf.region is None else self._locate(Address(leaf.region, leaf.offset))
-            return Memory(address, leaf.dtype, leaf.view)
+            return Memory(self._address_of(leaf), leaf.dtype, leaf.view)
         return self._locate(leaf) if isinstance(leaf, Address) else leaf

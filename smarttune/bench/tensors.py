@@ -6,7 +6,7 @@ import gc
 import types
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def unwrap(pointer: Any) -> torch.Tensor:
 
 def _live_tensors() -> list[torch.Tensor]:
     found = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
-    return [item for item in found if _has_memory(item)]
+    return [item for item in found if has_memory(item)]
 
 
 def tensor_at(address: int, dtype: str, view: View, *, on_gpu: bool) -> torch.Tensor:
@@ -77,7 +77,7 @@ def _attribute_at(value: object, address: int, depth: int) -> torch.Tensor | Non
     if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.flags.writeable:
         value = torch.from_numpy(value.reshape(-1).view(np.uint8))
     if isinstance(value, torch.Tensor):
-        return value if _has_memory(value) and _holds(value, address) else None
+        return value if has_memory(value) and _holds(value, address) else None
     found = (_attribute_at(each, address, depth - 1) for each in getattr(value, "__dict__", {}).values() if depth)
     return next((each for each in found if each is not None), None)
 
@@ -97,7 +97,7 @@ def _holds(tensor: torch.Tensor, address: int) -> bool:
     return bool(0 <= address - storage.data_ptr() < storage.nbytes())
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
+def has_memory(tensor: torch.Tensor) -> bool:
     try:
         return tensor.layout == torch.strided and bool(tensor.untyped_storage().data_ptr())
     except RuntimeError:
@@ -178,6 +178,8 @@ class Workspace:
     size: int
     # Only arguments are compared. The caller never sees a tensor that a heuristic creates.
     is_argument: bool
+    # It takes a copy of a tensor that a function returns.
+    is_returned: bool = False
 
 
 class Layout:
@@ -211,7 +213,7 @@ class Layout:
 
     def block_of(self, tensor: torch.Tensor) -> int | None:
         """The index of the block that holds a tensor's storage."""
-        start = tensor.untyped_storage().data_ptr() if _has_memory(tensor) else -1
+        start = tensor.untyped_storage().data_ptr() if has_memory(tensor) else -1
         index = bisect.bisect_right(self._starts, start) - 1
         return index if index >= 0 and start < self.blocks[index].end else None
 
@@ -232,6 +234,12 @@ class Layout:
     def pointer(self, tensor: Any) -> Pointer:
         place = self.locate(tensor.data_ptr() or 0)
         return Pointer(place.region if place else None, place.offset if place else 0, dtype_name(tensor))
+
+    def view_pointer(self, tensor: Any) -> Pointer:
+        """A pointer from which the tensor itself can be made again."""
+        base = unwrap(tensor)
+        view = View(tuple(base.shape), tuple(base.stride()), span_bytes(base), on_host=not base.is_cuda)
+        return replace(self.pointer(tensor), view=view)
 
     def addresses_in(self, index: int) -> tuple[tuple[int, Address], ...]:
         block = self.blocks[index]

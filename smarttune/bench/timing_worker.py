@@ -1,4 +1,4 @@
-"""The tasks of a timing worker. They run in the caller's process instead if the GPU has no room for copies."""
+"""The tasks of a timing worker. They run in the caller's process instead if no worker can take the search."""
 
 import contextlib
 import gc
@@ -15,11 +15,12 @@ from triton.runtime.errors import OutOfResources
 from smarttune.bench import driver
 from smarttune.bench.checking import Checker
 from smarttune.bench.compare import Comparer
+from smarttune.bench.function_calls import FunctionFailed, Unready
 from smarttune.bench.gpu import Gpu, enter_gpu, enter_gpu_with_torch
 from smarttune.bench.interpreter import Interpreter, enter_interpreter
-from smarttune.bench.launch import Device, Launch, Problem
-from smarttune.bench.runner import OutOfBounds, Runner
-from smarttune.core.backend import Failure, Measurement, Role, Task
+from smarttune.bench.launch import Device, Launch, OutOfBounds, Problem
+from smarttune.bench.runner import Runner
+from smarttune.core.backend import Failure, Measurement, Role, Task, Timing
 from smarttune.core.errors import RunTimeout, describe, picklable_copy
 from smarttune.core.host import NON_BLOCKING
 from smarttune.core.threads import in_thread
@@ -30,6 +31,8 @@ T = TypeVar("T")
 # The most launches in one measurement, in the search and in the finals, and the GPU time that they may take.
 SEARCH_ROUNDS, FINAL_ROUNDS = 11, 101
 SEARCH_BUDGET_MS, FINALS_BUDGET_MS = 40.0, 125.0
+# Telling a gain over the baseline from noise takes so many rounds, if they fit this time.
+BASELINE_ROUNDS, BASELINE_BUDGET_MS = 15, 1000.0
 # A finalist's output is checked on as many more launches as fit the search's budget, within these limits.
 MAX_REPEATS, MIN_REPEATS = 16, 3
 
@@ -54,11 +57,13 @@ class Bench:
 
     def trial(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
         run, measurement = self._checker.check(launch, references, timeout)
+        timed = self.runner.timed(run, [run])
+        # A function's checked call says nothing of its time: the host was busy watching it.
+        ms = run.ms if launch.kernels is None else self._device.time([timed], timeout)[0]
         # One very long launch measures as well as a series would.
-        if run.ms > 10 * SEARCH_BUDGET_MS:
-            return measurement
-        rounds = _rounds(SEARCH_BUDGET_MS, run.ms, 1, self._search_rounds)
-        times = self._device.time([self.runner.timed(run, [run])] * rounds, timeout)
+        if ms > 10 * SEARCH_BUDGET_MS:
+            return replace(measurement, ms=ms)
+        times = self._device.time([timed] * _rounds(SEARCH_BUDGET_MS, ms, 1, self._search_rounds), timeout)
         return replace(measurement, ms=_middle_mean(times))
 
     def repeats(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
@@ -66,17 +71,21 @@ class Bench:
         count = _rounds(SEARCH_BUDGET_MS, run.ms, MIN_REPEATS, MAX_REPEATS)
         return self._checker.check_repeats(run, measurement, count)
 
-    def finals(self, launches: Sequence[Launch], timeout: float) -> list[float]:
+    def finals(self, launches: Sequence[Launch], timeout: float, *, has_baseline: bool) -> list[Timing]:
         runs = [self._checker.launch(launch, timeout) for launch in launches]
         timed = [self.runner.timed(run, runs) for run in runs]
         # The first round sets the length of the series. The warm-up rounds raise the GPU's clocks, and are not counted.
-        rounds = _rounds(FINALS_BUDGET_MS, max(self._device.time(timed, timeout)), 3, self._final_rounds)
+        slowest = max(self._device.time(timed, timeout))
+        fewest = _rounds(BASELINE_BUDGET_MS, slowest, 3, BASELINE_ROUNDS) if has_baseline else 3
+        rounds = _rounds(FINALS_BUDGET_MS, slowest, fewest, self._final_rounds)
         warm_up = rounds // 4
         # The order rotates, so that clock drift and the place in a round affect all finalists alike.
         order = [(turn + place) % len(timed) for turn in range(warm_up + rounds) for place in range(len(timed))]
         times = self._device.time([timed[index] for index in order], timeout)
         counted = list(zip(order, times, strict=True))[warm_up * len(timed) :]
-        return [_middle_mean([ms for index, ms in counted if index == own]) for own in range(len(timed))]
+        series = ([ms for index, ms in counted if index == own] for own in range(len(timed)))
+        on_host = self.problem.gpu is None or self.problem.timer == "wall"
+        return [_timing(own, "wall clock" if on_host else each.method) for own, each in zip(series, timed, strict=True)]
 
 
 def _rounds(budget_ms: float, launch_ms: float, fewest: int, most: int) -> int:
@@ -89,6 +98,11 @@ def _middle_mean(times: Sequence[float]) -> float:
     return statistics.fmean(sorted(times)[quarter : len(times) - quarter])
 
 
+def _timing(times: Sequence[float], method: str) -> Timing:
+    low, _, high = statistics.quantiles(times, method="inclusive")
+    return Timing(_middle_mean(times), (high - low) / 2, method)
+
+
 class _Open(threading.local):
     """The bench that this thread has open. In the caller's process, each GPU has its own thread."""
 
@@ -99,9 +113,12 @@ _opened = _Open()
 _has_worked = False
 
 
-def timing_role(place: str, gpu: bytes | None, *, with_torch: bool) -> Role:
-    name, start = f"timing ({place}{', with torch' * with_torch})", Task(warm_up, (gpu, with_torch))
-    return Role(name, start, {"TRITON_INTERPRET": "0" if gpu else "1", **NON_BLOCKING}, holds_device=gpu is not None)
+def timing_role(place: str, gpu: bytes | None, *, with_torch: bool, specialises: bool) -> Role:
+    """A worker that `specialises` launches needs real jit functions, and interprets only while it runs one."""
+    interprets = gpu is None and not specialises
+    name = f"timing ({place}{', with torch' * with_torch}{', interpreting' * interprets})"
+    environment = {"TRITON_INTERPRET": str(int(interprets)), **NON_BLOCKING}
+    return Role(name, Task(warm_up, (gpu, with_torch)), environment, holds_device=gpu is not None)
 
 
 def warm_up(gpu: bytes | None, with_torch: bool) -> None:
@@ -127,8 +144,16 @@ def open_problem(problem: Problem, signature: dict[str, Any] | None) -> Failure 
     return _on_bench(problem, prepare)
 
 
-def time_trial(problem: Problem, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement | Failure:
-    return _on_bench(problem, lambda bench: bench.trial(launch, references, timeout))
+def time_trial(
+    problem: Problem, launch: Launch, references: Sequence[Launch], timeout: float
+) -> Measurement | Unready | Failure:
+    def trial(bench: Bench) -> Measurement | Unready:
+        try:
+            return bench.trial(launch, references, timeout)
+        except Unready as unready:
+            return replace(unready, has_ruined_context=not _context_lives(problem))
+
+    return _on_bench(problem, trial)
 
 
 def check_repeats(
@@ -137,8 +162,10 @@ def check_repeats(
     return _on_bench(problem, lambda bench: bench.repeats(launch, references, timeout))
 
 
-def time_finals(problem: Problem, launches: Sequence[Launch], timeout: float) -> list[float] | Failure:
-    return _on_bench(problem, lambda bench: bench.finals(launches, timeout))
+def time_finals(
+    problem: Problem, launches: Sequence[Launch], timeout: float, has_baseline: bool
+) -> list[Timing] | Failure:
+    return _on_bench(problem, lambda bench: bench.finals(launches, timeout, has_baseline=has_baseline))
 
 
 def close_problem() -> None:
@@ -153,7 +180,7 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
         try:
             return work(bench)
         finally:
-            if problem.in_place:
+            if problem.in_caller:
                 bench.runner.put_back()
     except RunTimeout as error:
         return Failure(Status.RUN_TIMEOUT, str(error), fatal=True)
@@ -162,6 +189,9 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
         return Failure(Status.LAUNCH_ERROR, str(error))
     except (OutOfResources, MemoryError) as error:
         return Failure(Status.OUT_OF_RESOURCES, describe(error), exception=picklable_copy(error))
+    except FunctionFailed as error:
+        cause = picklable_copy(error.__cause__ or error)
+        return Failure(Status.LAUNCH_ERROR, str(error), fatal=not _context_lives(problem), exception=cause)
     except Exception as error:
         fatal = not _context_lives(problem)
         return Failure(Status.LAUNCH_ERROR, describe(error), fatal=fatal, exception=picklable_copy(error))
@@ -170,9 +200,11 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
 def _open(problem: Problem) -> Bench:
     if _opened.bench is None or _opened.bench.problem.id != problem.id:
         close_problem()
-        if not problem.in_place:
+        if in_worker := not problem.in_caller:
             problem.environment.apply()
-        device = Interpreter() if problem.gpu is None else Gpu(problem.timer, can_abandon=not problem.in_place)
+        device = (
+            Interpreter(can_abandon=in_worker) if problem.gpu is None else Gpu(problem.timer, can_abandon=in_worker)
+        )
         with contextlib.ExitStack() as on_error:
             on_error.callback(device.close)
             _opened.bench = Bench(problem, device, device.comparer)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from smarttune.core.config import Config
 from smarttune.core.trial import Status, Trial
@@ -15,8 +15,8 @@ class Task:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     in_caller: bool = False
-    # Completes a `Measurement` in the caller's process, which alone has the user's functions.
-    then: "Callable[[Measurement], Measurement] | None" = None
+    # Completes any answer but a `Failure` in the caller's process, which alone has the user's functions.
+    then: Callable[[Any], Any] | None = None
 
     def __call__(self) -> Any:
         return self.function(*self.args)
@@ -59,6 +59,19 @@ class Compiled:
 
 
 @dataclass(frozen=True)
+class Incomplete:
+    """The answer for a config whose binaries are found by launching it. It is launched again when these are ready."""
+
+    # Compile tasks by the name of their binary, which configs may share. The first is certain, and the rest are likely.
+    compilations: Mapping[str, Task] = field(default_factory=dict)
+    fatal: bool = False
+
+
+# By name, the dtype and shape of each tensor that a function has returned.
+Outlines = Mapping[str, tuple[str, tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
 class Measurement:
     """The answer to a timing task."""
 
@@ -77,6 +90,19 @@ class Measurement:
     unstable: Mapping[str, str] = field(default_factory=dict)
     # For outputs that a user's function compares: their bytes, once for each different launch.
     contents: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
+    returned: Outlines = field(default_factory=dict)
+    # Whether it has changed or returned anything, or was compared with expected values.
+    has_outputs: bool = True
+
+
+class Timing(NamedTuple):
+    """A finalist's time in the finals."""
+
+    ms: float
+    # Half the range in which the middle half of its launches lay.
+    noise_ms: float = 0.0
+    # What `Result.timed_by` says.
+    method: str = ""
 
 
 @dataclass(frozen=True)
@@ -89,7 +115,7 @@ class Simulated:
 
 @dataclass(frozen=True)
 class CompiledConfig:
-    """A compiled config, ready to launch."""
+    """A compiled config, ready to launch. After an `Incomplete`, its `binary` is a dict of binaries by name."""
 
     config: Config
     binary: Any
@@ -105,6 +131,14 @@ class Launches:
         """What the config's time depends on besides its own values and its grid, as plain data."""
         return {}
 
+    def sources_of(self, config: Config) -> Mapping[str, str]:
+        """Digests of the code that the config was seen to run, beyond what the study's key covers."""
+        return {}
+
+    def are_unchanged(self, sources: Mapping[str, str]) -> bool:
+        """Whether what `sources_of` gave in an earlier run still holds."""
+        return True
+
     def on_result(self, trial: Trial) -> None:
         return
 
@@ -116,8 +150,8 @@ class Backend(Protocol):
     def votes(self) -> bool:
         """Whether outputs are judged by comparing configs with each other."""
 
-    def compile_task(self, config: Config) -> Task | Failure:
-        """A task that answers `Compiled` or `Failure`."""
+    def compile_task(self, config: Config) -> Task | Failure | Incomplete:
+        """A task that answers `Compiled` or `Failure`. `Incomplete` if only a launch can tell what to compile."""
 
     def open_task(self) -> Task:
         """A task that readies a timing worker, and answers None or `Failure`."""
@@ -126,7 +160,7 @@ class Backend(Protocol):
         """Choose another way to time after `open_task` failed, or raise `TuningError`."""
 
     def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
-        """A task that answers `Measurement` or `Failure`. `timeout` is for one launch."""
+        """A task that answers `Measurement`, `Failure` or `Incomplete`. `timeout` is for one launch."""
 
     def repeat_task(
         self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
@@ -134,7 +168,7 @@ class Backend(Protocol):
         """As `time_task`, but it checks several launches and times none. None if there is nothing to check."""
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
-        """A task that times the finalists in turns, and answers their milliseconds or `Failure`."""
+        """A task that times the finalists in turns, and answers a `Timing` for each, or `Failure`."""
 
     def close_task(self) -> Task:
         """A task that frees what the timing worker holds for this search."""

@@ -48,18 +48,21 @@ class Checks:
         return Checks({name: False if callable(rule) else rule for name, rule in self.rules.items()}, self.is_on)
 
     def rule_for(self, name: str) -> Rule | None:
-        """The rule for a tuple argument applies to each tensor in it that has no rule of its own."""
+        """The rule for a tuple or an object applies to each tensor in it that has no rule of its own."""
         if not self.is_on:
             return False
-        while name not in self.rules and name.endswith("]"):
-            name = name.rpartition("[")[0]
-        return self.rules.get(name)
+        return self.rules.get(max((whole for whole in self.rules if is_part(name, whole)), key=len, default=""))
 
     def check_names(self, tensors: Collection[str], absent: Collection[str]) -> None:
         """Refuse a rule that names no tensor. The `absent` arguments are None now, but may be tensors later."""
         for name in self.rules:
-            if name not in absent and not any(each == name or each.startswith(f"{name}[") for each in tensors):
+            if name not in absent and not any(is_part(each, name) for each in tensors):
                 raise InputError(f"check names {name!r}, but the tensor arguments are {', '.join(tensors)}")
+
+
+def is_part(name: str, whole: str) -> bool:
+    """Whether the name is that of the whole, or of an item or an attribute inside it."""
+    return name == whole or name.startswith((f"{whole}[", f"{whole}."))
 
 
 def _read_rule(name: str, rule: object) -> Rule | None:

@@ -13,7 +13,7 @@ Config = dict[str, Any]
 Plain = bool | int | float | str | None
 
 # The fields of `triton.Config`, with its defaults.
-CONFIG_OPTIONS: Mapping[str, Any] = {
+CONFIG_OPTIONS: dict[str, Any] = {
     "num_warps": 4,
     "num_stages": 3,
     "num_ctas": 1,

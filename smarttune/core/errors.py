@@ -51,7 +51,7 @@ class TuningWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a `TuningWarning` that points at the user's line."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and _is_library(frame.f_code.co_filename):
+    while frame.f_back is not None and is_library(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(printable(message), TuningWarning, stacklevel=level)
 
@@ -73,7 +73,7 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     return file.startswith(_PACKAGE) or "/triton/runtime/" in file
 
 

@@ -17,10 +17,10 @@ from typing import Any
 from smarttune.core.config import Plain, digest, plain, python_value
 
 # Functions and classes of these libraries count by name only: their version is recorded elsewhere, or does not matter.
-_LIBRARIES = {"triton", "torch", "numpy", "smarttune", *sys.stdlib_module_names}
+LIBRARIES = {"triton", "torch", "numpy", "smarttune", *sys.stdlib_module_names}
 # Objects of these packages, such as dtypes and layouts, are identified by their repr.
 _PRINTED = {"triton", "torch", "numpy", "pathlib", "decimal", "fractions"}
-_MUTATING_METHODS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "put", "clear"}
+MUTATING_METHODS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "put", "clear"}
 # Class attributes that Python or pickle adds, or that change when the class is merely moved.
 _CLASS_NOISE = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__qualname__"}
 # How many references deep a fingerprint looks.
@@ -31,13 +31,13 @@ _NAME_DEPTH = 3
 
 
 def fingerprint(value: object) -> str:
-    return digest(_Walk(by_bytecode=False).outline(value, _DEPTH))
+    return digest(Walk(by_bytecode=False).outline(value, _DEPTH))
 
 
 def exact(value: object) -> Plain:
     """`plain(value)`, with a digest appended unless JSON can hold the value. Different values never share it."""
     shown = plain(value := python_value(value))
-    return shown if shown is value else f"{shown}#{digest(_Walk(by_bytecode=True).outline(value, _DEPTH))[:8]}"
+    return shown if shown is value else f"{shown}#{digest(Walk(by_bytecode=True).outline(value, _DEPTH))[:8]}"
 
 
 def inexact_values(values: Mapping[str, object]) -> dict[str, Plain]:
@@ -45,7 +45,7 @@ def inexact_values(values: Mapping[str, object]) -> dict[str, Plain]:
     return {name: form for name, value in values.items() if (form := exact(value)) != plain(python_value(value))}
 
 
-class _Walk:
+class Walk:
     """A traversal that outlines an object by its code and constants. It skips what the code mutates, such as logs."""
 
     def __init__(self, *, by_bytecode: bool) -> None:
@@ -96,7 +96,7 @@ class _Walk:
             return self._function(value.fn, getattr(value, "src", None), depth)
         if _package(type(value)) == "triton" and type(value).__name__ == "constexpr":
             return self.outline(value.value, depth)
-        if _package(type(value)) in _LIBRARIES and not isinstance(value, types.SimpleNamespace):
+        if _package(type(value)) in LIBRARIES and not isinstance(value, types.SimpleNamespace):
             is_printed = _package(type(value)) in _PRINTED and " object at 0x" not in repr(value)
             if is_printed or inspect.isbuiltin(value):
                 return [type(value).__name__, plain(repr(value))]
@@ -108,7 +108,7 @@ class _Walk:
         return [kind, self._named(getattr(value, "__dict__", slots), depth)]
 
     def _class(self, value: type, depth: int) -> object:
-        if _package(value) in _LIBRARIES:
+        if _package(value) in LIBRARIES:
             return f"{value.__module__}.{value.__qualname__}"
         if issubclass(value, enum.Enum):
             return [self.outline(member, depth) for member in value]
@@ -121,28 +121,36 @@ class _Walk:
 
     def _function(self, function: types.FunctionType, source: str | None, depth: int) -> object:
         code = function.__code__
-        captured = {
-            name: _content(cell) for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
-        }
-        if function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        if function.__globals__.get("__name__", "").partition(".")[0] in LIBRARIES:
             # A library function may wrap the user's code, as in Triton's aggregates, so its closure still counts.
-            return [function.__module__, function.__name__, self._named(captured, depth)]
+            return [function.__module__, function.__name__, self._named(_closure(function), depth)]
         steps = list(_instructions(code))
         if code.co_name not in ("__init__", "__post_init__"):
             stores = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
             self._assigned |= {step.argval for step in steps if step.opname in stores} - set(code.co_cellvars)
             names = {step.argval for step in steps if step.opname in ("LOAD_METHOD", "LOAD_ATTR")}
-            self._fills_containers |= bool(names & _MUTATING_METHODS) or any(s.opname == "STORE_SUBSCR" for s in steps)
-        loaded = (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-        used = {name: function.__globals__[name] for name in loaded if name in function.__globals__}
+            self._fills_containers |= bool(names & MUTATING_METHODS) or any(s.opname == "STORE_SUBSCR" for s in steps)
         text = source or _source(code)
         if not text or (self._by_bytecode and code.co_name == "<lambda>"):
             text = str([(step.opname, step.argrepr) for step in steps if not inspect.iscode(step.argval)])
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
-        return [text, self.outline(defaults, depth), self._named(used | captured, depth)]
+        return [text, self.outline(defaults, depth), self._named(self._variables(function), depth)]
+
+    def _variables(self, function: types.FunctionType) -> dict[str, object]:
+        return variables_of(function)
 
     def _named(self, values: dict[str, object], depth: int) -> object:
         return {name: self.outline(values[name], depth) for name in sorted(values) if name not in self._assigned}
+
+
+def variables_of(function: types.FunctionType) -> dict[str, object]:
+    """The globals that a function loads, and its closure."""
+    loaded = (step.argval for step in _instructions(function.__code__) if step.opname == "LOAD_GLOBAL")
+    return {name: function.__globals__[name] for name in loaded if name in function.__globals__} | _closure(function)
+
+
+def _closure(function: types.FunctionType) -> dict[str, object]:
+    return dict(zip(function.__code__.co_freevars, map(_content, function.__closure__ or ()), strict=True))
 
 
 def _package(kind: type) -> str:
@@ -187,15 +195,15 @@ def _values(value: object, depth: int) -> object:
     if isinstance(value, tuple | list) and depth:
         return [_values(item, depth - 1) for item in value]
     if inspect.isfunction(value) and depth:
-        used = {name: value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__}
+        used = {name: value.__globals__[name] for name in names_in(value.__code__) if name in value.__globals__}
         used |= dict(zip(value.__code__.co_freevars, _captured(value), strict=False))
         found = {name: _values(item, depth - 1) for name, item in used.items()}
         return [_outline(value, 0), found, _values([value.__defaults__, value.__kwdefaults__], depth)]
     return str(value) if isinstance(value, os.PathLike) else _outline(value, 0)
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+def names_in(code: types.CodeType) -> set[str]:
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return set(code.co_names).union(*inner)
 
 

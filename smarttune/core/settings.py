@@ -30,6 +30,7 @@ class Settings:
     expected_calls: float | None = None
     exhaustive: bool = False  # Try every config, however many there are.
     has_fallback: bool = False  # Triton's tuner can take over, so a kernel that hangs on copies is given up sooner.
+    needs_baseline: bool = False  # The search is of no use without its baseline, and ends if that fails.
 
 
 def resolve_settings(

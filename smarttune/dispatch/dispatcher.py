@@ -14,14 +14,14 @@ from triton.runtime import Autotuner
 from smarttune.core.config import Plain, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once
 from smarttune.core.settings import read_mode
+from smarttune.dispatch.kernel_request import KernelRequest
 from smarttune.dispatch.keys import CacheKey, Key, Keys
 from smarttune.dispatch.lookup import Pick, picks
 from smarttune.dispatch.request import Request, TunerOptions
 from smarttune.dispatch.shortlist import launchable
 from smarttune.session.events import Decision, log_decision
 from smarttune.session.session import SESSION
-from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT, stand_in_launcher
-from smarttune.triton_compat.functions import innermost, tell_listener
+from smarttune.triton_compat.cpu_launch import stand_in_launcher
 
 # After this many searches of one kernel, its key is probably too fine.
 MANY_KEYS = 16
@@ -58,7 +58,7 @@ class Dispatcher:
 
     def run(self, tuner: Autotuner, args: Args, kwargs: Kwargs, configs: list[triton.Config] | None) -> Any:
         """Launch with the key's config. `configs` is None for a space."""
-        if configs is not None and len(configs) == 1:
+        if configs is not None and len(configs) == 1 and self.options.baseline is None:
             if configs[0] is not self._only[0]:
                 self._only = configs[0], launchable(tuner, configs)[0]
                 log_decision(Decision(self.name, {}, plain_config(self._only[1].all_kwargs()), "only"))
@@ -119,7 +119,8 @@ class Dispatcher:
         tuner.cache[key[0]], tuner.bench_time = pick.config, time.perf_counter() - began
         self._announce(request, key, pick, tuner.bench_time)
         if pick.origin in ("nearest", "fallback"):
-            source = "the first config that fits" if pick.winner is None else f"the winner for {dict(pick.winner.key)}"
+            untimed = "the first config that fits" if self.options.baseline is None else "its baseline"
+            source = untimed if pick.winner is None else f"the winner for {dict(pick.winner.key)}"
             warn_once(
                 self,
                 f"SMARTTUNE_MODE is frozen, and {self.name} has no stored winner for {dict(request.key.key)}: "
@@ -127,16 +128,16 @@ class Dispatcher:
             )
         elif pick.winner is not None:
             tuner.configs_timings = {config: [ms] * 3 for config, ms in request.timings_of(pick.winner).items()}
-            tell_listener(tuner, innermost(tuner.fn), key[0], searched=pick.origin == "search")
+            request.tell_triton(key[0], searched=pick.origin == "search")
         return launched
 
     def _launch_untuned(self, request: Request, key: CacheKey, *, is_empty: bool = False) -> Any:
         """Launch as in frozen mode, and leave the key for a later call to tune."""
-        is_first = key not in self._fallbacks and not request.kwargs.get("warmup")
+        is_first = key not in self._fallbacks and not request.is_warmup
         earlier = [Pick(self._fallbacks[key], "fallback")] if key in self._fallbacks else []
         offered = itertools.chain(earlier, picks(request, "frozen"))
         pick, launched = self._launch_first_fit(request, offered, resets=is_first)
-        if not request.kwargs.get("warmup"):
+        if not request.is_warmup:
             self._fallbacks[key] = pick.config
         if is_first or (is_empty and SESSION.rechecks_keys):
             decision = request.decision(pick.config, pick.origin, pick.winner)
@@ -156,7 +157,7 @@ class Dispatcher:
                 request.reset_outputs(pick.config)
             try:
                 return pick, self._launch(request.tuner, pick.config, request.args, request.kwargs)
-            except DOES_NOT_FIT as error:
+            except request.misfits as error:
                 if pick.origin in ("search", "only"):
                     raise
                 errors[pick.config] = error
@@ -177,13 +178,13 @@ class Dispatcher:
     def _request(self, tuner: Autotuner, args: Args, kwargs: Kwargs) -> Request:
         if not self._has_launcher:
             self._find_launcher(tuner)
-        return Request(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
+        return KernelRequest(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
 
     def _announce(self, request: Request, key: CacheKey, pick: Pick, seconds: float) -> None:
         decision = request.decision(pick.config, pick.origin, pick.winner)
         SESSION.announce(replace(decision, seconds=seconds, reason=pick.reason, dispatcher=self, cache_key=key))
         # A sweep meets many keys on purpose.
-        if pick.origin == "search" and not SESSION.rechecks_keys:
+        if pick.origin == "search" and request.has_users_key and not SESSION.rechecks_keys:
             self._searched_keys.append(decision.key)
             if len(keys := self._searched_keys) == MANY_KEYS:
                 name = max(keys[-1], key=lambda name: len({each.get(name) for each in keys}), default="its key")

@@ -160,6 +160,8 @@ def _bucket(value: Any, strategy: Strategy | None) -> Any:
     if hasattr(value, "data_ptr"):
         # A tensor counts by its shape. As itself, each would be a new key, and would be kept alive.
         value = tuple(getattr(value, "shape", ()))
+    elif isinstance(value, list) or (type(value) is tuple and any(hasattr(item, "data_ptr") for item in value)):
+        value = tuple(_bucket(item, None) for item in value)
     return value if strategy is None else strategy(value)
 
 

@@ -20,6 +20,7 @@ from smarttune.dispatch.searching import search
 from smarttune.session.events import Origin, why_searched
 from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner, WinnerFiles, nearest_first
+from smarttune.triton_compat.routing import outside_route
 
 
 class Pick(NamedTuple):
@@ -84,7 +85,7 @@ def _stored(request: Request, files: WinnerFiles, mode: str) -> Iterator[Winner]
 
 def _guesses(request: Request, files: WinnerFiles) -> Iterator[Pick]:
     exported = [each for each in SESSION.store.exported_winners() if each.is_of_kernel(request.key)]
-    for winner in nearest_first(exported + files.at_any_key(), request.key.key):
+    for winner in nearest_first(exported + files.at_any_key(), request.key.key) if request.may_guess else ():
         yield Pick(request.live(winner.config), "nearest", winner)
     for config in request.fallbacks():
         yield Pick(config, "fallback")
@@ -101,9 +102,10 @@ def _searched(request: Request, files: WinnerFiles, tried: list[Winner], newer_t
             untried = (each for each in files.winners() if each not in tried and each.published >= (newer_than or 0))
             fresh = next(filter(request.is_current, untried), None)
             if fresh is None:
-                otherwise = "the stored winner does not fit this call" if tried else "the conditions changed (values)"
+                otherwise = "the stored winner does not fit this call" if tried else request.why_stale
                 reason = why_searched(SESSION.store, key, request.config_set.digest, request.search_name, otherwise)
-                found, trials = search(request, resume=not is_retune)
+                with outside_route():
+                    found, trials = search(request, resume=not is_retune)
                 is_stale = any(not request.still_holds(each) for each in files.winners() if each.holds_under(key))
                 winner = SESSION.publish(key, found, trials, replace=is_retune or bool(tried) or is_stale)
                 break

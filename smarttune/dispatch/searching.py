@@ -16,6 +16,7 @@ from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import resolve_settings
 from smarttune.core.trial import Trial
+from smarttune.dispatch.kernel_request import KernelRequest
 from smarttune.dispatch.policies import Bench
 from smarttune.dispatch.request import Request, listed
 from smarttune.dispatch.user_timer import rank_by_users_timer
@@ -24,7 +25,6 @@ from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
 from smarttune.triton_compat.loading import hash_triton
 from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.on_device import Inputs
 
 if TYPE_CHECKING:
     from smarttune.search.policy_search import Measure, PolicyFunction
@@ -42,24 +42,23 @@ def search(request: Request, *, resume: bool) -> tuple[Winner, list[Trial]]:
         from optuna.samplers import RandomSampler
 
         sampler = RandomSampler()
-    if not request.tuner.user_defined_pre_hook:
-        # The winner's launch zeroes `reset_to_zero` anyway. Doing it now makes the copies start from zeros too.
-        request.zero_outputs()
-    inputs = Inputs.read(request.call.given, settings.timer, _expected(request), options.checks)
-    tunable = KernelTunable(request.call, config_set, inputs)
+    tunable = request.tunable(settings.timer, functools.partial(_expected, request))
+    rerank = None
+    if isinstance(request, KernelRequest) and isinstance(tunable, KernelTunable) and request.do_bench is not None:
+        rerank = functools.partial(rank_by_users_timer, request, tunable)
     how = SearchOptions(
         began=began,
         sampler=sampler,
         policy=None if isinstance(policy, str) else _as_policy_function(request, policy),
-        rerank=None if request.do_bench is None else functools.partial(rank_by_users_timer, request, tunable),
+        rerank=rerank,
         resume=resume,
         needs_work=True,
     )
     _warm_up_triton()
-    outcome = SESSION.submit(tunable, settings, how).result()
+    outcome = SESSION.submit(tunable, *request.adjust(settings, how)).result()
     trials = outcome.result.trials
     winner = Winner.of(request.key, outcome.winner, trials, config_set.digest, request.search_name, tunable.study_key)
-    return replace(winner, traits=request.traits_of(winner.config)), trials
+    return replace(winner, traits=request.traits_of(winner.config) | tunable.kernel_traits), trials
 
 
 @functools.cache
@@ -70,7 +69,7 @@ def _warm_up_triton() -> None:
 
 def _expected(request: Request) -> Any:
     """Call the user's `expected`. It takes a dict of the arguments, as a heuristic does, or those it names."""
-    function, given = request.options.expected, request.call.given
+    function, given = request.options.expected, request.given
     if function is None:
         return None
     parameters = list(inspect.signature(function).parameters.values())
@@ -83,12 +82,11 @@ def _expected(request: Request) -> Any:
         if set(named) <= given.keys() and inspect.Parameter.VAR_POSITIONAL not in kinds:
             wanted = given if inspect.Parameter.VAR_KEYWORD in kinds else [each.name for each in parameters]
             return function(**{name: given[name] for name in wanted if name in given})
-        return function(*request.args, **request.call.split(given)[1])
+        return function(*request.args, **request.keywords)
 
 
 def _as_policy_function(request: Request, policy: Callable[..., Any]) -> "PolicyFunction":
     configs = {request.live(config): config for config in listed(request.config_set, "this policy")}
-    kwargs = request.call.split(request.call.given)[1]
 
     def own(config: triton.Config, verb: str) -> Config:
         if not hasattr(config, "all_kwargs") or config not in configs:
@@ -97,7 +95,7 @@ def _as_policy_function(request: Request, policy: Callable[..., Any]) -> "Policy
 
     def drive(measure: "Measure") -> Config:
         bench = Bench(lambda asked: [trial.ms for trial in measure([own(each, "asks for") for each in asked])])
-        answer = policy(bench, list(configs), request.args, kwargs)
+        answer = policy(bench, list(configs), request.args, request.keywords)
         if not isinstance(answer, tuple | list) or len(answer) != 2:
             raise InputError(f"a policy must return (best config, timings), got {answer!r}")
         return own(answer[0], "chose")

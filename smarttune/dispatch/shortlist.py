@@ -29,6 +29,17 @@ def is_torch_compiling() -> bool:
 
 
 def shortlist(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
+    """The baseline is shown too. In frozen mode it is all that is shown, unless it has been beaten."""
+    shown, baseline = _from_own_configs(tuner, options), options.baseline
+    if baseline is None:
+        return shown
+    (own,) = launchable(tuner, [baseline if isinstance(baseline, triton.Config) else triton_config(dict(baseline))])
+    if read_mode() != "frozen":
+        return shown if own in shown else [*shown, own]
+    return shown if any(winner.speedup != 1 for winner in _stored(tuner)) else [own]
+
+
+def _from_own_configs(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     """The winners so far, or failing that a few configs with mid-sized tiles."""
     frozen = read_mode() == "frozen"
     own, is_pruned = options.configs, tuner.early_config_prune or tuner.perf_model

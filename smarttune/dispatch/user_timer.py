@@ -9,7 +9,7 @@ import torch
 from smarttune.core.config import format_config
 from smarttune.core.errors import TuningError
 from smarttune.core.trial import Trial
-from smarttune.dispatch.request import Request, tensors_in
+from smarttune.dispatch.kernel_request import KernelRequest, tensors_in
 from smarttune.session.session import SESSION
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT
 from smarttune.tunables.kernel import KernelTunable
@@ -22,14 +22,14 @@ AGREEMENT, AGREEMENT_MS = 0.1, 2e-3
 BEHIND = 1.02
 
 
-def rank_by_users_timer(request: Request, tunable: KernelTunable, finalists: list[Trial]) -> list[Trial]:
+def rank_by_users_timer(request: KernelRequest, tunable: KernelTunable, finalists: list[Trial]) -> list[Trial]:
     """The finalists come in the order of the built-in timer's times."""
     times: dict[Trial, float] = {}
     with tunable.scratch_arguments() as arguments:
         if arguments is None:
             return finalists
         for trial in finalists:
-            if not (request.machine.gpu and _is_beaten(trial, times, request.key.timer)):
+            if trial.is_baseline or not (request.machine.gpu and _is_beaten(trial, times, request.key.timer)):
                 times[trial] = _users_time(request, arguments, trial)
     ranked = sorted((trial for trial in times if times[trial] < math.inf), key=times.__getitem__)
     for trial in ranked:
@@ -49,7 +49,7 @@ def _is_beaten(trial: Trial, times: dict[Trial, float], timer: str) -> bool:
     return bool(times) and timer in SESSION.agreeing_timers and (trial.final_ms or 0.0) > BEHIND * ours[0]
 
 
-def _users_time(request: Request, arguments: dict[str, Any], trial: Trial) -> float:
+def _users_time(request: KernelRequest, arguments: dict[str, Any], trial: Trial) -> float:
     tuner, config = request.tuner, request.live(trial.config)
     (args, keywords), tuned = request.call.split(arguments), config.all_kwargs()
     kwargs = request.kwargs | keywords

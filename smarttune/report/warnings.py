@@ -7,13 +7,13 @@ from smarttune.core.errors import log_warning, warn, warn_or_log
 from smarttune.core.trial import Status, Trial
 
 
-def report_compile_errors(kernel: str, trials: Sequence[Trial], *, is_tritons: bool) -> None:
-    """Warn where Triton's own tuner would have raised. Other compilers often refuse configs, so theirs are logged."""
+def report_compile_errors(kernel: str, trials: Sequence[Trial], *, warns: bool) -> None:
+    """It `warns` where Triton's own tuner would have raised, and logs where configs are expected to be refused."""
     failed = [trial for trial in trials if trial.status is Status.COMPILE_ERROR and not trial.resumed]
     # A static assertion is how a kernel's author rules configs out on purpose.
     if failed := [trial for trial in failed if "CompileTimeAssertionFailure" not in (trial.error or "")]:
         message = f"{len(failed)} of {len(trials)} configs of {kernel} failed to compile, such as {_example(failed)}"
-        (warn_or_log if is_tritons else log_warning)(message)
+        (warn_or_log if warns else log_warning)(message)
 
 
 def warn_about_results(kernel: str, trials: Sequence[Trial], undecided: Sequence[str], unstable: Sequence[str]) -> None:
@@ -27,7 +27,9 @@ def warn_about_results(kernel: str, trials: Sequence[Trial], undecided: Sequence
             f"{count(troubled)} met trouble with the host, so no winner is stored and the next run tries them again. "
             f"One is {_example(troubled)}"
         )
-    rejected = [trial for trial in trials if trial.status is Status.WRONG_RESULT]
+    if failed := [trial for trial in trials if trial.is_baseline and trial.status not in (Status.OK, Status.SKIPPED)]:
+        warn(f"the baseline of {kernel} ended as {failed[0].status}, so there is no speedup. It is {_example(failed)}")
+    rejected = [trial for trial in trials if trial.status is Status.WRONG_RESULT and not trial.is_baseline]
     if wrong := [trial for trial in rejected if not trial.differing]:
         warn(f"{count(wrong)} give wrong results and cannot win, such as {_example(wrong)}")
     if differing := [trial for trial in rejected if trial.differing]:

@@ -1,28 +1,76 @@
-"""The compile workers: what each is doing, and killing those that are past their deadline."""
+"""The compile workers: which binaries they build for which trials, and killing those that are past their deadline."""
 
 import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
-from smarttune.core.backend import Backend, Failure
+from smarttune.core.backend import Backend, Compiled, Failure, Incomplete, Task
 from smarttune.core.errors import TuningError
+from smarttune.core.host import is_host_trouble
 from smarttune.core.timeline import Span
 from smarttune.core.trial import Status, Trial
 from smarttune.scheduler.deadlines import Deadlines
 from smarttune.scheduler.recorder import TrialRecorder
 from smarttune.workers.interface import Slot, Workers
 
+# A function that reads a result after each launch needs a launch for each binary. One that needs more never settles.
+MAX_LAUNCHES = 200
+
+
+@dataclass(eq=False)
+class _Build:
+    """The compilation of one binary. It has no answer while it waits or runs, and `compile_timeout` after a kill."""
+
+    task: Task
+    answer: Compiled | Failure | None = None
+    start_s: float = 0.0
+    end_s: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.end_s - self.start_s
+
 
 class CompileQueue:
-    """The compilations that one search has running, each with its worker and its start time."""
+    """The compilations of one search, and the trials that wait for them.
+
+    A kernel's config has one binary. A function's config first goes to the timing worker, where a launch finds the
+    binaries that it lacks, and comes back through `add`. Those have names, and each is built once for all configs.
+    """
 
     def __init__(self, backend: Backend, workers: Workers, recorder: TrialRecorder, deadlines: Deadlines) -> None:
         self._backend, self._workers, self._recorder, self._deadlines = backend, workers, recorder, deadlines
-        self._jobs: dict[Slot, tuple[Trial, float]] = {}
+        self._jobs: dict[Slot, _Build] = {}
+        self._waiting: dict[Trial, list[_Build]] = {}
+        # Trials that have stopped waiting, until the scheduler takes them.
+        self._ready: list[Trial] = []
+        self._killed: list[Trial] = []
+        self._named: dict[str, _Build] = {}
+        # For a function's trials: the binaries found so far, and the launches that it took.
+        self._needs: dict[Trial, dict[str, _Build]] = {}
+        self._launches: Counter[Trial] = Counter()
+        # The builds that each has had to wait for. A trial that was built before keeps its record, and has no entry.
+        self._paid_for: dict[Trial, list[_Build]] = {}
         # When a deadline must next be looked at.
         self.next_check = math.inf
 
     @property
     def running(self) -> list[Trial]:
-        return [trial for trial, _ in self._jobs.values()]
+        return [*self._waiting, *self._ready]
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
+
+    def needs_launch(self, trial: Trial) -> bool:
+        """Whether nothing is known yet of the trial's binaries."""
+        return trial in self._needs and not self._launches[trial]
+
+    def has_room(self, at_timer: Collection[Trial]) -> bool:
+        """Whether a worker will be left without work, once the trials `at_timer` have found their binaries."""
+        coming = sum(map(self.needs_launch, [*at_timer, *self._ready])) + len(self._pending())
+        return len(self._jobs) + coming < len(self._workers.compilers)
 
     def idle_slot(self) -> Slot | None:
         return next((slot for slot in self._workers.compilers if slot not in self._jobs and slot.ready()), None)
@@ -32,14 +80,46 @@ class CompileQueue:
         task = self._backend.compile_task(trial.config)
         if isinstance(task, Failure):
             self._recorder.failed(trial, task)
+        elif isinstance(task, Incomplete):
+            self._needs[trial], self._launches[trial] = {}, 0
+            self._recorder.binaries[trial] = {}
+            if trial.built:
+                self._paid_for.pop(trial, None)
+            self._ready.append(trial)
         else:
-            self._jobs[slot] = trial, self._workers.now()
-            self.next_check = min(self.next_check, self._workers.now() + self._deadlines.soonest_kill())
-            slot.submit(task)
+            self._waiting[trial] = [build := _Build(task)]
+            self._submit(slot, build)
+
+    def add(self, trial: Trial, found: Incomplete) -> None:
+        """Take a trial back from the timing worker, with the binaries that its launch has found missing."""
+        self._launches[trial] += 1
+        if self._launches[trial] > MAX_LAUNCHES:
+            error = f"it still launched new kernels after {MAX_LAUNCHES} calls; each call must launch the same ones"
+            self._recorder.failed(trial, Failure(Status.LAUNCH_ERROR, error))
+            return
+        builds = {name: self._named.setdefault(name, _Build(task)) for name, task in found.compilations.items()}
+        if not builds:
+            self._ready.append(trial)
+            return
+        if trial in self._paid_for or not trial.built:
+            trial.built = False
+        due = [build for build in builds.values() if self._is_due(build, trial)]
+        for build in due:
+            build.answer = None
+        if not trial.built:
+            self._paid_for.setdefault(trial, []).extend(due)
+        self._needs[trial] |= builds
+        self._waiting[trial] = list(builds.values())
+
+    def feed(self) -> None:
+        """Start the builds that wait for a worker."""
+        for build in self._pending():
+            if (slot := self.idle_slot()) is None:
+                return
+            self._submit(slot, build)
 
     def collect(self) -> list[Trial]:
-        """The trials that now have a binary."""
-        built = []
+        """The trials that can now be launched."""
         for slot in list(self._jobs):
             done = slot.poll()
             if done is None:
@@ -47,42 +127,104 @@ class CompileQueue:
             if not done.started:
                 raise TuningError(done.crash)
             answer = done.answer if done.crash is None else Failure(Status.COMPILE_ERROR, done.crash)
-            trial, seconds = self._end(slot, "failed" if isinstance(answer, Failure) else "ok")
-            if isinstance(answer, Failure):
-                trial.compile_s = seconds
-                self._recorder.failed(trial, answer)
-            else:
-                self._recorder.compiled(trial, answer)
-                built.append(trial)
-        return built
+            self._end(slot, "failed" if isinstance(answer, Failure) else "ok").answer = answer
+        self._settle()
+        ready, self._ready = self._ready, []
+        return ready
 
     def kill_overdue(self) -> list[Trial]:
-        killed = []
+        """The trials that have lost a binary to a kill."""
         self.next_check, soonest = math.inf, self._deadlines.soonest_kill()
-        for slot, (trial, began) in list(self._jobs.items()):
+        for slot, build in list(self._jobs.items()):
             # A trial's own deadline takes time to predict, so the earliest possible one stands in until it is reached.
-            allowed = soonest if self._workers.now() < began + soonest else self._deadlines.compile_seconds(trial)
-            if self._workers.now() < began + allowed:
-                self.next_check = min(self.next_check, began + allowed)
+            allowed = soonest
+            if self._workers.now() >= build.start_s + soonest:
+                trials = (trial for trial, builds in self._waiting.items() if build in builds)
+                allowed = max(map(self._deadlines.compile_seconds, trials), default=soonest)
+            if self._workers.now() < build.start_s + allowed:
+                self.next_check = min(self.next_check, build.start_s + allowed)
                 continue
             slot.kill()
-            _, seconds = self._end(slot, "killed")
-            self._recorder.killed(trial, seconds, self._deadlines.explain_kill(seconds))
-            if self._deadlines.is_absolute(seconds):
-                self._recorder.announce(trial)
-            killed.append(trial)
+            self._end(slot, "killed")
+            build.answer = Failure(Status.COMPILE_TIMEOUT, self._deadlines.explain_kill(build.seconds))
+            self._settle()
+        if self._ready:
+            self.next_check = self._workers.now()
+        killed, self._killed = self._killed, []
         return killed
 
     def abandon(self) -> None:
+        cut_short = list(self._jobs.values())
         for slot in list(self._jobs):
             slot.kill()
-            trial, seconds = self._end(slot, "abandoned")
-            if trial.status is Status.SKIPPED:
-                trial.compile_s = seconds
+            self._end(slot, "abandoned")
+        for trial in self.running:
+            for build in (each for each in self._waiting.get(trial, ()) if each in cut_short):
+                trial.start_s, trial.end_s = build.start_s, build.end_s
+                if trial.status is Status.SKIPPED:
+                    trial.compile_s = build.seconds
             self._recorder.skipped(trial, "the search ended while it was compiling")
+        self._waiting, self._ready = {}, []
 
-    def _end(self, slot: Slot, outcome: str) -> tuple[Trial, float]:
-        trial, began = self._jobs.pop(slot)
-        trial.start_s, trial.end_s = began, self._workers.now()
-        self._recorder.spans.append(Span(self._workers.compilers.index(slot), began, trial.end_s, outcome))
-        return trial, trial.end_s - began
+    def _is_due(self, build: _Build, trial: Trial) -> bool:
+        """Whether it is still to be built, or deserves another try for this trial."""
+        if not isinstance(build.answer, Failure):
+            return build.answer is None
+        if build.answer.status is Status.COMPILE_TIMEOUT:
+            return self._deadlines.may_retry(trial, build.seconds)
+        return is_host_trouble(build.answer.error)
+
+    def _pending(self) -> list[_Build]:
+        wanted = dict.fromkeys(build for builds in self._waiting.values() for build in _up_to_a_failure(builds))
+        return [build for build in wanted if build.answer is None and build not in self._jobs.values()]
+
+    def _settle(self) -> None:
+        """Let go of the trials whose builds have ended. Only the first build is sure to be needed, and can fail one."""
+        for trial, builds in list(self._waiting.items()):
+            if any(build.answer is None for build in _up_to_a_failure(builds)):
+                continue
+            del self._waiting[trial]
+            first = builds[0]
+            trial.start_s, trial.end_s = first.start_s, first.end_s
+            if isinstance(first.answer, Compiled):
+                self._recorder.compiled(trial, self._as_one(trial) if trial in self._needs else first.answer)
+                self._ready.append(trial)
+            elif first.answer is not None and first.answer.status is Status.COMPILE_TIMEOUT:
+                self._recorder.killed(trial, first.seconds, first.answer.error)
+                if self._deadlines.is_absolute(first.seconds):
+                    self._recorder.announce(trial)
+                self._killed.append(trial)
+            elif first.answer is not None:
+                trial.compile_s = first.seconds
+                self._recorder.failed(trial, first.answer)
+
+    def _as_one(self, trial: Trial) -> Compiled:
+        """A function's binaries, with the most that any of them needs. They cost nothing if all were there already."""
+        answers = {name: each.answer for name, each in self._needs[trial].items() if isinstance(each.answer, Compiled)}
+        paid = [build for build in self._paid_for.get(trial, ()) if isinstance(build.answer, Compiled)]
+        now = self._workers.now()
+        trial.start_s, trial.end_s = min((build.start_s for build in paid), default=now), now
+        is_cached = all(isinstance(build.answer, Compiled) and build.answer.cached for build in paid)
+        shared_bytes, registers, spills = (
+            max((count for each in answers.values() if (count := getattr(each, name)) is not None), default=None)
+            for name in ("shared_bytes", "registers", "spills")
+        )
+        seconds = 0.0 if is_cached else max(each.seconds for each in answers.values())
+        binaries = {name: each.binary for name, each in answers.items()}
+        return Compiled(binaries, seconds, is_cached, shared_bytes, registers, spills)
+
+    def _submit(self, slot: Slot, build: _Build) -> None:
+        self._jobs[slot], build.start_s = build, self._workers.now()
+        self.next_check = min(self.next_check, build.start_s + self._deadlines.soonest_kill())
+        slot.submit(build.task)
+
+    def _end(self, slot: Slot, outcome: str) -> _Build:
+        build = self._jobs.pop(slot)
+        build.end_s = self._workers.now()
+        self._recorder.spans.append(Span(self._workers.compilers.index(slot), build.start_s, build.end_s, outcome))
+        return build
+
+
+def _up_to_a_failure(builds: Sequence[_Build]) -> Sequence[_Build]:
+    """The builds before the first that has failed. If the config does need that one, the later ones are of no use."""
+    return builds[: next((at for at, build in enumerate(builds) if isinstance(build.answer, Failure)), len(builds))]

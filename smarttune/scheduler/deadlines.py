@@ -52,7 +52,7 @@ class Deadlines:
         improvement = None if search.is_exhaustive or search.is_contender(trial) else search.expected_improvement(trial)
         earned = math.inf if improvement is None else improvement / constants.improvement_per_factor
         factor = min(max(earned, constants.min_deadline_factor), constants.max_deadline_factor)
-        if trial.built:
+        if trial.built or trial.is_baseline:
             return self._settings.compile_timeout
         return min(self._scaled(factor), self._paying_seconds() if self._must_pay(trial) else math.inf)
 
@@ -74,19 +74,21 @@ class Deadlines:
             return None
         return self._payback.objection(self._search.predicted_compile_s(trial), self._search.ranking())
 
+    def may_retry(self, trial: Trial, killed_after: float) -> bool:
+        return self.compile_seconds(trial) >= self._constants.retry_factor * killed_after
+
     def is_affordable(self, trial: Trial) -> bool:
         """Whether the config is expected to compile before its deadline. If not, it is deferred."""
-        search, allowed = self._search, self.compile_seconds(trial)
-        killed_after = search.killed_after(trial)
+        search, killed_after = self._search, self._search.killed_after(trial)
         # Until a config has been timed, the deadline is at its longest. A retry would be killed when it shrinks.
         is_too_soon = not (search.ranking() or search.is_exhaustive or search.is_exhausted())
-        if killed_after and (allowed < self._constants.retry_factor * killed_after or is_too_soon):
+        if killed_after and (is_too_soon or not self.may_retry(trial, killed_after)):
             return False
         if self.cannot_pay(trial):
             return False
         if self.is_absolute(self._scaled(self._constants.min_deadline_factor)) or search.has_binary(trial):
             return True
-        return search.predicted_compile_s(trial) <= allowed
+        return search.predicted_compile_s(trial) <= self.compile_seconds(trial)
 
     def run_seconds(self) -> float:
         if self._settings.run_timeout is not None:
@@ -97,7 +99,9 @@ class Deadlines:
         return max(RUN_FACTOR * (ranking[0].ms or 0.0) / 1e3, MIN_RUN_SECONDS)
 
     def should_fall_back(self) -> bool:
-        """Whether the kernel has timed out so often that it should be left to the fallback tuner."""
+        """Whether the kernel should be left as it is, because its baseline has failed or it keeps timing out."""
+        if self._settings.needs_baseline:
+            return any(t.is_baseline and t.status not in (Status.OK, Status.SKIPPED) for t in self._search.trials)
         if not self._settings.has_fallback or self._search.ranking():
             return False
         return sum(trial.status is Status.RUN_TIMEOUT for trial in self._search.trials) >= FALLBACK_TRIES

@@ -15,14 +15,14 @@ class TrialRecorder:
 
     def __init__(self, search: Search, vote: OutputVote, on_result: Callable[[Trial], None]) -> None:
         self._search, self.vote, self._on_result = search, vote, on_result
-        self._binaries: dict[Trial, object] = {}
+        self.binaries: dict[Trial, object] = {}
         # The status that was last announced, or found in the study.
         self._announced = {trial: trial.status for trial in search.trials}
         self._provisional: list[Trial] = []  # Timed trials that the vote may still reject.
         self.spans: list[Span] = []
 
     def compiled_config(self, trial: Trial) -> CompiledConfig:
-        return CompiledConfig(trial.config, self._binaries[trial])
+        return CompiledConfig(trial.config, self.binaries[trial])
 
     def started(self, trial: Trial) -> None:
         trial.had_host_trouble = False
@@ -30,7 +30,7 @@ class TrialRecorder:
         self.vote.add_voter(trial)
 
     def compiled(self, trial: Trial, answer: Compiled) -> None:
-        self._binaries[trial] = answer.binary
+        self.binaries[trial] = answer.binary
         if not trial.built:
             trial.status, trial.error, trial.built = Status.SKIPPED, None, True
             trial.compile_s, trial.cached = answer.seconds, answer.cached

@@ -18,6 +18,7 @@ from smarttune.workers.interface import Steps, Workers
 
 # How often configs that met trouble with the host are tried again, each time after all the others.
 HOST_RETRIES = 2
+_WORTH_LAUNCHING = (Status.SKIPPED, Status.OK, Status.WRONG_RESULT, Status.COMPILE_TIMEOUT)
 
 
 class Scheduler:
@@ -36,8 +37,12 @@ class Scheduler:
         on_result: Callable[[Trial], None] = lambda trial: None,
         payback: Payback | None = None,
         rejected_before: Mapping[str, str] | None = None,
+        trusts_baseline: bool = True,
     ) -> None:
-        """`rejected_before` has, by config key, why earlier runs rejected the outputs of configs not resumed."""
+        """`rejected_before` has, by config key, why earlier runs rejected the outputs of configs not resumed.
+
+        With `trusts_baseline`, the output of the space's baseline is the reference output.
+        """
         self._search, self._workers, self._settings = search, workers, settings
         self._deadlines = Deadlines(search, settings, payback)
         rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
@@ -49,8 +54,15 @@ class Scheduler:
         self._timing = TimingQueue(backend, workers, self.recorder, self._deadlines)
         self._repeats = RepeatCheck(search, self._timing, self.recorder)
         self.stopwatch = Stopwatch(workers.now)
+        self.baseline = search.baseline_trial()
+        # The baseline goes first, whatever the budget and the deadlines. An earlier run's failure to launch stands.
+        first = [self.baseline] if self.baseline and self.baseline.status in _WORTH_LAUNCHING else []
+        if first and trusts_baseline:
+            self.vote.follow(first[0])
         # Configs that were killed, or are predicted to compile slowly. They wait until they promise enough.
-        self._deferred = [trial for trial in search.trials if trial.status is Status.COMPILE_TIMEOUT]
+        self._deferred = [
+            trial for trial in search.trials if trial.status is Status.COMPILE_TIMEOUT and trial not in first
+        ]
         # Trials to launch again. A study stores no outputs, so resumed voters and finalists have to run once more.
         self._reruns: list[Trial] = []
         if backend.votes:
@@ -58,8 +70,9 @@ class Scheduler:
             self._reruns += self._call_for_quorum()
         if search.is_exhaustive:
             self._reruns += [trial for trial in search.trials if trial.key in rejected and trial.reading_ms]
+        self._reruns = list(dict.fromkeys(first + self._reruns))
         # The search cannot end while one of these is in flight.
-        self._needed: set[Trial] = set()
+        self._needed = set(first)
         # The trials that count against `max_trials`.
         self._started = set(search.trials)
         self._batch = self._unpaying = self._host_retries = 0
@@ -76,7 +89,8 @@ class Scheduler:
             with one_blas_thread():
                 while True:
                     yield from self.run_trials()
-                    finalists = self._search.ranking()[: self._settings.top_k]
+                    ranking = [] if self._deadlines.should_fall_back() else self._search.ranking()
+                    finalists = [t for at, t in enumerate(ranking) if at < self._settings.top_k or t.is_baseline]
                     self.stopwatch.charge("sampler")
                     chosen = [trial for trial in self._search.chosen if trial.status is Status.OK]
                     is_done = not finalists or (
@@ -96,13 +110,16 @@ class Scheduler:
         """Compile and time until the search asks for no more."""
         compiling, timing = self._compiling, self._timing
         while True:
-            timing.collect()
+            if incomplete := timing.collect():
+                compiling.add(*incomplete)
             timing.queue += compiling.collect()
             more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_blind_sample())
             self.recorder.judge(more_voters=more_voters)
             self._deferred += compiling.kill_overdue()
-            if self._deadlines.should_fall_back() or self._is_over():
+            if (self._deadlines.should_fall_back() and not timing.running) or self._is_over():
                 break
+            if self._settings.overlap or not (timing.queue or timing.running):
+                compiling.feed()
             self._feed_timer()
             if not self._feed_compiler():
                 yield from self._wait()
@@ -116,11 +133,13 @@ class Scheduler:
         if not ((timing.queue or not timing.is_open) and timing.can_start() and timing.queue):
             return
         if not self._settings.overlap:
-            if self._compiling.running or (self._batch < count and self._has_more_to_start()):
+            if self._compiling.is_busy or (self._batch < count and self._has_more_to_start()):
                 return
             self._batch = count
-        voter = next(filter(self.vote.awaits, timing.queue), None)
-        trial = voter or max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
+        # A launch that finds binaries is short, and gives the compile workers their work.
+        urgent = self._compiling.needs_launch, lambda trial: trial.is_baseline, self.vote.awaits
+        trial = next((trial for is_urgent in urgent for trial in timing.queue if is_urgent(trial)), None)
+        trial = trial or max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
         self.stopwatch.charge("sampler")
         timing.start(trial)
         self.stopwatch.charge("timing")
@@ -138,7 +157,8 @@ class Scheduler:
             and not self._search.is_exhaustive
         ):
             return False
-        if len(self._compiling.running) >= count or not self._has_more_to_start():
+        at_timer = [*timing.queue, *filter(None, [timing.running])]
+        if not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
             return False
         # This comes last, because finding an idle worker takes it away from other searches.
         slot = self._compiling.idle_slot()
@@ -240,7 +260,7 @@ class Scheduler:
 
     def _wait(self) -> Steps[None]:
         timing, now = self._timing, self._workers.now()
-        if self._compiling.running and (timing.is_open or not timing.queue):
+        if self._compiling.is_busy and (timing.is_open or not timing.queue):
             phase = "compile"
         else:
             phase = "timing" if timing.running else "start"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from smarttune.core.backend import Backend, CompiledConfig, Failure, Measurement, Task
+from smarttune.core.backend import Backend, CompiledConfig, Failure, Incomplete, Measurement, Task, Timing
 from smarttune.core.errors import RunTimeout
 from smarttune.core.timeline import GPU_LANE, Span
 from smarttune.core.trial import Status, Trial
@@ -58,10 +58,11 @@ class TimingQueue:
         compiled, references = self._recorder.compiled_config(trial), self._references()
         self._submit(self._backend.time_task(compiled, references, self._limit), 1 + len(references))
 
-    def collect(self) -> None:
+    def collect(self) -> tuple[Trial, Incomplete] | None:
+        """Record the worker's answer, if there is one. Gives a trial that turned out to lack something."""
         ended, answer = self._poll()
         if not ended:
-            return
+            return None
         trial, self.running = self.running, None
         if trial is None:
             self.is_open = answer is None
@@ -72,10 +73,14 @@ class TimingQueue:
         elif isinstance(answer, Failure):
             self._note("killed" if answer.fatal else "failed")
             self._fail(trial, answer)
+        elif isinstance(answer, Incomplete):
+            self._note("ok")
+            return trial, answer
         else:
             self._note("ok")
             trial.timed_s = self._workers.now()
             self._recorder.timed(trial, answer)
+        return None
 
     def repeat(self, trial: Trial) -> Steps[Measurement | None]:
         """Check several launches of a finalist. None if one of them failed, and the config is then marked so."""
@@ -95,8 +100,8 @@ class TimingQueue:
         """Time them in turns, and say whether all succeeded. One that does not is marked as failed."""
         answer = yield from self._time_in_turns(finalists)
         if not isinstance(answer, Failure):
-            for trial, ms in zip(finalists, answer, strict=True):
-                trial.final_ms = ms
+            for trial, timing in zip(finalists, answer, strict=True):
+                trial.final_ms, trial.noise_ms, trial.timed_by = timing
             return True
         # One of them fails only now and then. Timing each alone shows which.
         for trial in finalists:
@@ -104,7 +109,7 @@ class TimingQueue:
             if isinstance(alone, Failure):
                 self._fail(trial, alone)
                 return False
-            trial.final_ms = alone[0]
+            trial.final_ms, trial.noise_ms, trial.timed_by = alone[0]
         return True
 
     def close(self) -> Steps[None]:
@@ -125,11 +130,11 @@ class TimingQueue:
             self.collect()
         self._limit = self._deadlines.run_seconds()
 
-    def _time_in_turns(self, finalists: Sequence[Trial]) -> Steps[list[float] | Failure]:
+    def _time_in_turns(self, finalists: Sequence[Trial]) -> Steps[list[Timing] | Failure]:
         yield from self._wait_until_open()
         compiled = [self._recorder.compiled_config(trial) for trial in finalists]
         task = self._backend.finals_task(compiled, self._limit)
-        answer: list[float] | Failure = yield from self._finish(task, len(finalists))
+        answer: list[Timing] | Failure = yield from self._finish(task, len(finalists))
         self._note("finals")
         return answer
 
@@ -164,11 +169,11 @@ class TimingQueue:
         else:
             return False, None
         self.deadline = math.inf
-        if isinstance(answer, Failure) and answer.fatal:
+        if not isinstance(answer, Failure) and self._task is not None and self._task.then is not None:
+            answer = self._task.then(answer)
+        if isinstance(answer, Failure | Incomplete) and answer.fatal:
             self._slot.kill()
             self.is_open = False
-        if isinstance(answer, Measurement) and self._task is not None and self._task.then is not None:
-            answer = self._task.then(answer)
         return True, answer
 
     def _fail(self, trial: Trial, failure: Failure) -> None:

@@ -31,6 +31,8 @@ class OutputVote:
     regard to run time, and others only to make up the quorum. Each output has a vote of its own, because a workspace
     may rightly depend on the config while the result does not.
 
+    A baseline that `follow` names outweighs all other voters, unless it fails.
+
     `rejected_before` has the reasons of earlier runs' rejections, by config key. Such a config has no vote, and stays
     rejected unless it agrees with a config that was never rejected.
     """
@@ -39,6 +41,7 @@ class OutputVote:
         self._max_voters, self._rejected_before = max_voters, rejected_before or {}
         self._measurements: dict[Trial, Measurement] = {}
         self._voters: list[Trial] = []
+        self._baseline: Trial | None = None
         self._fewest_anomalies: dict[str, int] = {}
         self.is_open = votes
         self.lacks_quorum = votes  # Until a quorum has voted, each further output opens the vote again.
@@ -48,6 +51,13 @@ class OutputVote:
         self.references: list[Trial] = []
         self.undecided: list[str] = []  # Outputs on which configs disagree with no clear majority.
         self.unstable: list[str] = []  # Outputs that change from launch to launch with every config.
+
+    def follow(self, baseline: Trial) -> None:
+        """Make the baseline's output the reference output."""
+        if self.is_open:
+            self._rejected_before = {key: why for key, why in self._rejected_before.items() if key != baseline.key}
+            self._baseline, self._max_voters = baseline, self._max_voters + 1
+            self._voters.append(baseline)
 
     def was_rejected(self, trial: Trial) -> bool:
         return trial.key in self._rejected_before
@@ -61,6 +71,8 @@ class OutputVote:
         """Free the seat of a config that will give no valid output."""
         if trial in self._voters and trial not in self._trusted():
             self._voters.remove(trial)
+            if trial is self._baseline:
+                self._baseline = None
 
     def awaits(self, trial: Trial) -> bool:
         return self.is_open and trial in self._voters and trial not in self._measurements
@@ -69,7 +81,7 @@ class OutputVote:
         return trial in self._measurements
 
     def votes_needed(self) -> int:
-        return max(QUORUM - len(self._trusted()), 0) if self.lacks_quorum else 0
+        return max(QUORUM - len(self._trusted()), 0) if self.lacks_quorum and self._baseline is None else 0
 
     def record(self, trial: Trial, measurement: Measurement) -> None:
         if trial in self._distinct:
@@ -91,7 +103,9 @@ class OutputVote:
             return
         cast = [trial for trial in self._voters if trial in self._measurements]
         missing = (self._max_voters if more_to_come else len(self._voters)) - len(cast)
-        if missing:
+        if self._baseline is not None:
+            is_decided = self._baseline in cast
+        elif missing:
             is_decided = len(cast) >= QUORUM and all(self._majority(n, cast, missing) for n in ["", *self._disputed()])
         else:
             is_decided = not self.votes_needed()
@@ -110,7 +124,7 @@ class OutputVote:
         self.undecided = [name for name, reference in found.items() if reference is None]
         # The name "" stands for all outputs on which every config has agreed so far, so the first one serves for them.
         self._majorities = {"": self._distinct[0], **{name: t for name, t in found.items() if t is not None}}
-        if len(cast) >= QUORUM:
+        if len(cast) >= QUORUM or self._baseline in cast:
             self.lacks_quorum, self.references = False, list(dict.fromkeys(self._majorities.values()))
 
     def is_final(self, trial: Trial) -> bool:
@@ -188,11 +202,15 @@ class OutputVote:
         return "the values differ"
 
     def _outvoted(self, name: str, how: str | None) -> str | None:
+        if self._baseline in self._measurements:
+            return how and f"{name} is not what the baseline gives: {how}"
         example = self._majority_for(name).config
         return how and f"{name} is not what most configs give, such as {format_config(example)}: {how}"
 
     def _majority(self, name: str, cast: list[Trial], missing: int) -> Trial | None:
         """The group with over half of the votes and twice the runner-up's, even if all missing votes go against it."""
+        if self._baseline is not None and self._baseline in cast:
+            return self._group(self._baseline, name)
         (group, votes), *others = Counter(self._group(trial, name) for trial in cast).most_common(2)
         next_votes = (others[0][1] if others else 0) + missing
         return group if 2 * votes > len(cast) + missing and votes >= 2 * next_votes else None

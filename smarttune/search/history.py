@@ -28,6 +28,7 @@ class History:
         self.in_flight: set[Trial] = set()  # Trials that are being compiled, or wait to be timed.
         self.results: list[Trial] = []  # Trials with a result, in the order in which the results came.
         self.binaries: dict[Point, Trial] = {}  # What compiling gave at other shapes that share this one's binaries.
+        self._shares_binaries = True
         self.nearby_shapes: list[NearbyShape] = []  # The nearest comes first.
         self.version = 0  # Grows with every change that the models should see.
         self._ranking: tuple[int, list[Trial]] = (0, [])
@@ -45,7 +46,9 @@ class History:
     def best(self) -> Trial | None:
         return next(iter(self.ranking()), None)
 
-    def recall(self, study_key: StudyKey, past_searches: Sequence[PastSearch]) -> None:
+    def recall(self, study_key: StudyKey, past_searches: Sequence[PastSearch], *, shares_binaries: bool) -> None:
+        """Without `shares_binaries`, a search of the same specialisation is only likely to have had the same ones."""
+        self._shares_binaries = shares_binaries
         for past in sorted(past_searches, key=study_key.distance, reverse=True):
             inside = {point: t for t in past.trials if (point := self.space.point(t.config)) is not None}
             if past.specialisation == study_key.specialisation:
@@ -59,5 +62,5 @@ class History:
         return point in self.binaries and self.binaries[point].built
 
     def is_too_large(self, point: Point) -> bool:
-        known = self.binaries.get(point)
+        known = self.binaries.get(point) if self._shares_binaries else None
         return known is not None and not known.built and known.status is Status.OUT_OF_RESOURCES

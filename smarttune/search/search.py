@@ -24,7 +24,7 @@ from smarttune.search.surrogate import Surrogate
 
 def is_tried_exhaustively(space: Space, settings: Settings, constants: SearchConstants = DEFAULT_CONSTANTS) -> bool:
     small = max(constants.exhaustive_per_worker * settings.workers, constants.always_exhaustive)
-    most = space.size if settings.exhaustive else small
+    most = space.size if settings.exhaustive else small + space.is_extended
     return space.size <= min(most, settings.max_trials or space.size)
 
 
@@ -38,6 +38,7 @@ class PriorKnowledge:
     past_searches: Sequence[PastSearch] = ()
     first: Sequence[Config] = ()  # Configs to try first.
     max_registers: int = 255  # The most registers that the target gives a thread.
+    shares_binaries: bool = True  # Whether searches with the same specialisation are sure to have the same binaries.
 
 
 class Search:
@@ -68,7 +69,7 @@ class Search:
         prior = knowledge.prior if fixed_s is None else Prior(math.log(fixed_s), ())
         self._compile_model = CompileModel(Encoder(space, constants), prior, constants)
         if knowledge.study_key is not None and not is_exhaustive:
-            history.recall(knowledge.study_key, knowledge.past_searches)
+            history.recall(knowledge.study_key, knowledge.past_searches, shares_binaries=knowledge.shares_binaries)
         for trial in (trial for past in knowledge.past_searches for trial in past.trials):
             self._observe_compile(space.point(trial.config), trial, earlier=True)
         for trial in knowledge.resumed:
@@ -110,6 +111,15 @@ class Search:
             return None
         blind = self.is_exhaustive or (self._own_sampler.blind if self._own_sampler else not self._told)
         return self._new_trial(point, blind=blind)
+
+    def baseline_trial(self) -> Trial | None:
+        """The trial of the user's baseline: an earlier run's, or a new one."""
+        point = self._history.space.baseline
+        if point is None:
+            return None
+        trial = self._history.trials.get(point) or self._new_trial(point, blind=True)
+        trial.is_baseline = True
+        return trial
 
     def started(self, trial: Trial) -> None:
         self._history.in_flight.add(trial)

@@ -1,5 +1,6 @@
 """The configs that may be tried. A point is one index into each parameter's values."""
 
+import copy
 import itertools
 import math
 from collections import Counter
@@ -78,7 +79,10 @@ class Space:
         self._ambiguous_axes = [axis for axis in axes if axis.has_ambiguous_values]
         self._sizes = [len(axis) for axis in axes]
         self._members: set[Point] | None = None
-        self._is_list = listed is not None
+        self.is_list = listed is not None
+        # The point that the user's baseline has, and whether the space had to be extended by it.
+        self.baseline: Point | None = None
+        self.is_extended = False
         # Every allowed point, or None for a space too large to list.
         self.points: list[Point] | None = None
         candidates: Iterable[Point] | None = listed
@@ -126,6 +130,25 @@ class Space:
         rests, constraint = list(map(dict, choices)), self.constraint
         kept = [axis for axis in self.axes if axis.name not in names]
         return Space(kept, constraint and (lambda config: any(constraint(config | rest) for rest in rests)))
+
+    def with_baseline(self, baseline: Config) -> "Space":
+        """The same configs, and the baseline if it is not among them."""
+        if (point := self.point(baseline)) is not None:
+            space = copy.copy(self)
+            space.baseline = point
+            return space
+        known = {axis.name: axis.values for axis in self.axes}
+        axes = [Axis(name, [*known.get(name, [ABSENT]), baseline.get(name, ABSENT)]) for name in {**known, **baseline}]
+
+        def point_of(config: Config) -> Point:
+            return tuple(axis.index(config.get(axis.name, ABSENT)) or 0 for axis in axes)
+
+        if self.points is None:
+            space = Space(axes, lambda config: point_of(config) == point_of(baseline) or self.point(config) is not None)
+        else:
+            space = Space(axes, None, list(map(point_of, [*map(self.config, self.points), baseline])))
+        space.baseline, space.is_extended, space.is_list = point_of(baseline), True, self.is_list
+        return space
 
     @property
     def size(self) -> int:
@@ -196,7 +219,7 @@ class Space:
             for way in ways if axis.ordered else [[index] for index in range(len(axis)) if index != here]:
                 steps = ((*point[:place], index, *point[place + 1 :]) for index in way[:8])
                 found += itertools.islice(filter(self.allows, steps), 1)
-        if self._is_list and len(found) < len(self.axes):
+        if self.is_list and len(found) < len(self.axes):
             # The entries of a list may all differ in several parameters.
             found = list(dict.fromkeys(found + self.nearest(point, self.points or [])[1 : len(self.axes) + 1]))
         return found

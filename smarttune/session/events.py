@@ -1,6 +1,7 @@
 """What a session tells its listeners, and the log lines that go with it."""
 
 import logging
+import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -109,7 +110,8 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
             f"the stored winner is for another GPU ({winner.device})": winner.device != key.device,
             "the timer changed": winner.timer != key.timer or "timer" in changed,
             "the list of configs changed": winner.space != space,
-            "the policy, expected= or check= changed": winner.search not in (search, ""),
+            "the policy, expected= or check= changed": _but_baseline(winner.search) not in (_but_baseline(search), ""),
+            "the baseline changed": winner.search != search and _but_baseline(winner.search) == _but_baseline(search),
             f"the conditions changed ({conditions})": bool(conditions),
         }
         return [cause for cause, applies in causes.items() if applies]
@@ -123,3 +125,7 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
     alike = [winner for winner in known if (winner.kernel, winner.key) == (key.kernel, key.key)]
     nearest = min(alike, key=lambda winner: (len(differences(winner)), -winner.published), default=None)
     return "the key is new" if nearest is None else " and ".join(differences(nearest)) or otherwise
+
+
+def _but_baseline(search: str) -> str:
+    return re.sub(r", baseline \w+", "", search)

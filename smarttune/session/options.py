@@ -38,5 +38,7 @@ class SearchOptions:
     constants: SearchConstants = DEFAULT_CONSTANTS
     # The time of another implementation, which bounds what this one could save.
     rival_ms: float | None = None
+    # A config must be faster than the baseline by this share, and by the noise, to replace it.
+    least_gain: float = 0.0
     # Raise `EmptyLaunch` if every config's grid is empty.
     needs_work: bool = False

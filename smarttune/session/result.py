@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from smarttune.core.backend import CompiledConfig
 from smarttune.core.errors import TuningError
 from smarttune.core.timeline import Timeline
-from smarttune.core.trial import Trial
+from smarttune.core.trial import Status, Trial
 from smarttune.report.sheet import draw_sheet
 from smarttune.report.summary import data_frame, failures_by_cause, line_to_paste, result_html, summary
 
@@ -23,9 +23,13 @@ class Result:
     Attributes
     ----------
     best_config : triton.Config
-        The winner. Launch it with `kernel[grid](*args, **best_config.all_kwargs())`. For another compiler, a dict.
+        The winner. Launch it with `kernel[grid](*args, **best_config.all_kwargs())`. For a function, a dict.
     best_ms : float
         Its time in the finals, in milliseconds.
+    baseline_ms, speedup : float or None
+        The baseline's time in the finals, and that divided by `best_ms`. None without a valid baseline.
+    timed_by : str
+        How `best_ms` was measured: "CUDA graph", "GPU events", "GPU events with host gaps" or "wall clock".
     trials : list of Trial
         Every config that was proposed, each once, those of earlier runs of the same study included.
     breakdown : dict of str to float
@@ -40,6 +44,8 @@ class Result:
 
     best_config: Any
     best_ms: float
+    baseline_ms: float | None = None
+    timed_by: str = field(default="", repr=False)
     trials: list[Trial] = field(repr=False)
     breakdown: dict[str, float] = field(repr=False)
     study: "optuna.Study" = field(repr=False)
@@ -48,6 +54,10 @@ class Result:
     _kernel: str = field(repr=False)
     _timeline: Timeline = field(repr=False)
     _notes: Sequence[str] = field(default=(), repr=False)
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_ms / self.best_ms if self.baseline_ms and self.best_ms else None
 
     def plot(self, path: "str | os.PathLike[str] | None" = None) -> Any:
         """One sheet, as a matplotlib figure: the best time so far, what each worker did, and the compile times.
@@ -61,15 +71,24 @@ class Result:
         return data_frame(self.trials)
 
     def __str__(self) -> str:
-        return summary(self._kernel, self._where, self._line, self.best_ms, self.trials, self.breakdown, self._notes)
+        timed_by = [f"timed by: {self.timed_by}"] if isinstance(self.best_config, dict) and self.timed_by else []
+        notes = [*self._gain, *timed_by, *self._notes]
+        return summary(self._kernel, self._where, self._line, self.best_ms, self.trials, self.breakdown, notes)
 
     def _repr_html_(self) -> str:
-        return result_html(self._title, self._line, self.trials, self.breakdown)
+        return result_html("; ".join([self._title, *self._gain]), self._line, self.trials, self.breakdown)
 
     @property
     def _line(self) -> str:
         config = self.best_config
         return repr(config) if isinstance(config, dict) else line_to_paste(config.all_kwargs())
+
+    @property
+    def _gain(self) -> list[str]:
+        if self.speedup is None:
+            return []
+        kept = ", which is kept: no config is clearly faster" if self.speedup == 1 else ""
+        return [f"speedup {self.speedup:.2f}x over the baseline's {self.baseline_ms:.4g} ms{kept}"]
 
     @property
     def _where(self) -> str:
@@ -95,6 +114,8 @@ class NoValidConfigError(TuningError):
     def __init__(self, kernel: str, trials: Sequence[Trial], breakdown: Mapping[str, float] | None = None) -> None:
         super().__init__(kernel, list(trials))
         self.kernel, self.trials, self.breakdown = kernel, list(trials), breakdown or {}
+        if trials and all(trial.status is Status.LAUNCH_ERROR for trial in trials):
+            self.__cause__ = trials[0].exception
 
     def __str__(self) -> str:
         return "\n".join(

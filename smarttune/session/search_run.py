@@ -14,6 +14,7 @@ from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial, has_new_results
 from smarttune.report.progress import progress_bar
 from smarttune.report.warnings import report_compile_errors, warn_about_results
+from smarttune.scheduler.baseline import LEAST_GAIN, LEAST_GAIN_ON_HOST, with_ties_to_baseline
 from smarttune.scheduler.deadlines import MIN_RUN_SECONDS, Payback
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.scheduler.vote import QUORUM
@@ -51,7 +52,9 @@ class SearchRun:
         rejected = {trial.key: trial.error or "" for trial in earlier if trial.status is Status.WRONG_RESULT}
         resumed = [trial for trial in earlier if options.resume and not self._deserves_more_time(trial)]
         prior = tunable.prior or load_prior()
-        knowledge = PriorKnowledge(prior, key, resumed, self._past, options.first, tunable.max_registers)
+        knowledge = PriorKnowledge(
+            prior, key, resumed, self._past, options.first, tunable.max_registers, tunable.shares_binaries
+        )
         self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, options.constants)
         self._search = search = self._policy or Search(space, knowledge, settings, options.sampler, options.constants)
         observers: list[Callable[[Trial], None]] = [functools.partial(log_trial, tunable.name), tunable.on_result]
@@ -63,7 +66,14 @@ class SearchRun:
                 observer(trial)
 
         self._scheduler = Scheduler(
-            search, tunable, workers, settings, on_result=on_result, payback=self._payback(), rejected_before=rejected
+            search,
+            tunable,
+            workers,
+            settings,
+            on_result=on_result,
+            payback=self._payback(),
+            rejected_before=rejected,
+            trusts_baseline=not tunable.has_expected,
         )
         self.breakdown = self._scheduler.stopwatch.seconds
         self._finalists: list[Trial] = []
@@ -80,7 +90,9 @@ class SearchRun:
             load_regressor(wait=False)
         with contextlib.ExitStack() as stack:
             if log is not None:
-                total = search.size - len(self.trials) if search.is_exhaustive and not policy else None
+                total = (
+                    search.size - sum(t.resumed for t in self.trials) if search.is_exhaustive and not policy else None
+                )
                 self._observers[:0] = log.add, stack.enter_context(progress_bar(self._tunable.name, total))
                 # Failures are held back until a config works, but an interrupted search keeps them.
                 stack.push(lambda kind, *_: log.flush() if kind else None)
@@ -93,6 +105,9 @@ class SearchRun:
                 yield from self._workers.wait(self._workers.now() + 1.0)
             finalists = self._options.rerank(finalists)
             scheduler.stopwatch.charge("finals")
+        if finalists and not policy:
+            least_gain = LEAST_GAIN if self._tunable.is_gpu_timing else LEAST_GAIN_ON_HOST
+            finalists = with_ties_to_baseline(finalists, max(least_gain, self._options.least_gain))
         self._finalists, self._timeline = finalists, Timeline.of(scheduler.recorder.spans, self.trials)
         if log is not None:
             self._store_and_report(log)
@@ -106,6 +121,8 @@ class SearchRun:
         result = Result(
             best_config=tunable.as_users_config(winner.config),
             best_ms=winner.final_ms or 0.0,
+            baseline_ms=next((trial.final_ms for trial in self._finalists if trial.is_baseline), None),
+            timed_by=winner.timed_by or self._finalists[-1].timed_by,
             trials=self.trials,
             breakdown=self.breakdown,
             study=cast(optuna.Study, self._study),
@@ -131,7 +148,8 @@ class SearchRun:
             except OSError as error:
                 warn_unwritable(error)
         if self._finalists:
-            report_compile_errors(name, trials, is_tritons=self._tunable.prior is None)
+            is_users_space = not self._settings.needs_baseline
+            report_compile_errors(name, trials, warns=self._tunable.prior is None and is_users_space)
             warn_about_results(name, trials, vote.undecided, vote.unstable)
 
     def _payback(self) -> Payback | None:

@@ -102,15 +102,21 @@ class StudyLog:
             now = self._circumstances(config)
             unmarked = now["conditions"] if unmarked_hold else None
             alike = [
-                t for t, r in results if {"grid": r.get("grid"), "conditions": r.get("conditions", unmarked)} == now
+                (t, r)
+                for t, r in results
+                if {"grid": r.get("grid"), "conditions": r.get("conditions", unmarked)} == now
             ]
-            found += [trial for trial in alike[-1:] if not is_host_trouble(trial.error)]
+            for trial, record in alike[-1:]:
+                if not is_host_trouble(trial.error) and self._launches.are_unchanged(record.get("sources", {})):
+                    found.append(trial)
         return found
 
     def add(self, trial: Trial) -> None:
         if trial.status is Status.SKIPPED and (trial.error is None or trial.key in self._records):
             return
         record = to_record(trial) | ({} if trial.status is Status.SKIPPED else self._circumstances(trial.config))
+        if sources := self._launches.sources_of(trial.config):
+            record["sources"] = dict(sources)
         shown = {name: value for name, value in record["config"].items() if holds(self._distributions[name], value)}
         frozen = optuna.create_trial(
             state=_STATES.get(trial.status, TrialState.FAIL),

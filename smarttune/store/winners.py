@@ -47,15 +47,18 @@ class Winner:
     is_adopted: bool = False
     # Digests of what its config's stored form does not show. Each is compared only if a later call has it too.
     traits: Mapping[str, str] = field(default_factory=dict)
+    # The time of the baseline in the same finals, if there was one.
+    baseline_ms: float | None = None
 
     @classmethod
     def of(
-        cls, key: StoreKey, best: Trial, trials: Iterable[Trial], space: str, search: str, study: StoreKey | None = None
+        cls, key: StoreKey, best: Trial, trials: Sequence[Trial], space: str, search: str, study: StoreKey | None = None
     ) -> "Winner":
+        baseline_ms = next((trial.final_ms for trial in trials if trial.is_baseline), None)
         timings = {trial.key: trial.final_ms or trial.ms for trial in trials if trial.status is not Status.SKIPPED}
         identity = (key.kernel, key.source, key.device, key.compiler, key.timer, key.key)
         found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or key)
-        return cls(*identity, *found, time.time(), dict(key.conditions))
+        return cls(*identity, *found, time.time(), dict(key.conditions), baseline_ms=baseline_ms)
 
     @classmethod
     def from_json(cls, data: object) -> "Winner":
@@ -65,9 +68,9 @@ class Winner:
         texts = dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str)
         kinds: dict[str, Any] = texts | dict.fromkeys(("key", "config"), dict) | {"timings": list}
         kinds |= dict.fromkeys(("ms", "published"), int | float)
-        kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict}
+        kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict, "baseline_ms": int | float | None}
         given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0}
-        given |= {"conditions": None, "is_adopted": False, "traits": {}} | data
+        given |= {"conditions": None, "is_adopted": False, "traits": {}, "baseline_ms": None} | data
         for name, kind in kinds.items():
             if not isinstance(given.get(name), kind):
                 raise ValueError(f"{name!r} is {'of the wrong type' if name in given else 'missing'}")
@@ -84,6 +87,10 @@ class Winner:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"timings": [{"config": json.loads(key), "ms": ms} for key, ms in self.timings.items()]}
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_ms / self.ms if self.baseline_ms and self.ms else None
 
     def is_of_kernel(self, key: StoreKey) -> bool:
         """Whether all but the key is the same."""

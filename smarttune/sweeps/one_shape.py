@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from triton.runtime import Autotuner
 
+from smarttune.api.function_tuner import FunctionTuner
 from smarttune.api.install import install, is_installed
 from smarttune.api.optimize import optimize
 from smarttune.bench.machine import current_device, on_device
@@ -70,8 +71,10 @@ class _Recorder:
 
     def _note(self, decision: Decision) -> None:
         winner, searched = decision.winner, decision.origin == "search"
-        ms, tried = (None, 0) if winner is None or decision.origin == "nearest" else (winner.ms, len(winner.timings))
-        self.tuned.append(TunedKernel(decision.kernel, decision.config, ms, tried, searched, decision.notes))
+        tuned = TunedKernel(decision.kernel, decision.config, None, 0, searched, decision.notes)
+        if winner is not None and decision.origin != "nearest":
+            tuned = replace(tuned, ms=winner.ms, tried=len(winner.timings), speedup=winner.speedup)
+        self.tuned.append(tuned)
         self._settled.add((decision.dispatcher, decision.cache_key))
 
 
@@ -104,6 +107,8 @@ def _finish(made: Any) -> None:
     if isinstance(made, Mapping) and "kernel" in made:
         if isinstance(made["kernel"], Autotuner) and made.keys() <= {"kernel", "args", "grid", "kwargs"}:
             made["kernel"][made["grid"]](*made["args"], **made.get("kwargs") or {})
+        elif isinstance(made["kernel"], FunctionTuner) and made.keys() <= {"kernel", "args", "kwargs"}:
+            made["kernel"](*made["args"], **made.get("kwargs") or {})
         else:
             optimize(**made)
     elif callable(made):

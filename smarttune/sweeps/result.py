@@ -13,7 +13,7 @@ from smarttune.report.summary import brief_config, time_by_phase
 OWN_PHASE = "launch"
 SWEEP_PHASES = {**PHASES, OWN_PHASE: "the function itself: its tensors and its launches"}
 
-_HEADINGS = ("shape", "kernel", "winner", "ms", "tried", "seconds")
+_HEADINGS = ("shape", "kernel", "winner", "ms", "speedup", "tried", "seconds")
 _NUMBERS_FROM = _HEADINGS.index("ms")
 
 
@@ -29,6 +29,8 @@ class TunedKernel:
     searched: bool
     # What was left out, and why.
     notes: tuple[str, ...] = ()
+    # None without a baseline.
+    speedup: float | None = None
 
 
 @dataclass(frozen=True)
@@ -95,17 +97,22 @@ def sweep_summary(
     return printable("\n".join(lines))
 
 
+def _cells(tuned: TunedKernel) -> tuple[str, ...]:
+    ms, speedup = "" if tuned.ms is None else f"{tuned.ms:.4g}", f"{tuned.speedup:.2f}x" if tuned.speedup else ""
+    return tuned.kernel, brief_config(tuned.config), ms, speedup, str(tuned.tried)
+
+
 def _sweep_table(rows: Sequence[Row]) -> list[str]:
-    cells = [_HEADINGS]
+    cells: list[tuple[str, ...]] = [_HEADINGS]
     for row in rows:
-        found = [
-            (each.kernel, brief_config(each.config), "" if each.ms is None else f"{each.ms:.4g}", str(each.tried))
-            for each in row.winners
-        ]
+        found = list(map(_cells, row.winners))
         if row.error is not None:
-            found.append(("", "failed", "", ""))
+            found.append(("", "failed", "", "", ""))
         cells.append((format_config(row.shape), *found[0], f"{row.seconds:.2f}"))
         cells += [("", *further, "") for further in found[1:]]
+    if not any(each.speedup for row in rows for each in row.winners):
+        at = _HEADINGS.index("speedup")
+        cells = [line[:at] + line[at + 1 :] for line in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(f"{cell:{'<' if at < _NUMBERS_FROM else '>'}{widths[at]}}" for at, cell in enumerate(line)).rstrip()

@@ -4,14 +4,16 @@ A framework that patches `run` keeps the function that it replaced, and calls th
 code inside Triton's function is swapped: every such call then ends here, whether it was patched before or after.
 """
 
+import contextlib
 import functools
 import gc
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 TUNER_MODULE = "triton.runtime.autotuner"
+_JIT_CLASSES = frozenset({"JITFunction", "GluonJITFunction", "InterpretedFunction"})
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -54,12 +56,48 @@ def interception() -> Interception:
     return Interception()
 
 
+@contextlib.contextmanager
+def plain_launches_to(launcher_of: Callable[[Any], Callable[..., Any] | None]) -> Iterator[None]:
+    """Meanwhile, `kernel[grid](...)` goes to the jit function's launcher, unless it has a tuner or an unknown wrapper.
+
+    A launcher takes the grid and the arguments. Heuristics are applied first, so it gets the options which they set.
+    """
+    jit, tuners = sys.modules["triton.runtime.jit"], sys.modules[TUNER_MODULE]
+    tritons_getitem = jit.KernelInterface.__getitem__
+
+    def getitem(kernel: Any, grid: Any) -> Any:
+        function = kernel
+        while type(function) is tuners.Heuristics:
+            function = function.fn
+        if type(function).__name__ not in _JIT_CLASSES or (launch := launcher_of(function)) is None:
+            return tritons_getitem(kernel, grid)
+        if function is kernel:
+            return functools.partial(launch, grid)
+        return functools.partial(_through_heuristics, launch, kernel, grid)
+
+    jit.KernelInterface.__getitem__ = getitem
+    try:
+        yield
+    finally:
+        # If a library has wrapped ours meanwhile, it has to stay.
+        if jit.KernelInterface.__getitem__ is getitem:
+            jit.KernelInterface.__getitem__ = tritons_getitem
+
+
+def _through_heuristics(launch: Callable[..., Any], kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+    while type(kernel) is sys.modules[TUNER_MODULE].Heuristics:
+        for name, heuristic in kernel.values.items():
+            kwargs[name] = heuristic(dict(zip(kernel.arg_names, args, strict=False), grid=grid, warmup=False) | kwargs)
+        kernel = kernel.fn
+    return launch(grid, *args, **kwargs)
+
+
 def keep_dynamo_out(*functions: Callable[..., object]) -> None:
     """Stop torch.compile from tracing these functions after a graph break, just as it skips Triton's own."""
     if "torch" in sys.modules:
         from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
-        for function in (_diverted, *functions):
+        for function in (_diverted, _through_heuristics, *functions):
             set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
 
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ from triton.compiler import compiler as compiler_module
 from triton.runtime import jit
 from triton.runtime.errors import OutOfResources
 
+from smarttune.core.config import digest
+from smarttune.core.fingerprints import exact
 from smarttune.triton_compat.access import Operation, Program
 from smarttune.triton_compat.functions import as_call
 from smarttune.triton_compat.patches import in_this_thread, patch, patching, stand_in_driver
@@ -38,6 +40,11 @@ class Specialisation:
     attrs: dict[tuple[int, ...], Any]
     options: dict[str, Any]
 
+    @functools.cached_property
+    def digest(self) -> str:
+        constants = [(path, exact(value)) for path, value in self.constexprs.items()]
+        return digest(repr((self.signature, constants, self.attrs, self.options)))
+
     @property
     def plain_signature(self) -> dict[str, Any]:
         """The signature with named tuples made plain, so that a worker need not import the user's module."""
@@ -51,11 +58,11 @@ class Specialisation:
 class Specialiser:
     """A dry run of a launch, up to where it would compile. Workers thus get the same cache key as the real launch."""
 
-    def __init__(self, kernel: JITFunction, target: Target) -> None:
-        backend = make_backend(target.for_triton())
+    def __init__(self, kernel: JITFunction, target: Target, *, remembers: bool = False) -> None:
+        """If it `remembers`, launches that Triton takes for the same get the same object, much sooner."""
+        backend, self._remembers = make_backend(target.for_triton()), remembers
         binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
         self._target = target
-        self._found: Specialisation | None = None
         # We use a copy, because the kernel's own in-memory cache would hide configs that it has already launched.
         self._kernel = copy.copy(kernel)
         self._kernel.pre_run_hooks, self._kernel.used_global_vals = [], {}
@@ -63,21 +70,26 @@ class Specialiser:
         self._kernel._do_compile = self._intercept
 
     def __call__(self, arguments: Mapping[str, Any]) -> Specialisation:
+        return self.of_call(*as_call(self._kernel, arguments))
+
+    def of_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialisation:
         # The real driver would first spend half a second in gcc.
-        args, kwargs = as_call(self._kernel, arguments)
         with stand_in_driver(self._target):
-            JITFunction.run(self._kernel, *args, grid=None, warmup=True, **kwargs)
-        assert self._found is not None
-        return self._found
+            found: Specialisation = JITFunction.run(self._kernel, *args, grid=None, warmup=True, **kwargs)
+        return found
 
     def _intercept(
         self, key: str, signature: Any, device: int, constexprs: Any, options: Any, attrs: Any, warmup: bool
-    ) -> None:
-        self._found = Specialisation(signature, constexprs, attrs, dict(vars(options)))
+    ) -> Specialisation:
+        found = Specialisation(signature, constexprs, attrs, dict(vars(options)))
+        if self._remembers:
+            self._kernel.device_caches[device][0][key] = found
+        return found
 
 
-def option_names(target: Target) -> frozenset[str]:
-    return frozenset(vars(make_backend(target.for_triton()).parse_options({})))
+def option_defaults(target: Target) -> dict[str, Any]:
+    """Every launch option, with the value that a launch has if it names none."""
+    return dict(vars(make_backend(target.for_triton()).parse_options({})))
 
 
 @functools.cache

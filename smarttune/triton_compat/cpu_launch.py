@@ -1,5 +1,6 @@
 """Launching a kernel in the caller's process when there is no GPU, through Triton's interpreter."""
 
+import contextlib
 import functools
 import linecache
 import pickle
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from triton import JITFunction
 from triton.compiler import CompilationError, CompiledKernel
 from triton.runtime import KernelInterface
 from triton.runtime.errors import OutOfResources, PTXASError
@@ -15,6 +17,7 @@ from smarttune.triton_compat.compiler import Specialiser, compile_kernel
 from smarttune.triton_compat.functions import by_name, innermost, is_interpreted
 from smarttune.triton_compat.interpreter import explaining_limits, interpreting, patch_interpreter
 from smarttune.triton_compat.patches import PATCH_LOCK, intercepted
+from smarttune.triton_compat.routing import current_route, routed
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import stated_target
 
@@ -24,18 +27,22 @@ DOES_NOT_FIT = (OutOfResources, CompilationError, PTXASError)
 
 def stand_in_launcher(kernel: KernelInterface) -> Callable[..., Any] | None:
     """A replacement for `kernel.run`, or None if that works as it is: on a GPU, or under TRITON_INTERPRET."""
-    if not wraps_interpreted(kernel) and (torch.cuda.is_available() or torch.accelerator.is_available()):
+    if not wraps_interpreted(kernel) and has_accelerator():
         return None
     with PATCH_LOCK:
         patch_interpreter()
-    return None if wraps_interpreted(kernel) else _Interpreted(kernel)
+    return None if wraps_interpreted(kernel) else Interpreted(kernel)
 
 
 def wraps_interpreted(kernel: KernelInterface) -> bool:
     return is_interpreted(innermost(kernel))
 
 
-class _Interpreted:
+def has_accelerator() -> bool:
+    return bool(torch.cuda.is_available() or torch.accelerator.is_available())
+
+
+class Interpreted:
     """A launcher that compiles for SMARTTUNE_TARGET, so that a config fails as it would there, and then interprets."""
 
     def __init__(self, kernel: KernelInterface) -> None:
@@ -43,28 +50,30 @@ class _Interpreted:
         self._compiled: dict[str, CompiledKernel] = {}
 
     def __call__(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        with intercepted(self._function, self._run):
+        with contextlib.nullcontext() if current_route() else intercepted(self._function, self.run):
             return self._kernel.run(*args, grid=grid, warmup=warmup, **kwargs)
 
-    def _run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
-        function = self._function
-        for hook in function.pre_run_hooks:
-            hook(*args, **kwargs)
-        arguments = by_name(function, args) | kwargs
-        compiled = self._compile(arguments)
-        if not warmup:
-            defaults = {param.name: param.default for param in function.params}
-            sizes, twin = tuple(grid(defaults | arguments) if callable(grid) else grid), self._twin
-            with explaining_limits(compiled.metadata_group), interpreting():
-                twin.run(*args, grid=sizes, warmup=False, **kwargs)
-        return compiled
-
-    def _compile(self, arguments: dict[str, Any]) -> CompiledKernel:
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
+        """Stands in for the jit function's own `run`."""
         target = stated_target()
-        spec = Specialiser(self._function, target)(arguments)
+        spec = Specialiser(self._function, target).of_call(args, kwargs)
         if repr(spec) not in self._compiled:
             self._compiled[repr(spec)] = compile_kernel(self._function, spec, target)[0]
-        return self._compiled[repr(spec)]
+        compiled = self._compiled[repr(spec)]
+        return compiled if warmup else self.launch(compiled, args, kwargs, grid)
+
+    def launch(self, compiled: CompiledKernel, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
+        function = self._function
+        if is_interpreted(function):
+            function.run(*args, grid=grid, warmup=False, **kwargs)
+            return compiled
+        for hook in function.pre_run_hooks:
+            hook(*args, **kwargs)
+        arguments = {param.name: param.default for param in function.params} | by_name(function, args) | kwargs
+        sizes, twin = tuple(grid(arguments) if callable(grid) else grid), self._twin
+        with explaining_limits(compiled.metadata_group), interpreting():
+            twin.run(*args, grid=sizes, warmup=False, **kwargs)
+        return compiled
 
     @functools.cached_property
     def _twin(self) -> KernelInterface:
@@ -76,3 +85,25 @@ class _Interpreted:
         finally:
             linecache.cache.clear()
             linecache.cache.update(sources)
+
+
+class InterpretingRoute:
+    """The route of a function's launches on a machine without a GPU."""
+
+    def __init__(self) -> None:
+        self._launchers: dict[int, tuple[KernelInterface, Callable[..., Any]]] = {}
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Inside a trial of another function, launches keep to that one's route."""
+        with contextlib.nullcontext() if current_route() else routed(self):
+            return function()
+
+    def launch(
+        self, kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool
+    ) -> Any:
+        if id(kernel) not in self._launchers:
+            self._launchers[id(kernel)] = kernel, stand_in_launcher(kernel) or kernel.run
+        return self._launchers[id(kernel)][1](*args, grid=grid, warmup=warmup, **kwargs)
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()

@@ -13,16 +13,21 @@ import triton
 from triton import JITFunction, knobs
 
 from smarttune.core.errors import TuningError, root_cause
-from smarttune.triton_compat.functions import as_call, variadic_name
+from smarttune.triton_compat.functions import as_call, is_interpreted, variadic_name
 from smarttune.triton_compat.patches import patch, patching
 
 
-def interpret_on_bare_addresses() -> None:
-    """Stop the interpreter from copying its arguments to the host and back, which only works for torch tensors."""
+def interpret_on_bare_addresses(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Launch without copying the arguments to the host and back, which the interpreter can do only for tensors."""
     from triton.runtime import interpreter
 
-    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
-    interpreter.GridExecutor._restore_args_dev = lambda self, *_: None
+    with patching() as undo:
+        patch(undo, interpreter.GridExecutor, "_init_args_hst", lambda self, args, kwargs: (args, kwargs))
+        patch(undo, interpreter.GridExecutor, "_restore_args_dev", lambda self, *_: None)
+        if not is_interpreted(kernel):
+            undo.enter_context(interpreting())
+            kernel = interpreter.InterpretedFunction(kernel.fn)
+        kernel.run(*args, grid=grid, warmup=False, **kwargs)
 
 
 def _as_method(function: Any, owner: Any, _: Any = None) -> Any:

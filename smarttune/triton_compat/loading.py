@@ -4,6 +4,7 @@ import importlib
 import sys
 import types
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from triton import knobs
@@ -80,10 +81,27 @@ def current_device_and_stream() -> tuple[int, int]:
     return device, driver.active.get_current_stream(device)
 
 
+class _LazyAsm(dict[str, Any]):
+    """A kernel's `asm`, whose stages are read only if a user's function asks for them."""
+
+    def __init__(self, known: Mapping[str, Any], files: Mapping[str, str]) -> None:
+        super().__init__(known)
+        self._paths = {Path(path).suffix[1:]: Path(path) for path in files.values()}
+
+    def __missing__(self, stage: str) -> str:
+        return self._paths[stage].read_text()
+
+
+def read_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) -> CompiledKernel:
+    """Read a binary from the files of Triton's cache. Nothing on this path can compile."""
+    needed = {file: path for file, path in files.items() if file.endswith((".json", ".cubin", ".hsaco"))}
+    kernel = CompiledKernel(types.SimpleNamespace(signature=signature, constants={}), needed, name)
+    kernel.asm, kernel.metadata_group = _LazyAsm(kernel.asm, files), dict(files)
+    return kernel
+
+
 def load_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) -> CompiledKernel:
-    """Load a binary from the files of Triton's cache. Nothing on this path can compile."""
-    source = types.SimpleNamespace(signature=signature, constants={})
-    kernel = CompiledKernel(source, dict(files), name)
+    kernel = read_kernel(files, name, signature)
     kernel._init_handles()
     return kernel
 

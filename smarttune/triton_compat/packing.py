@@ -7,7 +7,7 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
@@ -19,6 +19,8 @@ from smarttune.triton_compat.shipping import JitPickler, by_value
 
 # Every worker can import these, even if they are not installed in site-packages.
 _INSTALLED = {"smarttune", "torch", "triton", *sys.stdlib_module_names}
+# Gives what `__reduce__` would, or None to leave the object to the pickler.
+Reduce = Callable[[Any], tuple[Any, ...] | None]
 
 
 def pack(function: object, what: str) -> bytes:
@@ -32,20 +34,21 @@ def pack(function: object, what: str) -> bytes:
 def pack_each(values: Sequence[object], what: str) -> list[bytes]:
     """`pack` for many values. It finds the user's modules only once, which takes far longer than pickling."""
     whole: dict[int, bytes] = {}
-    with contextlib.suppress(Exception), by_value(_users_modules()):
+    with contextlib.suppress(Exception), by_value(users_modules()):
         for place, value in enumerate(values):
             with contextlib.suppress(Exception):
-                whole[place] = _dump(value)
+                whole[place] = dump(value)
     try:
-        return [whole.get(place) or _dump(value) for place, value in enumerate(values)]
+        return [whole.get(place) or dump(value) for place, value in enumerate(values)]
     except Exception as error:
         mend = "Create whatever cannot be pickled inside a function, where it is used."
         raise InputError(f"{what} cannot be sent to another process: {describe(error)}\n{mend}") from error
 
 
-def _dump(value: object) -> bytes:
+def dump(value: object, reduce: Reduce | None = None) -> bytes:
+    """One pickle, with the source files of its code. `reduce` sees each object first."""
     buffer = io.BytesIO()
-    pickler = _Packer(buffer)
+    pickler = _Packer(buffer, reduce)
     pickler.dump(value)
     sources = {file: lines for file in sorted(pickler.files) if (lines := linecache.getlines(file))}
     return pickle.dumps(_Parcel(buffer.getvalue(), sources))
@@ -71,18 +74,21 @@ def _open_parcel(content: bytes, sources: dict[str, list[str]]) -> object:
 class _Packer(JitPickler):
     """A pickler that notes which source files the pickled code comes from."""
 
-    def __init__(self, buffer: io.BytesIO) -> None:
+    def __init__(self, buffer: io.BytesIO, reduce: Reduce | None) -> None:
         super().__init__(buffer)
+        self._reduce = reduce
         self.files: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
+        if self._reduce is not None and (reduced := self._reduce(value)) is not None:
+            return reduced
         if isinstance(value, types.CodeType):
             self.files.add(value.co_filename)
             return _refile, (cloudpickle.dumps(value), value.co_filename)
         if isinstance(value, KernelInterface):
             inner = innermost(value)
             module = sys.modules.get(getattr(inner, "__module__", ""))
-            if module is not None and not _is_users(module) and getattr(module, inner.__name__, None) is value:
+            if module is not None and not is_users(module) and getattr(module, inner.__name__, None) is value:
                 return getattr, (module, inner.__name__)
         return super().reducer_override(value)
 
@@ -92,14 +98,16 @@ def _refile(code: bytes, file: str) -> Any:
     return pickle.loads(code).replace(co_filename=file)
 
 
-def _users_modules() -> list[types.ModuleType]:
+def users_modules() -> list[types.ModuleType]:
     modules = [(name, each) for name, each in list(sys.modules.items()) if isinstance(each, types.ModuleType)]
-    return [module for name, module in modules if vars(module).get("__name__") == name and _is_users(module)]
+    return [module for name, module in modules if vars(module).get("__name__") == name and is_users(module)]
 
 
-def _is_users(module: types.ModuleType) -> bool:
+def is_users(module: types.ModuleType) -> bool:
     if module.__name__ == "__main__":
         return True
-    file = vars(module).get("__file__")
-    is_source = isinstance(file, str) and file.endswith(".py") and not re.search("/(site|dist)-packages/", file)
-    return is_source and module.__name__.partition(".")[0] not in _INSTALLED
+    return is_users_file(vars(module).get("__file__")) and module.__name__.partition(".")[0] not in _INSTALLED
+
+
+def is_users_file(file: object) -> bool:
+    return isinstance(file, str) and file.endswith(".py") and not re.search("/(site|dist)-packages/", file)

@@ -36,7 +36,7 @@ def _outline(kernel: JITFunction, passed_over: list[object]) -> Any:
     seen: dict[int, int] = {}
 
     def outline(value: Any) -> Any:
-        if isinstance(value, _ModulePart):
+        if isinstance(value, ModulePart):
             return {name: outline(item) for name, item in value.members.items()}
         if isinstance(value, tl.constexpr):
             return outline(value.value)
@@ -71,7 +71,7 @@ def is_installed(module: str | None) -> bool:
     return top in ("triton", "numpy") or top in sys.stdlib_module_names
 
 
-class _ModulePart:
+class ModulePart:
     """Those members of a user's module that a kernel names."""
 
     def __init__(self, module: types.ModuleType, attributes: set[str], parents: tuple[object, ...] = ()) -> None:
@@ -88,7 +88,7 @@ class _ModulePart:
 
 def _narrow(value: object, attributes: set[str], parents: tuple[object, ...] = ()) -> Any:
     if isinstance(value, types.ModuleType) and not is_installed(value.__name__):
-        return _ModulePart(value, attributes, parents)
+        return ModulePart(value, attributes, parents)
     return value
 
 

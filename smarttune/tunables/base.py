@@ -28,6 +28,8 @@ class Tunable(Launches, Backend, abc.ABC):
     # Whether every config's grid is empty. `check` finds that out.
     launches_nothing = False
     is_gpu_timing = True
+    # Whether studies with the same specialisation are sure to have the same binaries.
+    shares_binaries = True
     # The compile-time prior, if the compiler is not Triton.
     prior: Prior | None = None
     # Lines for the summary, about options that were left out of the space.

@@ -62,11 +62,14 @@ class Call:
             kernel = kernel.fn
         self._kernel = kernel
         if not (isinstance(kernel, JITFunction) or is_interpreted(kernel)):
-            raise InputError(f"kernel must be a function decorated with @triton.jit, got {kernel!r}")
+            hint = "; to tune a plain function, leave out the grid" if callable(kernel) else ""
+            raise InputError(f"kernel must be a function decorated with @triton.jit, got {kernel!r}{hint}")
         self.run_hooks = list(kernel.pre_run_hooks)
         # An autotuner's own `pre_hook` and `post_hook`, which run around trials only.
         self.before_trial: Callable[..., Any] | None = None
         self.after_trial: Callable[..., Any] | None = None
+        # The options that every `triton.Config` passes.
+        self.option_defaults = {name: value for name, value in CONFIG_OPTIONS.items() if value is not None}
         self.function = as_compilable(kernel)
         self.name: str = self.function.__name__
         self.source = Source.of(kernel)
@@ -86,6 +89,12 @@ class Call:
     @property
     def has_hooks(self) -> bool:
         return bool(self.run_hooks or self.before_trial or self.after_trial or self.wrapper is not None)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The values that apply where a config names none."""
+        own = {name: param.default for name, param in self.parameters.items()}
+        return {name: value for name, value in own.items() if value is not inspect.Parameter.empty} | CONFIG_OPTIONS
 
     def check_space(
         self, axes: Mapping[str, Iterable[Any]], always: Collection[str], options: Collection[str], *, is_list: bool
@@ -129,8 +138,7 @@ class Call:
         self, config: Config, given: Mapping[str, Any], pre_hook: Callable[..., Any] | None
     ) -> dict[str, Any]:
         """Run the pre-hooks, and return the arguments by name, as an autotuner would pass them on."""
-        defaults = {name: value for name, value in CONFIG_OPTIONS.items() if value is not None}
-        arguments = {**defaults, **given, **config}
+        arguments = {**self.option_defaults, **given, **config}
         arguments.pop(HOOK_NUMBER, None)
         if pre_hook is not None:
             pre_hook(dict(arguments))

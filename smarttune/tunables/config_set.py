@@ -2,17 +2,18 @@
 
 import copy
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import triton
 
 from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
 from smarttune.core.errors import InputError, warn_once
-from smarttune.search.space import Space
+from smarttune.core.fingerprints import exact
+from smarttune.search.space import ABSENT, Space
 from smarttune.triton_compat.compiler import lacking_options
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
-from smarttune.tunables.call import read_configs
+from smarttune.tunables.call import python_values, read_configs, triton_config
 
 
 class ConfigSet:
@@ -22,7 +23,12 @@ class ConfigSet:
         """`listed` has a list's own `triton.Config`s by their keys, and is empty for a space of values."""
         self.space, self.listed = space, listed
         self.notes: tuple[str, ...] = ()
+        self._left_out: tuple[str, ...] = ()
         self._fitted: dict[tuple[str, ...], ConfigSet] = {}
+
+    @property
+    def baseline(self) -> Config | None:
+        return None if self.space.baseline is None else self.space.config(self.space.baseline)
 
     @classmethod
     def read(cls, space: Any = None, configs: Any = None, constraint: Any = None) -> "ConfigSet":
@@ -54,10 +60,38 @@ class ConfigSet:
             else:
                 self._fitted[names] = ConfigSet(self.space.without(names), {})
         fitted = self._fitted[names]
+        fitted._left_out = names
         note = f"{target.name} has no {' or '.join(names)}, so {kernel} is tuned without"
         fitted.notes = (f"{note}: {fitted.space.size:,} configs in place of {self.space.size:,}",)
         warn_once(note, fitted.notes[0])
         return fitted
+
+    def with_baseline(self, baseline: object, defaults: Mapping[str, Any]) -> "ConfigSet":
+        """`defaults` has the values that apply where a config names none. The baseline may be None."""
+        if baseline is None:
+            return self
+        own = baseline if isinstance(baseline, triton.Config) else None
+        named = baseline if own is None else own.all_kwargs()
+        if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
+            raise InputError(f'baseline must be a config, such as {{"BLOCK": 64, "num_warps": 4}}; got {baseline!r}')
+        if own is not None and own.pre_hook is not None and not self.listed:
+            raise InputError("a baseline can have a pre_hook only beside configs=")
+        # What the target lacks is left out of the space, and so of the baseline.
+        config = {name: value for name, value in python_values(named).items() if name not in self._left_out}
+        axes = {axis.name: axis for axis in self.space.axes}
+        config = {
+            name: v for name, v in config.items() if name in axes or exact(v) != exact(defaults.get(name, ABSENT))
+        }
+        for name in (name for name, axis in axes.items() if name not in config and axis.index(ABSENT) is None):
+            if name not in defaults:
+                raise InputError(f"baseline has no value for {name}, which is tuned")
+            config[name] = defaults[name]
+        space, listed = self.space.with_baseline(config), dict(self.listed)
+        extended = ConfigSet(space, listed)
+        if listed:
+            listed.setdefault(config_key(extended.baseline or {}), own or triton_config(config))
+        extended.notes = self.notes
+        return extended
 
     @functools.cached_property
     def configs(self) -> list[Config] | None:

@@ -13,7 +13,7 @@ from triton.runtime.errors import OutOfResources
 from smarttune.bench.launch import FileSource, Launch, Pointer, map_leaves
 from smarttune.bench.sandbox import Sandbox
 from smarttune.bench.tensors import dtype_name, is_tensor, named_tensors, unwrap
-from smarttune.core.backend import CompiledConfig, Failure, Task
+from smarttune.core.backend import CompiledConfig, Failure, Measurement, Task
 from smarttune.core.config import Config, Plain, config_key, format_config
 from smarttune.core.errors import InputError, TuningError, UnsupportedError, describe, warn_once, warn_or_log
 from smarttune.core.fingerprints import exact
@@ -21,7 +21,7 @@ from smarttune.core.host import is_host_trouble
 from smarttune.core.trial import Status, Trial
 from smarttune.search.space import ABSENT
 from smarttune.triton_compat.compile_worker import CompileJob, compile_here, compile_job
-from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks, option_names
+from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks, option_defaults
 from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.shipping import ship
 from smarttune.tunables.call import MAX_WARPS, Call
@@ -51,13 +51,15 @@ class _Prepared:
 class KernelTunable(DeviceTunable):
     """One call of a Triton kernel, to be compiled and launched with any config."""
 
-    def __init__(self, call: Call, config_set: ConfigSet, inputs: Inputs) -> None:
+    def __init__(self, call: Call, config_set: ConfigSet, inputs: Inputs, baseline: object = None) -> None:
         machine = inputs.machine
-        config_set = config_set.for_target(machine.target, call.name, call.parameters)
+        config_set = config_set.for_target(machine.target, call.name, call.parameters).with_baseline(
+            baseline, call.defaults
+        )
         axes, listed = config_set.space.axes, config_set.listed
         values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in axes}
         always = [axis.name for axis in axes if len(values[axis.name]) == len(axis)]
-        call.check_space(values, always, option_names(machine.target), is_list=bool(listed))
+        call.check_space(values, always, option_defaults(machine.target), is_list=bool(listed))
         super().__init__(identify(call, inputs.layout, machine.name, inputs.timer), config_set, inputs)
         self._pre_hooks = {key: config.pre_hook for key, config in listed.items()}
         self._call, self._tensors = call, dict(named_tensors(call.given))
@@ -102,7 +104,7 @@ class KernelTunable(DeviceTunable):
             return {**self._prepare(config).derived, **({"ir_override": file_digest(override)} if override else {})}
         return {}
 
-    def resized_by(self, config: Config) -> Mapping[str, Any]:
+    def shapes_of(self, config: Config, measurement: Measurement) -> Mapping[str, Any]:
         return self._prepare(config).resized
 
     def compile_task(self, config: Config) -> Task | Failure:
@@ -150,7 +152,7 @@ class KernelTunable(DeviceTunable):
     def scratch_arguments(self) -> Iterator[dict[str, Any] | None]:
         """Arguments on which the caller's process may launch, or None if the GPU has no room for them."""
         given, blocks, sandbox = self._call.given, self._layout.blocks, self._fresh_sandbox()
-        if self._in_place or not sandbox.is_beside_originals():
+        if self._in_caller or not sandbox.is_beside_originals():
             yield None
         elif self._layout.holds_addresses(given) or any(block.device != self._layout.device for block in blocks):
             # Copies cannot serve: addresses in them would lead to the originals, and they would not be pinned.

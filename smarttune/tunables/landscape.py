@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement, Simulated, Task
+from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement, Simulated, Task, Timing
 from smarttune.core.config import TRITON_OPTIONS, Config, config_key
 from smarttune.core.errors import InputError
 from smarttune.core.keys import StudyKey
@@ -101,7 +101,9 @@ class LandscapeTunable(Tunable):
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         times = [self._rows[config_key(finalist.config)].ms[self._shape] for finalist in finalists]
-        return Task(Simulated, (sum(TIMING_OVERHEAD + min(25 * ms, 125) / 1e3 for ms in times), times))
+        return Task(
+            Simulated, (sum(TIMING_OVERHEAD + min(25 * ms, 125) / 1e3 for ms in times), list(map(Timing, times)))
+        )
 
     def close_task(self) -> Task:
         return Task(Simulated, (0.0, None))

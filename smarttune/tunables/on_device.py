@@ -2,17 +2,18 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from smarttune.bench import driver, timing_worker
+from smarttune.bench.compare import coarsest
 from smarttune.bench.launch import Launch, Problem
 from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import OutputRules, Reduced, Reducer
 from smarttune.bench.planning import Planner, Staging
-from smarttune.bench.tensors import Layout, Workspace
+from smarttune.bench.tensors import Layout, Workspace, dtype_name, named_tensors
 from smarttune.core.backend import CompiledConfig, Measurement, Role, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
@@ -54,6 +55,10 @@ class DeviceTunable(Tunable):
     compile_role = COMPILER
     # Whether some launch is a user's function, and no Triton binary.
     has_functions = False
+    # Whether it is such a function that launches the Triton kernels.
+    specialises_in_worker = False
+    # Whether trials move to the caller's process and its tensors, if no timing worker can take them.
+    may_run_in_caller = True
 
     def __init__(self, study_key: StudyKey, config_set: ConfigSet, inputs: Inputs) -> None:
         super().__init__(study_key, config_set.space)
@@ -63,6 +68,8 @@ class DeviceTunable(Tunable):
         self.has_expected, self.is_gpu_timing = bool(self.rules.expected), self.machine.gpu is not None
         self._layout, self._timer = inputs.layout, inputs.timer
         self.other_winner: OtherWinner | None = None
+        # What a winner has to store of the kernels that were launched, and that the study's key does not cover.
+        self.kernel_traits: dict[str, str] = {}
         # What the user's check functions made of the references' and the finalists' outputs, by config key.
         self._reduced: dict[str, Reduced] = {}
         self._finalists: set[str] = set()
@@ -71,7 +78,8 @@ class DeviceTunable(Tunable):
         self._environment = Environment.capture()
         self._staging: Staging | None = None
         self._problem: Problem | None = None
-        self._in_place = False
+        # Once trials have moved to the caller's process: the blocks for which they use the caller's own memory.
+        self._in_place: Collection[int] | None = None
         # With the kernel's signature, the worker can build Triton's launcher before the first binary arrives.
         self._signature: dict[str, Any] | None = None
 
@@ -79,8 +87,8 @@ class DeviceTunable(Tunable):
     def launch_of(self, compiled: CompiledConfig) -> Launch:
         """How to launch the config. It stays valid while the tunable is `opened`."""
 
-    def resized_by(self, config: Config) -> Mapping[str, Any]:
-        """By name, the arguments to which the config's hooks give another shape."""
+    def shapes_of(self, config: Config, measurement: Measurement) -> Mapping[str, Any]:
+        """By name, tensors that stand for the outputs whose shapes depend on the config."""
         return {}
 
     def as_other_winner(self, compiled: CompiledConfig, name: str) -> OtherWinner:
@@ -98,7 +106,7 @@ class DeviceTunable(Tunable):
                 self._staging = Staging(scratch_folder)
                 stack.callback(self._release)
             self.machine.finish_pending_work()
-            stack.callback(self._close_in_place)
+            stack.callback(self._close_in_caller)
             yield
 
     def active(self) -> contextlib.AbstractContextManager[None]:
@@ -122,25 +130,29 @@ class DeviceTunable(Tunable):
             )
             warn_once(("MPS", machine.place), message, warn_or_log)
         with_torch = self.has_functions or (machine.gpu is not None and machine.target.backend == "hip")
-        return timing_worker.timing_role(machine.place, machine.gpu, with_torch=with_torch)
+        return timing_worker.timing_role(
+            machine.place, machine.gpu, with_torch=with_torch, specialises=self.specialises_in_worker
+        )
 
     def open_task(self) -> Task:
         signature = self._signature if self.machine.target.backend == "cuda" else None
         return self._timing_task(timing_worker.open_problem, signature)
 
     def cannot_open(self, reason: str) -> None:
-        if self.machine.gpu is None or self._in_place:
+        if self.machine.gpu is None or self._in_caller or not self.may_run_in_caller:
             raise TuningError(f"cannot run trials of {self.name}: {reason}")
         warn(
             f"timing {self.name} in this process, on the caller's own tensors, because {reason}. What it writes "
             "is restored, but a config that hangs or writes out of bounds is not contained."
         )
-        self._in_place, self._problem = True, None
+        self._move_to_caller(range(len(self._layout.blocks)))
 
     def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         needed = self._finalists | {config_key(reference.config) for reference in references}
         self._reduced = {key: reduced for key, reduced in self._reduced.items() if key in needed}
-        return self._checking_task(timing_worker.time_trial, compiled, references, timeout)
+        return self._checking_task(
+            timing_worker.time_trial, compiled, self._trial_launch(compiled), references, timeout
+        )
 
     def repeat_task(
         self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
@@ -148,16 +160,25 @@ class DeviceTunable(Tunable):
         if not self.rules.checks.is_on:
             return None
         self._finalists.add(config_key(compiled.config))
-        return self._checking_task(timing_worker.check_repeats, compiled, references, timeout)
+        return self._checking_task(timing_worker.check_repeats, compiled, self.launch_of(compiled), references, timeout)
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
-        return self._timing_task(timing_worker.time_finals, list(map(self.launch_of, finalists)), timeout)
+        return self._timing_task(
+            timing_worker.time_finals, list(map(self.launch_of, finalists)), timeout, self.space.baseline is not None
+        )
 
     def close_task(self) -> Task:
-        return Task(timing_worker.close_problem, in_caller=self._in_place)
+        return Task(timing_worker.close_problem, in_caller=self._in_caller)
 
-    def _close_in_place(self) -> None:
-        if self._in_place:
+    @property
+    def _in_caller(self) -> bool:
+        return self._in_place is not None
+
+    def _move_to_caller(self, in_place: Collection[int]) -> None:
+        self._in_place, self._problem = in_place, None
+
+    def _close_in_caller(self) -> None:
+        if self._in_caller:
             with contextlib.suppress(driver.DriverError):
                 timing_worker.close_problem()
 
@@ -166,14 +187,18 @@ class DeviceTunable(Tunable):
         self._staging.close()
         self._staging = self._problem = None
 
+    def _trial_launch(self, compiled: CompiledConfig) -> Launch:
+        return self.launch_of(compiled)
+
     def _checking_task(
         self,
         function: Callable[..., Any],
         compiled: CompiledConfig,
+        launch: Launch,
         references: Sequence[CompiledConfig],
         timeout: float,
     ) -> Task:
-        launch, other_winner = self.launch_of(compiled), self.other_winner
+        other_winner = self.other_winner
         others = [other_winner.launch] if other_winner else list(map(self.launch_of, references))
 
         def complete(measurement: Measurement) -> Measurement:
@@ -181,7 +206,11 @@ class DeviceTunable(Tunable):
                 known = {other_winner.launch.key: other_winner.reduced} if other_winner else self._reduced
                 theirs = {other.key: found for other in others if (found := known.get(other.key))}
                 measurement, self._reduced[launch.key] = Reducer(self.rules.reductions).complete(
-                    measurement, compiled.config, launch.binary.precision, self.resized_by(compiled.config), theirs
+                    measurement,
+                    compiled.config,
+                    launch.binary.precision,
+                    self.shapes_of(compiled.config, measurement),
+                    theirs,
                 )
             return _judged_by(other_winner.launch.key, measurement) if other_winner else measurement
 
@@ -189,13 +218,13 @@ class DeviceTunable(Tunable):
 
     def _timing_task(self, function: Callable[..., Any], *args: Any) -> Task:
         if self._problem is None or self._workspaces != self._layout.workspaces:
-            assert self._staging is not None
-            self._workspaces = dict(self._layout.workspaces)
-            planner = Planner(self._layout, self.rules, self._staging, in_place=self._in_place)
-            self._problem = planner.problem(
-                self.machine.gpu, self._timer, self._environment, has_functions=self.has_functions
-            )
-        return Task(function, (self._problem, *args), in_caller=self._in_place)
+            self._workspaces, self._problem = dict(self._layout.workspaces), self._plan()
+        return Task(function, (self._problem, *args), in_caller=self._in_caller)
+
+    def _plan(self) -> Problem:
+        assert self._staging is not None
+        planner = Planner(self._layout, self.rules, self._staging, self._in_place)
+        return planner.problem(self.machine.gpu, self._timer, self._environment, has_functions=self.has_functions)
 
 
 def _judged_by(other_winner: str, measurement: Measurement) -> Measurement:
@@ -208,3 +237,9 @@ def _judged_by(other_winner: str, measurement: Measurement) -> Measurement:
         differences={},
         needs_no_vote=True,
     )
+
+
+def coarsest_float(arguments: Mapping[str, Any]) -> str:
+    """The tolerance that the arguments set, for code without IR. fp8 counts as it does in a Triton kernel."""
+    names = (dtype_name(tensor) for _, tensor in named_tensors(arguments))
+    return coarsest("float64", *("bfloat16" if name.startswith("float8") else name for name in names))

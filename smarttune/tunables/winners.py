@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from smarttune.bench.launch import Launch
-from smarttune.core.backend import CompiledConfig, Failure, Task
+from smarttune.core.backend import CompiledConfig, Failure, Incomplete, Task
 from smarttune.core.config import Config
 from smarttune.search.space import Space
 from smarttune.tunables.config_set import ConfigSet
@@ -25,7 +25,7 @@ class WinnersTunable(DeviceTunable):
         self.has_functions = any(tunable.has_functions for tunable, _ in winners.values())
         self.other_winner = first.as_other_winner(compiled, name)
 
-    def compile_task(self, config: Config) -> Task | Failure:
+    def compile_task(self, config: Config) -> Task | Failure | Incomplete:
         tunable, compiled = self._winners[config[NAME]]
         return tunable.compile_task(compiled.config)
 

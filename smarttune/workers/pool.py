@@ -13,6 +13,7 @@ from smarttune.core.backend import Role
 from smarttune.core.files import ScratchFolder
 from smarttune.workers.lease import Lease, Sharing
 from smarttune.workers.process import ProcessSlot, start_resource_trackers
+from smarttune.workers.worker_loop import is_worker
 
 # A CUDA context takes about half a gigabyte that the caller's job may come to need.
 DEVICE_IDLE_SECONDS = 30.0
@@ -92,7 +93,9 @@ class Pool:
             if self._home is None:
                 start_resource_trackers()
                 self._home = ScratchFolder()
-                resource_tracker.register(str(self._home.path), "folder")
+                # A worker's temporary folder lies in its caller's, and goes with that.
+                if not is_worker():
+                    resource_tracker.register(str(self._home.path), "folder")
                 os.mkfifo(self._home.path / "lifeline")
                 self._lifeline = os.open(self._home.path / "lifeline", os.O_RDWR)
                 self._close_at_exit()
@@ -105,7 +108,8 @@ class Pool:
         if home is not None:
             os.close(self._lifeline)
             home.remove()
-            resource_tracker.unregister(str(home.path), "folder")
+            if not is_worker():
+                resource_tracker.unregister(str(home.path), "folder")
 
     @property
     def _news(self) -> threading.Event:

@@ -6,6 +6,7 @@ import pickle
 import resource
 import signal
 import tempfile
+import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -15,11 +16,17 @@ from smarttune.core.errors import describe
 from smarttune.workers.interface import TaskResult
 
 OUTPUT_FILE = "output.log"
+_serving = threading.Event()
+
+
+def is_worker() -> bool:
+    return _serving.is_set()
 
 
 def serve(pipe: Connection, folder: str, lifeline: str) -> None:
     os.set_inheritable(pipe.fileno(), False)
     _isolate(folder, lifeline)
+    _serving.set()
     while True:
         try:
             task = pipe.recv_bytes()

@@ -58,6 +58,13 @@ def over_n(meta):
     return (triton.cdiv(meta["n"], meta["BLOCK"]),)
 
 
+def doubled(x, *, BLOCK, FAULT=None):
+    """A function around the kernel, which allocates its result."""
+    out = torch.empty_like(x)
+    double[over_n](x, out, len(x), BLOCK=BLOCK, FAULT=FAULT)
+    return out
+
+
 def vectors(device, n=1000, dtype=torch.float32):
     return torch.randn(n, device=device).to(dtype), torch.randn(n, device=device).to(dtype), n
 

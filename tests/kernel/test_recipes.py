@@ -132,3 +132,16 @@ def test_exempting_an_output(tmp_path, monkeypatch):
     (output,) = follow(recipe("Exempt an output from the check"), tmp_path)
     assert output.count("TuningWarning") == 1
     assert 'check={"scratch": False}, or install(check={"square": {"scratch": False}})' in output
+
+
+def test_tuning_a_split_k_matmul(tmp_path, empty_cache):
+    (output,) = follow(recipe("Tune a split-K matmul"), tmp_path)
+    assert re.search(r"speedup \d+\.\d\dx over the baseline", output) and "timed by: " in output
+    assert len(list(empty_cache.rglob("partial_products.cubin"))) == 2
+
+
+def test_tuning_a_moe_layer_into_vllms_file(tmp_path, stored):
+    follow(recipe("Tune a MoE layer into vLLM's file"), tmp_path)
+    (file,) = tmp_path.glob("E=4,*.json")
+    table = json.loads(file.read_text())
+    assert list(table) == ["1", "8"] and list(table.values()) == [winner["config"] for winner in stored("moe")]

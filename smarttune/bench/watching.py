@@ -1,0 +1,149 @@
+"""Watching the torch operations of a user's function, during a call whose outputs are checked."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from smarttune.bench.compare import coarsest
+from smarttune.bench.copies import GUARD_BYTES
+from smarttune.bench.launch import POISON, OutOfBounds
+from smarttune.bench.tensors import dtype_name, has_memory, span_bytes, storage_bytes
+
+_ALLOCATING = ("empty", "zeros", "ones", "full", "new_", "clone")
+_DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# The attribute in which a storage keeps the size that it had before its guard bytes were added.
+_SIZE = "_smarttune_size"
+# The attribute of a storage that `torch.empty` has made for floats, and that only kernels have written since.
+_IS_SCRATCH = "_smarttune_is_scratch"
+
+
+class Use(NamedTuple):
+    """A tensor that a kernel gets, and what the kernel may do with it."""
+
+    tensor: torch.Tensor
+    name: str
+    reads: bool
+    writes: bool
+
+
+class Watch(TorchDispatchMode):  # type: ignore[misc]
+    """A mode that gives a function's own allocations what the copies of its arguments have.
+
+    They get guard bytes. And `torch.empty` gives poison, since the allocator would hand out the memory that holds the
+    previous config's right answer. Integers get zeros, which are safe as indices.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device, on_host_read: Callable[[], None]) -> None:
+        super().__init__()
+        self._device, self._on_host_read = device, on_host_read
+        self.written: set[int] = set()
+        self.precision, self.reads_on_host = "float64", False
+        self._allocated: set[StorageWeakRef] = set()
+        # The bytes that kernels have had so far, as the first address and the end.
+        self._used: set[tuple[int, int]] = set()
+        # For each tensor that a kernel has had: whether its guard was hit, still on the device.
+        self._overruns: list[tuple[str, torch.Tensor]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would import Dynamo, which takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, getattr(operator, "_schema", None)
+        if schema is None:
+            return operator(*args, **kwargs)
+        name = schema.name.removeprefix("aten::")
+        if self._waits_for_device(operator, name, args, kwargs):
+            self.reads_on_host = True
+            self._on_host_read()
+        for place, parameter in enumerate(schema.arguments if schema.is_mutable else ()):
+            if parameter.alias_info is not None and parameter.alias_info.is_write:
+                for tensor in _tensors(args[place] if place < len(args) else kwargs.get(parameter.name)):
+                    self.written.add(tensor.data_ptr())
+                    vars(tensor.untyped_storage()).pop(_IS_SCRATCH, None)
+                    if name.startswith("resize"):
+                        vars(tensor.untyped_storage()).pop(_SIZE, None)
+        result = operator(*args, **kwargs)
+        given = {StorageWeakRef(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
+        for tensor in _tensors(result):
+            self._allocated |= {StorageWeakRef(tensor.untyped_storage())} - given
+            self.precision = coarsest(self.precision, dtype_name(tensor))
+            if name.startswith(_ALLOCATING) and tensor.device == self._device:
+                _prepare(tensor, is_empty="empty" in name)
+        return result
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        with _disable_current_modes():
+            yield
+
+    @contextlib.contextmanager
+    def around_launch(self, uses: Sequence[Use]) -> Iterator[None]:
+        """Poison a buffer that a library has kept from an earlier call, and look at the guards after the launch."""
+        spans = [(use.tensor.data_ptr(), use.tensor.data_ptr() + span_bytes(use.tensor)) for use in uses]
+        self._used |= {span for span, use in zip(spans, uses, strict=True) if use.reads}
+        for (start, end), (tensor, _, _, writes) in zip(spans, uses, strict=True):
+            is_kept = getattr(tensor.untyped_storage(), _IS_SCRATCH, False) and not self.has_allocated(tensor)
+            if is_kept and writes and tensor.is_contiguous() and not any(start < b and a < end for a, b in self._used):
+                tensor.detach().view(-1).view(torch.uint8).fill_(POISON)
+            self._used.add((start, end))
+        yield
+        for tensor, name, _, _ in (use for use in uses if use.writes):
+            self.written.add(tensor.data_ptr())
+            size = getattr(tensor.untyped_storage(), _SIZE, 0)
+            if size and tensor.storage_offset() * tensor.element_size() + span_bytes(tensor) <= size:
+                self._overruns.append((name, (storage_bytes(tensor)[size:] != POISON).any()))
+
+    def has_allocated(self, tensor: torch.Tensor) -> bool:
+        return has_memory(tensor) and StorageWeakRef(tensor.untyped_storage()) in self._allocated
+
+    def has_survivors(self) -> bool:
+        """Whether something still holds a tensor that the call has allocated."""
+        if not all(storage.expired() for storage in self._allocated):
+            gc.collect()
+        return not all(storage.expired() for storage in self._allocated)
+
+    def raise_overruns(self) -> None:
+        for name, is_hit in self._overruns:
+            if is_hit:
+                raise OutOfBounds(f"past the end of {name}")
+
+    def _waits_for_device(self, operator: Any, name: str, args: Any, kwargs: Any) -> bool:
+        def is_on_device(value: Any) -> bool:
+            return any(tensor.device == self._device for tensor in _tensors(value))
+
+        if name in ("_to_copy", "to", "copy_"):
+            source, target = (args[1], args[0].device) if name == "copy_" else (args[0], kwargs.get("device"))
+            return is_on_device(source) and target is not None and target.type != self._device.type
+        if name == "index":
+            return is_on_device(args[0]) and any(index.dtype == torch.bool for index in _tensors(args[1]))
+        has_size = kwargs.get("output_size") is not None
+        return not (has_size or _DATA_DEPENDENT.isdisjoint(operator.tags)) and is_on_device(args)
+
+
+def _tensors(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and has_memory(leaf)]
+
+
+def _prepare(tensor: torch.Tensor, *, is_empty: bool) -> None:
+    storage = tensor.untyped_storage()
+    size = storage.nbytes()
+    if storage.resizable():
+        storage.resize_(size + GUARD_BYTES)
+        setattr(storage, _SIZE, size)
+    content = storage_bytes(tensor)
+    content[size:].fill_(POISON)
+    if is_empty and (tensor.is_floating_point() or tensor.is_complex()):
+        content[:size].fill_(POISON)
+        setattr(storage, _IS_SCRATCH, True)
+    elif is_empty:
+        content[:size].fill_(0)

@@ -1,0 +1,122 @@
+"""Dispatching the calls of a plain function under `smarttune.autotune`."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from smarttune.bench.machine import Machine
+from smarttune.bench.tensors import launch_device
+from smarttune.core.config import Config, config_key, digest
+from smarttune.core.fingerprints import fingerprint, inexact_values
+from smarttune.core.keys import DispatchKey
+from smarttune.dispatch.dispatcher import Dispatcher
+from smarttune.dispatch.keys import CacheKey, Keys
+from smarttune.dispatch.request import Request, TunerOptions
+from smarttune.store.winners import Winner
+from smarttune.triton_compat.cpu_launch import InterpretingRoute, has_accelerator
+from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.function import FunctionTunable, function_conditions
+from smarttune.tunables.function_call import FunctionCall
+from smarttune.tunables.function_identity import are_kernels_unchanged
+from smarttune.tunables.identity import compiler_name
+
+# Set while a tuned function runs. Its kernels have a tuner then, though they look plain.
+IN_TUNED_FUNCTION = contextvars.ContextVar("in_tuned_function", default=False)
+
+
+class FunctionConfig(dict[str, Any]):
+    """A function's config. It is a dict, with what the dispatcher and policies need of a `triton.Config`."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(config_key(self))
+
+    @property
+    def kwargs(self) -> Config:
+        return dict(self)
+
+    def all_kwargs(self) -> Config:
+        return dict(self)
+
+
+class FunctionRequest(Request):
+    """One call of a tuned function."""
+
+    # A function that fails at its second kernel has run its first, which must not happen twice.
+    misfits = ()
+    why_stale = "a kernel that it launches was edited"
+
+    @functools.cached_property
+    def call(self) -> FunctionCall:
+        return FunctionCall(self.tuner.__wrapped__, self.args, self.kwargs)
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        return self.call.given
+
+    @property
+    def given(self) -> Mapping[str, Any]:
+        return self.call.given
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return self.kwargs
+
+    @functools.cached_property
+    def config_set(self) -> ConfigSet:
+        assert self.options.space is not None
+        self.call.check_space(self.options.space.space)
+        return self.options.space
+
+    @functools.cached_property
+    def key(self) -> DispatchKey:
+        call, space, conditions = self.call, self.config_set.space, function_conditions()
+        if inexact := inexact_values(self.keys.values(call.given)):
+            conditions["constants"] = digest(inexact)
+        if space.points is None and self.options.constraint is not None:
+            conditions["constraint"] = fingerprint(self.options.constraint)
+        device = Machine.of(launch_device(list(call.tensors.items()))).name
+        identity = call.name, call.source.digest, device, compiler_name(), "device"
+        return DispatchKey(*identity, self.keys.named(call.given), conditions=conditions)
+
+    def tunable(self, timer: str, expected: Callable[[], object]) -> FunctionTunable:
+        return FunctionTunable(self.call, self.config_set, timer, expected(), self.options.checks, self.tuner.prepare)
+
+    def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
+        return super().still_holds(winner, but_for) and are_kernels_unchanged(winner.traits)
+
+    def _make_live(self, config: Config) -> FunctionConfig:
+        return FunctionConfig(config)
+
+
+class _VariadicKeys(Keys):
+    """The keys of a function whose `*args` count as one argument."""
+
+    place = 0
+
+    def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CacheKey:
+        return super().quick((*args[: self.place], args[self.place :]) if len(args) > self.place else args, kwargs)
+
+
+class FunctionDispatcher(Dispatcher):
+    """The dispatcher of a plain function."""
+
+    def __init__(self, tuner: Any, options: TunerOptions, variadic: str | None) -> None:
+        super().__init__(tuner, options)
+        if variadic is not None:
+            self.keys = keys = _VariadicKeys(tuner.arg_names, tuner.keys, options.strategies, in_call_order=False)
+            keys.place = tuner.arg_names.index(variadic)
+
+    def _launch(self, tuner: Any, config: FunctionConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._has_launcher:
+            self._launcher, self._has_launcher = None if has_accelerator() else InterpretingRoute().call, True
+        tuner.best_config, token = config, IN_TUNED_FUNCTION.set(True)
+        try:
+            if self._launcher is None:
+                return tuner.__wrapped__(*args, **kwargs, **config)
+            return self._launcher(lambda: tuner.__wrapped__(*args, **kwargs, **config))
+        finally:
+            IN_TUNED_FUNCTION.reset(token)
+
+    def _request(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionRequest:
+        return FunctionRequest(tuner, args, kwargs, self.options, self.keys)

@@ -1,0 +1,170 @@
+"""A launch of an autotuned Triton kernel whose key is new to this process."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import triton
+from triton.runtime import Autotuner
+
+from smarttune.bench.machine import Machine
+from smarttune.bench.tensors import launch_device, named_tensors, unwrap
+from smarttune.core.config import CONFIG_OPTIONS, Config, digest
+from smarttune.core.errors import InputError, UnsupportedError
+from smarttune.core.fingerprints import fingerprint, function_name, inexact_values
+from smarttune.core.keys import DispatchKey
+from smarttune.dispatch.keys import Keys
+from smarttune.dispatch.request import Request, TunerOptions, listed
+from smarttune.triton_compat.cpu_launch import wraps_interpreted
+from smarttune.triton_compat.functions import by_name, innermost, tell_listener, users_do_bench
+from smarttune.tunables.call import Call, triton_config
+from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.identity import compiler_name, conditions_of, file_digest, heuristic_values, outline_digest
+from smarttune.tunables.kernel import KernelTunable
+from smarttune.tunables.on_device import Inputs
+
+
+class KernelRequest(Request):
+    """One launch of a Triton `Autotuner`. Its `kwargs` have `grid` and `warmup`, as `run` gets them."""
+
+    def __init__(
+        self,
+        tuner: Autotuner,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: TunerOptions,
+        keys: Keys,
+        launcher: Callable[..., Any],
+    ) -> None:
+        """`launcher` launches the kernel below the tuner."""
+        super().__init__(tuner, args, kwargs, options, keys)
+        self.launcher, self.is_warmup = launcher, bool(kwargs.get("warmup"))
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        return by_name(innermost(self.tuner.fn), self.args, self.tuner.arg_names) | self.kwargs
+
+    @property
+    def given(self) -> Mapping[str, Any]:
+        return self.call.given
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return self.call.split(self.call.given)[1]
+
+    @property
+    def triton_can_take_over(self) -> bool:
+        return self.is_foreign and (wraps_interpreted(self.tuner.fn) or torch.accelerator.is_available())
+
+    @functools.cached_property
+    def call(self) -> Call:
+        kwargs = {name: value for name, value in self.kwargs.items() if name not in ("grid", "warmup")}
+        call = Call(self.tuner.fn, self.args, kwargs, self.kwargs.get("grid") or (1,))
+        if self.tuner.user_defined_pre_hook:
+            call.before_trial = self.tuner.pre_hook
+        if self.tuner.user_defined_post_hook:
+            call.after_trial = self.tuner.post_hook
+        return call
+
+    @functools.cached_property
+    def config_set(self) -> ConfigSet:
+        found = self._pruned()
+        if found.uneven_options:
+            found = found.for_target(self.machine.target, self.name, self.tuner.arg_names)
+        return (
+            found if self.options.baseline is None else found.with_baseline(self.options.baseline, self.call.defaults)
+        )
+
+    def _pruned(self) -> ConfigSet:
+        tuner, options = self.tuner, self.options
+        space = options.space
+        if space is not None and not (tuner.early_config_prune or tuner.perf_model):
+            return space
+        # Pruning runs on a copy, because it reads the call's arguments from the tuner, which other threads share.
+        twin = copy.copy(tuner)
+        twin.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
+        if space is not None:
+            twin.configs = [self._from_space(config) for config in listed(space, "prune_configs_by")]
+        elif options.configs is not None:
+            twin.configs = options.configs
+        pruned = list(twin.prune_configs(dict(self.kwargs)))
+        if not pruned:
+            raise InputError(f"prune_configs_by leaves no config of {self.name}")
+        return ConfigSet.read(configs=pruned, constraint=options.constraint if space is None else None)
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        views = named_tensors(self.arguments)
+        for name, view in views:
+            if (device := unwrap(view).device).type not in ("cpu", "cuda"):
+                raise UnsupportedError(f"smarttune cannot time kernels on {device}, where {name} is")
+        machine = Machine.of(launch_device(views))
+        if machine.gpu is None and torch.cuda.is_available() and not wraps_interpreted(self.tuner.fn):
+            raise InputError(f"the tensors of {self.name} are on the CPU: move them to the GPU")
+        return machine
+
+    @functools.cached_property
+    def do_bench(self) -> Any:
+        found = users_do_bench(self.tuner)
+        # The timers that `warmup`, `rep` and `use_cuda_graph` stand for need a GPU.
+        from_triton = getattr(found, "__module__", "").startswith("triton.")
+        return None if from_triton and self.machine.gpu is None else found
+
+    @functools.cached_property
+    def key(self) -> DispatchKey:
+        tuner, timer = self.tuner, "device"
+        if (tuner.num_warmups, tuner.num_reps, tuner.use_cuda_graph) != (None, None, False):
+            timer += f", then warmup={tuner.num_warmups} rep={tuner.num_reps} use_cuda_graph={tuner.use_cuda_graph}"
+        elif self.do_bench is not None:
+            timer += f", then {function_name(self.do_bench)}"
+        keys, call, space = self.keys, self.call, self.config_set.space
+        conditions = conditions_of(call, keys.values(self.arguments))
+        if self.do_bench is not None:
+            conditions["timer"] = fingerprint(self.do_bench)
+        # A smaller space needs no such condition, because its digest covers exactly the allowed configs.
+        if space.points is None and space.constraint is not None:
+            conditions["constraint"] = fingerprint(space.constraint)
+        identity = call.name, call.source.digest, self.machine.name, compiler_name(), timer
+        return DispatchKey(*identity, keys.named(self.arguments), conditions=conditions)
+
+    def tunable(self, timer: str, expected: Callable[[], object]) -> KernelTunable:
+        if not self.tuner.user_defined_pre_hook:
+            # The winner's launch zeroes `reset_to_zero` anyway. Doing it now makes the copies start from zeros too.
+            self.zero_outputs()
+        return KernelTunable(
+            self.call, self.config_set, Inputs.read(self.call.given, timer, expected(), self.options.checks)
+        )
+
+    def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
+        tuned, traits = self.live(config).all_kwargs(), super().traits_of(config)
+        if tuned.get("ir_override"):
+            traits["values"] = digest(inexact_values(tuned) | {"ir_override": file_digest(tuned["ir_override"])})
+        # A heuristic may rightly give another value for other arguments of the same key.
+        if self.call.heuristics and (values := heuristic_values(self.call, tuned)) is not None:
+            traits[f"heuristics at {outline_digest(self.call.given)}"] = values
+        return traits
+
+    def tell_triton(self, key: object, *, searched: bool) -> None:
+        tell_listener(self.tuner, innermost(self.tuner.fn), key, searched=searched)
+
+    def reset_outputs(self, config: triton.Config) -> None:
+        """What Triton's tuner does to the caller's tensors before the winner's launch."""
+        if self.tuner.user_defined_pre_hook:
+            self.tuner.pre_hook(self.arguments | config.all_kwargs(), reset_only=True)
+        else:
+            self.zero_outputs()
+
+    def zero_outputs(self, arguments: Mapping[str, Any] | None = None) -> None:
+        for name in self.tuner.reset_to_zero:
+            for tensor in tensors_in((arguments or self.arguments).get(name)):
+                tensor.zero_()
+
+    def _make_live(self, config: Config) -> triton.Config:
+        # If the call passes an option such as `num_warps`, the config must not pass its default too.
+        return triton_config({name: None for name in CONFIG_OPTIONS if name in self.kwargs} | config)
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [unwrap(tensor).detach() for _, tensor in named_tensors({"": value})]

@@ -1,0 +1,190 @@
+"""Tuning the launch options of kernels that have no tuner, for `install(plain=True)`."""
+
+import ast
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import triton
+from triton import JITFunction
+from triton.runtime import Autotuner
+
+from smarttune.core.checks import Checks
+from smarttune.core.config import CONFIG_OPTIONS, Config
+from smarttune.core.errors import NothingLaunched
+from smarttune.core.settings import Settings
+from smarttune.dispatch.dispatcher import Dispatcher
+from smarttune.dispatch.functions import IN_TUNED_FUNCTION
+from smarttune.dispatch.kernel_request import KernelRequest
+from smarttune.dispatch.keys import Key
+from smarttune.dispatch.plain_keys import PlainKeys
+from smarttune.dispatch.request import TunerOptions
+from smarttune.search.constants import DEFAULT_CONSTANTS
+from smarttune.search.space import Space
+from smarttune.session.options import SearchOptions
+from smarttune.session.session import SESSION
+from smarttune.triton_compat.compiler import lacking_options, option_defaults
+from smarttune.triton_compat.cpu_launch import stand_in_launcher
+from smarttune.triton_compat.functions import as_compilable, is_jit
+from smarttune.triton_compat.routing import current_route
+from smarttune.triton_compat.sources import ModulePart, used_names
+from smarttune.tunables.call import Call, triton_config
+from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.kernel import KernelTunable
+
+# The values that are tried, besides the caller's own.
+VALUES: Mapping[str, Sequence[int | None]] = {
+    "num_warps": (1, 2, 4, 8, 16, 32),
+    "num_stages": (1, 2, 3, 4, 5),
+    "maxnreg": (32, 48, 64, 96, 128, None),
+}
+# One winner serves a whole bucket of sizes, so replacing the author's choice takes a clear gain.
+LEAST_GAIN = 0.03
+# After so many keys that could not be tuned, the fault is taken to be the kernel's.
+MAX_REFUSALS = 3
+# Nobody has picked these configs, so some compile very slowly. Even a small space therefore gets relative deadlines,
+# and short ones: a config that takes far longer than the author's has too few warps for its tiles.
+_CONSTANTS = replace(DEFAULT_CONSTANTS, always_exhaustive=0, exhaustive_per_worker=0, max_deadline_factor=5.0)
+
+
+class PlainRequest(KernelRequest):
+    """One plain launch. The caller's options are the baseline, the reference output, and the only fallback."""
+
+    may_guess = has_users_key = False
+
+    @functools.cached_property
+    def call(self) -> Call:
+        call = super().call
+        call.option_defaults = {}
+        return call
+
+    @functools.cached_property
+    def config_set(self) -> ConfigSet:
+        target, function = self.machine.target, self.call.function
+        defaults = option_defaults(target)
+        given = {name: value for name, value in self.options.baseline.items() if value is not None}
+        baseline = {name: given.get(name, defaults.get(name)) for name in self.tuner.tuned_options}
+        values = {name: {*VALUES[name], own} for name, own in baseline.items() if name not in lacking_options(target)}
+        if "num_stages" in values and not _has_loop(function, set()):
+            values["num_stages"] = {baseline["num_stages"]}
+        fixed = defaults | self.kwargs
+
+        def fits(config: Config) -> bool:
+            """A block has at most 1,024 threads, and a limit on registers above what they get anyway does nothing."""
+            threads = (fixed | config)["num_warps"] * target.warp_size
+            return bool(threads <= 1024 and (config.get("maxnreg") or 0) * threads < 65536)
+
+        space = Space.of_values(values or {"num_ctas": {1}}, fits)
+        return ConfigSet(space, {}).with_baseline({name: baseline[name] for name in values}, {"num_ctas": 1})
+
+    @property
+    def triton_can_take_over(self) -> bool:
+        return True
+
+    def tunable(self, timer: str, expected: Callable[[], object]) -> KernelTunable:
+        """A launch that already works is not worth the risk of trials on the caller's own tensors."""
+        tunable = super().tunable(timer, expected)
+        tunable.may_run_in_caller = False
+        return tunable
+
+    def adjust(self, settings: Settings, options: SearchOptions) -> tuple[Settings, SearchOptions]:
+        return replace(settings, needs_baseline=True), replace(options, constants=_CONSTANTS, least_gain=LEAST_GAIN)
+
+    def fallbacks(self) -> Iterator[triton.Config]:
+        yield self.live(self.config_set.baseline or {})
+
+    def tell_triton(self, key: object, *, searched: bool) -> None:
+        """Triton's listener expects an autotuner's kernels only."""
+
+    def _make_live(self, config: Config) -> triton.Config:
+        return triton_config(dict.fromkeys(CONFIG_OPTIONS) | config)
+
+
+def _has_loop(function: Any, seen: set[int]) -> bool:
+    """Whether the kernel or a helper has a loop, without which `num_stages` changes nothing."""
+    seen.add(id(function))
+    function = as_compilable(function)
+    if any(isinstance(node, ast.For | ast.While) for node in ast.walk(ast.parse(function.src))):
+        return True
+    named = list(used_names(function).values())
+    for each in named:
+        named += each.members.values() if isinstance(each, ModulePart) else ()
+    return any(_has_loop(each, seen) for each in named if is_jit(each) and id(each) not in seen)
+
+
+class PlainDispatcher(Dispatcher):
+    """The dispatcher of one jit function, for one set of the caller's launch options."""
+
+    def __init__(self, function: JITFunction, given: Mapping[str, Any], tuned: Sequence[str]) -> None:
+        """`given` has all options that the caller passes, and `tuned` names those that are searched."""
+        self.tuner = Autotuner(function, function.arg_names, [], [], None, None)
+        self.tuner.tuned_options = tuned
+        super().__init__(self.tuner, TunerOptions(baseline=dict(given), is_foreign=True))
+        self.keys = PlainKeys(function, given)
+
+    def _request(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainRequest:
+        if not self._has_launcher:
+            self._find_launcher(tuner)
+        return PlainRequest(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
+
+
+class PlainKernel:
+    """What is kept for one jit function that is launched without a tuner."""
+
+    def __init__(
+        self, function: JITFunction, checks_of: Callable[[str], Checks], on_refusal: Callable[[str, Exception], None]
+    ) -> None:
+        """`checks_of` and `on_refusal` take the kernel's name."""
+        self._function, self._checks_of, self._on_refusal = function, checks_of, on_refusal
+        self._launcher, self._key_of = stand_in_launcher(function), PlainKeys(function, {}).of_call
+        names = [name.lower() for name in function.arg_names]
+        fixed = {"num_warps"} if as_compilable(function).is_gluon() else set()
+        self._tuned = [name for name in VALUES if name not in names and name not in fixed]
+        self._parameters = {*function.arg_names, "grid", "warmup"}
+        # An option that is also a parameter reaches the compiler only by keyword, which is how trials pass everything.
+        places = (place for place, name in enumerate(function.arg_names) if name in CONFIG_OPTIONS)
+        self._most_args = min(places, default=math.inf)
+        # By the caller's options.
+        self._dispatchers: dict[str, PlainDispatcher] = {}
+        self._refusals = 0
+        # The winners' options by key, so that a known launch costs the host little.
+        self._known: dict[Key, Config] = {}
+
+    def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = self._launcher or self._function.run
+        if len(args) <= self._most_args and not IN_TUNED_FUNCTION.get() and current_route() is None:
+            try:
+                key = self._key_of(*args, **kwargs)
+                options = self._known.get(key)
+            except TypeError:
+                # The call is wrong, which Triton will say, or has an option such as `extern_libs` that no key can hold.
+                return run(*args, grid=grid, warmup=False, **kwargs)
+            if (options is None or SESSION.rechecks_keys) and self._refusals < MAX_REFUSALS:
+                return self._dispatch(key, args, kwargs | {"grid": grid, "warmup": False})
+            kwargs.update(options or ())
+        return run(*args, grid=grid, warmup=False, **kwargs)
+
+    def _dispatch(self, key: Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {name: value for name, value in kwargs.items() if name not in self._parameters}
+        if repr(given) not in self._dispatchers:
+            self._dispatchers[repr(given)] = PlainDispatcher(self._function, given, self._tuned)
+        dispatcher = self._dispatchers[repr(given)]
+        untuned = {name: value for name, value in kwargs.items() if name not in self._tuned}
+        dispatcher.options.checks = self._checks_of(dispatcher.name)
+        try:
+            launched = dispatcher.run(dispatcher.tuner, args, untuned, None)
+        except NothingLaunched as error:
+            self._known[key], self._refusals = {}, self._refusals + 1
+            if self._refusals == 1:
+                self._on_refusal(dispatcher.name, error)
+        else:
+            if (config := dispatcher.tuner.cache.get(dispatcher.keys.quick(args, untuned)[0])) is not None:
+                self._known[key] = {
+                    name: getattr(config, name)
+                    for name in self._tuned
+                    if getattr(config, name) is not None or name in kwargs
+                }
+            return launched
+        return (self._launcher or self._function.run)(*args, **kwargs)

@@ -1,0 +1,298 @@
+"""Calling a user's function on the copies, in the timing worker, with binaries that the compile workers have built.
+
+Nobody knows a config's binaries until the function launches its kernels. So the first launch that lacks its binary
+turns the call into a dry run, in which launches are only noted. That ends when the host reads a tensor, whose values
+no kernel has computed, and the next call then gets further.
+"""
+
+import contextlib
+import gc
+import pickle
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from triton import JITFunction
+from triton.compiler import CompiledKernel
+from triton.runtime.errors import OutOfResources
+
+from smarttune.bench.function_calls import FunctionFailed, MissingBinary, Observed, Unready
+from smarttune.bench.graphs import GraphRecorder
+from smarttune.bench.launch import Device, Launch, Memory, Method, View
+from smarttune.bench.runner import dying_after
+from smarttune.bench.tensors import dtype_name, named_tensors, tensor_at, unwrap
+from smarttune.bench.torch_state import TorchState
+from smarttune.bench.watching import Use, Watch
+from smarttune.core.backend import Access, Binary, Failure, Outlines
+from smarttune.core.checks import Checks
+from smarttune.core.config import Config
+from smarttune.core.errors import TuningError, describe, is_library
+from smarttune.core.threads import in_thread
+from smarttune.triton_compat.compile_worker import compile_here
+from smarttune.triton_compat.compiler import Specialisation
+from smarttune.triton_compat.functions import by_name
+from smarttune.triton_compat.loading import build_launcher
+from smarttune.triton_compat.prebuilt import PrebuiltKernel, is_triton_timing
+from smarttune.triton_compat.routing import routed
+from smarttune.triton_compat.shipping import ship
+from smarttune.triton_compat.targets import Target
+from smarttune.tunables.function_identity import place_of
+from smarttune.tunables.function_instance import Instance
+from smarttune.tunables.reachable import Reached, as_tensor
+
+# A dry run ends after so many launches, in case its loop waits for a result that never comes.
+MAX_DRY_LAUNCHES = 1000
+# In a new worker, a config that has run before gets so much more time, for the imports and libraries that it starts.
+WARM_UP_SECONDS = 60.0
+MAX_FRAMES = 8
+_NO_OPERATOR = re.compile(r"'_OpNamespace' '(\w+)' object has no attribute")
+
+
+@dataclass(frozen=True)
+class CallContext:
+    """The circumstances of all calls in one search."""
+
+    target: Target
+    state: TorchState
+    # Which results are compared. The user's check functions stay in the caller's process.
+    checks: Checks
+    timer: str
+    in_caller: bool
+
+
+class _Stop(BaseException):
+    """The signal that a dry run can learn no more. It is no `Exception`, so that the function cannot catch it."""
+
+
+@dataclass
+class _CheckedCall:
+    """The state of one call under watch."""
+
+    launch: Launch
+    instance: Instance | None
+    watch: Watch
+    missing: dict[str, MissingBinary] = field(default_factory=dict)
+    dry_launches: int = 0
+
+
+class LoadedFunction:
+    """The caller of a user's function in one search. It is the route of the launches that the function makes."""
+
+    def __init__(
+        self,
+        context: CallContext,
+        device: Device,
+        new_instance: Callable[[], Instance],
+        storages: Sequence[tuple[int, StorageWeakRef]],
+    ) -> None:
+        """`storages` are those of the copies, each with its address."""
+        self._context, self._device, self._storages = context, device, storages
+        self._new_instance: Callable[[], Instance] | None = new_instance
+        self._state, self._on_gpu = context.state, context.state.device.type == "cuda"
+        self._kernels: dict[int, tuple[JITFunction, PrebuiltKernel]] = {}
+        self._binaries: dict[str, Binary] = {}
+        self._signatures: set[str] = set()
+        self._checked: _CheckedCall | None = None
+        self._is_warm = False
+        # A capture that fails can leave torch in a bad state, which the caller's process must be spared.
+        self._graphs = GraphRecorder() if self._on_gpu and not context.in_caller else None
+
+    def call(
+        self, launch: Launch, returned: Mapping[str, Memory], timeout: float, earlier: Observed | None
+    ) -> Observed:
+        assert self._new_instance is not None
+        self._binaries |= launch.kernels or {}
+        watch = Watch(self._state.device, self._stop_if_dry)
+        self._checked = checked = _CheckedCall(launch, earlier.instance if earlier else self._new_instance(), watch)
+        if not (launch.is_first_call or self._is_warm):
+            timeout, self._is_warm = timeout + WARM_UP_SECONDS, True
+        try:
+            with self._time_limit(timeout), self._state.seeded():
+                outlines = self._call_checked(checked, returned)
+        except (_Stop, Exception):
+            # After a missing binary, the function has met values that no kernel computed.
+            if not checked.missing:
+                raise
+        finally:
+            self._checked = None
+        if checked.missing:
+            checked.instance = None
+            raise Unready(checked.missing, has_left_garbage=not self._context.in_caller and watch.has_survivors())
+        return Observed(outlines, frozenset(watch.written), watch.precision, watch.reads_on_host, checked.instance)
+
+    def for_timing(self, launch: Launch, observed: Observed, timeout: float) -> tuple[Callable[[], None], Method]:
+        config = pickle.loads(launch.arguments)
+
+        def call() -> None:
+            with (
+                self._time_limit(timeout),
+                self._state.seeded() if self._context.in_caller else contextlib.nullcontext(),
+            ):
+                self._call(observed.instance, config, wants_results=False)
+
+        if observed.reads_on_host or self._context.timer == "wall":
+            return call, "GPU events with host gaps"
+        if self._graphs is None:
+            return call, "GPU events"
+        if (replay := self._graphs.capture(call)) is None:
+            return call, "GPU events with host gaps"
+        # The first replay uploads the graph.
+        self._device.first_launch(replay, timeout)
+        return replay, "CUDA graph"
+
+    def close(self) -> list[int]:
+        self._graphs, self._new_instance, self._kernels = None, None, {}
+        if not self._context.in_caller:
+            if self._on_gpu:
+                torch.cuda.empty_cache()
+            return []
+        # A function that has kept an argument, as in a cache, would leave the caller with a pointer to freed memory.
+        if not all(storage.expired() for _, storage in self._storages):
+            gc.collect()
+        return [address for address, storage in self._storages if not storage.expired()]
+
+    def launch(
+        self, kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool
+    ) -> Any:
+        if (checked := self._checked) is None:
+            return self._prebuilt(kernel).run(args, kwargs, grid, warmup)
+        with checked.watch.paused():
+            with self._time_limit(0.0):
+                name = self._look_up(checked, kernel, args, kwargs)
+            if checked.missing:
+                checked.dry_launches += 1
+                if checked.launch.if_missing == "stop" or checked.dry_launches > MAX_DRY_LAUNCHES or is_triton_timing():
+                    raise _Stop
+                return None
+            prebuilt = self._prebuilt(kernel)
+            uses = [] if warmup else _uses(prebuilt.function, args, kwargs, self._binaries[name])
+            with checked.watch.around_launch(uses):
+                return prebuilt.run(args, kwargs, grid, warmup)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._stop_if_dry()
+        with self._time_limit(0.0), self._checked.watch.paused() if self._checked else contextlib.nullcontext():
+            yield
+
+    def _prebuilt(self, kernel: JITFunction) -> PrebuiltKernel:
+        if id(kernel) not in self._kernels:
+            made = PrebuiltKernel(kernel, self._context.target, self._find, on_gpu=self._on_gpu)
+            self._kernels[id(kernel)] = kernel, made
+        return self._kernels[id(kernel)][1]
+
+    def _look_up(
+        self, checked: _CheckedCall, kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str:
+        """The name of the launch's binary. It is at hand afterwards, or else noted as missing."""
+        prebuilt, launch = self._prebuilt(kernel), checked.launch
+        name = prebuilt.name_of(spec := prebuilt.specialise(args, kwargs))
+        if name in (launch.kernels or ()) or name in checked.missing:
+            return name
+        if launch.if_missing == "compile" or self._must_go_on(checked):
+            self._find(prebuilt, spec)
+        else:
+            checked.missing[name] = MissingBinary(prebuilt.shipped, ship(spec), place_of(kernel))
+            self._build_launcher(spec)
+        return name
+
+    def _must_go_on(self, checked: _CheckedCall) -> bool:
+        """Whether stopping would leave the caller's own objects with a new tensor that no kernel has filled yet."""
+        held = checked.instance.held_tensors() if checked.instance and self._context.in_caller else ()
+        return any(map(checked.watch.has_allocated, held))
+
+    def _call_checked(self, checked: _CheckedCall, regions: Mapping[str, Memory]) -> Outlines:
+        assert checked.instance is not None
+        try:
+            try:
+                with checked.watch:
+                    results = self._call(checked.instance, pickle.loads(checked.launch.arguments), wants_results=True)
+            finally:
+                if self._on_gpu:
+                    torch.cuda.synchronize()
+        except OutOfResources:
+            raise
+        except (Exception, SystemExit) as error:
+            if (
+                checked.launch.is_first_call
+                and not self._context.in_caller
+                and (found := _NO_OPERATOR.search(str(error)))
+            ):
+                raise Unready(lacks_operators=found[1]) from None
+            raise FunctionFailed(_explain(error)) from error
+        self._stop_if_dry()
+        checked.watch.raise_overruns()
+        return self._copy_out(results, regions, may_ask=checked.launch.is_first_call)
+
+    def _call(self, instance: Instance, config: Config, *, wants_results: bool) -> list[Reached]:
+        with self._state.in_this_thread(), routed(self, all_threads=not self._context.in_caller):
+            return instance.call(config, wants_results=wants_results)
+
+    def _copy_out(self, results: list[Reached], regions: Mapping[str, Memory], *, may_ask: bool) -> Outlines:
+        compared = {
+            each.name: as_tensor(each.value)
+            for each in results
+            if self._context.checks.rule_for(each.name) is not False
+        }
+        outlines = {name: (dtype_name(tensor), tuple(tensor.shape)) for name, tensor in compared.items()}
+        for name, tensor in ((name, tensor) for name, tensor in compared.items() if tensor.numel()):
+            room = regions.get(name)
+            size = tensor.numel() * getattr(torch, room.dtype).itemsize if room else 0
+            if room is not None and room.view is not None and size <= room.view.size:
+                view = View((tensor.numel(),), (1,), size, on_host=False)
+                tensor_at(room.address, room.dtype, view, on_gpu=self._on_gpu).view(tensor.shape).copy_(tensor)
+            elif may_ask:
+                raise Unready(returned=outlines)
+        return outlines
+
+    def _find(self, kernel: PrebuiltKernel, spec: Specialisation) -> CompiledKernel:
+        name = kernel.name_of(spec)
+        with self._time_limit(0.0):
+            if name not in self._binaries:
+                answer = compile_here(kernel.function, spec, self._context.target)
+                if isinstance(answer, Failure):
+                    raise answer.exception or TuningError(answer.error)
+                self._binaries[name] = answer.binary
+            return self._device.kernel_of(self._binaries[name])
+
+    def _build_launcher(self, spec: Specialisation) -> None:
+        """Run gcc while the binary compiles. If that fails, the launch meets the error again and reports it."""
+        if self._on_gpu and self._context.target.backend == "cuda" and repr(spec.signature) not in self._signatures:
+            self._signatures.add(repr(spec.signature))
+            in_thread(build_launcher, spec.plain_signature)
+
+    def _stop_if_dry(self) -> None:
+        if self._checked is not None and self._checked.missing:
+            raise _Stop
+
+    def _time_limit(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """0 seconds stop the clock, for work that is not the function's."""
+        return contextlib.nullcontext() if self._context.in_caller else dying_after(seconds)
+
+
+def _uses(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], binary: Binary) -> list[Use]:
+    arguments = by_name(kernel, args) | kwargs
+    tensors = named_tensors({name: arguments[name] for name in kernel.arg_names if name in arguments})
+    access = binary.access
+    if access is None or len(access.writes) != len(tensors):
+        access = Access((True,) * len(tensors), (True,) * len(tensors))
+    return [
+        Use(unwrap(tensor), f"the tensor that {kernel.__name__} gets as {name}", reads, writes)
+        for (name, tensor), reads, writes in zip(tensors, access.reads, access.writes, strict=True)
+    ]
+
+
+def _explain(error: BaseException) -> str:
+    """The error with the user's part of its traceback."""
+    if isinstance(error, torch.OutOfMemoryError):
+        free, total = torch.cuda.mem_get_info()
+        if free + torch.cuda.memory_reserved() > total / 2:
+            # Torch's own words would count as trouble with the host.
+            return "it allocates more than the GPU has, though most of that is free"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
+    lines = traceback.format_list(frames[-MAX_FRAMES:])
+    return "".join([describe(error), "\nTraceback (most recent call last):\n" * bool(lines), *lines]).rstrip()
