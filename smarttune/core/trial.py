@@ -45,6 +45,7 @@ class Trial:
     start_s: float | None = field(default=None, repr=False)
     end_s: float | None = field(default=None, repr=False)
     timed_s: float | None = field(default=None, repr=False)
+    grid: tuple[int, ...] | None = field(default=None, repr=False)  # The grid with which it was timed, if it has one.
     built: bool = field(default=False, repr=False)  # It has a binary.
     cached: bool = field(default=False, repr=False)  # The binary was cached, so `compile_s` is not its real cost.
     blind: bool = field(default=False, repr=False)  # It was chosen before any time was known, so its output may vote.

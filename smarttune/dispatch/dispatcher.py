@@ -118,7 +118,7 @@ class Dispatcher:
             self._variants[key[0]] = {**earlier, key[1]: pick.config}
         tuner.cache[key[0]], tuner.bench_time = pick.config, time.perf_counter() - began
         self._announce(request, key, pick, tuner.bench_time)
-        if pick.origin in ("nearest", "fallback"):
+        if pick.origin in ("nearest", "fallback") and not SESSION.only_checks:
             untimed = "the first config that fits" if self.options.baseline is None else "its baseline"
             source = untimed if pick.winner is None else f"the winner for {dict(pick.winner.key)}"
             warn_once(

@@ -52,6 +52,7 @@ def _picks(request: Request, mode: str) -> Iterator[Pick]:
     if space.size == 1:
         yield Pick(request.live(space.config(space.examples[0])), "only")
         return
+    mode = "check" if SESSION.only_checks else mode
     files, asked, tried = SESSION.store.winners_of(request.key), time.time(), []
     if mode != "retune":
         for winner in _exported(request):
@@ -60,7 +61,7 @@ def _picks(request: Request, mode: str) -> Iterator[Pick]:
         for winner in _stored(request, files, mode):
             tried.append(winner)
             yield Pick(request.live(winner.config), "store", winner)
-    if mode == "frozen":
+    if mode in ("frozen", "check"):
         yield from _guesses(request, files)
     else:
         yield from _searched(request, files, tried, newer_than=asked if mode == "retune" else None)

@@ -16,6 +16,7 @@ class SearchConstants:
     max_voters: int = 12  # Configs that vote on the reference output, unless the space is tried in full.
     backlog_per_worker: float = 1.0  # Binaries that may wait for the GPU. More would be chosen on stale results.
     min_backlog: int = 4  # So many may wait however few the workers.
+    racers: int = 3  # A caller who waits gets so many of the cheapest configs first. Three can outvote a wrong one.
     max_unpaying: int = 20  # The search ends after so many proposals in a row that cannot repay their compile time.
 
     # The sampler

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,6 +39,8 @@ class PriorKnowledge:
     first: Sequence[Config] = ()  # Configs to try first.
     max_registers: int = 255  # The most registers that the target gives a thread.
     shares_binaries: bool = True  # Whether searches with the same specialisation are sure to have the same binaries.
+    grid_of: Callable[[Config], Sequence[int] | None] = lambda config: None  # A config's grid at this shape.
+    cheap_first: bool = False  # Whether a caller waits for the first usable config.
 
 
 class Search:
@@ -79,11 +81,11 @@ class Search:
         )
         self._surrogate.update()
         first = [point for config in knowledge.first if (point := space.point(config)) is not None]
-        if is_exhaustive:
+        if is_exhaustive or knowledge.cheap_first:
             # Slow compilations go first so that none is left running alone, or last if the search may end early.
-            may_stop = settings.max_seconds or settings.expected_calls
-            order = np.argsort(self._surrogate.compile_s * (1 if may_stop else -1), kind="stable")
-            first = [self._surrogate.points[row] for row in order]
+            is_hurried = settings.max_seconds or settings.expected_calls or knowledge.cheap_first
+            order = np.argsort(self._surrogate.compile_s * (1 if is_hurried else -1), kind="stable")
+            first += [self._surrogate.points[row] for row in order[: None if is_exhaustive else constants.racers]]
         self._own_sampler: ExpectedImprovementSampler | None = None
         if sampler is None:
             sampler = self._own_sampler = ExpectedImprovementSampler(self._surrogate, rng, first, constants)

@@ -53,7 +53,14 @@ class SearchRun:
         resumed = [trial for trial in earlier if options.resume and not self._deserves_more_time(trial)]
         prior = tunable.prior or load_prior()
         knowledge = PriorKnowledge(
-            prior, key, resumed, self._past, options.first, tunable.max_registers, tunable.shares_binaries
+            prior,
+            key,
+            resumed,
+            self._past,
+            options.first,
+            tunable.max_registers,
+            tunable.shares_binaries,
+            tunable.grid_of,
         )
         self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, options.constants)
         self._search = search = self._policy or Search(space, knowledge, settings, options.sampler, options.constants)
@@ -108,6 +115,8 @@ class SearchRun:
         if finalists and not policy:
             least_gain = LEAST_GAIN if self._tunable.is_gpu_timing else LEAST_GAIN_ON_HOST
             finalists = with_ties_to_baseline(finalists, max(least_gain, self._options.least_gain))
+        for trial in (trial for trial in self.trials if trial.ms):
+            trial.grid = tuple(self._tunable.grid_of(trial.config) or ()) or None
         self._finalists, self._timeline = finalists, Timeline.of(scheduler.recorder.spans, self.trials)
         if log is not None:
             self._store_and_report(log)

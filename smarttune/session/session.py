@@ -34,6 +34,8 @@ class Session:
         self.listeners: list[Listener] = []
         # Set during a sweep, whose listeners want to hear about keys that are in memory already.
         self.rechecks_keys = False
+        # Set during `sweep --check`. Nothing is timed then, and only a winner that `tune` would use counts as stored.
+        self.only_checks = False
         # What `register_policy` and `register_strategy` have added, by name.
         self.policies: dict[str, Any] = {}
         self.strategies: dict[str, Callable[[Any], Any]] = {}

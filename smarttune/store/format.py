@@ -67,7 +67,8 @@ def study_name(key: StoreKey) -> str:
 def to_record(trial: Trial) -> dict[str, Any]:
     known = {name: getattr(trial, name) for name in _FIELDS if getattr(trial, name) is not None}
     differing = {"differing": list(trial.differing)} if trial.differing else {}
-    return {"config": plain_config(trial.config), "status": trial.status.value, **known, **differing}
+    grid = {"grid": list(trial.grid)} if trial.grid else {}
+    return {"config": plain_config(trial.config), "status": trial.status.value, **known, **differing, **grid}
 
 
 def from_record(record: Any) -> Trial | None:
@@ -76,6 +77,7 @@ def from_record(record: Any) -> Trial | None:
         known = {name: record[name] for name in _FIELDS if name in record}
         trial = Trial(dict(record["config"]), Status(record["status"]), resumed=True, **known)
         trial.differing = tuple(map(str, record.get("differing", ())))
+        trial.grid = tuple(map(int, record.get("grid") or ())) or None
     except (KeyError, TypeError, ValueError):
         return None
     if not all(isinstance(value, _FIELDS[name]) for name, value in known.items()):

@@ -13,6 +13,7 @@ from typing import Any
 from smarttune.core.config import Plain, config_key, digest, plain_config
 from smarttune.core.errors import warn_once
 from smarttune.core.files import write_atomically
+from smarttune.core.key_shapes import KeyShape
 from smarttune.core.keys import StoreKey, shape_distance
 from smarttune.core.trial import Status, Trial
 from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
@@ -49,6 +50,10 @@ class Winner:
     traits: Mapping[str, str] = field(default_factory=dict)
     # The time of the baseline in the same finals, if there was one.
     baseline_ms: float | None = None
+    # Its study's key, which has every argument of the call that was timed. Empty if that is `key`, or is not known.
+    arguments: Mapping[str, Plain] = field(default_factory=dict)
+    # By their keys, the grids with which the configs were timed, as far as they are known.
+    grids: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -58,7 +63,9 @@ class Winner:
         timings = {trial.key: trial.final_ms or trial.ms for trial in trials if trial.status is not Status.SKIPPED}
         identity = (key.kernel, key.source, key.device, key.compiler, key.timer, key.key)
         found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or key)
-        return cls(*identity, *found, time.time(), dict(key.conditions), baseline_ms=baseline_ms)
+        grids = {trial.key: trial.grid for trial in trials if trial.grid and trial.key in timings}
+        winner = cls(*identity, *found, time.time(), dict(key.conditions), baseline_ms=baseline_ms, grids=grids)
+        return replace(winner, arguments=study.key) if study else winner
 
     @classmethod
     def from_json(cls, data: object) -> "Winner":
@@ -66,27 +73,35 @@ class Winner:
         if not isinstance(data, dict):
             raise ValueError("it is no JSON object")
         texts = dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str)
-        kinds: dict[str, Any] = texts | dict.fromkeys(("key", "config"), dict) | {"timings": list}
+        kinds: dict[str, Any] = texts | dict.fromkeys(("key", "config", "arguments"), dict) | {"timings": list}
         kinds |= dict.fromkeys(("ms", "published"), int | float)
         kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict, "baseline_ms": int | float | None}
-        given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0}
+        given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0, "arguments": {}}
         given |= {"conditions": None, "is_adopted": False, "traits": {}, "baseline_ms": None} | data
         for name, kind in kinds.items():
             if not isinstance(given.get(name), kind):
                 raise ValueError(f"{name!r} is {'of the wrong type' if name in given else 'missing'}")
-        for name in ("key", "config"):
+        for name in ("key", "config", "arguments"):
             if not all(isinstance(value, Plain) for value in given[name].values()):
                 raise ValueError(f"{name!r} holds a value of the wrong type")
         try:
-            given["timings"] = {
-                config_key(each["config"]): each["ms"] and float(each["ms"]) for each in given["timings"]
-            }
+            entries = {config_key(each["config"]): each for each in given["timings"]}
+            given["timings"] = {key: each["ms"] and float(each["ms"]) for key, each in entries.items()}
+            grids = {key: tuple(map(int, each["grid"])) for key, each in entries.items() if "grid" in each}
         except (AttributeError, KeyError, TypeError):
             raise ValueError("'timings' holds a value of the wrong type") from None
-        return cls(**{name: given[name] for name in kinds})
+        return cls(**{name: given[name] for name in kinds}, grids=grids)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"timings": [{"config": json.loads(key), "ms": ms} for key, ms in self.timings.items()]}
+        data = asdict(self)
+        grids = {key: {"grid": list(grid)} for key, grid in data.pop("grids").items()}
+        timings = [{"config": json.loads(key), "ms": ms, **grids.get(key, {})} for key, ms in self.timings.items()]
+        return data | {"timings": timings}
+
+    @property
+    def shape(self) -> KeyShape:
+        """The sizes at which it was timed. A key's own may be those of a bucket."""
+        return KeyShape.of({**self.key, **self.arguments})
 
     @property
     def speedup(self) -> float | None:

@@ -1,0 +1,47 @@
+"""Reading the sizes out of a stored key, in which tensors and tuples stand as text."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from smarttune.core.config import Plain
+
+_TENSOR = re.compile(r"(?:descriptor\[[\d, ]*\] of )?(\w+)\[([\d, ]*)\]( strides \[[\d, -]*\])?( unaligned)?")
+_NUMBER = re.compile(r"(?<![\w.])\d{1,18}(?![\w.])")
+
+
+@dataclass(frozen=True)
+class KeyShape:
+    """A key's sizes and its other values, each by name. An autotuner's key and a study's name a tensor's parts alike.
+
+    Examples
+    --------
+    Both `{"x": "(511, 64)", "x.dtype": "float16"}` and `{"x": "float16[511, 64]"}` have the sizes
+    `{"x[0]": 511, "x[1]": 64}`, and the value "float16" for "x.dtype".
+    """
+
+    sizes: Mapping[str, float]
+    others: Mapping[str, Plain]
+
+    @classmethod
+    def of(cls, key: Mapping[str, Plain]) -> "KeyShape":
+        sizes: dict[str, float] = {}
+        others: dict[str, Plain] = {}
+        for name, value in key.items():
+            if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf:
+                sizes[name] = value
+            elif isinstance(value, str) and (tensor := _TENSOR.fullmatch(value)):
+                sizes |= _numbers(name, tensor[2])
+                others[f"{name}.dtype"] = tensor[1]
+                others[f"{name}.layout"] = ("strided" if tensor[3] else "contiguous") + (tensor[4] or "")
+            elif isinstance(value, str) and (value.startswith("(") or "up to " in value):
+                sizes |= _numbers(name, value.removesuffix(" in steps of 16"))
+                others[name] = _NUMBER.sub("#", value)
+            else:
+                others[name] = value
+        return cls(sizes, others)
+
+
+def _numbers(name: str, text: str) -> dict[str, float]:
+    return {f"{name}[{place}]": int(number) for place, number in enumerate(_NUMBER.findall(text))}
