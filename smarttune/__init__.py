@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from smarttune.api.implementation import Implementation, TritonImplementation
     from smarttune.api.install import install, uninstall
     from smarttune.api.optimize import optimize
+    from smarttune.api.wait import wait
     from smarttune.dispatch.keys import register_strategy
     from smarttune.dispatch.policies import Policy, register_policy
     from smarttune.session.result import Result
@@ -43,6 +44,7 @@ __all__ = [
     "register_strategy",
     "sweep",
     "uninstall",
+    "wait",
 ]
 
 # Every worker imports this package, so the names that need torch or Optuna are imported on first use.
@@ -62,6 +64,7 @@ _LAZY = {
     "register_strategy": "smarttune.dispatch.keys",
     "sweep": "smarttune.sweeps.sweep",
     "uninstall": "smarttune.api.install",
+    "wait": "smarttune.api.wait",
 }
 
 

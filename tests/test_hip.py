@@ -12,7 +12,7 @@ from smarttune.bench import driver
 
 STREAM = 0x1234567890
 # Only for NVIDIA's targets, and for the worker that does without torch.
-NVIDIA_ONLY = {"capability", "shared_limit", "retain_context", "set_context", "create_stream", "allocation_around"}
+NVIDIA_ONLY = {"capability", "shared_limit", "retain_context", "set_context", "allocation_around"}
 
 
 def test_every_call_of_the_timer_has_its_twin(tmp_path, monkeypatch):
@@ -43,7 +43,8 @@ def test_every_call_of_the_timer_has_its_twin(tmp_path, monkeypatch):
     with driver.imported_memory(handle) as base:
         driver.copy(host, base + offset, 4, STREAM)
     assert (driver.is_idle(STREAM), driver.is_idle(0)) == (False, True)
-    driver.synchronize(STREAM)
+    driver.synchronize(driver.create_stream())
+    driver.ignore_captures()
     driver.synchronize_context()
     assert (ctypes.string_at(host, 4), offset, driver.elapsed_ms(*events)) == (b"xxxx", 12, 0.25)
     with pytest.raises(driver.DriverError, match="hipModuleUnload"):

@@ -50,7 +50,7 @@ class Contender:
 
 def study_key_for(inputs: Inputs, name: str, source: str, compiler: str) -> StudyKey:
     """A user's compiler never sees the arguments, so all shapes have one specialisation."""
-    key, _, sizes = describe_arguments(inputs.arguments, (), inputs.layout)
+    key, _, sizes = describe_arguments(inputs.arguments, (), inputs.layout.as_address)
     device = inputs.machine.name if inputs.machine.gpu else "the CPU"
     return StudyKey(name, source, device, compiler, inputs.timer, key, "", sizes)
 

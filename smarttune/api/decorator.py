@@ -13,7 +13,7 @@ from triton.runtime import Autotuner, KernelInterface
 from smarttune.api.function_tuner import FunctionTuner
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
-from smarttune.core.settings import resolve_settings
+from smarttune.core.settings import checked_mode, resolve_settings
 from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.dispatch.keys import resolve_strategies
 from smarttune.dispatch.policies import resolve_policy
@@ -149,6 +149,10 @@ def autotune(
     policy: Any = None,
     compile_timeout: float | None = None,
     run_timeout: float | None = None,
+    mode: str | None = None,
+    max_seconds: float | None = None,
+    max_trials: int | None = None,
+    timer: str | None = None,
 ) -> Callable[[Any], Any]:
     """A drop-in for `triton.autotune`, whose arguments come first and mean the same.
 
@@ -174,8 +178,11 @@ def autotune(
         a list with one for each, or a dict by name.
     policy : str, callable or Policy, default "bayesian"
         "bayesian", "exhaustive", "random", a registered name, a `Policy`, or a function like `Policy.choose`.
-    compile_timeout, run_timeout : float, optional
-        As in `optimize`.
+    mode : {"tune", "background", "frozen", "retune"}, optional
+        What a new key does: wait for a search, launch a guess while one runs, never time, or always time again. By
+        default the mode that `install` was given, or `SMARTTUNE_MODE`.
+    compile_timeout, run_timeout, max_seconds, max_trials, timer : optional
+        As in `optimize`, for each key's search.
 
     Examples
     --------
@@ -195,9 +202,11 @@ def autotune(
     config_set = None if space is None else ConfigSet.read(space, configs, constraint)
     if not (configs is None or isinstance(configs, list)):
         configs = list(configs)
-    timeouts = {"compile_timeout": compile_timeout, "run_timeout": run_timeout}
-    resolve_settings(workers=1, overlap=True, compile_timeout=compile_timeout, run_timeout=run_timeout)
-    chosen = resolve_policy(policy), resolve_strategies(strategy, keys), timeouts, Checks.read(check), baseline
+    limits: dict[str, Any] = {"compile_timeout": compile_timeout, "run_timeout": run_timeout}
+    limits |= {"max_seconds": max_seconds, "max_trials": max_trials, "timer": timer}
+    resolve_settings(workers=1, overlap=True, **limits)
+    mode = checked_mode(mode)
+    chosen = resolve_policy(policy), resolve_strategies(strategy, keys), limits, Checks.read(check), baseline
     for_kernels = {
         "prune_configs_by": prune_configs_by,
         "reset_to_zero": reset_to_zero,
@@ -215,11 +224,11 @@ def autotune(
             points = Parameters(fn).read_configs(space, configs, constraint, baseline)
             for name in (name for name, value in for_kernels.items() if value is not None):
                 raise InputError(f"{name} needs autotune to stand above @triton.jit, and {fn!r} is a plain function")
-            return FunctionTuner(fn, keys, TunerOptions(points, None, constraint, expected, *chosen))
+            return FunctionTuner(fn, keys, TunerOptions(points, None, constraint, expected, *chosen, mode=mode))
         return Tuner(
             fn,
             keys,
-            TunerOptions(config_set, configs, constraint, expected, *chosen),
+            TunerOptions(config_set, configs, constraint, expected, *chosen, mode=mode),
             reset_to_zero=reset_to_zero,
             restore_value=restore_value,
             pre_hook=pre_hook,

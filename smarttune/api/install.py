@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from smarttune.core.checks import Checks
 from smarttune.core.config import format_config
 from smarttune.core.errors import InputError, NothingLaunched, printable, warn_or_log
-from smarttune.core.settings import read_mode
+from smarttune.core.settings import checked_mode, overriding_mode, read_mode
 from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out, plain_launches_to
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ class Installation:
         self.left_to_triton: list[str] = []
         self._tuned: dict[Dispatcher, None] = {}
         self._origins: Counter[str] = Counter()
+        # The keys that are launched with a guess until their background search ends.
+        self._pending: set[tuple[object, object]] = set()
         self._undoing, self._is_listening = contextlib.ExitStack(), False
         self._finder: _AfterImport | None = None
         self._refused: set[Dispatcher] = set()
@@ -81,6 +83,7 @@ class Installation:
         text = f"smarttune tuned {count} kernel{'s' * (count != 1)}: {self.searches} searched, {stored} from the store"
         if guessed := self._origins["nearest"] + self._origins["fallback"]:
             text += f", {guessed} without a stored winner"
+        text += f", {len(self._pending)} still to be tuned in the background" if self._pending else ""
         text += f"; left to Triton: {', '.join(self.left_to_triton)}" if self.left_to_triton else ""
         return "\n".join([text, *(f"  {printable(name)}: {_gain(winners)}" for name, winners in self._gains.items())])
 
@@ -192,8 +195,12 @@ class Installation:
         dispatcher: Any = decision.dispatcher
         if dispatcher is not None and dispatcher.options.is_foreign and decision.origin != "only":
             self._tuned[dispatcher] = None
+            if decision.is_pending:
+                self._pending.add((dispatcher, decision.cache_key))
+                return
+            self._pending.discard((dispatcher, decision.cache_key))
             self._origins[decision.origin] += 1
-            if decision.winner is not None and decision.winner.speedup:
+            if decision.winner is not None and decision.winner.speedup and decision.origin != "nearest":
                 self._gains.setdefault(dispatcher.name, []).append(decision.winner)
 
     def _gives_up(self, dispatcher: "Dispatcher", error: Exception) -> bool:
@@ -218,13 +225,17 @@ def _gain(winners: list["Winner"]) -> str:
 _active: Installation | None = None
 
 
-def install(*, check: Mapping[str, Any] | bool | None = None, plain: bool = False) -> Installation:
+def install(
+    mode: str | None = None, *, check: Mapping[str, Any] | bool | None = None, plain: bool = False
+) -> Installation:
     """Tune every kernel under `triton.autotune`, or a subclass of its `Autotuner`, with smarttune.
 
     It reaches kernels that were imported before the call and after. Calling it again gives the same installation.
 
     Parameters
     ----------
+    mode : {"tune", "background", "frozen", "retune"}, optional
+        The mode of every tuner that names none itself, in place of `SMARTTUNE_MODE`.
     check : dict or False, optional
         By kernel name, the `check=` of `optimize`: `{"layer_norm_bwd": {"scratch": False}}`. False compares nothing.
     plain : bool, default False
@@ -244,9 +255,12 @@ def install(*, check: Mapping[str, Any] | bool | None = None, plain: bool = Fals
     checks = {name: Checks.read(rules) for name, rules in check.items()} if isinstance(check, Mapping) else {}
     if not isinstance(plain, bool):
         raise InputError(f"plain must be True or False, got {plain!r}")
+    mode = checked_mode(mode)
     if _active is None:
         _active = Installation()
         _active._begin()
+    if mode is not None:
+        _active._undoing.enter_context(overriding_mode(mode))
     if plain:
         _active._take_plain_launches()
     _active._checks |= checks

@@ -34,6 +34,8 @@ _HIP_TWINS = {
     "cuIpcGetMemHandle": "hipIpcGetMemHandle",
     "cuIpcOpenMemHandle_v2": "hipIpcOpenMemHandle",
     "cuIpcCloseMemHandle": "hipIpcCloseMemHandle",
+    "cuStreamCreate": "hipStreamCreateWithFlags",
+    "cuThreadExchangeStreamCaptureMode": "hipThreadExchangeStreamCaptureMode",
     "cuStreamSynchronize": "hipStreamSynchronize",
     "cuStreamQuery": "hipStreamQuery",
     "cuEventCreate": "hipEventCreateWithFlags",
@@ -232,6 +234,12 @@ def imported_memory(handle: bytes) -> Iterator[int]:
 def create_stream() -> int:
     non_blocking = 1
     return _get("cuStreamCreate", c_void_p, c_uint(non_blocking))
+
+
+def ignore_captures() -> None:
+    """From now on, this thread may allocate and wait while another captures a graph, without spoiling that graph."""
+    relaxed = c_int(2)
+    _call("cuThreadExchangeStreamCaptureMode", byref(relaxed))
 
 
 def synchronize(stream: int) -> None:

@@ -1,14 +1,16 @@
 """The device that a call's tensors are on, seen from the caller's process."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from smarttune.bench import driver
 from smarttune.core.errors import TuningError
+from smarttune.core.host import free_memory
 from smarttune.triton_compat.loading import amd_target, hip_library
 from smarttune.triton_compat.patches import stand_in_driver
 from smarttune.triton_compat.targets import Target, stated_target
@@ -18,9 +20,10 @@ WORKER_BYTES = 1 << 30
 
 
 class _Thread(threading.local):
-    """The number of the interpreter that this thread uses."""
+    """The number of the interpreter that this thread uses, and whether it runs a background search."""
 
     interpreter = 0
+    is_behind = False
 
 
 _thread = _Thread()
@@ -39,6 +42,25 @@ def on_device(number: int) -> Iterator[None]:
             yield
     finally:
         _thread.interpreter = before
+
+
+def wait_for_gpu(device: int) -> None:
+    """A background search waits only for its own stream. Waiting for the whole GPU would spoil a graph capture."""
+    if _thread.is_behind:
+        torch.cuda.current_stream(device).synchronize()
+    else:
+        torch.cuda.synchronize(device)
+
+
+@functools.cache
+def _background_stream(device: int) -> "torch.cuda.Stream":
+    """torch hands out the same 32 streams again and again, so one of those may be the one that the caller captures."""
+    return torch.cuda.ExternalStream(driver.create_stream(), device)
+
+
+@functools.cache
+def _host_bytes() -> int:
+    return int(min(free_memory(), 1 << 62))
 
 
 @dataclass(frozen=True)
@@ -86,17 +108,57 @@ class Machine:
         if self.index is not None:
             if torch.cuda.is_current_stream_capturing():
                 raise TuningError("a kernel cannot be tuned while a CUDA graph is being captured; tune it beforehand")
-            torch.cuda.synchronize(self.index)
+            wait_for_gpu(self.index)
+
+    def mark_pending_work(self) -> Callable[[], bool]:
+        """Gives a function that says whether what this thread has queued so far is done."""
+        if self.index is None:
+            return lambda: True
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self.index))
+        is_done: Callable[[], bool] = event.query
+        return is_done
+
+    @contextlib.contextmanager
+    def behind_caller(self) -> Iterator[None]:
+        """For the thread of a background search, which must leave the caller's streams and captures alone."""
+        _thread.is_behind = True
+        if self.index is None:
+            yield
+            return
+        driver.ignore_captures()
+        with self.current(), torch.cuda.stream(_background_stream(self.index)):
+            try:
+                yield
+            finally:
+                # The snapshot's memory goes back to the caller's stream next.
+                wait_for_gpu(self.index)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.index is None else torch.device("cuda", self.index)
+
+    @property
+    def processors(self) -> int | None:
+        return None if self.index is None else int(torch.cuda.get_device_properties(self.index).multi_processor_count)
+
+    @property
+    def memory_bytes(self) -> int:
+        """All of a GPU's memory, or what the host had free when this was first asked."""
+        return _host_bytes() if self.index is None else int(torch.cuda.get_device_properties(self.index).total_memory)
 
     def as_triton_target(self) -> contextlib.AbstractContextManager[None]:
         return stand_in_driver(self.target) if self.index is None else contextlib.nullcontext()
 
-    def lack_of_room(self, copies: int) -> str | None:
-        """Why a timing worker with this many bytes of copies does not fit, or None."""
+    def lack_of_room(self, copies: int, *, may_wait: bool = True) -> str | None:
+        """Why a timing worker with this many bytes of copies does not fit, or None.
+
+        Unless it `may_wait`, torch keeps its cache, since emptying that waits for the whole GPU.
+        """
         if self.index is None:
             return None
         needed = copies + WORKER_BYTES
-        if driver.free_bytes() < needed:
+        if may_wait and not _thread.is_behind and driver.free_bytes() < needed:
             torch.cuda.empty_cache()
         free = driver.free_bytes()
         return None if free >= needed else f"copies need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free"

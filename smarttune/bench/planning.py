@@ -20,6 +20,7 @@ from smarttune.bench.launch import (
     Source,
     item_bytes,
 )
+from smarttune.bench.machine import wait_for_gpu
 from smarttune.bench.output_rules import OutputRules
 from smarttune.bench.tensors import Block, Layout, Workspace, span_bytes, unwrap
 from smarttune.core.checks import Tolerance
@@ -39,7 +40,7 @@ class Staging:
 
     def share(self, content: torch.Tensor, *, in_caller: bool) -> Source:
         if content.is_cuda:
-            torch.cuda.synchronize(content.device)
+            wait_for_gpu(content.device.index)
             # Expandable segments and cudaMallocAsync give memory that has no IPC handle.
             with contextlib.suppress(driver.DriverError), driver.current_context(content.device.index):
                 handle, offset = (b"", 0) if in_caller else driver.export_memory(content.data_ptr())

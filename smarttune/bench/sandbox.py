@@ -10,11 +10,20 @@ from torch.utils._pytree import tree_map_only
 
 from smarttune.bench.launch import FileSource, Pointer, map_leaves
 from smarttune.bench.planning import CHUNK_BYTES, Staging
-from smarttune.bench.tensors import Layout, Workspace, dtype_name, is_tensor, span_bytes, storage_bytes, unwrap
+from smarttune.bench.tensors import (
+    Layout,
+    Workspace,
+    dtype_name,
+    is_tensor,
+    span_bytes,
+    storage_bytes,
+    unwrap,
+    view_like,
+)
 
 _ALIGNMENT = 512
 # These operations describe a tensor without giving access to its memory, so they need no copy.
-_METADATA = {
+METADATA = {
     *("size", "stride", "numel", "nelement", "dim", "element_size", "is_contiguous", "storage_offset", "get_device"),
     *("is_floating_point", "is_pinned", "__len__", "__hash__", "shape", "dtype", "device", "ndim", "is_cuda", "layout"),
     *("requires_grad", "itemsize", "nbytes", "_version", "is_leaf", "grad_fn"),
@@ -30,8 +39,11 @@ class Sandbox:
     What a config's callbacks write to them becomes a patch for the timing worker's copies.
     """
 
-    def __init__(self, layout: Layout, staging: Staging) -> None:
-        self._layout, self._staging = layout, staging
+    def __init__(
+        self, layout: Layout, staging: Staging, counterpart: Callable[[torch.Tensor], torch.Tensor] | None = None
+    ) -> None:
+        """If the layout is that of a snapshot, `counterpart` leads there from the caller's own tensors."""
+        self._layout, self._staging, self._counterpart = layout, staging, counterpart
         self._copies: dict[int, torch.Tensor] = {}
         self._last_patches: dict[int, tuple[torch.Tensor, FileSource]] = {}
         # For the current config: the blocks in use, and each original tensor with its stand-in, by the original's id.
@@ -55,7 +67,7 @@ class Sandbox:
 
     def redirecting(self) -> TorchFunctionMode:
         """A context in which this thread's torch operations on the originals go to the copies."""
-        return _Redirect(self._redirect)
+        return Redirect(self._redirect)
 
     def current(self, leaf: Any) -> Any:
         """The tensor's stand-in, which a callback may have resized, or the tensor itself if it has none."""
@@ -137,27 +149,23 @@ class Sandbox:
         if not is_tensor(leaf):
             return leaf
         stand_in = self._stand_in(unwrap(leaf))
-        return stand_in if isinstance(leaf, torch.Tensor) else _PointerStandIn(leaf, stand_in)
+        return stand_in if isinstance(leaf, torch.Tensor) else PointerStandIn(leaf, stand_in)
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of the copy, of the tensor's own class and with its attributes."""
         if id(tensor) not in self._stand_ins:
-            index = self._layout.block_of(tensor)
-            if index is None:
-                view = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-            else:
+            index, place = self._layout.block_of(tensor), None
+            if index is not None:
                 copy, offset = self._copy(index), tensor.untyped_storage().data_ptr() - self._layout.blocks[index].start
-                start = (copy.storage_offset() + offset) // tensor.element_size() + tensor.storage_offset()
-                view = torch.empty(0, dtype=tensor.dtype, device=copy.device)
-                view.set_(copy.untyped_storage(), start, tensor.shape, tensor.stride())
-            stand_in = torch.Tensor._make_subclass(type(tensor), view, tensor.requires_grad and tensor.is_leaf)
-            vars(stand_in).update(vars(tensor))
+                place = copy.untyped_storage(), copy.storage_offset() + offset
+            stand_in = view_like(tensor, place, requires_grad=tensor.requires_grad and tensor.is_leaf)
             self._stand_ins[id(tensor)] = tensor, stand_in
         return self._stand_ins[id(tensor)][1]
 
     def _redirect(self, tensor: torch.Tensor, operation: str) -> torch.Tensor:
-        if operation in _METADATA or id(tensor) in self._stand_ins:
-            self.has_redirected |= operation not in _METADATA
+        tensor = self._counterpart(tensor) if self._counterpart else tensor
+        if operation in METADATA or id(tensor) in self._stand_ins:
+            self.has_redirected |= operation not in METADATA
             return self.current(tensor)
         index = self._layout.block_of(tensor)
         if index is None and not any(tensor is each for each in self._layout.empties):
@@ -169,7 +177,7 @@ class Sandbox:
         return self._stand_in(tensor)
 
 
-class _Redirect(TorchFunctionMode):  # type: ignore[misc]
+class Redirect(TorchFunctionMode):  # type: ignore[misc]
     """A torch function mode that replaces every tensor argument of an operation."""
 
     def __init__(self, redirect: Callable[[torch.Tensor, str], torch.Tensor]) -> None:
@@ -190,7 +198,7 @@ class _Redirect(TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-class _PointerStandIn:
+class PointerStandIn:
     """A stand-in for a pointer argument that is not a tensor, with the original's attributes and the copy's memory."""
 
     def __init__(self, original: Any, tensor: torch.Tensor) -> None:

@@ -33,6 +33,10 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) or (hasattr(value, "data_ptr") and hasattr(value, "dtype"))
 
 
+def may_be_address(value: object) -> bool:
+    return type(value) is int and _ADDRESSES[0] <= value < _ADDRESSES[1]
+
+
 def unwrap(pointer: Any) -> torch.Tensor:
     """The argument itself if it is a torch tensor, or else a tensor over the memory from its `data_ptr()` on."""
     if isinstance(pointer, torch.Tensor):
@@ -121,6 +125,24 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def view_like(
+    tensor: torch.Tensor, copy: tuple[torch.UntypedStorage, int] | None, *, requires_grad: bool
+) -> torch.Tensor:
+    """The same view, with the same class and attributes, of a copy of the tensor's storage.
+
+    `copy` has the storage that holds the copy, and the byte at which it starts. It is None for an empty tensor.
+    """
+    if copy is None:
+        view = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    else:
+        start = copy[1] // tensor.element_size() + tensor.storage_offset()
+        view = torch.empty(0, dtype=tensor.dtype, device=copy[0].device)
+        view.set_(copy[0], start, tensor.shape, tensor.stride())
+    twin = torch.Tensor._make_subclass(type(tensor), view, requires_grad)
+    vars(twin).update(vars(tensor))
+    return twin
+
+
 def named_tensors(arguments: Mapping[str, Any]) -> list[Named]:
     return [(name, leaf) for name, leaf in _leaves(arguments) if is_tensor(leaf)]
 
@@ -185,7 +207,9 @@ class Workspace:
 class Layout:
     """The blocks behind a launch's arguments, including those that it reaches through stored addresses."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, arguments: Mapping[str, Any], *, reads_tables: bool = True) -> None:
+        """Reading tensors that may be tables of addresses means waiting for the GPU."""
+        self._reads_tables = reads_tables
         views = named_tensors(arguments)
         for name, view in views:
             tensor = unwrap(view)
@@ -223,8 +247,8 @@ class Layout:
             return None
         return Address(index, address - self.blocks[index].start)
 
-    def as_address(self, value: object) -> Address | None:
-        return self.locate(value) if type(value) is int and _ADDRESSES[0] <= value < _ADDRESSES[1] else None
+    def as_address(self, value: Any) -> Address | None:
+        return self.locate(value) if may_be_address(value) else None
 
     def holds_addresses(self, arguments: Mapping[str, Any]) -> bool:
         """Whether the kernel reaches some block through an integer."""
@@ -263,7 +287,7 @@ class Layout:
         wanted = [(name, value) for name, value in scalars if _ADDRESSES[0] <= value < _ADDRESSES[1]]
         unread, reached, live = list(views), {}, None
         while unread or wanted:
-            for name, view in unread:
+            for name, view in unread if self._reads_tables else ():
                 table = _possible_addresses(unwrap(view))
                 self._tables += table
                 wanted += [(f"{name}[{index}]", held) for index, (_, held) in enumerate(table)]

@@ -54,7 +54,7 @@ def start_import(name: str) -> threading.Thread:
         with _importing, contextlib.suppress(Exception):
             importlib.import_module(name)
 
-    thread = threading.Thread(target=attempt)
+    thread = threading.Thread(target=attempt, daemon=False)
     thread.start()
     return thread
 

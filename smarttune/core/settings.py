@@ -1,17 +1,24 @@
 """The settings of one search, checked and completed from the environment."""
 
+import contextlib
 import numbers
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.host import room_for_workers
 
-MODES = ("tune", "frozen", "retune")
+MODES = ("tune", "background", "frozen", "retune")
 TIMERS = ("device", "wall")
 DEFAULT_COMPILE_TIMEOUT = 120.0
 DEFAULT_TOP_K = 5
+# By default, snapshots may take this share of a device's memory.
+SNAPSHOT_SHARE = 0.1
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+# The modes that `install` has been given, while it is in force.
+_overrides: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -68,11 +75,43 @@ def resolve_settings(
     )
 
 
+@contextlib.contextmanager
+def overriding_mode(mode: str) -> Iterator[None]:
+    """Meanwhile, this mode takes the place of SMARTTUNE_MODE."""
+    _overrides.append(mode)
+    try:
+        yield
+    finally:
+        _overrides.pop()
+
+
 def read_mode() -> str:
+    if overrides := _overrides[-1:]:
+        return overrides[0]
     mode = os.environ.get("SMARTTUNE_MODE", "").strip().lower() or MODES[0]
     if mode not in MODES:
         raise SettingError(f"SMARTTUNE_MODE must be one of {', '.join(MODES)}, got {mode!r}")
     return mode
+
+
+def say_mode(mode: str) -> str:
+    """For a message, the words that say which mode is in force."""
+    is_variable = os.environ.get("SMARTTUNE_MODE", "").strip().lower() == mode
+    return f"{'SMARTTUNE_MODE' if is_variable else 'the mode'} is {mode}"
+
+
+def checked_mode(mode: object) -> str | None:
+    if mode is not None and mode not in MODES:
+        raise InputError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+    return None if mode is None else str(mode)
+
+
+def snapshot_cap(memory_bytes: int) -> int:
+    """The most bytes that the snapshots of background searches may take on a device with this much memory."""
+    text = os.environ.get("SMARTTUNE_SNAPSHOT_MB", "").strip()
+    if text and not re.fullmatch(r"\d+(\.\d*)?|\.\d+", text):
+        raise SettingError(f"SMARTTUNE_SNAPSHOT_MB must be a number of MiB, such as 2048; got {text!r}")
+    return int(float(text) * 2**20 if text else SNAPSHOT_SHARE * memory_bytes)
 
 
 def checked_int(name: str, value: object, least: int = 1) -> int | None:

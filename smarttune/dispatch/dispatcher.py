@@ -1,27 +1,31 @@
 """The dispatcher, which takes an autotuner's launch to a config. Keys that are not in memory go to `lookup.picks`."""
 
 import contextlib
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import triton
 from triton.runtime import Autotuner
 
-from smarttune.core.config import Plain, plain_config
+from smarttune.core.config import Plain, config_key, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once
-from smarttune.core.settings import read_mode
+from smarttune.core.settings import say_mode
+from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.kernel_request import KernelRequest
 from smarttune.dispatch.keys import CacheKey, Key, Keys
-from smarttune.dispatch.lookup import Pick, picks
-from smarttune.dispatch.request import Request, TunerOptions
+from smarttune.dispatch.lookup import picks, searched
+from smarttune.dispatch.pending import PendingKey
+from smarttune.dispatch.request import Pick, Request, TunerOptions
 from smarttune.dispatch.shortlist import launchable
-from smarttune.session.events import Decision, log_decision
+from smarttune.session.events import GUESSES, Decision, log_decision
+from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
-from smarttune.triton_compat.cpu_launch import stand_in_launcher
+from smarttune.triton_compat.cpu_launch import is_in_trial, stand_in_launcher
 
 # After this many searches of one kernel, its key is probably too fine.
 MANY_KEYS = 16
@@ -38,6 +42,10 @@ class Dispatcher:
         self._searched_keys: list[Mapping[str, Plain]] = []
         # Calls with one key in `.cache` may differ in the dtypes inside tuples and descriptors. Each has a winner.
         self._variants: dict[Key, dict[Key, triton.Config]] = {}
+        self._guesser = Guesser()
+        # In background mode: the keys without a winner yet, and those whose guess has raised an error.
+        self._pending: dict[CacheKey, PendingKey] = {}
+        self._misguessed: set[CacheKey] = set()
         # The configs of keys that had to be launched when no search was possible.
         self._fallbacks: dict[CacheKey, triton.Config] = {}
         # For a subclass with its own `run`: by key, each config's time, and the configs that it has asked about.
@@ -53,8 +61,13 @@ class Dispatcher:
                 warn_once((tuner.base_fn, name), f"{message}, so it is ignored")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process has its own devices."""
-        return vars(self) | {"_launcher": None, "_has_launcher": False, "_only": (None, None)}
+        """Another process has its own devices and searches."""
+        fresh = {"_guesser": Guesser(), "_pending": {}}
+        return vars(self) | fresh | {"_launcher": None, "_has_launcher": False, "_only": (None, None)}
+
+    @property
+    def mode(self) -> str:
+        return SESSION.mode_of(self.options.mode)
 
     def run(self, tuner: Autotuner, args: Args, kwargs: Kwargs, configs: list[triton.Config] | None) -> Any:
         """Launch with the key's config. `configs` is None for a space."""
@@ -67,20 +80,28 @@ class Dispatcher:
         config = self._in_memory(tuner, key) if key[1] else tuner.cache.get(key[0])
         if config is not None and not (SESSION.rechecks_keys and self._is_wanted(key)):
             return self._launch(tuner, config, args, kwargs)
-        request, mode = self._request(tuner, args, kwargs), read_mode()
+        if (pending := self._open_search(key)) is not None:
+            return self._launch_pending(pending, tuner, key, args, kwargs)
+        request, mode = self._request(tuner, args, kwargs), self.mode
         if not request.can_search:
             return self._launch_untuned(request, key)
         with SESSION.lock_for((self, key)), contextlib.suppress(EmptyLaunch):
             # Another thread may have settled the key while this one waited for the lock.
             if (config := self._in_memory(tuner, key)) is not None and not self._is_wanted(key):
                 return self._launch(tuner, config, args, kwargs)
+            if (pending := self._open_search(key)) is not None:
+                return self._launch_pending(pending, tuner, key, args, kwargs)
+            # A function's trials in this process need the winners of the tuners inside it.
+            if mode == "background" and not is_in_trial():
+                return self._settle_later(request, key)
             return self._settle(request, key, mode)
         return self._launch_untuned(request, key, is_empty=True)
 
     def time_of(self, tuner: Autotuner, args: Args, kwargs: Kwargs, config: triton.Config) -> list[float]:
         """Stands in for `Autotuner._bench`, for a subclass or a patch whose own `run` times config after config.
 
-        The first question tunes the whole list. The answers rank its winner first, and nothing is launched.
+        The first question tunes the whole list. The answers rank its winner first, and nothing is launched. Whoever
+        asks keeps the answer, perhaps on disk, so background mode searches at once.
         """
         key = self.keys.quick(args, kwargs)
         # Inside a search, this thread may hold the GPU, for which the holder of the key's lock may be waiting.
@@ -89,10 +110,10 @@ class Dispatcher:
             if key not in self._answers or config in self._answers[key][1]:
                 request, began = self._request(tuner, args, kwargs), time.perf_counter()
                 try:
-                    pick = next(picks(request, read_mode() if request.can_search else "frozen"))
+                    pick = next(self._picks(request, self.mode if request.can_search else "frozen"))
                 except EmptyLaunch:
-                    pick = next(picks(request, "frozen"))
-                times = {} if pick.winner is None else request.timings_of(pick.winner)
+                    pick = next(self._picks(request, "frozen"))
+                times = {} if pick.winner is None or pick.origin == "nearest" else request.timings_of(pick.winner)
                 least = times.get(pick.config, 0.0)
                 ranked = {each: max(ms, math.nextafter(least, math.inf)) for each, ms in times.items()}
                 self._answers[key] = ranked | {pick.config: least}, set()
@@ -109,42 +130,109 @@ class Dispatcher:
     def _is_wanted(self, key: CacheKey) -> bool:
         return any(listener.wants_decision(self, key) for listener in SESSION.listeners)
 
+    def _picks(self, request: Request, mode: str) -> Iterator[Pick]:
+        if SESSION.only_checks or mode == "frozen":
+            return picks(request, "check" if SESSION.only_checks else mode, self._guesser.picks)
+        return picks(request, mode, functools.partial(searched, how=SearchOptions(resume=mode != "retune")))
+
     def _settle(self, request: Request, key: CacheKey, mode: str) -> Any:
         """A key's first call: find its config, launch it, and remember it."""
-        tuner, began = request.tuner, time.perf_counter()
-        pick, launched = self._launch_first_fit(request, picks(request, mode), resets=True)
-        if key[1]:
-            earlier = self._variants.get(key[0], {}) if key[0] in tuner.cache else {}
-            self._variants[key[0]] = {**earlier, key[1]: pick.config}
-        tuner.cache[key[0]], tuner.bench_time = pick.config, time.perf_counter() - began
-        self._announce(request, key, pick, tuner.bench_time)
-        if pick.origin in ("nearest", "fallback") and not SESSION.only_checks:
-            untimed = "the first config that fits" if self.options.baseline is None else "its baseline"
-            source = untimed if pick.winner is None else f"the winner for {dict(pick.winner.key)}"
+        began = time.perf_counter()
+        pick, launched = self._launch_first_fit(request, self._picks(request, mode), resets=True)
+        self._remember(key, request, pick, time.perf_counter() - began)
+        if pick.origin in GUESSES and not SESSION.only_checks:
+            source = "the first config that fits" if self.options.baseline is None else "its baseline"
+            if (winner := pick.winner) is not None:
+                is_winner = request.live_alike(config_key(winner.config)) is pick.config
+                source = f"{'the winner' if is_winner else 'a fast config'} for {dict(winner.key)}"
+                source += f", tuned with {mismatch}" if (mismatch := winner.mismatch(request.key)) else ""
             warn_once(
                 self,
-                f"SMARTTUNE_MODE is frozen, and {self.name} has no stored winner for {dict(request.key.key)}: "
+                f"{say_mode(mode)}, and {self.name} has no stored winner for {dict(request.key.key)}: "
                 f"it uses {source}. Further keys of this kernel are not reported.",
             )
-        elif pick.winner is not None:
+        return launched
+
+    def _settle_later(self, request: Request, key: CacheKey) -> Any:
+        """A key's first call in background mode: launch its winner, or else a guess while a search goes on."""
+        began, on_end = time.perf_counter(), functools.partial(self._remember, key)
+        pending = PendingKey(self._guesser, on_end, may_guess=key not in self._misguessed)
+        try:
+            pick, launched = self._launch_first_fit(request, picks(request, "tune", pending.first_picks), resets=True)
+            if pick.origin in GUESSES:
+                self._announce(request, key, pick, time.perf_counter() - began, is_pending=True)
+                pending.begin(request, pick.config)
+                self._pending[key] = pending
+                return launched
+        except BaseException as error:
+            pending.abandon()
+            if not isinstance(error, EmptyLaunch):
+                self._misguessed.add(key)
+            raise
+        pending.abandon()
+        self._remember(key, request, pick, time.perf_counter() - began)
+        return launched
+
+    def _open_search(self, key: CacheKey) -> PendingKey | None:
+        """The key's background search, unless that is over, or waits for a call in another mode."""
+        pending = self._pending.get(key)
+        if pending is None or SESSION.rechecks_keys or not pending.is_open:
+            return None
+        return pending if pending.is_searching or self.mode == "background" else None
+
+    def _launch_pending(self, pending: PendingKey, tuner: Autotuner, key: CacheKey, args: Args, kwargs: Kwargs) -> Any:
+        pending.calls += 1
+        if pending.wants_snapshot() and (request := self._request(tuner, args, kwargs)).can_search:
+            with SESSION.lock_for((self, key)):
+                if pending.is_open and not pending.is_searching:
+                    pending.try_again(request)
+        return self._launch(tuner, pending.config, args, kwargs)
+
+    def _remember(self, key: CacheKey, request: Request, pick: Pick, seconds: float) -> None:
+        """From now on the key launches this config."""
+        tuner = request.tuner
+        with SESSION.lock_for(self):
+            if key[1]:
+                earlier = self._variants.get(key[0], {}) if key[0] in tuner.cache else {}
+                self._variants[key[0]] = {**earlier, key[1]: pick.config}
+            tuner.cache[key[0]], tuner.bench_time = pick.config, seconds
+        self._pending.pop(key, None)
+        self._announce(request, key, pick, seconds)
+        if pick.winner is not None and pick.origin not in GUESSES:
+            self._guesser.note_use(request.usual_key(config_key(pick.winner.config)))
             tuner.configs_timings = {config: [ms] * 3 for config, ms in request.timings_of(pick.winner).items()}
             request.tell_triton(key[0], searched=pick.origin == "search")
-        return launched
 
     def _launch_untuned(self, request: Request, key: CacheKey, *, is_empty: bool = False) -> Any:
         """Launch as in frozen mode, and leave the key for a later call to tune."""
         is_first = key not in self._fallbacks and not request.is_warmup
         earlier = [Pick(self._fallbacks[key], "fallback")] if key in self._fallbacks else []
-        offered = itertools.chain(earlier, picks(request, "frozen"))
+        offered = itertools.chain(earlier, self._picks(request, "frozen"))
         pick, launched = self._launch_first_fit(request, offered, resets=is_first)
         if not request.is_warmup:
             self._fallbacks[key] = pick.config
         if is_first or (is_empty and SESSION.rechecks_keys):
-            decision = request.decision(pick.config, pick.origin, pick.winner)
+            decision = request.decision(pick)
             if is_empty:
-                SESSION.announce(replace(decision, notes=("the grid is empty, so nothing was tuned",)))
+                SESSION.announce(
+                    replace(
+                        decision,
+                        notes=(
+                            *decision.notes,
+                            "the grid is empty, so nothing was tuned",
+                        ),
+                    )
+                )
             else:
-                log_decision(replace(decision, notes=("no search can run during this call",)))
+                log_decision(
+                    replace(
+                        decision,
+                        notes=(
+                            *decision.notes,
+                            "no search can run during this call",
+                        ),
+                    )
+                )
         return launched
 
     def _launch_first_fit(self, request: Request, offered: Iterable[Pick], *, resets: bool) -> tuple[Pick, Any]:
@@ -180,11 +268,17 @@ class Dispatcher:
             self._find_launcher(tuner)
         return KernelRequest(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
 
-    def _announce(self, request: Request, key: CacheKey, pick: Pick, seconds: float) -> None:
-        decision = request.decision(pick.config, pick.origin, pick.winner)
-        SESSION.announce(replace(decision, seconds=seconds, reason=pick.reason, dispatcher=self, cache_key=key))
-        # A sweep meets many keys on purpose.
-        if pick.origin == "search" and request.has_users_key and not SESSION.rechecks_keys:
+    def _announce(
+        self, request: Request, key: CacheKey, pick: Pick, seconds: float, *, is_pending: bool = False
+    ) -> None:
+        decision = request.decision(pick)
+        SESSION.announce(replace(decision, seconds=seconds, dispatcher=self, cache_key=key, is_pending=is_pending))
+        # A sweep meets many keys on purpose, and in the background they keep nobody waiting.
+        if (
+            pick.origin == "search"
+            and request.has_users_key
+            and not (SESSION.rechecks_keys or self.mode == "background")
+        ):
             self._searched_keys.append(decision.key)
             if len(keys := self._searched_keys) == MANY_KEYS:
                 name = max(keys[-1], key=lambda name: len({each.get(name) for each in keys}), default="its key")

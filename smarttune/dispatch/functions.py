@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from smarttune.bench.machine import Machine
-from smarttune.bench.tensors import launch_device
-from smarttune.core.config import Config, config_key, digest
+from smarttune.bench.snapshot import Snapshot
+from smarttune.bench.tensors import Layout, launch_device, may_be_address
+from smarttune.core.config import Config, Plain, config_key, digest
 from smarttune.core.fingerprints import fingerprint, inexact_values
 from smarttune.core.keys import DispatchKey
 from smarttune.dispatch.dispatcher import Dispatcher
@@ -19,7 +20,8 @@ from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.function import FunctionTunable, function_conditions
 from smarttune.tunables.function_call import FunctionCall
 from smarttune.tunables.function_identity import are_kernels_unchanged
-from smarttune.tunables.identity import compiler_name
+from smarttune.tunables.function_packing import PackedCall
+from smarttune.tunables.identity import compiler_name, describe_arguments
 
 # Set while a tuned function runs. Its kernels have a tuner then, though they look plain.
 IN_TUNED_FUNCTION = contextvars.ContextVar("in_tuned_function", default=False)
@@ -45,6 +47,7 @@ class FunctionRequest(Request):
     # A function that fails at its second kernel has run its first, which must not happen twice.
     misfits = ()
     why_stale = "a kernel that it launches was edited"
+    _packed: PackedCall | None = None
 
     @functools.cached_property
     def call(self) -> FunctionCall:
@@ -75,12 +78,32 @@ class FunctionRequest(Request):
             conditions["constants"] = digest(inexact)
         if space.points is None and self.options.constraint is not None:
             conditions["constraint"] = fingerprint(self.options.constraint)
-        device = Machine.of(launch_device(list(call.tensors.items()))).name
-        identity = call.name, call.source.digest, device, compiler_name(), "device"
+        identity = call.name, call.source.digest, self.machine.name, compiler_name(), self.timer
         return DispatchKey(*identity, self.keys.named(call.given), conditions=conditions)
 
-    def tunable(self, timer: str, expected: Callable[[], object]) -> FunctionTunable:
-        return FunctionTunable(self.call, self.config_set, timer, expected(), self.options.checks, self.tuner.prepare)
+    @functools.cached_property
+    def machine(self) -> Machine:
+        return Machine.of(launch_device(list(self.call.tensors.items())))
+
+    @functools.cached_property
+    def described_arguments(self) -> Mapping[str, Plain]:
+        return describe_arguments(self.call.keyed_arguments(), (), may_be_address)[0]
+
+    def tunable(self, expected: Callable[[], object]) -> FunctionTunable:
+        checks, prepare = self.options.checks, self.tuner.prepare
+        return FunctionTunable(self.call, self.config_set, self.timer, expected(), checks, prepare, self._packed)
+
+    def layout_to_copy(self, *, reads_tables: bool) -> Layout:
+        """The function is pickled now, with all its state. That also finds the last of its tensors."""
+        self._packed = PackedCall.of(self.call)
+        return Layout(self.call.tensors, reads_tables=reads_tables)
+
+    def on_snapshot(self, layout: Layout) -> "FunctionRequest":
+        snapshot = Snapshot(layout, {}, keeps_grad=True)
+        twin = self._twin(snapshot)
+        twin.key, twin.call = self.key, self.call.on_copies(snapshot.counterpart)
+        twin.args, twin.kwargs = twin.call.args, twin.call.kwargs
+        return twin
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
         return super().still_holds(winner, but_for) and are_kernels_unchanged(winner.traits)

@@ -1,8 +1,9 @@
 """A launch of an autotuned Triton kernel whose key is new to this process."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,18 +11,29 @@ import triton
 from triton.runtime import Autotuner
 
 from smarttune.bench.machine import Machine
-from smarttune.bench.tensors import launch_device, named_tensors, unwrap
-from smarttune.core.config import CONFIG_OPTIONS, Config, digest
-from smarttune.core.errors import InputError, UnsupportedError
+from smarttune.bench.snapshot import Snapshot
+from smarttune.bench.tensors import Layout, launch_device, may_be_address, named_tensors, unwrap
+from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, digest
+from smarttune.core.errors import EmptyLaunch, InputError, UnsupportedError
 from smarttune.core.fingerprints import fingerprint, function_name, inexact_values
 from smarttune.core.keys import DispatchKey
 from smarttune.dispatch.keys import Keys
 from smarttune.dispatch.request import Request, TunerOptions, listed
+from smarttune.triton_compat.compiler import Specialiser, is_cached
 from smarttune.triton_compat.cpu_launch import wraps_interpreted
 from smarttune.triton_compat.functions import by_name, innermost, tell_listener, users_do_bench
 from smarttune.tunables.call import Call, triton_config
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.identity import compiler_name, conditions_of, file_digest, heuristic_values, outline_digest
+from smarttune.tunables.config_set import ConfigSet, with_default_options
+from smarttune.tunables.grids import GridTable, final_arguments, with_present_variables
+from smarttune.tunables.identity import (
+    compiler_name,
+    conditions_of,
+    describe_arguments,
+    file_digest,
+    heuristic_values,
+    ordered_arguments,
+    outline_digest,
+)
 from smarttune.tunables.kernel import KernelTunable
 from smarttune.tunables.on_device import Inputs
 
@@ -92,7 +104,7 @@ class KernelRequest(Request):
         pruned = list(twin.prune_configs(dict(self.kwargs)))
         if not pruned:
             raise InputError(f"prune_configs_by leaves no config of {self.name}")
-        return ConfigSet.read(configs=pruned, constraint=options.constraint if space is None else None)
+        return ConfigSet.of_list(pruned, options.constraint if space is None else None)
 
     @functools.cached_property
     def machine(self) -> Machine:
@@ -114,7 +126,7 @@ class KernelRequest(Request):
 
     @functools.cached_property
     def key(self) -> DispatchKey:
-        tuner, timer = self.tuner, "device"
+        tuner, timer = self.tuner, self.timer
         if (tuner.num_warmups, tuner.num_reps, tuner.use_cuda_graph) != (None, None, False):
             timer += f", then warmup={tuner.num_warmups} rep={tuner.num_reps} use_cuda_graph={tuner.use_cuda_graph}"
         elif self.do_bench is not None:
@@ -129,13 +141,58 @@ class KernelRequest(Request):
         identity = call.name, call.source.digest, self.machine.name, compiler_name(), timer
         return DispatchKey(*identity, keys.named(self.arguments), conditions=conditions)
 
-    def tunable(self, timer: str, expected: Callable[[], object]) -> KernelTunable:
+    def tunable(self, expected: Callable[[], object]) -> KernelTunable:
         if not self.tuner.user_defined_pre_hook:
             # The winner's launch zeroes `reset_to_zero` anyway. Doing it now makes the copies start from zeros too.
             self.zero_outputs()
         return KernelTunable(
-            self.call, self.config_set, Inputs.read(self.call.given, timer, expected(), self.options.checks)
+            self.call, self.config_set, Inputs.read(self.call.given, self.timer, expected(), self.options.checks)
         )
+
+    @functools.cached_property
+    def described_arguments(self) -> Mapping[str, Plain]:
+        return describe_arguments(*ordered_arguments(self.call), may_be_address)[0]
+
+    def layout_to_copy(self, *, reads_tables: bool) -> Layout:
+        if self._grids.is_empty():
+            raise EmptyLaunch
+        return Layout(self.call.given, reads_tables=reads_tables)
+
+    def on_snapshot(self, layout: Layout) -> "KernelRequest":
+        snapshot = Snapshot(layout, self.call.given)
+        twin, call = self._twin(snapshot), copy.copy(self.call)
+        call.given, call.counterpart = snapshot.arguments, snapshot.counterpart
+        call.grid = None if self._grids.fill() else with_present_variables(call.grid, snapshot.counterpart)
+        twin._grids = self._grids.detached()
+        call.known_grid, (twin.args, keywords) = twin._grids.of, call.split(call.given)
+        twin.call, twin.kwargs = call, self.kwargs | keywords | {"grid": call.grid}
+        # The variables that change the binaries are read again, as the search will find them.
+        vars(twin).pop("key", None)
+        return twin
+
+    def grid_of(self, key: str) -> Sequence[int] | None:
+        config = self.config_set.alike(key)
+        return None if config is None else self._grids.of(config)
+
+    def has_binary(self, key: str) -> bool | None:
+        call, config, target = self.call, self.config_set.alike(key), self.machine.target
+        if config is None or call.is_interpreted or call.has_hooks or self.config_set.has_pre_hooks:
+            return None
+        if (arguments := final_arguments(call, config)) is not None:
+            # Whatever is wrong with the config shows when it is launched.
+            with contextlib.suppress(Exception):
+                return is_cached(call.function, self._specialise(arguments), target)
+        return None
+
+    usual_key = staticmethod(with_default_options)
+
+    @functools.cached_property
+    def _specialise(self) -> Specialiser:
+        return Specialiser(self.call.function, self.machine.target)
+
+    @functools.cached_property
+    def _grids(self) -> GridTable:
+        return GridTable(self.call, self.config_set.space, has_pre_hooks=self.config_set.has_pre_hooks)
 
     def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
         tuned, traits = self.live(config).all_kwargs(), super().traits_of(config)

@@ -1,10 +1,8 @@
 """Finding a config for a key that is not in memory: in exports, in the store, by a guess or by a search."""
 
+import contextlib
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
-
-import triton
+from collections.abc import Callable, Iterator
 
 from smarttune.core.errors import (
     EmptyLaunch,
@@ -15,28 +13,23 @@ from smarttune.core.errors import (
     UnsupportedError,
     describe,
 )
-from smarttune.dispatch.request import Request
+from smarttune.dispatch.request import Pick, Request
 from smarttune.dispatch.searching import search
-from smarttune.session.events import Origin, why_searched
+from smarttune.session.events import why_searched
+from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
-from smarttune.store.winners import Winner, WinnerFiles, nearest_first
+from smarttune.store.locks import exclusive
+from smarttune.store.winners import Winner, WinnerFiles
 from smarttune.triton_compat.routing import outside_route
 
-
-class Pick(NamedTuple):
-    """A config to launch, and where it came from."""
-
-    config: triton.Config
-    origin: Origin
-    winner: Winner | None = None
-    # Why a search was needed.
-    reason: str = ""
+# Gives the picks for a key without a winner. It takes the request, and the stored winners that did not fit it.
+Otherwise = Callable[[Request, list[Winner]], Iterator[Pick]]
 
 
-def picks(request: Request, mode: str) -> Iterator[Pick]:
+def picks(request: Request, mode: str, otherwise: Otherwise) -> Iterator[Pick]:
     """Configs in the order of preference. The caller asks for the next only if one does not fit its arguments."""
     try:
-        yield from (pick for pick in _picks(request, mode) if pick.config is not None)
+        yield from (pick for pick in _picks(request, mode, otherwise) if pick.config is not None)
     except (SettingError, EmptyLaunch, Warning):
         raise
     except Exception as error:
@@ -47,13 +40,12 @@ def picks(request: Request, mode: str) -> Iterator[Pick]:
         raise
 
 
-def _picks(request: Request, mode: str) -> Iterator[Pick]:
+def _picks(request: Request, mode: str, otherwise: Otherwise) -> Iterator[Pick]:
     space = request.config_set.space
     if space.size == 1:
         yield Pick(request.live(space.config(space.examples[0])), "only")
         return
-    mode = "check" if SESSION.only_checks else mode
-    files, asked, tried = SESSION.store.winners_of(request.key), time.time(), []
+    files, tried = SESSION.store.winners_of(request.key), []
     if mode != "retune":
         for winner in _exported(request):
             tried.append(winner)
@@ -61,10 +53,7 @@ def _picks(request: Request, mode: str) -> Iterator[Pick]:
         for winner in _stored(request, files, mode):
             tried.append(winner)
             yield Pick(request.live(winner.config), "store", winner)
-    if mode in ("frozen", "check"):
-        yield from _guesses(request, files)
-    else:
-        yield from _searched(request, files, tried, newer_than=asked if mode == "retune" else None)
+    yield from otherwise(request, tried)
 
 
 def _exported(request: Request) -> list[Winner]:
@@ -84,29 +73,23 @@ def _stored(request: Request, files: WinnerFiles, mode: str) -> Iterator[Winner]
         yield winner
 
 
-def _guesses(request: Request, files: WinnerFiles) -> Iterator[Pick]:
-    exported = [each for each in SESSION.store.exported_winners() if each.is_of_kernel(request.key)]
-    for winner in nearest_first(exported + files.at_any_key(), request.key.key) if request.may_guess else ():
-        yield Pick(request.live(winner.config), "nearest", winner)
-    for config in request.fallbacks():
-        yield Pick(config, "fallback")
-
-
-def _searched(request: Request, files: WinnerFiles, tried: list[Winner], newer_than: float | None) -> Iterator[Pick]:
+def searched(request: Request, tried: list[Winner], how: SearchOptions) -> Iterator[Pick]:
     """One process searches. The others wait for its lock, and then find its winner.
 
-    `tried` has the winners that did not fit this call. With `newer_than`, older winners and times do not count.
+    `tried` has the winners that did not fit this call. Unless the search may `resume`, older winners do not count.
     """
-    key, is_retune = request.key, newer_than is not None
+    key, is_retune, newer_than = request.key, not how.resume, 0.0 if how.resume else time.time()
+    files = SESSION.store.winners_of(key)
     while True:
-        with files.locked():
-            untried = (each for each in files.winners() if each not in tried and each.published >= (newer_than or 0))
+        with _turn_to_search(request, files, how):
+            untried = (each for each in files.winners() if each not in tried and each.published >= newer_than)
             fresh = next(filter(request.is_current, untried), None)
             if fresh is None:
                 otherwise = "the stored winner does not fit this call" if tried else request.why_stale
-                reason = why_searched(SESSION.store, key, request.config_set.digest, request.search_name, otherwise)
+                name, mode = request.search_name + request.budget, "retune" if is_retune else "tune"
+                reason = why_searched(SESSION.store, key, request.config_set.digest, name, otherwise, mode)
                 with outside_route():
-                    found, trials = search(request, resume=not is_retune)
+                    found, trials = search(request, how)
                 is_stale = any(not request.still_holds(each) for each in files.winners() if each.holds_under(key))
                 winner = SESSION.publish(key, found, trials, replace=is_retune or bool(tried) or is_stale)
                 break
@@ -115,3 +98,17 @@ def _searched(request: Request, files: WinnerFiles, tried: list[Winner], newer_t
     if winner is not found:
         yield Pick(request.live(winner.config), "store", winner)
     yield Pick(request.live(found.config), "search", found, reason)
+
+
+@contextlib.contextmanager
+def _turn_to_search(request: Request, files: WinnerFiles, how: SearchOptions) -> Iterator[None]:
+    """Where locks fail, or a caller waits for a first config and so cannot stand in line, `publish` settles it."""
+    purpose, priority = f"tuning {request.name}", how.priority
+    if priority is None:
+        # The lock may be held by a background search of this very process.
+        with SESSION.background.hurried(), exclusive(files.lock_path, purpose):
+            yield
+    else:
+        with exclusive(files.lock_path, purpose, gives_up=lambda: priority.is_awaited or priority.is_cancelled):
+            priority.raise_if_cancelled()
+            yield

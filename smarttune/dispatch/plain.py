@@ -83,9 +83,9 @@ class PlainRequest(KernelRequest):
     def triton_can_take_over(self) -> bool:
         return True
 
-    def tunable(self, timer: str, expected: Callable[[], object]) -> KernelTunable:
+    def tunable(self, expected: Callable[[], object]) -> KernelTunable:
         """A launch that already works is not worth the risk of trials on the caller's own tensors."""
-        tunable = super().tunable(timer, expected)
+        tunable = super().tunable(expected)
         tunable.may_run_in_caller = False
         return tunable
 

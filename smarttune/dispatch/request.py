@@ -1,20 +1,24 @@
 """A call whose key is new to this process: its live configs, and its place in the store."""
 
 import abc
+import copy
 import functools
 import json
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import triton
 from triton.runtime import Autotuner
 
+from smarttune.bench.machine import Machine
+from smarttune.bench.snapshot import Snapshot
+from smarttune.bench.tensors import Layout
 from smarttune.core.checks import Checks
-from smarttune.core.config import Config, config_key, digest, plain_config
+from smarttune.core.config import Config, Plain, config_key, digest, plain_config
 from smarttune.core.errors import InputError
 from smarttune.core.fingerprints import function_name, inexact_values
 from smarttune.core.keys import DispatchKey
@@ -29,10 +33,12 @@ from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT
 from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.grids import with_present_variables
 from smarttune.tunables.on_device import DeviceTunable
 
 # How many configs of a space are tried for one that fits.
 MAX_FALLBACKS = 64
+R = TypeVar("R", bound="Request")
 
 
 @dataclass
@@ -46,11 +52,24 @@ class TunerOptions:
     expected: Callable[..., Any] | None = None
     policy: str | Callable[..., Any] = "bayesian"
     strategies: Mapping[str, Strategy] = field(default_factory=dict)
-    timeouts: Mapping[str, Any] = field(default_factory=dict)
+    # Arguments for `resolve_settings`.
+    limits: Mapping[str, Any] = field(default_factory=dict)
     checks: Checks = field(default_factory=Checks)
     baseline: Any = None
     # Whether the tuner is Triton's own, which `install` has reached. It could do without smarttune.
     is_foreign: bool = False
+    mode: str | None = None
+
+
+class Pick(NamedTuple):
+    """A config to launch, and where it came from."""
+
+    config: triton.Config
+    origin: Origin
+    # The winner that it is, or for a guess the one whose timings speak for it.
+    winner: Winner | None = None
+    # Why a search was needed.
+    reason: str = ""
 
 
 class Request(abc.ABC):
@@ -76,6 +95,9 @@ class Request(abc.ABC):
         self.tuner, self.args, self.kwargs, self.options, self.keys = tuner, args, kwargs, options, keys
         self.name, self.is_foreign = str(tuner.base_fn.__name__), options.is_foreign
         self._made: dict[str, triton.Config] = {}
+        # The timer that the search uses, and the copies that the arguments are views of, if they are.
+        self.timer: str = options.limits.get("timer") or "device"
+        self.snapshot: Snapshot | None = None
 
     @functools.cached_property
     @abc.abstractmethod
@@ -100,9 +122,39 @@ class Request(abc.ABC):
     @abc.abstractmethod
     def key(self) -> DispatchKey: ...
 
+    @functools.cached_property
     @abc.abstractmethod
-    def tunable(self, timer: str, expected: Callable[[], object]) -> DeviceTunable:
+    def machine(self) -> Machine: ...
+
+    @functools.cached_property
+    @abc.abstractmethod
+    def described_arguments(self) -> Mapping[str, Plain]:
+        """All arguments, as a study's key would have them."""
+
+    @abc.abstractmethod
+    def tunable(self, expected: Callable[[], object]) -> DeviceTunable:
         """`expected` calls the user's function of that name."""
+
+    @abc.abstractmethod
+    def layout_to_copy(self, *, reads_tables: bool) -> Layout:
+        """The memory that a search needs. Raises `EmptyLaunch` if it is plain that there is nothing to time."""
+
+    @abc.abstractmethod
+    def on_snapshot(self, layout: Layout) -> "Request":
+        """The same call on copies of that memory, which holds none of the caller's tensors."""
+
+    def grid_of(self, key: str) -> Sequence[int] | None:
+        """A config's grid, if that can be known without side effects."""
+        return None
+
+    def has_binary(self, key: str) -> bool | None:
+        """Whether a config can be launched without compiling, or None if that cannot be known."""
+        return None
+
+    @staticmethod
+    def usual_key(key: str) -> str:
+        """One spelling for a config's key, whichever entry point has stored it."""
+        return key
 
     @property
     def can_search(self) -> bool:
@@ -126,6 +178,12 @@ class Request(abc.ABC):
             name += f", baseline {digest(config_key(baseline))[:8]}"
         return name + (f", check {checks}" if (checks := self.options.checks.digest) else "")
 
+    @property
+    def budget(self) -> str:
+        """What a winner's `search` has after the `search_name`, since a search that was cut short may have missed."""
+        limits = {name: self.options.limits.get(name) for name in ("max_seconds", "max_trials")}
+        return "".join(f", {name} {float(limit):g}" for name, limit in limits.items() if limit is not None)
+
     def live(self, config: Mapping[str, Any]) -> triton.Config:
         """The `triton.Config` for a config or its plain form, or None if the live, pruned list lacks it."""
         found = self.config_set.space.find(config)
@@ -133,11 +191,22 @@ class Request(abc.ABC):
             return None
         return self.config_set.listed[config_key(found)] if self.config_set.listed else self._from_space(found)
 
+    def live_alike(self, key: str) -> triton.Config:
+        """`live` for the key of a config that any entry point has stored."""
+        found = self.config_set.alike(key)
+        return None if found is None else self.live(found)
+
+    def key_of(self, config: triton.Config) -> str:
+        """The key of a config that `live` has given."""
+        return next(key for key, each in (self.config_set.listed or self._made).items() if each is config)
+
     def is_current(self, winner: Winner) -> bool:
         """Whether a stored winner can be used, because a search would have nothing new to try."""
         keys = self.config_set.keys
         covers = winner.space == self.config_set.digest or (keys is not None and keys <= winner.timings.keys())
-        return covers and winner.search == self.search_name and self.still_holds(winner)
+        return (
+            covers and winner.search in (self.search_name, self.search_name + self.budget) and self.still_holds(winner)
+        )
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
         """Whether the winner's config is still in the list, and would be compiled and timed as it was when it won."""
@@ -164,9 +233,13 @@ class Request(abc.ABC):
         found = {config: ms or math.inf for config, ms in configs if config is not None}
         return found | {self.live(winner.config): winner.ms}
 
-    def decision(self, config: triton.Config, origin: Origin, winner: Winner | None) -> Decision:
-        shown = plain_config(config.all_kwargs()) if winner is None else winner.config
-        return Decision(self.name, self.keys.named(self.arguments), shown, origin, winner)
+    def decision(self, pick: Pick) -> Decision:
+        winner, is_guess = pick.winner, pick.origin == "nearest"
+        shown = plain_config(pick.config.all_kwargs()) if winner is None or is_guess else winner.config
+        mismatch = winner.mismatch(self.key) if winner is not None and is_guess else ""
+        notes = (f"that was tuned with {mismatch}",) if mismatch else ()
+        key = self.keys.named(self.arguments)
+        return Decision(self.name, key, shown, pick.origin, winner, reason=pick.reason, notes=notes)
 
     def reset_outputs(self, config: triton.Config) -> None:
         """Prepare the caller's tensors for a key's first launch."""
@@ -178,6 +251,16 @@ class Request(abc.ABC):
 
     @abc.abstractmethod
     def _make_live(self, config: Config) -> triton.Config: ...
+
+    def _twin(self: R, snapshot: Snapshot) -> R:
+        """A copy of the request that is yet to get its arguments."""
+        twin = copy.copy(self)
+        twin.config_set, twin.search_name, twin.snapshot = self.config_set, self.search_name, snapshot
+        twin.options = replace(
+            self.options, expected=with_present_variables(self.options.expected, snapshot.counterpart)
+        )
+        vars(twin).pop("arguments", None)
+        return twin
 
     def _from_space(self, config: Config) -> triton.Config:
         key = config_key(config)

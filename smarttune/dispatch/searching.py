@@ -1,5 +1,6 @@
 """Searching for an autotuner's winner, with its policy, its `expected` and its own timer."""
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -30,10 +31,11 @@ if TYPE_CHECKING:
     from smarttune.search.policy_search import Measure, PolicyFunction
 
 
-def search(request: Request, *, resume: bool) -> tuple[Winner, list[Trial]]:
+def search(request: Request, how: SearchOptions) -> tuple[Winner, list[Trial]]:
+    """`how` has what does not depend on the tuner's options."""
     began, options, config_set = time.perf_counter(), request.options, request.config_set
     policy, sampler = options.policy, None
-    settings = replace(resolve_settings(**options.timeouts), has_fallback=request.triton_can_take_over)
+    settings = replace(resolve_settings(**options.limits), has_fallback=request.triton_can_take_over)
     if policy not in ("bayesian", "random"):
         listed(config_set, "this policy")
         settings = replace(settings, exhaustive=True)
@@ -42,22 +44,26 @@ def search(request: Request, *, resume: bool) -> tuple[Winner, list[Trial]]:
         from optuna.samplers import RandomSampler
 
         sampler = RandomSampler()
-    tunable = request.tunable(settings.timer, functools.partial(_expected, request))
+    tunable = request.tunable(functools.partial(_expected, request))
     rerank = None
-    if isinstance(request, KernelRequest) and isinstance(tunable, KernelTunable) and request.do_bench is not None:
+    if how.priority is not None:
+        # Both would launch in this process, between the caller's own kernels.
+        tunable.may_run_in_caller = False
+    elif isinstance(request, KernelRequest) and isinstance(tunable, KernelTunable) and request.do_bench is not None:
         rerank = functools.partial(rank_by_users_timer, request, tunable)
-    how = SearchOptions(
+    how = replace(
+        how,
         began=began,
         sampler=sampler,
         policy=None if isinstance(policy, str) else _as_policy_function(request, policy),
         rerank=rerank,
-        resume=resume,
         needs_work=True,
     )
     _warm_up_triton()
     outcome = SESSION.submit(tunable, *request.adjust(settings, how)).result()
     trials = outcome.result.trials
-    winner = Winner.of(request.key, outcome.winner, trials, config_set.digest, request.search_name, tunable.study_key)
+    name = request.search_name + request.budget
+    winner = Winner.of(request.key, outcome.winner, trials, config_set.digest, name, tunable.study_key)
     return replace(winner, traits=request.traits_of(winner.config) | tunable.kernel_traits), trials
 
 
@@ -76,7 +82,7 @@ def _expected(request: Request) -> Any:
     required = [each for each in parameters if each.default is each.empty]
     named = [each.name for each in required if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     kinds = {each.kind for each in parameters}
-    with torch.no_grad():
+    with torch.no_grad(), request.snapshot.redirecting() if request.snapshot else contextlib.nullcontext():
         if len(required) == len(named) == 1 and named[0] not in given:
             return function(dict(given))
         if set(named) <= given.keys() and inspect.Parameter.VAR_POSITIONAL not in kinds:

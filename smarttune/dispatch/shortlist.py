@@ -9,7 +9,6 @@ from triton.runtime import Autotuner
 from smarttune.bench.machine import Machine
 from smarttune.core.config import config_key
 from smarttune.core.keys import DispatchKey
-from smarttune.core.settings import read_mode
 from smarttune.dispatch.request import TunerOptions, fallback_configs
 from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
@@ -34,14 +33,14 @@ def shortlist(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     if baseline is None:
         return shown
     (own,) = launchable(tuner, [baseline if isinstance(baseline, triton.Config) else triton_config(dict(baseline))])
-    if read_mode() != "frozen":
+    if SESSION.mode_of(options.mode) != "frozen":
         return shown if own in shown else [*shown, own]
     return shown if any(winner.speedup != 1 for winner in _stored(tuner)) else [own]
 
 
 def _from_own_configs(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     """The winners so far, or failing that a few configs with mid-sized tiles."""
-    frozen = read_mode() == "frozen"
+    frozen = SESSION.mode_of(options.mode) == "frozen"
     own, is_pruned = options.configs, tuner.early_config_prune or tuner.perf_model
     if own is not None and (is_pruned or len(own) == 1):
         is_constrained = options.constraint is not None and len(own) > 1

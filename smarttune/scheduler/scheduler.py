@@ -9,6 +9,7 @@ from smarttune.core.timeline import Stopwatch
 from smarttune.core.trial import Status, Trial
 from smarttune.scheduler.compile_queue import CompileQueue
 from smarttune.scheduler.deadlines import Deadlines, Payback
+from smarttune.scheduler.race import Race
 from smarttune.scheduler.recorder import TrialRecorder
 from smarttune.scheduler.timing_queue import RepeatCheck, TimingQueue
 from smarttune.scheduler.vote import OutputVote
@@ -38,12 +39,13 @@ class Scheduler:
         payback: Payback | None = None,
         rejected_before: Mapping[str, str] | None = None,
         trusts_baseline: bool = True,
+        race: Race | None = None,
     ) -> None:
         """`rejected_before` has, by config key, why earlier runs rejected the outputs of configs not resumed.
 
         With `trusts_baseline`, the output of the space's baseline is the reference output.
         """
-        self._search, self._workers, self._settings = search, workers, settings
+        self._search, self._workers, self._settings, self._race = search, workers, settings, race
         self._deadlines = Deadlines(search, settings, payback)
         rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
         max_voters = search.size if search.is_exhaustive else search.constants.max_voters
@@ -116,6 +118,9 @@ class Scheduler:
             more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_blind_sample())
             self.recorder.judge(more_voters=more_voters)
             self._deferred += compiling.kill_overdue()
+            if self._race is not None:
+                is_timing = bool(timing.queue or timing.running)
+                self._race.update(self._search.trials, self.vote, self._workers.now(), is_timing=is_timing)
             if (self._deadlines.should_fall_back() and not timing.running) or self._is_over():
                 break
             if self._settings.overlap or not (timing.queue or timing.running):
@@ -267,5 +272,5 @@ class Scheduler:
         budget = self._settings.max_seconds or math.inf
         self.stopwatch.charge("sampler")
         until = min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
-        yield from self._workers.wait(until)
+        yield from self._workers.wait(min(until, self._race.next_check) if self._race else until)
         self.stopwatch.charge(phase)

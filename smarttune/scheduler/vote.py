@@ -80,6 +80,13 @@ class OutputVote:
     def has_output(self, trial: Trial) -> bool:
         return trial in self._measurements
 
+    def needs_no_vote(self, trial: Trial) -> bool:
+        """Whether an output that has not been rejected is right, whatever other configs may give."""
+        return self.is_proven(trial) or not (self.is_open or self.lacks_quorum)
+
+    def agree(self, first: Trial, second: Trial) -> bool:
+        return all(self._group(first, name) is self._group(second, name) for name in self._disputed())
+
     def votes_needed(self) -> int:
         return max(QUORUM - len(self._trusted()), 0) if self.lacks_quorum and self._baseline is None else 0
 

@@ -23,8 +23,7 @@ def load_regressor(*, wait: bool) -> None:
     global _loader
     with _lock:
         if _loader is None:
-            # Looking for BLAS while another thread loads a library can deadlock, so that is done first, and once.
-            _controller()
+            find_blas()
             _loader = start_import(_REGRESSORS)
     if wait:
         _loader.join()
@@ -38,7 +37,7 @@ def has_regressor() -> bool:
 def one_blas_thread() -> Iterator[None]:
     """Limit BLAS to one thread, since more would compete with the compile workers for cores."""
     with _lock:
-        _restorers.append(_controller().limit(limits=1, user_api="blas").restore_original_limits)
+        _restorers.append(find_blas().limit(limits=1, user_api="blas").restore_original_limits)
     try:
         yield
     finally:
@@ -47,5 +46,6 @@ def one_blas_thread() -> Iterator[None]:
 
 
 @functools.cache
-def _controller() -> ThreadpoolController:
+def find_blas() -> ThreadpoolController:
+    """Looking for BLAS while another thread loads a library can deadlock, so it is done once, before ours start."""
     return ThreadpoolController()

@@ -9,16 +9,17 @@ from typing import Any, Literal
 from smarttune.core.config import Plain, format_config
 from smarttune.core.errors import LOGGER, printable
 from smarttune.core.keys import DispatchKey, StoreKey
-from smarttune.core.settings import read_mode
+from smarttune.core.settings import read_mode, say_mode
 from smarttune.core.trial import Trial
 from smarttune.report.summary import brief_config
 from smarttune.session.result import Result
 from smarttune.store.store import Store
 from smarttune.store.winners import Winner
 
-# Where a config has come from: a search, the store, an export, the nearest key's winner, the first config that fits, or
-# a list of one.
-Origin = Literal["search", "store", "export", "nearest", "fallback", "only"]
+# Where a config has come from: a search, the store, an export, a prediction from the nearest stored keys, a trial of a
+# search that has not ended, the first config that fits, or a list of one.
+Origin = Literal["search", "store", "export", "nearest", "trial", "fallback", "only"]
+GUESSES = ("nearest", "trial", "fallback")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Decision:
     # For an autotuner: its dispatcher, and the key in its memory.
     dispatcher: object = None
     cache_key: Hashable = None
+    # Whether a background search is to replace it.
+    is_pending: bool = False
 
     @classmethod
     def of(cls, winner: Winner, origin: Origin, **details: Any) -> "Decision":
@@ -52,11 +55,13 @@ class Decision:
         sources = {
             "store": "from the store",
             "export": "from an export",
-            "nearest": f"from the nearest stored key ({format_config(self.winner.key if self.winner else {})})",
+            "nearest": f"a guess from the stored key ({format_config(self.winner.key if self.winner else {})})",
+            "trial": "which has passed a trial",
             "fallback": "the first config that fits",
             "only": "the only config",
         }
-        return "; ".join([f"{subject} uses {config}, {sources[self.origin]}", *map(printable, self.notes)])
+        notes = [*map(printable, self.notes), *["it is tuned in the background"] * self.is_pending]
+        return "; ".join([f"{subject} uses {config}, {sources[self.origin]}", *notes])
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +100,7 @@ def _is_printing() -> bool:
     return bool(knobs.autotuning.print)
 
 
-def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise: str) -> str:
+def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise: str, mode: str | None = None) -> str:
     """How the stored winner that is most like the wanted one differs from it. Empty unless the log is read.
 
     `space` and `search` are as in a `Winner`. The reason is `otherwise` if one differs in nothing that is stored.
@@ -104,22 +109,25 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
     def differences(winner: Winner) -> list[str]:
         changed = winner.changed_conditions(key)
         conditions = ", ".join(name for name in changed if name != "timer")
+        theirs, ours = (each.partition(", max_")[0] for each in (winner.search, search))
         causes = {
             "the kernel's source was edited": winner.source != key.source,
             f"the stored winner is for another Triton ({winner.compiler})": winner.compiler != key.compiler,
             f"the stored winner is for another GPU ({winner.device})": winner.device != key.device,
             "the timer changed": winner.timer != key.timer or "timer" in changed,
             "the list of configs changed": winner.space != space,
-            "the policy, expected= or check= changed": _but_baseline(winner.search) not in (_but_baseline(search), ""),
-            "the baseline changed": winner.search != search and _but_baseline(winner.search) == _but_baseline(search),
+            "the policy, expected= or check= changed": _but_baseline(theirs) not in (_but_baseline(ours), ""),
+            "the baseline changed": theirs != ours and _but_baseline(theirs) == _but_baseline(ours),
+            "max_seconds or max_trials changed": winner.search.removeprefix(theirs)
+            not in ("", search.removeprefix(ours)),
             f"the conditions changed ({conditions})": bool(conditions),
         }
         return [cause for cause, applies in causes.items() if applies]
 
     if not is_logging():
         return ""
-    if read_mode() == "retune":
-        return "SMARTTUNE_MODE is retune"
+    if (mode or read_mode()) == "retune":
+        return say_mode("retune")
     # Only autotuners use exports.
     known = store.winners_of(key).of_same_name() + (store.exported_winners() if isinstance(key, DispatchKey) else [])
     alike = [winner for winner in known if (winner.kernel, winner.key) == (key.kernel, key.key)]

@@ -10,6 +10,7 @@ from smarttune.core.config import Config
 from smarttune.core.keys import PastSearch
 from smarttune.core.trial import Trial
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
+from smarttune.workers.priority import Priority
 
 if TYPE_CHECKING:
     import optuna
@@ -42,3 +43,7 @@ class SearchOptions:
     least_gain: float = 0.0
     # Raise `EmptyLaunch` if every config's grid is empty.
     needs_work: bool = False
+    # For a background search: its standing, who hears of each result, and who waits for the first usable config.
+    priority: Priority | None = None
+    on_result: Callable[[Trial], None] | None = None
+    on_usable: Callable[[Trial], None] | None = None

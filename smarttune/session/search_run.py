@@ -16,6 +16,7 @@ from smarttune.report.progress import progress_bar
 from smarttune.report.warnings import report_compile_errors, warn_about_results
 from smarttune.scheduler.baseline import LEAST_GAIN, LEAST_GAIN_ON_HOST, with_ties_to_baseline
 from smarttune.scheduler.deadlines import MIN_RUN_SECONDS, Payback
+from smarttune.scheduler.race import Race
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.scheduler.vote import QUORUM
 from smarttune.search.compile_model import load_prior
@@ -61,10 +62,12 @@ class SearchRun:
             tunable.max_registers,
             tunable.shares_binaries,
             tunable.grid_of,
+            cheap_first=options.on_usable is not None,
         )
         self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, options.constants)
         self._search = search = self._policy or Search(space, knowledge, settings, options.sampler, options.constants)
         observers: list[Callable[[Trial], None]] = [functools.partial(log_trial, tunable.name), tunable.on_result]
+        observers += filter(None, [options.on_result])
         self._observers = observers
 
         def on_result(trial: Trial) -> None:
@@ -81,6 +84,7 @@ class SearchRun:
             payback=self._payback(),
             rejected_before=rejected,
             trusts_baseline=not tunable.has_expected,
+            race=options.on_usable and Race(options.on_usable, next(map(config_key, options.first), None)),
         )
         self.breakdown = self._scheduler.stopwatch.seconds
         self._finalists: list[Trial] = []
@@ -100,7 +104,9 @@ class SearchRun:
                 total = (
                     search.size - sum(t.resumed for t in self.trials) if search.is_exhaustive and not policy else None
                 )
-                self._observers[:0] = log.add, stack.enter_context(progress_bar(self._tunable.name, total))
+                if self._options.priority is None:
+                    self._observers.insert(0, stack.enter_context(progress_bar(self._tunable.name, total)))
+                self._observers.insert(0, log.add)
                 # Failures are held back until a config works, but an interrupted search keeps them.
                 stack.push(lambda kind, *_: log.flush() if kind else None)
             drive = functools.partial(policy.drive, lambda: finish(scheduler.run_trials())) if policy else None

@@ -10,8 +10,9 @@ from typing import Any
 from smarttune.core.errors import EmptyLaunch, TuningError, describe
 from smarttune.core.keys import StoreKey
 from smarttune.core.libraries import import_in_thread
-from smarttune.core.settings import Settings
+from smarttune.core.settings import Settings, read_mode
 from smarttune.core.trial import Trial
+from smarttune.session.background import Background
 from smarttune.session.events import Decision, Listener, log_decision
 from smarttune.session.options import SearchOptions
 from smarttune.session.result import NoValidConfigError, Outcome
@@ -21,6 +22,8 @@ from smarttune.store.winners import Winner
 from smarttune.tunables.base import Tunable
 from smarttune.workers.interface import Steps
 from smarttune.workers.pool import Pool
+from smarttune.workers.priority import Priority
+from smarttune.workers.worker_loop import is_worker
 
 
 class Session:
@@ -51,6 +54,12 @@ class Session:
             # The outer search could not go on, and might never give its workers back.
             raise TuningError("a search cannot be started from inside another one's grid, hook or constraint")
         return self._stepper.start(self._search(tunable, settings, options or SearchOptions()), tunable.active)
+
+    def mode_of(self, own: str | None = None) -> str:
+        """A tuner's own mode comes first, except in a sweep, which is there to tune what is later frozen."""
+        mode = read_mode() if self.rechecks_keys else own or read_mode()
+        # A sweep, and a tuner inside a function that is being timed, must end with the winner.
+        return "tune" if mode == "background" and (self.rechecks_keys or is_worker()) else mode
 
     def is_searching(self) -> bool:
         """Whether this thread is inside a search, as a user's hook or timer is."""
@@ -94,15 +103,17 @@ class Session:
 
     def forget_after_fork(self) -> None:
         self.pool.forget_after_fork()
+        self.background.restore_after_fork()
         self._reset()
 
     def _reset(self) -> None:
         self._stepper, self._lock = Stepper(self.pool.sleep), threading.Lock()
+        self.background = Background(self.pool.wake)
         # Held while this process runs a sweep.
         self.sweep_lock = threading.Lock()
         self._locks: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
-        # The searches in the order of their start, each with whether it allows overlap.
-        self._running: dict[object, bool] = {}
+        # The searches in the order of their start, each with whether it allows overlap, and with its priority.
+        self._running: dict[object, tuple[bool, Priority | None]] = {}
 
     def _search(self, tunable: Tunable, settings: Settings, options: SearchOptions) -> Steps[Outcome]:
         with tunable.opened(self.pool.scratch_folder):
@@ -111,11 +122,11 @@ class Session:
                 raise EmptyLaunch
             yield 0.0
             with contextlib.ExitStack() as stack:
-                yield from self._wait_for_turn(tunable, settings, stack)
+                yield from self._wait_for_turn(tunable, settings.overlap, options.priority, stack)
                 # A process that tunes a second kernel will tune more, so all workers start while this one compiles.
                 count = settings.workers if self.pool.has_workers() else min(settings.workers, tunable.space.size)
                 roles = tunable.compile_role, count, tunable.timing_role()
-                workers = stack.enter_context(self.pool.lease(*roles, options.began, tunable.device))
+                workers = stack.enter_context(self.pool.lease(*roles, options.began, tunable.device, options.priority))
                 # Optuna is imported only now, while the workers start.
                 import_in_thread("smarttune.session.search_run")
                 from smarttune.session.search_run import SearchRun
@@ -131,16 +142,27 @@ class Session:
             raise NoValidConfigError(tunable.name, run.trials, run.breakdown)
         return outcome
 
-    def _wait_for_turn(self, tunable: Tunable, settings: Settings, stack: contextlib.ExitStack) -> Steps[None]:
-        """A search without overlap runs alone. One with no room for its copies waits for the others on its GPU."""
-        ticket, running = object(), self._running
+    def _wait_for_turn(
+        self, tunable: Tunable, overlap: bool, priority: Priority | None, stack: contextlib.ExitStack
+    ) -> Steps[None]:
+        """A search without overlap runs alone. One with no room for its copies waits for the others on its GPU.
+
+        Whoever is waited for does not queue behind background searches, which stand back instead.
+        """
+        ticket, running, is_urgent = object(), self._running, priority is None or priority.is_awaited
         with self._lock:
-            conflicts = [other for other, overlap in running.copy().items() if not (overlap and settings.overlap)]
-            running[ticket] = settings.overlap
+            conflicts = [
+                other
+                for other, (their_overlap, their_priority) in running.copy().items()
+                if not (overlap and their_overlap) and not (is_urgent and their_priority is not None)
+            ]
+            running[ticket] = overlap, priority
         stack.callback(running.pop, ticket)
         while any(other in running for other in conflicts) or (
             self.pool.is_in_use(tunable.device) and tunable.lack_of_room()
         ):
+            if priority is not None:
+                priority.raise_if_cancelled()
             yield POLL_SECONDS
 
 

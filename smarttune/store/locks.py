@@ -6,10 +6,11 @@ the file takes the lock. The holder touches the file every second, so that waite
 
 import contextlib
 import fcntl
+import math
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from smarttune.core.errors import warn_or_log
@@ -22,16 +23,24 @@ PATIENCE_SECONDS = 600.0
 
 
 @contextlib.contextmanager
-def exclusive(path: Path, purpose: str, *, patience: float | None = None, is_brief: bool = False) -> Iterator[None]:
+def exclusive(
+    path: Path,
+    purpose: str,
+    *,
+    patience: float | None = None,
+    is_brief: bool = False,
+    gives_up: Callable[[], bool] | None = None,
+) -> Iterator[None]:
     """Hold the lock, or go on without it if it cannot be taken within `patience` seconds.
 
-    `purpose` completes "another process, which is ...". A brief hold starts no heartbeat thread.
+    `purpose` completes "another process, which is ...". A brief hold starts no heartbeat thread. With `gives_up`, the
+    wait is silent and lasts until that function says so.
     """
     with contextlib.ExitStack() as stack:
         file = None
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            file = _acquire(path, purpose, patience or PATIENCE_SECONDS)
+            file = _acquire(path, purpose, math.inf if gives_up else patience or PATIENCE_SECONDS, gives_up)
         if file is not None:
             stack.callback(_release, path, file)
             if not is_brief:
@@ -39,10 +48,12 @@ def exclusive(path: Path, purpose: str, *, patience: float | None = None, is_bri
         yield
 
 
-def _acquire(path: Path, purpose: str, patience: float) -> int | None:
+def _acquire(path: Path, purpose: str, patience: float, gives_up: Callable[[], bool] | None) -> int | None:
     began = last_sign = time.monotonic()
-    seen, is_announced = None, False
+    seen, is_announced = None, gives_up is not None
     while (file := _try_lock(path)) is None:
+        if gives_up is not None and gives_up():
+            return None
         now = time.monotonic()
         with contextlib.suppress(FileNotFoundError):
             found = path.stat()

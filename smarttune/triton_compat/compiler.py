@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import hashlib
 import importlib
 import re
 import subprocess
@@ -19,6 +20,7 @@ from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler import compiler as compiler_module
 from triton.runtime import jit
+from triton.runtime.cache import get_cache_key, get_cache_manager
 from triton.runtime.errors import OutOfResources
 
 from smarttune.core.config import digest
@@ -141,9 +143,6 @@ def compile_kernel(
     kernel: JITFunction, spec: Specialisation, target: Target, salt: str = ""
 ) -> tuple[CompiledKernel, bool]:
     """The compiled kernel, and whether it was cached. Too much shared memory raises `OutOfResources` before LLVM."""
-    source_class = ASTSource
-    if kernel.is_gluon():
-        source_class = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
     backend = make_backend(target.for_triton())
     add_stages, lowered = backend.add_stages, []
 
@@ -164,10 +163,25 @@ def compile_kernel(
     backend.add_stages = add_checked_stages
     with patching() as undo, stand_in_driver(target):
         patch(undo, compiler_module, "make_backend", in_this_thread(lambda _: backend, make_backend))
-        source = source_class(kernel, spec.signature, spec.constexprs, spec.attrs)
+        source = _source_of(kernel, spec)
         if salt:
             source.hash = functools.partial(str, source.hash() + salt)
         return triton.compile(source, target=target.for_triton(), options=spec.options), not lowered
+
+
+def is_cached(kernel: JITFunction, spec: Specialisation, target: Target) -> bool:
+    """Whether Triton's cache has the binary, so that a launch would compile nothing."""
+    source, backend = _source_of(kernel, spec), make_backend(target.for_triton())
+    options = backend.parse_options(spec.options | source.parse_options())
+    key = get_cache_key(source, backend, options, env_vars=get_cache_invalidating_env_vars())
+    return bool(get_cache_manager(hashlib.sha256(key.encode()).hexdigest()).get_group(f"{source.name[:150]}.json"))
+
+
+def _source_of(kernel: JITFunction, spec: Specialisation) -> ASTSource:
+    kind = (
+        importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource if kernel.is_gluon() else ASTSource
+    )
+    return kind(kernel, spec.signature, spec.constexprs, spec.attrs)
 
 
 def _shared_bytes(module: ir.module, options: object, target: Target) -> int | None:

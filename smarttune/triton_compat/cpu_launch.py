@@ -38,6 +38,11 @@ def wraps_interpreted(kernel: KernelInterface) -> bool:
     return is_interpreted(innermost(kernel))
 
 
+def is_in_trial() -> bool:
+    """Whether this thread is inside a function that is being tuned, and not in an ordinary call of one."""
+    return not isinstance(current_route(), InterpretingRoute | None)
+
+
 def has_accelerator() -> bool:
     return bool(torch.cuda.is_available() or torch.accelerator.is_available())
 

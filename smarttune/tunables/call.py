@@ -85,6 +85,9 @@ class Call:
         if not callable(grid):
             canonical_grid(grid)
         self.grid = grid
+        # If the arguments are a snapshot: the grids as they were at the call, and the way from its tensors to these.
+        self.known_grid: Callable[[Config], Grid | None] = lambda config: None
+        self.counterpart: Callable[[Any], Any] | None = None
 
     @property
     def has_hooks(self) -> bool:
@@ -146,9 +149,9 @@ class Call:
             self.before_trial(dict(arguments))
         return arguments
 
-    def resolve(self, passed: Mapping[str, Any]) -> tuple[dict[str, Any], Grid]:
+    def resolve(self, config: Config, passed: Mapping[str, Any]) -> tuple[dict[str, Any], Grid]:
         """Apply the heuristics, any wrapper and the jit function's hooks. Returns the final arguments and the grid."""
-        arguments, grid = dict(passed), self.grid
+        arguments, grid = dict(passed), self.known_grid(config) or self.grid
         for name, heuristic in self.heuristics:
             arguments[name] = heuristic(dict(arguments))
         args, kwargs = self.split(arguments)

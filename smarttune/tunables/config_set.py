@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,6 +16,11 @@ from smarttune.triton_compat.compiler import lacking_options
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
 from smarttune.tunables.call import python_values, read_configs, triton_config
 
+# A list of up to so many configs is read anew for each key.
+SHORT_LIST = 32
+MAX_KEPT_LISTS = 32
+_lists: "dict[tuple[int, ...], tuple[list[dict[str, Any]], list[triton.Config], ConfigSet]]" = {}
+
 
 class ConfigSet:
     """A `space=` or a `configs=` of the user's, as a `Space` with a digest for the store."""
@@ -25,6 +31,9 @@ class ConfigSet:
         self.notes: tuple[str, ...] = ()
         self._left_out: tuple[str, ...] = ()
         self._fitted: dict[tuple[str, ...], ConfigSet] = {}
+        self._alike: dict[str, Config | None] = {}
+        # The last call of `with_baseline`, as text, and what it gave.
+        self._extended: tuple[str, ConfigSet] | None = None
 
     @property
     def baseline(self) -> Config | None:
@@ -39,6 +48,36 @@ class ConfigSet:
         pairs = read_configs(configs)
         points = Space.of_configs([config for config, _ in pairs], constraint)
         return cls(points, {config_key(points.labelled(config)): own for config, own in pairs})
+
+    @classmethod
+    def of_list(cls, configs: list[triton.Config], constraint: Any) -> "ConfigSet":
+        """`read` for a tuner's pruned list. A long one takes 0.1 s to read, and is mostly the same at the next key."""
+        if len(configs) <= SHORT_LIST or not all(isinstance(config, triton.Config) for config in configs):
+            return cls.read(configs=configs, constraint=constraint)
+        place, contents = (id(constraint), *map(id, configs)), list(map(vars, configs))
+        if (known := _lists.get(place)) is None or known[0] != contents:
+            if len(_lists) >= MAX_KEPT_LISTS:
+                _lists.clear()
+            # A pruner may change its configs in place. The configs themselves are kept, so that their ids stay theirs.
+            copies = [each | {"kwargs": dict(each["kwargs"])} for each in contents]
+            known = _lists[place] = copies, list(configs), cls.read(configs=configs, constraint=constraint)
+        return known[2]
+
+    def alike(self, key: str) -> Config | None:
+        """The config with this key, whether or not the two spell out the launch options that have their defaults."""
+        if key not in self._alike:
+            config = json.loads(key)
+            tuned = {axis.name: axis for axis in self.space.axes}
+            for name, default in CONFIG_OPTIONS.items():
+                if config.get(name, default) == default:
+                    config.pop(name, None)
+                    config |= {name: default} if name in tuned and tuned[name].index(default) is not None else {}
+            self._alike[key] = self.space.find(config) or self.space.find(json.loads(key))
+        return self._alike[key]
+
+    @functools.cached_property
+    def has_pre_hooks(self) -> bool:
+        return any(config.pre_hook is not None for config in self.listed.values())
 
     @property
     def uneven_options(self) -> list[str]:
@@ -86,11 +125,14 @@ class ConfigSet:
             if name not in defaults:
                 raise InputError(f"baseline has no value for {name}, which is tuned")
             config[name] = defaults[name]
+        asked = repr((sorted((name, exact(value)) for name, value in config.items()), id(own)))
+        if (known := self._extended) is not None and known[0] == asked:
+            return known[1]
         space, listed = self.space.with_baseline(config), dict(self.listed)
         extended = ConfigSet(space, listed)
         if listed:
             listed.setdefault(config_key(extended.baseline or {}), own or triton_config(config))
-        extended.notes = self.notes
+        extended.notes, self._extended = self.notes, (asked, extended)
         return extended
 
     @functools.cached_property
@@ -107,6 +149,15 @@ class ConfigSet:
         if self.keys is None:
             return digest({axis.name: axis.labels for axis in self.space.axes})
         return digest(sorted(self.keys))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def with_default_options(key: str) -> str:
+    """A kernel config's key as it would be for a `triton.Config`, which always names warps, stages and CTAs."""
+    config = CONFIG_OPTIONS | json.loads(key)
+    return config_key(
+        {name: value for name, value in config.items() if name not in CONFIG_OPTIONS or value is not None}
+    )
 
 
 def _without(config: triton.Config, names: Collection[str]) -> triton.Config:

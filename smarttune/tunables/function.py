@@ -46,17 +46,18 @@ class FunctionTunable(DeviceTunable):
         expected: object,
         checks: Checks,
         prepare: Callable[[], object] | None = None,
+        packed: PackedCall | None = None,
     ) -> None:
-        """`prepare` runs in the timing worker before the function does."""
+        """`prepare` runs in the timing worker before the function does. A call may have been `packed` earlier."""
         call.check_space(config_set.space)
         self._call, self._prepare, self._why_unsent = call, prepare, ""
         self._packed: PackedCall | None = None
         try:
-            self._packed = PackedCall.of(call)
+            self._packed = packed or PackedCall.of(call)
         except Exception as error:
             self._why_unsent = f"it cannot be sent to another: {describe(error)}"
         inputs = call.read_inputs(timer, expected, checks)
-        key, specialisation, sizes = describe_arguments(call.keyed_arguments(), (), inputs.layout)
+        key, specialisation, sizes = describe_arguments(call.keyed_arguments(), (), inputs.layout.as_address)
         conditions = function_conditions()
         identity = call.name, call.source.digest, inputs.machine.name, compiler_name(), timer
         study_key = StudyKey(*identity, key, digest(specialisation, conditions), sizes, conditions=conditions)
@@ -127,7 +128,7 @@ class FunctionTunable(DeviceTunable):
 
     def cannot_open(self, reason: str) -> None:
         layout = self._layout
-        if self._in_caller:
+        if self._in_caller or not self.may_run_in_caller:
             raise TuningError(f"cannot run trials of {self.name}: {reason}")
         if self.lack_of_room():
             super().cannot_open(reason)

@@ -1,5 +1,6 @@
 """Validating a call of a plain function, and finding the tensors that it can reach."""
 
+import copy
 import difflib
 import functools
 import inspect
@@ -20,7 +21,7 @@ from smarttune.tunables.call import python_values
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.function_identity import FunctionSource
 from smarttune.tunables.on_device import Inputs
-from smarttune.tunables.reachable import as_tensor, reachable
+from smarttune.tunables.reachable import as_tensor, reachable, with_tensors
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -141,7 +142,20 @@ class FunctionCall:
 
     def keyed_arguments(self) -> dict[str, Any]:
         """What a study's key is made from: the tensors, plain values as they are, and a digest of anything else."""
+        return self._keyed_values | dict(sorted(self.tensors.items()))
 
+    def on_copies(self, counterpart: Callable[[torch.Tensor], torch.Tensor]) -> "FunctionCall":
+        """The call as it is now, with its tensors replaced. Only a pickle of the function made now will use those."""
+        self.keyed_arguments()
+        twin = copy.copy(self)
+        twin.tensors, twin.given, twin.args, twin.kwargs = with_tensors(
+            (self.tensors, self.given, self.args, self.kwargs), counterpart
+        )
+        twin.captured = []
+        return twin
+
+    @functools.cached_property
+    def _keyed_values(self) -> dict[str, Any]:
         def keyed(value: Any) -> Any:
             items = value if isinstance(value, tuple | list) and len(value) <= 8 else [python_value(value)]
             if not all(isinstance(item, int | float | str | torch.dtype | None) for item in items):
@@ -149,7 +163,7 @@ class FunctionCall:
             return tuple(items) if items is value else items[0]
 
         others = {name: keyed(value) for name, value in self.given.items() if name not in self.tensors}
-        return dict(sorted(others.items())) | dict(sorted(self.tensors.items()))
+        return dict(sorted(others.items()))
 
     def is_result(self, name: str) -> bool:
         """Whether the name may be that of something which a call makes: what it returns or assigns, or a gradient."""

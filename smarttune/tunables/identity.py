@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +29,8 @@ _FLAGS = {"0": "", "false": "", "off": "", "no": "", "true": "1", "on": "1", "ye
 
 
 def identify(call: Call, layout: Layout, device: str, timer: str) -> StudyKey:
-    parameters = call.parameters
-    # The names are put in the kernel's order, so that it does not matter which arguments came by keyword.
-    names = sorted(call.given, key=lambda name: (parameters[name].num if name in parameters else -1, name))
-    constants = [name for name in names if name not in parameters or parameters[name].is_constexpr]
-    key, specialisation, sizes = describe_arguments({name: call.given[name] for name in names}, constants, layout)
+    arguments, constants = ordered_arguments(call)
+    key, specialisation, sizes = describe_arguments(arguments, constants, layout.as_address)
     conditions = conditions_of(call, {name: call.given[name] for name in constants})
     # Other conditions give other binaries.
     specialisation = digest(specialisation, conditions) if conditions else specialisation
@@ -41,8 +38,17 @@ def identify(call: Call, layout: Layout, device: str, timer: str) -> StudyKey:
     return StudyKey(*identity, key, specialisation, sizes, conditions=conditions)
 
 
+def ordered_arguments(call: Call) -> tuple[dict[str, Any], list[str]]:
+    """The arguments, and the names of the constant ones."""
+    parameters = call.parameters
+    # The names are put in the kernel's order, so that it does not matter which arguments came by keyword.
+    names = sorted(call.given, key=lambda name: (parameters[name].num if name in parameters else -1, name))
+    constants = [name for name in names if name not in parameters or parameters[name].is_constexpr]
+    return {name: call.given[name] for name in names}, constants
+
+
 def describe_arguments(
-    arguments: Mapping[str, Any], constants: Collection[str], layout: Layout
+    arguments: Mapping[str, Any], constants: Collection[str], is_address: Callable[[Any], object]
 ) -> tuple[dict[str, Plain], str, tuple[int, ...]]:
     """A study's key, specialisation and sizes."""
     key: dict[str, Plain] = {}
@@ -58,7 +64,7 @@ def describe_arguments(
             sizes.extend(view.shape)
         elif constant or not isinstance(leaf, int | float):
             key[name] = traits[name] = plain(leaf)
-        elif isinstance(leaf, float) or layout.as_address(leaf) is not None:
+        elif isinstance(leaf, float) or is_address(leaf):
             # Scales, rates and addresses change from run to run, and do not move the time.
             key[name] = traits[name] = "float" if isinstance(leaf, float) else "address"
         else:

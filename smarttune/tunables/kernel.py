@@ -165,7 +165,7 @@ class KernelTunable(DeviceTunable):
 
     def _fresh_sandbox(self) -> Sandbox:
         assert self._staging is not None
-        self._sandbox = self._sandbox or Sandbox(self._layout, self._staging)
+        self._sandbox = self._sandbox or Sandbox(self._layout, self._staging, self._call.counterpart)
         self._sandbox.begin()
         return self._sandbox
 
@@ -200,7 +200,7 @@ class KernelTunable(DeviceTunable):
         with self._after_pre_hooks(config) as passed:
             assert self._sandbox is not None
             try:
-                arguments, grid = call.resolve(passed)
+                arguments, grid = call.resolve(config, passed)
                 with torch._C.DisableTorchFunction():
                     prepared = self._detach(self._sandbox, arguments, passed, grid)
             except Exception as error:

@@ -22,6 +22,8 @@ class TaskResult:
     started: bool = True
     # The task had set an alarm for its own time limit, and that ended the worker.
     by_alarm: bool = False
+    # How long the worker had it.
+    seconds: float = 0.0
 
 
 class Slot(Protocol):

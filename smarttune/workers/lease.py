@@ -7,11 +7,18 @@ from collections.abc import Sequence
 
 from smarttune.core.backend import Task
 from smarttune.workers.interface import Slot, Steps, TaskResult
+from smarttune.workers.priority import Priority
 from smarttune.workers.process import ProcessSlot
+
+# A search that someone waits for gets so many compile workers, whatever background searches are doing.
+WORKERS_FOR_WAITER = 3
 
 
 class Sharing:
-    """The record of which search holds each compile worker and each GPU."""
+    """The record of which search holds each compile worker and each GPU.
+
+    Blocking searches come first, then background searches that a caller waits for, and then all others.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -22,10 +29,14 @@ class Sharing:
     def claim(self, slot: ProcessSlot, lease: "Lease") -> bool:
         """Take a compile worker if it is ready. A search gets more than its share only while no other is short."""
         with self.lock:
-            within_share = len(self.compilers_of(lease)) < math.ceil(len(lease.compilers) / len(self.leases))
-            others_are_short = any(other.is_short for other in self.leases if other is not lease)
+            peers = [other for other in self.leases if other.is_behind == lease.is_behind]
+            total = lease.priority.most_workers if lease.priority and lease.is_behind else len(lease.compilers)
+            within_share = len(self.compilers_of(lease)) < math.ceil(total / max(len(peers), 1))
+            others_are_short = any(other.is_short for other in peers if other is not lease)
             holder = self.holders.get(slot)
-            if holder is not lease and (holder is not None or (others_are_short and not within_share)):
+            if holder is not lease and (
+                holder is not None or (others_are_short and not within_share) or self._must_leave_workers(lease)
+            ):
                 lease.is_short = lease.was_refused = within_share
                 return False
             if not slot.ready():
@@ -42,6 +53,17 @@ class Sharing:
         with self.lock:
             return [slot for slot, holder in self.holders.items() if holder is lease and not isinstance(slot, str)]
 
+    def background_workers(self) -> int:
+        with self.lock:
+            return sum(len(self.compilers_of(lease)) for lease in self.leases if lease.priority is not None)
+
+    def must_leave_gpu(self, lease: "Lease") -> bool:
+        others = self.on_device(lease.timer.device) if lease.is_behind else ()
+        return any(other.priority is None or (other.timer.was_refused and not other.is_behind) for other in others)
+
+    def is_anyone_waiting(self) -> bool:
+        return not all(lease.is_behind for lease in list(self.leases))
+
     def on_device(self, device: str) -> list["Lease"]:
         return [lease for lease in list(self.leases) if lease.timer.device == device]
 
@@ -49,6 +71,16 @@ class Sharing:
         for lease in list(self.leases):
             if lease is not but:
                 lease.news.set()
+
+    def _must_leave_workers(self, lease: "Lease") -> bool:
+        if lease.priority is None:
+            return False
+        is_full = self.background_workers() >= lease.priority.most_workers
+        if lease.priority.is_awaited:
+            return is_full and len(self.compilers_of(lease)) >= WORKERS_FOR_WAITER
+        return is_full or any(
+            other.priority is None or (other.is_short and not other.is_behind) for other in self.leases
+        )
 
 
 class _SharedCompiler:
@@ -85,6 +117,8 @@ class _SharedTimer:
         self.device, self.process, self._lease, self._sharing = device, process, lease, sharing
         self.done: TaskResult | None = None
         self.is_busy = self.was_evicted = False
+        # Whether it has asked for the GPU while another search had it, and has not got it since.
+        self.was_refused = False
 
     def claim(self) -> bool:
         with self._sharing.lock:
@@ -96,7 +130,8 @@ class _SharedTimer:
 
     def ready(self) -> bool:
         with self._sharing.lock:
-            is_free = self._sharing.holders.get(self.device, self._lease) is self._lease and not self.is_busy
+            self.was_refused = self._sharing.holders.get(self.device, self._lease) is not self._lease
+            is_free = not (self.was_refused or self.is_busy or self._sharing.must_leave_gpu(self._lease))
             return is_free and (self.process is None or self.process.ready()) and self.claim()
 
     def submit(self, task: Task) -> None:
@@ -111,6 +146,8 @@ class _SharedTimer:
     def poll(self) -> TaskResult | None:
         done, self.done = self.done or (self.process.poll() if self.process and self.is_busy else None), None
         self.is_busy &= done is None
+        if done is not None:
+            self._lease.charge(done.seconds)
         return done
 
     def kill(self) -> None:
@@ -134,8 +171,10 @@ class Lease:
         timer: ProcessSlot | None,
         news: threading.Event,
         began: float,
+        priority: Priority | None = None,
     ) -> None:
         """`news` wakes the thread that runs the search. `began` is on `time.perf_counter`'s clock."""
+        self.priority = priority
         self.compilers = [_SharedCompiler(each, self, sharing) for each in compilers]
         self.timer = _SharedTimer(device, timer, self, sharing)
         self._sharing, self.news, self._began = sharing, news, began
@@ -143,8 +182,20 @@ class Lease:
         self.is_short = self.was_refused = False
         self.is_interrupted = False
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether it is a background search that no caller waits for."""
+        return self.priority is not None and not self.priority.is_awaited
+
     def now(self) -> float:
+        """The rests of a background search do not count."""
         return time.perf_counter() - self._began
+
+    def charge(self, gpu_seconds: float = 0.0) -> None:
+        if self.priority is not None and not self._sharing.is_anyone_waiting():
+            self.priority.charge(gpu_seconds)
+        elif self.priority is not None:
+            self.priority.waive()
 
     def wait(self, until: float) -> Steps[None]:
         sharing = self._sharing
@@ -158,8 +209,21 @@ class Lease:
             sharing.wake(but=self)
         self.was_refused = False
         yield 0.0 if self.timer.done else max(until - self.now(), 0.0)
+        if self.priority is not None:
+            yield from self._rest(self.priority)
         if self.is_interrupted:
             raise KeyboardInterrupt
+
+    def _rest(self, priority: Priority) -> Steps[None]:
+        """A search that someone waits for ends the rest, since it may need a worker that this one still holds."""
+        self.charge()
+        began = time.perf_counter()
+        while not (priority.is_cancelled or self._sharing.is_anyone_waiting()) and (
+            seconds := priority.allowance.rest_seconds()
+        ):
+            yield seconds
+        self._began += time.perf_counter() - began
+        priority.raise_if_cancelled()
 
     def sleep(self, until: float) -> None:
         """The blocking form of `wait`, for work that is no search."""

@@ -11,7 +11,8 @@ from joblib.externals.loky.backend import resource_tracker
 
 from smarttune.core.backend import Role
 from smarttune.core.files import ScratchFolder
-from smarttune.workers.lease import Lease, Sharing
+from smarttune.workers.lease import WORKERS_FOR_WAITER, Lease, Sharing
+from smarttune.workers.priority import Priority
 from smarttune.workers.process import ProcessSlot, start_resource_trackers
 from smarttune.workers.worker_loop import is_worker
 
@@ -36,17 +37,29 @@ class Pool:
         self._idle_timers: dict[str, threading.Timer] = {}
 
     @contextlib.contextmanager
-    def lease(self, compiler: Role, count: int, timer: Role | None, began: float, device: str = "") -> Iterator[Lease]:
+    def lease(
+        self,
+        compiler: Role,
+        count: int,
+        timer: Role | None,
+        began: float,
+        device: str = "",
+        priority: Priority | None = None,
+    ) -> Iterator[Lease]:
         """Start the missing workers side by side. Without a `timer` role, timing stays in the caller's process.
 
-        Leases with the same `device` take turns at timing.
+        Leases with the same `device` take turns at timing. A background search has a `priority`.
         """
         sharing = self._sharing
         with self._lock:
             timing = self._take(timer, 1)[0] if timer else None
+            if priority is None or priority.is_awaited:
+                # Background compilations may hold their workers for minutes, so further ones start for a waiter.
+                count = max(count, min(sharing.background_workers(), 2 * count) + min(count, WORKERS_FOR_WAITER))
             compilers = self._take(compiler, count)
-            lease = Lease(sharing, compilers, device, timing, self._news, began)
+            lease = Lease(sharing, compilers, device, timing, self._news, began, priority)
             sharing.leases.append(lease)
+            sharing.wake(but=lease)
         succeeded = False
         try:
             yield lease
@@ -73,6 +86,9 @@ class Pool:
         """Block for so long, or until a worker has news for a search of this thread."""
         self._news.wait(seconds)
         self._news.clear()
+
+    def wake(self) -> None:
+        self._sharing.wake()
 
     def is_in_use(self, device: str) -> bool:
         return bool(self._sharing.on_device(device))

@@ -10,7 +10,9 @@ import shutil
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from multiprocessing import connection
 from pathlib import Path
 
@@ -74,7 +76,8 @@ class _Worker:
     def _talk(self, on_news: Callable[[], None]) -> None:
         with self._pipe:
             while (task := self.tasks.get()) is not None:
-                self.done = self._ask(task)
+                began = time.perf_counter()
+                self.done = replace(self._ask(task), seconds=time.perf_counter() - began)
                 on_news()
         self.process.join()
 

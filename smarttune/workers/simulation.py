@@ -72,7 +72,7 @@ class SimulatedPool(Pool):
         super().__init__()
         self._real_clock = real_clock
 
-    def lease(self, compiler: Role, count: int, timer: Role | None, began: float, device: str = "") -> Any:
+    def lease(self, compiler: Role, count: int, *others: Any, **more: Any) -> Any:
         return contextlib.nullcontext(SimulatedWorkers(count, self._real_clock))
 
     def has_workers(self) -> bool:

@@ -1,0 +1,109 @@
+"""Guessing a config for a key without a winner, from all that is stored of its kernel."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+from smarttune.core.config import config_key
+from smarttune.core.key_shapes import KeyShape
+from smarttune.dispatch.request import Pick, Request
+from smarttune.search.prediction import MAX_KNOWN_SHAPES, TimedShape, rank_configs
+from smarttune.session.session import SESSION
+from smarttune.store.winners import Winner
+
+# For a caller who must not wait, so many of the best guesses are looked up in Triton's cache, at some 0.4 ms each.
+MAX_LOOKED_UP = 6
+# The most configs that are remembered as having run in this process.
+MAX_USED = 64
+# The most winners whose timings are kept in the predictor's form.
+MAX_KEPT = 8 * MAX_KNOWN_SHAPES
+
+
+class Guesser:
+    """One tuner's source of guesses, with what this process has learned that the store does not have yet."""
+
+    def __init__(self) -> None:
+        # The keys of the configs that have passed a trial or won here, the latest first.
+        self._used: list[str] = []
+        # Whether its tensors may hold addresses. Only the first snapshot looks if they do not, as that takes a wait.
+        self.may_see_tables = True
+        self._shapes: dict[int, tuple[Winner, KeyShape, TimedShape]] = {}
+
+    def note_use(self, key: str) -> None:
+        # The list is replaced and never changed, since other threads may be going through it.
+        self._used = [key, *(each for each in self._used if each != key)][:MAX_USED]
+
+    def distrust(self, key: str) -> None:
+        self._used = [each for each in self._used if each != key]
+
+    def picks(self, request: Request, misfits: object = None) -> Iterator[Pick]:
+        """The configs to launch where no search can run, the best guess first."""
+        if request.may_guess:
+            own = SESSION.store.nearby_winners(request.key, request.described_arguments, MAX_KNOWN_SHAPES)
+            yield from _as_picks(request, self._ranked(request, own, minds_binaries=True))
+            yield from self._of_relatives(request)
+        yield from (Pick(config, "fallback") for config in request.fallbacks())
+
+    def hurried_picks(self, request: Request) -> Iterator[Pick]:
+        """Only configs that have worked before. Those that need no compilation come first, even if slower."""
+        if request.may_guess:
+            own = SESSION.store.nearby_winners(request.key, request.described_arguments, MAX_KNOWN_SHAPES)
+            ranked, used = self._ranked(request, own, minds_binaries=False), self._used
+            likely = dict.fromkeys([*list(ranked)[:MAX_LOOKED_UP], *filter(set(used).__contains__, ranked), *used])
+            ready = (key for key in likely if self._has_binary(request, key))
+            for key in itertools.chain(ready, ranked, used):
+                yield Pick(request.live_alike(key), "nearest" if key in ranked else "trial", ranked.get(key))
+            yield from self._of_relatives(request)
+
+    def _of_relatives(self, request: Request) -> Iterator[Pick]:
+        related = SESSION.store.related_winners(request.key, request.described_arguments, MAX_KNOWN_SHAPES)
+        return _as_picks(request, self._ranked(request, related, minds_binaries=False))
+
+    def _has_binary(self, request: Request, key: str) -> bool:
+        known = request.has_binary(key)
+        return key in self._used if known is None else known
+
+    def _ranked(self, request: Request, winners: Sequence[Winner], *, minds_binaries: bool) -> dict[str, Winner]:
+        """By config key, the best guess first, the stored winner that speaks for it."""
+        if not winners:
+            return {}
+        shape = KeyShape.of({**request.key.key, **request.described_arguments})
+        known = [self._read(winner, request) for winner in winners]
+
+        def unlikeness(winner: Winner, theirs: KeyShape) -> tuple[str, int]:
+            differing = sum(shape.others.get(name, value) != value for name, value in theirs.others.items())
+            return winner.mismatch(request.key), differing
+
+        # Times with another dtype, or of another source, are not comparable with the nearest ones.
+        alike = [timed for winner, theirs, timed in known if unlikeness(winner, theirs) == unlikeness(*known[0][:2])]
+        # Exports have no timings. What they give must not depend on a machine's cache, or ranks would differ.
+        minds_binaries &= any(winner.timings for winner in winners)
+        is_allowed = functools.cache(lambda key: request.config_set.alike(key) is not None)
+        ranking = rank_configs(
+            alike,
+            shape.sizes,
+            is_allowed=is_allowed,
+            grid_of=request.grid_of,
+            has_binary=lambda key: minds_binaries and self._has_binary(request, key),
+            processors=request.machine.processors,
+        )
+        won = {timed.winner: winner for winner, _, timed in reversed(known)}
+        ranked = {
+            key: won.get(key) or next(winner for winner, _, timed in known if timed.ms.get(key)) for key in ranking
+        }
+        return ranked | {timed.winner: won[timed.winner] for _, _, timed in known if is_allowed(timed.winner)}
+
+    def _read(self, winner: Winner, request: Request) -> tuple[Winner, KeyShape, TimedShape]:
+        if (found := self._shapes.get(id(winner))) is None:
+            shape, usual = winner.shape, request.usual_key
+            best = usual(config_key(winner.config))
+            ms = {usual(key): each for key, each in winner.timings.items()} | {best: winner.ms}
+            timed = TimedShape(shape.sizes, best, ms, {usual(key): grid for key, grid in winner.grids.items()})
+            if len(self._shapes) >= MAX_KEPT:
+                self._shapes = {}
+            found = self._shapes[id(winner)] = winner, shape, timed
+        return found
+
+
+def _as_picks(request: Request, ranked: dict[str, Winner]) -> Iterator[Pick]:
+    return (Pick(request.live_alike(key), "nearest", winner) for key, winner in ranked.items())

@@ -1,0 +1,277 @@
+"""A key in background mode, from its first launch on a guess until its winner is there."""
+
+import contextlib
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from smarttune.bench.torch_state import TorchState
+from smarttune.core.config import Config, format_config
+from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn_once, warn_or_log
+from smarttune.core.settings import resolve_settings, snapshot_cap
+from smarttune.core.trial import Status, Trial
+from smarttune.dispatch.guessing import Guesser
+from smarttune.dispatch.lookup import searched
+from smarttune.dispatch.request import Pick, Request
+from smarttune.session.background import Job
+from smarttune.session.options import SearchOptions
+from smarttune.session.result import NoValidConfigError
+from smarttune.session.session import SESSION
+from smarttune.store.winners import Winner
+from smarttune.workers.priority import Cancelled, Priority
+
+# A key is left alone for so long after the GPU had no room for its copies, or its grid turned out to be empty.
+RETRY_SECONDS = 5.0
+_FAULTS = (Status.WRONG_RESULT, Status.LAUNCH_ERROR, Status.RUN_TIMEOUT)
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What a search needs of the call that started it."""
+
+    request: Request
+    state: TorchState
+    # Whether the caller's stream has got as far as the copies.
+    is_ready: Callable[[], bool]
+    # False if the request has the caller's own tensors, which are safe to read only while the caller waits.
+    is_snapshot: bool
+
+
+class PendingKey(Job):
+    """One key's search behind the caller, and the config that is launched meanwhile.
+
+    The caller's thread goes through `first_picks`, and calls `begin` or `abandon` once it has tried to launch.
+    """
+
+    def __init__(self, guesser: Guesser, on_end: Callable[[Request, Pick, float], None], *, may_guess: bool) -> None:
+        """`on_end` gets the winner and the search's seconds. After a failed search it gets the guess."""
+        super().__init__(guesser)
+        # The config that calls launch meanwhile, and its key.
+        self.config: triton.Config = None
+        self._key, self._may_guess = "", may_guess
+        self._guesser, self._on_end, self._queue = guesser, on_end, SESSION.background
+        self._work: _Work | None = None
+        self._is_over = False
+        # If there is no snapshot: when to try again, and what the user has yet to be told of the cause.
+        self._not_before, self._obstacle = 0.0, ""
+        # The stored winners that did not fit the call, and the configs to try first.
+        self._misfits: list[Winner] = []
+        self._first: list[Config] = []
+        # For a caller who waits: what has become of the search, and whether it has got its answer and launched.
+        self._priority: Priority | None = None
+        self._error: Exception | None = None
+        self._answered, self._launched = threading.Event(), threading.Event()
+        # The fastest valid trial so far, and the guess's own trial if that has gone wrong.
+        self._best: Trial | None = None
+        self._faulty: Trial | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether calls launch `config`. A forked child has lost its parent's searches, and starts anew."""
+        return not self._is_over and self._queue is SESSION.background
+
+    @property
+    def is_searching(self) -> bool:
+        return self._queue.holds(self)
+
+    def wants_snapshot(self) -> bool:
+        """Whether it has had to wait for room, and there is room now."""
+        return not self.is_searching and time.monotonic() >= self._not_before and self._queue.has_room(self)
+
+    def first_picks(self, request: Request, misfits: list[Winner]) -> Iterator[Pick]:
+        """The guesses, and then the first usable config of a race. The snapshot is taken before any is launched."""
+        self._misfits, self.workers = misfits, resolve_settings().workers
+        has_worker, unproven = self._take_snapshot(request), []
+        for pick in self._guesser.hurried_picks(request) if self._may_guess else ():
+            if pick.winner is None or pick.winner.has_source_of(request.key):
+                yield pick
+            else:
+                unproven.append(pick)
+        if request.config_set.baseline is not None:
+            yield Pick(request.live(request.config_set.baseline), "fallback")
+        if not request.may_guess:
+            return
+        # The winner of an earlier source has never run with this one, so it gets a trial too.
+        self._first = [json.loads(request.key_of(pick.config)) for pick in unproven[:1]]
+        if has_worker and self._race(request):
+            yield next((pick for pick in unproven[:1] if pick.config is self.config), Pick(self.config, "trial"))
+        else:
+            # No worker can take these trials, so they need the caller to stand still.
+            self._queue.withdraw(self)
+            yield from searched(request, misfits, SearchOptions())
+
+    def begin(self, request: Request, config: triton.Config) -> None:
+        """The caller has launched `config`, which serves until the search has ended."""
+        if self._priority is None:
+            self.config, self._key = config, request.key_of(config)
+            self._guesser.note_use(request.usual_key(self._key))
+            self._enqueue()
+        self._launched.set()
+        self._report_obstacle()
+
+    def abandon(self) -> None:
+        """The caller has no use for the search."""
+        self._is_over = True
+        self._launched.set()
+        if self.is_searching:
+            self._queue.cancel(self)
+
+    def try_again(self, request: Request) -> None:
+        """Take the snapshot at a later call."""
+        try:
+            with contextlib.suppress(EmptyLaunch):
+                self._take_snapshot(request)
+            self._enqueue()
+        except BaseException:
+            self._queue.withdraw(self)
+            raise
+        self._report_obstacle()
+
+    def drop(self) -> None:
+        self._work = None
+
+    def run(self, priority: Priority) -> None:
+        assert self._work is not None
+        work, began, pick = self._work, time.perf_counter(), None
+        try:
+            pick = self._search(work, priority)
+        except (Cancelled, KeyboardInterrupt):
+            pass
+        except Exception as error:
+            if priority.is_awaited:
+                self._error = error
+            elif isinstance(error, EmptyLaunch):
+                self._not_before = time.monotonic() + RETRY_SECONDS
+            elif not priority.is_cancelled:
+                pick = self._fail(work.request, error)
+        finally:
+            self._work = None
+            if pick is not None and priority.is_awaited:
+                self.config, self._key = pick.config, work.request.key_of(pick.config)
+            priority.is_awaited = False
+            self._answered.set()
+        if pick is not None:
+            self._launched.wait()
+            self._end(work.request, pick, time.perf_counter() - began)
+
+    def _enqueue(self) -> None:
+        self._first = [json.loads(self._key)]
+        self._queue.enqueue(self)
+
+    def _take_snapshot(self, request: Request) -> bool:
+        """Says whether a worker can take the search. There may still be no snapshot, for lack of room."""
+        machine, name = request.machine, request.name
+        self.device, self.cap = machine.place, snapshot_cap(machine.memory_bytes)
+        try:
+            layout = request.layout_to_copy(reads_tables=self._guesser.may_see_tables or machine.gpu is None)
+        except EmptyLaunch:
+            raise
+        except Exception as error:
+            self._not_before, self._obstacle = math.inf, f"{name} cannot be tuned in the background: {_text(error)}"
+            return False
+        self._guesser.may_see_tables, self.size = layout.holds_addresses({}), sum(each.size for each in layout.blocks)
+        if self.size > self.cap:
+            sizes = f"take {self.size / 2**20:,.3f} MiB, and SMARTTUNE_SNAPSHOT_MB is {self.cap / 2**20:,.3f}"
+            self._obstacle = f"{name} is not tuned for {dict(request.key.key)}, since its tensors {sizes}"
+        if not self._queue.reserve(self):
+            return True
+        # Besides the snapshot, the timing worker needs two copies.
+        with machine.current():
+            shortage = machine.lack_of_room(3 * self.size, may_wait=False)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            if shortage is None:
+                twin = request.on_snapshot(layout)
+                self._work = _Work(twin, TorchState.capture(machine.device), machine.mark_pending_work(), True)
+                return True
+        self._queue.withdraw(self)
+        self._not_before = time.monotonic() + RETRY_SECONDS
+        self._obstacle = f"{name} is tuned at a later call, when the GPU has room: {shortage or 'it is full'}"
+        return False
+
+    def _report_obstacle(self) -> None:
+        obstacle, self._obstacle = self._obstacle, ""
+        if obstacle:
+            warn_once((self._guesser, "no snapshot"), f"{obstacle}. Further keys are not reported.", warn_or_log)
+
+    def _race(self, request: Request) -> bool:
+        """Start the search, and wait for its first usable config. Says whether there is one."""
+        if self._work is None:
+            state = TorchState.capture(request.machine.device)
+            self._work = _Work(request, state, request.machine.mark_pending_work(), is_snapshot=False)
+        self._priority = self._queue.start_for_caller(self)
+        if self._priority is None:
+            return False
+        self._answered.wait()
+        error, self._error = self._error, None
+        if isinstance(error, NoValidConfigError | EmptyLaunch | Warning):
+            raise error
+        return self.config is not None
+
+    def _search(self, work: _Work, priority: Priority) -> Pick:
+        request = work.request
+
+        def on_usable(trial: Trial) -> None:
+            self.config, self._key = request.live(trial.config), trial.key
+            self._guesser.note_use(request.usual_key(trial.key))
+            priority.is_awaited = False
+            if not work.is_snapshot:
+                raise Cancelled
+            self._answered.set()
+
+        self._queue.rest(priority)
+        options = SearchOptions(
+            first=self._first,
+            priority=priority,
+            on_result=lambda trial: self._check_guess(request, trial),
+            on_usable=on_usable if priority.is_awaited else None,
+        )
+        with request.machine.behind_caller(), work.state.in_this_thread():
+            while not work.is_ready():
+                priority.raise_if_cancelled()
+                time.sleep(0.002)
+            return next(searched(request, self._misfits, options))
+
+    def _check_guess(self, request: Request, trial: Trial) -> None:
+        """A guess that fails its trial is replaced as soon as any config has passed."""
+        if trial.status is Status.OK and (self._best is None or (trial.ms or 0.0) < (self._best.ms or 0.0)):
+            self._best = trial
+            self._guesser.note_use(request.usual_key(trial.key))
+        if trial.status in _FAULTS and trial.key == self._key:
+            self._faulty = trial
+            self._guesser.distrust(request.usual_key(trial.key))
+        if self._faulty is not None and self._best is not None and self._best.status is Status.OK:
+            faulty, self._faulty = self._faulty, None
+            self.config, self._key = request.live(self._best.config), self._best.key
+            warn_once(
+                (self._guesser, faulty.key),
+                f"{request.name} has been launched with {format_config(faulty.config)} for {dict(request.key.key)}, "
+                f"which has now failed its trial and is replaced. Those calls' results may be wrong: {faulty.error}",
+                warn_or_log,
+            )
+
+    def _fail(self, request: Request, error: Exception) -> Pick:
+        message = (
+            f"the background search of {request.name} for {dict(request.key.key)} has failed, so it keeps its guess"
+        )
+        warn_once((self._guesser, "failed"), f"{message}. Further keys are not reported. {_text(error)}", warn_or_log)
+        return Pick(self.config, "fallback")
+
+    def _end(self, request: Request, pick: Pick, seconds: float) -> None:
+        if not self._is_over:
+            self.config = pick.config
+            try:
+                self._on_end(request, pick, seconds)
+            except Exception as error:
+                warn_or_log(f"after the background search of {request.name}: {_text(error)}")
+            finally:
+                self._is_over = True
+
+
+def _text(error: Exception) -> str:
+    return str(error) if isinstance(error, TuningError) else describe(error)

@@ -1,0 +1,80 @@
+"""How far a background search stands back for the program that it runs behind."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+# All background searches together may keep the GPU or this process's interpreter busy for this share of the time.
+TIME_SHARE = 0.1
+# They may save up so many seconds while there is nothing to do, which lets a short search end without a rest.
+BURST_SECONDS = 1.0
+# They may use this share of the compile workers.
+WORKER_SHARE = 0.5
+
+
+class Cancelled(BaseException):
+    """The signal that ends a background search. Its finished trials are stored."""
+
+
+class Allowance:
+    """The seconds that background searches may still spend, as a token bucket. They are free while someone waits."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._seconds, self._counted = BURST_SECONDS, time.monotonic()
+        self._waiters = 0
+
+    @property
+    def is_lifted(self) -> bool:
+        return self._waiters > 0
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        with self._lock:
+            self._waiters += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waiters -= 1
+
+    def spend(self, seconds: float) -> None:
+        with self._lock:
+            now = time.monotonic()
+            saved = min(self._seconds + TIME_SHARE * (now - self._counted), BURST_SECONDS)
+            self._seconds, self._counted = max(saved, 0.0) if self.is_lifted else saved - seconds, now
+
+    def rest_seconds(self) -> float:
+        """How long it takes until nothing is owed."""
+        self.spend(0.0)
+        return max(-self._seconds / TIME_SHARE, 0.0)
+
+
+class Priority:
+    """The standing of one background search, which has a thread of its own. A blocking search has none."""
+
+    def __init__(self, allowance: Allowance, workers: int, *, is_awaited: bool) -> None:
+        self.allowance, self._workers = allowance, workers
+        # While a caller waits for its first usable config, it goes ahead of the other background searches.
+        self.is_awaited, self.is_cancelled = is_awaited, False
+        self._thread_seconds = 0.0
+
+    @property
+    def most_workers(self) -> int:
+        """How many compile workers all background searches may have together."""
+        return self._workers if self.allowance.is_lifted else max(int(self._workers * WORKER_SHARE), 1)
+
+    def charge(self, gpu_seconds: float = 0.0) -> None:
+        """Pay for the GPU, and for what the search's thread has computed since the last call."""
+        before = self._thread_seconds
+        self.waive()
+        self.allowance.spend(gpu_seconds + self._thread_seconds - before)
+
+    def waive(self) -> None:
+        """What the search has done since the last call is free."""
+        self._thread_seconds = time.thread_time()
+
+    def raise_if_cancelled(self) -> None:
+        if self.is_cancelled:
+            raise Cancelled
