@@ -22,6 +22,7 @@ CONFIG_OPTIONS: dict[str, Any] = {
 }
 # The only parameters that the search may recognise by name. All others are named by the kernel's author.
 TRITON_OPTIONS = frozenset({*CONFIG_OPTIONS, "waves_per_eu", "matrix_instr_nonkdim", "kpack"})
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 
 class LabelledConfig(Config):
@@ -55,7 +56,12 @@ def plain_config(config: Mapping[str, object]) -> dict[str, Plain]:
 
 def config_key(config: Mapping[str, object]) -> str:
     """A text that identifies a config. It ignores the order of the names, and is the same for the plain form."""
-    return json.dumps(plain_config(config), sort_keys=True)
+    return key_text(plain_config(config))
+
+
+def key_text(values: Mapping[str, Plain]) -> str:
+    """A text that identifies plain values by name, whatever their order."""
+    return _SORTED_JSON.encode(values)
 
 
 def format_config(config: Mapping[str, object]) -> str:

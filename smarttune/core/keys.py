@@ -22,6 +22,8 @@ class StoreKey:
     key: Mapping[str, Plain]
     # What else a time depends on. It is no part of any file's name, but is kept with each result and compared.
     conditions: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    # The device's architecture, such as "sm_90", if it is known. It is no part of any file's name either.
+    architecture: str = field(default="", kw_only=True)
 
     @property
     def has_variables(self) -> bool:

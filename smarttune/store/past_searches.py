@@ -3,45 +3,39 @@
 import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from smarttune.core.files import write_atomically
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.trial import Status, Trial
+from smarttune.store.folders import UNREADABLE, kernel_folder, past_shape
 from smarttune.store.format import FORMAT, from_record, study_id, to_record
 
 # Only the nearest shapes are read, so that time and memory do not grow with the store.
 MAX_PAST_SEARCHES = 8
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError)
 
 
-def nearest_past_searches(folder: Path, study_key: StudyKey) -> list[tuple[Path, PastSearch]]:
-    """Their trials are not read. A file that cannot be read is passed over: it would only have saved time."""
-    found: list[tuple[Path, PastSearch]] = []
-    with contextlib.suppress(OSError):
-        for path in sorted(folder.glob("*.jsonl")):
-            with contextlib.suppress(*_UNREADABLE), path.open() as file:
-                head = json.loads(file.readline())
-                found.append((path, PastSearch(str(head["specialisation"]), tuple(map(int, head["sizes"])), ())))
-    return sorted(found, key=lambda each: study_key.distance(each[1]))[:MAX_PAST_SEARCHES]
+def nearest_past_searches(folder: Path, study_key: StudyKey) -> list[Path]:
+    shape = past_shape(study_key.specialisation, study_key.sizes)
+    return [folder / each.name for each in kernel_folder(folder).past_searches(shape, MAX_PAST_SEARCHES)]
 
 
 def load_past_searches(folder: Path, study_key: StudyKey) -> list[PastSearch]:
+    """The nearest comes first. A file that cannot be read is passed over: it would only have saved time."""
     past_searches = []
-    for path, past in nearest_past_searches(folder, study_key):
-        with contextlib.suppress(*_UNREADABLE):
-            records = map(json.loads, path.read_text().splitlines()[1:])
+    for path in nearest_past_searches(folder, study_key):
+        with contextlib.suppress(*UNREADABLE):
+            head, *records = map(json.loads, path.read_text().splitlines())
             trials = [each for each in map(from_record, records) if each and not is_host_trouble(each.error)]
-            past_searches.append(replace(past, trials=trials))
+            past_searches.append(PastSearch(str(head["specialisation"]), tuple(map(int, head["sizes"])), trials))
     return past_searches
 
 
 def save_past_search(folder: Path, study_key: StudyKey, trials: Sequence[Trial]) -> None:
     """Configs that only earlier runs of the study have tried are kept. Raises `OSError`."""
     path, found = folder / f"{study_id(study_key)}.jsonl", {}
-    with contextlib.suppress(*_UNREADABLE):
+    with contextlib.suppress(*UNREADABLE):
         first, *records = map(json.loads, path.read_text().splitlines())
         if first["specialisation"] == study_key.specialisation:
             found = {trial.key: trial for trial in map(from_record, records) if trial}

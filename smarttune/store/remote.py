@@ -24,7 +24,7 @@ def files_for(root: Path, key: StoreKey) -> Files:
     """The key's winners and study, and what a warm start would read."""
     folder = root / kernel_place(key)
     nearest = nearest_past_searches(folder, key) if isinstance(key, StudyKey) else []
-    paths = [*folder.glob(f"{study_id(key)}*"), *(path for path, _ in nearest)]
+    paths = [*folder.glob(f"{study_id(key)}*"), *nearest]
     names = {path.relative_to(root).as_posix(): path for path in paths}
     return {name: content for name, path in names.items() if _NAME.fullmatch(name) and (content := _read(path))}
 

@@ -2,21 +2,23 @@
 
 import fnmatch
 import glob
+import itertools
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from smarttune.core.config import Plain
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.files import read_user_file, write_atomically
 from smarttune.core.keys import StoreKey
+from smarttune.store.catalog import Catalog, ExportCatalog, ExportCatalogs, nearest_winners
+from smarttune.store.folders import kernel_folder, subfolders
 from smarttune.store.format import FORMAT, kernel_place, store_root
 from smarttune.store.winners import Winner, WinnerFiles, stored_winners
 
-_FIELDS = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
 # The fields that `--where` can name, besides the entries of a key.
 _SELECTABLE = ("device", "compiler", "timer", "source")
 
@@ -28,6 +30,7 @@ class Store:
         # The winners of each file that `load_winners` has read, and of each value that SMARTTUNE_WINNERS has had.
         self.exports: dict[Path, list[Winner]] = {}
         self._by_variable: dict[str, list[Winner]] = {}
+        self._export_catalogs = ExportCatalogs()
 
     def folder_of(self, key: StoreKey) -> Path:
         return store_root() / kernel_place(key)
@@ -36,6 +39,44 @@ class Store:
         return WinnerFiles(self.folder_of(key), key)
 
     def exported_winners(self) -> list[Winner]:
+        return [winner for catalog in self._exports() for winner in catalog.winners]
+
+    def exported(self, key: StoreKey) -> list[Winner]:
+        """The exported winners of exactly this key."""
+        return [winner for winner in self.exported_of_same_name(key) if winner.is_of(key)]
+
+    def exported_of_same_name(self, key: StoreKey) -> list[Winner]:
+        """Those with this key's values, of every kernel with this name, whatever its source, device and compiler."""
+        found = (winner for catalog in self._exports() for winner in catalog.at_key(key.key))
+        return [winner for winner in found if winner.kernel == key.kernel]
+
+    def nearby_winners(self, key: StoreKey, arguments: Mapping[str, Plain], count: int) -> list[Winner]:
+        """Up to `count` stored and exported winners of this kernel, source, device and compiler, of any timer.
+
+        `arguments` is like a study's key, and may be empty. Winners with the fewest differing values other than sizes
+        come first, and among those the ones with the nearest sizes.
+        """
+        catalogs = [*self._exports(), kernel_folder(self.folder_of(key))]
+        return nearest_winners(catalogs, key, arguments, count, (False, False, False))
+
+    def related_winners(self, key: StoreKey, arguments: Mapping[str, Plain], count: int) -> list[Winner]:
+        """As `nearby_winners`, but of an edited source, another compiler, or another GPU of the same architecture.
+
+        Those that differ in the least come first, and `Winner.mismatch` says in what.
+        """
+        folders: dict[tuple[bool, ...], list[Catalog]] = {}
+        for folder in subfolders(self.folder_of(key).parent).of(key.kernel):
+            # Other winners in the folder may have recorded the architecture that this one lacks.
+            if (sample := folder.sample()) and (sample.can_run_like(key) or not sample.architecture):
+                folders.setdefault(sample.differences(key), []).append(folder)
+        found: list[Winner] = []
+        for differences in sorted(itertools.product((False, True), repeat=3), key=sum)[1:]:
+            if len(found) < count:
+                catalogs = [*self._exports(), *folders.get(differences, ())]
+                found += nearest_winners(catalogs, key, arguments, count - len(found), differences)
+        return found
+
+    def _exports(self) -> list[ExportCatalog]:
         names = os.environ.get("SMARTTUNE_WINNERS", "")
         if names not in self._by_variable:
             paths = [Path(name.strip()).expanduser() for name in names.split(os.pathsep) if name.strip()]
@@ -43,21 +84,13 @@ class Store:
                 self._by_variable[names] = [winner for path in paths for winner in read_export(path)]
             except InputError as error:
                 raise SettingError(f"SMARTTUNE_WINNERS: {error}") from None
-        return [*self._by_variable[names], *(winner for winners in self.exports.values() for winner in winners)]
+        return self._export_catalogs.of([self._by_variable[names], *self.exports.values()])
 
 
 def to_json(winners: Iterable[Winner]) -> str:
     """The same winners always give the same text."""
-    records = list(map(_record, sorted(winners, key=Winner.order)))
+    records = list(map(Winner.to_export, sorted(winners, key=Winner.order)))
     return json.dumps({"format": FORMAT, "winners": records}, indent=2, sort_keys=True) + "\n"
-
-
-def _record(winner: Winner) -> dict[str, Any]:
-    record = {name: getattr(winner, name) for name in _FIELDS}
-    # Adopting a winner teaches nothing new about it, so its export does not change.
-    if winner.conditions is not None and not winner.is_adopted:
-        record["conditions"] = winner.conditions
-    return record | ({"traits": winner.traits} if winner.traits else {})
 
 
 @dataclass(frozen=True)

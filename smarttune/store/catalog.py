@@ -1,0 +1,119 @@
+"""Indexes of winners, by their keys and by their shapes. The folders of the store and the exports have one each."""
+
+import abc
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from smarttune.core.config import Plain, key_text
+from smarttune.core.key_shapes import KeyShape
+from smarttune.core.keys import StoreKey
+from smarttune.store.shape_table import Neighbour, ShapeTable
+from smarttune.store.winner import Provenance, Winner
+
+# In doublings. A value that differs, such as a dtype, matters more than any difference of sizes.
+OTHER_VALUE_PENALTY = 10_000.0
+
+
+class Catalog(abc.ABC):
+    """Winners that each have a name. It holds their keys and shapes, and loads only those that are asked for."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._tables: dict[Provenance, ShapeTable] = {}
+        self._by_key: dict[str, list[str]] = {}
+        self._entries: dict[str, tuple[Provenance, str]] = {}
+
+    @abc.abstractmethod
+    def load(self, name: str) -> Winner | None:
+        """None if it has gone, or is damaged."""
+
+    def at_key(self, key: Mapping[str, Plain]) -> list[Winner]:
+        """The winners with these values in their key, whatever their kernel."""
+        with self._lock:
+            self._update()
+            names = sorted(self._by_key.get(key_text(key), ()))
+        return [winner for winner in map(self.load, names) if winner is not None]
+
+    def neighbours(self, is_wanted: Callable[[Provenance], bool], shape: KeyShape, count: int) -> list[Neighbour]:
+        with self._lock:
+            self._update()
+            tables = [table for provenance, table in self._tables.items() if is_wanted(provenance)]
+            return [each for table in tables for each in table.nearest(shape, count, OTHER_VALUE_PENALTY)]
+
+    @abc.abstractmethod
+    def _update(self) -> None:
+        """Add and remove what has changed. The lock is held."""
+
+    def _add(self, name: str, provenance: Provenance, key: Mapping[str, Plain], shape: KeyShape) -> None:
+        self._entries[name] = provenance, (text := key_text(key))
+        self._by_key.setdefault(text, []).append(name)
+        if provenance not in self._tables:
+            self._tables[provenance] = ShapeTable()
+        self._tables[provenance].add(name, shape)
+
+    def _remove(self, name: str) -> None:
+        if name in self._entries:
+            provenance, text = self._entries.pop(name)
+            self._by_key[text].remove(name)
+            self._tables[provenance].remove(name)
+
+
+class ExportCatalog(Catalog):
+    """The winners of an export. They are indexed when the first is asked for."""
+
+    def __init__(self, winners: Sequence[Winner]) -> None:
+        super().__init__()
+        self.winners = winners
+
+    def load(self, name: str) -> Winner:
+        return self.winners[int(name)]
+
+    def _update(self) -> None:
+        for place in range(len(self._entries), len(self.winners)):
+            winner = self.winners[place]
+            # The zeros make the names sort as the winners do, and ahead of the names of files.
+            self._add(f"{place:020}", winner.provenance, winner.key, winner.shape)
+
+
+class ExportCatalogs:
+    """Keeps the catalog of each export for as long as that is loaded."""
+
+    def __init__(self) -> None:
+        self._process, self._by_identity = os.getpid(), dict[int, ExportCatalog]()
+
+    def of(self, exports: Iterable[Sequence[Winner]]) -> list[ExportCatalog]:
+        # After a fork, a catalog's lock may be held by a thread that no longer exists.
+        known = self._by_identity if self._process == os.getpid() else {}
+        found = {id(winners): known.get(id(winners)) or ExportCatalog(winners) for winners in exports if winners}
+        self._by_identity, self._process = found, os.getpid()
+        return list(found.values())
+
+
+def nearest_winners(
+    catalogs: Iterable[Catalog],
+    key: StoreKey,
+    arguments: Mapping[str, Plain],
+    count: int,
+    differences: tuple[bool, ...],
+) -> list[Winner]:
+    """The nearest of the winners whose provenance has just these `differences` from the key.
+
+    A winner that is both exported and stored comes once, with the timings that the store has.
+    """
+
+    def is_wanted(provenance: Provenance) -> bool:
+        return provenance.differences(key) == differences and provenance.can_run_like(key)
+
+    shape = KeyShape.of({**key.key, **arguments})
+    near = [(each, catalog) for catalog in catalogs for each in catalog.neighbours(is_wanted, shape, count)]
+    found: dict[tuple[object, ...], Winner] = {}
+    farthest = 0.0
+    for neighbour, catalog in sorted(near, key=lambda pair: pair[0]):
+        if len(found) >= count and neighbour.distance > farthest:
+            break
+        if winner := catalog.load(neighbour.name):
+            identity = winner.provenance[:4], winner.timer, key_text(winner.key), key_text(winner.config), winner.ms
+            if identity not in found or winner.timings:
+                found[identity], farthest = winner, neighbour.distance
+    return list(found.values())[:count]

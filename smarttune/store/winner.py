@@ -1,0 +1,175 @@
+"""A winner: the config that a search chose, what it was chosen for, and its forms in the store and in an export."""
+
+import json
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from smarttune.core.config import Plain, config_key, key_text, plain_config
+from smarttune.core.key_shapes import KeyShape
+from smarttune.core.keys import StoreKey
+from smarttune.core.trial import Status, Trial
+from smarttune.store.architectures import architecture_of
+from smarttune.store.format import study_id
+
+_EXPORTED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
+
+
+class Provenance(NamedTuple):
+    """Which code a winner was found for, and where."""
+
+    kernel: str
+    source: str
+    device: str
+    compiler: str
+    # Empty if it is not known.
+    architecture: str
+
+    @classmethod
+    def of(cls, kernel: str, source: str, device: str, compiler: str, architecture: str) -> "Provenance":
+        return cls(kernel, source, device, compiler, architecture or architecture_of(device))
+
+    def differences(self, key: StoreKey) -> tuple[bool, bool, bool]:
+        """Whether the source, the device and the compiler differ. The first is the likeliest to change the winner."""
+        return self.source != key.source, self.device != key.device, self.compiler != key.compiler
+
+    def can_run_like(self, key: StoreKey) -> bool:
+        """Whether the kernel has the key's name, and the device is the same or is known to have its architecture."""
+        is_akin = bool(self.architecture) and self.architecture == (key.architecture or architecture_of(key.device))
+        return self.kernel == key.kernel and (self.device == key.device or is_akin)
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The config that won a search, with the fields of the key that it is stored under."""
+
+    kernel: str
+    source: str
+    device: str
+    compiler: str
+    timer: str
+    key: Mapping[str, Plain]
+    config: Mapping[str, Plain]
+    ms: float
+    # A digest of the configs that it was chosen from.
+    space: str
+    # The policy, and the check of outputs, by which it was chosen.
+    search: str = ""
+    # By their keys, all configs that were tried: the time, or None after a failure.
+    timings: Mapping[str, float | None] = field(default_factory=dict)
+    # The id of the study that has the trials.
+    study: str = ""
+    published: float = 0.0
+    # Those of its key. A winner stored with none matches any, until a run adopts it by writing down its own.
+    conditions: Mapping[str, str] | None = None
+    is_adopted: bool = False
+    # Digests of what its config's stored form does not show. Each is compared only if a later call has it too.
+    traits: Mapping[str, str] = field(default_factory=dict)
+    # The time of the baseline in the same finals, if there was one.
+    baseline_ms: float | None = None
+    # Its study's key, which has every argument of the call that was timed. Empty if that is `key`, or is not known.
+    arguments: Mapping[str, Plain] = field(default_factory=dict)
+    # By their keys, the grids with which the configs were timed, as far as they are known.
+    grids: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # That of the device, such as "sm_90". Empty if it was not recorded.
+    architecture: str = ""
+
+    @classmethod
+    def of(
+        cls, key: StoreKey, best: Trial, trials: Sequence[Trial], space: str, search: str, study: StoreKey | None = None
+    ) -> "Winner":
+        baseline_ms = next((trial.final_ms for trial in trials if trial.is_baseline), None)
+        timings = {trial.key: trial.final_ms or trial.ms for trial in trials if trial.status is not Status.SKIPPED}
+        identity = (key.kernel, key.source, key.device, key.compiler, key.timer, key.key)
+        found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or key)
+        grids = {trial.key: trial.grid for trial in trials if trial.grid and trial.key in timings}
+        winner = cls(*identity, *found, time.time(), dict(key.conditions), baseline_ms=baseline_ms, grids=grids)
+        architecture = key.architecture or (study or key).architecture
+        return replace(winner, arguments=study.key if study else {}, architecture=architecture)
+
+    @classmethod
+    def from_json(cls, data: object) -> "Winner":
+        """Raises `ValueError` if the data is no winner."""
+        if not isinstance(data, dict):
+            raise ValueError("it is no JSON object")
+        texts = dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str)
+        kinds: dict[str, Any] = texts | dict.fromkeys(("key", "config", "arguments"), dict) | {"timings": list}
+        kinds |= dict.fromkeys(("ms", "published"), int | float) | {"architecture": str}
+        kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict, "baseline_ms": int | float | None}
+        given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0, "arguments": {}}
+        given |= {"conditions": None, "is_adopted": False, "traits": {}, "baseline_ms": None, "architecture": ""} | data
+        for name, kind in kinds.items():
+            if not isinstance(given.get(name), kind):
+                raise ValueError(f"{name!r} is {'of the wrong type' if name in given else 'missing'}")
+        for name in ("key", "config", "arguments"):
+            if not all(isinstance(value, Plain) for value in given[name].values()):
+                raise ValueError(f"{name!r} holds a value of the wrong type")
+        try:
+            entries = {config_key(each["config"]): each for each in given["timings"]}
+            given["timings"] = {key: each["ms"] and float(each["ms"]) for key, each in entries.items()}
+            grids = {key: tuple(map(int, each["grid"])) for key, each in entries.items() if "grid" in each}
+        except (AttributeError, KeyError, TypeError):
+            raise ValueError("'timings' holds a value of the wrong type") from None
+        return cls(**{name: given[name] for name in kinds}, grids=grids)
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self)
+        grids = {key: {"grid": list(grid)} for key, grid in data.pop("grids").items()}
+        timings = [{"config": json.loads(key), "ms": ms, **grids.get(key, {})} for key, ms in self.timings.items()]
+        return data | {"timings": timings}
+
+    def to_export(self) -> dict[str, Any]:
+        """Its record in an export."""
+        record = {name: getattr(self, name) for name in _EXPORTED}
+        # Adopting a winner teaches nothing new about it, so its export does not change.
+        if self.conditions is not None and not self.is_adopted:
+            record["conditions"] = self.conditions
+        return record | {name: value for name in ("traits", "architecture") if (value := getattr(self, name))}
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance.of(self.kernel, self.source, self.device, self.compiler, self.architecture)
+
+    @property
+    def shape(self) -> KeyShape:
+        """The sizes at which it was timed. A key's own may be those of a bucket."""
+        return KeyShape.of({**self.key, **self.arguments})
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_ms / self.ms if self.baseline_ms and self.ms else None
+
+    def is_of_kernel(self, key: StoreKey) -> bool:
+        """Whether all but the key is the same."""
+        names = ("kernel", "source", "device", "compiler", "timer")
+        return all(getattr(self, name) == getattr(key, name) for name in names)
+
+    def is_of(self, key: StoreKey) -> bool:
+        return self.is_of_kernel(key) and key_text(self.key) == key_text(key.key)
+
+    def mismatch(self, key: StoreKey) -> str:
+        """In words, how its source, device and compiler differ from the key's. Empty if they do not."""
+        source, device, compiler = self.provenance.differences(key)
+        named = {
+            f"another Triton ({self.compiler})": compiler,
+            f"another GPU ({self.device})": device,
+            "an edited source": source,
+        }
+        parts = [text for text, differs in named.items() if differs]
+        return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+    def changed_conditions(self, key: StoreKey) -> list[str]:
+        ours = key.conditions if self.conditions is None else self.conditions
+        return sorted(name for name in {*ours, *key.conditions} if ours.get(name) != key.conditions.get(name))
+
+    def holds_under(self, key: StoreKey, but_for: Collection[str] = ()) -> bool:
+        return set(self.changed_conditions(key)) <= set(but_for)
+
+    def order(self) -> tuple[Any, ...]:
+        key = [
+            (name, (0, value) if isinstance(value, int | float) else (1, str(value)))
+            for name, value in sorted(self.key.items())
+        ]
+        variables = str((self.conditions or {}).get("variables", ""))
+        return self.kernel, self.device, self.compiler, self.source, self.timer, variables, key, self.space, self.ms
