@@ -52,7 +52,8 @@ def study_key_for(inputs: Inputs, name: str, source: str, compiler: str) -> Stud
     """A user's compiler never sees the arguments, so all shapes have one specialisation."""
     key, _, sizes = describe_arguments(inputs.arguments, (), inputs.layout)
     device = inputs.machine.name if inputs.machine.gpu else "the CPU"
-    return StudyKey(name, source, device, compiler, inputs.timer, key, "", sizes)
+    architecture = inputs.machine.target.name if inputs.machine.gpu else ""
+    return StudyKey(name, source, device, compiler, inputs.timer, key, "", sizes, architecture=architecture)
 
 
 def kernel_contender(kernel: TritonImplementation, inputs: Inputs, settings: Settings) -> Contender:

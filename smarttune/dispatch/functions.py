@@ -75,9 +75,11 @@ class FunctionRequest(Request):
             conditions["constants"] = digest(inexact)
         if space.points is None and self.options.constraint is not None:
             conditions["constraint"] = fingerprint(self.options.constraint)
-        device = Machine.of(launch_device(list(call.tensors.items()))).name
-        identity = call.name, call.source.digest, device, compiler_name(), "device"
-        return DispatchKey(*identity, self.keys.named(call.given), conditions=conditions)
+        machine = Machine.of(launch_device(list(call.tensors.items())))
+        identity = call.name, call.source.digest, machine.name, compiler_name(), "device"
+        return DispatchKey(
+            *identity, self.keys.named(call.given), conditions=conditions, architecture=machine.target.name
+        )
 
     def tunable(self, timer: str, expected: Callable[[], object]) -> FunctionTunable:
         return FunctionTunable(self.call, self.config_set, timer, expected(), self.options.checks, self.tuner.prepare)

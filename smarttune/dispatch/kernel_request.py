@@ -127,7 +127,9 @@ class KernelRequest(Request):
         if space.points is None and space.constraint is not None:
             conditions["constraint"] = fingerprint(space.constraint)
         identity = call.name, call.source.digest, self.machine.name, compiler_name(), timer
-        return DispatchKey(*identity, keys.named(self.arguments), conditions=conditions)
+        return DispatchKey(
+            *identity, keys.named(self.arguments), conditions=conditions, architecture=self.machine.target.name
+        )
 
     def tunable(self, timer: str, expected: Callable[[], object]) -> KernelTunable:
         if not self.tuner.user_defined_pre_hook:

@@ -19,8 +19,11 @@ from smarttune.dispatch.request import Request
 from smarttune.dispatch.searching import search
 from smarttune.session.events import Origin, why_searched
 from smarttune.session.session import SESSION
-from smarttune.store.winners import Winner, WinnerFiles, nearest_first
+from smarttune.store.winners import Winner, WinnerFiles
 from smarttune.triton_compat.routing import outside_route
+
+# So many winners of other keys are tried for one that fits.
+MAX_GUESSES = 16
 
 
 class Pick(NamedTuple):
@@ -62,14 +65,13 @@ def _picks(request: Request, mode: str) -> Iterator[Pick]:
             tried.append(winner)
             yield Pick(request.live(winner.config), "store", winner)
     if mode in ("frozen", "check"):
-        yield from _guesses(request, files)
+        yield from _guesses(request)
     else:
         yield from _searched(request, files, tried, newer_than=asked if mode == "retune" else None)
 
 
 def _exported(request: Request) -> list[Winner]:
-    found = [each for each in SESSION.store.exported_winners() if each.is_of(request.key)]
-    found = [each for each in found if request.still_holds(each, but_for=["constraint"])]
+    found = [each for each in SESSION.store.exported(request.key) if request.still_holds(each, but_for=["constraint"])]
     return sorted(found, key=lambda winner: winner.space != request.config_set.digest)
 
 
@@ -84,9 +86,8 @@ def _stored(request: Request, files: WinnerFiles, mode: str) -> Iterator[Winner]
         yield winner
 
 
-def _guesses(request: Request, files: WinnerFiles) -> Iterator[Pick]:
-    exported = [each for each in SESSION.store.exported_winners() if each.is_of_kernel(request.key)]
-    for winner in nearest_first(exported + files.at_any_key(), request.key.key) if request.may_guess else ():
+def _guesses(request: Request) -> Iterator[Pick]:
+    for winner in SESSION.store.nearby_winners(request.key, {}, MAX_GUESSES) if request.may_guess else ():
         yield Pick(request.live(winner.config), "nearest", winner)
     for config in request.fallbacks():
         yield Pick(config, "fallback")

@@ -1,5 +1,6 @@
 """The few configs that torch is shown, since it compiles and times every config in a tuner's `.configs`."""
 
+import sys
 from typing import Any
 
 import torch
@@ -85,9 +86,5 @@ def _stored(tuner: Autotuner) -> list[Winner]:
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     identity = tuner.base_fn.__name__, Source.of(innermost(tuner.fn)).digest, Machine.of(device).name, compiler_name()
-    everything = [
-        *SESSION.store.exported_winners(),
-        *SESSION.store.winners_of(DispatchKey(*identity, "", {})).of_any_timer(),
-    ]
-    found = [each for each in everything if (each.kernel, each.source, each.device, each.compiler) == identity]
+    found = SESSION.store.nearby_winners(DispatchKey(*identity, "", {}), {}, sys.maxsize)
     return sorted(found, key=Winner.order, reverse=True)

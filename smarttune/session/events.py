@@ -121,8 +121,8 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
     if read_mode() == "retune":
         return "SMARTTUNE_MODE is retune"
     # Only autotuners use exports.
-    known = store.winners_of(key).of_same_name() + (store.exported_winners() if isinstance(key, DispatchKey) else [])
-    alike = [winner for winner in known if (winner.kernel, winner.key) == (key.kernel, key.key)]
+    exported = store.exported_of_same_name(key) if isinstance(key, DispatchKey) else []
+    alike = store.winners_of(key).of_same_name() + exported
     nearest = min(alike, key=lambda winner: (len(differences(winner)), -winner.published), default=None)
     return "the key is new" if nearest is None else " and ".join(differences(nearest)) or otherwise
 

@@ -59,7 +59,14 @@ class FunctionTunable(DeviceTunable):
         key, specialisation, sizes = describe_arguments(call.keyed_arguments(), (), inputs.layout)
         conditions = function_conditions()
         identity = call.name, call.source.digest, inputs.machine.name, compiler_name(), timer
-        study_key = StudyKey(*identity, key, digest(specialisation, conditions), sizes, conditions=conditions)
+        study_key = StudyKey(
+            *identity,
+            key,
+            digest(specialisation, conditions),
+            sizes,
+            conditions=conditions,
+            architecture=inputs.machine.target.name,
+        )
         super().__init__(study_key, config_set, inputs)
         self._state = TorchState.capture(inputs.layout.device)
         self._precision = coarsest_float(call.tensors)

@@ -12,6 +12,7 @@ import torch
 import triton
 
 from smarttune.bench.launch import is_descriptor, map_leaves
+from smarttune.bench.machine import Machine
 from smarttune.bench.tensors import Layout, dtype_name, is_tensor, unwrap
 from smarttune.core.config import Plain, digest, plain
 from smarttune.core.fingerprints import exact, fingerprint, inexact_values
@@ -28,7 +29,7 @@ _VARIABLES = (
 _FLAGS = {"0": "", "false": "", "off": "", "no": "", "true": "1", "on": "1", "yes": "1"}
 
 
-def identify(call: Call, layout: Layout, device: str, timer: str) -> StudyKey:
+def identify(call: Call, layout: Layout, machine: Machine, timer: str) -> StudyKey:
     parameters = call.parameters
     # The names are put in the kernel's order, so that it does not matter which arguments came by keyword.
     names = sorted(call.given, key=lambda name: (parameters[name].num if name in parameters else -1, name))
@@ -37,8 +38,8 @@ def identify(call: Call, layout: Layout, device: str, timer: str) -> StudyKey:
     conditions = conditions_of(call, {name: call.given[name] for name in constants})
     # Other conditions give other binaries.
     specialisation = digest(specialisation, conditions) if conditions else specialisation
-    identity = call.name, call.source.digest, device, compiler_name(), timer
-    return StudyKey(*identity, key, specialisation, sizes, conditions=conditions)
+    identity = call.name, call.source.digest, machine.name, compiler_name(), timer
+    return StudyKey(*identity, key, specialisation, sizes, conditions=conditions, architecture=machine.target.name)
 
 
 def describe_arguments(

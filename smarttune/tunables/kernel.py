@@ -60,7 +60,7 @@ class KernelTunable(DeviceTunable):
         values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in axes}
         always = [axis.name for axis in axes if len(values[axis.name]) == len(axis)]
         call.check_space(values, always, option_defaults(machine.target), is_list=bool(listed))
-        super().__init__(identify(call, inputs.layout, machine.name, inputs.timer), config_set, inputs)
+        super().__init__(identify(call, inputs.layout, machine, inputs.timer), config_set, inputs)
         self._pre_hooks = {key: config.pre_hook for key, config in listed.items()}
         self._call, self._tensors = call, dict(named_tensors(call.given))
         try:
