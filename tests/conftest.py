@@ -24,11 +24,12 @@ if importlib.util.find_spec("hypothesis"):
 def empty_store(tmp_path, monkeypatch):
     monkeypatch.setenv("SMARTTUNE_DIR", str(tmp_path / "store"))
     monkeypatch.setenv("SMARTTUNE_WORKERS", "2")
-    for name in ("OVERLAP_COMPILATION", "MODE", "WINNERS"):
+    for name in ("OVERLAP_COMPILATION", "MODE", "WINNERS", "SNAPSHOT_MB"):
         monkeypatch.delenv(f"SMARTTUNE_{name}", raising=False)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(SESSION.store, "exports", {})
-    return tmp_path / "store"
+    yield tmp_path / "store"
+    SESSION.background.cancel_all()
 
 
 def pytest_runtest_setup(item):

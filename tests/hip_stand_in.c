@@ -48,6 +48,13 @@ hipError_t hipIpcOpenMemHandle(void** at, hipIpcMemHandle_t handle, unsigned fla
   return REQUIRE(flags == hipIpcMemLazyEnablePeerAccess);
 }
 hipError_t hipIpcCloseMemHandle(void* at) { return REQUIRE(at == allocation); }
+hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
+  *stream = STREAM;
+  return REQUIRE(flags == hipStreamNonBlocking);
+}
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+  return REQUIRE(*mode == hipStreamCaptureModeRelaxed);
+}
 hipError_t hipStreamSynchronize(hipStream_t stream) { return REQUIRE(stream == STREAM); }
 hipError_t hipStreamQuery(hipStream_t stream) { return stream == STREAM ? hipErrorNotReady : hipSuccess; }
 hipError_t hipStreamWaitValue32(hipStream_t stream, void* at, uint32_t value, unsigned flags, uint32_t mask) {

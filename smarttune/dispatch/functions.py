@@ -79,7 +79,9 @@ class FunctionRequest(Request):
         if space.points is None and self.options.constraint is not None:
             conditions["constraint"] = fingerprint(self.options.constraint)
         identity = call.name, call.source.digest, self.machine.name, compiler_name(), self.timer
-        return DispatchKey(*identity, self.keys.named(call.given), conditions=conditions)
+        return DispatchKey(
+            *identity, self.keys.named(call.given), conditions=conditions, architecture=self.machine.target.name
+        )
 
     @functools.cached_property
     def machine(self) -> Machine:

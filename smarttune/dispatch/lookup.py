@@ -57,8 +57,7 @@ def _picks(request: Request, mode: str, otherwise: Otherwise) -> Iterator[Pick]:
 
 
 def _exported(request: Request) -> list[Winner]:
-    found = [each for each in SESSION.store.exported_winners() if each.is_of(request.key)]
-    found = [each for each in found if request.still_holds(each, but_for=["constraint"])]
+    found = [each for each in SESSION.store.exported(request.key) if request.still_holds(each, but_for=["constraint"])]
     return sorted(found, key=lambda winner: winner.space != request.config_set.digest)
 
 

@@ -89,7 +89,7 @@ class PendingKey(Job):
         self._misfits, self.workers = misfits, resolve_settings().workers
         has_worker, unproven = self._take_snapshot(request), []
         for pick in self._guesser.hurried_picks(request) if self._may_guess else ():
-            if pick.winner is None or pick.winner.has_source_of(request.key):
+            if pick.winner is None or not pick.winner.provenance.differences(request.key)[0]:
                 yield pick
             else:
                 unproven.append(pick)
