@@ -51,7 +51,7 @@ class _Arguments(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         for place, (sets, heuristic) in reversed(list(enumerate(self._heuristics))):
             if sets == name:
-                return heuristic(_Arguments(self._call, self._values, self._read, place))  # type: ignore[arg-type]
+                return heuristic(_Arguments(self._call, self._values, self._read, place))
         self._read.add(name)
         return self._values[name]
 

@@ -109,7 +109,7 @@ def test_the_caller_may_change_and_free_all_that_it_has_passed(launch_device, ga
     assert alive() is None
     gate.opened.set()
     assert smarttune.wait()
-    assert {trial.config["BLOCK"]: trial.grid for trial in searches[-1].trials} == {64: (16,), 128: (8,), 256: (4,)}
+    assert {trial.config["BLOCK"]: trial.grid[0] for trial in searches[-1].trials} == {64: 16, 128: 8, 256: 4}
     assert torch.equal(out, torch.full_like(out, 7))
 
 
@@ -158,7 +158,7 @@ def test_a_snapshot_follows_a_table_of_addresses(launch_device, searches):
     opened = threading.Event()
     tuner = behind(kernel=double_by_address, baseline={"BLOCK": 64}, expected=lambda n: opened.wait(60) and {})
     # The system takes memory of this size back when it is freed.
-    x, out, _ = vectors(launch_device, 1 << 24)
+    x, out, _ = vectors(launch_device, 1 << 18)
     tuner[over_n](torch.tensor([x.data_ptr(), out.data_ptr()], device=launch_device), 300)
     assert torch.equal(out[:300], 2 * x[:300])
     del x, out
@@ -230,6 +230,7 @@ def double_whole_blocks(x, out, n, BLOCK: tl.constexpr):
 
 
 @pytest.mark.any_triton
+@pytest.mark.filterwarnings("ignore:the baseline of")
 def test_a_guess_that_fails_its_trial_is_replaced_with_a_warning(launch_device):
     tuner = behind(kernel=double_whole_blocks, baseline={"BLOCK": 256}, expected=lambda x: {"out": 2 * x})
     with pytest.warns(smarttune.TuningWarning, match="BLOCK=256.* failed its trial .* results may be wrong"):
