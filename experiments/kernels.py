@@ -189,6 +189,12 @@ def launch_cross_entropy(shape: tuple[int, ...], device: str) -> Launch:
     return Launch((logits, labels, loss, n), lambda meta: (m,), loss, lambda: expected, {})
 
 
+@triton.jit
+def scale(x: tl.tensor, out: tl.tensor, n: int, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+
+
 ATTENTION_SPACE = {
     "BLOCK_M": powers(16, 256),
     "BLOCK_N": powers(16, 256),

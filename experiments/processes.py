@@ -23,9 +23,9 @@ def run_part(module: str, arguments: list[str], caches: Path) -> list[dict[str, 
     return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 
-def workers() -> list[Any]:
+def workers(pid: int | None = None) -> list[Any]:
     found = []
-    for child in psutil.Process().children():
+    for child in psutil.Process(pid).children():
         try:
             if "popen_loky_posix" in " ".join(child.cmdline()):
                 found.append(child)

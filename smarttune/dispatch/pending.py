@@ -14,7 +14,7 @@ import triton
 from smarttune.bench.torch_state import TorchState
 from smarttune.core.config import Config, format_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn_once, warn_or_log
-from smarttune.core.settings import resolve_settings, snapshot_cap
+from smarttune.core.settings import snapshot_cap
 from smarttune.core.trial import Status, Trial
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.lookup import searched
@@ -86,7 +86,7 @@ class PendingKey(Job):
 
     def first_picks(self, request: Request, misfits: list[Winner]) -> Iterator[Pick]:
         """The guesses, and then the first usable config of a race. The snapshot is taken before any is launched."""
-        self._misfits, self.workers = misfits, resolve_settings().workers
+        self._misfits = misfits
         has_worker, unproven = self._take_snapshot(request), []
         for pick in self._guesser.hurried_picks(request) if self._may_guess else ():
             if pick.winner is None or not pick.winner.provenance.differences(request.key)[0]:

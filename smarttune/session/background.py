@@ -32,8 +32,8 @@ class Job(abc.ABC):
 
     def __init__(self, kernel: Hashable) -> None:
         self.kernel, self.calls = kernel, 1
-        # Its snapshot's device and bytes, the most bytes for all snapshots there, and its number of compile workers.
-        self.device, self.size, self.cap, self.workers = "", 0, 0, 1
+        # Its snapshot's device and bytes, and the most bytes for all snapshots there.
+        self.device, self.size, self.cap = "", 0, 0
 
     @abc.abstractmethod
     def run(self, priority: Priority) -> None:
@@ -172,7 +172,7 @@ class Background:
             self._start(job, is_awaited=False)
 
     def _start(self, job: Job, *, is_awaited: bool) -> Priority | None:
-        priority = Priority(self.allowance, job.workers, is_awaited=is_awaited)
+        priority = Priority(self.allowance, is_awaited=is_awaited)
         thread = threading.Thread(target=self._run, args=(job, priority), name="smarttune search", daemon=True)
         # Python 3.12 starts no thread once the interpreter shuts down.
         with contextlib.suppress(RuntimeError):

@@ -9,6 +9,7 @@ from typing import cast
 import optuna
 
 from smarttune.core.config import Config, config_key
+from smarttune.core.errors import LOGGER, printable
 from smarttune.core.settings import Settings
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial, has_new_results
@@ -30,8 +31,24 @@ from smarttune.store.format import warn_unwritable
 from smarttune.store.past_searches import load_past_searches, save_past_search
 from smarttune.store.store import Store
 from smarttune.store.studies import StudyLog
+from smarttune.store.winners import Winner
 from smarttune.tunables.base import Tunable
 from smarttune.workers.interface import Steps, Workers
+
+# A search with no earlier one to learn from starts with the configs of so many exported or related winners.
+MAX_STARTING_POINTS = 4
+
+
+def _starting_points(store: Store, tunable: Tunable) -> list[Config]:
+    """Winners that have come from elsewhere: in an export, or from another Triton, a sister GPU or an older source."""
+    key, count = tunable.study_key, 4 * MAX_STARTING_POINTS
+    found: dict[str, Winner] = {}
+    for winner in store.nearby_winners(key, {}, count) + store.related_winners(key, {}, count):
+        if len(found) < MAX_STARTING_POINTS and tunable.space.find(winner.config) is not None:
+            found.setdefault(config_key(winner.config), winner)
+    for mismatch in filter(None, dict.fromkeys(winner.mismatch(key) for winner in found.values())):
+        LOGGER.info("%s", printable(f"{tunable.name} starts its search from winners that were tuned with {mismatch}"))
+    return [dict(winner.config) for winner in found.values()]
 
 
 class SearchRun:
@@ -43,12 +60,13 @@ class SearchRun:
         self._tunable, self._settings, self._options, self._workers = tunable, settings, options, workers
         key, space, self._past = tunable.study_key, tunable.space, options.past_searches or ()
         self._log: StudyLog | None = None
-        earlier = []
+        earlier, first = [], list(options.first)
         if options.past_searches is None:
             self._folder = store.folder_of(key)
             self._log = StudyLog(self._folder, key, options.storage, space.labels, tunable)
             self._log.began = datetime.now() - timedelta(seconds=workers.now())
             earlier, self._past = self._log.earlier_trials(space.find), load_past_searches(self._folder, key)
+            first += [] if self._past else _starting_points(store, tunable)
         # Without `resume` every time is taken anew, but a rejected output stays rejected until a comparison clears it.
         rejected = {trial.key: trial.error or "" for trial in earlier if trial.status is Status.WRONG_RESULT}
         resumed = [trial for trial in earlier if options.resume and not self._deserves_more_time(trial)]
@@ -58,7 +76,7 @@ class SearchRun:
             key,
             resumed,
             self._past,
-            options.first,
+            first,
             tunable.max_registers,
             tunable.shares_binaries,
             tunable.grid_of,

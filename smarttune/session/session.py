@@ -120,6 +120,8 @@ class Session:
             tunable.check()
             if options.needs_work and tunable.launches_nothing:
                 raise EmptyLaunch
+            if options.priority is not None:
+                options.priority.workers = settings.workers
             yield 0.0
             with contextlib.ExitStack() as stack:
                 yield from self._wait_for_turn(tunable, settings.overlap, options.priority, stack)

@@ -54,8 +54,9 @@ class Allowance:
 class Priority:
     """The standing of one background search, which has a thread of its own. A blocking search has none."""
 
-    def __init__(self, allowance: Allowance, workers: int, *, is_awaited: bool) -> None:
-        self.allowance, self._workers = allowance, workers
+    def __init__(self, allowance: Allowance, *, is_awaited: bool) -> None:
+        # The number of compile workers is that of the search's settings.
+        self.allowance, self.workers = allowance, 1
         # While a caller waits for its first usable config, it goes ahead of the other background searches.
         self.is_awaited, self.is_cancelled = is_awaited, False
         self._thread_seconds = 0.0
@@ -63,7 +64,7 @@ class Priority:
     @property
     def most_workers(self) -> int:
         """How many compile workers all background searches may have together."""
-        return self._workers if self.allowance.is_lifted else max(int(self._workers * WORKER_SHARE), 1)
+        return self.workers if self.allowance.is_lifted else max(int(self.workers * WORKER_SHARE), 1)
 
     def charge(self, gpu_seconds: float = 0.0) -> None:
         """Pay for the GPU, and for what the search's thread has computed since the last call."""
