@@ -179,7 +179,7 @@ def _dashboard(options: Namespace) -> None:
 
 
 def _export(options: Namespace) -> None:
-    from smarttune.store.store import export_winners
+    from smarttune.store.exports import export_winners
     from smarttune.store.tables import export_table
 
     if options.format == "table":

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from smarttune.core.errors import InputError
 from smarttune.session.session import SESSION
-from smarttune.store.store import read_export
+from smarttune.store.exports import read_export
 
 
 def load_winners(path: "str | os.PathLike[str]") -> int:

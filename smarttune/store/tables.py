@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from smarttune.core.config import Plain
 from smarttune.core.errors import InputError, printable
-from smarttune.store.store import Where, listed, select_winners, variables_of, write_export
+from smarttune.store.exports import Where, listed, select_winners, variables_of, write_export
 from smarttune.store.winners import Winner, stored_winners
 
 _NUMBERS = r"(?:\d+(?:, \d+)*)?"
