@@ -21,6 +21,7 @@ from smarttune.dispatch.request import Request, TunerOptions
 from smarttune.dispatch.shortlist import launchable
 from smarttune.session.events import Decision, log_decision
 from smarttune.session.session import SESSION
+from smarttune.store.usage import note_use
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 
 # After this many searches of one kernel, its key is probably too fine.
@@ -183,6 +184,8 @@ class Dispatcher:
     def _announce(self, request: Request, key: CacheKey, pick: Pick, seconds: float) -> None:
         decision = request.decision(pick.config, pick.origin, pick.winner)
         SESSION.announce(replace(decision, seconds=seconds, reason=pick.reason, dispatcher=self, cache_key=key))
+        if pick.winner is not None and pick.origin in ("search", "store") and not SESSION.only_checks:
+            note_use(SESSION.store, request.key, pick.winner, request.tuner.base_fn, is_new=pick.origin == "search")
         # A sweep meets many keys on purpose.
         if pick.origin == "search" and request.has_users_key and not SESSION.rechecks_keys:
             self._searched_keys.append(decision.key)
