@@ -69,13 +69,19 @@ def make_parser() -> argparse.ArgumentParser:
     dashboard.add_argument("--port", type=int, default=8080, metavar="N", help="default: 8080; 0 takes a free one")
     dashboard.add_argument("--storage", metavar="URL", help="a URL or a journal that was given as storage=")
 
-    export = add_command("export", _export, "write the stored winners as one JSON file", "export winners.json")
-    export.add_argument("file", nargs="?", metavar="FILE.json", help="the file to write (default: standard output)")
+    summary = "write the stored winners as JSON, as a table or as a Python module"
+    export = add_command("export", _export, summary, "export winners.json")
+    export.add_argument("file", nargs="?", metavar="FILE", help="the file to write (default: standard output)")
     export.add_argument("--kernel", default="*", metavar="KERNEL", help=_KERNEL_HELP)
     explanation = "select by a key's entry, as in N=768, or by device, compiler, timer or source; may be repeated"
     export.add_argument("--where", action="append", default=[], metavar="NAME=VALUE", help=explanation)
-    explanation = "json, which smarttune loads (default), or a table of one config for each size, as in vLLM and SGLang"
-    export.add_argument("--format", choices=("json", "table"), default="json", help=explanation)
+    explanation = (
+        "json, which smarttune loads (default); table, with one config for each size, as in vLLM and SGLang; "
+        "or python, a module with select(kernel, **key) that needs no other package"
+    )
+    export.add_argument("--format", choices=("json", "table", "python"), default="json", help=explanation)
+    explanation = "include winners that later ones have replaced, as after an edit of the kernel or its configs"
+    export.add_argument("--all", "--superseded", action="store_true", help=explanation)
     export.add_argument("--by", metavar="NAME", help="a table's size: an argument, or a tensor for its first dimension")
     return parser
 
@@ -179,17 +185,25 @@ def _dashboard(options: Namespace) -> None:
 
 
 def _export(options: Namespace) -> None:
-    from smarttune.store.exports import export_winners
+    from smarttune.store.exports import to_json, write_export
+    from smarttune.store.python_export import export_python
+    from smarttune.store.selection import winners_to_export
     from smarttune.store.tables import export_table
 
     if options.format == "table":
         if not options.by:
             raise InputError("--format table needs --by, the argument whose values are the table's keys, as in --by M")
+        if options.all:
+            raise InputError("a table has one winner for each size, so it cannot take --all; select with --where")
         export_table(options.kernel, options.where, options.by, options.file)
     elif options.by is not None:
         raise InputError("--by names the keys of a table: add --format table")
     else:
-        export_winners(options.kernel, options.where, options.file)
+        winners = winners_to_export(options.kernel, options.where, with_superseded=options.all)
+        if options.format == "python":
+            export_python(winners, options.file)
+        else:
+            write_export(to_json(winners), len(winners), options.file)
 
 
 def _replay(options: Namespace) -> None:

@@ -1,22 +1,17 @@
-"""Exports: selecting stored winners, and writing and reading them as one JSON file that a library can check in."""
+"""Exports: winners as one JSON file that a library can check in."""
 
-import fnmatch
-import glob
 import json
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from smarttune.core.errors import InputError
 from smarttune.core.files import read_user_file, write_atomically
-from smarttune.store.format import FORMAT, store_root
-from smarttune.store.winners import Winner, stored_winners
+from smarttune.store.format import FORMAT
+from smarttune.store.winners import Winner
 
 _FIELDS = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
-# The fields that `--where` can name, besides the entries of a key.
-_SELECTABLE = ("device", "compiler", "timer", "source")
 
 
 def to_json(winners: Iterable[Winner]) -> str:
@@ -31,78 +26,6 @@ def _record(winner: Winner) -> dict[str, Any]:
     if winner.conditions is not None and not winner.is_adopted:
         record["conditions"] = winner.conditions
     return record | ({"traits": winner.traits} if winner.traits else {})
-
-
-@dataclass(frozen=True)
-class Where:
-    """One `--where NAME=VALUE`. In the value, `*` stands for any text, and all else for itself."""
-
-    name: str
-    value: str
-
-    @classmethod
-    def parse(cls, text: str) -> "Where":
-        name, equals, value = text.partition("=")
-        if not (name and equals):
-            raise InputError(f"--where takes NAME=VALUE, as in --where N=768; got {text!r}")
-        return cls(name, value)
-
-    def matches(self, winner: Winner) -> bool:
-        """An argument may be named like a field, such as `device`. Then either of the two may match."""
-        pattern = "*".join(map(glob.escape, self.value.split("*")))
-        entry = winner.key.get(self.name)
-        texts = [] if entry is None else [str(entry)]
-        if self.name == "source":
-            if fnmatch.fnmatchcase(winner.source, f"{pattern}*"):
-                return True
-        elif self.name in _SELECTABLE:
-            texts += [getattr(winner, self.name), _shown_field(winner, self.name)]
-        # An argument that is None leaves no dtype in a key, so a missing entry counts as None.
-        is_missing = entry is None and self.value == "None"
-        return is_missing or any(fnmatch.fnmatchcase(text, pattern) for text in texts)
-
-
-def variables_of(winner: Winner) -> str:
-    """The settings that changed the binaries when the winner was found. Ordinarily there are none."""
-    return (winner.conditions or {}).get("variables", "")
-
-
-def _shown_field(winner: Winner, name: str) -> str:
-    """The field as `smarttune show` prints it."""
-    if name == "compiler":
-        return f"{winner.compiler} {variables_of(winner)}".strip()
-    return winner.source[:8] if name == "source" else str(getattr(winner, name))
-
-
-def listed(values: Iterable[object], limit: int = 12) -> str:
-    """The distinct values for a message, cut short if there are many."""
-    texts = list(dict.fromkeys(map(str, values)))
-    separator = "; " if any("," in text for text in texts) else ", "
-    return separator.join([*texts[:limit], *["..."] * (len(texts) > limit)])
-
-
-def select_winners(kernel: str, where: Sequence[str]) -> list[Winner]:
-    """The stored winners that `--kernel` and every `--where` match. There is at least one."""
-    filters, winners = list(map(Where.parse, where)), stored_winners(kernel)
-    if not winners:
-        raise InputError(f"no winners{'' if kernel == '*' else f' of {kernel}'} are stored in {store_root()}")
-    names = [*sorted({name for winner in winners for name in winner.key}), *_SELECTABLE]
-    for index, each in enumerate(filters):
-        problem = f"no winner matches --where {' and '.join(where[: index + 1])}"
-        if each.name not in names:
-            raise InputError(f"{problem}: none has {each.name!r}. The names are {listed(names, len(names))}")
-        matching = list(filter(each.matches, winners))
-        if not matching:
-            is_field = each.name in _SELECTABLE
-            values = [_shown_field(one, each.name) if is_field else one.key.get(each.name) for one in winners]
-            raise InputError(f"{problem}. The values of {each.name} are {listed(values)}")
-        winners = matching
-    return winners
-
-
-def export_winners(kernel: str, where: Sequence[str], file: str | None) -> None:
-    winners = select_winners(kernel, where)
-    write_export(to_json(winners), len(winners), file)
 
 
 def write_export(text: str, count: int, file: str | None) -> None:

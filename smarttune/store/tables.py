@@ -7,13 +7,14 @@ import json
 import math
 import re
 import shlex
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from smarttune.core.config import Plain
-from smarttune.core.errors import InputError, printable
-from smarttune.store.exports import Where, listed, select_winners, variables_of, write_export
+from smarttune.core.errors import InputError
+from smarttune.store.exports import write_export
+from smarttune.store.selection import Where, count_of, listed, note, select_winners
+from smarttune.store.superseded import variables_of
 from smarttune.store.winners import Winner, stored_winners
 
 _NUMBERS = r"(?:\d+(?:, \d+)*)?"
@@ -57,7 +58,8 @@ class _Variation(NamedTuple):
 
 
 def export_table(kernel: str, where: Sequence[str], by: str, file: str | None) -> None:
-    selected, stored = select_winners(kernel, where), stored_winners(kernel)
+    stored = stored_winners(kernel)
+    selected = select_winners(stored, kernel, where)
     if all(_size(winner, by) is None for winner in selected):
         raise _bad_by(selected, by)
     if _variation(selected, stored, by):
@@ -108,12 +110,12 @@ def _sources(winners: Sequence[Winner], stored: Sequence[Winner]) -> list[str]:
 def _note_sources(winners: Sequence[Winner], selected: Sequence[Winner], stored: Sequence[Winner]) -> None:
     taken, sources = winners[0].source, _sources(selected, stored)
     if taken != sources[0]:
-        _note(f"the table is of source {taken[:8]}, but {sources[0][:8]} was tuned more recently")
+        note(f"the table is of source {taken[:8]}, but {sources[0][:8]} was tuned more recently")
     if count := len(selected) - len(winners):
         others = {winner.source for winner in selected} - {taken}
         options = listed(_option("source", source[:8]) for source in sources if source in others)
-        _note(
-            f"left out {_count(count)} of sources that were tuned before {taken[:8]}. "
+        note(
+            f"left out {count_of(count)} of sources that were tuned before {taken[:8]}. "
             f"To pick another source, add {'one of ' * (len(others) > 1)}{options}"
         )
 
@@ -123,18 +125,10 @@ def _note_variables(rows: dict[int, Winner], winners: Sequence[Winner], by: str)
         found = [winner for winner in winners if variables_of(winner) == variables]
         taken = [size for size in sorted(rows) if variables_of(rows[size]) == variables]
         if taken:
-            _note(f"the table has {_count(len(taken))} found under {variables}, for {by} = {listed(taken)}")
+            note(f"the table has {count_of(len(taken))} found under {variables}, for {by} = {listed(taken)}")
         if count := sum(_size(winner, by) not in taken for winner in found):
             option = _option("compiler", f"{found[0].compiler} {variables}")
-            _note(f"left out {_count(count)} found under {variables}. To pick only such winners, add {option}")
-
-
-def _note(text: str) -> None:
-    print(printable(f"smarttune: {text}"), file=sys.stderr)
-
-
-def _count(winners: int) -> str:
-    return f"{winners} winner{'s' * (winners != 1)}"
+            note(f"left out {count_of(count)} found under {variables}. To pick only such winners, add {option}")
 
 
 def _how_to_select(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> str:
