@@ -83,6 +83,14 @@ def make_parser() -> argparse.ArgumentParser:
     explanation = "include winners that later ones have replaced, as after an edit of the kernel or its configs"
     export.add_argument("--all", "--superseded", action="store_true", help=explanation)
     export.add_argument("--by", metavar="NAME", help="a table's size: an argument, or a tensor for its first dimension")
+
+    summary = "remove stored results by kernel, by age, or if they are superseded"
+    clean = add_command("clean", _clean, summary, "clean --older-than 30d --dry-run")
+    clean.add_argument("name", nargs="?", metavar="KERNEL", help="a kernel's name, or a pattern such as 'chunk_*'")
+    clean.add_argument("--kernel", action="append", default=[], metavar="KERNEL", help="the same, as an option")
+    clean.add_argument("--older-than", metavar="AGE", help="only what was stored over AGE ago: 12h, 30d, 8w or days")
+    clean.add_argument("--superseded", action="store_true", help="only winners that later ones have replaced")
+    clean.add_argument("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
     return parser
 
 
@@ -204,6 +212,24 @@ def _export(options: Namespace) -> None:
             export_python(winners, options.file)
         else:
             write_export(to_json(winners), len(winners), options.file)
+
+
+def _clean(options: Namespace) -> None:
+    from smarttune.report.listing import print_cleaned
+    from smarttune.store.cleaning import Cleaning, read_age
+    from smarttune.store.format import store_root
+
+    kernels = {options.name, *options.kernel} - {None}
+    if len(kernels) > 1 or "" in kernels:
+        raise InputError(f"give one kernel's name or one pattern, got {' and '.join(map(repr, sorted(kernels)))}")
+    if not kernels and options.older_than is None and not options.superseded:
+        raise InputError("say what to remove: a kernel ('*' for all), --older-than 30d or --superseded")
+    age = None if options.older_than is None else read_age(options.older_than)
+    kernel = kernels.pop() if kernels else "*"
+    cleaned = Cleaning(kernel, age, only_superseded=options.superseded, is_dry_run=options.dry_run).run()
+    print_cleaned(cleaned, store_root(), is_dry_run=options.dry_run)
+    if errors := cleaned.errors:
+        raise TuningError(errors[0] + f" (and {len(errors) - 1} more)" * (len(errors) > 1))
 
 
 def _replay(options: Namespace) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from smarttune.api.checking import with_traits
 from smarttune.api.contenders import Contender, external_contender, kernel_contender, study_key_for
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.bench.tensors import named_tensors, unwrap
@@ -24,6 +25,7 @@ from smarttune.session.events import Decision, why_searched
 from smarttune.session.options import SearchOptions
 from smarttune.session.result import NoValidConfigError, Outcome, Result
 from smarttune.session.session import SESSION
+from smarttune.store.locks import searching_in
 from smarttune.store.winners import Winner
 from smarttune.tunables.on_device import Inputs
 from smarttune.tunables.winners import NAME, WinnersTunable
@@ -195,6 +197,7 @@ class _Race:
                 stack.enter_context(tunable.active())
                 stack.enter_context(tunable.opened(SESSION.pool.scratch_folder))
                 tunable.check()
+                stack.enter_context(searching_in(SESSION.store.folder_of(tunable.study_key)))
             for contender in self._contenders.values():
                 self._search(contender)
             times = self._final_times()
@@ -278,6 +281,7 @@ class _Race:
         named = [Trial({NAME: name, **t.config}, t.status, t.ms, t.final_ms) for name, t in tried]
         space, chosen = digest([each.config_set.digest for each in tunables.values()]), tunables[best.config[NAME]]
         winner, trials = Winner.of(key, best, named, space, "choose", chosen.study_key), [trial for _, trial in tried]
+        winner = with_traits(winner, chosen, best.config)
         reason = why_searched(SESSION.store, key, space, "choose", "an implementation had configs left to try")
         if not chosen.launches_nothing:
             SESSION.publish(key, winner, [*self._unfinished, *trials], replace=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 
+from smarttune.api.checking import with_traits
 from smarttune.api.function_tuner import FunctionTuner
 from smarttune.api.install import install
 from smarttune.core.checks import Checks
@@ -20,6 +21,8 @@ from smarttune.session.events import Decision, Origin, why_searched
 from smarttune.session.options import SearchOptions
 from smarttune.session.result import Result
 from smarttune.session.session import SESSION
+from smarttune.store.locks import searching_in
+from smarttune.store.usage import note_use
 from smarttune.store.winners import Winner
 from smarttune.triton_compat.routing import outside_route
 from smarttune.tunables.call import Call
@@ -146,12 +149,14 @@ def optimize(
     key, digest = tunable.study_key, tunable.config_set.digest
     reason = why_searched(SESSION.store, key, digest, "optimize", "the study had configs left to try")
     options = SearchOptions(began=began, sampler=sampler, storage=resolved, resume=read_mode() != "retune")
-    with outside_route():
+    with outside_route(), searching_in(SESSION.store.folder_of(key)):
         outcome = SESSION.submit(tunable, settings, options).result()
     result = outcome.result
     winner = Winner.of(key, outcome.winner, result.trials, digest, "optimize")
+    winner = with_traits(winner, tunable, outcome.winner.config)
     if storage is None and not tunable.launches_nothing:
         SESSION.publish(key, winner, result.trials, replace=True)
+        note_use(SESSION.store, key, winner, kernel if grid is None else call.function.fn, is_new=True)
     origin: Origin = "search" if has_new_results(result.trials) else "store"
     SESSION.announce(Decision.of(winner, origin, seconds=time.perf_counter() - began, reason=reason))
     if is_terminal():

@@ -1,11 +1,12 @@
-"""The tables that `smarttune show` and `replay` print."""
+"""The tables that `smarttune show`, `clean` and `replay` print."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, geometric_mean
 from typing import TYPE_CHECKING, NamedTuple
 
-from rich import box
+from rich import box, filesize
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -15,8 +16,18 @@ from smarttune.core.errors import printable
 from smarttune.report.summary import brief_config
 
 if TYPE_CHECKING:
+    from smarttune.store.cleaning import Cleaned
     from smarttune.store.study_reader import StoredStudy
     from smarttune.store.winners import Winner
+
+# What `clean` calls one and several of each kind.
+_CLEANED = {
+    "winner": ("winner", "winners"),
+    "study": ("study", "studies"),
+    "past search": ("past search", "past searches"),
+    "binaries": ("folder of binaries", "folders of binaries"),
+    "leftover": ("leftover file", "leftover files"),
+}
 
 
 class ReplayRow(NamedTuple):
@@ -67,6 +78,18 @@ def _print_table(title: str, table: Table) -> None:
 def _title(winner: "Winner") -> str:
     compiler = " ".join(filter(None, [winner.compiler, (winner.conditions or {}).get("variables")]))
     return f"{winner.kernel} (source {winner.source[:8]}) on {winner.device}, {compiler}, timer: {winner.timer}"
+
+
+def print_cleaned(cleaned: "Cleaned", root: object, *, is_dry_run: bool) -> None:
+    def amount(counts: Counter[str], size: int) -> str:
+        parts = [f"{counts[kind]} {words[counts[kind] != 1]}" for kind, words in _CLEANED.items() if counts[kind]]
+        return f"{', '.join(parts)} ({filesize.decimal(size)})"
+
+    lines = [f"{name}: {amount(each, cleaned.sizes[name])}" for name, each in sorted(cleaned.counts.items()) if each]
+    lines += [f"{name}: left alone where a search is running" for name in sorted(cleaned.busy)]
+    total = sum(cleaned.counts.values(), Counter[str]())
+    removed = amount(total, cleaned.sizes.total()) if total else "nothing"
+    print(printable("\n".join([*lines, f"{'Would remove' if is_dry_run else 'Removed'} {removed} from {root}."])))
 
 
 def print_replays(name: str, runs: Sequence[ReplayRow]) -> None:

@@ -6,6 +6,7 @@ the file takes the lock. The holder touches the file every second, so that waite
 
 import contextlib
 import fcntl
+import itertools
 import os
 import threading
 import time
@@ -37,6 +38,54 @@ def exclusive(path: Path, purpose: str, *, patience: float | None = None, is_bri
             if not is_brief:
                 stack.enter_context(_heartbeat(file))
         yield
+
+
+@contextlib.contextmanager
+def searching_in(folder: Path) -> Iterator[None]:
+    """Hold a lock that keeps `clean` out of a kernel's folder, and that no other search waits for.
+
+    The folders that were made for the lock go with it, unless something was stored in them.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            for made in reversed([each for each in (folder, *folder.parents[:2]) if not each.exists()]):
+                stack.callback(_remove_if_empty, made)
+            for number in itertools.count():
+                folder.mkdir(parents=True, exist_ok=True)
+                if (file := _try_lock(path := folder / f"search-{number}.lock")) is not None:
+                    stack.callback(_release, path, file)
+                    stack.enter_context(_heartbeat(file))
+                    break
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def is_held(path: Path) -> bool:
+    """Whether a living process has the lock. Nothing is written."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:  # The file is gone or is another user's, or this file system has no `flock`.
+        with contextlib.suppress(OSError):
+            return time.time() - path.stat().st_mtime < SILENCE_SECONDS
+    return False
+
+
+def remove_if_free(path: Path) -> None:
+    """Remove the file of a lock whose holder has died. Holding the lock meanwhile keeps a new holder's file safe."""
+    if (file := _try_lock(path)) is not None:
+        try:
+            path.unlink()
+        finally:
+            _release(path, file)
+    elif not is_held(path):
+        path.unlink(missing_ok=True)
 
 
 def _acquire(path: Path, purpose: str, patience: float) -> int | None:

@@ -1,0 +1,240 @@
+"""`smarttune clean`: removing results from the store. It goes by the names of files, and follows no symbolic link."""
+
+import contextlib
+import fnmatch
+import json
+import re
+import shutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from smarttune.core.errors import InputError
+from smarttune.store.format import FORMAT, store_root
+from smarttune.store.locks import is_held, remove_if_free
+from smarttune.store.superseded import superseded_ids, tuned_by
+from smarttune.store.winners import SUFFIX, Winner
+
+# A temporary file is renamed within milliseconds, unless its process was killed.
+STALE_SECONDS = 60.0
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
+_FOLDER = re.compile(r"(.+)-[0-9a-f]{16}", re.DOTALL)
+_KINDS = {
+    "winner": re.compile(rf"[0-9a-f-]+{re.escape(SUFFIX)}"),
+    "study": re.compile(r"[0-9a-f]+\.journal(\.damaged-\d+)?"),
+    "past search": re.compile(r"[0-9a-f]+\.jsonl"),
+    "lock": re.compile(r"[\w-]+\.(lock|journal\.append)"),
+    "draft": re.compile(r"\.[0-9a-f]{32}\.tmp"),
+    # Records such as `usage.json` only describe a folder's results, and go with the last of them.
+    "record": re.compile(r"[\w-]+\.json"),
+}
+_RESULTS = ("winner", "study", "past search")
+
+
+def read_age(text: str) -> float:
+    """Seconds, from a text such as `30d`."""
+    found = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+) *([smhdw]?)", text.strip())
+    if found is None:
+        raise InputError(f"--older-than takes days, or a number with s, m, h, d or w, as in 12h or 30d; got {text!r}")
+    return float(found[1]) * _UNITS[found[2]]
+
+
+@dataclass
+class Cleaned:
+    """What a cleaning has removed, or in a dry run would remove."""
+
+    # By kernel, how many of each kind: "winner", "study", "past search", "binaries" or "leftover".
+    counts: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    sizes: Counter[str] = field(default_factory=Counter)
+    # The kernels that were left alone because a search is running.
+    busy: set[str] = field(default_factory=set)
+    errors: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Folder:
+    """A kernel's folder, with the files that it still has by kind."""
+
+    path: Path
+    kernel: str
+    files: dict[str, list[Path]]
+    # None for a damaged file.
+    winners: dict[Path, Winner | None]
+
+    @property
+    def is_busy(self) -> bool:
+        return any(is_held(path) for path in _children(self.path, Path.is_file) if _KINDS["lock"].fullmatch(path.name))
+
+    @property
+    def has_results(self) -> bool:
+        return any(self.files[kind] for kind in _RESULTS)
+
+
+class Cleaning:
+    """One run of `smarttune clean`. A result goes only if it passes all filters."""
+
+    def __init__(self, kernel: str, age: float | None, *, only_superseded: bool, is_dry_run: bool) -> None:
+        self._pattern, self._only_superseded, self._is_dry_run = kernel, only_superseded, is_dry_run
+        self._cutoff = None if age is None else time.time() - age
+        self._report, self._root = Cleaned(), store_root()
+        # The implementations that only removed winners of `choose` name. Their results are stored under these names.
+        self._implementations: set[str] = set()
+
+    def run(self) -> Cleaned:
+        folders = [self._read(path, kernel) for path, kernel in self._folders_in(f"v{FORMAT}")]
+        before = [winner for folder in folders for winner in folder.winners.values() if winner]
+        superseded = superseded_ids(before) if self._only_superseded else None
+        had_results, busy = {folder for folder in folders if folder.has_results}, set()
+        for folder in folders:
+            if folder.is_busy:
+                busy.add(folder)
+            else:
+                self._remove_winners(folder, superseded)
+        kept = [winner for folder in folders for path in folder.files["winner"] if (winner := folder.winners[path])]
+        self._implementations = _implementations(before) - _implementations(kept)
+        # A winner of `choose` has its study in another folder.
+        used = {winner.study for winner in kept}
+        released = {winner.study for winner in before} - used
+        for folder in folders:
+            # A search may have begun since the winners were removed.
+            if folder in busy or folder.is_busy:
+                busy.add(folder)
+                continue
+            self._remove_studies(folder, used, released)
+            if self._is_named(folder.kernel) or (folder in had_results and not folder.has_results):
+                self._tidy(folder)
+        self._report.busy |= {folder.kernel for folder in busy if self._is_named(folder.kernel)}
+        self._remove_binaries({folder.kernel[:80] for folder in folders if folder.has_results or folder in busy})
+        return self._report
+
+    def _folders_in(self, name: str) -> list[tuple[Path, str]]:
+        parent = self._root / name
+        try:
+            found = [] if parent.is_symlink() or not parent.exists() else sorted(parent.iterdir())
+        except OSError as error:
+            raise InputError(f"cannot read {parent}: {error.strerror}") from None
+        named = ((path, _FOLDER.fullmatch(path.name)) for path in found if _is_real(path, Path.is_dir))
+        return [(path, match[1]) for path, match in named if match]
+
+    def _read(self, path: Path, kernel: str) -> _Folder:
+        children = _children(path, Path.is_file)
+        files = {kind: [each for each in children if name.fullmatch(each.name)] for kind, name in _KINDS.items()}
+        winners = {each: _read_winner(each) for each in files["winner"]}
+        # A folder's name has only the start of a long name.
+        return _Folder(path, next((each.kernel for each in winners.values() if each), kernel), files, winners)
+
+    def _is_named(self, kernel: str) -> bool:
+        names = {self._pattern, *self._implementations}
+        return fnmatch.fnmatchcase(kernel, self._pattern) or any(kernel in (name, name[:80]) for name in names)
+
+    def _is_old(self, when: float) -> bool:
+        return self._cutoff is None or when < self._cutoff
+
+    def _is_selected(self, kernel: str, paths: Iterable[Path]) -> bool:
+        """For all but a sound winner, which alone can be superseded, and knows when it was stored."""
+        if self._only_superseded or not self._is_named(kernel):
+            return False
+        return self._is_old(max(map(_modified, paths)))
+
+    def _remove_winners(self, folder: _Folder, superseded: set[int] | None) -> None:
+        for path, winner in folder.winners.items():
+            if winner is None:
+                goes = self._is_selected(folder.kernel, [path])
+            else:
+                goes = self._is_named(winner.kernel) and self._is_old(winner.published or _modified(path))
+                goes = goes and (superseded is None or id(winner) in superseded)
+            if goes:
+                self._remove_file(folder, "winner", path)
+
+    def _remove_studies(self, folder: _Folder, used: set[str], released: set[str]) -> None:
+        studies: dict[str, dict[Path, str]] = defaultdict(dict)
+        for kind in ("study", "past search"):
+            for path in folder.files[kind]:
+                studies[path.name.partition(".")[0]][path] = kind
+        for study, files in studies.items():
+            if study in released or (study not in used and self._is_selected(folder.kernel, files)):
+                for path, kind in files.items():
+                    self._remove_file(folder, kind, path)
+
+    def _tidy(self, folder: _Folder) -> None:
+        """Remove what killed processes have left, and the folder itself once it has no results."""
+        stale = [path for path in folder.files["draft"] if _modified(path) < time.time() - STALE_SECONDS]
+        for path in stale:
+            self._remove(folder.kernel, "leftover", path, _unlink)
+        for path in folder.files["lock"]:
+            self._remove(folder.kernel, "leftover", path, remove_if_free)
+        if not folder.has_results:
+            for path in folder.files["record"]:
+                self._remove(folder.kernel, None, path, _unlink)
+            if not self._is_dry_run:
+                # This fails, as it should, if the folder has someone else's files.
+                with contextlib.suppress(OSError):
+                    folder.path.rmdir()
+
+    def _remove_binaries(self, with_results: set[str]) -> None:
+        for path, name in self._folders_in("binaries"):
+            if name in with_results:
+                continue
+            has_lost_results = any(self._report.counts.get(name, Counter())[kind] for kind in _RESULTS)
+            if has_lost_results or self._is_selected(name, [path, *_children(path, Path.is_dir)]):
+                if any(is_held(each) for each in _children(path, Path.is_file) if each.suffix == ".lock"):
+                    self._report.busy.add(name)
+                else:
+                    self._remove(name, "binaries", path, shutil.rmtree)
+
+    def _remove_file(self, folder: _Folder, kind: str, path: Path) -> None:
+        if self._remove(folder.kernel, kind, path, _unlink):
+            folder.files[kind].remove(path)
+
+    def _remove(self, kernel: str, kind: str | None, path: Path, remove: Callable[[Path], object]) -> bool:
+        """Says whether the path is gone. Without a `kind`, only its bytes are counted."""
+        size = _size(path)
+        try:
+            if not self._is_dry_run:
+                remove(path)
+        except OSError as error:
+            self._report.errors.append(f"cannot remove {path}: {error.strerror}")
+            return False
+        self._report.counts[kernel].update([kind] if kind else [])
+        self._report.sizes[kernel] += size
+        return True
+
+
+def _implementations(winners: Iterable[Winner]) -> set[str]:
+    return {name for winner in winners if tuned_by(winner) == "choose" for name in winner.kernel.split(" or ")}
+
+
+def _read_winner(path: Path) -> Winner | None:
+    try:
+        return Winner.from_json(json.loads(path.read_bytes()))
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def _is_real(path: Path, is_of_kind: Callable[[Path], bool]) -> bool:
+    return not path.is_symlink() and is_of_kind(path)
+
+
+def _children(folder: Path, is_of_kind: Callable[[Path], bool]) -> list[Path]:
+    """Nothing, if the folder is gone or cannot be read."""
+    with contextlib.suppress(OSError):
+        return sorted(path for path in folder.iterdir() if _is_real(path, is_of_kind))
+    return []
+
+
+def _modified(path: Path) -> float:
+    with contextlib.suppress(OSError):
+        return path.lstat().st_mtime
+    return time.time()
+
+
+def _size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return sum(map(_size, _children(path, Path.exists))) if path.is_dir() else path.lstat().st_size
+    return 0
+
+
+def _unlink(path: Path) -> None:
+    path.unlink(missing_ok=True)
