@@ -103,8 +103,10 @@ class Cleaning:
                 busy.add(folder)
                 continue
             self._remove_studies(folder, used, released)
-            if self._is_named(folder.kernel) or (folder in had_results and not folder.has_results):
-                self._tidy(folder)
+            if self._is_named(folder.kernel):
+                self._remove_leftovers(folder)
+            if not folder.has_results and (folder in had_results or self._is_abandoned(folder)):
+                self._remove_folder(folder)
         self._report.busy |= {folder.kernel for folder in busy if self._is_named(folder.kernel)}
         self._remove_binaries({folder.kernel[:80] for folder in folders if folder.has_results or folder in busy})
         return self._report
@@ -158,20 +160,26 @@ class Cleaning:
                 for path, kind in files.items():
                     self._remove_file(folder, kind, path)
 
-    def _tidy(self, folder: _Folder) -> None:
-        """Remove what killed processes have left, and the folder itself once it has no results."""
+    def _is_abandoned(self, folder: _Folder) -> bool:
+        """For a folder that had no results to begin with."""
+        records = folder.files["record"]
+        return self._is_selected(folder.kernel, records) if records else self._is_named(folder.kernel)
+
+    def _remove_leftovers(self, folder: _Folder) -> None:
+        """Remove what killed processes have left."""
         stale = [path for path in folder.files["draft"] if _modified(path) < time.time() - STALE_SECONDS]
         for path in stale:
             self._remove(folder.kernel, "leftover", path, _unlink)
         for path in folder.files["lock"]:
             self._remove(folder.kernel, "leftover", path, remove_if_free)
-        if not folder.has_results:
-            for path in folder.files["record"]:
-                self._remove(folder.kernel, None, path, _unlink)
-            if not self._is_dry_run:
-                # This fails, as it should, if the folder has someone else's files.
-                with contextlib.suppress(OSError):
-                    folder.path.rmdir()
+
+    def _remove_folder(self, folder: _Folder) -> None:
+        for path in folder.files["record"]:
+            self._remove(folder.kernel, None, path, _unlink)
+        if not self._is_dry_run:
+            # This fails, as it should, if the folder has someone else's files.
+            with contextlib.suppress(OSError):
+                folder.path.rmdir()
 
     def _remove_binaries(self, with_results: set[str]) -> None:
         for path, name in self._folders_in("binaries"):

@@ -60,8 +60,11 @@ def note_use(store: Store, key: StoreKey, winner: Winner, function: object, *, i
     is_defined_elsewhere = before.definitions and definition not in before.definitions
     with contextlib.suppress(OSError):
         namesakes = folder.parent.glob(f"{glob.escape(key.kernel[:80])}-*")
-        if folder.is_dir() and (
-            is_new or has_later or is_defined_elsewhere or any(each != folder for each in namesakes)
+        if (
+            (is_new and folder.is_dir())
+            or has_later
+            or is_defined_elsewhere
+            or any(each != folder for each in namesakes)
         ):
             winners = {**before.winners, winner_id(winner): now} if has_later else before.winners
             usage = Usage(tuple(sorted({*before.definitions, definition})), now, winners)
