@@ -106,7 +106,7 @@ class Installation:
                 except Exception as error:
                     if not self._gives_up(dispatcher, error):
                         raise
-            if _active is self and read_mode() == "frozen":
+            if _active is self and (_fails_check(tuner) or read_mode() == "frozen"):
                 return [0.0] * 3  # All tie, so the first wins.
             return tritons_bench(tuner, *args, config=config, **kwargs)
 
@@ -158,6 +158,8 @@ class Installation:
             except Exception as error:
                 if not self._gives_up(dispatcher, error):
                     raise
+        if len(tuner.configs) > 1 and _active is self and _fails_check(tuner):
+            tuner.cache_results = False  # Triton would keep the untimed config on disk, as if it had won.
         return interception().tritons_run(tuner, *args, **kwargs)
 
     def _dispatcher_of(self, tuner: "Autotuner") -> "Dispatcher | None":
@@ -204,6 +206,18 @@ class Installation:
         untimed = ", which takes its first config in frozen mode" if read_mode() == "frozen" else ""
         warn_or_log(f"{dispatcher.name} is left to Triton's own tuner{untimed}: {error}")
         return True
+
+
+def _fails_check(tuner: "Autotuner") -> bool:
+    """Whether `sweep --check` is running. If so, it is told that this kernel has no winner."""
+    from smarttune.session.events import Decision
+    from smarttune.session.session import SESSION
+
+    if SESSION.only_checks:
+        SESSION.announce(
+            Decision(tuner.base_fn.__name__, {}, {}, "fallback", reason="it is left to Triton's own tuner")
+        )
+    return SESSION.only_checks
 
 
 def _gain(winners: list["Winner"]) -> str:

@@ -14,12 +14,13 @@ from triton.runtime import Autotuner
 from smarttune.core.config import Plain, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once
 from smarttune.core.settings import read_mode
+from smarttune.dispatch.checking import explained
 from smarttune.dispatch.kernel_request import KernelRequest
 from smarttune.dispatch.keys import CacheKey, Key, Keys
 from smarttune.dispatch.lookup import Pick, picks
 from smarttune.dispatch.request import Request, TunerOptions
 from smarttune.dispatch.shortlist import launchable
-from smarttune.session.events import Decision, log_decision
+from smarttune.session.events import EMPTY_GRID, Decision, log_decision
 from smarttune.session.session import SESSION
 from smarttune.store.usage import note_use
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
@@ -143,7 +144,7 @@ class Dispatcher:
         if is_first or (is_empty and SESSION.rechecks_keys):
             decision = request.decision(pick.config, pick.origin, pick.winner)
             if is_empty:
-                SESSION.announce(replace(decision, notes=("the grid is empty, so nothing was tuned",)))
+                SESSION.announce(replace(decision, notes=(EMPTY_GRID,)))
             else:
                 log_decision(replace(decision, notes=("no search can run during this call",)))
         return launched
@@ -183,7 +184,9 @@ class Dispatcher:
 
     def _announce(self, request: Request, key: CacheKey, pick: Pick, seconds: float) -> None:
         decision = request.decision(pick.config, pick.origin, pick.winner)
-        SESSION.announce(replace(decision, seconds=seconds, reason=pick.reason, dispatcher=self, cache_key=key))
+        decision = replace(decision, seconds=seconds, reason=pick.reason, dispatcher=self, cache_key=key)
+        is_missing = SESSION.only_checks and pick.origin in ("nearest", "fallback")
+        SESSION.announce(explained(request, pick.config, decision) if is_missing else decision)
         if pick.winner is not None and pick.origin in ("search", "store") and not SESSION.only_checks:
             note_use(SESSION.store, request.key, pick.winner, request.tuner.base_fn, is_new=pick.origin == "search")
         # A sweep meets many keys on purpose.

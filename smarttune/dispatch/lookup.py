@@ -80,7 +80,8 @@ def _stored(request: Request, files: WinnerFiles, mode: str) -> Iterator[Winner]
         yield from sorted(usable, key=lambda winner: not request.is_current(winner))
         return
     for winner in filter(request.is_current, files.winners()):
-        files.adopt(winner)
+        if mode != "check":
+            files.adopt(winner)
         yield winner
 
 

@@ -19,6 +19,7 @@ from smarttune.store.winners import Winner
 # Where a config has come from: a search, the store, an export, the nearest key's winner, the first config that fits, or
 # a list of one.
 Origin = Literal["search", "store", "export", "nearest", "fallback", "only"]
+EMPTY_GRID = "the grid is empty, so nothing was tuned"
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,16 @@ def _is_printing() -> bool:
 
 
 def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise: str) -> str:
-    """How the stored winner that is most like the wanted one differs from it. Empty unless the log is read.
+    """The reason for the log. Empty unless that is read."""
+    if not is_logging():
+        return ""
+    if read_mode() == "retune":
+        return "SMARTTUNE_MODE is retune"
+    return why_not_current(store, key, space, search, otherwise)
+
+
+def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherwise: str) -> str:
+    """How the stored winner that is most like the wanted one differs from it.
 
     `space` and `search` are as in a `Winner`. The reason is `otherwise` if one differs in nothing that is stored.
     """
@@ -116,10 +126,6 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
         }
         return [cause for cause, applies in causes.items() if applies]
 
-    if not is_logging():
-        return ""
-    if read_mode() == "retune":
-        return "SMARTTUNE_MODE is retune"
     # Only autotuners use exports.
     known = store.winners_of(key).of_same_name() + (store.exported_winners() if isinstance(key, DispatchKey) else [])
     alike = [winner for winner in known if (winner.kernel, winner.key) == (key.kernel, key.key)]

@@ -49,18 +49,18 @@ def build(job: BuildJob) -> Compiled | Failure:
             function: Any = None if cached else unpack(job.compile)
             began = time.perf_counter()
             if not cached:
-                write_atomically(record, cloudpickle.dumps(_compile(function, job)))
+                write_atomically(record, cloudpickle.dumps(compile_in(job.folder, function, job.config)))
             seconds = time.perf_counter() - began
         return Compiled(Binary({}, job.folder.name, {}, None, job.precision, record.read_bytes()), seconds, cached)
     except (Exception, SystemExit) as error:
         return Failure(Status.COMPILE_ERROR, "\n".join(filter(None, [describe(error), _compilers_output(error)])))
 
 
-def _compile(function: Callable[..., object], job: BuildJob) -> object:
-    shutil.rmtree(job.folder, ignore_errors=True)
-    job.folder.mkdir(parents=True)
-    with _temporary_files_in(job.folder):
-        return function(dict(job.config), job.folder) if _takes_a_folder(function) else function(dict(job.config))
+def compile_in(folder: Path, function: Callable[..., object], config: Config) -> object:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    with _temporary_files_in(folder):
+        return function(dict(config), folder) if _takes_a_folder(function) else function(dict(config))
 
 
 def _takes_a_folder(function: Callable[..., object]) -> bool:
