@@ -54,6 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     where = sweep.add_mutually_exclusive_group()
     where.add_argument("--ngpus", metavar="N", help="how many GPUs to time on, or which, as in 0,2 or cuda:3")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    sweep.add_argument("--check", action="store_true", help="time nothing; exit 1 if a shape has no current winner")
     sweep.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
     show = add_command("show", _show, "list the stored winners, or every config that was tried", "show matmul --trials")
@@ -143,7 +144,14 @@ def _run(options: Namespace) -> None:
 def _sweep(options: Namespace) -> None:
     from smarttune.sweeps.command import run_command
 
-    run_command(options.function, options.shapes, options.ngpus, options.scheduler, as_json=options.json)
+    run_command(
+        options.function,
+        options.shapes,
+        options.ngpus,
+        options.scheduler,
+        as_json=options.json,
+        only_checks=options.check,
+    )
 
 
 def _show(options: Namespace) -> None:

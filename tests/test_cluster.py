@@ -103,6 +103,15 @@ def test_a_sweep_survives_a_killed_worker_and_fills_the_callers_store(
         == 0
     )
     assert "1 searched, 2 from the store" in capsys.readouterr().out
+    (tmp_path / "shapes.csv").write_text("n\n400\n500\n")
+    assert main(["export", str(tmp_path / "winners.json")]) == 0
+    check = ["sweep", "only_at_home:launch", str(tmp_path / "shapes.csv"), "--check", "--scheduler"]
+    with monkeypatch.context() as patch:
+        patch.setenv("SMARTTUNE_DIR", str(tmp_path / "empty"))
+        patch.setenv("SMARTTUNE_WINNERS", str(tmp_path / "winners.json"))
+        assert main([*check, client.scheduler.address]) == 1
+    assert "1 with current winners, 1 without, 0 failed" in capsys.readouterr().out
+    assert not (tmp_path / "empty").exists()
     with joblib.parallel_config(backend="dask"):
         (row,) = smarttune.sweep(module.launch, [400]).rows
     assert row.device in ("0", "1") and not row.winners[0].searched

@@ -1,16 +1,121 @@
-"""What `optimize` and `choose` store with a winner, so that it can be checked later without a search."""
+"""`optimize` and `choose` during `sweep --check`, where a stored winner stands in for their search."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from smarttune.core.config import digest
+from smarttune.api.contenders import Contender, identify_choice
+from smarttune.core.config import config_key, digest, plain_config
+from smarttune.core.errors import TuningError
 from smarttune.core.fingerprints import inexact_values
+from smarttune.core.keys import StoreKey
+from smarttune.core.timeline import Timeline
+from smarttune.session.events import EMPTY_GRID, Decision, why_not_current
+from smarttune.session.result import Result
+from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
-from smarttune.tunables.on_device import DeviceTunable
+from smarttune.tunables.function_identity import are_kernels_unchanged
+from smarttune.tunables.on_device import DeviceTunable, Inputs
+from smarttune.tunables.winners import NAME
+
+
+class NoCurrentWinner(TuningError):
+    """The error that ends a row of a check, because `optimize` or `choose` has no result to return."""
 
 
 def with_traits(winner: Winner, tunable: DeviceTunable, config: Mapping[str, Any]) -> Winner:
     """Add digests of what the stored form does not show: values that are no plain data, and a function's kernels."""
     values = {"values": digest(inexact)} if (inexact := inexact_values(config)) else {}
     return replace(winner, traits=values | tunable.kernel_traits)
+
+
+def check_optimize(tunable: DeviceTunable, *, has_storage: bool) -> Result:
+    """What `optimize` does in place of a search."""
+    key, configs = tunable.study_key, tunable.config_set
+    if empty := _result_if_empty(tunable):
+        return empty
+    if has_storage:
+        raise _no_winner(key, "optimize stores none when it is given storage=")
+    winner = _current_winner(key, "optimize", configs.digest, configs.keys, lambda w: _is_offered(tunable, w, w.config))
+    return _result(tunable, winner.config, winner)
+
+
+def check_choice(contenders: Sequence[Contender], inputs: Inputs) -> tuple[Contender, Result]:
+    """What `choose` does in place of its searches. Gives the winning implementation, and its result."""
+    for contender in contenders:
+        if empty := _result_if_empty(contender.tunable):
+            return contender, empty
+    by_name, (key, space) = {each.name: each for each in contenders}, identify_choice(contenders, inputs)
+    listed = {name: each.tunable.config_set.configs for name, each in by_name.items()}
+    keys = {config_key({NAME: name, **config}) for name, configs in listed.items() for config in configs or ()}
+
+    def own_config(winner: Winner) -> dict[str, Any]:
+        return {name: value for name, value in winner.config.items() if name != NAME}
+
+    def is_offered(winner: Winner) -> bool:
+        contender = by_name.get(str(winner.config.get(NAME)))
+        return contender is not None and _is_offered(contender.tunable, winner, own_config(winner))
+
+    winner = _current_winner(key, "choose", space, keys if all(listed.values()) else None, is_offered)
+    best = by_name[str(winner.config[NAME])]
+    return best, _result(best.tunable, own_config(winner), winner)
+
+
+def _result_if_empty(tunable: DeviceTunable) -> Result | None:
+    """A launch with an empty grid needs no winner, and never gets one."""
+    with tunable.active(), tunable.opened(SESSION.pool.scratch_folder):
+        tunable.check()
+    if not tunable.launches_nothing:
+        return None
+    config = plain_config(tunable.space.config(tunable.space.examples[0]))
+    SESSION.announce(Decision(tunable.name, tunable.study_key.key, config, "only", notes=(EMPTY_GRID,)))
+    return _result(tunable, config, None)
+
+
+def _current_winner(
+    key: StoreKey, search: str, space: str, configs: Set[str] | None, is_offered: Callable[[Winner], bool]
+) -> Winner:
+    """Announce the exported or stored winner that was chosen from all of today's configs, or else raise.
+
+    `space` is the digest of the configs, and `configs` has their keys unless there are too many to list.
+    """
+    exported = [each for each in SESSION.store.exported_winners() if each.is_of(key)]
+    stored = [each for each in SESSION.store.winners_of(key).winners() if each.search == search]
+    for winner in [*exported, *reversed(stored)]:
+        covers = winner.space == space or (configs is not None and configs <= winner.timings.keys())
+        if covers and winner.holds_under(key) and is_offered(winner) and are_kernels_unchanged(winner.traits):
+            SESSION.announce(Decision.of(winner, "export" if winner in exported else "store"))
+            return winner
+    otherwise = "a config's value, or a kernel that it launches, has changed"
+    raise _no_winner(key, why_not_current(SESSION.store, key, space, search, otherwise))
+
+
+def _no_winner(key: StoreKey, reason: str) -> NoCurrentWinner:
+    """It is announced too, so that the check fails even if the user's function catches the error."""
+    SESSION.announce(Decision(key.kernel, key.key, {}, "fallback", reason=reason))
+    return NoCurrentWinner(f"{key.kernel} has no current winner: {reason}")
+
+
+def _is_offered(tunable: DeviceTunable, winner: Winner, stored: Mapping[str, Any]) -> bool:
+    """Whether the tunable has the stored config, and its values still stand for the same things."""
+    config = tunable.space.find(stored)
+    if config is None:
+        return False
+    return "values" not in winner.traits or winner.traits["values"] == digest(inexact_values(config))
+
+
+def _result(tunable: DeviceTunable, stored: Mapping[str, Any], winner: Winner | None) -> Result:
+    """A result without trials or a study. With no winner, its time is NaN."""
+    return Result(
+        best_config=tunable.as_users_config(tunable.space.find(stored) or {}),
+        best_ms=math.nan if winner is None else winner.ms,
+        baseline_ms=None if winner is None else winner.baseline_ms,
+        trials=[],
+        breakdown={},
+        study=cast(Any, None),
+        device=tunable.study_key.device,
+        is_gpu_timing=tunable.is_gpu_timing,
+        _kernel=tunable.name,
+        _timeline=Timeline(),
+    )

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from smarttune.api.checking import with_traits
-from smarttune.api.contenders import Contender, external_contender, kernel_contender, study_key_for
+from smarttune.api.checking import check_choice, with_traits
+from smarttune.api.contenders import Contender, external_contender, identify_choice, kernel_contender
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.bench.tensors import named_tensors, unwrap
 from smarttune.core.checks import Checks
-from smarttune.core.config import digest
 from smarttune.core.errors import InputError, TuningError, printable, warn
 from smarttune.core.settings import Settings, checked_positive, read_mode, resolve_settings
 from smarttune.core.timeline import PHASES
@@ -160,6 +159,8 @@ def choose(
         for each in offered
         if each.name not in skipped
     ]
+    if SESSION.only_checks and contenders:
+        return _stored_choice(contenders, inputs, skipped)
     choice = _Race(sorted(contenders, key=lambda each: each.order), inputs, settings, skipped).run(began)
     if is_terminal():
         print(choice, file=sys.stderr)
@@ -175,6 +176,20 @@ def _check_implementations(implementations: Any) -> list[Implementation | Triton
         if names.count(name) > 1:
             raise InputError(f"two implementations are named {name!r}")
     return offered
+
+
+def _stored_choice(contenders: list[Contender], inputs: Inputs, skipped: dict[str, str]) -> Choice:
+    best, result = check_choice(contenders, inputs)
+    return Choice(
+        best=best.name,
+        best_config=result.best_config,
+        best_ms=result.best_ms,
+        times={best.name: result.best_ms},
+        results={best.name: result},
+        skipped=skipped,
+        breakdown={},
+        _launcher=lambda: best.launcher(result.best_config, best.binary_without_worker(result.best_config)),
+    )
 
 
 class _Race:
@@ -274,12 +289,10 @@ class _Race:
 
     def _publish(self, best: Trial, began: float) -> None:
         """The overall winner is stored for `smarttune show`, and announced for the log and for sweeps."""
-        tunables = {name: self._contenders[name].tunable for name in sorted(self._contenders)}
-        sources = digest([(each.study_key.source, each.study_key.compiler) for each in tunables.values()])
-        key = study_key_for(self._inputs, " or ".join(tunables), sources, "several compilers")
+        key, space = identify_choice(self._contenders.values(), self._inputs)
         tried = [(name, trial) for name, outcome in self._outcomes.items() for trial in outcome.result.trials]
         named = [Trial({NAME: name, **t.config}, t.status, t.ms, t.final_ms) for name, t in tried]
-        space, chosen = digest([each.config_set.digest for each in tunables.values()]), tunables[best.config[NAME]]
+        chosen = self._contenders[best.config[NAME]].tunable
         winner, trials = Winner.of(key, best, named, space, "choose", chosen.study_key), [trial for _, trial in tried]
         winner = with_traits(winner, chosen, best.config)
         reason = why_searched(SESSION.store, key, space, "choose", "an implementation had configs left to try")

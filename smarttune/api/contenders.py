@@ -2,16 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import triton
 from triton.runtime import Autotuner
 
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.core.backend import Binary
-from smarttune.core.config import digest
+from smarttune.core.config import Config, config_key, digest
+from smarttune.core.files import write_atomically
 from smarttune.core.fingerprints import function_name
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
@@ -19,11 +22,12 @@ from smarttune.core.trial import Status
 from smarttune.search.compile_model import Prior
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.session.session import SESSION
-from smarttune.store.format import binaries_folder
+from smarttune.store.format import binaries_folder, store_root
 from smarttune.store.past_searches import load_past_searches
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 from smarttune.tunables.call import Call
 from smarttune.tunables.external import ExternalTunable, Toolchain
+from smarttune.tunables.external_worker import ARTIFACT_FILE, compile_in
 from smarttune.tunables.identity import describe_arguments
 from smarttune.tunables.kernel import KernelTunable
 from smarttune.tunables.on_device import DeviceTunable, Inputs
@@ -41,6 +45,8 @@ class Contender:
     entry_seconds: float | None
     # Makes the function that launches a winner, from its config and its binary.
     launcher: Callable[[Any, Binary], Callable[..., Any]]
+    # Gives a config's binary during `sweep --check`. A Triton kernel's launch needs none.
+    binary_without_worker: Callable[[Any], Binary] = lambda config: Binary({}, "", {}, None, "")
 
     @property
     def order(self) -> tuple[bool, float]:
@@ -55,6 +61,14 @@ def study_key_for(inputs: Inputs, name: str, source: str, compiler: str) -> Stud
     return StudyKey(name, source, device, compiler, inputs.timer, key, "", sizes)
 
 
+def identify_choice(contenders: Iterable[Contender], inputs: Inputs) -> tuple[StudyKey, str]:
+    """The key of the overall winner, and the digest of all configs that it is chosen from."""
+    tunables = {each.name: each.tunable for each in sorted(contenders, key=lambda each: each.name)}
+    sources = digest([(each.study_key.source, each.study_key.compiler) for each in tunables.values()])
+    key = study_key_for(inputs, " or ".join(tunables), sources, "several compilers")
+    return key, digest([each.config_set.digest for each in tunables.values()])
+
+
 def kernel_contender(kernel: TritonImplementation, inputs: Inputs, settings: Settings) -> Contender:
     call = Call(kernel._kernel, (), kernel._kernel_arguments(inputs.arguments), kernel._grid)
     launcher = functools.partial(_kernel_launcher, kernel, tuple(inputs.arguments))
@@ -65,7 +79,8 @@ def external_contender(implementation: Implementation, inputs: Inputs, settings:
     name, version, machine = implementation.name, implementation._version, inputs.machine
     compile_, load = implementation._compile, implementation._load
     built_by = digest(function_name(compile_, with_values=True), version, machine.gpu and machine.target.name)
-    kept = None if version is None else binaries_folder(f"{name[:80]}-{built_by}")
+    place = f"{name[:80]}-{built_by}"
+    kept = None if version is None or SESSION.only_checks else binaries_folder(place)
     tools = Toolchain(compile_, load, kept or implementation._own_folder.path / built_by, implementation._precision)
     key = study_key_for(inputs, name, digest(built_by, function_name(load, with_values=True)), "its own compiler")
     tunable = ExternalTunable(key, implementation._config_set, inputs, tools)
@@ -73,7 +88,17 @@ def external_contender(implementation: Implementation, inputs: Inputs, settings:
     # Triton's prior knows nothing of this compiler. With no guess either, the first compilations are free to try.
     tunable.prior = Prior(math.log(seconds or 1e-3), ())
     entry_seconds = 0.0 if tunable.has_binaries() else seconds
-    return Contender(name, tunable, settings, version is not None, entry_seconds, implementation._launcher)
+    binary = functools.partial(_binary_without_worker, tools, store_root() / "binaries" / place)
+    return Contender(name, tunable, settings, version is not None, entry_seconds, implementation._launcher, binary)
+
+
+def _binary_without_worker(tools: Toolchain, kept: Path, config: Config) -> Binary:
+    """The store's binary, or else one that this process compiles into the toolchain's temporary folder."""
+    name = digest(config_key(config))
+    record = kept / name / ARTIFACT_FILE
+    if not record.exists() and not (record := tools.binaries / name / ARTIFACT_FILE).exists():
+        write_atomically(record, cloudpickle.dumps(compile_in(record.parent, tools.compile, config)))
+    return Binary({}, name, {}, None, "", record.read_bytes())
 
 
 def _min_compile_seconds(study_key: StudyKey, guess: float | None) -> float | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 
-from smarttune.api.checking import with_traits
+from smarttune.api.checking import check_optimize, with_traits
 from smarttune.api.function_tuner import FunctionTuner
 from smarttune.api.install import install
 from smarttune.core.checks import Checks
@@ -146,6 +146,8 @@ def optimize(
         inputs = Inputs.read(call.given, settings.timer, expected, Checks.read(check))
         tunable = KernelTunable(call, config_set, inputs, baseline)
     resolved = _check_optuna_arguments(sampler, storage)
+    if SESSION.only_checks:
+        return check_optimize(tunable, has_storage=storage is not None)
     key, digest = tunable.study_key, tunable.config_set.digest
     reason = why_searched(SESSION.store, key, digest, "optimize", "the study had configs left to try")
     options = SearchOptions(began=began, sampler=sampler, storage=resolved, resume=read_mode() != "retune")

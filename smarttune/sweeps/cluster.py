@@ -13,6 +13,7 @@ from typing import Any
 from smarttune.core.errors import InputError, TuningError, describe, warn
 from smarttune.core.libraries import import_extra
 from smarttune.core.settings import read_mode
+from smarttune.session.session import SESSION
 from smarttune.store.format import store_root
 from smarttune.store.remote import apply_changes, files_for
 from smarttune.sweeps.cluster_worker import SweepJob, poll, tune_remotely
@@ -39,13 +40,16 @@ def run_on_cluster(
     shapes: Sequence[tuple[int, Shape]],
     scheduler: Any,
     on_done: Callable[[int, Row], None],
+    *,
+    only_checks: bool,
 ) -> None:
     distributed, packed = import_extra("distributed", "dask"), pack(function, "make_launch")
     with _connected(distributed, scheduler) as client, contextlib.ExitStack() as stack:
         hosts = Counter(worker["host"] for worker in client.scheduler_info(n_workers=-1)["workers"].values())
         if not hosts:
             warn("the cluster has no workers yet, so the sweep waits for one")
-        job = SweepJob(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), dict(hosts))
+        exported = SESSION.store.exported_winners() if only_checks else []
+        job = SweepJob(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), dict(hosts), only_checks, exported)
         requests, root = stack.enter_context(contextlib.closing(distributed.Queue(job.name, client))), store_root()
         # A worker that is still tuning then finds its task cancelled, and stops.
         running: dict[Any, tuple[int, Shape]] = {}

@@ -20,7 +20,9 @@ from smarttune.core.settings import default_workers
 from smarttune.session.session import SESSION
 from smarttune.store.locks import exclusive
 from smarttune.store.remote import RemoteStore
-from smarttune.sweeps.one_shape import is_ruined, reaching_every_tuner, tune_shape
+from smarttune.store.winners import Winner
+from smarttune.sweeps.every_tuner import reaching_every_tuner
+from smarttune.sweeps.one_shape import is_ruined, tune_shape
 from smarttune.sweeps.result import Row
 
 # A caller that has not answered for this long is taken to be gone.
@@ -37,6 +39,9 @@ class SweepJob:
     function: bytes
     mode: str
     workers_by_host: Mapping[str, int]
+    only_checks: bool
+    # For a check, the winners in the caller's exports.
+    exported: list[Winner]
 
 
 def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
@@ -70,10 +75,11 @@ def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
 def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Callable[[str, object], Any]) -> tuple[Row, bool]:
     folder, local = ScratchFolder(), SESSION.store
     SESSION.store = store = RemoteStore(folder.path, functools.partial(ask, "fetch"), local)
+    store.exports = {**store.exports, Path(job.name): job.exported}
     try:
-        with reaching_every_tuner():
+        with reaching_every_tuner(only_checks=job.only_checks):
             row = tune_shape(_unpack(job.function), pickle.loads(packed_shape), current_device(), alone=True)
-        return row, ask("store", store.changes())
+        return row, job.only_checks or ask("store", store.changes())
     finally:
         SESSION.store = local
         folder.remove()

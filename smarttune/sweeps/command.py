@@ -1,5 +1,6 @@
 """`smarttune sweep`."""
 
+import contextlib
 import importlib
 import json
 import sys
@@ -10,16 +11,27 @@ from typing import Any
 
 from smarttune.core.config import plain_config
 from smarttune.core.errors import InputError, TuningError, describe
-from smarttune.sweeps.result import SweepResult
+from smarttune.sweeps.every_tuner import reaching_every_tuner
+from smarttune.sweeps.result import SweepResult, check_summary
 
 
-def run_command(target: str, shapes: str, ngpus: str | None, scheduler: str | None, *, as_json: bool) -> None:
-    function = _import_function(target)
-    # Imported late, because the user's module may set variables that Triton reads when it is imported.
-    from smarttune.sweeps.sweep import run_sweep
+def run_command(
+    target: str, shapes: str, ngpus: str | None, scheduler: str | None, *, as_json: bool, only_checks: bool
+) -> None:
+    # A check must not time the kernels that the user's module launches while it is imported.
+    with reaching_every_tuner(only_checks=True) if only_checks else contextlib.nullcontext():
+        function = _import_function(target)
+        # Imported late, because the user's module may set variables that Triton reads when it is imported.
+        from smarttune.sweeps.sweep import run_sweep
 
-    result = run_sweep(function, shapes, _read_ngpus(ngpus), scheduler)
-    print(json.dumps(_as_json(result), indent=2) if as_json else result)
+        result = run_sweep(function, shapes, _read_ngpus(ngpus), scheduler, only_checks=only_checks)
+    if as_json:
+        print(json.dumps(_as_json(result, only_checks=only_checks), indent=2))
+    else:
+        print(check_summary(result.rows) if only_checks else result)
+    if any(row.missing for row in result.rows):
+        count = sum(bool(row.missing or row.error) for row in result.rows)
+        raise TuningError(f"{count} of {len(result.rows)} shapes did not pass the check")
     if result.failed:
         raise TuningError(f"{len(result.failed)} of {len(result.rows)} shapes failed")
 
@@ -52,10 +64,11 @@ def _read_ngpus(text: str | None) -> int | list[str] | None:
     return int(text) if text.strip().isdecimal() else text.replace(",", " ").split()
 
 
-def _as_json(result: SweepResult) -> dict[str, object]:
+def _as_json(result: SweepResult, *, only_checks: bool) -> dict[str, object]:
     rows = [
         {"shape": plain_config(row.shape), "winners": list(map(asdict, row.winners))}
         | {"error": row.error, "device": row.device, "seconds": row.seconds}
+        | ({"missing": list(map(asdict, row.missing))} if only_checks else {})
         for row in result.rows
     ]
     return {"seconds": result.seconds, "breakdown": result.breakdown, "rows": rows}

@@ -16,7 +16,8 @@ from smarttune.core.threads import in_thread
 from smarttune.session.session import SESSION
 from smarttune.sweeps import one_shape
 from smarttune.sweeps.columns import Shape
-from smarttune.sweeps.one_shape import reaching_every_tuner, tune_shape
+from smarttune.sweeps.every_tuner import reaching_every_tuner
+from smarttune.sweeps.one_shape import tune_shape
 from smarttune.sweeps.result import Row
 
 
@@ -51,6 +52,8 @@ def run_on_devices(
     shapes: Sequence[tuple[int, Shape]],
     devices: Sequence[int],
     on_done: Callable[[int, Row], None],
+    *,
+    only_checks: bool,
 ) -> None:
     """The first shape goes alone, so that all others start warm, and no two GPUs ask for the same first binaries."""
     waiting, alone = deque(shapes), len(devices) == 1
@@ -67,7 +70,7 @@ def run_on_devices(
                     tune_apart = stack.enter_context(one_shape.stand_in(function, device))
                 on_done(place, tune_apart(shape) if tune_apart else tune_shape(function, shape, device, alone=alone))
 
-    with reaching_every_tuner():
+    with reaching_every_tuner(only_checks=only_checks):
         work(devices[0], len(shapes) if alone else 1)
         lanes = []
         try:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from triton.runtime import Autotuner
 
+from smarttune.api.checking import NoCurrentWinner
 from smarttune.api.function_tuner import FunctionTuner
-from smarttune.api.install import install, is_installed
 from smarttune.api.optimize import optimize
 from smarttune.bench.machine import current_device, on_device
 from smarttune.core.backend import Role, Task
@@ -22,7 +22,8 @@ from smarttune.core.host import Environment
 from smarttune.session.events import Decision, Listener
 from smarttune.session.session import SESSION
 from smarttune.sweeps.columns import DEVICE, Columns, Shape
-from smarttune.sweeps.result import OWN_PHASE, Row, TunedKernel
+from smarttune.sweeps.every_tuner import reaching_every_tuner
+from smarttune.sweeps.result import OWN_PHASE, Missing, Row, TunedKernel
 from smarttune.triton_compat.compile_worker import COMPILER, unpack
 from smarttune.triton_compat.packing import pack
 
@@ -30,17 +31,6 @@ _NOTHING_TUNED = (
     "the function launched no autotuned kernel that has several configs, and gave neither a function that does nor a "
     "dict of optimize's arguments"
 )
-
-
-@contextlib.contextmanager
-def reaching_every_tuner() -> Iterator[None]:
-    """Meanwhile, kernels under `triton.autotune` are tuned too, and keys in memory are checked against the store."""
-    before, SESSION.rechecks_keys = SESSION.rechecks_keys, True
-    try:
-        with contextlib.nullcontext() if is_installed() else install():
-            yield
-    finally:
-        SESSION.rechecks_keys = before
 
 
 class _Recorder:
@@ -54,6 +44,7 @@ class _Recorder:
         self._device = device
         self._settled: set[tuple[object, Hashable]] = set()
         self.tuned: list[TunedKernel] = []
+        self.missing: list[Missing] = []
         self.seconds: Counter[str] = Counter()
         # Why some winners are not in the store.
         self.errors: list[str] = []
@@ -70,12 +61,16 @@ class _Recorder:
         return self._device is None or self._device == current_device()
 
     def _note(self, decision: Decision) -> None:
+        self._settled.add((decision.dispatcher, decision.cache_key))
+        if SESSION.only_checks and decision.origin in ("nearest", "fallback"):
+            if (missing := Missing(decision.kernel, decision.key, decision.reason)) not in self.missing:
+                self.missing.append(missing)
+            return
         winner, searched = decision.winner, decision.origin == "search"
         tuned = TunedKernel(decision.kernel, decision.config, None, 0, searched, decision.notes)
         if winner is not None and decision.origin != "nearest":
             tuned = replace(tuned, ms=winner.ms, tried=len(winner.timings), speedup=winner.speedup)
         self.tuned.append(tuned)
-        self._settled.add((decision.dispatcher, decision.cache_key))
 
 
 def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone: bool) -> Row:
@@ -85,7 +80,7 @@ def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone
     name = f"cuda:{device}" if on_gpu else "cpu"
     with SESSION.listening(recorder.listener()):
         try:
-            with on_device(device):
+            with on_device(device), contextlib.suppress(NoCurrentWinner):
                 _finish(function(**({DEVICE: name} if Columns(function).takes_device else {}) | shape))
                 if on_gpu:
                     torch.cuda.synchronize()
@@ -98,8 +93,11 @@ def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone
         with contextlib.suppress(RuntimeError):
             torch.cuda.empty_cache()
     breakdown = {**recorder.seconds, OWN_PHASE: time.perf_counter() - began - sum(recorder.seconds.values())}
-    error = error or next(iter(recorder.errors), None) or (None if recorder.tuned else _NOTHING_TUNED)
-    return Row(shape, tuple(recorder.tuned), error, name if on_gpu else f"interpreter {device}", breakdown)
+    error = (
+        error or next(iter(recorder.errors), None) or (None if recorder.tuned or recorder.missing else _NOTHING_TUNED)
+    )
+    where = name if on_gpu else f"interpreter {device}"
+    return Row(shape, tuple(recorder.tuned), error, where, breakdown, tuple(recorder.missing))
 
 
 def _finish(made: Any) -> None:
@@ -142,7 +140,8 @@ def stand_in(function: Callable[..., Any], device: int) -> Iterator[Callable[[Sh
                 packed = pack(function, "make_launch"), pack(shape, "a shape")
             except InputError as error:
                 return Row(shape, error=f"an earlier shape has ruined the CUDA context, and {error}")
-            done = lease.run(lease.timer, Task(_tune, (*packed, device, Environment.capture())))
+            task = Task(_tune, (*packed, device, Environment.capture(), SESSION.only_checks))
+            done = lease.run(lease.timer, task)
             if done.answer is None:
                 return Row(shape, error=done.crash)
             if done.answer[1]:
@@ -154,8 +153,8 @@ def stand_in(function: Callable[..., Any], device: int) -> Iterator[Callable[[Sh
         lease.timer.kill()
 
 
-def _tune(function: bytes, shape: bytes, device: int, environment: Environment) -> tuple[Row, bool]:
+def _tune(function: bytes, shape: bytes, device: int, environment: Environment, only_checks: bool) -> tuple[Row, bool]:
     environment.apply()
-    with reaching_every_tuner():
+    with reaching_every_tuner(only_checks=only_checks):
         row = tune_shape(unpack(function), pickle.loads(shape), device, alone=True)
     return replace(row, shape={}), is_ruined(device)

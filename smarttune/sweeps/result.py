@@ -34,6 +34,15 @@ class TunedKernel:
 
 
 @dataclass(frozen=True)
+class Missing:
+    """A kernel and a key for which a check has found no current winner."""
+
+    kernel: str
+    key: Mapping[str, Plain]
+    reason: str
+
+
+@dataclass(frozen=True)
 class Row:
     """One shape of a sweep, with its winners or its error. It holds no trials, which keeps a long sweep small."""
 
@@ -43,6 +52,7 @@ class Row:
     # The GPU, or the Dask worker.
     device: str = ""
     breakdown: Mapping[str, float] = field(default_factory=dict, repr=False)
+    missing: Sequence[Missing] = field(default=(), repr=False)
 
     @property
     def seconds(self) -> float:
@@ -95,6 +105,22 @@ def sweep_summary(
     lines.append(f"{len(rows)} shape{'s' * (len(rows) != 1)} in {seconds:.2f} s: {counts}")
     lines += time_by_phase(breakdown, f"on {devices} devices" if devices > 1 else "by phase", phases)
     return printable("\n".join(lines))
+
+
+def check_summary(rows: Sequence[Row]) -> str:
+    """Only the rows that do not pass are listed."""
+    lines = []
+    for row in rows:
+        if row.missing:
+            lines.append(f"{format_config(row.shape)} has no current winner of:")
+        for each in row.missing:
+            lines.append(f"    {each.kernel}{f' ({format_config(each.key)})' if each.key else ''}: {each.reason}")
+        if row.error is not None:
+            lines += [f"{format_config(row.shape)} failed:", textwrap.indent(row.error, "    ")]
+    failed = sum(row.error is not None for row in rows)
+    lacking = sum(row.error is None and bool(row.missing) for row in rows)
+    counts = f"{len(rows) - lacking - failed} with current winners, {lacking} without, {failed} failed"
+    return printable("\n".join([*lines, f"{len(rows)} shape{'s' * (len(rows) != 1)} checked: {counts}"]))
 
 
 def _cells(tuned: TunedKernel) -> tuple[str, ...]:

@@ -61,28 +61,35 @@ def sweep(
     return result
 
 
-def run_sweep(make_launch: Callable[..., Any], shapes: Any, ngpus: Any, scheduler: Any) -> SweepResult:
+def run_sweep(
+    make_launch: Callable[..., Any], shapes: Any, ngpus: Any, scheduler: Any, *, only_checks: bool = False
+) -> SweepResult:
+    """With `only_checks`, nothing is timed or stored, and each row lists its keys that have no current winner."""
     began, table = time.perf_counter(), read_shapes(shapes, make_launch)
     if scheduler is not None and ngpus is not None:
         raise InputError("give ngpus or scheduler, not both: on a cluster, each worker has one GPU")
     if scheduler is None and ngpus is None:
         scheduler = joblibs_client()
     devices = resolve_devices(ngpus) if scheduler is None else []
-    _check_that_winners_can_be_stored()
+    if only_checks:
+        # A bad export is one error, and not one for each row.
+        SESSION.store.exported_winners()
+    else:
+        _check_that_winners_can_be_stored()
     rows: dict[int, Row] = {}
     if not SESSION.sweep_lock.acquire(blocking=False):
         raise TuningError("this process is running a sweep already")
     try:
-        with bar("sweeping", len(table)) as update:
+        with bar("checking" if only_checks else "sweeping", len(table)) as update:
 
             def on_done(place: int, row: Row) -> None:
                 rows[place] = row
                 update(len(rows), lambda: f"{sum(each.error is not None for each in list(rows.values()))} failed")
 
             if scheduler is None:
-                run_on_devices(make_launch, in_tuning_order(table), devices, on_done)
+                run_on_devices(make_launch, in_tuning_order(table), devices, on_done, only_checks=only_checks)
             else:
-                run_on_cluster(make_launch, in_tuning_order(table), scheduler, on_done)
+                run_on_cluster(make_launch, in_tuning_order(table), scheduler, on_done, only_checks=only_checks)
     finally:
         SESSION.sweep_lock.release()
     return SweepResult(rows=[rows[place] for place in range(len(table))], seconds=time.perf_counter() - began)
