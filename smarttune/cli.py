@@ -11,6 +11,7 @@ from typing import Any
 
 from smarttune.core.errors import InputError, TuningError, printable
 from smarttune.core.libraries import explaining_missing_triton
+from smarttune.core.settings import MODES, resolve_settings
 
 _KERNEL_HELP = "a kernel's name, or a pattern such as 'chunk_*' (default: all)"
 
@@ -35,7 +36,9 @@ def make_parser() -> argparse.ArgumentParser:
     example = "replay models/landscapes/matmul.csv --seeds 5"
     replay = add_command("replay", _replay, "run the search on recorded compile and run times, with no GPU", example)
     replay.add_argument("file", metavar="FILE.csv", help="a landscape: the recorded times of every config in a space")
-    replay.add_argument("--shape", metavar="S", help="one of the file's shapes (default: all)")
+    shapes = replay.add_mutually_exclusive_group()
+    shapes.add_argument("--shape", metavar="S", help="one of the file's shapes (default: all)")
+    shapes.add_argument("--untuned", metavar="S1,S2", help="tune the other shapes, warm, and predict configs for these")
     replay.add_argument("--seeds", type=int, default=1, metavar="N", help="run with the seeds 0 to N-1 (default: 1)")
     replay.add_argument("--workers", type=int, default=15, metavar="N", help="simulated compile workers (default: 15)")
     replay.add_argument("--warm", action="store_true", help="start each shape from the shapes before it in the file")
@@ -44,6 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
     example = "run train.py --epochs 3"
     run = add_command("run", _run, "run a Python script with all its autotuned kernels tuned by smarttune", example)
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
+    run.add_argument("--mode", choices=MODES, help="what a new key does (default: SMARTTUNE_MODE, or else tune)")
     run.add_argument("--plain", action="store_true", help="also tune the launch options of kernels that have no tuner")
     run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]", help="the script and its own arguments")
 
@@ -129,7 +133,7 @@ def _run(options: Namespace) -> None:
 
     from smarttune.api.install import install
 
-    installation = install(plain=options.plain)
+    installation = install(mode=options.mode, plain=options.plain)
     target, sys.argv = options.command[0], options.command
     sys.path.insert(0, str(Path.cwd() if options.is_module else Path(target).resolve().parent))
     try:
@@ -242,13 +246,22 @@ def _clean(options: Namespace) -> None:
 
 def _replay(options: Namespace) -> None:
     from smarttune.api.replay import Replay
-    from smarttune.core.settings import resolve_settings
-    from smarttune.report.listing import ReplayRow, print_replays
+    from smarttune.report.listing import ReplayRow, print_predictions, print_replays
     from smarttune.tunables.landscape import read_landscape
 
     if options.seeds < 1:
         raise InputError(f"--seeds must be at least 1, got {options.seeds}")
     replay = Replay(read_landscape(options.file), resolve_settings(workers=options.workers))
+    if options.untuned is not None:
+        names = [name.strip() for name in options.untuned.split(",")]
+        if not all(names):
+            raise InputError(f"--untuned takes the names of shapes, separated by commas; got {options.untuned!r}")
+        predictions = [each for seed in range(options.seeds) for each in replay.untuned(names, seed)]
+        if options.json:
+            print(*(json.dumps(each.to_json()) for each in predictions), sep="\n")
+        else:
+            print_predictions(replay.landscape.name, [(each.shape, each.config, each.slowdown) for each in predictions])
+        return
     rows = []
     for seed in range(options.seeds):
         for run in replay.runs(seed, options.shape, warm=options.warm):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, geometric_mean
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -90,6 +90,17 @@ def print_cleaned(cleaned: "Cleaned", root: object, *, is_dry_run: bool) -> None
     total = sum(cleaned.counts.values(), Counter[str]())
     removed = amount(total, cleaned.sizes.total()) if total else "nothing"
     print(printable("\n".join([*lines, f"{'Would remove' if is_dry_run else 'Removed'} {removed} from {root}."])))
+
+
+def print_predictions(name: str, rows: Sequence[tuple[str, Mapping[str, object], float | None]]) -> None:
+    """Each row is a shape, its predicted config, and that config's slowdown if the landscape has it."""
+    table = Table("shape", Column("config", overflow="fold"), Column("slowdown", justify="right"), box=box.SIMPLE_HEAD)
+    for shape, config, slowdown in rows:
+        table.add_row(Text(printable(shape)), Text(brief_config(config)), "" if slowdown is None else f"{slowdown:.3f}")
+    if known := [slowdown for _, _, slowdown in rows if slowdown is not None]:
+        table.add_row("mean", "", f"{geometric_mean(known):.3f}")
+        table.add_row("worst", "", f"{max(known):.3f}")
+    _print_table(f"{name}, at shapes that were not tuned", table)
 
 
 def print_replays(name: str, runs: Sequence[ReplayRow]) -> None:
