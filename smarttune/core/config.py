@@ -1,12 +1,14 @@
 """A config is a dict from parameter names to values. This module gives it a stable, storable form."""
 
+import functools
 import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from smarttune.core.aliases import former_forms, note_alias
 from smarttune.core.errors import printable
 
 Config = dict[str, Any]
@@ -39,9 +41,14 @@ def plain(value: Any) -> Plain:
     if isinstance(value, tuple):
         return "(" + ", ".join(str(plain(item)) for item in value) + ")"
     if callable(value) and hasattr(value, "__name__"):
-        # Two jit functions from one factory share their name.
-        return f"{value.__name__}#{value.cache_key[:8]}" if hasattr(value, "cache_key") else str(value.__name__)
+        return function_label(value)
     return re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+
+@functools.singledispatch
+def function_label(function: Any) -> str:
+    """The plain form of a function. `triton_compat/sources.py` registers that of jit functions."""
+    return f"{function.__name__}#{function.cache_key[:8]}" if hasattr(function, "cache_key") else str(function.__name__)
 
 
 def python_value(value: Any) -> Any:
@@ -69,5 +76,28 @@ def format_config(config: Mapping[str, object]) -> str:
 
 
 def digest(*parts: object) -> str:
-    """A short, stable name for data that JSON can hold."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+    """A short, stable name for data that JSON can hold. If digests in the data have aliases, so has the result."""
+    text = _SORTED_JSON.encode(parts)
+    return _with_aliases(text, former_forms(text))
+
+
+def set_digest(texts: Iterable[str]) -> str:
+    """The digest of the texts in sorted order, which may have been another under their aliases."""
+    text = _SORTED_JSON.encode([sorted(texts)])
+    return _with_aliases(text, [json.dumps([sorted(json.loads(form)[0])]) for form in former_forms(text)])
+
+
+def stable_digest(*parts: object) -> str:
+    """The same as `digest`, but it notes no aliases. It suits names of which there is one for every key."""
+    return _hashed(_SORTED_JSON.encode(parts))
+
+
+def _with_aliases(text: str, forms: list[str]) -> str:
+    present = _hashed(text)
+    for place, form in enumerate(forms):
+        note_alias(present, _hashed(form), is_as_written=place == 0)
+    return present
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,20 +1,23 @@
 """Digests of users' objects that are the same in every process, and change when the object's meaning does.
 
-Results are stored under names from `plain` and `function_name`, which must stay as they are but miss many changes:
-every lambda is "<lambda>", and captured values do not count. A fingerprint stored with a result detects those changes.
+Results are stored under names from `plain` and `function_name`, which miss many changes: every lambda is "<lambda>",
+and captured values do not count. A fingerprint stored with a result detects those changes.
+
+Comments and formatting do not count. Each fingerprint has an alias, taken as earlier releases did, in which they do.
 """
 
-import dis
+import dataclasses
 import enum
 import functools
 import inspect
-import os
 import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
-from smarttune.core.config import Plain, digest, plain, python_value
+from smarttune.core.aliases import note_alias, note_value
+from smarttune.core.config import Plain, plain, python_value, stable_digest
+from smarttune.core.syntax import code_digests, instructions, text_digest
 
 # Functions and classes of these libraries count by name only: their version is recorded elsewhere, or does not matter.
 LIBRARIES = {"triton", "torch", "numpy", "smarttune", *sys.stdlib_module_names}
@@ -26,18 +29,16 @@ _CLASS_NOISE = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstline
 # How many references deep a fingerprint looks.
 _DEPTH = 10
 _MAX_ITEMS = 256
-# The same for a function's name. Results are stored under these names, so it must never change.
-_NAME_DEPTH = 3
 
 
-def fingerprint(value: object) -> str:
-    return digest(Walk(by_bytecode=False).outline(value, _DEPTH))
+def fingerprint(value: object, *, by_bytecode: bool = False) -> str:
+    return note_alias(*(walk(by_bytecode=by_bytecode).digest_of(value) for walk in (Walk, WalkAsWritten)))
 
 
 def exact(value: object) -> Plain:
     """`plain(value)`, with a digest appended unless JSON can hold the value. Different values never share it."""
     shown = plain(value := python_value(value))
-    return shown if shown is value else f"{shown}#{digest(Walk(by_bytecode=True).outline(value, _DEPTH))[:8]}"
+    return shown if shown is value else note_value(f"{shown}#{fingerprint(value, by_bytecode=True)[:8]}")
 
 
 def inexact_values(values: Mapping[str, object]) -> dict[str, Plain]:
@@ -49,11 +50,14 @@ class Walk:
     """A traversal that outlines an object by its code and constants. It skips what the code mutates, such as logs."""
 
     def __init__(self, *, by_bytecode: bool) -> None:
-        # Bytecode tells apart lambdas that share a line, but differs between releases of Python.
+        # Bytecode tells apart lambdas whose source does not, but differs between releases of Python.
         self._by_bytecode = by_bytecode
         self._seen: dict[int, object] = {}
         self._assigned: set[str] = set()
         self._fills_containers = False
+
+    def digest_of(self, value: object) -> str:
+        return stable_digest(self.outline(value, _DEPTH))
 
     def outline(self, value: object, depth: int) -> object:
         value = python_value(value)
@@ -93,7 +97,8 @@ class Walk:
         if isinstance(value, types.FunctionType):
             return self._function(value, None, depth)
         if _package(type(value)) == "triton" and inspect.isfunction(getattr(value, "fn", None)):
-            return self._function(value.fn, getattr(value, "src", None), depth)
+            source = getattr(value, "src", None)
+            return self._function(value.fn, source and self._jit_text(source), depth)
         if _package(type(value)) == "triton" and type(value).__name__ == "constexpr":
             return self.outline(value.value, depth)
         if _package(type(value)) in LIBRARIES and not isinstance(value, types.SimpleNamespace):
@@ -109,10 +114,10 @@ class Walk:
 
     def _class(self, value: type, depth: int) -> object:
         if _package(value) in LIBRARIES:
-            return f"{value.__module__}.{value.__qualname__}"
+            return self._library_name(value)
         if issubclass(value, enum.Enum):
             return [self.outline(member, depth) for member in value]
-        members = {name: item for name, item in vars(value).items() if name not in _CLASS_NOISE}
+        members = self._members(value)
         methods = [self.outline(item, depth) for item in members.values() if callable(item)]
         # These are made tuples because dicts are skipped once any method is seen to fill a container.
         declared = [tuple(getattr(value, name, {}).items()) for name in ("__annotations__", "_field_defaults")]
@@ -124,17 +129,36 @@ class Walk:
         if function.__globals__.get("__name__", "").partition(".")[0] in LIBRARIES:
             # A library function may wrap the user's code, as in Triton's aggregates, so its closure still counts.
             return [function.__module__, function.__name__, self._named(_closure(function), depth)]
-        steps = list(_instructions(code))
+        steps = instructions(code)
         if code.co_name not in ("__init__", "__post_init__"):
             stores = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
             self._assigned |= {step.argval for step in steps if step.opname in stores} - set(code.co_cellvars)
             names = {step.argval for step in steps if step.opname in ("LOAD_METHOD", "LOAD_ATTR")}
             self._fills_containers |= bool(names & MUTATING_METHODS) or any(s.opname == "STORE_SUBSCR" for s in steps)
-        text = source or _source(code)
-        if not text or (self._by_bytecode and code.co_name == "<lambda>"):
-            text = str([(step.opname, step.argrepr) for step in steps if not inspect.iscode(step.argval)])
+        text = source or self._text(code) or _bytecode(code)
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
         return [text, self.outline(defaults, depth), self._named(self._variables(function), depth)]
+
+    def _text(self, code: types.CodeType) -> str:
+        """What stands for a function's source. It is empty if the bytecode must."""
+        found = code_digests(code)
+        return "" if self._by_bytecode and len(found) > 1 else " ".join(found)
+
+    def _jit_text(self, source: str) -> str:
+        return text_digest(source)
+
+    def _library_name(self, kind: type) -> str:
+        """Libraries move classes between their modules."""
+        return f"{_package(kind)}.{kind.__qualname__}"
+
+    def _members(self, kind: type) -> dict[str, object]:
+        """The methods that Python writes for a dataclass or a named tuple differ by release, so its fields count."""
+        members = _declared(kind)
+        if not (dataclasses.is_dataclass(kind) or issubclass(kind, tuple)):
+            return members
+        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+        factories = {f"{each.name} factory": each.default_factory for each in fields if callable(each.default_factory)}
+        return {name: item for name, item in members.items() if name[0] != "_" or _is_handwritten(item)} | factories
 
     def _variables(self, function: types.FunctionType) -> dict[str, object]:
         return variables_of(function)
@@ -143,9 +167,30 @@ class Walk:
         return {name: self.outline(values[name], depth) for name in sorted(values) if name not in self._assigned}
 
 
+class WalkAsWritten(Walk):
+    """The traversal of earlier releases. Their stored results are found by it, so its outlines must never change."""
+
+    def _text(self, code: types.CodeType) -> str:
+        if self._by_bytecode and code.co_name == "<lambda>":
+            return ""
+        try:
+            return " ".join(inspect.getsource(code).split())
+        except Exception:  # It has no file, or is a lambda in the middle of an expression that `inspect` cannot parse.
+            return ""
+
+    def _jit_text(self, source: str) -> str:
+        return source
+
+    def _library_name(self, kind: type) -> str:
+        return f"{kind.__module__}.{kind.__qualname__}"
+
+    def _members(self, kind: type) -> dict[str, object]:
+        return _declared(kind)
+
+
 def variables_of(function: types.FunctionType) -> dict[str, object]:
     """The globals that a function loads, and its closure."""
-    loaded = (step.argval for step in _instructions(function.__code__) if step.opname == "LOAD_GLOBAL")
+    loaded = (step.argval for step in instructions(function.__code__) if step.opname == "LOAD_GLOBAL")
     return {name: function.__globals__[name] for name in loaded if name in function.__globals__} | _closure(function)
 
 
@@ -164,68 +209,22 @@ def _content(cell: types.CellType) -> object:
         return None
 
 
-def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    inner = (step for each in code.co_consts if inspect.iscode(each) for step in _instructions(each))
-    return [*dis.get_instructions(code), *inner]
+def _bytecode(code: types.CodeType) -> str:
+    return str([(step.opname, step.argrepr) for step in instructions(code) if not inspect.iscode(step.argval)])
 
 
-def _source(code: types.CodeType) -> str:
-    try:
-        return " ".join(inspect.getsource(code).split())
-    except Exception:  # It has no file, or is a lambda in the middle of an expression that `inspect` cannot parse.
-        return ""
+def _declared(kind: type) -> dict[str, object]:
+    return {name: item for name, item in vars(kind).items() if name not in _CLASS_NOISE}
 
 
-def function_name(function: object, *, with_values: bool = False) -> str:
-    """The name and a digest of the source. `with_values` adds the constants, defaults and helpers that it uses."""
-    inner = function.func if isinstance(function, functools.partial) else function
-    outline = (
-        [_outline(function, _NAME_DEPTH), _values(inner, _NAME_DEPTH)]
-        if with_values
-        else _outline(function, _NAME_DEPTH)
-    )
-    return f"{getattr(inner, '__name__', type(inner).__name__)}#{digest(outline)[:8]}"
-
-
-def _values(value: object, depth: int) -> object:
-    if inspect.ismethod(value):
-        return [_values(value.__func__, depth), _values(getattr(value.__self__, "__dict__", None), depth)]
-    if isinstance(value, dict) and depth:
-        return {str(name): _values(item, depth - 1) for name, item in value.items()}
-    if isinstance(value, tuple | list) and depth:
-        return [_values(item, depth - 1) for item in value]
-    if inspect.isfunction(value) and depth:
-        used = {name: value.__globals__[name] for name in names_in(value.__code__) if name in value.__globals__}
-        used |= dict(zip(value.__code__.co_freevars, _captured(value), strict=False))
-        found = {name: _values(item, depth - 1) for name, item in used.items()}
-        return [_outline(value, 0), found, _values([value.__defaults__, value.__kwdefaults__], depth)]
-    return str(value) if isinstance(value, os.PathLike) else _outline(value, 0)
+def _is_handwritten(member: Any) -> bool:
+    function = inspect.unwrap(member) if callable(member) else None
+    if not inspect.isfunction(function):
+        return callable(member)
+    is_users = function.__globals__.get("__name__", "").partition(".")[0] not in LIBRARIES
+    return is_users and function.__code__.co_filename != "<string>"
 
 
 def names_in(code: types.CodeType) -> set[str]:
     inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return set(code.co_names).union(*inner)
-
-
-def _outline(value: object, depth: int) -> object:
-    if isinstance(value, functools.partial):
-        keywords = {name: _outline(item, depth) for name, item in value.keywords.items()}
-        return [[_outline(item, depth) for item in (value.func, *value.args)], keywords]
-    if inspect.ismethod(value):
-        return _outline(value.__func__, depth)
-    if inspect.isfunction(value):
-        try:
-            source = " ".join(inspect.getsource(value).split())
-        except (OSError, SyntaxError):
-            source = value.__qualname__
-        # Only captured functions count, because other captured values, such as counters, change as it runs.
-        captured = [each for each in _captured(value) if inspect.isfunction(each) or type(each) is functools.partial]
-        return [source, [_outline(each, depth - 1) for each in captured if depth]]
-    return plain(value) if isinstance(value, int | float | str | None) else type(value).__name__
-
-
-def _captured(function: types.FunctionType) -> list[object]:
-    try:
-        return [cell.cell_contents for cell in function.__closure__ or ()]
-    except ValueError:
-        return []

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from smarttune.core.aliases import former_forms
 from smarttune.core.config import Plain, key_text
 from smarttune.core.key_shapes import KeyShape
 from smarttune.core.keys import StoreKey
@@ -30,10 +31,11 @@ class Catalog(abc.ABC):
 
     def at_key(self, key: Mapping[str, Plain]) -> list[Winner]:
         """The winners with these values in their key, whatever their kernel."""
+        texts = [text := key_text(key), *former_forms(text)]
         with self._lock:
             self._update()
-            names = sorted(self._by_key.get(key_text(key), ()))
-        return [winner for winner in map(self.load, names) if winner is not None]
+            names = sorted(name for text in texts for name in self._by_key.get(text, ()))
+        return [winner.with_present_digests() for winner in map(self.load, names) if winner is not None]
 
     def neighbours(self, is_wanted: Callable[[Provenance], bool], shape: KeyShape, count: int) -> list[Neighbour]:
         with self._lock:
@@ -112,7 +114,8 @@ def nearest_winners(
     for neighbour, catalog in sorted(near, key=lambda pair: pair[0]):
         if len(found) >= count and neighbour.distance > farthest:
             break
-        if winner := catalog.load(neighbour.name):
+        if stored := catalog.load(neighbour.name):
+            winner = stored.with_present_digests()
             identity = winner.provenance[:4], winner.timer, key_text(winner.key), key_text(winner.config), winner.ms
             if identity not in found or winner.timings:
                 found[identity], farthest = winner, neighbour.distance

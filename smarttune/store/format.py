@@ -8,7 +8,8 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from smarttune.core.config import digest, plain_config
+from smarttune.core.aliases import former_forms, renamed_values
+from smarttune.core.config import plain_config, stable_digest
 from smarttune.core.errors import describe, warn_once
 from smarttune.core.keys import StoreKey
 from smarttune.core.trial import Status, Trial
@@ -43,19 +44,20 @@ def warn_unwritable(error: BaseException, place: object = None) -> None:
 
 def kernel_place(key: StoreKey) -> Path:
     """Within the store, the folder for all shapes of one kernel, on one kind of device, with one compiler."""
-    return Path(f"v{FORMAT}", f"{key.kernel[:80]}-{digest(key.source, key.device, key.compiler)}")
+    return Path(f"v{FORMAT}", f"{key.kernel[:80]}-{stable_digest(key.source, key.device, key.compiler)}")
 
 
 def binaries_folder(name: str) -> Path | None:
     """For what a user's compiler builds, or None if the store cannot be written."""
-    folder = store_root() / "binaries" / name
+    folder, *former = (store_root() / "binaries" / each for each in (name, *former_forms(name)))
+    folder = next((each for each in former if os.access(each, os.W_OK)), folder)
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if os.access(folder, os.W_OK) else None
 
 
 def study_id(key: StoreKey) -> str:
-    return digest(key.kernel, key.source, key.device, key.compiler, key.timer, key.key)
+    return stable_digest(key.kernel, key.source, key.device, key.compiler, key.timer, key.key)
 
 
 def study_name(key: StoreKey) -> str:
@@ -75,7 +77,7 @@ def from_record(record: Any) -> Trial | None:
     """The trial, or None if smarttune did not write this record, as when someone added a trial by hand."""
     try:
         known = {name: record[name] for name in _FIELDS if name in record}
-        trial = Trial(dict(record["config"]), Status(record["status"]), resumed=True, **known)
+        trial = Trial(renamed_values(dict(record["config"])), Status(record["status"]), resumed=True, **known)
         trial.differing = tuple(map(str, record.get("differing", ())))
         trial.grid = tuple(map(int, record.get("grid") or ())) or None
     except (KeyError, TypeError, ValueError):

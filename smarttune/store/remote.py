@@ -9,6 +9,7 @@ from pathlib import Path
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey, StudyKey
 from smarttune.store.format import FORMAT, kernel_place, study_id
+from smarttune.store.former_names import ALIASES_SUFFIX, alias_folder, former_keys
 from smarttune.store.past_searches import nearest_past_searches
 from smarttune.store.store import Store
 from smarttune.store.winners import SUFFIX
@@ -17,14 +18,17 @@ from smarttune.store.winners import SUFFIX
 Files = Mapping[str, bytes]
 # The digest of what was sent, and what the file holds now. Each is None if there is no such file.
 Changes = Mapping[str, tuple[str | None, bytes | None]]
-_NAME = re.compile(rf"v{FORMAT}/[^/]+-[0-9a-f]{{16}}/[0-9a-f-]+(\.journal|\.jsonl|{re.escape(SUFFIX)})")
+_NAME = re.compile(
+    rf"v{FORMAT}/([^/]+-[0-9a-f]{{16}}/[0-9a-f-]+(\.journal|\.jsonl|{re.escape(SUFFIX)})"
+    rf"|[^/]+{re.escape(ALIASES_SUFFIX)}/[0-9a-f-]+(\.edited)?)"
+)
 
 
 def files_for(root: Path, key: StoreKey) -> Files:
-    """The key's winners and study, and what a warm start would read."""
+    """The key's winners and study, its kernel's aliases, and what a warm start would read."""
     folder = root / kernel_place(key)
     nearest = nearest_past_searches(folder, key) if isinstance(key, StudyKey) else []
-    paths = [*folder.glob(f"{study_id(key)}*"), *nearest]
+    paths = [*folder.glob(f"{study_id(key)}*"), *alias_folder(folder, key).path.glob("*"), *nearest]
     names = {path.relative_to(root).as_posix(): path for path in paths}
     return {name: content for name, path in names.items() if _NAME.fullmatch(name) and (content := _read(path))}
 
@@ -77,14 +81,15 @@ class RemoteStore(Store):
         self._lock = threading.Lock()
 
     def folder_of(self, key: StoreKey) -> Path:
+        folder = self.root / kernel_place(key)
         with self._lock:
             if study_id(key) not in self._studies:
-                for name, content in self._fetch(key).items():
-                    if _NAME.fullmatch(name) and name not in self._fetched and not (self.root / name).exists():
-                        write_atomically(self.root / name, content)
-                        self._fetched[name] = _digest(content)
+                # The key's own files come first, since they include the aliases that give its former names.
+                self._fetch_files(key)
+                for former in former_keys(folder, key):
+                    self._fetch_files(former)
                 self._studies.add(study_id(key))
-        return self.root / kernel_place(key)
+        return folder
 
     def changes(self) -> Changes:
         here = (path.relative_to(self.root).as_posix() for path in self.root.glob("*/*/*"))
@@ -92,6 +97,12 @@ class RemoteStore(Store):
         return {
             name: (self._fetched.get(name), new) for name, new in now.items() if _digest(new) != self._fetched.get(name)
         }
+
+    def _fetch_files(self, key: StoreKey) -> None:
+        for name, content in self._fetch(key).items():
+            if _NAME.fullmatch(name) and name not in self._fetched and not (self.root / name).exists():
+                write_atomically(self.root / name, content)
+                self._fetched[name] = _digest(content)
 
 
 def _read(path: Path) -> bytes | None:

@@ -17,6 +17,7 @@ from smarttune.core.keys import StoreKey
 from smarttune.store.catalog import Catalog, ExportCatalog, ExportCatalogs, nearest_winners
 from smarttune.store.folders import kernel_folder, subfolders
 from smarttune.store.format import FORMAT, kernel_place, store_root
+from smarttune.store.former_names import alias_folder, folders_of
 from smarttune.store.winners import Winner, WinnerFiles, stored_winners
 
 # The fields that `--where` can name, besides the entries of a key.
@@ -47,7 +48,9 @@ class Store:
 
     def exported_of_same_name(self, key: StoreKey) -> list[Winner]:
         """Those with this key's values, of every kernel with this name, whatever its source, device and compiler."""
-        found = (winner for catalog in self._exports() for winner in catalog.at_key(key.key))
+        if catalogs := self._exports():
+            alias_folder(self.folder_of(key), key).load()
+        found = (winner for catalog in catalogs for winner in catalog.at_key(key.key))
         return [winner for winner in found if winner.kernel == key.kernel]
 
     def nearby_winners(self, key: StoreKey, arguments: Mapping[str, Plain], count: int) -> list[Winner]:
@@ -56,7 +59,7 @@ class Store:
         `arguments` is like a study's key, and may be empty. Winners with the fewest differing values other than sizes
         come first, and among those the ones with the nearest sizes.
         """
-        catalogs = [*self._exports(), kernel_folder(self.folder_of(key))]
+        catalogs = [*self._exports(), *map(kernel_folder, folders_of(self.folder_of(key), key))]
         return nearest_winners(catalogs, key, arguments, count, (False, False, False))
 
     def related_winners(self, key: StoreKey, arguments: Mapping[str, Plain], count: int) -> list[Winner]:
@@ -65,7 +68,8 @@ class Store:
         Those that differ in the least come first, and `Winner.mismatch` says in what.
         """
         folders: dict[tuple[bool, ...], list[Catalog]] = {}
-        for folder in subfolders(self.folder_of(key).parent).of(key.kernel):
+        alias_folder(own := self.folder_of(key), key).load()
+        for folder in subfolders(own.parent).of(key.kernel):
             # Other winners in the folder may have recorded the architecture that this one lacks.
             if (sample := folder.sample()) and (sample.can_run_like(key) or not sample.architecture):
                 folders.setdefault(sample.differences(key), []).append(folder)

@@ -15,6 +15,7 @@ from optuna.distributions import BaseDistribution
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from smarttune.core.aliases import renamed_values
 from smarttune.core.backend import Launches
 from smarttune.core.config import Config, Plain, digest, plain_config
 from smarttune.core.errors import InputError, describe, warn_once
@@ -24,7 +25,8 @@ from smarttune.core.keys import StudyKey
 from smarttune.core.libraries import quiet_optuna
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
-from smarttune.store.format import FORMAT, from_record, study_id, study_name, to_record, warn_unwritable
+from smarttune.store.format import FORMAT, from_record, study_name, to_record, warn_unwritable
+from smarttune.store.former_names import former_keys, remember_key, study_file
 from smarttune.store.journal import distribution_for, holds, open_journal
 
 # MySQL keeps an attribute in a column of 64 KiB.
@@ -69,7 +71,8 @@ class StudyLog:
     ) -> None:
         self._study_key, self._launches = study_key, launches
         self._place = storage
-        self._storage = folder / f"{study_id(study_key)}.journal" if storage is None else storage
+        self._folder = folder
+        self._storage = study_file(folder, study_key, ".journal") if storage is None else storage
         self._study: optuna.Study | None = None
         self._stored: list[FrozenTrial] = []
         self._unwritten: list[FrozenTrial] = []
@@ -104,7 +107,7 @@ class StudyLog:
             alike = [
                 (t, r)
                 for t, r in results
-                if {"grid": r.get("grid"), "conditions": r.get("conditions", unmarked)} == now
+                if renamed_values({"grid": r.get("grid"), "conditions": r.get("conditions", unmarked)}) == now
             ]
             for trial, record in alike[-1:]:
                 if not is_host_trouble(trial.error) and self._launches.are_unchanged(record.get("sources", {})):
@@ -182,7 +185,7 @@ class StudyLog:
             # A run with TRITON_DEBUG or the like is unlikely to have the conditions under which they were stored.
             if adopted is None and not self._study_key.has_variables:
                 self._open().set_user_attr("assumed_conditions", conditions)
-        return adopted in (None, conditions)
+        return adopted is None or renamed_values(adopted) == conditions
 
     def _release_verdicts(self) -> None:
         verdicts, self._verdicts = self._verdicts or [], None
@@ -204,9 +207,13 @@ class StudyLog:
                 warn_once(aside.parent, message)
                 return
             self._storage = storage
-        with contextlib.suppress(KeyError):
-            self._study = optuna.load_study(study_name=study_name(self._study_key), storage=storage)
-            self._stored = self._study.get_trials(deepcopy=False)
+        for key in (self._study_key, *former_keys(self._folder, self._study_key)):
+            with contextlib.suppress(KeyError):
+                self._study = optuna.load_study(study_name=study_name(key), storage=storage)
+                self._stored = self._study.get_trials(deepcopy=False)
+                if key is not self._study_key:
+                    remember_key(self._folder, self._study_key, key.source)
+                return
 
     def _open(self) -> optuna.Study:
         if self._study is None:

@@ -11,11 +11,13 @@ from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 
+from smarttune.core.aliases import renamed
 from smarttune.core.config import config_key
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.store.format import FORMAT, from_record, store_root
+from smarttune.store.former_names import load_all_aliases
 from smarttune.store.studies import resolve_storage
 
 
@@ -43,7 +45,7 @@ class StoredStudy:
 
     def ranked_trials(self) -> list[Trial]:
         """Valid trials, the fastest first, and then the others by status. A finalist has its time from the finals."""
-        finals = {config_key(each["config"]): each["ms"] for each in self.attributes.get("finals") or []}
+        finals = {renamed(config_key(each["config"])): each["ms"] for each in self.attributes.get("finals") or []}
         trials = self.trials
         for trial in trials:
             trial.ms = trial.ms and (finals.get(trial.key) or trial.ms)
@@ -67,6 +69,7 @@ class StudyReader:
 
     def changed(self) -> Iterator[StoredStudy]:
         """The studies that may have changed since the last call, the least recently written first."""
+        load_all_aliases()
         if isinstance(self._storage, BaseStorage):
             yield from self._studies(self._storage)
             return

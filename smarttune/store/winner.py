@@ -1,11 +1,13 @@
 """A winner: the config that a search chose, what it was chosen for, and its forms in the store and in an export."""
 
+import functools
 import json
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
+from smarttune.core.aliases import digests_in, is_alias, renamed, renamed_values
 from smarttune.core.config import Plain, config_key, key_text, plain_config
 from smarttune.core.key_shapes import KeyShape
 from smarttune.core.keys import StoreKey
@@ -14,6 +16,7 @@ from smarttune.store.architectures import architecture_of
 from smarttune.store.format import study_id
 
 _EXPORTED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
+_TEXTS_WITH_DIGESTS = ("source", "timer", "space", "search")
 
 
 class Provenance(NamedTuple):
@@ -32,7 +35,7 @@ class Provenance(NamedTuple):
 
     def differences(self, key: StoreKey) -> tuple[bool, bool, bool]:
         """Whether the source, the device and the compiler differ. The first is the likeliest to change the winner."""
-        return self.source != key.source, self.device != key.device, self.compiler != key.compiler
+        return renamed(self.source) != key.source, self.device != key.device, self.compiler != key.compiler
 
     def can_run_like(self, key: StoreKey) -> bool:
         """Whether the kernel has the key's name, and the device is the same or is known to have its architecture."""
@@ -126,6 +129,37 @@ class Winner:
         if self.conditions is not None and not self.is_adopted:
             record["conditions"] = self.conditions
         return record | {name: value for name in ("traits", "architecture") if (value := getattr(self, name))}
+
+    def with_present_digests(self) -> "Winner":
+        """The winner with the present digest in place of each alias that this process knows by now."""
+        if not any(map(is_alias, self.digests)):
+            return self
+        changed: dict[str, Any] = {name: renamed(getattr(self, name)) for name in _TEXTS_WITH_DIGESTS}
+        changed |= {name: renamed_values(getattr(self, name)) for name in ("key", "config", "arguments")}
+        changed["conditions"] = self.conditions and renamed_values(self.conditions)
+        changed["traits"] = {renamed(name): trait for name, trait in renamed_values(self.traits).items()}
+        for name in ("timings", "grids"):
+            changed[name] = {renamed(key) if "#" in key else key: each for key, each in getattr(self, name).items()}
+        return replace(self, **changed)
+
+    @functools.cached_property
+    def digests(self) -> set[str]:
+        """Those that it mentions anywhere. In a config, a digest follows a "#"."""
+        texts = [getattr(self, name) for name in _TEXTS_WITH_DIGESTS] + [key for key in self.timings if "#" in key]
+        return digests_in(repr([texts, self.key, self.config, self.arguments, self.conditions, self.traits]))
+
+    # An alias is known only once its digest has been worked out. For the next three, that may be after the winner was
+    # read, so they should be used in place of `==`.
+
+    def has_space(self, space: str) -> bool:
+        return renamed(self.space) == space
+
+    def has_search(self, search: str) -> bool:
+        return renamed(self.search) == search
+
+    def has_traits(self, traits: Mapping[str, str]) -> bool:
+        """Only the traits that both have are compared."""
+        return all(traits.get(name, trait) == trait for name, trait in self.with_present_digests().traits.items())
 
     @property
     def provenance(self) -> Provenance:

@@ -3,16 +3,19 @@
 import contextlib
 import fnmatch
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from smarttune.core.config import digest
+from smarttune.core.aliases import renamed
+from smarttune.core.config import key_text, stable_digest
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey
 from smarttune.store.folders import SUFFIX as SUFFIX
 from smarttune.store.folders import kernel_folder, read_winner, subfolders
 from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
+from smarttune.store.former_names import alias_folder, load_all_aliases, places_of
 from smarttune.store.locks import exclusive
 from smarttune.store.winner import Winner as Winner
 
@@ -32,11 +35,12 @@ class WinnerFiles:
 
     def winners(self) -> list[Winner]:
         """Those of this key. The oldest comes first, so that all processes take the same."""
-        found = self._files().values()
+        found = (winner.with_present_digests() for winner in self._files().values())
         return sorted((winner for winner in found if winner.is_of(self._key)), key=lambda each: each.published)
 
     def of_same_name(self) -> list[Winner]:
         """Those with this key's values, of every kernel with this name, whatever its source, device and compiler."""
+        alias_folder(self._folder, self._key).load()
         folders = subfolders(self._folder.parent).of(self._key.kernel)
         found = (winner for folder in folders for winner in folder.at_key(self._key.key))
         return [winner for winner in found if winner.kernel == self._key.kernel]
@@ -44,7 +48,7 @@ class WinnerFiles:
     def publish(self, winner: Winner, *, replace: bool) -> Winner:
         """Gives the winner that is now stored. Without `replace`, that is another process's if it came first."""
         names = [winner.space, winner.search, *filter(None, [winner.conditions])]
-        path, text = self._folder / f"{self._id}-{digest(*names)}{SUFFIX}", _as_text(winner)
+        path, text = self._folder / f"{self._id}-{stable_digest(*names)}{SUFFIX}", _as_text(winner)
         try:
             try:
                 write_atomically(path, text, replace=replace)
@@ -53,7 +57,8 @@ class WinnerFiles:
                 if first is not None and first.holds_under(self._key):
                     return first
                 write_atomically(path, text)
-            for other, older in self._files().items():
+            for other, stored in self._files().items():
+                older = stored.with_present_digests()
                 outdated = replace or older.timings.keys() <= winner.timings.keys()
                 if other != path and older.search == winner.search and outdated and self._supersedes(older):
                     other.unlink(missing_ok=True)
@@ -64,12 +69,14 @@ class WinnerFiles:
 
     def adopt(self, winner: Winner) -> None:
         """Store the present conditions with a winner that has none, so that a later change to them is noticed."""
+        # Reading the files also writes down the aliases that checking the winner has brought to light.
+        files = self._files()
         if winner.conditions is not None or self._key.has_variables:
             return
-        adopted = replace(winner, conditions=dict(self._key.conditions), is_adopted=True)
         with contextlib.suppress(OSError):
-            for path, found in self._files().items():
-                if found == winner:
+            for path, found in files.items():
+                if found.with_present_digests() == winner.with_present_digests():
+                    adopted = replace(found, conditions=dict(self._key.conditions), is_adopted=True)
                     write_atomically(path, _as_text(adopted))
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
@@ -77,7 +84,13 @@ class WinnerFiles:
         return exclusive(self.lock_path, f"tuning {self._key.kernel}")
 
     def _files(self) -> dict[Path, Winner]:
-        return kernel_folder(self._folder).winners_with_id(self._id)
+        """The key's winners as they are stored, those under its former names included."""
+        files: dict[Path, Winner] = {}
+        for folder, key in places_of(self._folder, self._key):
+            files |= kernel_folder(folder).winners_with_id(study_id(key))
+        for winner in files.values():
+            alias_folder(self._folder, self._key).remember(self._key.source, winner.digests)
+        return files
 
     def _supersedes(self, older: Winner) -> bool:
         """A winner that was found under other conditions is kept, since those may come back."""
@@ -89,8 +102,27 @@ def _as_text(winner: Winner) -> str:
 
 
 def stored_winners(kernel: str = "*") -> list[Winner]:
+    """An earlier release does not see this one's winners, and may store a second one. Only the first is used."""
+    first: dict[tuple[object, ...], Winner] = {}
+    for winner in sorted(stored_winner_files(kernel).values(), key=lambda each: each.published):
+        chosen_by = winner.timer, winner.space, winner.search, winner.is_adopted, repr(winner.conditions)
+        first.setdefault((*winner.provenance[:4], key_text(winner.key), *chosen_by), winner)
+    return sorted(first.values(), key=Winner.order)
+
+
+def stored_winner_files(kernel: str = "*") -> dict[Path, Winner]:
+    """The winners of all kernels whose names fit the pattern. Those of the same code have the same `source`.
+
+    An earlier release's winners keep their digests, and so their export stays the same, until their kernel has newer
+    winners too, or has been seen with other comments.
+    """
+    aliases = load_all_aliases()
     paths: Sequence[Path] = ()
     with contextlib.suppress(OSError):
         paths = sorted(store_root().glob(f"v{FORMAT}/*/*{SUFFIX}"))
-    found = filter(None, map(read_winner, paths))
-    return sorted((winner for winner in found if fnmatch.fnmatchcase(winner.kernel, kernel)), key=Winner.order)
+    found = {path: each for path in paths if (each := read_winner(path)) and fnmatch.fnmatchcase(each.kernel, kernel)}
+    forms = Counter(map(renamed, {winner.source for winner in found.values()}))
+    moved_on = {source for source in forms if forms[source] > 1 or any(each.was_edited(source) for each in aliases)}
+    return {
+        path: each.with_present_digests() if renamed(each.source) in moved_on else each for path, each in found.items()
+    }

@@ -29,7 +29,7 @@ class PrebuiltKernel:
         self.function, self._find = as_compilable(kernel), find
         if self.function is not kernel:
             # Triton cannot hash interpreted helpers.
-            self.function.hash = Source.of(kernel).digest
+            self.function.hash = Source.of(kernel).as_written
         with PATCH_LOCK:
             self._hash = self.function.cache_key
         self._specialiser = Specialiser(self.function, target, remembers=True)

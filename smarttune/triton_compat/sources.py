@@ -2,36 +2,60 @@
 
 import ast
 import collections
-import inspect
+import contextlib
+import functools
 import sys
 import types
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton import JITFunction
+from triton.runtime import jit
 
-from smarttune.core.config import digest, plain
-from smarttune.core.fingerprints import fingerprint
+from smarttune.core.aliases import note_alias
+from smarttune.core.config import function_label, plain, stable_digest
+from smarttune.core.fingerprints import Walk, WalkAsWritten
+from smarttune.core.syntax import text_digest
 from smarttune.triton_compat.functions import as_compilable, is_jit, jit_recipe
 
 
 @dataclass(frozen=True)
 class Source:
-    """Digests of a kernel's source. Neither changes with line numbers."""
+    """Digests of a kernel's source. The first two do not change with comments, docstrings or formatting."""
 
     # This covers the kernel, its jit helpers and its plain constants.
     digest: str
     # This covers all else that it uses, such as aggregates, layouts and enums. It is empty if there is nothing else.
     definitions: str
+    # The alias of `digest`. It changes with the text, as the name of a binary that has line information should.
+    as_written: str
 
     @classmethod
     def of(cls, kernel: JITFunction) -> "Source":
-        others: list[object] = []
-        return cls(digest(_outline(kernel, others)), digest(list(map(fingerprint, others))) if others else "")
+        present, written = _digests(kernel, as_written=False), _digests(kernel, as_written=True)
+        return cls(note_alias(present[0], written[0]), note_alias(present[1], written[1]), written[0])
 
 
-def _outline(kernel: JITFunction, passed_over: list[object]) -> Any:
+@function_label.register(jit.JITCallable)
+def _jit_label(function: JITFunction) -> str:
+    """Two jit functions from one factory share their name. Earlier releases told them apart by Triton's hash."""
+    digest = _label_digest(function, function.cache_key)
+    return f"{function.__name__}#{note_alias(digest, function.cache_key[:8])}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _label_digest(function: JITFunction, cache_key: str) -> str:
+    return stable_digest(*_digests(function, as_written=False))[:8]
+
+
+def _digests(kernel: JITFunction, *, as_written: bool) -> tuple[str, str]:
+    others: list[object] = []
+    source, walk = stable_digest(_outline(kernel, others, as_written)), WalkAsWritten if as_written else Walk
+    return source, stable_digest([walk(by_bytecode=False).digest_of(each) for each in others]) if others else ""
+
+
+def _outline(kernel: JITFunction, passed_over: list[object], as_written: bool) -> Any:
     """The source as plain data. Its digest names stored results, so never change it; `passed_over` gets the rest."""
     seen: dict[int, int] = {}
 
@@ -59,8 +83,11 @@ def _outline(kernel: JITFunction, passed_over: list[object]) -> Any:
         function = as_compilable(value)
         passed_over.extend((function.fn.__kwdefaults__ or {}).items())
         options = {name: option for name, option in jit_recipe(function)[1].items() if name != "repr"}
-        used = {name: outline(item) for name, item in used_names(function).items()}
-        return [function.src, str(options), outline(function.fn.__defaults__ or ()), used]
+        # Whether a comprehension's variables count as local depends on the release of Python.
+        local = () if as_written else _names_in(function.src).in_comprehensions
+        used = {name: outline(item) for name, item in used_names(function).items() if name not in local}
+        text = function.src if as_written else text_digest(function.src)
+        return [text, str(options), outline(function.fn.__defaults__ or ()), used]
 
     return outline(kernel)
 
@@ -78,8 +105,8 @@ class ModulePart:
         self.name = module.__name__
         self.members = {
             name: _narrow(item, attributes, (*parents, module))
-            for name, item in sorted(vars(module).items())
-            if name in attributes and not any(item is parent for parent in (*parents, module))
+            for name, item in ((name, vars(module)[name]) for name in sorted(attributes & vars(module).keys()))
+            if not any(item is parent for parent in (*parents, module))
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,10 +121,29 @@ def _narrow(value: object, attributes: set[str], parents: tuple[object, ...] = (
 
 def used_names(function: JITFunction) -> dict[str, Any]:
     """The globals and closure variables in the function's source, annotations and defaults included."""
-    nodes = list(ast.walk(ast.parse(function.src)))
-    code = function.fn.__code__
-    names = {node.id for node in nodes if isinstance(node, ast.Name)} - {*code.co_varnames, *code.co_cellvars}
+    found, code, captured = _names_in(function.src), function.fn.__code__, {}
+    for name, cell in zip(code.co_freevars, function.fn.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
+            captured[name] = cell.cell_contents
+    names = found.variables - {*code.co_varnames, *code.co_cellvars}
+    scope = collections.ChainMap(captured, function.fn.__globals__)
+    return {name: _narrow(scope[name], found.attributes) for name in sorted(names) if name in scope}
+
+
+class _Names(NamedTuple):
+    """The names in a function's source."""
+
+    variables: set[str]
+    # These include strings, which `getattr` may be given.
+    attributes: set[str]
+    in_comprehensions: set[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(source: str) -> _Names:
+    nodes = list(ast.walk(ast.parse(source)))
     attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     attributes |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    scope = collections.ChainMap(dict(inspect.getclosurevars(function.fn).nonlocals), function.fn.__globals__)
-    return {name: _narrow(scope[name], attributes) for name in sorted(names) if name in scope}
+    targets = [each for node in nodes if isinstance(node, ast.comprehension) for each in ast.walk(node.target)]
+    variables, bound = ({node.id for node in some if isinstance(node, ast.Name)} for some in (nodes, targets))
+    return _Names(variables, attributes, bound)

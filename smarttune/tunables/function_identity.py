@@ -15,13 +15,15 @@ import sys
 import tokenize
 import types
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from triton.runtime import Autotuner, Heuristics
 
-from smarttune.core.config import digest
+from smarttune.core.config import stable_digest
 from smarttune.core.fingerprints import LIBRARIES, MUTATING_METHODS, Walk
+from smarttune.core.syntax import parse, tree_digest
 from smarttune.triton_compat.functions import innermost, is_jit
 from smarttune.triton_compat.packing import is_users_file
 from smarttune.triton_compat.sources import Source
@@ -46,7 +48,7 @@ class FunctionSource(Walk):
         # The first walk finds the state, which some other function may read before the one that fills it is met.
         self.outline(function, _DEPTH)
         self._seen.clear()
-        self.digest = digest(self.outline(function, _DEPTH))
+        self.digest = stable_digest(self.outline(function, _DEPTH))
 
     def _container(self, value: Any, depth: int) -> object:
         self._fills_containers = False
@@ -77,7 +79,7 @@ class FunctionSource(Walk):
             return super()._function(function, source, depth)
         self._assigned |= definition.filled
         imported = [_imported_digest(name, function) for name in definition.imports if is_users_function(function)]
-        return [super()._function(function, definition.text, depth), imported]
+        return [super()._function(function, definition.digest, depth), imported]
 
     def _variables(self, function: types.FunctionType) -> dict[str, object]:
         """Of an installed package only code counts, since its data is mostly state."""
@@ -97,8 +99,8 @@ def _is_code(value: object) -> bool:
 class _Definition(NamedTuple):
     """What a function's `def` says."""
 
-    # Without comments and decorators: `@autotune` has the space, which may change without making stored times useless.
-    text: str
+    # Without decorators: `@autotune` has the space, which may change without making stored times useless.
+    digest: str
     # The variables and attributes whose containers it changes.
     filled: set[str]
     # What its body imports, as dotted names that may be modules.
@@ -118,8 +120,7 @@ def _definition_of(function: types.FunctionType) -> _Definition | None:
 
 @functools.lru_cache(maxsize=1024)
 def _read_definition(source: str) -> _Definition:
-    module = ast.parse(f"if True:\n{source}" if source[:1].isspace() else source)
-    definition = next((node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)), None)
+    definition = next((node for node in parse(source) if isinstance(node, ast.FunctionDef)), None)
     if definition is None:
         raise SyntaxError(source)
     definition.decorator_list, changed, imports = [], [], []
@@ -135,7 +136,7 @@ def _read_definition(source: str) -> _Definition:
             imports += [package, *(f"{package}{'.' * bool(node.module)}{alias.name}" for alias in node.names)]
     # In `self.cache[a][b] = c`, it is `cache` that is filled.
     filled = {re.sub(r"\[.*", "", ast.unparse(node)).rpartition(".")[2] for node in changed}
-    return _Definition(ast.unparse(definition), filled, imports)
+    return _Definition(tree_digest(definition), filled, imports)
 
 
 def _imported_digest(name: str, function: types.FunctionType) -> str:
@@ -143,8 +144,20 @@ def _imported_digest(name: str, function: types.FunctionType) -> str:
     with contextlib.suppress(ImportError):
         file = _file_of(importlib.util.resolve_name(name, function.__globals__.get("__package__")))
         if is_users_file(file) and name.partition(".")[0] not in LIBRARIES:
-            return file_digest(str(file))
+            return _module_digest(str(file))
     return ""
+
+
+def _module_digest(file: str) -> str:
+    return _syntax_digest(file, file_digest(file))
+
+
+@functools.lru_cache(maxsize=256)
+def _syntax_digest(file: str, content_digest: str) -> str:
+    """A file that is no Python source, such as an extension, counts by its content."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        return tree_digest(ast.parse(Path(file).read_bytes()))
+    return content_digest[:16]
 
 
 def place_of(kernel: Any) -> Place:
@@ -153,7 +166,7 @@ def place_of(kernel: Any) -> Place:
 
 def _source_digest(kernel: Any) -> str:
     source = Source.of(kernel)
-    return digest(source.digest, source.definitions)
+    return stable_digest(source.digest, source.definitions)
 
 
 def kernel_traits(places: set[Place]) -> dict[str, str]:
@@ -175,7 +188,7 @@ def are_kernels_unchanged(traits: Mapping[str, str]) -> bool:
 def _digests(module: str, name: str) -> tuple[str, str]:
     loaded = sys.modules.get(module)
     kernel = innermost(functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), loaded))
-    return _source_digest(kernel) if is_jit(kernel) else "", file_digest(_file_of(module) or "")[:16]
+    return _source_digest(kernel) if is_jit(kernel) else "", _module_digest(_file_of(module) or "")
 
 
 def _file_of(module: str) -> str | None:
