@@ -12,7 +12,7 @@ from triton.runtime import Autotuner
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.core.backend import Binary
 from smarttune.core.config import digest
-from smarttune.core.fingerprints import function_name
+from smarttune.core.function_names import function_name
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status

@@ -13,7 +13,8 @@ from smarttune.bench.machine import Machine
 from smarttune.bench.tensors import launch_device, named_tensors, unwrap
 from smarttune.core.config import CONFIG_OPTIONS, Config, digest
 from smarttune.core.errors import InputError, UnsupportedError
-from smarttune.core.fingerprints import fingerprint, function_name, inexact_values
+from smarttune.core.fingerprints import fingerprint, inexact_values
+from smarttune.core.function_names import function_name
 from smarttune.core.keys import DispatchKey
 from smarttune.dispatch.keys import Keys
 from smarttune.dispatch.request import Request, TunerOptions, listed

@@ -72,7 +72,7 @@ def _picks(request: Request, mode: str) -> Iterator[Pick]:
 
 def _exported(request: Request) -> list[Winner]:
     found = [each for each in SESSION.store.exported(request.key) if request.still_holds(each, but_for=["constraint"])]
-    return sorted(found, key=lambda winner: winner.space != request.config_set.digest)
+    return sorted(found, key=lambda winner: not winner.has_space(request.config_set.digest))
 
 
 def _stored(request: Request, files: WinnerFiles, mode: str) -> Iterator[Winner]:

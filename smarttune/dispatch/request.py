@@ -16,7 +16,8 @@ from triton.runtime import Autotuner
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, digest, plain_config
 from smarttune.core.errors import InputError
-from smarttune.core.fingerprints import function_name, inexact_values
+from smarttune.core.fingerprints import inexact_values
+from smarttune.core.function_names import function_name
 from smarttune.core.keys import DispatchKey
 from smarttune.core.settings import Settings
 from smarttune.dispatch.keys import Keys, Strategy
@@ -136,15 +137,14 @@ class Request(abc.ABC):
     def is_current(self, winner: Winner) -> bool:
         """Whether a stored winner can be used, because a search would have nothing new to try."""
         keys = self.config_set.keys
-        covers = winner.space == self.config_set.digest or (keys is not None and keys <= winner.timings.keys())
-        return covers and winner.search == self.search_name and self.still_holds(winner)
+        covers = winner.has_space(self.config_set.digest) or (keys is not None and keys <= winner.timings.keys())
+        return covers and winner.has_search(self.search_name) and self.still_holds(winner)
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
         """Whether the winner's config is still in the list, and would be compiled and timed as it was when it won."""
         if self.live(winner.config) is None or not winner.holds_under(self.key, but_for):
             return False
-        now = self.traits_of(winner.config) if winner.traits else {}
-        return all(now.get(name, trait) == trait for name, trait in winner.traits.items())
+        return not winner.traits or winner.has_traits(self.traits_of(winner.config))
 
     def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
         """Digests of what a config's stored form does not show, such as the values that heuristics give for it."""

@@ -76,7 +76,7 @@ class Call:
         self.is_interpreted = self.function is not kernel
         if self.is_interpreted:
             # Triton cannot hash interpreted helpers.
-            self.function.hash = self.source.digest
+            self.function.hash = self.source.as_written
         self.parameters: dict[str, Any] = {param.name: param for param in self.function.params}
         self._variadic = variadic_name(self.function)
         self._names = list(getattr(self.wrapper, "arg_names", self.parameters))

@@ -7,7 +7,7 @@ from typing import Any
 
 import triton
 
-from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest, set_digest
 from smarttune.core.errors import InputError, warn_once
 from smarttune.core.fingerprints import exact
 from smarttune.search.space import ABSENT, Space
@@ -106,7 +106,7 @@ class ConfigSet:
     def digest(self) -> str:
         if self.keys is None:
             return digest({axis.name: axis.labels for axis in self.space.axes})
-        return digest(sorted(self.keys))
+        return set_digest(self.keys)
 
 
 def _without(config: triton.Config, names: Collection[str]) -> triton.Config:
