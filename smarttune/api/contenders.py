@@ -15,7 +15,7 @@ from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.core.backend import Binary
 from smarttune.core.config import Config, config_key, digest
 from smarttune.core.files import write_atomically
-from smarttune.core.fingerprints import function_name
+from smarttune.core.function_names import function_name
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
@@ -58,7 +58,8 @@ def study_key_for(inputs: Inputs, name: str, source: str, compiler: str) -> Stud
     """A user's compiler never sees the arguments, so all shapes have one specialisation."""
     key, _, sizes = describe_arguments(inputs.arguments, (), inputs.layout)
     device = inputs.machine.name if inputs.machine.gpu else "the CPU"
-    return StudyKey(name, source, device, compiler, inputs.timer, key, "", sizes)
+    architecture = inputs.machine.target.name if inputs.machine.gpu else ""
+    return StudyKey(name, source, device, compiler, inputs.timer, key, "", sizes, architecture=architecture)
 
 
 def identify_choice(contenders: Iterable[Contender], inputs: Inputs) -> tuple[StudyKey, str]:

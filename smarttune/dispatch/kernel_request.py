@@ -13,7 +13,8 @@ from smarttune.bench.machine import Machine
 from smarttune.bench.tensors import launch_device, named_tensors, unwrap
 from smarttune.core.config import CONFIG_OPTIONS, Config, digest
 from smarttune.core.errors import InputError, UnsupportedError
-from smarttune.core.fingerprints import fingerprint, function_name, inexact_values
+from smarttune.core.fingerprints import fingerprint, inexact_values
+from smarttune.core.function_names import function_name
 from smarttune.core.keys import DispatchKey
 from smarttune.dispatch.keys import Keys
 from smarttune.dispatch.request import Request, TunerOptions, listed
@@ -127,7 +128,9 @@ class KernelRequest(Request):
         if space.points is None and space.constraint is not None:
             conditions["constraint"] = fingerprint(space.constraint)
         identity = call.name, call.source.digest, self.machine.name, compiler_name(), timer
-        return DispatchKey(*identity, keys.named(self.arguments), conditions=conditions)
+        return DispatchKey(
+            *identity, keys.named(self.arguments), conditions=conditions, architecture=self.machine.target.name
+        )
 
     def tunable(self, timer: str, expected: Callable[[], object]) -> KernelTunable:
         if not self.tuner.user_defined_pre_hook:

@@ -127,8 +127,8 @@ def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherw
         return [cause for cause, applies in causes.items() if applies]
 
     # Only autotuners use exports.
-    known = store.winners_of(key).of_same_name() + (store.exported_winners() if isinstance(key, DispatchKey) else [])
-    alike = [winner for winner in known if (winner.kernel, winner.key) == (key.kernel, key.key)]
+    exported = store.exported_of_same_name(key) if isinstance(key, DispatchKey) else []
+    alike = store.winners_of(key).of_same_name() + exported
     nearest = min(alike, key=lambda winner: (len(differences(winner)), -winner.published), default=None)
     return "the key is new" if nearest is None else " and ".join(differences(nearest)) or otherwise
 

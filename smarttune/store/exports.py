@@ -4,28 +4,17 @@ import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from smarttune.core.errors import InputError
 from smarttune.core.files import read_user_file, write_atomically
 from smarttune.store.format import FORMAT
 from smarttune.store.winners import Winner
 
-_FIELDS = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
-
 
 def to_json(winners: Iterable[Winner]) -> str:
     """The same winners always give the same text."""
-    records = list(map(_record, sorted(winners, key=Winner.order)))
+    records = list(map(Winner.to_export, sorted(winners, key=Winner.order)))
     return json.dumps({"format": FORMAT, "winners": records}, indent=2, sort_keys=True) + "\n"
-
-
-def _record(winner: Winner) -> dict[str, Any]:
-    record = {name: getattr(winner, name) for name in _FIELDS}
-    # Adopting a winner teaches nothing new about it, so its export does not change.
-    if winner.conditions is not None and not winner.is_adopted:
-        record["conditions"] = winner.conditions
-    return record | ({"traits": winner.traits} if winner.traits else {})
 
 
 def write_export(text: str, count: int, file: str | None) -> None:
