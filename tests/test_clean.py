@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from smarttune.cli import main
 from smarttune.store.cleaning import read_age
 from smarttune.store.locks import exclusive, searching_in
 from smarttune.store.winners import stored_winners
-from tests.made_up_winners import folder_of, publish
+from tests.made_up_winners import folder_of, publish, use
 from tests.test_formats import SAMPLE
 
 DRAFT = f".{'0' * 32}.tmp"
@@ -86,6 +87,19 @@ def test_an_edited_source_loses_its_folder(clean):
     publish({"M": 2}, 2, at="ops:matmul", source="b" * 16)
     clean("--superseded")
     assert blocks() == [2] and not folder_of(old).exists()
+
+
+def test_an_earlier_releases_winner_is_known_by_its_present_source(clean, empty_store):
+    former, present = "1234567890abcdef", "fedcba0987654321"
+    old = publish({"M": 1}, 1, source=former)
+    alias = write(empty_store / "v1" / "matmul.aliases" / f"{former}-{present}")
+    publish({"M": 1}, 2, at="ops:matmul", source="b" * 16)
+    use(replace(old, source=present), "ops:matmul")
+    for _ in range(2):
+        clean("--superseded")
+    assert blocks() == [1, 2] and alias.exists()
+    clean("matmul")
+    assert not list((empty_store / "v1").iterdir())
 
 
 def test_a_choice_goes_with_the_studies_and_binaries_that_no_other_needs(clean, empty_store):

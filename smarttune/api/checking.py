@@ -80,10 +80,10 @@ def _current_winner(
 
     `space` is the digest of the configs, and `configs` has their keys unless there are too many to list.
     """
-    exported = [each for each in SESSION.store.exported_winners() if each.is_of(key)]
+    exported = SESSION.store.exported(key)
     stored = [each for each in SESSION.store.winners_of(key).winners() if each.search == search]
     for winner in [*exported, *reversed(stored)]:
-        covers = winner.space == space or (configs is not None and configs <= winner.timings.keys())
+        covers = winner.has_space(space) or (configs is not None and configs <= winner.timings.keys())
         if covers and winner.holds_under(key) and is_offered(winner) and are_kernels_unchanged(winner.traits):
             SESSION.announce(Decision.of(winner, "export" if winner in exported else "store"))
             return winner
@@ -102,7 +102,7 @@ def _is_offered(tunable: DeviceTunable, winner: Winner, stored: Mapping[str, Any
     config = tunable.space.find(stored)
     if config is None:
         return False
-    return "values" not in winner.traits or winner.traits["values"] == digest(inexact_values(config))
+    return winner.has_traits({"values": digest(inexact_values(config))})
 
 
 def _result(tunable: DeviceTunable, stored: Mapping[str, Any], winner: Winner | None) -> Result:

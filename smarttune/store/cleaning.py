@@ -13,6 +13,7 @@ from pathlib import Path
 
 from smarttune.core.errors import InputError
 from smarttune.store.format import FORMAT, store_root
+from smarttune.store.former_names import ALIASES_SUFFIX, load_all_aliases
 from smarttune.store.locks import is_held, remove_if_free
 from smarttune.store.superseded import superseded_ids, tuned_by
 from smarttune.store.winners import SUFFIX, Winner
@@ -83,6 +84,7 @@ class Cleaning:
         self._implementations: set[str] = set()
 
     def run(self) -> Cleaned:
+        aliases = [each.path for each in load_all_aliases()]
         folders = [self._read(path, kernel) for path, kernel in self._folders_in(f"v{FORMAT}")]
         before = [winner for folder in folders for winner in folder.winners.values() if winner]
         superseded = superseded_ids(before) if self._only_superseded else None
@@ -108,7 +110,9 @@ class Cleaning:
             if not folder.has_results and (folder in had_results or self._is_abandoned(folder)):
                 self._remove_folder(folder)
         self._report.busy |= {folder.kernel for folder in busy if self._is_named(folder.kernel)}
-        self._remove_binaries({folder.kernel[:80] for folder in folders if folder.has_results or folder in busy})
+        with_results = {folder.kernel[:80] for folder in folders if folder.has_results or folder in busy}
+        self._remove_binaries(with_results)
+        self._remove_aliases(aliases, {folder.kernel[:80] for folder in had_results} - with_results)
         return self._report
 
     def _folders_in(self, name: str) -> list[tuple[Path, str]]:
@@ -192,6 +196,11 @@ class Cleaning:
                 else:
                     self._remove(name, "binaries", path, shutil.rmtree)
 
+    def _remove_aliases(self, folders: Iterable[Path], emptied: set[str]) -> None:
+        for path in folders:
+            if (name := path.name.removesuffix(ALIASES_SUFFIX)) in emptied and _is_real(path, Path.is_dir):
+                self._remove(name, None, path, shutil.rmtree)
+
     def _remove_file(self, folder: _Folder, kind: str, path: Path) -> None:
         if self._remove(folder.kernel, kind, path, _unlink):
             folder.files[kind].remove(path)
@@ -216,7 +225,7 @@ def _implementations(winners: Iterable[Winner]) -> set[str]:
 
 def _read_winner(path: Path) -> Winner | None:
     try:
-        return Winner.from_json(json.loads(path.read_bytes()))
+        return Winner.from_json(json.loads(path.read_bytes())).with_present_digests()
     except (OSError, ValueError, RecursionError):
         return None
 

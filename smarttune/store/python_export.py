@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from smarttune.core.config import digest
+from smarttune.core.config import key_text
 from smarttune.store import python_template
 from smarttune.store.exports import write_export
 from smarttune.store.python_template import DIGEST, TRITON_DTYPE, Named, tuple_items
@@ -30,7 +30,7 @@ def export_python(winners: Sequence[Winner], file: str | None) -> None:
         _note_limits(of_kernel, namesakes)
         lines.append(f"    {_literal(of_kernel[0].kernel)}: [")
         for source in sorted((source for sources in namesakes for source in sources), key=_preference):
-            rivals = grouped(source.winners, lambda winner: digest(winner.key))
+            rivals = grouped(source.winners, lambda winner: key_text(winner.key))
             rows = [max(each, key=source.last_use_of) for each in rivals]
             lines += (f"        {line}" for line in _set_lines(rows))
             count += len(rows)

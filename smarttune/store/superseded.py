@@ -4,7 +4,8 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from smarttune.core.config import TRITON_OPTIONS, digest
+from smarttune.core.aliases import renamed
+from smarttune.core.config import TRITON_OPTIONS, stable_digest
 from smarttune.core.keys import StoreKey
 from smarttune.store.format import kernel_place, store_root
 from smarttune.store.usage import Usage, winner_id
@@ -33,7 +34,7 @@ class Source:
 
     def __init__(self, winners: Sequence[Winner]) -> None:
         self.winners, first = winners, winners[0]
-        key = StoreKey(first.kernel, first.source, first.device, first.compiler, first.timer, {})
+        key = StoreKey(first.kernel, renamed(first.source), first.device, first.compiler, first.timer, {})
         self._usage = Usage.read(store_root() / kernel_place(key))
         self._first_stored = min(winner.published for winner in winners)
         self.last_used = max(self._usage.used, *(winner.published for winner in winners))
@@ -89,7 +90,7 @@ def superseded_ids(winners: Iterable[Winner]) -> set[int]:
 
 def _exact_key(winner: Winner) -> str:
     """Key arguments that print alike, such as two lambdas, differ only in the condition `constants`."""
-    return digest(winner.key, (winner.conditions or {}).get("constants"))
+    return stable_digest(winner.key, (winner.conditions or {}).get("constants"))
 
 
 def _outline(winner: Winner) -> Hashable:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from smarttune.core.config import digest
+from smarttune.core.config import stable_digest
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey
 from smarttune.store.store import Store
@@ -46,7 +46,8 @@ class Usage:
 
 
 def winner_id(winner: Winner) -> str:
-    return digest(winner.timer, winner.key, winner.space, winner.search, winner.config, winner.published)
+    """It is made of fields that hold no digest of code, since those may be renamed."""
+    return stable_digest(winner.published, winner.ms)
 
 
 def note_use(store: Store, key: StoreKey, winner: Winner, function: object, *, is_new: bool) -> None:
