@@ -11,6 +11,7 @@ from typing import Any
 
 from smarttune.core.errors import InputError, TuningError, printable
 from smarttune.core.libraries import explaining_missing_triton
+from smarttune.core.settings import MODES, resolve_settings
 
 _KERNEL_HELP = "a kernel's name, or a pattern such as 'chunk_*' (default: all)"
 
@@ -35,7 +36,9 @@ def make_parser() -> argparse.ArgumentParser:
     example = "replay models/landscapes/matmul.csv --seeds 5"
     replay = add_command("replay", _replay, "run the search on recorded compile and run times, with no GPU", example)
     replay.add_argument("file", metavar="FILE.csv", help="a landscape: the recorded times of every config in a space")
-    replay.add_argument("--shape", metavar="S", help="one of the file's shapes (default: all)")
+    shapes = replay.add_mutually_exclusive_group()
+    shapes.add_argument("--shape", metavar="S", help="one of the file's shapes (default: all)")
+    shapes.add_argument("--untuned", metavar="S1,S2", help="tune the other shapes, warm, and predict configs for these")
     replay.add_argument("--seeds", type=int, default=1, metavar="N", help="run with the seeds 0 to N-1 (default: 1)")
     replay.add_argument("--workers", type=int, default=15, metavar="N", help="simulated compile workers (default: 15)")
     replay.add_argument("--warm", action="store_true", help="start each shape from the shapes before it in the file")
@@ -44,6 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
     example = "run train.py --epochs 3"
     run = add_command("run", _run, "run a Python script with all its autotuned kernels tuned by smarttune", example)
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
+    run.add_argument("--mode", choices=MODES, help="what a new key does (default: SMARTTUNE_MODE, or else tune)")
     run.add_argument("--plain", action="store_true", help="also tune the launch options of kernels that have no tuner")
     run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]", help="the script and its own arguments")
 
@@ -54,6 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
     where = sweep.add_mutually_exclusive_group()
     where.add_argument("--ngpus", metavar="N", help="how many GPUs to time on, or which, as in 0,2 or cuda:3")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    sweep.add_argument("--check", action="store_true", help="time nothing; exit 1 if a shape has no current winner")
     sweep.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
     show = add_command("show", _show, "list the stored winners, or every config that was tried", "show matmul --trials")
@@ -69,14 +74,28 @@ def make_parser() -> argparse.ArgumentParser:
     dashboard.add_argument("--port", type=int, default=8080, metavar="N", help="default: 8080; 0 takes a free one")
     dashboard.add_argument("--storage", metavar="URL", help="a URL or a journal that was given as storage=")
 
-    export = add_command("export", _export, "write the stored winners as one JSON file", "export winners.json")
-    export.add_argument("file", nargs="?", metavar="FILE.json", help="the file to write (default: standard output)")
+    summary = "write the stored winners as JSON, as a table or as a Python module"
+    export = add_command("export", _export, summary, "export winners.json")
+    export.add_argument("file", nargs="?", metavar="FILE", help="the file to write (default: standard output)")
     export.add_argument("--kernel", default="*", metavar="KERNEL", help=_KERNEL_HELP)
     explanation = "select by a key's entry, as in N=768, or by device, compiler, timer or source; may be repeated"
     export.add_argument("--where", action="append", default=[], metavar="NAME=VALUE", help=explanation)
-    explanation = "json, which smarttune loads (default), or a table of one config for each size, as in vLLM and SGLang"
-    export.add_argument("--format", choices=("json", "table"), default="json", help=explanation)
+    explanation = (
+        "json, which smarttune loads (default); table, with one config for each size, as in vLLM and SGLang; "
+        "or python, a module with select(kernel, **key) that needs no other package"
+    )
+    export.add_argument("--format", choices=("json", "table", "python"), default="json", help=explanation)
+    explanation = "include winners that later ones have replaced, as after an edit of the kernel or its configs"
+    export.add_argument("--all", "--superseded", action="store_true", help=explanation)
     export.add_argument("--by", metavar="NAME", help="a table's size: an argument, or a tensor for its first dimension")
+
+    summary = "remove stored results by kernel, by age, or if they are superseded"
+    clean = add_command("clean", _clean, summary, "clean --older-than 30d --dry-run")
+    clean.add_argument("name", nargs="?", metavar="KERNEL", help="a kernel's name, or a pattern such as 'chunk_*'")
+    clean.add_argument("--kernel", action="append", default=[], metavar="KERNEL", help="the same, as an option")
+    clean.add_argument("--older-than", metavar="AGE", help="only what was stored over AGE ago: 12h, 30d, 8w or days")
+    clean.add_argument("--superseded", action="store_true", help="only winners that later ones have replaced")
+    clean.add_argument("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
     return parser
 
 
@@ -114,7 +133,7 @@ def _run(options: Namespace) -> None:
 
     from smarttune.api.install import install
 
-    installation = install(plain=options.plain)
+    installation = install(mode=options.mode, plain=options.plain)
     target, sys.argv = options.command[0], options.command
     sys.path.insert(0, str(Path.cwd() if options.is_module else Path(target).resolve().parent))
     try:
@@ -129,7 +148,14 @@ def _run(options: Namespace) -> None:
 def _sweep(options: Namespace) -> None:
     from smarttune.sweeps.command import run_command
 
-    run_command(options.function, options.shapes, options.ngpus, options.scheduler, as_json=options.json)
+    run_command(
+        options.function,
+        options.shapes,
+        options.ngpus,
+        options.scheduler,
+        as_json=options.json,
+        only_checks=options.check,
+    )
 
 
 def _show(options: Namespace) -> None:
@@ -179,28 +205,63 @@ def _dashboard(options: Namespace) -> None:
 
 
 def _export(options: Namespace) -> None:
-    from smarttune.store.store import export_winners
+    from smarttune.store.exports import to_json, write_export
+    from smarttune.store.python_export import export_python
+    from smarttune.store.selection import winners_to_export
     from smarttune.store.tables import export_table
 
     if options.format == "table":
         if not options.by:
             raise InputError("--format table needs --by, the argument whose values are the table's keys, as in --by M")
+        if options.all:
+            raise InputError("a table has one winner for each size, so it cannot take --all; select with --where")
         export_table(options.kernel, options.where, options.by, options.file)
     elif options.by is not None:
         raise InputError("--by names the keys of a table: add --format table")
     else:
-        export_winners(options.kernel, options.where, options.file)
+        winners = winners_to_export(options.kernel, options.where, with_superseded=options.all)
+        if options.format == "python":
+            export_python(winners, options.file)
+        else:
+            write_export(to_json(winners), len(winners), options.file)
+
+
+def _clean(options: Namespace) -> None:
+    from smarttune.report.listing import print_cleaned
+    from smarttune.store.cleaning import Cleaning, read_age
+    from smarttune.store.format import store_root
+
+    kernels = {options.name, *options.kernel} - {None}
+    if len(kernels) > 1 or "" in kernels:
+        raise InputError(f"give one kernel's name or one pattern, got {' and '.join(map(repr, sorted(kernels)))}")
+    if not kernels and options.older_than is None and not options.superseded:
+        raise InputError("say what to remove: a kernel ('*' for all), --older-than 30d or --superseded")
+    age = None if options.older_than is None else read_age(options.older_than)
+    kernel = kernels.pop() if kernels else "*"
+    cleaned = Cleaning(kernel, age, only_superseded=options.superseded, is_dry_run=options.dry_run).run()
+    print_cleaned(cleaned, store_root(), is_dry_run=options.dry_run)
+    if errors := cleaned.errors:
+        raise TuningError(errors[0] + f" (and {len(errors) - 1} more)" * (len(errors) > 1))
 
 
 def _replay(options: Namespace) -> None:
     from smarttune.api.replay import Replay
-    from smarttune.core.settings import resolve_settings
-    from smarttune.report.listing import ReplayRow, print_replays
+    from smarttune.report.listing import ReplayRow, print_predictions, print_replays
     from smarttune.tunables.landscape import read_landscape
 
     if options.seeds < 1:
         raise InputError(f"--seeds must be at least 1, got {options.seeds}")
     replay = Replay(read_landscape(options.file), resolve_settings(workers=options.workers))
+    if options.untuned is not None:
+        names = [name.strip() for name in options.untuned.split(",")]
+        if not all(names):
+            raise InputError(f"--untuned takes the names of shapes, separated by commas; got {options.untuned!r}")
+        predictions = [each for seed in range(options.seeds) for each in replay.untuned(names, seed)]
+        if options.json:
+            print(*(json.dumps(each.to_json()) for each in predictions), sep="\n")
+        else:
+            print_predictions(replay.landscape.name, [(each.shape, each.config, each.slowdown) for each in predictions])
+        return
     rows = []
     for seed in range(options.seeds):
         for run in replay.runs(seed, options.shape, warm=options.warm):

@@ -15,6 +15,7 @@ from triton.runtime import Autotuner
 from smarttune.core.config import Plain, config_key, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once
 from smarttune.core.settings import say_mode
+from smarttune.dispatch.checking import explained
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.kernel_request import KernelRequest
 from smarttune.dispatch.keys import CacheKey, Key, Keys
@@ -22,9 +23,10 @@ from smarttune.dispatch.lookup import picks, searched
 from smarttune.dispatch.pending import PendingKey
 from smarttune.dispatch.request import Pick, Request, TunerOptions
 from smarttune.dispatch.shortlist import launchable
-from smarttune.session.events import GUESSES, Decision, log_decision
+from smarttune.session.events import EMPTY_GRID, GUESSES, Decision, log_decision
 from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
+from smarttune.store.usage import note_use
 from smarttune.triton_compat.cpu_launch import is_in_trial, stand_in_launcher
 
 # After this many searches of one kernel, its key is probably too fine.
@@ -214,25 +216,9 @@ class Dispatcher:
         if is_first or (is_empty and SESSION.rechecks_keys):
             decision = request.decision(pick)
             if is_empty:
-                SESSION.announce(
-                    replace(
-                        decision,
-                        notes=(
-                            *decision.notes,
-                            "the grid is empty, so nothing was tuned",
-                        ),
-                    )
-                )
+                SESSION.announce(replace(decision, notes=(EMPTY_GRID,)))
             else:
-                log_decision(
-                    replace(
-                        decision,
-                        notes=(
-                            *decision.notes,
-                            "no search can run during this call",
-                        ),
-                    )
-                )
+                log_decision(replace(decision, notes=(*decision.notes, "no search can run during this call")))
         return launched
 
     def _launch_first_fit(self, request: Request, offered: Iterable[Pick], *, resets: bool) -> tuple[Pick, Any]:
@@ -271,14 +257,16 @@ class Dispatcher:
     def _announce(
         self, request: Request, key: CacheKey, pick: Pick, seconds: float, *, is_pending: bool = False
     ) -> None:
-        decision = request.decision(pick)
-        SESSION.announce(replace(decision, seconds=seconds, dispatcher=self, cache_key=key, is_pending=is_pending))
+        decision = replace(request.decision(pick), seconds=seconds, dispatcher=self, cache_key=key)
+        is_missing = SESSION.only_checks and pick.origin in GUESSES
+        SESSION.announce(
+            explained(request, pick.config, decision) if is_missing else replace(decision, is_pending=is_pending)
+        )
+        if pick.winner is not None and pick.origin in ("search", "store") and not SESSION.only_checks:
+            note_use(SESSION.store, request.key, pick.winner, request.tuner.base_fn, is_new=pick.origin == "search")
         # A sweep meets many keys on purpose, and in the background they keep nobody waiting.
-        if (
-            pick.origin == "search"
-            and request.has_users_key
-            and not (SESSION.rechecks_keys or self.mode == "background")
-        ):
+        has_waited = pick.origin == "search" and not SESSION.rechecks_keys and self.mode != "background"
+        if has_waited and request.has_users_key:
             self._searched_keys.append(decision.key)
             if len(keys := self._searched_keys) == MANY_KEYS:
                 name = max(keys[-1], key=lambda name: len({each.get(name) for each in keys}), default="its key")

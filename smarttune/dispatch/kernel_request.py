@@ -15,7 +15,8 @@ from smarttune.bench.snapshot import Snapshot
 from smarttune.bench.tensors import Layout, launch_device, may_be_address, named_tensors, unwrap
 from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, digest
 from smarttune.core.errors import EmptyLaunch, InputError, UnsupportedError
-from smarttune.core.fingerprints import fingerprint, function_name, inexact_values
+from smarttune.core.fingerprints import fingerprint, inexact_values
+from smarttune.core.function_names import function_name
 from smarttune.core.keys import DispatchKey
 from smarttune.dispatch.keys import Keys
 from smarttune.dispatch.request import Request, TunerOptions, listed

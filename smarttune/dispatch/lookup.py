@@ -58,7 +58,7 @@ def _picks(request: Request, mode: str, otherwise: Otherwise) -> Iterator[Pick]:
 
 def _exported(request: Request) -> list[Winner]:
     found = [each for each in SESSION.store.exported(request.key) if request.still_holds(each, but_for=["constraint"])]
-    return sorted(found, key=lambda winner: winner.space != request.config_set.digest)
+    return sorted(found, key=lambda winner: not winner.has_space(request.config_set.digest))
 
 
 def _stored(request: Request, files: WinnerFiles, mode: str) -> Iterator[Winner]:
@@ -68,7 +68,8 @@ def _stored(request: Request, files: WinnerFiles, mode: str) -> Iterator[Winner]
         yield from sorted(usable, key=lambda winner: not request.is_current(winner))
         return
     for winner in filter(request.is_current, files.winners()):
-        files.adopt(winner)
+        if mode != "check":
+            files.adopt(winner)
         yield winner
 
 

@@ -20,6 +20,7 @@ from smarttune.store.winners import Winner
 # search that has not ended, the first config that fits, or a list of one.
 Origin = Literal["search", "store", "export", "nearest", "trial", "fallback", "only"]
 GUESSES = ("nearest", "trial", "fallback")
+EMPTY_GRID = "the grid is empty, so nothing was tuned"
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,16 @@ def _is_printing() -> bool:
 
 
 def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise: str, mode: str | None = None) -> str:
-    """How the stored winner that is most like the wanted one differs from it. Empty unless the log is read.
+    """The reason for the log. Empty unless that is read."""
+    if not is_logging():
+        return ""
+    if (mode or read_mode()) == "retune":
+        return say_mode("retune")
+    return why_not_current(store, key, space, search, otherwise)
+
+
+def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherwise: str) -> str:
+    """How the stored winner that is most like the wanted one differs from it.
 
     `space` and `search` are as in a `Winner`. The reason is `otherwise` if one differs in nothing that is stored.
     """
@@ -124,10 +134,6 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
         }
         return [cause for cause, applies in causes.items() if applies]
 
-    if not is_logging():
-        return ""
-    if (mode or read_mode()) == "retune":
-        return say_mode("retune")
     # Only autotuners use exports.
     exported = store.exported_of_same_name(key) if isinstance(key, DispatchKey) else []
     alike = store.winners_of(key).of_same_name() + exported

@@ -76,7 +76,7 @@ class Call:
         self.is_interpreted = self.function is not kernel
         if self.is_interpreted:
             # Triton cannot hash interpreted helpers.
-            self.function.hash = self.source.digest
+            self.function.hash = self.source.as_written
         self.parameters: dict[str, Any] = {param.name: param for param in self.function.params}
         self._variadic = variadic_name(self.function)
         self._names = list(getattr(self.wrapper, "arg_names", self.parameters))
@@ -149,9 +149,9 @@ class Call:
             self.before_trial(dict(arguments))
         return arguments
 
-    def resolve(self, config: Config, passed: Mapping[str, Any]) -> tuple[dict[str, Any], Grid]:
+    def resolve(self, passed: Mapping[str, Any], known_grid: Grid | None = None) -> tuple[dict[str, Any], Grid]:
         """Apply the heuristics, any wrapper and the jit function's hooks. Returns the final arguments and the grid."""
-        arguments, grid = dict(passed), self.known_grid(config) or self.grid
+        arguments, grid = dict(passed), known_grid or self.grid
         for name, heuristic in self.heuristics:
             arguments[name] = heuristic(dict(arguments))
         args, kwargs = self.split(arguments)

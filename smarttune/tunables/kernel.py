@@ -200,7 +200,7 @@ class KernelTunable(DeviceTunable):
         with self._after_pre_hooks(config) as passed:
             assert self._sandbox is not None
             try:
-                arguments, grid = call.resolve(config, passed)
+                arguments, grid = call.resolve(passed, call.known_grid(config))
                 with torch._C.DisableTorchFunction():
                     prepared = self._detach(self._sandbox, arguments, passed, grid)
             except Exception as error:
