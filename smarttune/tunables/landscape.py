@@ -24,6 +24,8 @@ SHARED_MEMORY_CHECK = 0.02
 CACHE_HIT = 0.02
 # The H200's shared memory. A row that is out of resources with less failed only after its whole compilation.
 SHARED_LIMIT = 232448
+# The multiprocessors of an H100 or an H200.
+PROCESSORS = 132
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Landscape:
         return Space.of_configs([row.config for row in self.rows.values()])
 
     def best_ms(self, shape: str) -> float:
-        return min(row.ms[shape] for row in self.rows.values() if row.status is Status.OK and shape in row.ms)
+        return min(row.ms[shape] for row in self.rows.values() if row.status is Status.OK and row.ms.get(shape))
 
     def slowdown(self, config: Config, shape: str) -> float:
         return self.rows[config_key(config)].ms[shape] / self.best_ms(shape)
