@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,13 @@ from smarttune.session.session import Session
 from smarttune.store.past_searches import MAX_PAST_SEARCHES
 from smarttune.tunables.landscape import PROCESSORS, Landscape, LandscapeTunable, sizes_in
 from smarttune.workers.simulation import SimulatedPool
+
+# Gives a config's grid at a shape.
+GridOf = Callable[[Config, str], Sequence[int] | None]
+
+
+def _no_grid(config: Config, shape: str) -> None:
+    """A landscape's file has no grids."""
 
 
 @dataclass(frozen=True)
@@ -115,22 +122,23 @@ class Replay:
             runs.append(self.run(shape, seed, earlier=runs))
         return runs
 
-    def predict(self, shapes: Sequence[str], runs: Sequence[Run]) -> list[Prediction]:
-        """What the dispatcher makes of these searches' results. A landscape has no grids."""
+    def predict(self, shapes: Sequence[str], runs: Sequence[Run], grid_of: GridOf = _no_grid) -> list[Prediction]:
+        """What the dispatcher makes of these searches' results."""
         known = {run.shape: TimedShape.of(sizes_in(run.shape), run.trials, run.winner) for run in runs}
-        binaries = _binaries_of(runs)
-        predictions = []
-        for shape in shapes:
+        binaries, rows = _binaries_of(runs), self.landscape.rows
+
+        def predicted(shape: str) -> Prediction:
             ranking = rank_configs(
                 [known[run.shape] for run in nearest_runs(runs, shape)],
                 by_position(sizes_in(shape)),
-                is_allowed=self.landscape.rows.__contains__,
-                grid_of=lambda key: None,
+                is_allowed=rows.__contains__,
+                grid_of=lambda key: grid_of(rows[key].config, shape),
                 has_binary=binaries.__contains__,
                 processors=PROCESSORS,
             )
-            predictions.append(Prediction(shape, self.landscape.rows[ranking[0]].config, self.landscape))
-        return predictions
+            return Prediction(shape, rows[ranking[0]].config, self.landscape)
+
+        return list(map(predicted, shapes))
 
     def run(self, shape: str, seed: int, *, earlier: Sequence[Run] = (), first: Sequence[Config] = ()) -> Run:
         # The store gives a search only the nearest shapes, but the compiler's cache has every binary.
