@@ -251,11 +251,13 @@ def _replay(options: Namespace) -> None:
 
     if options.seeds < 1:
         raise InputError(f"--seeds must be at least 1, got {options.seeds}")
-    replay = Replay(read_landscape(options.file), resolve_settings(workers=options.workers))
-    if options.untuned is not None:
-        names = [name.strip() for name in options.untuned.split(",")]
-        if not all(names):
-            raise InputError(f"--untuned takes the names of shapes, separated by commas; got {options.untuned!r}")
+    names = [] if options.untuned is None else [name.strip().lower() for name in options.untuned.split(",")]
+    if not all(names):
+        raise InputError(f"--untuned takes the names of shapes, separated by commas; got {options.untuned!r}")
+    # Only the table needs the untuned shapes' times, to score the guesses.
+    landscape = read_landscape(options.file, unread=names if options.json else ())
+    replay = Replay(landscape, resolve_settings(workers=options.workers))
+    if names:
         predictions = [each for seed in range(options.seeds) for each in replay.untuned(names, seed)]
         if options.json:
             print(*(json.dumps(each.to_json()) for each in predictions), sep="\n")

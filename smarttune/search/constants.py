@@ -35,7 +35,8 @@ class SearchConstants:
 
     # Warm starts
     warm_shapes: int = 3  # How many of the nearest shapes are used.
-    warm_configs: int = 4  # How many of the fastest configs of each are tried first.
+    warm_predicted: int = 4  # How many of the configs that the dispatcher would guess are tried first.
+    warm_configs: int = 4  # How many of the fastest configs of each shape come next.
     shape_distance_offset: float = 0.5  # A shape's weight is 1 / (this + its distance) ** 2.
     trend_ridge: float = 0.2  # Pulls the slope of this shape's slowness against theirs towards 1.
     max_trend_slope: float = 1.5  # The upper limit of that slope.

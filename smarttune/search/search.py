@@ -20,6 +20,7 @@ from smarttune.search.history import History
 from smarttune.search.sampler import ExpectedImprovementSampler
 from smarttune.search.space import Point, Space
 from smarttune.search.surrogate import Surrogate
+from smarttune.search.warm_start import predicted_fastest
 
 
 def is_tried_exhaustively(space: Space, settings: Settings, constants: SearchConstants = DEFAULT_CONSTANTS) -> bool:
@@ -40,6 +41,7 @@ class PriorKnowledge:
     max_registers: int = 255  # The most registers that the target gives a thread.
     shares_binaries: bool = True  # Whether searches with the same specialisation are sure to have the same binaries.
     grid_of: Callable[[Config], Sequence[int] | None] = lambda config: None  # A config's grid at this shape.
+    processors: int | None = None  # The GPU's multiprocessors.
     cheap_first: bool = False  # Whether a caller waits for the first usable config.
 
 
@@ -86,6 +88,10 @@ class Search:
             is_hurried = settings.max_seconds or settings.expected_calls or knowledge.cheap_first
             order = np.argsort(self._surrogate.compile_s * (1 if is_hurried else -1), kind="stable")
             first += [self._surrogate.points[row] for row in order[: None if is_exhaustive else constants.racers]]
+        if knowledge.study_key is not None and history.nearby_shapes and sampler is None:
+            key, past_searches = knowledge.study_key, knowledge.past_searches
+            predicted = predicted_fastest(space, key, past_searches, knowledge.grid_of, knowledge.processors)
+            first += predicted[: constants.warm_predicted]
         self._own_sampler: ExpectedImprovementSampler | None = None
         if sampler is None:
             sampler = self._own_sampler = ExpectedImprovementSampler(self._surrogate, rng, first, constants)

@@ -79,7 +79,8 @@ class SearchRun:
             first,
             tunable.max_registers,
             tunable.shares_binaries,
-            tunable.grid_of,
+            tunable.foreseen_grid,
+            tunable.processors,
             cheap_first=options.on_usable is not None,
         )
         self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, options.constants)

@@ -23,6 +23,8 @@ class Tunable(Launches, Backend, abc.ABC):
     compile_role, device = Role("compile", Task(int)), ""
     # The most registers that the target gives a thread.
     max_registers = 255
+    # The GPU's multiprocessors, if their number is known.
+    processors: int | None = None
     # Whether the user has said what the outputs must be, so that one valid config is enough to be believed.
     has_expected = False
     # Whether every config's grid is empty. `check` finds that out.
@@ -60,6 +62,10 @@ class Tunable(Launches, Backend, abc.ABC):
     def is_device_crowded(self) -> bool:
         """Whether the caller is likely to want the memory that an idle timing worker holds."""
         return False
+
+    def foreseen_grid(self, config: Config) -> Sequence[int] | None:
+        """The grid of a config that may never be tried. Unlike `grid_of`, it runs no hook and touches no tensor."""
+        return None
 
     def is_compiled(self, config: Config) -> bool | None:
         """Whether the compiler's cache has the config's binary, or None if only past searches can tell."""

@@ -26,6 +26,7 @@ from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.shipping import ship
 from smarttune.tunables.call import MAX_WARPS, Call
 from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.grids import GridTable
 from smarttune.tunables.identity import file_digest, identify
 from smarttune.tunables.on_device import DeviceTunable, Inputs
 
@@ -73,6 +74,7 @@ class KernelTunable(DeviceTunable):
         self._compiles_here = bool(compiler_hooks()) and not call.is_interpreted
         self._prepared: dict[str, _Prepared | Exception] = {}
         self._sandbox: Sandbox | None = None
+        self._grids = GridTable(call, config_set.space, has_pre_hooks=config_set.has_pre_hooks)
 
     def check(self) -> None:
         """If none of the first configs can be launched, the fault is in the grid, the hooks or the arguments."""
@@ -97,6 +99,9 @@ class KernelTunable(DeviceTunable):
         with contextlib.suppress(Exception):
             return self._prepare(config).grid
         return None
+
+    def foreseen_grid(self, config: Config) -> tuple[int, ...] | None:
+        return self._call.known_grid(config) or self._grids.of(config)
 
     def traits_of(self, config: Config) -> Mapping[str, Any]:
         with contextlib.suppress(Exception):

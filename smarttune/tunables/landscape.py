@@ -66,7 +66,7 @@ class Landscape:
 class LandscapeTunable(Tunable):
     """One shape of a landscape. Its tasks answer at once, with the time that they stand for."""
 
-    votes = False
+    votes, processors = False, PROCESSORS
 
     def __init__(
         self, landscape: Landscape, shape: str, binaries: Collection[str] = (), study_key: StudyKey | None = None
@@ -129,7 +129,8 @@ def sizes_in(shape: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", shape)))
 
 
-def read_landscape(path: str | Path) -> Landscape:
+def read_landscape(path: str | Path, unread: Collection[str] = ()) -> Landscape:
+    """The shapes in `unread` get no times, whatever their columns hold."""
     path = Path(path)
     tables = tables_in(path, read_text(path), lambda cells: len(cells) > 2 and "status" in map(str.lower, cells))
     table = next(tables, None)
@@ -149,7 +150,7 @@ def read_landscape(path: str | Path) -> Landscape:
     if not parameters:
         raise InputError(f"{path}: the parameters' columns must come before 'status', and there are none")
     shapes = tuple(name.removeprefix("ms@") for name in columns if name.startswith("ms@"))
-    lines = list(table.lines())
+    lines, timed = list(table.lines()), tuple(shape for shape in shapes if shape not in unread)
     _check_for_thousands(path, lines, parameters)
     rows: dict[str, Row] = {}
     for number, cells in lines:
@@ -159,7 +160,7 @@ def read_landscape(path: str | Path) -> Landscape:
             for name, value in config.items():
                 if isinstance(value, str) and re.match(r"\d[\d.,]*\s", value):
                     raise ValueError(f"{name} is {value!r}: write the number alone")
-            row = _row(config, dict(zip(columns, cells, strict=False)), shapes, decimal_comma)
+            row = _row(config, dict(zip(columns, cells, strict=False)), timed, decimal_comma)
             if rows.setdefault(config_key(config), row) != row:
                 raise ValueError(f"an earlier line has the same config, {config}, with other results")
         except ValueError as error:

@@ -65,6 +65,7 @@ class DeviceTunable(Tunable):
         self.config_set, self.notes = config_set, config_set.notes
         self.machine, self.rules = inputs.machine, inputs.rules
         self.device, self.max_registers = self.machine.place, self.machine.target.max_registers
+        self.processors = self.machine.processors
         self.has_expected, self.is_gpu_timing = bool(self.rules.expected), self.machine.gpu is not None
         self._layout, self._timer = inputs.layout, inputs.timer
         self.other_winner: OtherWinner | None = None

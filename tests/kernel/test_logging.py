@@ -67,7 +67,7 @@ def test_each_config_says_where_it_came_from(launch_device, lines, monkeypatch, 
     assert source() == f"{KEY} uses BLOCK=128, num_stages=3, num_warps=4, from an export"
     monkeypatch.setenv("SMARTTUNE_MODE", "frozen")
     with pytest.warns(smarttune.TuningWarning, match="frozen"):
-        assert ", from the nearest stored key (n=1000, " in source(n=900)
+        assert ", a guess from the stored key (n=1000, " in source(n=900)
         assert source(configs=blocks(32, 16)).endswith(
             "BLOCK=32, num_warps=4, num_stages=3, the first config that fits"
         )
