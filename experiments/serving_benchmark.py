@@ -10,6 +10,8 @@ The searches are real.
 """
 
 import argparse
+import logging
+import logging.handlers
 import os
 import random
 import tempfile
@@ -44,10 +46,10 @@ class Server:
         if not ON_GPU:
             self.tuner._dispatcher._launcher, self.tuner._dispatcher._has_launcher = lambda *_, **__: None, True
 
-    def step(self, m: int, *, checks: bool = False) -> float:
+    def step(self, m: int, *, checks: bool = False, launches: int = LAUNCHES) -> float:
         """Gives the host's seconds for the first launch."""
         tokens, times = self._tokens[:m].clone(), []
-        for _ in range(LAUNCHES):
+        for _ in range(launches):
             out, began = torch.empty(m, WIDTH, **self._options), time.perf_counter()
             self.tuner[grid](tokens, self._weights, out, m, WIDTH, WIDTH)
             times.append(time.perf_counter() - began)
@@ -60,6 +62,19 @@ class Server:
         return times[0]
 
 
+def trial_seconds(server: Server, m: int) -> float:
+    """What a new key's call would take if it waited for its guess's trial, with nothing else going on."""
+    logger, lines = logging.getLogger("smarttune"), logging.handlers.BufferingHandler(10_000)
+    logger.addHandler(lines)
+    logger.setLevel(logging.DEBUG)
+    began = time.time()
+    server.step(m, launches=1)
+    smarttune.wait()
+    logger.removeHandler(lines)
+    logger.setLevel(logging.NOTSET)
+    return next(line.created for line in lines.buffer if line.levelno == logging.DEBUG) - began
+
+
 def run(seconds: float) -> None:
     server, tuned_first = Server(), (1, 64, 100)
     for m in tuned_first:
@@ -67,6 +82,7 @@ def run(seconds: float) -> None:
         smarttune.wait()
     sizes = [m for m in range(1, MAX_M + 1) if m not in tuned_first]
     random.Random(0).shuffle(sizes)
+    with_trial = [trial_seconds(server, sizes.pop()) for _ in range(3)]
     host_times, configs, busy_steps, began = [], {}, 0, time.perf_counter()
     while sizes and time.perf_counter() - began < seconds:
         m = sizes.pop()
@@ -88,8 +104,9 @@ def run(seconds: float) -> None:
     p50, p99, worst = 1e3 * np.percentile(host_times, [50, 99, 100])
     print(torch.cuda.get_device_name() if ON_GPU else f"no GPU and no launches, on {os.cpu_count()} cores")
     print(f"{len(configs)} new keys in {busy_seconds:.1f} s; searches ran at {busy_steps / len(configs):.0%} of them")
-    print(f"{len(stored_winners()) - len(tuned_first)} searches ended meanwhile")
+    print(f"{len(stored_winners()) - len(tuned_first) - len(with_trial)} searches ended meanwhile")
     print(f"a new key's host time: median {p50:.1f} ms, 99th percentile {p99:.1f} ms, worst {worst:.1f} ms")
+    print(f"if it waited for the trial of its guess: median {1e3 * np.median(with_trial):.0f} ms")
     print(f"throughput: {idle_seconds / busy_seconds:.1%} of idle")
     print(f"without the new keys' first launches: {idle_seconds / (busy_seconds - sum(host_times)):.1%}")
 

@@ -109,7 +109,7 @@ class Installation:
                 except Exception as error:
                     if not self._gives_up(dispatcher, error):
                         raise
-            if _active is self and (_fails_check(tuner) or read_mode() == "frozen"):
+            if self._forbids_timing(tuner):
                 return [0.0] * 3  # All tie, so the first wins.
             return tritons_bench(tuner, *args, config=config, **kwargs)
 
@@ -161,9 +161,14 @@ class Installation:
             except Exception as error:
                 if not self._gives_up(dispatcher, error):
                     raise
-        if len(tuner.configs) > 1 and _active is self and _fails_check(tuner):
-            tuner.cache_results = False  # Triton would keep the untimed config on disk, as if it had won.
+        if len(tuner.configs) > 1 and self._forbids_timing(tuner) and tuner.cache_results:
+            # Triton would keep the untimed config on disk, as if it had won.
+            tuner.cache_results = False
+            self._undoing.callback(setattr, tuner, "cache_results", True)
         return interception().tritons_run(tuner, *args, **kwargs)
+
+    def _forbids_timing(self, tuner: "Autotuner") -> bool:
+        return _active is self and (_fails_check(tuner) or read_mode() == "frozen")
 
     def _dispatcher_of(self, tuner: "Autotuner") -> "Dispatcher | None":
         if _active is not self:

@@ -1,6 +1,7 @@
 import functools
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -101,7 +102,16 @@ def test_what_smarttune_cannot_take_is_left_to_triton(launch_device):
     assert installation.left_to_triton == ["double"]
 
 
-@pytest.mark.parametrize("command", [["script.py"], ["-m", "script"]])
+def test_in_frozen_tritons_disk_cache_gets_no_untimed_config(launch_device):
+    inner = types.SimpleNamespace(fn=stock(), run=lambda *args, **kwargs: None)
+    nested = Autotuner(inner, double.arg_names, [triton.Config({}, 2), triton.Config({}, 4)], ["n"], None, None)
+    nested.cache_results, nested.check_disk_cache = True, tritons_turn
+    with smarttune.install("frozen"), pytest.warns(smarttune.TuningWarning, match="left to Triton"):
+        nested[over_n](*vectors(launch_device, 100))
+    assert (nested.best_config.num_warps, nested.cache_results) == (2, True)
+
+
+@pytest.mark.parametrize("command", [["script.py"], ["--mode", "background", "-m", "script"]])
 @pytest.mark.any_triton
 def test_run(tmp_path, monkeypatch, command):
     (tmp_path / "script.py").write_text(
@@ -110,14 +120,17 @@ assert "triton" not in sys.modules and "torch" not in sys.modules
 os.environ["TRITON_INTERPRET"] = "1"
 sys.path.append({str(ROOT)!r})
 from tests.kernel.parts import *
+from smarttune.core.settings import read_mode
+import smarttune
 doubles(triton.autotune(blocks(), ["n"])(double), "cpu")
-print(__name__, sys.argv[1:])
+print(__name__, sys.argv[1:], read_mode(), smarttune.wait())
 sys.exit(3)
 """
     )
+    mode = "background" if "--mode" in command else "tune"
     command = [sys.executable, "-m", "smarttune", "run", *command, "--help", "-m", "--", "x"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stdout) == (3, "__main__ ['--help', '-m', '--', 'x']\n"), done.stderr
+    assert (done.returncode, done.stdout) == (3, f"__main__ ['--help', '-m', '--', 'x'] {mode} True\n"), done.stderr
     assert done.stderr == "smarttune tuned 1 kernel: 1 searched, 0 from the store\n"
 
 
