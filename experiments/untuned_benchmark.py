@@ -79,8 +79,9 @@ def cases(kernel: Kernel, replay: Replay, seed: int) -> Iterator[tuple[str, list
     yield "another size", replay.sweep(tuned, seed), [shape for shape in shapes if shape not in tuned]
     for layer in dict.fromkeys(map(kernel.layer_of, shapes)):
         others = [shape for shape in tuned if kernel.layer_of(shape) != layer]
-        left_out = [shape for shape in shapes if kernel.layer_of(shape) == layer]
-        yield "a layer left out", replay.sweep(others, seed), left_out
+        left_out, runs = [shape for shape in shapes if kernel.layer_of(shape) == layer], replay.sweep(others, seed)
+        yield "a layer left out", runs, left_out
+        yield "both", runs, [shape for shape in left_out if shape not in tuned]
 
 
 def main() -> None:

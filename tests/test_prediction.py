@@ -70,6 +70,15 @@ def test_a_shape_that_was_timed_gets_its_winner():
     assert [ranked(rows)[0] for rows in (16, 64, 1024)] == [16, 64, 256]
 
 
+@pytest.mark.parametrize("rows", [2048, 2000])
+def test_if_the_winner_is_ruled_out_the_times_of_the_rest_count_however_slow(rows):
+    ms = {key_of(tile): 1e3 / tile**2 for tile in TILES}
+    known = [TimedShape({"m": 2048}, key_of(256), ms, {key_of(tile): (2048 // tile,) for tile in TILES})]
+    options = {"grid_of": lambda key: (math.ceil(rows / json.loads(key)["ROWS"]),), "has_binary": lambda key: False}
+    allowed = [key_of(32), key_of(16)]
+    assert rank_configs(known, {"m": rows}, is_allowed=allowed.__contains__, **options) == allowed
+
+
 def test_a_config_that_failed_nearby_goes_last():
     known = [timed(2**power) for power in range(4, 11)]
     known[-1] = replace(known[-1], winner=key_of(128), ms={**known[-1].ms, key_of(256): None})

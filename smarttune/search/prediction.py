@@ -6,6 +6,7 @@ This runs while a caller waits for a launch, so it and what it imports need only
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -61,7 +62,7 @@ def rank_configs(
     processors
         The GPU's count of multiprocessors.
     """
-    known = known[:MAX_KNOWN_SHAPES]
+    known = [_with_allowed_winner(shape, is_allowed) for shape in known[:MAX_KNOWN_SHAPES]]
     votes = _votes(known)
     allowed = sorted(filter(is_allowed, votes), key=votes.__getitem__, reverse=True)
     suspects = _suspects(known)
@@ -80,6 +81,12 @@ def rank_configs(
             costs[keys.index(known[0].winner)] = np.nextafter(costs.min(), -np.inf)
         keys = _in_order(dict(zip(keys, costs.tolist(), strict=True)), has_binary)
     return keys + trusted[MAX_CANDIDATES:] + [key for key in allowed if key in suspects]
+
+
+def _with_allowed_winner(shape: TimedShape, is_allowed: Callable[[str], bool]) -> TimedShape:
+    """If the winner is ruled out, the others are judged by the best of the rest. Else all would seem equally slow."""
+    best = next(filter(is_allowed, shape.slowness), shape.winner)
+    return shape if best == shape.winner else replace(shape, winner=best)
 
 
 def _votes(known: Sequence[TimedShape]) -> dict[str, float]:

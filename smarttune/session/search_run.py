@@ -9,7 +9,7 @@ from typing import cast
 import optuna
 
 from smarttune.core.config import Config, config_key
-from smarttune.core.errors import LOGGER, printable
+from smarttune.core.errors import LOGGER, SettingError, printable
 from smarttune.core.settings import Settings
 from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial, has_new_results
@@ -43,11 +43,16 @@ def _starting_points(store: Store, tunable: Tunable) -> list[Config]:
     """Winners that have come from elsewhere: in an export, or from another Triton, a sister GPU or an older source."""
     key, count = tunable.study_key, 4 * MAX_STARTING_POINTS
     found: dict[str, Winner] = {}
-    for winner in store.nearby_winners(key, {}, count) + store.related_winners(key, {}, count):
+    try:
+        winners = store.nearby_winners(key, {}, count) + store.related_winners(key, {}, count)
+    except SettingError:
+        # An export that cannot be read is reported where a tuner needs it. `optimize` and `retune` do not.
+        return []
+    for winner in winners:
         if len(found) < MAX_STARTING_POINTS and tunable.space.find(winner.config) is not None:
             found.setdefault(config_key(winner.config), winner)
     for mismatch in filter(None, dict.fromkeys(winner.mismatch(key) for winner in found.values())):
-        LOGGER.info("%s", printable(f"{tunable.name} starts its search from winners that were tuned with {mismatch}"))
+        LOGGER.debug("%s", printable(f"{tunable.name} starts its search from winners that were tuned with {mismatch}"))
     return [dict(winner.config) for winner in found.values()]
 
 

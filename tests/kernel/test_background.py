@@ -230,7 +230,7 @@ def double_whole_blocks(x, out, n, BLOCK: tl.constexpr):
 
 
 @pytest.mark.any_triton
-@pytest.mark.filterwarnings("ignore:the baseline of")
+@pytest.mark.filterwarnings("ignore:the baseline of", "ignore:.* give wrong results")
 def test_a_guess_that_fails_its_trial_is_replaced_with_a_warning(launch_device):
     tuner = behind(kernel=double_whole_blocks, baseline={"BLOCK": 256}, expected=lambda x: {"out": 2 * x})
     with pytest.warns(smarttune.TuningWarning, match="BLOCK=256.* failed its trial .* results may be wrong"):
