@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from smarttune.core.aliases import stands_for
 from smarttune.core.config import Plain, format_config
 from smarttune.core.errors import LOGGER, printable
 from smarttune.core.keys import DispatchKey, StoreKey
@@ -120,14 +121,17 @@ def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherw
         changed = winner.changed_conditions(key)
         conditions = ", ".join(name for name in changed if name != "timer")
         theirs, ours = (each.partition(", max_")[0] for each in (winner.search, search))
+        is_chosen_alike = stands_for(_but_baseline(theirs), _but_baseline(ours))
+        source, device, compiler = winner.provenance.differences(key)
         causes = {
-            "the kernel's source was edited": winner.source != key.source,
-            f"the stored winner is for another Triton ({winner.compiler})": winner.compiler != key.compiler,
-            f"the stored winner is for another GPU ({winner.device})": winner.device != key.device,
-            "the timer changed": winner.timer != key.timer or "timer" in changed,
-            "the list of configs changed": winner.space != space,
-            "the policy, expected= or check= changed": _but_baseline(theirs) not in (_but_baseline(ours), ""),
-            "the baseline changed": theirs != ours and _but_baseline(theirs) == _but_baseline(ours),
+            "the kernel's source was edited": source,
+            f"the stored winner is for another Triton ({winner.compiler})": compiler,
+            f"the stored winner is for another GPU ({winner.device})": device,
+            "the timer changed": not winner.has_timer(key.timer) or "timer" in changed,
+            "the list of configs changed": not winner.has_space(space),
+            # An export does not say how its winners were chosen.
+            "the policy, expected= or check= changed": bool(theirs) and not is_chosen_alike,
+            "the baseline changed": is_chosen_alike and not stands_for(theirs, ours),
             "max_seconds or max_trials changed": winner.search.removeprefix(theirs)
             not in ("", search.removeprefix(ours)),
             f"the conditions changed ({conditions})": bool(conditions),

@@ -20,9 +20,8 @@ from smarttune.core.aliases import (
     digests_in,
     digests_of_values,
     former_forms,
-    is_alias,
     note_alias,
-    renamed,
+    present_digests_of,
 )
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey, StudyKey
@@ -58,9 +57,9 @@ class AliasFolder:
 
     def remember(self, source: str, digests: Iterable[str]) -> None:
         """Write down those of the digests that are aliases. They have been found in results of this present source."""
-        aliases = list(filter(is_alias, digests))
-        names = {f"{alias}-{renamed(alias)}" for alias in aliases}
-        if any(alias_as_written(renamed(alias)) not in (None, alias) for alias in aliases):
+        pairs = [(alias, present) for alias in digests for present in present_digests_of(alias)]
+        names = {f"{alias}-{present}" for alias, present in pairs}
+        if any(alias_as_written(present) not in (None, alias) for alias, present in pairs):
             names.add(f"{source}{_EDITED}")
         # In a read-only store, old results are still found for as long as the code keeps its old text.
         with contextlib.suppress(OSError):

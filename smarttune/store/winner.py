@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from smarttune.core.aliases import digests_in, is_alias, renamed, renamed_values
+from smarttune.core.aliases import digests_in, renamed, renamed_values, stands_for
 from smarttune.core.config import Plain, config_key, key_text, plain_config
 from smarttune.core.key_shapes import KeyShape
 from smarttune.core.keys import StoreKey
@@ -16,7 +16,7 @@ from smarttune.store.architectures import architecture_of
 from smarttune.store.format import study_id
 
 _EXPORTED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
-_TEXTS_WITH_DIGESTS = ("source", "timer", "space", "search")
+_RENAMED_TEXTS = ("source", "timer", "space")
 
 
 class Provenance(NamedTuple):
@@ -35,7 +35,7 @@ class Provenance(NamedTuple):
 
     def differences(self, key: StoreKey) -> tuple[bool, bool, bool]:
         """Whether the source, the device and the compiler differ. The first is the likeliest to change the winner."""
-        return renamed(self.source) != key.source, self.device != key.device, self.compiler != key.compiler
+        return not stands_for(self.source, key.source), self.device != key.device, self.compiler != key.compiler
 
     def can_run_like(self, key: StoreKey) -> bool:
         """Whether the kernel has the key's name, and the device is the same or is known to have its architecture."""
@@ -131,10 +131,24 @@ class Winner:
         return record | {name: value for name in ("traits", "architecture") if (value := getattr(self, name))}
 
     def with_present_digests(self) -> "Winner":
-        """The winner with the present digest in place of each alias that this process knows by now."""
-        if not any(map(is_alias, self.digests)):
+        """The winner with the present digest in place of each alias that this process knows by now.
+
+        It is the same object until more is known, so a caller may cache what it works out from it. `search` stays as it
+        is: its digests are worked out later, and until then an alias in it may seem to be that of the timer alone.
+        """
+        present = renamed(known := " ".join(self.digests))
+        if present == known:
             return self
-        changed: dict[str, Any] = {name: renamed(getattr(self, name)) for name in _TEXTS_WITH_DIGESTS}
+        if present not in self._renamings:
+            self._renamings[present] = self._renamed()
+        return self._renamings[present]
+
+    @functools.cached_property
+    def _renamings(self) -> dict[str, "Winner"]:
+        return {}
+
+    def _renamed(self) -> "Winner":
+        changed: dict[str, Any] = {name: renamed(getattr(self, name)) for name in _RENAMED_TEXTS}
         changed |= {name: renamed_values(getattr(self, name)) for name in ("key", "config", "arguments")}
         changed["conditions"] = self.conditions and renamed_values(self.conditions)
         changed["traits"] = {renamed(name): trait for name, trait in renamed_values(self.traits).items()}
@@ -145,21 +159,25 @@ class Winner:
     @functools.cached_property
     def digests(self) -> set[str]:
         """Those that it mentions anywhere. In a config, a digest follows a "#"."""
-        texts = [getattr(self, name) for name in _TEXTS_WITH_DIGESTS] + [key for key in self.timings if "#" in key]
+        texts = [self.source, self.timer, self.space, self.search, *(key for key in self.timings if "#" in key)]
         return digests_in(repr([texts, self.key, self.config, self.arguments, self.conditions, self.traits]))
 
-    # An alias is known only once its digest has been worked out. For the next three, that may be after the winner was
+    # An alias is known only once its digest has been worked out. For the next four, that may be after the winner was
     # read, so they should be used in place of `==`.
 
     def has_space(self, space: str) -> bool:
-        return renamed(self.space) == space
+        return stands_for(self.space, space)
+
+    def has_timer(self, timer: str) -> bool:
+        return stands_for(self.timer, timer)
 
     def has_search(self, search: str) -> bool:
-        return renamed(self.search) == search
+        return stands_for(self.search, search)
 
     def has_traits(self, traits: Mapping[str, str]) -> bool:
         """Only the traits that both have are compared."""
-        return all(traits.get(name, trait) == trait for name, trait in self.with_present_digests().traits.items())
+        ours = self.with_present_digests().traits
+        return all(stands_for(str(ours[name]), traits[name]) for name in ours.keys() & traits.keys())
 
     @property
     def provenance(self) -> Provenance:
@@ -176,8 +194,7 @@ class Winner:
 
     def is_of_kernel(self, key: StoreKey) -> bool:
         """Whether all but the key is the same."""
-        names = ("kernel", "source", "device", "compiler", "timer")
-        return all(getattr(self, name) == getattr(key, name) for name in names)
+        return self.kernel == key.kernel and not any(self.provenance.differences(key)) and self.has_timer(key.timer)
 
     def is_of(self, key: StoreKey) -> bool:
         return self.is_of_kernel(key) and key_text(self.key) == key_text(key.key)
@@ -195,7 +212,8 @@ class Winner:
 
     def changed_conditions(self, key: StoreKey) -> list[str]:
         ours = key.conditions if self.conditions is None else self.conditions
-        return sorted(name for name in {*ours, *key.conditions} if ours.get(name) != key.conditions.get(name))
+        names = sorted({*ours, *key.conditions})
+        return [name for name in names if not stands_for(str(ours.get(name)), str(key.conditions.get(name)))]
 
     def holds_under(self, key: StoreKey, but_for: Collection[str] = ()) -> bool:
         return set(self.changed_conditions(key)) <= set(but_for)

@@ -60,7 +60,7 @@ class WinnerFiles:
             for other, stored in self._files().items():
                 older = stored.with_present_digests()
                 outdated = replace or older.timings.keys() <= winner.timings.keys()
-                if other != path and older.search == winner.search and outdated and self._supersedes(older):
+                if other != path and older.has_search(winner.search) and outdated and self._supersedes(older):
                     other.unlink(missing_ok=True)
         except OSError as error:
             self.error = error
@@ -75,7 +75,7 @@ class WinnerFiles:
             return
         with contextlib.suppress(OSError):
             for path, found in files.items():
-                if found.with_present_digests() == winner.with_present_digests():
+                if (found.published, found.ms) == (winner.published, winner.ms):
                     adopted = replace(found, conditions=dict(self._key.conditions), is_adopted=True)
                     write_atomically(path, _as_text(adopted))
 
@@ -105,7 +105,7 @@ def stored_winners(kernel: str = "*") -> list[Winner]:
     """An earlier release does not see this one's winners, and may store a second one. Only the first is used."""
     first: dict[tuple[object, ...], Winner] = {}
     for winner in sorted(stored_winner_files(kernel).values(), key=lambda each: each.published):
-        chosen_by = winner.timer, winner.space, winner.search, winner.is_adopted, repr(winner.conditions)
+        chosen_by = winner.timer, winner.space, renamed(winner.search), winner.is_adopted, repr(winner.conditions)
         first.setdefault((*winner.provenance[:4], key_text(winner.key), *chosen_by), winner)
     return sorted(first.values(), key=Winner.order)
 
