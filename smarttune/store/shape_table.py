@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from smarttune.core.aliases import former_forms
 from smarttune.core.key_shapes import KeyShape
 
 # Shapes that have no size in common count as this many doublings apart.
@@ -99,11 +100,14 @@ class _Block:
         # A name that is a size in one shape and something else in the other, such as None, differs too.
         differing = len(self._sizes.keys() & shape.others.keys()) + len(self._others.keys() & shape.sizes.keys())
         for name in self._others.keys() & shape.others.keys():
-            code = self._codes[name].get(shape.others[name])
-            if code is None:
+            value, known = shape.others[name], self._codes[name]
+            # An earlier release has stored a value such as a jit function under its alias.
+            forms = [value, *former_forms(value)] if isinstance(value, str) else [value]
+            codes = [known[form] for form in forms if form in known]
+            if not codes:
                 differing += 1
-            elif len(self._codes[name]) > 1:
-                distances += penalty * (np.frombuffer(self._others[name]) != code)
+            elif len(known) > 1:
+                distances += penalty * np.all([np.frombuffer(self._others[name]) != code for code in codes], axis=0)
         # Rounding keeps equal distances equal, whatever the order of the sums.
         return np.round(distances + penalty * differing, 9)
 
