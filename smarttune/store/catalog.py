@@ -68,6 +68,12 @@ class ExportCatalog(Catalog):
         super().__init__()
         self.winners = winners
 
+    def sources_of(self, kernel: str) -> set[str]:
+        """The source digests of a kernel's winners, as the export has them."""
+        with self._lock:
+            self._update()
+            return {provenance.source for provenance in self._tables if provenance.kernel == kernel}
+
     def load(self, name: str) -> Winner:
         return self.winners[int(name)]
 
@@ -93,7 +99,7 @@ class ExportCatalogs:
 
 
 def nearest_winners(
-    catalogs: Iterable[Catalog],
+    catalogs: Sequence[Catalog],
     key: StoreKey,
     arguments: Mapping[str, Plain],
     count: int,
@@ -108,9 +114,20 @@ def nearest_winners(
         return provenance.differences(key) == differences and provenance.can_run_like(key)
 
     shape = KeyShape.of({**key.key, **arguments})
-    near = [(each, catalog) for catalog in catalogs for each in catalog.neighbours(is_wanted, shape, count)]
+    asked = count
+    while True:
+        near = [(each, catalog) for catalog in catalogs for each in catalog.neighbours(is_wanted, shape, asked)]
+        found, unreadable = _load_nearest(near, count)
+        # A file may have been damaged since it was indexed, or in a part that the index does not read.
+        if count + unreadable <= asked:
+            return found
+        asked = count + 2 * unreadable
+
+
+def _load_nearest(near: Iterable[tuple[Neighbour, Catalog]], count: int) -> tuple[list[Winner], int]:
+    """The winners, and how many could not be read."""
     found: dict[tuple[object, ...], Winner] = {}
-    farthest = 0.0
+    farthest, unreadable = 0.0, 0
     for neighbour, catalog in sorted(near, key=lambda pair: pair[0]):
         if len(found) >= count and neighbour.distance > farthest:
             break
@@ -119,4 +136,6 @@ def nearest_winners(
             identity = winner.provenance[:4], winner.timer, key_text(winner.key), key_text(winner.config), winner.ms
             if identity not in found or winner.timings:
                 found[identity], farthest = winner, neighbour.distance
-    return list(found.values())[:count]
+        else:
+            unreadable += 1
+    return list(found.values())[:count], unreadable

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from smarttune.core.aliases import stands_for
 from smarttune.core.config import Plain
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.keys import StoreKey
@@ -12,7 +13,7 @@ from smarttune.store.catalog import Catalog, ExportCatalog, ExportCatalogs, near
 from smarttune.store.exports import read_export
 from smarttune.store.folders import kernel_folder, subfolders
 from smarttune.store.format import kernel_place, store_root
-from smarttune.store.former_names import alias_folder, folders_of
+from smarttune.store.former_names import alias_folder, folders_of, remember_key
 from smarttune.store.winners import Winner, WinnerFiles
 
 
@@ -41,7 +42,10 @@ class Store:
     def exported_of_same_name(self, key: StoreKey) -> list[Winner]:
         """Those with this key's values, of every kernel with this name, whatever its source, device and compiler."""
         if catalogs := self._exports():
-            alias_folder(self.folder_of(key), key).load()
+            alias_folder(folder := self.folder_of(key), key).load()
+            for source in {source for catalog in catalogs for source in catalog.sources_of(key.kernel)} - {key.source}:
+                if stands_for(source, key.source):
+                    remember_key(folder, key, source)
         found = (winner for catalog in catalogs for winner in catalog.at_key(key.key))
         return [winner for winner in found if winner.kernel == key.kernel]
 
