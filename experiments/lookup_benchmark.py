@@ -1,13 +1,16 @@
 """What an unseen key costs in frozen mode, by the number of keys in the store or in an export.
 
-    python -m experiments.lookup_benchmark [--keys 100 1000 10000] [--timings 60]
+    python -m experiments.lookup_benchmark [--keys 100 1000 10000] [--timings 60] [--look-ups 300] [--cases store ...]
+    PYTHONPATH=RELEASE python experiments/lookup_benchmark.py --cases store export --look-ups 10
 
 Each case runs in a new process, through the decorator. The kernel's launch does nothing, so only the host's work of
-finding a config is timed, and no GPU is needed. In the busy case, another process keeps writing journals, locks and
-winners into the same folder.
+finding a config is timed, and no GPU is needed. That includes predicting the best config, so the store's share is timed
+too. In a busy case, another process keeps writing journals and winners into the same folder. An unwatched case does
+without inotify, as on a network file system. The second command times a checkout of the first release.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import multiprocessing
@@ -17,9 +20,8 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +29,16 @@ import torch
 import triton
 
 import smarttune
-from smarttune.core.config import config_key
-from smarttune.core.keys import StoreKey
+from smarttune.core.config import digest
 from smarttune.demo.matmul import matmul
-from smarttune.session.session import SESSION
-from smarttune.store.format import FORMAT, study_id
-from smarttune.store.winners import SUFFIX, Winner, stored_winners
 
-CASES = ("store", "busy store", "export")
-LOOK_UPS = 300
+CASES = ("store", "export", "unwatched store", "busy store", "busy unwatched store")
 SPACE: dict[str, Any] = dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_K"), (16, 32, 64, 128)) | {"num_warps": (4, 8)}
 SPAWN = multiprocessing.get_context("spawn")
+IS_FIRST_RELEASE = "wait" not in smarttune.__all__
+IDENTITY = ("kernel", "source", "device", "compiler", "timer", "key")
+# A winner's file, as JSON.
+Record = dict[str, Any]
 
 
 def call(tuner: Any, rows: int) -> float:
@@ -48,70 +49,100 @@ def call(tuner: Any, rows: int) -> float:
     return time.perf_counter() - began
 
 
-def new_tuner() -> Any:
-    return smarttune.autotune(space=SPACE, key=["M", "N", "K"])(matmul)
-
-
-def real_winner(root: str, timings: int) -> Winner:
-    """One from a real search, with made-up timings of further configs."""
-    os.environ["SMARTTUNE_DIR"] = root
+def real_winner(root: Path, timings: int) -> tuple[Path, Record]:
+    """Its folder within the store, and one from a real search, with made-up timings of further configs."""
+    os.environ["SMARTTUNE_DIR"] = str(root)
     small = {name: values[:1] for name, values in SPACE.items()} | {"num_warps": SPACE["num_warps"]}
     call(smarttune.autotune(space=small, key=["M", "N", "K"])(matmul), 16)
-    (winner,) = stored_winners()
-    configs = (dict(zip(SPACE, values, strict=True)) for values in itertools.product(*SPACE.values()))
-    keys = [config_key({**winner.config, **config}) for config in itertools.islice(configs, timings)]
-    return replace(winner, timings=dict.fromkeys(keys, winner.ms), grids=dict.fromkeys(keys, (1, 1, 1)))
+    (path,) = root.glob("*/*/*.winner.json")
+    winner, noise = json.loads(path.read_text()), random.Random(0)
+    configs = (
+        winner["config"] | dict(zip(SPACE, values, strict=True)) for values in itertools.product(*SPACE.values())
+    )
+    winner["timings"] = [
+        winner["timings"][0] | {"config": config, "ms": winner["ms"] * noise.uniform(1, 3)}
+        for config in itertools.islice(configs, timings)
+    ]
+    return path.parent.relative_to(root), winner
 
 
-def at_rows(winner: Winner, rows: int) -> tuple[StoreKey, Winner]:
-    key, dtype = {**winner.key, "M": rows}, winner.key["a.dtype"]
-    arguments = {**winner.arguments, "M": rows, "a": f"{dtype}[{rows}, 16]", "c": f"{dtype}[{rows}, 16]"}
-    store_key = StoreKey(winner.kernel, winner.source, winner.device, winner.compiler, winner.timer, key)
-    return store_key, replace(winner, key=key, arguments=arguments)
+def store_at_rows(folder: Path, winner: Record, rows: int) -> Record:
+    """The key gets a journal, a past search and a winner, as it would from a search."""
+    made = winner | {"key": winner["key"] | {"M": rows}}
+    if "arguments" in winner:
+        made["arguments"] = winner["arguments"] | {"M": rows}
+    name = folder / digest(*(made[field] for field in IDENTITY))
+    for suffix in (".journal", ".jsonl"):
+        name.with_suffix(suffix).touch()
+    name.with_suffix(".tmp").write_text(json.dumps(made))
+    name.with_suffix(".tmp").rename(f"{name}-{'0' * 16}.winner.json")
+    return made
 
 
-def fill(root: Path, winner: Winner, keys: int) -> None:
-    """Each key has a winner, a journal and a past search, as it would after a search. There is an export too."""
-    os.environ["SMARTTUNE_DIR"], stored, records = str(root), winner.to_json(), []
-    for key, each in (at_rows(winner, 2 * number + 2) for number in range(keys)):
-        name = SESSION.store.folder_of(key) / study_id(key)
-        name.parent.mkdir(parents=True, exist_ok=True)
-        content = {"format": FORMAT, **stored, "key": each.key, "arguments": each.arguments}
-        Path(f"{name}-{'0' * 16}{SUFFIX}").write_text(json.dumps(content))
-        for suffix in (".journal", ".jsonl"):
-            name.with_suffix(suffix).touch()
-        records.append(each.to_export())
-    (root / "export.json").write_text(json.dumps({"format": FORMAT, "winners": records}))
+def fill(root: Path, place: Path, winner: Record, keys: int) -> None:
+    """Fill a store, and write an export of it."""
+    (root / place).mkdir(parents=True)
+    stored = (store_at_rows(root / place, winner, 2 * number + 2) for number in range(keys))
+    records = [{field: each[field] for field in (*IDENTITY, "config", "ms", "space")} for each in stored]
+    (root / "export.json").write_text(json.dumps({"format": 1, "winners": records}))
 
 
-def keep_writing(winner: Winner, started: Any) -> None:
+def keep_writing(folder: Path, winner: Record, started: Any) -> None:
+    """Ten winners a second, which is far more than searches give."""
     for rows in itertools.count(10**6, 2):
-        key, each = at_rows(winner, rows)
-        files = SESSION.store.winners_of(key)
-        with files.locked():
-            for _ in range(10):
-                files.lock_path.with_suffix(".journal").unlink(missing_ok=True)
-                files.lock_path.with_suffix(".journal").touch()
-                time.sleep(0.001)
-            files.publish(each, replace=False)
+        store_at_rows(folder, winner, rows)
         started.set()
+        time.sleep(0.1)
 
 
-def unseen_keys(root: Path, case: str, winner: Winner, keys: int) -> list[float]:
-    """The seconds of each look-up. The first includes the one read of the store."""
+def time_the_store(spent: list[float]) -> None:
+    """From now on, add the seconds of each of the store's look-ups to the list."""
+    from smarttune.store.store import Store
+    from smarttune.store.winners import WinnerFiles
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(*args: Any) -> Any:
+            began = time.perf_counter()
+            found = method(*args)
+            spent.append(time.perf_counter() - began)
+            return found
+
+        return wrapper
+
+    methods = {Store: ("winners_of", "exported", "nearby_winners", "related_winners"), WinnerFiles: ("winners",)}
+    for owner, names in methods.items():
+        for name in names:
+            setattr(owner, name, timed(getattr(owner, name)))
+
+
+def unseen_keys(root: Path, place: Path, winner: Record, case: str, rows: list[int]) -> list[tuple[float, float]]:
+    """The seconds of each look-up, and the store's share. The first includes the one read of the store."""
     warnings.simplefilter("ignore", smarttune.TuningWarning)
     os.environ |= {"SMARTTUNE_MODE": "frozen", "SMARTTUNE_DIR": str(root / "empty")}
-    tuner = new_tuner()
-    tuner._dispatcher._launcher, tuner._dispatcher._has_launcher = lambda *args, **kwargs: None, True
+    tuner: Any = smarttune.autotune(space=SPACE, key=["M", "N", "K"])(matmul)
+    spent: list[float] = []
+    if IS_FIRST_RELEASE:
+        tuner._engine._launcher, tuner._engine._is_ready = lambda *args, **kwargs: None, True
+    else:
+        tuner._dispatcher._launcher, tuner._dispatcher._has_launcher = lambda *args, **kwargs: None, True
+        time_the_store(spent)
+    if "unwatched" in case:
+        from smarttune.store import inotify
+
+        inotify._LOCAL_FILE_SYSTEMS.clear()
     call(tuner, 0)
     os.environ |= {"SMARTTUNE_WINNERS": str(root / "export.json")} if case == "export" else {"SMARTTUNE_DIR": str(root)}
-    writer = SPAWN.Process(target=keep_writing, args=(winner, started := SPAWN.Event()))
-    if case == "busy store":
+    writer = SPAWN.Process(target=keep_writing, args=(root / place, winner, started := SPAWN.Event()))
+    if "busy" in case:
         writer.start()
         started.wait()
     try:
-        rows = random.Random(0).sample(range(1, 2 * max(keys, LOOK_UPS), 2), LOOK_UPS)
-        return [call(tuner, each) for each in rows]
+        found = []
+        for each in rows:
+            spent.clear()
+            found.append((call(tuner, each), sum(spent)))
+        return found
     finally:
         if writer.is_alive():
             writer.kill()
@@ -122,25 +153,31 @@ def in_new_process(function: Any, *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def rows_of_table(folder: Path, counts: list[int], timings: int) -> Iterator[str]:
-    winner = in_new_process(real_winner, str(folder / "first"), timings)
-    yield "| Winners are in | Keys | First, ms | Median, ms | 99th percentile, ms |\n|---|---|---|---|---|"
-    for keys in counts:
-        fill(folder / str(keys), winner, keys)
-        for case in CASES:
-            first, *later = (1e3 * each for each in in_new_process(unseen_keys, folder / str(keys), case, winner, keys))
-            median, worst = statistics.median(later), statistics.quantiles(later, n=100)[-1]
-            yield f"| {case} | {keys:,} | {first:.0f} | {median:.2f} | {worst:.2f} |"
+def rows_of_table(folder: Path, options: argparse.Namespace) -> Iterator[str]:
+    place, winner = in_new_process(real_winner, folder / "first", options.timings)
+    yield "| Winners are in | Keys | First, ms | Median, ms | Slowest later one, ms | The store's share, median, ms |"
+    yield "|---|---|---|---|---|---|"
+    for keys in options.keys:
+        fill(root := folder / str(keys), place, winner, keys)
+        rows = random.Random(0).sample(range(1, 2 * max(keys, options.look_ups), 2), options.look_ups)
+        for case in options.cases:
+            first, *later = in_new_process(unseen_keys, root, place, winner, case, rows)
+            whole, in_store = ([1e3 * seconds for seconds in column] for column in zip(*later, strict=True))
+            share = "" if IS_FIRST_RELEASE else f"{statistics.median(in_store):.2f}"
+            times = f"{1e3 * first[0]:.0f} | {statistics.median(whole):.2f} | {max(whole):.1f} | {share}"
+            yield f"| {case} | {keys:,} | {times} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--keys", type=int, nargs="+", default=[100, 1000, 10_000])
     parser.add_argument("--timings", type=int, default=60, help="how many configs each winner has timings of")
+    parser.add_argument("--look-ups", type=int, default=300, help="how many unseen keys each case launches")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     options = parser.parse_args()
-    print(f"Triton {triton.__version__}, {options.timings} timings in each stored winner")
+    print(f"{Path(smarttune.__file__).parent}, Triton {triton.__version__}, {options.timings} timings in each winner")
     with tempfile.TemporaryDirectory() as folder:
-        for row in rows_of_table(Path(folder), options.keys, options.timings):
+        for row in rows_of_table(Path(folder), options):
             print(row, flush=True)
 
 

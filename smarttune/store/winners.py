@@ -16,7 +16,6 @@ from smarttune.store.folders import SUFFIX as SUFFIX
 from smarttune.store.folders import kernel_folder, read_winner, subfolders
 from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
 from smarttune.store.former_names import alias_folder, load_all_aliases, places_of
-from smarttune.store.locks import exclusive
 from smarttune.store.winner import Winner as Winner
 
 
@@ -30,7 +29,7 @@ class WinnerFiles:
 
     @property
     def lock_path(self) -> Path:
-        """The file that `locked` locks."""
+        """The file that a process locks while it searches this key, so that others wait for its winner."""
         return self._folder / f"{self._id}.lock"
 
     def winners(self) -> list[Winner]:
@@ -78,10 +77,6 @@ class WinnerFiles:
                 if (found.published, found.ms) == (winner.published, winner.ms):
                     adopted = replace(found, conditions=dict(self._key.conditions), is_adopted=True)
                     write_atomically(path, _as_text(adopted))
-
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        """One process searches, and the others wait for its winner. Where locks fail, `publish` still settles it."""
-        return exclusive(self.lock_path, f"tuning {self._key.kernel}")
 
     def _files(self) -> dict[Path, Winner]:
         """The key's winners as they are stored, those under its former names included."""
