@@ -26,6 +26,8 @@ _PRINTED = {"triton", "torch", "numpy", "pathlib", "decimal", "fractions"}
 MUTATING_METHODS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "put", "clear"}
 # Class attributes that Python or pickle adds, or that change when the class is merely moved.
 _CLASS_NOISE = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__qualname__"}
+# From Python 3.14 on, a class has one of these functions for its annotations, which count by themselves.
+_ANNOTATORS = {"__annotate__", "__annotate_func__"}
 # How many references deep a fingerprint looks.
 _DEPTH = 10
 _MAX_ITEMS = 256
@@ -153,7 +155,7 @@ class Walk:
 
     def _members(self, kind: type) -> dict[str, object]:
         """The methods that Python writes for a dataclass or a named tuple differ by release, so its fields count."""
-        members = _declared(kind)
+        members = {name: item for name, item in _declared(kind).items() if name not in _ANNOTATORS}
         if not (dataclasses.is_dataclass(kind) or issubclass(kind, tuple)):
             return members
         fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()

@@ -16,7 +16,8 @@ from smarttune.core.config import stable_digest
 # These say how something was spelled, or follow from its place in the tree.
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores"}
 _NAMING_OPCODES = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree}
-_OPERATORS = ("BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "CONTAINS_OP")
+# These count by their own argument. Python 3.14 keeps small integers there, and not among the constants.
+_OPERATORS = ("BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "CONTAINS_OP", "LOAD_SMALL_INT")
 
 
 def tree_digest(node: ast.AST) -> str:
