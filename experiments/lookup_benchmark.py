@@ -7,6 +7,8 @@ Each case runs in a new process, through the decorator. The kernel's launch does
 finding a config is timed, and no GPU is needed. That includes predicting the best config, so the store's share is timed
 too. In a busy case, another process keeps writing journals and winners into the same folder. An unwatched case does
 without inotify, as on a network file system. The second command times a checkout of the first release.
+
+On a busy machine, set CPU_TIME=1 to count only the time for which the calling thread runs, and OPENBLAS_NUM_THREADS=1.
 """
 
 import argparse
@@ -35,6 +37,7 @@ from smarttune.demo.matmul import matmul
 CASES = ("store", "export", "unwatched store", "busy store", "busy unwatched store")
 SPACE: dict[str, Any] = dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_K"), (16, 32, 64, 128)) | {"num_warps": (4, 8)}
 SPAWN = multiprocessing.get_context("spawn")
+CLOCK = time.thread_time if os.environ.get("CPU_TIME") else time.perf_counter
 IS_FIRST_RELEASE = "wait" not in smarttune.__all__
 IDENTITY = ("kernel", "source", "device", "compiler", "timer", "key")
 # A winner's file, as JSON.
@@ -44,9 +47,9 @@ Record = dict[str, Any]
 def call(tuner: Any, rows: int) -> float:
     """The seconds that a launch takes. Only its key has so many rows."""
     a, b, c = (torch.zeros(16, 16) for _ in range(3))
-    began = time.perf_counter()
+    began = CLOCK()
     tuner[(1,)](a, b, c, rows, 16, 16)
-    return time.perf_counter() - began
+    return CLOCK() - began
 
 
 def real_winner(root: Path, timings: int) -> tuple[Path, Record]:
@@ -103,9 +106,9 @@ def time_the_store(spent: list[float]) -> None:
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def wrapper(*args: Any) -> Any:
-            began = time.perf_counter()
+            began = CLOCK()
             found = method(*args)
-            spent.append(time.perf_counter() - began)
+            spent.append(CLOCK() - began)
             return found
 
         return wrapper

@@ -17,6 +17,18 @@ from smarttune.store.format import study_id
 
 _EXPORTED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
 _RENAMED_TEXTS = ("source", "timer", "space")
+# The keys of so many stored configs are kept, by the configs' reprs.
+_MAX_KEYS = 1 << 14
+_keys: dict[str, str] = {}
+
+
+def _stored_key(config: Mapping[str, object]) -> str:
+    """A kernel's winners have timings of the same configs, whose keys take most of the time of reading one."""
+    if (key := _keys.get(text := repr(config))) is None:
+        if len(_keys) >= _MAX_KEYS:
+            _keys.clear()
+        key = _keys[text] = config_key(config)
+    return key
 
 
 class Provenance(NamedTuple):
@@ -109,7 +121,7 @@ class Winner:
             if not all(isinstance(value, Plain) for value in given[name].values()):
                 raise ValueError(f"{name!r} holds a value of the wrong type")
         try:
-            entries = {config_key(each["config"]): each for each in given["timings"]}
+            entries = {_stored_key(each["config"]): each for each in given["timings"]}
             given["timings"] = {key: each["ms"] and float(each["ms"]) for key, each in entries.items()}
             grids = {key: tuple(map(int, each["grid"])) for key, each in entries.items() if "grid" in each}
         except (AttributeError, KeyError, TypeError):
