@@ -106,8 +106,10 @@ def test_a_kernels_digest_follows_real_edits_to_it_and_to_its_helpers(start):
     assert len({Source.of(start(PROGRAM.replace(*edit)).plain).digest for edit in edits}) == len(edits)
 
 
-def test_old_winners_are_found_and_then_outlast_comments(start, old_store):
-    for text in (PROGRAM, REFORMATTED, PROGRAM):
+@pytest.mark.parametrize("first_mode", ["tune", "frozen"])
+def test_old_winners_are_found_and_then_outlast_comments(start, old_store, monkeypatch, first_mode):
+    for text, mode in ((PROGRAM, first_mode), (REFORMATTED, "tune")):
+        monkeypatch.setenv("SMARTTUNE_MODE", mode)
         assert origins(start(text)) == {"store"}
     # The release can go on using the store, since its winners keep their names and their fields.
     for path in (SAMPLE / "store").glob("*/*/*.winner.json"):
