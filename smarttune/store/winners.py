@@ -16,7 +16,6 @@ from smarttune.store.folders import SUFFIX as SUFFIX
 from smarttune.store.folders import kernel_folder, read_winner, subfolders
 from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
 from smarttune.store.former_names import alias_folder, load_all_aliases, places_of
-from smarttune.store.locks import exclusive
 from smarttune.store.winner import Winner as Winner
 
 
@@ -30,7 +29,7 @@ class WinnerFiles:
 
     @property
     def lock_path(self) -> Path:
-        """The file that `locked` locks."""
+        """The file that a process locks while it searches this key, so that others wait for its winner."""
         return self._folder / f"{self._id}.lock"
 
     def winners(self) -> list[Winner]:
@@ -60,7 +59,7 @@ class WinnerFiles:
             for other, stored in self._files().items():
                 older = stored.with_present_digests()
                 outdated = replace or older.timings.keys() <= winner.timings.keys()
-                if other != path and older.search == winner.search and outdated and self._supersedes(older):
+                if other != path and older.has_search(winner.search) and outdated and self._supersedes(older):
                     other.unlink(missing_ok=True)
         except OSError as error:
             self.error = error
@@ -75,13 +74,9 @@ class WinnerFiles:
             return
         with contextlib.suppress(OSError):
             for path, found in files.items():
-                if found.with_present_digests() == winner.with_present_digests():
+                if (found.published, found.ms) == (winner.published, winner.ms):
                     adopted = replace(found, conditions=dict(self._key.conditions), is_adopted=True)
                     write_atomically(path, _as_text(adopted))
-
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        """One process searches, and the others wait for its winner. Where locks fail, `publish` still settles it."""
-        return exclusive(self.lock_path, f"tuning {self._key.kernel}")
 
     def _files(self) -> dict[Path, Winner]:
         """The key's winners as they are stored, those under its former names included."""
@@ -105,7 +100,7 @@ def stored_winners(kernel: str = "*") -> list[Winner]:
     """An earlier release does not see this one's winners, and may store a second one. Only the first is used."""
     first: dict[tuple[object, ...], Winner] = {}
     for winner in sorted(stored_winner_files(kernel).values(), key=lambda each: each.published):
-        chosen_by = winner.timer, winner.space, winner.search, winner.is_adopted, repr(winner.conditions)
+        chosen_by = winner.timer, winner.space, renamed(winner.search), winner.is_adopted, repr(winner.conditions)
         first.setdefault((*winner.provenance[:4], key_text(winner.key), *chosen_by), winner)
     return sorted(first.values(), key=Winner.order)
 
