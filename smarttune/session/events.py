@@ -1,5 +1,6 @@
 """What a session tells its listeners, and the log lines that go with it."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Callable, Hashable, Mapping
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 from smarttune.core.aliases import stands_for
 from smarttune.core.config import Plain, format_config
-from smarttune.core.errors import LOGGER, printable
+from smarttune.core.errors import LOGGER, SettingError, printable
 from smarttune.core.keys import DispatchKey, StoreKey
 from smarttune.core.settings import read_mode, say_mode
 from smarttune.core.trial import Trial
@@ -22,6 +23,7 @@ from smarttune.store.winners import Winner
 Origin = Literal["search", "store", "export", "nearest", "trial", "fallback", "only"]
 GUESSES = ("nearest", "trial", "fallback")
 EMPTY_GRID = "the grid is empty, so nothing was tuned"
+NEW_KEY = "the key is new"
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,13 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
         return ""
     if (mode or read_mode()) == "retune":
         return say_mode("retune")
-    return why_not_current(store, key, space, search, otherwise)
+    reason = why_not_current(store, key, space, search, otherwise)
+    # An export that cannot be read is reported where a tuner needs it, and never by the log.
+    with contextlib.suppress(SettingError):
+        if reason == NEW_KEY and not store.nearby_winners(key, {}, 1):
+            for related in store.related_winners(key, {}, 1):
+                return f"{reason}, and the nearest winner was tuned with {related.mismatch(key)}"
+    return reason
 
 
 def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherwise: str) -> str:
@@ -142,7 +150,7 @@ def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherw
     exported = store.exported_of_same_name(key) if isinstance(key, DispatchKey) else []
     alike = store.winners_of(key).of_same_name() + exported
     nearest = min(alike, key=lambda winner: (len(differences(winner)), -winner.published), default=None)
-    return "the key is new" if nearest is None else " and ".join(differences(nearest)) or otherwise
+    return NEW_KEY if nearest is None else " and ".join(differences(nearest)) or otherwise
 
 
 def _but_baseline(search: str) -> str:

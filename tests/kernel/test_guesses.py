@@ -99,7 +99,18 @@ def test_a_search_starts_from_a_winner_of_another_triton(device, caplog, monkeyp
         old = tune_double(vectors(device, 100), space=LARGE_SPACE, max_trials=1, seed=1).trials[0].config
     with caplog.at_level(logging.INFO, "smarttune"):
         assert tune_double(vectors(device, 100), space=LARGE_SPACE, max_trials=1, seed=2).trials[0].config == old
-    assert "starts its search from winners that were tuned with another Triton (triton 3.0.0" in caplog.text
+    assert "the stored winner is for another Triton (triton 3.0.0" in caplog.text
+
+
+@pytest.mark.any_triton
+def test_the_log_names_the_mismatch_of_another_keys_winner_until_the_kernel_has_its_own(launch_device, caplog):
+    doubles(autotuned(doubling("before"), policy=block_of_n), launch_device, 512)
+    edited = autotuned(doubling("after"), policy=block_of_n)
+    with caplog.at_level(logging.INFO, "smarttune"):
+        doubles(edited, launch_device, 256)
+        doubles(edited, launch_device, 1024)
+    reasons = [line.partition("searched because ")[2] for line in caplog.messages]
+    assert reasons == ["the key is new, and the nearest winner was tuned with an edited source", "the key is new"]
 
 
 @pytest.mark.any_triton
