@@ -82,7 +82,8 @@ def run(seconds: float) -> None:
         smarttune.wait()
     sizes = [m for m in range(1, MAX_M + 1) if m not in tuned_first]
     random.Random(0).shuffle(sizes)
-    with_trial = [trial_seconds(server, sizes.pop()) for _ in range(3)]
+    # A trial under the interpreter says nothing about one on a GPU.
+    with_trial = [trial_seconds(server, sizes.pop()) for _ in range(3 if ON_GPU else 0)]
     host_times, configs, busy_steps, began = [], {}, 0, time.perf_counter()
     while sizes and time.perf_counter() - began < seconds:
         m = sizes.pop()
@@ -106,7 +107,8 @@ def run(seconds: float) -> None:
     print(f"{len(configs)} new keys in {busy_seconds:.1f} s; searches ran at {busy_steps / len(configs):.0%} of them")
     print(f"{len(stored_winners()) - len(tuned_first) - len(with_trial)} searches ended meanwhile")
     print(f"a new key's host time: median {p50:.1f} ms, 99th percentile {p99:.1f} ms, worst {worst:.1f} ms")
-    print(f"if it waited for the trial of its guess: median {1e3 * np.median(with_trial):.0f} ms")
+    if with_trial:
+        print(f"if it waited for the trial of its guess: median {1e3 * np.median(with_trial):.0f} ms")
     print(f"throughput: {idle_seconds / busy_seconds:.1%} of idle")
     print(f"without the new keys' first launches: {idle_seconds / (busy_seconds - sum(host_times)):.1%}")
 

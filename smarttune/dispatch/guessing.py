@@ -75,7 +75,8 @@ class Guesser:
             return winner.mismatch(request.key), differing
 
         # Times with another dtype, or of another source, are not comparable with the nearest ones.
-        alike = [timed for winner, theirs, timed in known if unlikeness(winner, theirs) == unlikeness(*known[0][:2])]
+        least = unlikeness(*known[0][:2])
+        alike = [timed for winner, theirs, timed in known if unlikeness(winner, theirs) == least]
         # Exports have no timings. What they give must not depend on a machine's cache, or ranks would differ.
         minds_binaries &= any(winner.timings for winner in winners)
         is_allowed = functools.cache(lambda key: request.config_set.alike(key) is not None)
@@ -87,11 +88,12 @@ class Guesser:
             has_binary=lambda key: minds_binaries and self._has_binary(request, key),
             processors=request.machine.processors,
         )
-        won = {timed.winner: winner for winner, _, timed in reversed(known)}
-        ranked = {
-            key: won.get(key) or next(winner for winner, _, timed in known if timed.ms.get(key)) for key in ranking
-        }
-        return ranked | {timed.winner: won[timed.winner] for _, _, timed in known if is_allowed(timed.winner)}
+        # The nearest winner with that very config speaks for it, or else the nearest that has a time for it.
+        speakers: dict[str, Winner] = {}
+        for winner, _, timed in reversed(known):
+            speakers |= dict.fromkeys(timed.slowness, winner)
+        speakers |= {timed.winner: winner for winner, _, timed in reversed(known)}
+        return {key: speakers[key] for key in [*ranking, *filter(is_allowed, (timed.winner for _, _, timed in known))]}
 
     def _read(self, winner: Winner, request: Request) -> tuple[Winner, KeyShape, TimedShape]:
         if (found := self._shapes.get(id(winner))) is None:

@@ -1,6 +1,6 @@
 """Ranking configs for a shape that was never tuned, from the timings at other shapes.
 
-This runs while a caller waits for a launch, so it and what it imports need only numpy.
+This runs while a caller waits for a launch, so it must not import scikit-learn, SciPy or Optuna.
 """
 
 import itertools
@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from smarttune.search.libraries import one_blas_thread
 from smarttune.search.shape_model import predict_times
 from smarttune.search.tiling import Processors, geometry_of
 from smarttune.search.timed_shapes import LaunchTable, TimedShape
@@ -73,7 +74,9 @@ def rank_configs(
         table = LaunchTable.of(known, sizes, keys, [grid_of(key) for key in keys])
         if len(table.log_ms):
             gpu = Processors(processors, is_exact=True) if processors and processors > 0 else TYPICAL_PROCESSORS
-            mean, std = predict_times(table, geometry_of(table, gpu), gpu)
+            # The matrices are small. With BLAS's threads, a new key took up to twice as long on a host with two cores.
+            with one_blas_thread():
+                mean, std = predict_times(table, geometry_of(table, gpu), gpu)
             costs += mean + CAUTION * std
         is_measured = np.array_equal(table.sizes[0], table.sizes[-1])
         knows_too_little = len(known) < MIN_SHAPES_WITHOUT_GRIDS and not table.has_grids

@@ -133,9 +133,8 @@ def _load_nearest(near: Iterable[tuple[Neighbour, Catalog]], count: int) -> tupl
             break
         if stored := catalog.load(neighbour.name):
             winner = stored.with_present_digests()
-            identity = winner.provenance[:4], winner.timer, key_text(winner.key), key_text(winner.config), winner.ms
-            if identity not in found or winner.timings:
-                found[identity], farthest = winner, neighbour.distance
+            if winner.identity not in found or winner.timings:
+                found[winner.identity], farthest = winner, neighbour.distance
         else:
             unreadable += 1
     return list(found.values())[:count], unreadable

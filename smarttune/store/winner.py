@@ -191,7 +191,12 @@ class Winner:
         ours = self.with_present_digests().traits
         return all(stands_for(str(ours[name]), traits[name]) for name in ours.keys() & traits.keys())
 
-    @property
+    @functools.cached_property
+    def identity(self) -> tuple[object, ...]:
+        """What a stored winner has in common with its copy in an export, and with no other."""
+        return self.provenance[:4], self.timer, key_text(self.key), key_text(self.config), self.ms
+
+    @functools.cached_property
     def provenance(self) -> Provenance:
         return Provenance.of(self.kernel, self.source, self.device, self.compiler, self.architecture)
 
