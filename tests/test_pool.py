@@ -1,5 +1,6 @@
 """Searches on several devices, sharing real compile workers."""
 
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from smarttune.core.backend import Role, Task
+from smarttune.core.host import Environment
 from smarttune.workers.pool import Pool
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -51,6 +53,32 @@ def test_each_search_gets_its_own_answers_whoever_kills_or_fails(pool):
     assert isinstance(failing.exception(), ValueError)
     for seed, found in enumerate(sound, 1):
         assert found.result() == [(number, str(number)) for number in range(100 * seed, 100 * seed + 40)]
+
+
+def lose_a_variable(monkeypatch):
+    """The next listing of the environment has a name that is gone when it is read, as if a thread had removed it."""
+    names, lost = type(os.environ).__iter__, iter(["REMOVED_MEANWHILE"])
+    monkeypatch.setattr(type(os.environ), "__iter__", lambda self: iter([*names(self), *lost]))
+    return lost
+
+
+def test_the_environment_is_captured_while_another_thread_removes_a_variable(monkeypatch):
+    before, lost = Environment.capture(), lose_a_variable(monkeypatch)
+    assert Environment.capture() == before and not list(lost)
+
+
+def test_a_worker_starts_while_another_thread_removes_a_variable(pool, monkeypatch):
+    with pool.lease(ROLE, 1, None, time.perf_counter()) as lease:
+        while (slot := idle_slot(lease)) is None:
+            time.sleep(0.01)
+        slot.kill()
+        lost = lose_a_variable(monkeypatch)
+        while (slot := idle_slot(lease)) is None:
+            time.sleep(0.01)
+        slot.submit(Task(abs, (-3,)))
+        while (done := slot.poll()) is None:
+            time.sleep(0.01)
+    assert done.answer == 3 and not list(lost)
 
 
 def test_a_search_holds_more_than_its_share_only_while_no_other_is_short(pool):

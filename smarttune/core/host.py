@@ -94,7 +94,9 @@ class Environment:
 
     @classmethod
     def capture(cls) -> "Environment":
-        variables = {name: value for name, value in os.environ.items() if name not in _WORKERS_OWN}
+        # Another thread may remove a variable meanwhile, and `os.environ.items()` would then raise a KeyError.
+        found = {name: os.environ.get(name) for name in os.environ if name not in _WORKERS_OWN}
+        variables = {name: value for name, value in found.items() if value is not None}
         return cls(variables, tuple(sys.path), str(Path.cwd()))
 
     def apply(self) -> None:

@@ -50,11 +50,16 @@ def interpreting() -> Iterator[None]:
         return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
 
     with patching() as undo:
-        undo.enter_context(knobs.runtime.scope())
         patch(undo, interpreter, "_patch_lang", patch_and_remember)
         patch(undo, JITFunction, "__call__", call)
         patch(undo, JITFunction, "__get__", _as_method)
-        knobs.runtime.interpret = True
+        # Setting the knob would also set TRITON_INTERPRET, for every process that another thread starts meanwhile.
+        settings = vars(knobs.runtime)
+        if "interpret" in settings:
+            undo.callback(settings.update, interpret=settings["interpret"])
+        else:
+            undo.callback(settings.pop, "interpret", None)
+        settings["interpret"] = True
         yield
 
 

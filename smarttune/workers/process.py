@@ -46,9 +46,8 @@ class _Worker:
         self.folder = Path(tempfile.mkdtemp(dir=home))
         self._pipe, theirs = connection.Pipe()
         environment = {**_ONE_THREAD, _SAFE_PATH: "1", **role.environment}
-        self.process = LokyProcess(target=serve, args=(theirs, str(self.folder), str(lifeline)), env=environment)
         with theirs, _children_allowed():
-            self.process.start()
+            self.process = _started((theirs, str(self.folder), str(lifeline)), environment)
             # Hidden from `active_children()`, so that neither the caller nor a forked child waits for it at exit.
             multiprocessing.process._children.discard(self.process)  # type: ignore[attr-defined]
         self.tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -172,6 +171,18 @@ class ProcessSlot:
             worker.kill()
             if self._role.holds_device:
                 worker.thread.join()
+
+
+def _started(args: tuple[object, ...], environment: dict[str, str], retries: int = MAX_RESTARTS) -> LokyProcess:
+    """loky copies `os.environ`, which raises a KeyError if another thread removes a variable just then."""
+    process = LokyProcess(target=serve, args=args, env=environment)
+    try:
+        process.start()
+    except KeyError:
+        if not retries:
+            raise
+        return _started(args, environment, retries - 1)
+    return process
 
 
 def start_resource_trackers() -> None:

@@ -1,5 +1,7 @@
 """With CPU tensors, a kernel that only a GPU can run is reported as such, and no other kernel is."""
 
+import os
+
 import pytest
 import torch
 import triton
@@ -10,6 +12,7 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 
 import smarttune
+from smarttune.triton_compat.interpreter import interpreting
 from tests.kernel.parts import autotuned, blocks, over_n, vectors
 
 
@@ -90,3 +93,10 @@ def test_libdevice_is_not_blamed_for_another_fault(fault, error):
     with pytest.raises(smarttune.TuningError, match=error) as caught:
         launch("optimize", never_reaches_libdevice, vectors("cpu"), FAULT=fault)
     assert "cannot run" not in str(caught.value)
+
+
+def test_interpreting_leaves_the_environment_alone():
+    before = dict(os.environ), triton.knobs.runtime.interpret
+    with interpreting():
+        assert (dict(os.environ), triton.knobs.runtime.interpret) == (before[0], True)
+    assert (dict(os.environ), triton.knobs.runtime.interpret) == before
