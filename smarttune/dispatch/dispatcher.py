@@ -82,7 +82,7 @@ class Dispatcher:
         config = self._in_memory(tuner, key) if key[1] else tuner.cache.get(key[0])
         if config is not None and not (SESSION.rechecks_keys and self._is_wanted(key)):
             return self._launch(tuner, config, args, kwargs)
-        if (pending := self._open_search(key)) is not None:
+        if (pending := self._open_search(tuner, key)) is not None:
             return self._launch_pending(pending, tuner, key, args, kwargs)
         request, mode = self._request(tuner, args, kwargs), self.mode
         if not request.can_search:
@@ -91,7 +91,7 @@ class Dispatcher:
             # Another thread may have settled the key while this one waited for the lock.
             if (config := self._in_memory(tuner, key)) is not None and not self._is_wanted(key):
                 return self._launch(tuner, config, args, kwargs)
-            if (pending := self._open_search(key)) is not None:
+            if (pending := self._open_search(tuner, key)) is not None:
                 return self._launch_pending(pending, tuner, key, args, kwargs)
             # A function's trials in this process need the winners of the tuners inside it.
             if mode == "background" and not is_in_trial():
@@ -157,8 +157,9 @@ class Dispatcher:
 
     def _settle_later(self, request: Request, key: CacheKey) -> Any:
         """A key's first call in background mode: launch its winner, or else a guess while a search goes on."""
-        began, on_end = time.perf_counter(), functools.partial(self._remember, key)
-        pending = PendingKey(self._guesser, on_end, may_guess=key not in self._misguessed)
+        began, choices = time.perf_counter(), self._choices(request.tuner)
+        on_end = functools.partial(self._end_search, key, choices)
+        pending = PendingKey(self._guesser, choices, on_end, may_guess=key not in self._misguessed)
         try:
             pick, launched = self._launch_first_fit(request, picks(request, "tune", pending.first_picks), resets=True)
             if pick.origin in GUESSES:
@@ -175,10 +176,26 @@ class Dispatcher:
         self._remember(key, request, pick, time.perf_counter() - began)
         return launched
 
-    def _open_search(self, key: CacheKey) -> PendingKey | None:
+    def _choices(self, tuner: Autotuner) -> list[object]:
+        """The tuner's configs or its space, which a user may replace while a background search goes on."""
+        options = self.options
+        return list(options.configs or tuner.configs) if options.space is None else [options.space]
+
+    def _end_search(self, key: CacheKey, choices: list[object], request: Request, pick: Pick, seconds: float) -> None:
+        """A background search's winner gives way to what a user has put into `.configs` or `.cache` meanwhile."""
+        if self._choices(request.tuner) == choices and self._in_memory(request.tuner, key) is None:
+            self._remember(key, request, pick, seconds)
+        else:
+            self._pending.pop(key, None)
+            self._announce(request, key, pick, seconds)
+
+    def _open_search(self, tuner: Autotuner, key: CacheKey) -> PendingKey | None:
         """The key's background search, unless that is over, or waits for a call in another mode."""
         pending = self._pending.get(key)
         if pending is None or SESSION.rechecks_keys or not pending.is_open:
+            return None
+        if pending.choices != self._choices(tuner):
+            pending.abandon()
             return None
         return pending if pending.is_searching or self.mode == "background" else None
 

@@ -49,9 +49,13 @@ class PendingKey(Job):
     The caller's thread goes through `first_picks`, and calls `begin` or `abandon` once it has tried to launch.
     """
 
-    def __init__(self, guesser: Guesser, on_end: Callable[[Request, Pick, float], None], *, may_guess: bool) -> None:
+    def __init__(
+        self, guesser: Guesser, choices: object, on_end: Callable[[Request, Pick, float], None], *, may_guess: bool
+    ) -> None:
         """`on_end` gets the winner and the search's seconds. After a failed search it gets the guess."""
         super().__init__(guesser)
+        # The tuner's configs or space at the key's first call.
+        self.choices = choices
         # The config that calls launch meanwhile, and its key.
         self.config: triton.Config = None
         self._key, self._may_guess = "", may_guess

@@ -69,6 +69,29 @@ def test_a_new_key_launches_a_guess_and_a_later_call_the_winner(launch_device, g
     assert (len(tuner.cache), gate.sizes) == (2, [1024])
 
 
+@pytest.mark.any_triton
+def test_a_winner_does_not_replace_what_the_user_has_put_into_the_cache(launch_device, gate):
+    tuner, own = warmed(gate, launch_device), triton.Config({"BLOCK": 32})
+    doubles(tuner, launch_device, 1024)
+    tuner.cache[1024, "torch.float32", "torch.float32"] = own
+    gate.opened.set()
+    assert smarttune.wait()
+    assert doubles(tuner, launch_device, 1024) is own
+
+
+@pytest.mark.any_triton
+@pytest.mark.parametrize("calls_meanwhile", [False, True])
+def test_a_list_that_is_replaced_during_a_search_is_launched_no_more(launch_device, gate, calls_meanwhile):
+    tuner = warmed(gate, launch_device)
+    doubles(tuner, launch_device, 1024)
+    tuner.configs = blocks(16, 32)
+    gate.opened.set()
+    if calls_meanwhile:
+        assert doubles(tuner, launch_device, 1024) in blocks(16, 32)
+    assert smarttune.wait()
+    assert doubles(tuner, launch_device, 1024) in blocks(16, 32)
+
+
 def test_the_first_call_waits_only_for_the_first_usable_config(launch_device, monkeypatch):
     monkeypatch.setenv("SMARTTUNE_MODE", "background")
     slow = triton.Config({"BLOCK": 2048, "FAULT": "endless"})
