@@ -121,10 +121,12 @@ def test_devices_time_at_once_and_share_the_compile_workers():
 
 
 SCRIPT = """
-    import sys
+    import signal, sys
     import smarttune
     from tests.kernel.parts import *
 
+    # A shell's background job inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     tuner = autotuned()
 
     def launch(n, device):
