@@ -84,6 +84,8 @@ def test_a_landscape_reads_the_same_however_it_was_saved(tmp_path, text, encodin
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
+        ("status,compile_s", "compile_s,status", "'compile_s' comes before 'status', where only parameters belong"),
+        ("BLOCK,", "ms@77,", "'ms@77' comes before 'status'"),
         ("16,4,ok", "16,4,fine", "line 2: status must be one of"),
         ("0.25,0.1", "soon,0.1", "line 4: compile_s must be a number"),
         ("64,4", "16,4", "line 4: an earlier line has the same config"),

@@ -141,6 +141,9 @@ def read_landscape(path: str | Path, unread: Collection[str] = ()) -> Landscape:
     for name in columns:
         if name and columns.count(name) > 1:
             raise InputError(f"{path}, line {table.header_line}: the header has two columns named {name!r}")
+    for name in columns[: columns.index("status")]:
+        if name in ("compile_s", "before_llir_s") or name.startswith(("ms@", "quick_ms@")):
+            raise InputError(f"{path}: {name!r} comes before 'status', where only parameters belong; move it after")
     # Parameters keep their spelling, but Triton's options are recognised in any spelling.
     parameters = [
         (place, columns[place] if columns[place] in TRITON_OPTIONS else name)
