@@ -66,7 +66,9 @@ def test_shapes_share_binaries_and_warm_starts_and_no_trial_is_kept(launch_devic
     smarttune.sweep(lambda n: doubles(tuner, launch_device, n), [512, 256])
     first, second = ({trial.key: trial for trial in result.trials if trial.built} for result in searches)
     assert all(trial.cached for key, trial in second.items() if key in first)
-    assert min(first.values(), key=lambda trial: trial.ms or 1e9).key == searches[1].trials[0].key
+    # Four guesses come first, in an order that depends on noise, and then the four fastest of the other shape.
+    times = {key: trial.ms for key, trial in first.items() if trial.ms}
+    assert set(sorted(times, key=times.get)[:4]) <= {trial.key for trial in searches[1].trials[:8]}
     del first, second
     searches.clear()
     gc.collect()
