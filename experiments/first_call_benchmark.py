@@ -4,16 +4,20 @@
 
 Each side starts in a new process with empty caches. For Triton's side, every list is cut to its first config. A last
 process then times later calls in turns: with the winners of background mode, and with those of blocking mode, which
-searches anew on the binaries that background mode has left. An operation takes about a minute and a half.
+searches anew on the binaries that background mode has left. All processes import their libraries at once, and then take
+turns. An operation takes about a minute.
 """
 
 import argparse
+import contextlib
 import json
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +26,12 @@ import torch
 import smarttune
 from experiments import fla_benchmark
 from experiments.fla_benchmark import gpu_seconds, seconds, tuners
-from experiments.processes import run_part
+from experiments.processes import cache_variables
+from experiments.release_benchmark import rows_until_ready, wait_for_turn
 
 OPERATIONS = [*fla_benchmark.OPERATIONS, "liger_fused_moe"]
-SIDES = ("triton", "background")
+# An operation's processes, each with the name of its folder of caches.
+PARTS = {"triton": "triton", "background": "ours", "later": "ours"}
 TOKENS, EXPERTS, TOP_K, HIDDEN, WIDTH = 2048, 32, 4, 2048, 768
 Call = Callable[[], list[torch.Tensor]]
 
@@ -69,6 +75,7 @@ def first_call(side: str, name: str) -> None:
     if side == "triton":
         for tuner in tuners():
             tuner.configs = tuner.configs[:1]
+    wait_for_turn()
     installation = None if side == "triton" else smarttune.install("background")
     began, results = time.perf_counter(), list[torch.Tensor]()
     row: dict[str, Any] = {"first": seconds(lambda: results.extend(fast()))}
@@ -82,6 +89,7 @@ def first_call(side: str, name: str) -> None:
 
 def later_calls(name: str) -> None:
     call, caches, searches = make_calls(name)[0], {}, {}
+    wait_for_turn()
     # The first finds what background mode has stored, and the second replaces it.
     for mode in ("tune", "retune"):
         caches[mode] = [(tuner, dict[Any, Any]()) for tuner in tuners()]
@@ -100,10 +108,30 @@ def later_calls(name: str) -> None:
     print(json.dumps(medians | {"missing": searches["tune"]}), flush=True)
 
 
-def measure(name: str) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        stock, ours = (run_part(__spec__.name, ["--part", side, name], Path(folder, side))[0] for side in SIDES)
-        later = run_part(__spec__.name, ["--part", "later", name], Path(folder, "background"))[0]
+def measure(names: list[str]) -> Iterator[str]:
+    with contextlib.ExitStack() as stack:
+
+        def start(part: str, name: str, caches: Path) -> "subprocess.Popen[str]":
+            command = [sys.executable, "-m", __spec__.name, "--part", part, name]
+            environment, pipe = os.environ | cache_variables(caches), subprocess.PIPE
+            return stack.enter_context(subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True))
+
+        def take_turn(process: "subprocess.Popen[str]") -> dict[str, Any]:
+            print(file=process.stdin, flush=True)
+            (row,) = rows_until_ready(process)
+            process.communicate()
+            return row
+
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        started = {name: [start(part, name, folder / name / own) for part, own in PARTS.items()] for name in names}
+        for processes in started.values():
+            for process in processes:
+                rows_until_ready(process)
+        for name, processes in started.items():
+            yield table_row(name, *map(take_turn, processes))
+
+
+def table_row(name: str, stock: dict[str, Any], ours: dict[str, Any], later: dict[str, Any]) -> str:
     print(name, json.dumps([stock, ours, later]), file=sys.stderr, flush=True)
     first, tuned = (f"{ours[each]:.1f} s, {ours[each] / stock['first']:.2f}x" for each in ("first", "tuned"))
     cells = [name, f"{stock['first']:.1f} s", first, tuned, f"{later['tune'] / later['retune']:.3f}", later["missing"]]
@@ -118,12 +146,14 @@ def main() -> None:
     options = parser.parse_args()
     if options.part:
         side, name = options.part
-        return later_calls(name) if side == "later" else first_call(side, name)
+        later_calls(name) if side == "later" else first_call(side, name)
+        return wait_for_turn()
     print(f"{torch.cuda.get_device_name()}\n")
     titles = "Untuned Triton | First call | Until `wait()` | Later, over blocking | Keys left | Error, ours / Triton's"
     print(f"| Operation | {titles} |\n{'|---' * 7}|")
-    for name in (options.only or OPERATIONS) * options.runs:
-        print(measure(name), flush=True)
+    for _ in range(options.runs):
+        for row in measure(options.only or OPERATIONS):
+            print(row, flush=True)
     return None
 
 
