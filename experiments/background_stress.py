@@ -23,7 +23,7 @@ from typing import Any
 
 import psutil
 
-from experiments.processes import cache_variables, workers
+from experiments.processes import cache_variables, fork_servers, workers
 
 THREADS = 4
 ENDINGS = ("SIGKILL", "SIGTERM", "exit", "os._exit", "kill a worker, then exit")
@@ -117,7 +117,8 @@ def run_process(keys: int, rng: random.Random, ending: str, most_seconds: float)
                 process.send_signal(getattr(signal, ending))
             elif ending.startswith("kill"):
                 time.sleep(0.7 * seconds)
-                for worker in rng.sample(found := workers(process.pid), min(len(found), 1)):
+                found = workers(process.pid) + fork_servers(process.pid)
+                for worker in rng.sample(found, min(len(found), 1)):
                     worker.kill()
             if process.stdout.readline():
                 began = time.perf_counter()

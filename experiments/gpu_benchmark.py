@@ -17,7 +17,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from experiments.processes import run_part, workers
+from experiments.processes import fork_servers, run_part, workers
 
 LANDSCAPES = Path(__file__).parent.parent / "models" / "landscapes"
 PAIR = ["matmul@2048x2048x2048", "attention@32x1024"]
@@ -47,7 +47,7 @@ def time_side_by_side(kernel: Any, launch: Any, configs: list[dict[str, Any]]) -
 
 def workers_memory() -> dict[str, float]:
     """In MiB. PSS splits shared libraries among the processes that map them."""
-    sizes = [child.memory_full_info() for child in workers()]
+    sizes = [child.memory_full_info() for child in workers() + fork_servers()]
     rss = statistics.median(size.rss for size in sizes)
     return {"workers": len(sizes), "median_rss": rss / 2**20, "total_pss": sum(size.pss for size in sizes) / 2**20}
 

@@ -1,5 +1,6 @@
 """Running a benchmark's parts in new processes, each with the caches that it should have."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -23,12 +24,20 @@ def run_part(module: str, arguments: list[str], caches: Path) -> list[dict[str, 
     return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 
-def workers(pid: int | None = None) -> list[Any]:
+def _children(parent: psutil.Process, name: str) -> list[psutil.Process]:
     found = []
-    for child in psutil.Process(pid).children():
-        try:
-            if "popen_loky_posix" in " ".join(child.cmdline()):
-                found.append(child)
-        except psutil.Error:
-            continue
+    with contextlib.suppress(psutil.Error):
+        for child in parent.children():
+            with contextlib.suppress(psutil.Error):
+                found += [child] * (name in child.cmdline())
     return found
+
+
+def fork_servers(pid: int | None = None) -> list[psutil.Process]:
+    return _children(psutil.Process(pid), "serve_forks")
+
+
+def workers(pid: int | None = None) -> list[psutil.Process]:
+    """A forked worker has the command line of its fork server."""
+    forks = [worker for server in fork_servers(pid) for worker in _children(server, "serve_forks")]
+    return _children(psutil.Process(pid), "serve") + forks

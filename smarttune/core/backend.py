@@ -31,6 +31,8 @@ class Role:
     environment: Mapping[str, str] = field(default_factory=dict)
     # If set, the pool waits for a killed worker to exit, so that it is off the GPU before anything else is timed.
     holds_device: bool = False
+    # If set, one process does the start-up work, and the workers are its forks. That work must leave no thread running.
+    forks: bool = False
 
 
 @dataclass(frozen=True)

@@ -47,9 +47,8 @@ def warm_up() -> None:
     gc.freeze()
 
 
-COMPILER = Role(
-    "compile", Task(warm_up), {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-)
+_ENVIRONMENT = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+COMPILER = Role("compile", Task(warm_up), _ENVIRONMENT, forks=True)
 
 
 @functools.lru_cache(maxsize=32)

@@ -13,8 +13,9 @@ from smarttune.core.backend import Role
 from smarttune.core.files import ScratchFolder
 from smarttune.workers.lease import WORKERS_FOR_WAITER, Lease, Sharing
 from smarttune.workers.priority import Priority
-from smarttune.workers.process import ProcessSlot, start_resource_trackers
-from smarttune.workers.worker_loop import is_worker
+from smarttune.workers.process import ProcessSlot
+from smarttune.workers.spawning import Spawner, start_resource_trackers
+from smarttune.workers.worker_loop import LIFELINE_FILE, is_worker
 
 # A CUDA context takes about half a gigabyte that the caller's job may come to need.
 DEVICE_IDLE_SECONDS = 30.0
@@ -31,6 +32,7 @@ class Pool:
         self._thread = threading.local()
         self._closes_at_exit = False
         self._slots: dict[str, list[ProcessSlot]] = {}
+        self._spawners: dict[str, Spawner] = {}
         self._home: ScratchFolder | None = None
         # A pipe that every worker watches. When this process ends, it closes, and the workers are killed.
         self._lifeline = -1
@@ -112,8 +114,8 @@ class Pool:
                 # A worker's temporary folder lies in its caller's, and goes with that.
                 if not is_worker():
                     resource_tracker.register(str(self._home.path), "folder")
-                os.mkfifo(self._home.path / "lifeline")
-                self._lifeline = os.open(self._home.path / "lifeline", os.O_RDWR)
+                os.mkfifo(self._home.path / LIFELINE_FILE)
+                self._lifeline = os.open(self._home.path / LIFELINE_FILE, os.O_RDWR)
                 self._close_at_exit()
             return self._home.path
 
@@ -137,15 +139,17 @@ class Pool:
             for slot in slots:
                 slot.kill()
         self._slots.clear()
+        while self._spawners:
+            self._spawners.popitem()[1].close()
 
     def _take(self, role: Role, count: int) -> list[ProcessSlot]:
         if role.name in self._idle_timers:
             self._idle_timers.pop(role.name).cancel()
-        if self._home is not None and not (self._home.path / "lifeline").exists():
+        if self._home is not None and not (self._home.path / LIFELINE_FILE).exists():
             self.close()  # The system's cleaner of temporary files has removed the folder.
-        home = self.scratch_folder()
+        spawner = self._spawners.setdefault(role.name, Spawner(role, self.scratch_folder()))
         slots = self._slots.setdefault(role.name, [])
-        slots.extend(ProcessSlot(role, home, home / "lifeline", self._sharing.wake) for _ in range(count - len(slots)))
+        slots.extend(ProcessSlot(spawner, self._sharing.wake) for _ in range(count - len(slots)))
         for slot in self._unheld(slots[:count]):
             slot.start()
         return slots[:count]

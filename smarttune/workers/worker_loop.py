@@ -1,5 +1,6 @@
 """The code that runs in a worker process: it isolates itself from the caller, and then runs tasks in a loop."""
 
+import contextlib
 import fcntl
 import os
 import pickle
@@ -7,7 +8,9 @@ import resource
 import signal
 import tempfile
 import threading
-from multiprocessing.connection import Connection
+import traceback
+from multiprocessing import reduction
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import cloudpickle
@@ -15,7 +18,7 @@ import cloudpickle
 from smarttune.core.errors import describe
 from smarttune.workers.interface import TaskResult
 
-OUTPUT_FILE = "output.log"
+OUTPUT_FILE, LIFELINE_FILE = "output.log", "lifeline"
 _serving = threading.Event()
 
 
@@ -38,6 +41,38 @@ def serve(pipe: Connection, folder: str, lifeline: str) -> None:
         except BaseException as error:
             reply = pickle.dumps(TaskResult(crash=describe(error)))
         pipe.send_bytes(reply)
+
+
+def serve_forks(pipe: Connection, folder: str, lifeline: str) -> None:
+    """The loop of a fork server. A folder asks for a new worker, and a pid for that worker's exit code."""
+    os.set_inheritable(pipe.fileno(), False)
+    _isolate(folder, lifeline)
+    # Each worker does the start-up work again, which takes no time if it has succeeded here, and reports it if not.
+    with contextlib.suppress(Exception):
+        pipe.recv()()
+    with contextlib.suppress(EOFError):
+        while True:
+            request = pipe.recv()
+            if isinstance(request, int):
+                pipe.send(os.waitstatus_to_exitcode(os.waitpid(request, 0)[1]))
+                continue
+            callers_end, workers_end = Pipe()
+            with callers_end, workers_end:
+                if (pid := os.fork()) == 0:
+                    pipe.close()
+                    callers_end.close()
+                    _serve_and_exit(workers_end, request, lifeline)
+                pipe.send(pid)
+                reduction.send_handle(pipe, callers_end.fileno(), os.getppid())
+
+
+def _serve_and_exit(pipe: Connection, folder: str, lifeline: str) -> None:
+    try:
+        serve(pipe, folder, lifeline)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
 
 
 def _isolate(folder: str, lifeline: str) -> None:

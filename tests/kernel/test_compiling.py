@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.runtime.cache import FileCacheManager
 
 import smarttune
+from experiments.processes import fork_servers
 from smarttune.bench import compare
 from smarttune.bench.launch import Memory
 from smarttune.demo import matmul
@@ -23,6 +24,7 @@ from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import DEFAULT_TARGET, Target
 from smarttune.tunables.landscape import read_landscape
 from tests.kernel.parts import over_n, statuses, tune_double, vectors, workers
+from tests.test_forks import kill_and_wait
 
 OFFSET = tl.constexpr(1.0)
 at = "a global that shares a local's name, and cannot be pickled", sys.stdout
@@ -91,9 +93,7 @@ def test_workers_live_on_without_torch_and_only_the_timing_worker_touches_the_gp
 
 def test_a_worker_that_died_while_idle_is_replaced():
     tune_double(vectors("cpu"))
-    for worker in workers():
-        worker.kill()
-        worker.wait(10)
+    kill_and_wait(workers())
     assert statuses(tune_double(vectors("cpu", 500))) == ["ok"] * 3
 
 
@@ -187,7 +187,7 @@ def test_the_comparisons_launcher_is_built_for_the_signature_that_it_has():
 
 def test_closing_the_pool_leaves_no_thread_and_no_zombie():
     tune_double(vectors("cpu"))
-    started = workers()
+    started = workers() + fork_servers()
     SESSION.pool.close()
     for thread in threading.enumerate():
         if thread.name == "smarttune worker":
