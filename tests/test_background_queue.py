@@ -2,6 +2,7 @@
 
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -111,6 +112,21 @@ def test_background_searches_leave_workers_and_the_gpu_to_whoever_waits():
         behind.is_cancelled = True
         with pytest.raises(Cancelled):
             next(waiting)
+    pool.close()
+
+
+def test_during_a_race_background_searches_take_all_workers_but_the_waiters():
+    pool, allowance = Pool(), Allowance()
+    behind, awaited = (Priority(allowance, is_awaited=flag) for flag in (False, True))
+    behind.workers = awaited.workers = 10
+
+    def lease(priority):
+        return pool.lease(replace(WORKER, forks=True), 10, None, time.perf_counter(), "GPU", priority)
+
+    with lease(behind) as slow:
+        assert take_all(slow) == 5
+        with lease(awaited) as racing:
+            assert (take_all(slow), take_all(racing)) == (7, 3)
     pool.close()
 
 

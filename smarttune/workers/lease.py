@@ -28,15 +28,19 @@ class Sharing:
 
     def claim(self, slot: ProcessSlot, lease: "Lease") -> bool:
         """Take a compile worker if it is ready. A search gets more than its share only while no other is short."""
+        # A search asks for one worker after another. Once refused, it need not take the lock for each that is held.
+        if lease.has_asked and self.holders.get(slot, lease) is not lease:
+            return False
         with self.lock:
             peers = [other for other in self.leases if other.is_behind == lease.is_behind]
-            total = lease.priority.most_workers if lease.priority and lease.is_behind else len(lease.compilers)
+            total = self._most_workers(lease.priority) if lease.priority and lease.is_behind else len(lease.compilers)
             within_share = len(self.compilers_of(lease)) < math.ceil(total / max(len(peers), 1))
             others_are_short = any(other.is_short for other in peers if other is not lease)
             holder = self.holders.get(slot)
-            if holder is not lease and (
+            lease.has_asked = holder is not lease and (
                 holder is not None or (others_are_short and not within_share) or self._must_leave_workers(lease)
-            ):
+            )
+            if lease.has_asked:
                 lease.is_short = lease.was_refused = within_share
                 return False
             if not slot.ready():
@@ -55,7 +59,7 @@ class Sharing:
 
     def background_workers(self) -> int:
         with self.lock:
-            return sum(len(self.compilers_of(lease)) for lease in self.leases if lease.priority is not None)
+            return sum(holder.priority is not None for held, holder in self.holders.items() if type(held) is not str)
 
     def must_leave_gpu(self, lease: "Lease") -> bool:
         others = self.on_device(lease.timer.device) if lease.is_behind else ()
@@ -72,10 +76,15 @@ class Sharing:
             if lease is not but:
                 lease.news.set()
 
+    def _most_workers(self, priority: Priority) -> int:
+        """While a caller waits for a race, its cores are idle. Only some workers are then kept for its next kernel."""
+        spare = priority.workers - WORKERS_FOR_WAITER if self.is_anyone_waiting() else 0
+        return max(priority.most_workers, spare)
+
     def _must_leave_workers(self, lease: "Lease") -> bool:
         if lease.priority is None:
             return False
-        is_full = self.background_workers() >= lease.priority.most_workers
+        is_full = self.background_workers() >= self._most_workers(lease.priority)
         if lease.priority.is_awaited:
             return is_full and len(self.compilers_of(lease)) >= WORKERS_FOR_WAITER
         return is_full or any(
@@ -180,6 +189,8 @@ class Lease:
         self._sharing, self.news, self._began = sharing, news, began
         # Whether it has work for a compile worker and less than its share of them, and was refused one just now.
         self.is_short = self.was_refused = False
+        # Whether its last request for a compile worker was refused, with no wait since.
+        self.has_asked = False
         self.is_interrupted = False
 
     @property
@@ -207,7 +218,7 @@ class Lease:
         if self.is_short and not self.was_refused:
             self.is_short = False
             sharing.wake(but=self)
-        self.was_refused = False
+        self.was_refused = self.has_asked = False
         yield 0.0 if self.timer.done else max(until - self.now(), 0.0)
         if self.priority is not None:
             yield from self._rest(self.priority)
