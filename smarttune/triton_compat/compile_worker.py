@@ -68,8 +68,9 @@ def compile_job(job: CompileJob) -> Compiled | Failure:
 def compile_here(kernel: JITFunction, spec: Specialisation, target: Target, salt: str = "") -> Compiled | Failure:
     try:
         began = time.perf_counter()
-        compiled, cached = compiler.compile_kernel(kernel, spec, target, salt)
-        seconds = time.perf_counter() - began
+        compiled, cached, saved_seconds = compiler.compile_kernel(kernel, spec, target, salt)
+        # The compile-time model and the deadlines need what a config costs when no equal program is there.
+        seconds = time.perf_counter() - began + saved_seconds
     except Exception as error:
         if isinstance(error, OutOfResources) and error.name == "shared memory":
             return _too_large(error.required, target)

@@ -12,7 +12,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton import JITFunction, knobs
@@ -26,6 +26,7 @@ from triton.runtime.errors import OutOfResources
 from smarttune.core.config import digest
 from smarttune.core.fingerprints import exact
 from smarttune.triton_compat.access import Operation, Program
+from smarttune.triton_compat.equal_programs import EqualPrograms
 from smarttune.triton_compat.functions import as_call
 from smarttune.triton_compat.patches import in_this_thread, patch, patching, stand_in_driver
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
@@ -139,25 +140,34 @@ def follow_callers_knobs(spec: Specialisation) -> None:
     knobs.compilation.instrumentation_mode = spec.options.get("instrumentation_mode", "")
 
 
-def compile_kernel(
-    kernel: JITFunction, spec: Specialisation, target: Target, salt: str = ""
-) -> tuple[CompiledKernel, bool]:
-    """The compiled kernel, and whether it was cached. Too much shared memory raises `OutOfResources` before LLVM."""
+class Compilation(NamedTuple):
+    kernel: CompiledKernel
+    was_cached: bool
+    # What the stages that were copied from an equal program had taken there.
+    saved_seconds: float
+
+
+def compile_kernel(kernel: JITFunction, spec: Specialisation, target: Target, salt: str = "") -> Compilation:
+    """Too much shared memory raises `OutOfResources` before LLVM."""
     backend = make_backend(target.for_triton())
-    add_stages, lowered = backend.add_stages, []
+    add_stages, lowered, equals = backend.add_stages, [], list[EqualPrograms]()
 
     def add_checked_stages(stages: dict[str, Any], options: Any, *rest: Any) -> None:
-        add_stages(stages, options, *rest)
+        lowered.append(True)
+        if EqualPrograms.are_allowed(options) and not compiler_hooks():
+            equals.append(EqualPrograms(backend, options))
+        add_stages(stages, equals[0].watched_options if equals else options, *rest)
         lower = stages["llir"]
 
         def check_then_lower(module: ir.module, metadata: object) -> object:
-            lowered.append(True)
             needed = _shared_bytes(module, options, target)
             if needed is not None and needed > target.shared_limit:
                 raise OutOfResources(needed, target.shared_limit, "shared memory")
             return lower(module, metadata)
 
         stages["llir"] = check_then_lower
+        for each in equals:
+            each.take_over(stages)
 
     # Triton's own stage hook would change the cache key.
     backend.add_stages = add_checked_stages
@@ -166,7 +176,10 @@ def compile_kernel(
         source = _source_of(kernel, spec)
         if salt:
             source.hash = functools.partial(str, source.hash() + salt)
-        return triton.compile(source, target=target.for_triton(), options=spec.options), not lowered
+        compiled = triton.compile(source, target=target.for_triton(), options=spec.options)
+    for each in equals:
+        each.leave_note(compiled)
+    return Compilation(compiled, not lowered, sum(each.saved_seconds for each in equals))
 
 
 def is_cached(kernel: JITFunction, spec: Specialisation, target: Target) -> bool:
