@@ -11,6 +11,7 @@ from smarttune.core.backend import Failure, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
+from smarttune.scheduler.race import Race
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
@@ -184,3 +185,16 @@ def test_configs_that_cannot_pay_for_their_compilation_are_skipped(count):
     assert few.seconds < 11 and sum(trial.built for trial in few.trials) <= 2
     assert len(few.trials) < 30
     assert all("over 1,000 expected calls" in trial.error for trial in few.trials if not trial.built)
+
+
+@pytest.mark.parametrize("max_seconds", [None, 1000])
+def test_after_a_race_the_slowest_compilations_go_first_unless_time_may_run_out(max_seconds):
+    found = landscape(row({"BLOCK": 2**power}, 0.1, compile_s=1.3**power) for power in range(4, 16))
+    settings, workers = Settings(2, max_seconds=max_seconds), exact_workers(2)
+    space = Space.of_configs([each.config for each in found.rows.values()])
+    search, usable = Search(space, PriorKnowledge(cheap_first=True), settings), []
+    finish(Scheduler(search, LandscapeTunable(found, SHAPE), workers, settings, race=Race(usable.append)).run())
+    blocks = [trial.config["BLOCK"] for trial in search.trials]
+    assert (usable[0].config["BLOCK"], blocks[:2]) == (16, [16, 32])
+    large = [block for block in blocks if block >= 1024]
+    assert large == sorted(large, reverse=max_seconds is None)

@@ -20,14 +20,14 @@ class Race:
     def __init__(self, on_usable: Callable[[Trial], None], favourite: str | None = None) -> None:
         """`favourite` is the key of a config that is worth waiting for, as the winner of an earlier source is."""
         self._on_usable, self._favourite = on_usable, favourite
-        self._is_over = False
+        self.is_over = False
         # When the race has to be looked at again, even without news.
         self.next_check = math.inf
 
     def update(self, trials: Sequence[Trial], vote: OutputVote, now: float, *, is_timing: bool) -> None:
         """`is_timing` says whether some binary is being launched, or waits for that."""
         self.next_check = math.inf
-        if self._is_over:
+        if self.is_over:
             return
         favourite = next((trial for trial in trials if trial.key == self._favourite), None)
         if favourite is not None and favourite.status is Status.SKIPPED and favourite.error is None:
@@ -44,5 +44,5 @@ class Race:
                 self.next_check = end if now < end else math.inf
                 usable = [] if now < end or is_timing else valid
         if usable:
-            self._is_over, self.next_check = True, math.inf
+            self.is_over, self.next_check = True, math.inf
             self._on_usable(min(usable, key=lambda trial: (trial is not favourite, trial.ms)))

@@ -121,6 +121,9 @@ class Scheduler:
             if self._race is not None:
                 is_timing = bool(timing.queue or timing.running)
                 self._race.update(self._search.trials, self.vote, self._workers.now(), is_timing=is_timing)
+                if self._race.is_over:
+                    self._race = None
+                    self._search.end_race()
             if (self._deadlines.should_fall_back() and not timing.running) or self._is_over():
                 break
             if self._settings.overlap or not (timing.queue or timing.running):

@@ -54,6 +54,10 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         place = next(place for place, axis in enumerate(axes) if axis.name == param_name)
         return axes[place].labels[self._choice[place]]
 
+    def put_slowest_first(self) -> None:
+        seconds, rows = self._surrogate.compile_s, self._surrogate.rows
+        self._first = deque(sorted(self._first, key=lambda point: -seconds[rows[point]]))
+
     def owes_blind_sample(self) -> bool:
         history = self._history
         useful = [trial for trial in history.points if trial.blind and (trial in history.in_flight or trial.reading_ms)]

@@ -83,9 +83,10 @@ class Search:
         )
         self._surrogate.update()
         first = [point for config in knowledge.first if (point := space.point(config)) is not None]
+        self._may_end_early = bool(settings.max_seconds or settings.expected_calls)
         if is_exhaustive or knowledge.cheap_first:
             # Slow compilations go first so that none is left running alone, or last if the search may end early.
-            is_hurried = settings.max_seconds or settings.expected_calls or knowledge.cheap_first
+            is_hurried = self._may_end_early or knowledge.cheap_first
             order = np.argsort(self._surrogate.compile_s * (1 if is_hurried else -1), kind="stable")
             first += [self._surrogate.points[row] for row in order[: None if is_exhaustive else constants.racers]]
         if knowledge.study_key is not None and history.nearby_shapes and sampler is None:
@@ -119,6 +120,12 @@ class Search:
             return None
         blind = self.is_exhaustive or (self._own_sampler.blind if self._own_sampler else not self._told)
         return self._new_trial(point, blind=blind)
+
+    def end_race(self) -> None:
+        """Nobody waits for a first config any more, so the slowest compilations that are left can go first."""
+        if self.is_exhaustive and not self._may_end_early and self._own_sampler is not None:
+            self._surrogate.update()
+            self._own_sampler.put_slowest_first()
 
     def baseline_trial(self) -> Trial | None:
         """The trial of the user's baseline: an earlier run's, or a new one."""
