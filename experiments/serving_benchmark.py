@@ -1,6 +1,6 @@
 """A serving loop over the 1,500-config matmul in background mode, with a new M every few steps.
 
-    python -m experiments.serving_benchmark [--seconds 40]
+    python -m experiments.serving_benchmark [--seconds 30]
 
 A step is 32 launches and a wait for the GPU. One M of each specialisation is tuned first, from empty caches. The loop
 then runs while searches go on, and once more over the same steps and configs with no search.
@@ -115,7 +115,7 @@ def run(seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=40.0, help="how long new keys keep coming")
+    parser.add_argument("--seconds", type=float, default=30.0, help="how long new keys keep coming")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(cache_variables(Path(folder)))

@@ -76,6 +76,31 @@ def test_work_is_repaid_by_rest_unless_someone_waits(monkeypatch):
     assert allowance.rest_seconds() == 0
 
 
+def test_a_search_gives_way_to_a_first_call_but_not_for_ever(monkeypatch):
+    allowance = Allowance()
+
+    def search(*, is_awaited=False):
+        thread = threading.Thread(
+            target=lambda: (Priority(allowance, is_awaited=is_awaited).own_this_thread(), priorities.give_way())
+        )
+        thread.start()
+        return thread
+
+    def ends(thread, seconds=10):
+        thread.join(seconds)
+        return not thread.is_alive()
+
+    with allowance.caller_first():
+        assert ends(search())
+    monkeypatch.setattr(priorities, "FIRST_CALL_SECONDS", 100)
+    with allowance.caller_first():
+        assert not ends(held := search(), 0.1)
+        assert ends(search(is_awaited=True))
+        with allowance.lifted():
+            assert ends(search())
+    assert ends(held)
+
+
 def take_all(lease):
     """Claim as many compile workers as the lease is given, once they have all started."""
     while not all(slot._process.busy or slot._process.ready() for slot in lease.compilers):

@@ -95,7 +95,8 @@ class Dispatcher:
                 return self._launch_pending(pending, tuner, key, args, kwargs)
             # A function's trials in this process need the winners of the tuners inside it.
             if mode == "background" and not is_in_trial():
-                return self._settle_later(request, key)
+                with SESSION.background.allowance.caller_first():
+                    return self._settle_later(request, key)
             return self._settle(request, key, mode)
         return self._launch_untuned(request, key, is_empty=True)
 
@@ -218,7 +219,7 @@ class Dispatcher:
         self._pending.pop(key, None)
         self._announce(request, key, pick, seconds)
         if pick.winner is not None and pick.origin not in GUESSES:
-            self._guesser.note_use(request.usual_key(config_key(pick.winner.config)))
+            self._guesser.note_winner(request.usual_key(config_key(pick.winner.config)))
             tuner.configs_timings = {config: [ms] * 3 for config, ms in request.timings_of(pick.winner).items()}
             request.tell_triton(key[0], searched=pick.origin == "search")
 

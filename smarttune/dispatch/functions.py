@@ -88,8 +88,8 @@ class FunctionRequest(Request):
         return Machine.of(launch_device(list(self.call.tensors.items())))
 
     @functools.cached_property
-    def described_arguments(self) -> Mapping[str, Plain]:
-        return describe_arguments(self.call.keyed_arguments(), (), may_be_address)[0]
+    def description(self) -> tuple[Mapping[str, Plain], str, object]:
+        return describe_arguments(self.call.keyed_arguments(), (), may_be_address)
 
     def tunable(self, expected: Callable[[], object]) -> FunctionTunable:
         checks, prepare = self.options.checks, self.tuner.prepare

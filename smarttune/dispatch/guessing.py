@@ -2,7 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+import time
+from collections.abc import Hashable, Iterator, Sequence
 
 from smarttune.core.config import config_key
 from smarttune.core.key_shapes import KeyShape
@@ -17,6 +19,13 @@ MAX_LOOKED_UP = 6
 MAX_USED = 64
 # The most winners whose timings are kept in the predictor's form.
 MAX_KEPT = 8 * MAX_KNOWN_SHAPES
+# Rankings and binaries are remembered for the first so many seconds, and that a binary is missing for the second. A new
+# winner of this process ends that, but another process's is not noticed sooner.
+MEMORY_SECONDS, MISSING_SECONDS = 30.0, 1.0
+MAX_REMEMBERED = 1024
+# Shapes share a ranking if their sizes round up to the same numbers with so many binary digits, such as 1025 to 1152.
+# They then differ by an eighth at most, and have as many tiles of any power of two that is large enough to matter.
+SIZE_DIGITS = 4
 
 
 class Guesser:
@@ -28,6 +37,15 @@ class Guesser:
         # Whether its tensors may hold addresses. Only the first snapshot looks if they do not, as that takes a wait.
         self.may_see_tables = True
         self._shapes: dict[int, tuple[Winner, KeyShape, TimedShape]] = {}
+        # Each with the time at which it was worked out.
+        self._rankings: dict[Hashable, tuple[float, dict[str, Winner]]] = {}
+        self._binaries: dict[Hashable, tuple[float, bool | None]] = {}
+
+    def note_winner(self, key: str) -> None:
+        self.note_use(key)
+        # A ranking that another thread is still working out goes into the old dict.
+        self._rankings = {}
+        self._binaries = {place: found for place, found in self._binaries.copy().items() if found[1]}
 
     def note_use(self, key: str) -> None:
         # The list is replaced and never changed, since other threads may be going through it.
@@ -47,20 +65,41 @@ class Guesser:
     def hurried_picks(self, request: Request) -> Iterator[Pick]:
         """Only configs that have worked before. Those that need no compilation come first, even if slower."""
         if request.may_guess:
-            own = SESSION.store.nearby_winners(request.key, request.described_arguments, MAX_KNOWN_SHAPES)
-            ranked, used = self._ranked(request, own, minds_binaries=False), self._used
-            likely = dict.fromkeys([*list(ranked)[:MAX_LOOKED_UP], *filter(set(used).__contains__, ranked), *used])
-            ready = (key for key in likely if self._has_binary(request, key))
+            ranked, used = self._recently_ranked(request), self._used
+            best = itertools.islice(ranked, MAX_LOOKED_UP)
+            likely = itertools.chain(best, filter(set(used).__contains__, ranked), used)
+            ready = filter(functools.partial(self._has_binary, request), likely)
             for key in itertools.chain(ready, ranked, used):
                 yield Pick(request.live_alike(key), "nearest" if key in ranked else "trial", ranked.get(key))
             yield from self._of_relatives(request)
+
+    def _recently_ranked(self, request: Request) -> dict[str, Winner]:
+        """A prediction is half of a new key's time, so a shape takes over that of one which rounds to the same."""
+        key, now = request.key, time.monotonic()
+        shape = KeyShape.of({**key.key, **request.described_arguments})
+        sizes = {name: _rounded_up(size) for name, size in shape.sizes.items()}
+        place = _kernel_of(request), request.config_set.digest, repr((sizes, shape.others))
+        rankings = self._rankings
+        if (found := rankings.get(place)) is None or now > found[0] + MEMORY_SECONDS:
+            own = SESSION.store.nearby_winners(key, request.described_arguments, MAX_KNOWN_SHAPES)
+            found = now, self._ranked(request, own, minds_binaries=False)
+            if len(rankings) >= MAX_REMEMBERED:
+                rankings.clear()
+            if own:
+                rankings[place] = found
+        return found[1]
 
     def _of_relatives(self, request: Request) -> Iterator[Pick]:
         related = SESSION.store.related_winners(request.key, request.described_arguments, MAX_KNOWN_SHAPES)
         return _as_picks(request, self._ranked(request, related, minds_binaries=False))
 
     def _has_binary(self, request: Request, key: str) -> bool:
-        known = request.has_binary(key)
+        place, now = (_kernel_of(request), key, request.specialisation_of(key)), time.monotonic()
+        looked, known = self._binaries.get(place, (-math.inf, None))
+        if now > looked + (MEMORY_SECONDS if known else MISSING_SECONDS):
+            if len(self._binaries) >= MAX_REMEMBERED:
+                self._binaries.clear()
+            _, known = self._binaries[place] = now, request.has_binary(key)
         return key in self._used if known is None else known
 
     def _ranked(self, request: Request, winners: Sequence[Winner], *, minds_binaries: bool) -> dict[str, Winner]:
@@ -109,3 +148,15 @@ class Guesser:
 
 def _as_picks(request: Request, ranked: dict[str, Winner]) -> Iterator[Pick]:
     return (Pick(request.live_alike(key), "nearest", winner) for key, winner in ranked.items())
+
+
+def _kernel_of(request: Request) -> Hashable:
+    key = request.key
+    return key.source, key.device, key.compiler, *key.conditions.items()
+
+
+def _rounded_up(size: float) -> float:
+    if not isinstance(size, int):
+        return size
+    step = 1 << max((size - 1).bit_length() - SIZE_DIGITS, 0)
+    return -(-size // step) * step

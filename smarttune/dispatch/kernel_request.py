@@ -153,8 +153,14 @@ class KernelRequest(Request):
         )
 
     @functools.cached_property
-    def described_arguments(self) -> Mapping[str, Plain]:
-        return describe_arguments(*ordered_arguments(self.call), may_be_address)[0]
+    def description(self) -> tuple[Mapping[str, Plain], str, object]:
+        return describe_arguments(*ordered_arguments(self.call), may_be_address)
+
+    def specialisation_of(self, key: str) -> str:
+        call, config = self.call, self.config_set.alike(key)
+        arguments = final_arguments(call, config) if call.heuristics and config is not None else None
+        derived = outline_digest({name: arguments[name] for name, _ in call.heuristics}) if arguments else ""
+        return self.description[1] + derived
 
     def layout_to_copy(self, *, reads_tables: bool) -> Layout:
         if self._grids.is_empty():

@@ -64,6 +64,7 @@ class PendingKey(Job):
         self._is_over = False
         # If there is no snapshot: when to try again, and what the user has yet to be told of the cause.
         self._not_before, self._obstacle = 0.0, ""
+        self._refused_at: tuple[int, int] | None = None
         # The stored winners that did not fit the call, and the configs to try first.
         self._misfits: list[Winner] = []
         self._first: list[Config] = []
@@ -86,7 +87,12 @@ class PendingKey(Job):
 
     def wants_snapshot(self) -> bool:
         """Whether it has had to wait for room, and there is room now."""
-        return not self.is_searching and time.monotonic() >= self._not_before and self._queue.has_room(self)
+        # Every launch asks. The answer changes only if a key has left the queue, or this one's calls have doubled.
+        state = self._queue.departures, self.calls.bit_length()
+        if self.is_searching or state == self._refused_at or time.monotonic() < self._not_before:
+            return False
+        self._refused_at = None if self._queue.has_room(self) else state
+        return self._refused_at is None
 
     def first_picks(self, request: Request, misfits: list[Winner]) -> Iterator[Pick]:
         """The guesses, and then the first usable config of a race. The snapshot is taken before any is launched."""
@@ -172,6 +178,9 @@ class PendingKey(Job):
         """Says whether a worker can take the search. There may still be no snapshot, for lack of room."""
         machine, name = request.machine, request.name
         self.device, self.cap = machine.place, snapshot_cap(machine.memory_bytes)
+        # Its size is not known yet, but the queue may be full whatever that is.
+        if not self._queue.has_room(self):
+            return True
         try:
             layout = request.layout_to_copy(reads_tables=self._guesser.may_see_tables or machine.gpu is None)
         except EmptyLaunch:

@@ -129,8 +129,17 @@ class Request(abc.ABC):
 
     @functools.cached_property
     @abc.abstractmethod
+    def description(self) -> tuple[Mapping[str, Plain], str, object]:
+        """What `describe_arguments` gives for the call."""
+
+    @property
     def described_arguments(self) -> Mapping[str, Plain]:
         """All arguments, as a study's key would have them."""
+        return self.description[0]
+
+    def specialisation_of(self, key: str) -> str:
+        """Calls that give the same text for a config need the same binary for it."""
+        return self.description[1]
 
     @abc.abstractmethod
     def tunable(self, expected: Callable[[], object]) -> DeviceTunable:

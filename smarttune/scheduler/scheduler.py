@@ -16,6 +16,7 @@ from smarttune.scheduler.vote import OutputVote
 from smarttune.search.libraries import one_blas_thread
 from smarttune.search.search import Search
 from smarttune.workers.interface import Steps, Workers
+from smarttune.workers.priority import give_way
 
 # How often configs that met trouble with the host are tried again, each time after all the others.
 HOST_RETRIES = 2
@@ -112,6 +113,7 @@ class Scheduler:
         """Compile and time until the search asks for no more."""
         compiling, timing = self._compiling, self._timing
         while True:
+            give_way()
             if incomplete := timing.collect():
                 compiling.add(*incomplete)
             timing.queue += compiling.collect()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.trial import Status, Trial
 from smarttune.search.space import Point, Space
+from smarttune.workers.priority import give_way
 
 
 class NearbyShape(NamedTuple):
@@ -50,6 +51,7 @@ class History:
         """Without `shares_binaries`, a search of the same specialisation is only likely to have had the same ones."""
         self._shares_binaries = shares_binaries
         for past in sorted(past_searches, key=study_key.distance, reverse=True):
+            give_way()
             inside = {point: t for t in past.trials if (point := self.space.point(t.config)) is not None}
             if past.specialisation == study_key.specialisation:
                 ended = {at: trial for at, trial in inside.items() if trial.is_instructive}

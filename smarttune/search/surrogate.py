@@ -15,6 +15,7 @@ from smarttune.search.gaussian_process import GaussianProcess, Posterior, expect
 from smarttune.search.history import History
 from smarttune.search.resources import ResourceModel
 from smarttune.search.space import Point
+from smarttune.workers.priority import give_way
 
 # The columns that a new result makes stale.
 _FROM_RESULTS = "posterior", "improvement", "resource_probability", "success_probability", "next_to_best", "last_steps"
@@ -57,6 +58,7 @@ class Surrogate:
         self._process = GaussianProcess(self.features.inputs.shape[1], constants)
 
     def update(self) -> None:
+        give_way()
         history = self.history
         if history.version != self._version:
             self._version = history.version
@@ -111,6 +113,7 @@ class Surrogate:
         """The probability that a config fits in shared memory, and is not held back by spills."""
         history, constants, best = self.history, self._constants, self.history.best()
         known = history.binaries | {at: t for at, t in history.trials.items() if t.built or t.shared_bytes}
+        give_way()
         model = ResourceModel(self.features, [self.rows[point] for point in known], list(known.values()), constants)
         probability = 1 - constants.overflow_penalty * model.overflow_probability()
         if not (best and best.spills) or len(history.results) < constants.results_to_accept_spills:

@@ -7,6 +7,7 @@ from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.search.prediction import rank_configs
 from smarttune.search.space import Point, Space
 from smarttune.search.timed_shapes import TimedShape, by_position
+from smarttune.workers.priority import give_way
 
 
 def predicted_fastest(
@@ -20,6 +21,7 @@ def predicted_fastest(
     known: list[TimedShape] = []
     points: dict[str, Point | None] = {}
     for past in sorted(past_searches, key=study_key.distance):
+        give_way()
         if timed := [trial for trial in past.trials if trial.ms]:
             winner = min(timed, key=lambda trial: (trial.final_ms is None, trial.final_ms or trial.ms))
             known.append(TimedShape.of(past.sizes, past.trials, winner))

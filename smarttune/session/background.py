@@ -55,6 +55,8 @@ class Background:
         self._queued: list[Job] = []
         self._running: dict[Job, Priority] = {}
         self._bytes: Counter[str] = Counter()
+        # How many jobs have ended or were withdrawn.
+        self.departures = 0
         self._pid: int | None = None
         self._is_closed = False
         self._callers_switch_seconds = sys.getswitchinterval()
@@ -187,6 +189,7 @@ class Background:
         return None
 
     def _run(self, job: Job, priority: Priority) -> None:
+        priority.own_this_thread()
         try:
             job.run(priority)
         finally:
@@ -200,6 +203,7 @@ class Background:
 
     def _forget(self, job: Job) -> None:
         self._reserved.remove(job)
+        self.departures += 1
         self._bytes[job.device] -= job.size
         self._changed.notify_all()
 

@@ -34,6 +34,7 @@ from smarttune.store.studies import StudyLog
 from smarttune.store.winners import Winner
 from smarttune.tunables.base import Tunable
 from smarttune.workers.interface import Steps, Workers
+from smarttune.workers.priority import give_way
 
 # A search with no earlier one to learn from starts with the configs of so many exported or related winners.
 MAX_STARTING_POINTS = 4
@@ -63,6 +64,7 @@ class SearchRun:
         self, tunable: Tunable, settings: Settings, options: SearchOptions, workers: Workers, store: Store
     ) -> None:
         self._tunable, self._settings, self._options, self._workers = tunable, settings, options, workers
+        give_way()
         key, space, self._past = tunable.study_key, tunable.space, options.past_searches or ()
         self._log: StudyLog | None = None
         earlier, first = [], list(options.first)
@@ -70,6 +72,7 @@ class SearchRun:
             self._folder = store.folder_of(key)
             self._log = StudyLog(self._folder, key, options.storage, space.labels, tunable)
             self._log.began = datetime.now() - timedelta(seconds=workers.now())
+            give_way()
             earlier, self._past = self._log.earlier_trials(space.find), load_past_searches(self._folder, key)
             first += [] if self._past else _starting_points(store, tunable)
         # Without `resume` every time is taken anew, but a rejected output stays rejected until a comparison clears it.

@@ -12,6 +12,7 @@ from typing import Any, Generic
 
 from smarttune.core.errors import TuningError, describe
 from smarttune.workers.interface import Steps, T
+from smarttune.workers.priority import give_way
 
 # How often a search looks again at something that does not wake it, such as the end of another search.
 POLL_SECONDS = 0.05
@@ -98,6 +99,7 @@ class Stepper(threading.local):
             self._futures = [each for each in self._futures if not each.done()]
 
     def _step(self, future: SearchFuture[Any]) -> float:
+        give_way()
         self.stack.append(future)
         try:
             return future.step()

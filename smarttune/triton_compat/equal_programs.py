@@ -90,7 +90,8 @@ class EqualPrograms:
         group = get_cache_manager(note["hash"]).get_group(note["files"]["json"])
         *texts, binary = (Path(group[note["files"][stage]]).read_bytes() for stage in self._later)
         if hashlib.sha256(binary).hexdigest() == note["binary"]:
-            contents, seconds = [*map(bytes.decode, texts), binary], float(note["seconds"])
+            contents: list[str | bytes] = [*map(bytes.decode, texts), binary]
+            seconds = float(note["seconds"])
             metadata.update(note["metadata"])
             self._copied, self.saved_seconds = dict(zip(self._later, contents, strict=True)), seconds
 

@@ -89,7 +89,7 @@ class GridTable:
         """Work out all grids. Says whether every config has one."""
         names, is_whole = None, False
         while self._call is not None and names != self._names:
-            names, configs = self._names, self._one_of_each()
+            names, configs = self._names, _one_of_each(self._space, self._names)
             is_whole = configs is not None and all(self.of(config) for config in configs if names == self._names)
         return is_whole
 
@@ -107,19 +107,6 @@ class GridTable:
     def _place(self, config: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(config.get(name, ABSENT) for name in self._names)
 
-    def _one_of_each(self) -> list[Config] | None:
-        """A config for each combination of the values that are read, or None if there are too many."""
-        space, example = self._space, self._space.examples[0]
-        places = [place for place, axis in enumerate(space.axes) if axis.name in self._names]
-        points = space.points
-        if points is None:
-            if math.prod(len(space.axes[place]) for place in places) > MAX_CALLS:
-                return None
-            ways = (range(len(axis)) if at in places else [example[at]] for at, axis in enumerate(space.axes))
-            points = list(itertools.product(*ways))
-        distinct = dict(zip(map(operator.itemgetter(*places), points), points, strict=True)) if places else {0: example}
-        return list(map(space.config, distinct.values())) if len(distinct) <= MAX_CALLS else None
-
     def _evaluate(self, call: Call, config: Mapping[str, Any], read: set[str]) -> Grid | None:
         if not callable(call.grid):
             return canonical_grid(call.grid)
@@ -130,6 +117,21 @@ class GridTable:
                 )
         except (Exception, _NeedsData):
             return None
+
+
+@functools.lru_cache(maxsize=32)
+def _one_of_each(space: Space, names: tuple[str, ...]) -> list[Config] | None:
+    """A config for each combination of these parameters' values, or None if there are too many."""
+    example = space.examples[0]
+    places = [place for place, axis in enumerate(space.axes) if axis.name in names]
+    points = space.points
+    if points is None:
+        if math.prod(len(space.axes[place]) for place in places) > MAX_CALLS:
+            return None
+        ways = (range(len(axis)) if at in places else [example[at]] for at, axis in enumerate(space.axes))
+        points = list(itertools.product(*ways))
+    distinct = dict(zip(map(operator.itemgetter(*places), points), points, strict=True)) if places else {0: example}
+    return list(map(space.config, distinct.values())) if len(distinct) <= MAX_CALLS else None
 
 
 def final_arguments(call: Call, config: Config) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """How far a background search stands back for the program that it runs behind."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +12,9 @@ TIME_SHARE = 0.1
 BURST_SECONDS = 1.0
 # They may use this share of the compile workers.
 WORKER_SHARE = 0.5
+# A key's first call has the interpreter to itself for at most so long. One that takes longer is waiting for a binary.
+FIRST_CALL_SECONDS = 0.03
+_thread = threading.local()
 
 
 class Cancelled(BaseException):
@@ -24,6 +28,8 @@ class Allowance:
         self._lock = threading.Lock()
         self._seconds, self._counted = BURST_SECONDS, time.monotonic()
         self._waiters = 0
+        # When the latest first call of a key began, and the event that marks its end.
+        self._first_call = -math.inf, threading.Event()
 
     @property
     def is_lifted(self) -> bool:
@@ -38,6 +44,20 @@ class Allowance:
         finally:
             with self._lock:
                 self._waiters -= 1
+
+    @contextlib.contextmanager
+    def caller_first(self) -> Iterator[None]:
+        """Meanwhile searches stop at their next `give_way`. One that computes would halve the caller's speed."""
+        _, ended = self._first_call = time.monotonic(), threading.Event()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def wait_for_caller(self) -> None:
+        began, ended = self._first_call
+        if not self.is_lifted and (seconds := began + FIRST_CALL_SECONDS - time.monotonic()) > 0:
+            ended.wait(seconds)
 
     def spend(self, seconds: float) -> None:
         with self._lock:
@@ -76,6 +96,16 @@ class Priority:
         """What the search has done since the last call is free."""
         self._thread_seconds = time.thread_time()
 
+    def own_this_thread(self) -> None:
+        _thread.priority = self
+
     def raise_if_cancelled(self) -> None:
         if self.is_cancelled:
             raise Cancelled
+
+
+def give_way() -> None:
+    """A search calls this every few milliseconds, with no lock held. In the background, a new key's call goes first."""
+    priority: Priority | None = getattr(_thread, "priority", None)
+    if priority is not None and not priority.is_awaited:
+        priority.allowance.wait_for_caller()

@@ -10,8 +10,10 @@ import triton.language as tl
 import smarttune
 from smarttune.cli import main
 from smarttune.core.config import config_key
+from smarttune.dispatch import guessing
 from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.search.space import Space
+from smarttune.session import background
 from smarttune.store.winners import stored_winners
 from smarttune.tunables.call import Call
 from smarttune.tunables.config_set import ConfigSet
@@ -55,6 +57,38 @@ def test_a_caller_in_a_hurry_gets_a_config_that_is_compiled(launch_device, empty
     keys = [config_key(config.all_kwargs()) for config in tuner.configs]
     assert list(map(request.has_binary, keys)) == [True, False]
     assert doubles(tuner, launch_device, 1023).kwargs == {"BLOCK": 64}
+
+
+@pytest.mark.any_triton
+def test_sizes_that_round_to_the_same_share_a_prediction_until_there_is_a_new_winner(launch_device, monkeypatch):
+    tuner, predicted = autotuned(configs=blocks(32, 128), mode="background", policy=block_of_n), []
+    doubles(tuner, launch_device, 128)
+    assert smarttune.wait()
+    ranked = guessing.Guesser._ranked
+
+    def noting(self, request, *rest, **options):
+        predicted.append(request.args[2])
+        return ranked(self, request, *rest, **options)
+
+    monkeypatch.setattr(guessing.Guesser, "_ranked", noting)
+    with monkeypatch.context() as no_searches:
+        no_searches.setattr(background, "MAX_KEYS", 0)
+        assert {doubles(tuner, launch_device, n).kwargs["BLOCK"] for n in (1024, 1025, 1152, 1000, 1153)} == {32}
+    doubles(tuner, launch_device, 1104)
+    assert (predicted, smarttune.wait()) == ([1024, 1025, 1153], True)
+    doubles(tuner, launch_device, 1120)
+    monkeypatch.setattr(guessing, "MEMORY_SECONDS", 0)
+    doubles(tuner, launch_device, 1136)
+    assert predicted[3:] == [1120, 1136]
+
+
+def test_a_binary_is_not_remembered_for_a_call_to_which_a_heuristic_gives_another_value(launch_device, empty_cache):
+    kernel = triton.heuristics({"FAULT": lambda args: None if args["n"] < 1024 else "none"})(double)
+    tuner = autotuned(kernel, configs=blocks(64))
+    doubles(tuner, launch_device, 512)
+    dispatcher, key = tuner._dispatcher, config_key(tuner.configs[0].all_kwargs())
+    requests = [dispatcher._request(tuner, vectors(launch_device, n), {"grid": over_n}) for n in (256, 2048, 250, 768)]
+    assert [dispatcher._guesser._has_binary(request, key) for request in requests] == [True, False, False, True]
 
 
 def doubling(source):
