@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ import torch
 
 import smarttune
 from experiments import fla_benchmark
-from experiments.fla_benchmark import gpu_seconds, seconds, tuners
+from experiments.fla_benchmark import seconds, tuners
 from experiments.processes import cache_variables
 from experiments.release_benchmark import rows_until_ready, wait_for_turn
 
@@ -98,14 +99,26 @@ def later_calls(name: str) -> None:
         with smarttune.install(mode) as installation:
             call()
         searches[mode] = installation.searches
-    times: dict[str, list[float]] = {mode: [] for mode in caches}
-    for mode in [*caches] * 31:
+    times: dict[str, list[Counter[str]]] = {mode: [] for mode in caches}
+    for mode in [*caches] * 5:
         for tuner, cache in caches[mode]:
             tuner.cache = cache
         call()
-        times[mode].append(gpu_seconds(call))
-    medians = {mode: statistics.median(each) for mode, each in times.items()}
-    print(json.dumps(medians | {"missing": searches["tune"]}), flush=True)
+        times[mode].append(kernel_microseconds(call))
+    medians = {mode: statistics.median(each.total() for each in rounds) for mode, rounds in times.items()}
+    by_kernel = {
+        name: [round(statistics.median(each[name] for each in rounds), 1) for rounds in times.values()]
+        for (tuner, ours), (_, theirs) in zip(*caches.values(), strict=True)
+        if ours != theirs and (name := tuner.base_fn.__name__)
+    }
+    print(json.dumps(medians | {"missing": searches["tune"], "with other winners": by_kernel}), flush=True)
+
+
+def kernel_microseconds(call: Call, repeats: int = 10) -> Counter[str]:
+    """A call's GPU time by kernel. Events would include the host's time, since an operation may wait for the GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(call, repeats)
+    return Counter({each.key: each.self_device_time_total / repeats for each in profile.key_averages()})
 
 
 def measure(names: list[str]) -> Iterator[str]:
