@@ -82,12 +82,19 @@ class Machine:
             return cls(f"Triton's interpreter (compiled for {target.name})", target, f"interpreter {number}")
         if torch.version.hip is not None:
             driver.use_hip(hip_library())
-            target = amd_target(device.index)
-        else:
-            major, minor = driver.capability(device.index)
-            target = Target("cuda", 10 * major + minor, 32, driver.shared_limit(device.index))
-        uuid = driver.device_uuid(device.index)
-        return cls(torch.cuda.get_device_name(device), target, f"GPU {device.index} {uuid.hex()}", device.index, uuid)
+            return cls._of_gpu(device.index, amd_target(device.index))
+        return cls._of_nvidia_gpu(device.index)
+
+    @classmethod
+    @functools.cache
+    def _of_nvidia_gpu(cls, index: int) -> "Machine":
+        major, minor = driver.capability(index)
+        return cls._of_gpu(index, Target("cuda", 10 * major + minor, 32, driver.shared_limit(index)))
+
+    @classmethod
+    def _of_gpu(cls, index: int, target: Target) -> "Machine":
+        uuid = driver.device_uuid(index)
+        return cls(torch.cuda.get_device_name(index), target, f"GPU {index} {uuid.hex()}", index, uuid)
 
     @classmethod
     def default(cls) -> "Machine":

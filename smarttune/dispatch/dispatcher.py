@@ -23,7 +23,7 @@ from smarttune.dispatch.lookup import picks, searched
 from smarttune.dispatch.pending import PendingKey
 from smarttune.dispatch.request import Pick, Request, TunerOptions
 from smarttune.dispatch.shortlist import launchable
-from smarttune.session.events import EMPTY_GRID, GUESSES, Decision, log_decision
+from smarttune.session.events import EMPTY_GRID, GUESSES, Decision, is_logging, log_decision
 from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
 from smarttune.store.usage import note_use
@@ -164,7 +164,8 @@ class Dispatcher:
         try:
             pick, launched = self._launch_first_fit(request, picks(request, "tune", pending.first_picks), resets=True)
             if pick.origin in GUESSES:
-                self._announce(request, key, pick, time.perf_counter() - began, is_pending=True)
+                if SESSION.listeners or is_logging():
+                    self._announce(request, key, pick, time.perf_counter() - began, is_pending=True)
                 pending.begin(request, pick.config)
                 self._pending[key] = pending
                 return launched

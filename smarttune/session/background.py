@@ -155,6 +155,8 @@ class Background:
         excess, displaced = self._bytes[job.device] + job.size - job.cap, list[Job]()
         if excess <= 0 and len(self._reserved) < MAX_KEYS:
             return displaced
+        if job.calls <= DISPLACING_FACTOR:
+            return None
         colder = [other for other in self._queued if DISPLACING_FACTOR * other.calls < job.calls]
         for other in sorted(colder, key=lambda other: other.calls):
             if excess <= 0 or other.device == job.device:

@@ -1,6 +1,7 @@
 """The store's format, which `docs/storage.md` describes: where things lie, their names, and a trial's record."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,7 +45,12 @@ def warn_unwritable(error: BaseException, place: object = None) -> None:
 
 def kernel_place(key: StoreKey) -> Path:
     """Within the store, the folder for all shapes of one kernel, on one kind of device, with one compiler."""
-    return Path(f"v{FORMAT}", f"{key.kernel[:80]}-{stable_digest(key.source, key.device, key.compiler)}")
+    return _kernel_place(key.kernel, key.source, key.device, key.compiler)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kernel_place(kernel: str, *provenance: str) -> Path:
+    return Path(f"v{FORMAT}", f"{kernel[:80]}-{stable_digest(*provenance)}")
 
 
 def binaries_folder(name: str) -> Path | None:
