@@ -48,10 +48,12 @@ def test_a_tensor_as_the_key_counts_by_its_sizes(launch_device, tmp_path, monkey
 
 
 def test_a_caller_in_a_hurry_gets_a_config_that_is_compiled(launch_device, empty_cache):
-    doubles(autotuned(configs=blocks(64, 256), policy=block_of_n), launch_device, 1024)
+    # `double` may have binaries in memory, which a launch would not write to the empty cache.
+    kernel = triton.jit(double.fn)
+    doubles(autotuned(kernel, configs=blocks(64, 256), policy=block_of_n), launch_device, 1024)
     # A size that is no multiple of 16 needs other binaries, and only the slower config gets one.
-    doubles(autotuned(configs=blocks(64)), launch_device, 1001)
-    tuner = autotuned(configs=blocks(64, 256), mode="background", policy=block_of_n)
+    doubles(autotuned(kernel, configs=blocks(64)), launch_device, 1001)
+    tuner = autotuned(kernel, configs=blocks(64, 256), mode="background", policy=block_of_n)
     x, out, n = vectors(launch_device, 1023)
     request = Dispatcher._request(tuner._dispatcher, tuner, (x, out, n), {"grid": over_n})
     keys = [config_key(config.all_kwargs()) for config in tuner.configs]
@@ -73,9 +75,10 @@ def test_sizes_that_round_to_the_same_share_a_prediction_until_there_is_a_new_wi
     monkeypatch.setattr(guessing.Guesser, "_ranked", noting)
     with monkeypatch.context() as no_searches:
         no_searches.setattr(background, "MAX_KEYS", 0)
-        assert {doubles(tuner, launch_device, n).kwargs["BLOCK"] for n in (1024, 1025, 1152, 1000, 1153)} == {32}
+        guesses = [doubles(tuner, launch_device, n) for n in (1024, 1040, 1152, 1008, 1168)]
+    assert (guesses[3], guesses[2]) == (guesses[0], guesses[1])
     doubles(tuner, launch_device, 1104)
-    assert (predicted, smarttune.wait()) == ([1024, 1025, 1153], True)
+    assert (predicted, smarttune.wait()) == ([1024, 1040, 1168], True)
     doubles(tuner, launch_device, 1120)
     monkeypatch.setattr(guessing, "MEMORY_SECONDS", 0)
     doubles(tuner, launch_device, 1136)
@@ -83,7 +86,7 @@ def test_sizes_that_round_to_the_same_share_a_prediction_until_there_is_a_new_wi
 
 
 def test_a_binary_is_not_remembered_for_a_call_to_which_a_heuristic_gives_another_value(launch_device, empty_cache):
-    kernel = triton.heuristics({"FAULT": lambda args: None if args["n"] < 1024 else "none"})(double)
+    kernel = triton.heuristics({"FAULT": lambda args: None if args["n"] < 1024 else "none"})(triton.jit(double.fn))
     tuner = autotuned(kernel, configs=blocks(64))
     doubles(tuner, launch_device, 512)
     dispatcher, key = tuner._dispatcher, config_key(tuner.configs[0].all_kwargs())

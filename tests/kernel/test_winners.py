@@ -125,7 +125,12 @@ def test_a_truncated_winner_costs_one_warning_and_no_other_entry(launch_device, 
 def test_frozen_takes_the_stored_winner_or_the_nearest_keys_and_says_so_once(
     launch_device, monkeypatch, searches, empty_store
 ):
-    assert [block(launch_device, n) for n in (300, 2000)] == [64, 256]
+    def timing_only_its_choice(bench, configs, args, kwargs):
+        """On a GPU the blocks are equally fast here, so a guess from all their times would follow the noise."""
+        choice = [config for config in configs if config.kwargs["BLOCK"] <= args[2] / 4][-1]
+        return choice, bench.many([choice])
+
+    assert [block(launch_device, n, policy=timing_only_its_choice) for n in (300, 2000)] == [64, 256]
     monkeypatch.setenv("SMARTTUNE_MODE", "frozen")
     files = {path: path.read_bytes() for path in empty_store.rglob("*.*")}
     tuner = autotuned(configs=blocks(32, 64, 128, 256))
