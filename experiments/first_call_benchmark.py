@@ -90,10 +90,11 @@ def first_call(side: str, name: str) -> None:
 
 def later_calls(name: str) -> None:
     call, caches, searches = make_calls(name)[0], {}, {}
+    all_tuners = tuners()
     wait_for_turn()
     # The first finds what background mode has stored, and the second replaces it.
     for mode in ("tune", "retune"):
-        caches[mode] = [(tuner, dict[Any, Any]()) for tuner in tuners()]
+        caches[mode] = [(tuner, dict[Any, Any]()) for tuner in all_tuners]
         for tuner, cache in caches[mode]:
             tuner.cache = cache
         with smarttune.install(mode) as installation:

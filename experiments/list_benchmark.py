@@ -7,11 +7,13 @@ driver and smarttune's workers are warm.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,18 +46,19 @@ def first_call_seconds(tuner: Any, name: str, shape: tuple[int, ...]) -> float:
 
 
 def host_microseconds(tuned: Any) -> dict[str, float]:
-    """Both kinds of tuner in turns, with the same winner, on a shape so small that the GPU keeps up."""
-    launch, times = PROBLEMS["matmul"].launch((64, 64, 64), "cuda"), {side: [0.0] for side in TUNERS}
+    """Each kind of tuner in turns, with the same winner, on a shape so small that the GPU keeps up."""
+    launch, times = PROBLEMS["matmul"].launch((64, 64, 64), "cuda"), defaultdict(list)
     tuned[launch.grid](*launch.args)
-    tuners = {side: make(CONFIGS, KEY)(tuned.fn) for side, make in TUNERS.items()}
-    for side in list(TUNERS) * 30:
+    tuners = {side: make(CONFIGS, KEY)(tuned.fn) for side, make in (TUNERS | {"install": triton.autotune}).items()}
+    for side in list(tuners) * 60:
         tuners[side].cache = tuned.cache
         torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(200):
-            tuners[side][launch.grid](*launch.args)
-        times[side].append((time.perf_counter() - began) / 200 * 1e6)
-    return {side: statistics.median(found[2:]) for side, found in times.items()}
+        with smarttune.install() if side == "install" else contextlib.nullcontext():
+            began = time.perf_counter()
+            for _ in range(200):
+                tuners[side][launch.grid](*launch.args)
+            times[side].append((time.perf_counter() - began) / 200 * 1e6)
+    return {side: statistics.median(found[1:]) for side, found in times.items()}
 
 
 def one_side(side: str) -> None:
@@ -86,6 +89,7 @@ def main() -> None:
         first, further = (statistics.median(row[name] for row in found) for name in ("first", "further"))
         host = statistics.median(row["host"][side] for row in rows["smarttune"])
         print(f"| {side} | {first:.2f} | {further:.2f} | {host:.1f} |")
+    print(f"| under `install` | | | {statistics.median(row['host']['install'] for row in rows['smarttune']):.1f} |")
     return None
 
 
