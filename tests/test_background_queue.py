@@ -61,6 +61,22 @@ def test_the_queue_keeps_its_bounds_and_ends_every_job_once(specs):
     assert [len(job.events) for job in jobs] == [job in taken for job in jobs]
 
 
+def test_a_search_that_can_start_warm_waits_for_its_kernels_first():
+    queue, (first, warm, listed, other) = Background(lambda: None), (Held(kernel, 0, 1) for kernel in "aaab")
+    warm.learns_from_others = other.learns_from_others = True
+    priority = queue.start_for_caller(first)
+    for job in (warm, listed, other):
+        assert queue.reserve(job)
+        queue.enqueue(job)
+    for job in (warm, listed, other):
+        job.may_end.set()
+    while queue.holds(listed) or queue.holds(other):
+        time.sleep(0.01)
+    assert (warm.events, queue.holds(warm), priority.has_followers) == ([], True, True)
+    first.may_end.set()
+    assert queue.wait(30) and warm.events == ["ran"]
+
+
 def test_work_is_repaid_by_rest_unless_someone_waits(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(priorities.time, "monotonic", lambda: clock[0])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.config import format_config
-from smarttune.core.errors import InputError, NothingLaunched, printable, warn_or_log
+from smarttune.core.errors import InputError, NothingLaunched, SettingError, printable, warn_or_log
 from smarttune.core.settings import checked_mode, overriding_mode, read_mode
 from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out, plain_launches_to
 
@@ -285,7 +285,21 @@ def install(
     _active._checks |= checks
     if isinstance(check, bool):
         _active._usual_checks = Checks.read(check)
+    if TUNER_MODULE in sys.modules and "torch" in sys.modules:
+        # The first search reports such trouble.
+        with contextlib.suppress(SettingError, OSError):
+            _start_compiler_early()
     return _active
+
+
+def _start_compiler_early() -> None:
+    """With nothing stored, the first kernel will wait for a race. Triton can be imported for it in the meantime."""
+    if read_mode() == "background":
+        from smarttune.session.session import SESSION
+        from smarttune.triton_compat.compile_worker import COMPILER
+
+        if SESSION.mode_of() == "background" and SESSION.store.is_empty():
+            SESSION.pool.start_early(COMPILER)
 
 
 def is_installed() -> bool:

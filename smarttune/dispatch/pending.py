@@ -19,6 +19,7 @@ from smarttune.core.trial import Status, Trial
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.lookup import searched
 from smarttune.dispatch.request import Pick, Request
+from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.session.background import Job
 from smarttune.session.options import SearchOptions
 from smarttune.session.result import NoValidConfigError
@@ -97,6 +98,7 @@ class PendingKey(Job):
     def first_picks(self, request: Request, misfits: list[Winner]) -> Iterator[Pick]:
         """The guesses, and then the first usable config of a race. The snapshot is taken before any is launched."""
         self._misfits = misfits
+        self.learns_from_others = request.config_set.space.size > DEFAULT_CONSTANTS.always_exhaustive
         has_worker, unproven = self._take_snapshot(request), []
         for pick in self._guesser.hurried_picks(request) if self._may_guess else ():
             if pick.winner is None or not pick.winner.provenance.differences(request.key)[0]:

@@ -34,6 +34,8 @@ class Job(abc.ABC):
         self.kernel, self.calls = kernel, 1
         # Its snapshot's device and bytes, and the most bytes for all snapshots there.
         self.device, self.size, self.cap = "", 0, 0
+        # Whether a warm start shortens its search. If so, it waits for its kernel's first search to end.
+        self.learns_from_others = False
 
     @abc.abstractmethod
     def run(self, priority: Priority) -> None:
@@ -167,11 +169,19 @@ class Background:
         return None
 
     def _start_next(self) -> None:
-        while len(self._running) < MAX_RUNNING:
+        while True:
             busy = Counter(job.kernel for job in self._running)
-            ready = (job for job in self._queued if busy[job.kernel] < MAX_PER_KERNEL)
-            if (job := max(ready, key=lambda job: job.calls, default=None)) is None:
+            # A search that was raced for is its kernel's first.
+            firsts = {job.kernel: priority for job, priority in self._running.items() if priority.was_awaited}
+            ready = []
+            for job in self._queued:
+                if job.learns_from_others and job.kernel in firsts:
+                    firsts[job.kernel].has_followers = True
+                elif busy[job.kernel] < MAX_PER_KERNEL:
+                    ready.append(job)
+            if not ready or len(self._running) >= MAX_RUNNING:
                 return
+            job = max(ready, key=lambda job: job.calls)
             self._queued.remove(job)
             self._start(job, is_awaited=False)
 

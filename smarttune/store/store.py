@@ -12,7 +12,7 @@ from smarttune.core.keys import StoreKey
 from smarttune.store.catalog import Catalog, ExportCatalog, ExportCatalogs, nearest_winners
 from smarttune.store.exports import read_export
 from smarttune.store.folders import kernel_folder, subfolders
-from smarttune.store.format import kernel_place, store_root
+from smarttune.store.format import FORMAT, kernel_place, store_root
 from smarttune.store.former_names import alias_folder, folders_of, remember_key
 from smarttune.store.winners import Winner, WinnerFiles
 
@@ -25,6 +25,10 @@ class Store:
         self.exports: dict[Path, list[Winner]] = {}
         self._by_variable: dict[str, list[Winner]] = {}
         self._export_catalogs = ExportCatalogs()
+
+    def is_empty(self) -> bool:
+        """Whether nothing was ever stored, and no export is loaded."""
+        return not ((store_root() / f"v{FORMAT}").exists() or self.exported_winners())
 
     def folder_of(self, key: StoreKey) -> Path:
         return store_root() / kernel_place(key)

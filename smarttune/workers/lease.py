@@ -12,6 +12,8 @@ from smarttune.workers.process import ProcessSlot
 
 # A search that someone waits for gets so many compile workers, whatever background searches are doing.
 WORKERS_FOR_WAITER = 3
+# A search that others wait for gets so many shares of the workers, so that those do not start when all else is done.
+FIRST_SEARCH_WEIGHT = 4
 
 
 class Sharing:
@@ -34,7 +36,8 @@ class Sharing:
         with self.lock:
             peers = [other for other in self.leases if other.is_behind == lease.is_behind]
             total = self._most_workers(lease.priority) if lease.priority and lease.is_behind else len(lease.compilers)
-            within_share = len(self.compilers_of(lease)) < math.ceil(total / max(len(peers), 1))
+            share = math.ceil(total * lease.weight / max(sum(other.weight for other in peers), 1))
+            within_share = len(self.compilers_of(lease)) < share
             others_are_short = any(other.is_short for other in peers if other is not lease)
             holder = self.holders.get(slot)
             lease.has_asked = holder is not lease and (
@@ -197,6 +200,10 @@ class Lease:
     def is_behind(self) -> bool:
         """Whether it is a background search that no caller waits for."""
         return self.priority is not None and not self.priority.is_awaited
+
+    @property
+    def weight(self) -> int:
+        return FIRST_SEARCH_WEIGHT if self.priority is not None and self.priority.has_followers else 1
 
     def now(self) -> float:
         """The rests of a background search do not count."""

@@ -84,6 +84,11 @@ class Pool:
                     self._end_when_idle(timer, timing)
                 sharing.wake()
 
+    def start_early(self, role: Role) -> None:
+        """Start one worker before any search needs it. If the role forks, the others then take no time."""
+        with self._lock:
+            self._take(role, 1)
+
     def sleep(self, seconds: float) -> None:
         """Block for so long, or until a worker has news for a search of this thread."""
         self._news.wait(seconds)

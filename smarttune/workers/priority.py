@@ -79,6 +79,9 @@ class Priority:
         self.allowance, self.workers = allowance, 1
         # While a caller waits for its first usable config, it goes ahead of the other background searches.
         self.is_awaited, self.is_cancelled = is_awaited, False
+        self.was_awaited = is_awaited
+        # Whether other searches wait for its results. It then gets a larger share of the workers.
+        self.has_followers = False
         self._thread_seconds = 0.0
 
     @property

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import smarttune
+from experiments.processes import fork_servers
+from smarttune.session.session import SESSION
 from smarttune.store.winners import stored_winners
-from tests.kernel.parts import LARGE_SPACE, autotuned, blocks, doubles, over_n, run_script, vectors
+from tests.kernel.parts import LARGE_SPACE, autotuned, blocks, doubles, over_n, run_script, tune_double, vectors
 
 SCRIPT = """
     import os, sys, time, torch, triton, smarttune
@@ -39,6 +41,18 @@ def test_exit_does_not_wait_and_the_next_process_resumes(launch_device, tmp_path
     )
     assert smarttune.wait()
     assert sorted(trial.config["BLOCK"] for trial in searches[0].trials if trial.resumed) == [64, 128]
+
+
+@pytest.mark.any_triton
+def test_install_starts_the_compiler_early_only_if_a_race_is_to_come():
+    def starts(mode):
+        SESSION.pool.close()
+        with smarttune.install(mode):
+            return bool(fork_servers())
+
+    assert (starts("tune"), starts("background")) == (False, True)
+    tune_double(vectors("cpu"))
+    assert not starts("background")
 
 
 @pytest.mark.any_triton
