@@ -19,9 +19,10 @@ MAX_LOOKED_UP = 6
 MAX_USED = 64
 # The most winners whose timings are kept in the predictor's form.
 MAX_KEPT = 8 * MAX_KNOWN_SHAPES
-# Rankings and binaries are remembered for the first so many seconds, and that a binary is missing for the second. A new
-# winner of this process ends that, but another process's is not noticed sooner.
-MEMORY_SECONDS, MISSING_SECONDS = 30.0, 1.0
+# A ranking, or that a binary exists, is remembered for so long. Another process's new winner is not noticed sooner.
+MEMORY_SECONDS = 30.0
+# A missing binary may be compiled at any moment, so it is soon looked for again.
+MISSING_SECONDS = 1.0
 MAX_REMEMBERED = 1024
 # Shapes share a ranking if their sizes round up to the same numbers with so many binary digits, such as 1025 to 1152.
 # They then differ by an eighth at most, and have as many tiles of any power of two that is large enough to matter.

@@ -125,7 +125,7 @@ class SearchConstants:
     max_deadline_factor: float = 20.0  # Its upper limit, which a contender always gets.
     contender_improvement: float = 0.0002  # A contender has this expected improvement, or is next to the best config.
     contender_size: float = 2.0  # By the prior, a contender compiles at most this many times as long as a top config.
-    min_deadline_s: float = 0.5  # A kill costs a new worker, so it saves nothing on a shorter compilation.
+    min_deadline_s: float = 0.5  # A kill saves too little on a shorter compilation.
     retry_factor: float = 2.0  # A killed config is tried again only with a deadline this many times as long.
 
     # Switches for the ablations
