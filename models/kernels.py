@@ -150,7 +150,7 @@ class Recipe:
     space: dict[str, list[int]]
     fixed: dict[str, Any] = field(default_factory=dict)
     allowed: Callable[[dict[str, int]], bool] = lambda config: True
-    amd: bool = False
+    target: str = "sm_90"
 
 
 def powers(low: int, high: int) -> list[int]:
@@ -189,7 +189,7 @@ RECIPES = {
         ("float16",) * 3,
         GEMM | {"num_warps": powers(1, 8), "num_stages": [1, 2], "waves_per_eu": [0, 1, 2, 4]},
         {"PRECISION": "ieee"},
-        amd=True,
+        target="gfx942",
     ),
-    "rmsnorm_gfx942": Recipe(rmsnorm, ("bfloat16",) * 3, NORM, allowed=NORM_FITS, amd=True),
+    "rmsnorm_gfx942": Recipe(rmsnorm, ("bfloat16",) * 3, NORM, allowed=NORM_FITS, target="gfx942"),
 }

@@ -21,6 +21,7 @@ from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile
 from smarttune.triton_compat.compiler import Specialiser
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import TARGETS
+from smarttune.workers.interface import TaskResult
 
 DATA = Path(__file__).parent / "data"
 
@@ -33,7 +34,7 @@ def sample(recipe: Recipe, count: int) -> list[dict[str, int]]:
 
 
 def compile_tasks(recipe: Recipe, configs: list[dict[str, int]]) -> Iterator[Task]:
-    target = TARGETS["gfx942" if recipe.amd else "sm_90"]
+    target = TARGETS[recipe.target]
     tensors = itertools.chain((MockTensor(dtype) for dtype in recipe.tensors), itertools.repeat(4096))
     arguments = {param.name: next(tensors) for param in recipe.kernel.params if not param.is_constexpr}
     specialise, kernel = Specialiser(recipe.kernel, target), ship(recipe.kernel)
@@ -42,8 +43,8 @@ def compile_tasks(recipe: Recipe, configs: list[dict[str, int]]) -> Iterator[Tas
         yield Task(compile_job, (CompileJob(kernel, ship(spec), target, Environment.capture()),))
 
 
-def measure(task: Task, cutoff: float) -> dict[str, Any]:
-    """One compilation at a time, so that none slows another."""
+def run_task(task: Task, cutoff: float) -> TaskResult | None:
+    """One compilation at a time, so that none slows another. None if it was killed at the cutoff."""
     with SESSION.pool.lease(COMPILER, 1, None, time.perf_counter()) as workers:
         slot = workers.compilers[0]
         while not slot.ready():
@@ -52,11 +53,15 @@ def measure(task: Task, cutoff: float) -> dict[str, Any]:
         slot.submit(task)
         while (done := slot.poll()) is None and workers.now() < began + cutoff:
             workers.sleep(began + cutoff)
-        seconds = round(workers.now() - began, 3)
+    return done
+
+
+def measure(task: Task, cutoff: float) -> dict[str, Any]:
+    done = run_task(task, cutoff)
     if done is None:
         return {"status": "compile_timeout", "compile_s": cutoff}
     if not isinstance(done.answer, Compiled):
-        return {"status": done.answer.status if done.answer else "compile_error", "compile_s": seconds}
+        return {"status": done.answer.status if done.answer else "compile_error", "compile_s": round(done.seconds, 3)}
     found = done.answer
     return {
         "status": "ok",

@@ -23,6 +23,23 @@ class Task:
 
 
 @dataclass(frozen=True)
+class DroppableTask(Task):
+    """A compilation that can predict its rest from its IR. Its function takes a limit for that as one more argument."""
+
+    def with_limit(self, model_seconds: float) -> Task:
+        """If the rest is predicted to take longer, the task answers `Dropped`."""
+        return Task(self.function, (*self.args, model_seconds))
+
+
+class IrForecast(NamedTuple):
+    """What is known of a compilation once it has its TTGIR."""
+
+    seconds_so_far: float
+    # The later stages, as the IR model predicts them for the host that recorded its data.
+    model_seconds: float
+
+
+@dataclass(frozen=True)
 class Role:
     """A kind of worker: its name, its start-up work and its environment."""
 
@@ -58,6 +75,15 @@ class Compiled:
     shared_bytes: int | None = None
     registers: int | None = None
     spills: int | None = None
+    # None if the later stages did not have to run.
+    forecast: IrForecast | None = None
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """The answer to a compile task that ended early because of its limit. The worker lives on."""
+
+    forecast: IrForecast
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from smarttune.core.backend import Backend, Compiled, Failure, Incomplete, Task
+from smarttune.core.backend import Backend, Compiled, DroppableTask, Dropped, Failure, Incomplete, Task
 from smarttune.core.errors import TuningError
 from smarttune.core.host import is_host_trouble
 from smarttune.core.timeline import Span
@@ -23,7 +23,7 @@ class _Build:
     """The compilation of one binary. It has no answer while it waits or runs, and `compile_timeout` after a kill."""
 
     task: Task
-    answer: Compiled | Failure | None = None
+    answer: Compiled | Dropped | Failure | None = None
     start_s: float = 0.0
     end_s: float = 0.0
 
@@ -87,6 +87,8 @@ class CompileQueue:
                 self._paid_for.pop(trial, None)
             self._ready.append(trial)
         else:
+            if isinstance(task, DroppableTask):
+                task = task.with_limit(self._deadlines.ir_limit(trial))
             self._waiting[trial] = [build := _Build(task)]
             self._submit(slot, build)
 
@@ -127,13 +129,13 @@ class CompileQueue:
             if not done.started:
                 raise TuningError(done.crash)
             answer = done.answer if done.crash is None else Failure(Status.COMPILE_ERROR, done.crash)
-            self._end(slot, "failed" if isinstance(answer, Failure) else "ok").answer = answer
+            self._end(slot, {Failure: "failed", Dropped: "killed"}.get(type(answer), "ok")).answer = answer
         self._settle()
         ready, self._ready = self._ready, []
         return ready
 
     def kill_overdue(self) -> list[Trial]:
-        """The trials that have lost a binary to a kill."""
+        """The trials that have lost a binary to a kill, or were dropped by their worker."""
         self.next_check, soonest = math.inf, self._deadlines.soonest_kill()
         for slot, build in list(self._jobs.items()):
             # A trial's own deadline takes time to predict, so the earliest possible one stands in until it is reached.
@@ -189,6 +191,9 @@ class CompileQueue:
             if isinstance(first.answer, Compiled):
                 self._recorder.compiled(trial, self._as_one(trial) if trial in self._needs else first.answer)
                 self._ready.append(trial)
+            elif isinstance(first.answer, Dropped):
+                self._recorder.dropped(trial, first.answer.forecast)
+                self._killed.append(trial)
             elif first.answer is not None and first.answer.status is Status.COMPILE_TIMEOUT:
                 self._recorder.killed(trial, first.seconds, first.answer.error)
                 if self._deadlines.is_absolute(first.seconds):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement
+from smarttune.core.backend import Compiled, CompiledConfig, Failure, IrForecast, Measurement
 from smarttune.core.host import is_host_trouble
 from smarttune.core.timeline import Span
 from smarttune.core.trial import Status, Trial
@@ -36,6 +36,15 @@ class TrialRecorder:
             trial.compile_s, trial.cached = answer.seconds, answer.cached
             trial.shared_bytes, trial.registers, trial.spills = answer.shared_bytes, answer.registers, answer.spills
             self._search.compiled(trial)
+            if answer.forecast is not None:
+                self._search.ir_pace.observe(answer.forecast, answer.seconds)
+
+    def dropped(self, trial: Trial, forecast: IrForecast) -> None:
+        """As with a kill, the config may be tried again with a longer deadline."""
+        self._search.dropped(trial, forecast)
+        self.skipped(
+            trial, f"predicted from its IR to compile for {trial.predicted_compile_s:.3g} s, and unlikely to be faster"
+        )
 
     def killed(self, trial: Trial, seconds: float, reason: str) -> None:
         """A kill is not announced here, since the config may be tried again with a longer deadline."""

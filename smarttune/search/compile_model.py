@@ -2,6 +2,8 @@
 
 import functools
 import json
+import math
+import statistics
 from dataclasses import dataclass
 from importlib import resources
 from typing import NamedTuple
@@ -9,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from smarttune.core.backend import IrForecast
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.features import TILE_FEATURES, Encoder, Features, Floats
 from smarttune.search.libraries import has_regressor
@@ -101,20 +104,42 @@ class CompileModel:
 
     def _fit(self, basis: Floats, errors: Floats, bound: NDArray[np.bool_], trust: Floats) -> None:
         from sklearn import config_context
-        from sklearn.linear_model import Ridge
+        from sklearn.linear_model import ridge_regression
 
         constants, fitted, weights = self._constants, np.full(len(errors), self._level), trust
         with config_context(assume_finite=True, skip_parameter_validation=True):
             for _ in range(constants.huber_rounds):
                 targets = np.where(bound, np.maximum(errors + constants.beyond_the_kill, fitted), errors)
-                regressor = Ridge(alpha=constants.compile_ridge, solver="cholesky").fit(basis, targets, weights)
-                fitted = basis @ regressor.coef_ + regressor.intercept_
+                # The `Ridge` class gives the same, and spends 2 ms on checking its input.
+                centre, level = np.average(basis, axis=0, weights=weights), np.average(targets, weights=weights)
+                root = np.sqrt(weights)
+                inputs, outputs = (basis - centre) * root[:, None], (targets - level) * root
+                slopes = ridge_regression(inputs, outputs, constants.compile_ridge, check_input=False)
+                fitted = (basis - centre) @ slopes + level
                 outlier = np.maximum(np.abs(targets - fitted) / constants.huber_threshold, 1.0)
                 weights = trust / np.where(bound, 1.0, outlier)
-        self._level, self._weights = float(regressor.intercept_), regressor.coef_
+        self._level, self._weights = float(level - centre @ slopes), slopes
 
     def _basis(self, features: Features, prior: Floats) -> Floats:
         """Terms that change the prior's slope, and give each parameter a linear, a square and an interaction term."""
         ranks, scale = features.ranks - 0.5, self._constants.parameter_scale
-        prior_term = np.clip(prior - self._centre, *self._constants.prior_term_range)[:, None]
+        prior_term = (prior - self._centre)[:, None]
         return np.hstack([prior_term, scale * ranks, scale * ranks**2, ranks * prior_term])
+
+
+class IrPace:
+    """Converts between the IR model's seconds and this host's, by how its predictions for this kernel turned out."""
+
+    def __init__(self) -> None:
+        self._ratios: list[float] = []
+
+    def observe(self, forecast: IrForecast, seconds: float) -> None:
+        self._ratios.append(max(seconds - forecast.seconds_so_far, 1e-3) / forecast.model_seconds)
+
+    def seconds(self, forecast: IrForecast) -> float:
+        """The whole compilation's time. At least one must have been observed."""
+        return forecast.seconds_so_far + statistics.median(self._ratios) * forecast.model_seconds
+
+    def model_seconds(self, seconds: float) -> float:
+        """Infinity until a compilation has been observed."""
+        return seconds / statistics.median(self._ratios) if self._ratios else math.inf

@@ -1,6 +1,8 @@
 """Every tunable number of the search."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,17 @@ class SearchConstants:
     max_unpaying: int = 20  # The search ends after so many proposals in a row that cannot repay their compile time.
 
     # The sampler
-    blind_sample: int = 12  # Configs chosen without regard to run time. They start the surrogate off, and they vote.
+    blind_sample: int = 15  # Configs chosen without regard to run time. They start the surrogate off, and they vote.
     warm_blind_sample: int = 6  # The same in a warm search.
     max_blind_factor: int = 2  # Blind configs that fail are replaced until the sample has grown by this factor.
     blind_candidates: int = 200  # Each blind config is the pick of so many random ones.
     cheap_quantile: float = 0.6  # Candidates that cost more than this quantile are penalised.
     cost_penalty_power: int = 2  # The penalty is the ratio of the two costs, to this power.
-    min_jitter: float = 0.5  # A candidate's score is multiplied by a random number between this and 1.
-    fixed_cost: float = 0.3  # What a trial costs besides compiling, as a share of the median compile time.
-    shortlist: int = 120  # The top configs, which are scored again with the trials in flight taken into account.
+    edge_penalty: float = 3.0  # In a corner of the space, where winners are rare, a score is divided by e to this.
+    majority_penalty: float = 0.01  # Multiplies the score for each value that half of the voters would then have.
+    fixed_cost: float = 1.0  # Added to each trial's cost, in median compile times. Less would favour tiny configs.
+    shortlist: int = 60  # The top configs, which are scored again with the trials in flight taken into account.
+    neighbours_below: float = 0.03  # The best config's neighbours come first once no config promises this much.
     min_relief: float = 0.15  # A step away from a best config that spills must cut log2(registers) by this much.
     max_asks: int = 4  # After so many repeated or disallowed proposals, the nearest untried config is taken.
     nearest_among: int = 1000  # Random configs in which that one is looked for, if the space is too large to list.
@@ -42,7 +46,8 @@ class SearchConstants:
     max_trend_slope: float = 1.5  # The upper limit of that slope.
 
     # The surrogate
-    knee: float = 0.5  # Slowness is log(1 + log(time / best) / knee), which plays down differences among slow configs.
+    lag_per_trial_in_flight: float = 0.2  # The models are updated once this many results for each are new.
+    knee: float = 0.35  # Slowness is log(1 + log(time / best) / knee), which plays down gaps among slow configs.
     min_observations: int = 3  # Timed configs before there is a posterior.
     max_observations: int = 250  # More are thinned out, since the posterior's cost grows with their cube.
     min_values_for_alignment: int = 5  # A size with so many values is also modelled by its factors of two.
@@ -61,10 +66,9 @@ class SearchConstants:
     pseudo_successes: float = 0.3  # The weight of imagined successes, which prevails far from all results.
     doubtful_failure_rate: float = 0.5  # Above this local rate of failures, the probability falls faster.
     hopeless_failure_rate: float = 0.8  # At this rate it is all but zero.
-    likely_success: float = 0.5  # A trial in flight may lower the best so far only if its probability is above this.
 
     # The Gaussian process, whose inputs have a range of about 1 and whose targets are standardised
-    length_scale_median: float = 0.8  # The median of each length scale's log-normal prior.
+    length_scale_median: float = 1.4  # The median of each length scale's log-normal prior.
     length_scale_sigma: float = 0.8  # The standard deviation of its logarithm.
     signal_median: float = 1.5  # The median of the signal variance's log-normal prior.
     signal_sigma: float = 1.0  # The standard deviation of its logarithm.
@@ -87,7 +91,6 @@ class SearchConstants:
     earlier_weight: float = 0.5  # The weight of an earlier search's observation, when the host may have been busier.
     compile_ridge: float = 1.0  # The regression's L2 penalty.
     parameter_scale: float = 2.0  # Scales the parameters' own terms, which weakens that penalty on them.
-    prior_term_range: tuple[float, float] = (-1.0, 2.0)  # Bounds the term that changes the prior's slope.
     huber_threshold: float = 0.25  # Larger residuals lose weight, so that one moment of a busy host cannot bend a fit.
     huber_rounds: int = 2  # Rounds of iteratively reweighted least squares.
 
@@ -98,7 +101,6 @@ class SearchConstants:
     register_weight_offset: float = 3.5  # A binary weighs log2(registers) less this: small ones say little of slopes.
     register_weight_range: tuple[float, float] = (0.2, 3.0)  # Bounds that weight, before it is scaled to at most 1.
     shared_memory_slope: float = 0.8  # The first guess at how shared memory grows with the tile.
-    shared_memory_width: float = 2.0  # A binary's weight is halved at this squared distance from the limit.
     resource_ridge: float = 1.0  # The L2 penalty of both regressions.
     pseudo_residuals: float = 2.0  # Imagined residuals of 1, which keep a few lucky points from making a fit sure.
     overflow_penalty: float = 0.97  # The share of expected improvement that a config loses if it needs too much memory.
@@ -106,25 +108,27 @@ class SearchConstants:
     results_to_accept_spills: int = 10  # Spills cost nothing if the best config has them after so many results.
 
     # Stopping
-    progress: float = 0.01  # The least improvement that counts as progress.
-    patience_per_parameter: int = 6  # Results without progress, for each parameter, before the search may stop.
-    min_patience: int = 20  # The least such number, however few the parameters.
+    progress: float = 0.02  # The least improvement that counts as progress.
+    patience_per_parameter: int = 14  # The patience, in results without progress, for each parameter after the second.
+    min_patience: int = 16  # The least patience, however few the parameters.
     warm_patience: float = 0.4  # Multiplies the patience of a warm search.
     cached_weight: float = 0.5  # How much a cached binary's result counts. It was chosen for another shape.
-    worth_waiting: float = 0.01  # Patience grows in proportion as the highest expected improvement exceeds this.
-    longest_patience: float = 3.0  # The most by which that multiplies it.
-    worth_finishing: float = 0.0005  # A stalled search waits for a trial with this expected improvement.
-    min_resource_probability: float = 0.2  # It also tries the best config's neighbours that are this likely to fit.
+    worth_waiting: float = 0.01  # The patience is multiplied by the highest expected improvement over this.
+    shortest_patience: float = 0.2  # The lower limit of that factor in a cold search. In a warm one it is 1.
+    longest_patience: float = 3.0  # Its upper limit.
+    worth_finishing: float = 0.003  # A stalled search waits for a trial with this expected improvement.
+    min_resource_probability: float = 0.4  # It also tries the best config's neighbours that are this likely to fit.
+    neighbour_sigmas: float = 2.5  # A cold one leaves out those that are slower by so many standard deviations.
     max_failures: int = 200  # With no valid config among so many, the kernel itself is probably at fault.
 
     # Compile deadlines, as multiples of what the top configs took to compile
     top_configs: int = 5  # The top configs are at most so many of the fastest.
     top_within: float = 1.10  # A top config runs for at most this many times the best time so far.
-    improvement_per_factor: float = 0.0005  # A config's multiple is its expected improvement divided by this.
+    improvement_per_factor: float = 0.003  # A config's multiple is its expected improvement divided by this.
     min_deadline_factor: float = 3.0  # The lower limit of that multiple.
     max_deadline_factor: float = 20.0  # Its upper limit, which a contender always gets.
-    contender_improvement: float = 0.0002  # A contender has this expected improvement, or is next to the best config.
-    contender_size: float = 2.0  # By the prior, a contender compiles at most this many times as long as a top config.
+    contender_improvement: float = 0.002  # A contender has this expected improvement, or is next to the best config.
+    contender_size: float = 1.5  # By the prior, a contender compiles at most this many times as long as a top config.
     min_deadline_s: float = 0.5  # A kill saves too little on a shorter compilation.
     retry_factor: float = 2.0  # A killed config is tried again only with a deadline this many times as long.
 
@@ -132,5 +136,30 @@ class SearchConstants:
     fixed_compile_s: float | None = None  # Predict this for every config, in place of the compile-time model.
     fixed_deadline_s: float | None = None  # Give every compilation this long, in place of the multiples above.
 
+    def for_effort(self, effort: str) -> "SearchConstants":
+        return replace(self, **THOROUGH) if effort == "thorough" else self
 
+
+# What a thorough search changes.
+THOROUGH: dict[str, Any] = {
+    # It looks more widely, and assumes a rougher landscape.
+    "blind_sample": 30,
+    "warm_blind_sample": 15,
+    "edge_penalty": 1.0,
+    "length_scale_median": 0.8,
+    "knee": 0.5,
+    # It goes on for longer, even if the posterior promises nothing.
+    "patience_per_parameter": 24,
+    "min_patience": 120,
+    "shortest_patience": 1.0,
+    "worth_waiting": 0.005,
+    "progress": 0.005,
+    "neighbour_sigmas": math.inf,
+    "min_resource_probability": 0.2,
+    # It waits for slower compilations.
+    "worth_finishing": 0.001,
+    "improvement_per_factor": 0.001,
+    "contender_improvement": 0.0005,
+    "contender_size": 2.0,
+}
 DEFAULT_CONSTANTS = SearchConstants()

@@ -67,9 +67,10 @@ class ResourceModel:
             return np.zeros(len(tiles))
         sizes = np.log2([trial.shared_bytes or 1 for _, trial in known])
         limit = (min(over) + max(sizes[sizes < min(over)], default=min(over) - 1)) / 2
-        weights = 1 / (1 + (sizes - limit) ** 2 / constants.shared_memory_width)
         tile = tiles[:, _TILE_PER_WARP] + tiles[:, _WARPS]
-        needed = self._regress(tile, constants.shared_memory_slope, [row for row, _ in known], sizes, weights)
+        needed = self._regress(
+            tile, constants.shared_memory_slope, [row for row, _ in known], sizes, np.ones(len(sizes))
+        )
         return normal_cdf((needed.mean - limit) / needed.std)
 
     def _regress(self, tile: Floats, slope: float, rows: list[int], targets: Floats, weights: Floats) -> Estimate:

@@ -9,6 +9,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 
 from smarttune.core.config import Plain
+from smarttune.core.trial import Trial
 from smarttune.search.constants import SearchConstants
 from smarttune.search.features import Floats, Rows
 from smarttune.search.resources import ResourceModel
@@ -59,9 +60,7 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         self._first = deque(sorted(self._first, key=lambda point: -seconds[rows[point]]))
 
     def owes_blind_sample(self) -> bool:
-        history = self._history
-        useful = [trial for trial in history.points if trial.blind and (trial in history.in_flight or trial.reading_ms)]
-        return len(useful) < self._blind_sample
+        return sum(map(self._is_voter, self._history.points)) < self._blind_sample
 
     def untried_neighbours(self) -> list[Point]:
         """The best config's neighbours are measured before stopping, since GPUs are less smooth than the model."""
@@ -89,7 +88,9 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
             return surrogate.points[int(rows[np.argmin(slowness)])]
         costs = self._trial_costs(rows)
         top = np.argsort(-surrogate.improvement[rows] / costs)[: constants.shortlist]
-        improvement = surrogate.improvement_after(rows[top], sorted(surrogate.rows_of(history.in_flight)))
+        improvement = surrogate.improvement_after_pending(rows[top])
+        if improvement.max() < constants.neighbours_below and (neighbours := self.untried_neighbours()):
+            return neighbours[0]
         return surrogate.points[int(rows[top[np.argmax(improvement / costs[top])]])]
 
     def _trial_costs(self, rows: Rows) -> Floats:
@@ -98,7 +99,7 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         return fixed + np.where(surrogate.compiled[rows], 0.0, surrogate.compile_s[rows])
 
     def _spread_out(self, rows: Rows) -> Point:
-        """A blind config by maximin distance: far from all that were tried, likely to run and cheap to compile."""
+        """A blind config by maximin distance: far from those tried and from the edges, likely to run, and cheap."""
         surrogate, constants = self._surrogate, self._constants
         self.blind = True
         rows = self._rng.choice(rows, min(len(rows), constants.blind_candidates), replace=False)
@@ -107,8 +108,23 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         distances = np.abs(ranks[rows, None] - tried).sum(axis=2).min(axis=1, initial=ranks.shape[1]) + 1e-3
         costs = self._trial_costs(rows)
         cheap = np.minimum(np.quantile(costs, constants.cheap_quantile) / costs, 1.0) ** constants.cost_penalty_power
-        jitter = self._rng.uniform(constants.min_jitter, 1.0, len(rows))
-        return surrogate.points[int(rows[np.argmax(distances * cheap * surrogate.success_probability[rows] * jitter)])]
+        central = np.exp(-constants.edge_penalty * ((2 * ranks[rows] - 1) ** 2).mean(axis=1))
+        scores = distances * cheap * central * surrogate.success_probability[rows] * self._balance(rows)
+        return surrogate.points[int(rows[np.argmax(scores)])]
+
+    def _balance(self, rows: Rows) -> Floats:
+        """Keeps each value to under half of the voters where it can, so that a bug at one value is outvoted."""
+        history = self._history
+        voters = [point for trial, point in history.points.items() if self._is_voter(trial)]
+        if not voters or len(voters) >= self._constants.max_voters:
+            return np.ones(len(rows))
+        candidates = np.array([self._surrogate.points[row] for row in rows])
+        shares = ((candidates[:, None] == np.array(voters)).sum(axis=1) + 1) / (len(voters) + 1)
+        has_three_values = [len(axis) > 2 for axis in history.space.axes]
+        return np.asarray(self._constants.majority_penalty ** (shares[:, has_three_values] >= 0.5).sum(axis=1))
+
+    def _is_voter(self, trial: Trial) -> bool:
+        return trial.blind and (trial in self._history.in_flight or bool(trial.reading_ms))
 
     def _step_from_spills(self) -> Point | None:
         """If the best config so far spills: its untried neighbour that needs the fewest registers, if clearly fewer."""

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import optuna
 
+from smarttune.core.backend import IrForecast
 from smarttune.core.config import Config
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
 from smarttune.search.ask_tell import AskTell
-from smarttune.search.compile_model import CompileModel, Observation, Prior, load_prior
+from smarttune.search.compile_model import CompileModel, IrPace, Observation, Prior, load_prior
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.features import Encoder
 from smarttune.search.history import History
@@ -72,6 +73,8 @@ class Search:
         rng, fixed_s = np.random.default_rng(settings.seed), constants.fixed_compile_s
         prior = knowledge.prior if fixed_s is None else Prior(math.log(fixed_s), ())
         self._compile_model = CompileModel(Encoder(space, constants), prior, constants)
+        self.ir_pace = IrPace()
+        self._seconds_by_ir: dict[Trial, float] = {}
         if knowledge.study_key is not None and not is_exhaustive:
             history.recall(knowledge.study_key, knowledge.past_searches, shares_binaries=knowledge.shares_binaries)
         for trial in (trial for past in knowledge.past_searches for trial in past.trials):
@@ -144,6 +147,14 @@ class Search:
         self._observe_compile(self._history.points[trial], trial)
         self._usual_version = -1
 
+    def dropped(self, trial: Trial, forecast: IrForecast) -> None:
+        """A compilation has ended at its IR. The compile-time model learns from what that predicts."""
+        trial.predicted_compile_s = self._seconds_by_ir[trial] = self.ir_pace.seconds(forecast)
+        self._compile_model.observe(Observation(self._history.points[trial], trial.predicted_compile_s))
+
+    def was_dropped(self, trial: Trial) -> bool:
+        return trial in self._seconds_by_ir
+
     def ended(self, trial: Trial) -> None:
         """The trial is no longer in flight. It may be tried again, and its status may still change."""
         history = self._history
@@ -158,6 +169,8 @@ class Search:
         self._told += trial.status is Status.OK
 
     def predicted_compile_s(self, trial: Trial) -> float:
+        if trial in self._seconds_by_ir:
+            return self._seconds_by_ir[trial]
         self._surrogate.update()
         return float(self._surrogate.compile_s[self._surrogate.rows_of([trial])[0]])
 
@@ -241,16 +254,19 @@ class Search:
             return False
         history, surrogate, constants = self._history, self._surrogate, self.constants
         parameters = sum(len(axis) > 1 for axis in history.space.axes)
-        patience: float = max(constants.min_patience, constants.patience_per_parameter * parameters)
-        patience *= constants.warm_patience if history.nearby_shapes else 1.0
+        patience: float = max(constants.min_patience, constants.patience_per_parameter * (parameters - 2))
+        shortest = constants.shortest_patience
+        if history.nearby_shapes:
+            # The other shapes' trend makes the posterior too sure, so a low expected improvement is no reason to stop.
+            patience, shortest = patience * constants.warm_patience, 1.0
         waited = _results_since_progress(history.results, constants)
-        if waited < patience:
+        if waited < patience * shortest:
             return False
         surrogate.update()
         if surrogate.improvement is None:
             return len(history.trials) >= constants.max_failures
         highest = float(surrogate.improvement[surrogate.untried()].max(initial=0.0))
-        return waited >= patience * min(max(highest / constants.worth_waiting, 1.0), constants.longest_patience)
+        return waited >= patience * min(highest / constants.worth_waiting, constants.longest_patience)
 
     def _compile_times(self, trials: Sequence[Trial]) -> list[float]:
         """Measured compile times, with predictions for binaries that came from the cache."""

@@ -53,6 +53,8 @@ class Surrogate:
         self._has_whole_space = whole is not None
         self._version = self._compile_version = -1
         self._observations_at_fit = self._results_at_rebuild = 0
+        self._results_in_posterior = 0
+        self._best: Trial | None = None
         self._best_at_rebuild: Trial | None = None
         self._set_table(whole or space.sample(rng, constants.first_rows) + space.examples)
         self._process = GaussianProcess(self.features.inputs.shape[1], constants)
@@ -60,8 +62,10 @@ class Surrogate:
     def update(self) -> None:
         give_way()
         history = self.history
-        if history.version != self._version:
-            self._version = history.version
+        # With many trials in flight, a few more results that the models have not seen make little difference.
+        may_lag = min(len(history.in_flight), len(history.ranking())) * self._constants.lag_per_trial_in_flight
+        if history.version > self._version + may_lag or history.best() is not self._best:
+            self._version, self._best = history.version, history.best()
             if not self._has_whole_space:
                 self._follow_the_best()
             self._forget(*_FROM_RESULTS)
@@ -94,6 +98,7 @@ class Surrogate:
     def posterior(self) -> Posterior | None:
         """The posterior of the slowness, which is 0 for the best config so far. None until a few have been timed."""
         timed, constants = self.history.ranking(), self._constants
+        self._results_in_posterior = len(self.history.results)
         if len(timed) < constants.min_observations:
             return None
         if len(timed) > constants.max_observations:
@@ -141,11 +146,11 @@ class Surrogate:
         rows = np.arange(len(self.points))
         return None if self.posterior is None else self._improvement(rows, self.posterior.variance, 0.0)
 
-    def improvement_after(self, rows: Rows, pending: list[int]) -> Floats:
-        """The expected improvement if the pending rows turn out at their posterior mean (the kriging believer)."""
+    def improvement_after_pending(self, rows: Rows) -> Floats:
+        """The expected improvement if trials that the posterior lacks turn out at its mean (the kriging believer)."""
         assert self.posterior is not None
-        likely = self.success_probability[pending] > self._constants.likely_success
-        best = min([0.0, *self.posterior.mean[pending][likely]])
+        pending = sorted(self.rows_of({*self.history.in_flight, *self.history.results[self._results_in_posterior :]}))
+        best = min([0.0, *self.posterior.mean[pending]])
         return self._improvement(rows, self.posterior.variance_after(rows, pending), best)
 
     @functools.cached_property
@@ -156,9 +161,16 @@ class Surrogate:
 
     @functools.cached_property
     def last_steps(self) -> list[Point]:
-        """What is tried before stopping: the best config's neighbours, unless they will probably spill or not fit."""
-        least = self._constants.min_resource_probability
-        return [point for point in self.next_to_best if self.resource_probability[self.rows[point]] > least]
+        """What is tried before stopping: the best config's neighbours that may fit and win, the likeliest first."""
+        constants, posterior = self._constants, self.posterior
+        rows = np.array([self.rows[point] for point in self.next_to_best], dtype=np.intp)
+        rows = rows[self.resource_probability[rows] > constants.min_resource_probability]
+        if posterior is not None:
+            sigmas = posterior.mean[rows] / np.sqrt(posterior.variance[rows] + posterior.noise)
+            # The other shapes' trend makes a warm search's posterior too sure to rule any out.
+            limit = np.inf if self.history.nearby_shapes else constants.neighbour_sigmas
+            rows = rows[np.argsort(sigmas)][: np.count_nonzero(sigmas < limit)]
+        return [self.points[row] for row in rows]
 
     @functools.cached_property
     def nearby_slowness(self) -> Floats | None:
@@ -186,7 +198,9 @@ class Surrogate:
 
     def _improvement(self, rows: Rows, variance: Floats, best: float) -> Floats:
         assert self.posterior is not None
-        in_slowness = expected_improvement(self.posterior.mean[rows], np.sqrt(variance), best)
+        # Most of what the model takes for noise is the landscape's own roughness, from which a config can gain.
+        std = np.sqrt(variance + self.posterior.noise)
+        in_slowness = expected_improvement(self.posterior.mean[rows], std, best)
         return self._constants.knee * in_slowness * self.success_probability[rows]
 
     def _trend(self, rows: list[int], targets: Floats) -> Floats:

@@ -3,6 +3,7 @@
 import functools
 import gc
 import hashlib
+import math
 import pickle
 import re
 import time
@@ -13,13 +14,15 @@ from triton import JITFunction
 from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
-from smarttune.core.backend import Binary, Compiled, Failure, Role, Task
+from smarttune.core.backend import Binary, Compiled, Dropped, Failure, IrForecast, Role, Task
 from smarttune.core.errors import describe, picklable_copy
 from smarttune.core.host import Environment
 from smarttune.core.trial import Status
 from smarttune.triton_compat import compiler
 from smarttune.triton_compat.access import find_access
 from smarttune.triton_compat.compiler import Specialisation
+from smarttune.triton_compat.ir_features import ir_features
+from smarttune.triton_compat.ir_model import load_ir_model
 from smarttune.triton_compat.loading import warm_up_compiler
 from smarttune.triton_compat.targets import Target
 
@@ -42,6 +45,10 @@ class CompileJob:
     environment: Environment
 
 
+class _TooSlow(Exception):
+    """Ends a compilation before LLVM."""
+
+
 def warm_up() -> None:
     warm_up_compiler()
     gc.freeze()
@@ -56,21 +63,33 @@ def unpack(shipped: bytes) -> Any:
     return pickle.loads(shipped)
 
 
-def compile_job(job: CompileJob) -> Compiled | Failure:
+def compile_job(job: CompileJob, limit: float = math.inf) -> Compiled | Dropped | Failure:
+    """`limit` is that of a `DroppableTask`."""
     job.environment.apply()
     kernel, spec = unpack(job.kernel), pickle.loads(job.specialisation)
     compiler.follow_callers_knobs(spec)
     # Triton keys its cache by how constants print. One that prints its address is ambiguous, as addresses get reused.
     salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
-    return compile_here(kernel, spec, job.target, salt)
+    return compile_here(kernel, spec, job.target, salt, limit)
 
 
-def compile_here(kernel: JITFunction, spec: Specialisation, target: Target, salt: str = "") -> Compiled | Failure:
+def compile_here(
+    kernel: JITFunction, spec: Specialisation, target: Target, salt: str = "", limit: float = math.inf
+) -> Compiled | Dropped | Failure:
+    began, forecast = time.perf_counter(), None
+
+    def before_llvm(ttgir: str) -> None:
+        nonlocal forecast
+        forecast = IrForecast(time.perf_counter() - began, load_ir_model().seconds(ir_features(ttgir)))
+        if forecast.model_seconds > limit:
+            raise _TooSlow(forecast)
+
     try:
-        began = time.perf_counter()
-        compiled, cached, saved_seconds = compiler.compile_kernel(kernel, spec, target, salt)
+        compiled, cached, saved_seconds = compiler.compile_kernel(kernel, spec, target, salt, before_llvm)
         # The compile-time model and the deadlines need what a config costs when no equal program is there.
         seconds = time.perf_counter() - began + saved_seconds
+    except _TooSlow as stop:
+        return Dropped(stop.args[0])
     except Exception as error:
         if isinstance(error, OutOfResources) and error.name == "shared memory":
             return _too_large(error.required, target)
@@ -80,7 +99,7 @@ def compile_here(kernel: JITFunction, spec: Specialisation, target: Target, salt
         return _too_large(shared, target)
     access = find_access(compiler.read_program(compiled, target))
     binary = Binary(dict(compiled.metadata_group), compiled.hash, spec.plain_signature, access, _precision(compiled))
-    return Compiled(binary, seconds, cached, shared, *compiler.registers_and_spills(compiled))
+    return Compiled(binary, seconds, cached, shared, *compiler.registers_and_spills(compiled), forecast)
 
 
 def _too_large(needed: int, target: Target) -> Failure:

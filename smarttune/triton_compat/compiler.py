@@ -147,8 +147,17 @@ class Compilation(NamedTuple):
     saved_seconds: float
 
 
-def compile_kernel(kernel: JITFunction, spec: Specialisation, target: Target, salt: str = "") -> Compilation:
-    """Too much shared memory raises `OutOfResources` before LLVM."""
+def compile_kernel(
+    kernel: JITFunction,
+    spec: Specialisation,
+    target: Target,
+    salt: str = "",
+    before_llvm: Callable[[str], None] = lambda ttgir: None,
+) -> Compilation:
+    """Too much shared memory raises `OutOfResources` before LLVM.
+
+    `before_llvm` gets the TTGIR if the later stages have to run, and may end the compilation by raising.
+    """
     backend = make_backend(target.for_triton())
     add_stages, lowered, equals = backend.add_stages, [], list[EqualPrograms]()
 
@@ -160,9 +169,11 @@ def compile_kernel(kernel: JITFunction, spec: Specialisation, target: Target, sa
         lower = stages["llir"]
 
         def check_then_lower(module: ir.module, metadata: object) -> object:
-            needed = _shared_bytes(module, options, target)
+            ttgir = module.str_nodebug()
+            needed = _shared_bytes(ttgir, module.context, options, target)
             if needed is not None and needed > target.shared_limit:
                 raise OutOfResources(needed, target.shared_limit, "shared memory")
+            before_llvm(ttgir)
             return lower(module, metadata)
 
         stages["llir"] = check_then_lower
@@ -197,7 +208,7 @@ def _source_of(kernel: JITFunction, spec: Specialisation) -> ASTSource:
     return kind(kernel, spec.signature, spec.constexprs, spec.attrs)
 
 
-def _shared_bytes(module: ir.module, options: object, target: Target) -> int | None:
+def _shared_bytes(ttgir: str, context: ir.context, options: object, target: Target) -> int | None:
     """The shared memory needed, from the first lowering passes on a copy. None if this Triton has other passes."""
     if target.backend != "cuda":
         return None
@@ -206,10 +217,10 @@ def _shared_bytes(module: ir.module, options: object, target: Target) -> int | N
         from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
         with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
-            file.write(module.str_nodebug())
+            file.write(ttgir)
             file.flush()
-            twin = ir.parse_mlir_module(file.name, module.context)
-        manager = ir.pass_manager(module.context)
+            twin = ir.parse_mlir_module(file.name, context)
+        manager = ir.pass_manager(context)
         passes.ttgpuir.add_combine_tensor_select_and_if(manager)
         try:
             passes.ttgpuir.add_allocate_warp_groups(manager)

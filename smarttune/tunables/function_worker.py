@@ -27,7 +27,7 @@ from smarttune.bench.runner import dying_after
 from smarttune.bench.tensors import dtype_name, named_tensors, tensor_at, unwrap
 from smarttune.bench.torch_state import TorchState
 from smarttune.bench.watching import Use, Watch
-from smarttune.core.backend import Access, Binary, Failure, Outlines
+from smarttune.core.backend import Access, Binary, Compiled, Failure, Outlines
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config
 from smarttune.core.errors import TuningError, describe, is_library
@@ -256,6 +256,7 @@ class LoadedFunction:
                 answer = compile_here(kernel.function, spec, self._context.target)
                 if isinstance(answer, Failure):
                     raise answer.exception or TuningError(answer.error)
+                assert isinstance(answer, Compiled), "only a compilation with a limit is dropped"
                 self._binaries[name] = answer.binary
             return self._device.kernel_of(self._binaries[name])
 

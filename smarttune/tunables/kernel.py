@@ -13,7 +13,7 @@ from triton.runtime.errors import OutOfResources
 from smarttune.bench.launch import FileSource, Launch, Pointer, map_leaves
 from smarttune.bench.sandbox import Sandbox
 from smarttune.bench.tensors import dtype_name, is_tensor, named_tensors, unwrap
-from smarttune.core.backend import CompiledConfig, Failure, Measurement, Task
+from smarttune.core.backend import CompiledConfig, DroppableTask, Failure, Measurement, Task
 from smarttune.core.config import Config, Plain, config_key, format_config
 from smarttune.core.errors import InputError, TuningError, UnsupportedError, describe, warn_once, warn_or_log
 from smarttune.core.fingerprints import exact
@@ -129,7 +129,9 @@ class KernelTunable(DeviceTunable):
         if 0 in prepared.grid and not self.launches_nothing:
             return Failure(Status.LAUNCH_ERROR, f"its grid {prepared.grid} is empty, and other configs have work to do")
         if not self._compiles_here:
-            return Task(compile_job, (CompileJob(self._kernel, shipped, self.machine.target, self._environment),))
+            return DroppableTask(
+                compile_job, (CompileJob(self._kernel, shipped, self.machine.target, self._environment),)
+            )
         message = (
             "this process has hooks in Triton's compiler, which no worker has. Configs are compiled here, one after "
             "another and with no deadline."

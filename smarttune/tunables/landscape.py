@@ -8,7 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement, Simulated, Task, Timing
+from smarttune.core.backend import (
+    Compiled,
+    CompiledConfig,
+    DroppableTask,
+    Dropped,
+    Failure,
+    IrForecast,
+    Measurement,
+    Simulated,
+    Task,
+    Timing,
+)
 from smarttune.core.config import TRITON_OPTIONS, Config, config_key
 from smarttune.core.errors import InputError
 from smarttune.core.keys import StudyKey
@@ -42,6 +53,8 @@ class Row:
     # By shape: the truth, and the noisier measurement that a search gets.
     ms: dict[str, float]
     quick_ms: dict[str, float]
+    # What the IR model predicts. A landscape's file has no IR, so only experiments that record it can fill this in.
+    forecast: IrForecast | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +92,7 @@ class LandscapeTunable(Tunable):
         self.prior = load_prior(for_replay=True)
 
     def compile_task(self, config: Config) -> Task | Failure:
-        return Task(self._compile, (config_key(config),))
+        return DroppableTask(self._compile, (config_key(config),))
 
     def open_task(self) -> Task:
         return Task(Simulated, (0.0, None))
@@ -110,8 +123,11 @@ class LandscapeTunable(Tunable):
     def close_task(self) -> Task:
         return Task(Simulated, (0.0, None))
 
-    def _compile(self, key: str) -> Simulated:
-        row = self._rows[key]
+    def _compile(self, key: str, limit: float = math.inf) -> Simulated:
+        row, cached = self._rows[key], key in self._binaries
+        forecast = None if cached else row.forecast
+        if forecast is not None and forecast.model_seconds > limit:
+            return Simulated(forecast.seconds_so_far + SHARED_MEMORY_CHECK, Dropped(forecast))
         if row.status is Status.COMPILE_TIMEOUT:
             return Simulated(math.inf, None)
         if row.status is Status.COMPILE_ERROR:
@@ -120,9 +136,8 @@ class LandscapeTunable(Tunable):
             early = row.before_llir_s is not None and (row.shared_bytes or 0) > SHARED_LIMIT
             seconds = (row.before_llir_s or 0) + SHARED_MEMORY_CHECK if early else row.compile_s
             return Simulated(seconds, Failure(row.status, "as recorded", shared_bytes=row.shared_bytes))
-        cached = key in self._binaries
         seconds = CACHE_HIT if cached else row.compile_s
-        return Simulated(seconds, Compiled(key, seconds, cached, row.shared_bytes, row.registers, row.spills))
+        return Simulated(seconds, Compiled(key, seconds, cached, row.shared_bytes, row.registers, row.spills, forecast))
 
 
 def sizes_in(shape: str) -> tuple[int, ...]:
