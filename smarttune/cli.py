@@ -11,7 +11,7 @@ from typing import Any
 
 from smarttune.core.errors import InputError, TuningError, printable
 from smarttune.core.libraries import explaining_missing_triton
-from smarttune.core.settings import MODES, resolve_settings
+from smarttune.core.settings import EFFORTS, MODES, resolve_settings
 
 _KERNEL_HELP = "a kernel's name, or a pattern such as 'chunk_*' (default: all)"
 
@@ -41,6 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
     shapes.add_argument("--untuned", metavar="S1,S2", help="tune the other shapes, warm, and predict configs for these")
     replay.add_argument("--seeds", type=int, default=1, metavar="N", help="run with the seeds 0 to N-1 (default: 1)")
     replay.add_argument("--workers", type=int, default=15, metavar="N", help="simulated compile workers (default: 15)")
+    replay.add_argument("--effort", choices=EFFORTS, help="a thorough search takes longer and misses less")
     replay.add_argument("--warm", action="store_true", help="start each shape from the shapes before it in the file")
     replay.add_argument("--json", action="store_true", help="print a line of JSON for each run")
 
@@ -58,6 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
     where = sweep.add_mutually_exclusive_group()
     where.add_argument("--ngpus", metavar="N", help="how many GPUs to time on, or which, as in 0,2 or cuda:3")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    sweep.add_argument("--effort", choices=EFFORTS, help="a thorough search takes longer and misses less")
     sweep.add_argument("--check", action="store_true", help="time nothing; exit 1 if a shape has no current winner")
     sweep.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
@@ -153,6 +155,7 @@ def _sweep(options: Namespace) -> None:
         options.shapes,
         options.ngpus,
         options.scheduler,
+        options.effort,
         as_json=options.json,
         only_checks=options.check,
     )
@@ -256,7 +259,7 @@ def _replay(options: Namespace) -> None:
         raise InputError(f"--untuned takes the names of shapes, separated by commas; got {options.untuned!r}")
     # Only the table needs the untuned shapes' times, to score the guesses.
     landscape = read_landscape(options.file, unread=names if options.json else ())
-    replay = Replay(landscape, resolve_settings(workers=options.workers))
+    replay = Replay(landscape, resolve_settings(workers=options.workers, effort=options.effort))
     if names:
         predictions = [each for seed in range(options.seeds) for each in replay.untuned(names, seed)]
         if options.json:

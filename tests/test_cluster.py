@@ -116,7 +116,8 @@ def test_a_sweep_survives_a_killed_worker_and_fills_the_callers_store(
         (row,) = smarttune.sweep(module.launch, [400]).rows
     assert row.device in ("0", "1") and not row.winners[0].searched
 
-    (row,) = smarttune.sweep(module.call, [64], scheduler=client).rows
+    (row,) = smarttune.sweep(module.call, [64], scheduler=client, effort="thorough").rows
+    assert [winner.effort for winner in stored_winners("in_parts")] == ["thorough"]
     module.call(64, DEVICE)
     assert row.winners[0].config == module.in_parts.best_config and not searches
 

@@ -41,6 +41,14 @@ def test_json_has_a_line_for_each_shape_and_seed_and_pays_for_every_row(capsys):
             assert trial["status"] != "ok" or trial["start_s"] + recorded <= trial["end_s"] <= run["seconds"]
 
 
+def test_effort(capsys):
+    def trials(effort):
+        assert main(["replay", SOFTMAX, "--shape", "4096x4096", "--effort", effort, "--json"]) == 0
+        return len(json.loads(capsys.readouterr().out)["trials"])
+
+    assert trials("thorough") > 1.3 * trials("default")
+
+
 def test_the_table_of_one_warm_shape(capsys):
     assert main(["replay", SOFTMAX, "--shape", "4096X4096", "--warm"]) == 0
     assert re.findall(r"^ +(\d+x\d+) +1 ", capsys.readouterr().out, re.MULTILINE) == ["4096x4096"]

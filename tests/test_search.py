@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from dataclasses import replace
 from statistics import geometric_mean
 
@@ -9,7 +10,7 @@ import pytest
 from experiments.ablations import VARIANTS
 from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
 from smarttune.core.config import TRITON_OPTIONS, config_key
-from smarttune.core.settings import Settings
+from smarttune.core.settings import EFFORTS, Settings
 from smarttune.core.trial import Status
 from smarttune.search.constants import SearchConstants
 from smarttune.search.search import PriorKnowledge, Search
@@ -115,7 +116,8 @@ def test_a_billion_points_are_searched_without_listing_them():
 
 def test_proposals_in_flight_are_not_bunched():
     def side_by_side(in_flight):
-        search = Search(Space.of_values({"A": range(200)}), PriorKnowledge(), replace(SETTINGS, seed=0))
+        space, constants = Space.of_values({"A": range(200)}), SearchConstants(blind_sample=12, neighbours_below=0)
+        search = Search(space, PriorKnowledge(), replace(SETTINGS, seed=0), constants=constants)
         for _ in range(12):
             trial = search.ask()
             measure(search, trial, 2 + math.sin(trial.config["A"] / 7))
@@ -163,6 +165,47 @@ def test_any_sampler_covers_a_space_with_holes_and_proposes_nothing_twice(make):
     run = Theirs(found, Settings(4, max_trials=1000)).run(SHAPE, 0)
     assert sorted(trial.key for trial in run.trials) == sorted(found.rows)
     assert run.slowdown == 1
+
+
+@pytest.mark.parametrize(
+    "values", [VALUES, {"SPLIT": [1, 2, 4], "BLOCK": range(1, 30)}, {"A": [1, 2, 4], "B": [1, 2, 4], "C": range(1, 9)}]
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_no_value_is_that_of_half_the_voters(values, seed):
+    search = Search(Space.of_values(values), PriorKnowledge(), replace(SETTINGS, seed=seed))
+    for _ in range(search.constants.max_voters):
+        search.started(search.ask())
+    counts = Counter(item for trial in search.trials for item in trial.config.items())
+    assert max(counts.values()) < len(search.trials) / 2
+
+
+def test_a_thorough_search_misses_less_on_rough_landscapes():
+    def slowdown(effort, seed):
+        rng, configs = np.random.default_rng(seed), product(VALUES | {"VARIANT": range(8)})
+        rows = (row(each, bowl({name: each[name] for name in VALUES}) * rng.uniform(1, 3)) for each in configs)
+        return ExactReplay(landscape(rows), replace(SETTINGS, effort=effort)).run(SHAPE, seed).slowdown
+
+    default, thorough = (geometric_mean(slowdown(effort, seed) for seed in range(8)) for effort in EFFORTS)
+    assert thorough - 1 < (default - 1) / 2
+
+
+def test_the_models_may_lag_only_while_trials_are_in_flight_and_the_best_config_stands():
+    search = Search(Space.of_values({"A": range(200)}), PriorKnowledge(), replace(SETTINGS, seed=0))
+    for number in range(20):
+        measure(search, search.ask(), 2 + number / 10)
+    watched, *others = flying = [search.ask() for _ in range(15)]
+    for trial in flying:
+        search.started(trial)
+
+    def is_noticed(ms):
+        before = search.expected_improvement(watched)
+        measure(search, others.pop(), ms)
+        return search.expected_improvement(watched) != before
+
+    assert [is_noticed(3.0), is_noticed(1.9)] == [False, True]
+    while len(others) > 1:
+        is_noticed(3.0)
+    assert is_noticed(3.0)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -10,6 +10,7 @@ from smarttune.core.config import config_key, digest, plain_config
 from smarttune.core.errors import TuningError
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.keys import StoreKey
+from smarttune.core.settings import read_effort, read_mode
 from smarttune.core.timeline import Timeline
 from smarttune.session.events import EMPTY_GRID, Decision, why_not_current
 from smarttune.session.result import Result
@@ -30,14 +31,24 @@ def with_traits(winner: Winner, tunable: DeviceTunable, config: Mapping[str, Any
     return replace(winner, traits=values | tunable.kernel_traits)
 
 
-def check_optimize(tunable: DeviceTunable, *, has_storage: bool) -> Result:
+def with_effort(winner: Winner, key: StoreKey, effort: str) -> Winner:
+    """A search that has resumed a thorough one of the same configs is thorough too."""
+    earlier = [] if read_mode() == "retune" else SESSION.store.winners_of(key).winners()
+    alike = (each for each in earlier if each.search == winner.search and each.has_space(winner.space))
+    is_thorough = any(each.effort == "thorough" and each.timings.keys() <= winner.timings.keys() for each in alike)
+    return replace(winner, effort="thorough" if is_thorough else effort)
+
+
+def check_optimize(tunable: DeviceTunable, *, has_storage: bool, effort: str) -> Result:
     """What `optimize` does in place of a search."""
     key, configs = tunable.study_key, tunable.config_set
     if empty := _result_if_empty(tunable):
         return empty
     if has_storage:
         raise _no_winner(key, "optimize stores none when it is given storage=")
-    winner = _current_winner(key, "optimize", configs.digest, configs.keys, lambda w: _is_offered(tunable, w, w.config))
+    winner = _current_winner(
+        key, "optimize", configs.digest, configs.keys, lambda w: _is_offered(tunable, w, w.config), effort
+    )
     return _result(tunable, winner.config, winner)
 
 
@@ -57,7 +68,7 @@ def check_choice(contenders: Sequence[Contender], inputs: Inputs) -> tuple[Conte
         contender = by_name.get(str(winner.config.get(NAME)))
         return contender is not None and _is_offered(contender.tunable, winner, own_config(winner))
 
-    winner = _current_winner(key, "choose", space, keys if all(listed.values()) else None, is_offered)
+    winner = _current_winner(key, "choose", space, keys if all(listed.values()) else None, is_offered, read_effort())
     best = by_name[str(winner.config[NAME])]
     return best, _result(best.tunable, own_config(winner), winner)
 
@@ -74,21 +85,22 @@ def _result_if_empty(tunable: DeviceTunable) -> Result | None:
 
 
 def _current_winner(
-    key: StoreKey, search: str, space: str, configs: Set[str] | None, is_offered: Callable[[Winner], bool]
+    key: StoreKey, search: str, space: str, configs: Set[str] | None, is_offered: Callable[[Winner], bool], effort: str
 ) -> Winner:
     """Announce the exported or stored winner that was chosen from all of today's configs, or else raise.
 
     `space` is the digest of the configs, and `configs` has their keys unless there are too many to list.
     """
     exported = SESSION.store.exported(key)
-    stored = [each for each in SESSION.store.winners_of(key).winners() if each.search == search]
+    winners = SESSION.store.winners_of(key).winners()
+    stored = [each for each in winners if each.search == search and each.suffices_for(effort, configs)]
     for winner in [*exported, *reversed(stored)]:
         covers = winner.has_space(space) or (configs is not None and configs <= winner.timings.keys())
         if covers and winner.holds_under(key) and is_offered(winner) and are_kernels_unchanged(winner.traits):
             SESSION.announce(Decision.of(winner, "export" if winner in exported else "store"))
             return winner
     otherwise = "a config's value, or a kernel that it launches, has changed"
-    raise _no_winner(key, why_not_current(SESSION.store, key, space, search, otherwise))
+    raise _no_winner(key, why_not_current(SESSION.store, key, space, search, otherwise, effort))
 
 
 def _no_winner(key: StoreKey, reason: str) -> NoCurrentWinner:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from smarttune.api.checking import check_choice, with_traits
+from smarttune.api.checking import check_choice, with_effort, with_traits
 from smarttune.api.contenders import Contender, external_contender, identify_choice, kernel_contender
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.bench.tensors import named_tensors, unwrap
@@ -294,7 +294,7 @@ class _Race:
         named = [Trial({NAME: name, **t.config}, t.status, t.ms, t.final_ms) for name, t in tried]
         chosen = self._contenders[best.config[NAME]].tunable
         winner, trials = Winner.of(key, best, named, space, "choose", chosen.study_key), [trial for _, trial in tried]
-        winner = with_traits(winner, chosen, best.config)
+        winner = with_effort(with_traits(winner, chosen, best.config), key, self._settings.effort)
         reason = why_searched(SESSION.store, key, space, "choose", "an implementation had configs left to try")
         if not chosen.launches_nothing:
             SESSION.publish(key, winner, [*self._unfinished, *trials], replace=True)

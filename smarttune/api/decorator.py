@@ -153,6 +153,7 @@ def autotune(
     max_seconds: float | None = None,
     max_trials: int | None = None,
     timer: str | None = None,
+    effort: str | None = None,
 ) -> Callable[[Any], Any]:
     """A drop-in for `triton.autotune`, whose arguments come first and mean the same.
 
@@ -181,7 +182,7 @@ def autotune(
     mode : {"tune", "background", "frozen", "retune"}, optional
         What a new key does: wait for a search, launch a guess while one runs, never time, or always time again. By
         default the mode that `install` was given, or `SMARTTUNE_MODE`.
-    compile_timeout, run_timeout, max_seconds, max_trials, timer : optional
+    compile_timeout, run_timeout, max_seconds, max_trials, timer, effort : optional
         As in `optimize`, for each key's search.
 
     Examples
@@ -203,7 +204,7 @@ def autotune(
     if not (configs is None or isinstance(configs, list)):
         configs = list(configs)
     limits: dict[str, Any] = {"compile_timeout": compile_timeout, "run_timeout": run_timeout}
-    limits |= {"max_seconds": max_seconds, "max_trials": max_trials, "timer": timer}
+    limits |= {"max_seconds": max_seconds, "max_trials": max_trials, "timer": timer, "effort": effort}
     resolve_settings(workers=1, overlap=True, **limits)
     mode = checked_mode(mode)
     chosen = resolve_policy(policy), resolve_strategies(strategy, keys), limits, Checks.read(check), baseline

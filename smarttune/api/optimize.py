@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 
-from smarttune.api.checking import check_optimize, with_traits
+from smarttune.api.checking import check_optimize, with_effort, with_traits
 from smarttune.api.function_tuner import FunctionTuner
 from smarttune.api.install import install
 from smarttune.core.checks import Checks
@@ -60,6 +60,7 @@ def optimize(
     storage: "str | os.PathLike[str] | optuna.storages.BaseStorage | None" = None,
     seed: int | None = None,
     expected_calls: float | None = None,
+    effort: str | None = None,
 ) -> Result:
     """Find the fastest valid config for `kernel[grid](*args, **kwargs, **config)`.
 
@@ -104,8 +105,8 @@ def optimize(
         Whether timing runs beside compilation. By default `SMARTTUNE_OVERLAP_COMPILATION`, or on unless `timer="wall"`.
     timer : {"device", "wall"}, default "device"
         GPU time with a cold L2 cache, or the host's time to launch and wait.
-    top_k : int, default 5
-        How many of the fastest configs are timed again to pick the winner.
+    top_k : int, optional
+        How many of the fastest configs are timed again to pick the winner: 5, or 10 in a thorough search.
     sampler : optuna.samplers.BaseSampler, optional
     storage : str, path or optuna.storages.BaseStorage, optional
         A database URL or a journal's path. By default a journal under `SMARTTUNE_DIR`.
@@ -113,6 +114,8 @@ def optimize(
         Seeds the default sampler. Timings still vary from run to run.
     expected_calls : float, optional
         How often the kernel will be launched. A config that would take longer to compile than it could save is skipped.
+    effort : {"default", "thorough"}, default "default"
+        A thorough search takes several times as long, and misses the best config less often.
 
     Returns
     -------
@@ -135,6 +138,7 @@ def optimize(
         run_timeout=run_timeout,
         seed=seed,
         expected_calls=expected_calls,
+        effort=effort,
     )
     tunable: KernelTunable | FunctionTunable
     if grid is None and is_plain_function(kernel):
@@ -147,7 +151,7 @@ def optimize(
         tunable = KernelTunable(call, config_set, inputs, baseline)
     resolved = _check_optuna_arguments(sampler, storage)
     if SESSION.only_checks:
-        return check_optimize(tunable, has_storage=storage is not None)
+        return check_optimize(tunable, has_storage=storage is not None, effort=settings.effort)
     key, digest = tunable.study_key, tunable.config_set.digest
     reason = why_searched(SESSION.store, key, digest, "optimize", "the study had configs left to try")
     options = SearchOptions(began=began, sampler=sampler, storage=resolved, resume=read_mode() != "retune")
@@ -155,7 +159,7 @@ def optimize(
         outcome = SESSION.submit(tunable, settings, options).result()
     result = outcome.result
     winner = Winner.of(key, outcome.winner, result.trials, digest, "optimize")
-    winner = with_traits(winner, tunable, outcome.winner.config)
+    winner = with_effort(with_traits(winner, tunable, outcome.winner.config), key, settings.effort)
     if storage is None and not tunable.launches_nothing:
         SESSION.publish(key, winner, result.trials, replace=True)
         note_use(SESSION.store, key, winner, kernel if grid is None else call.function.fn, is_new=True)

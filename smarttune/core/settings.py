@@ -11,14 +11,17 @@ from smarttune.core.errors import InputError, SettingError
 from smarttune.core.host import room_for_workers
 
 MODES = ("tune", "background", "frozen", "retune")
+EFFORTS = ("default", "thorough")
 TIMERS = ("device", "wall")
 DEFAULT_COMPILE_TIMEOUT = 120.0
-DEFAULT_TOP_K = 5
+DEFAULT_TOP_K, THOROUGH_TOP_K = 5, 10
 # By default, snapshots may take this share of a device's memory.
 SNAPSHOT_SHARE = 0.1
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 # The modes that `install` has been given, while it is in force.
 _overrides: list[str] = []
+# The effort that a running sweep has been given.
+_sweep_efforts: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Settings:
     run_timeout: float | None = None
     seed: int | None = None
     expected_calls: float | None = None
+    effort: str = "default"
     exhaustive: bool = False  # Try every config, however many there are.
     has_fallback: bool = False  # Triton's tuner can take over, so a kernel that hangs on copies is given up sooner.
     needs_baseline: bool = False  # The search is of no use without its baseline, and ends if that fails.
@@ -52,9 +56,10 @@ def resolve_settings(
     run_timeout: float | None = None,
     seed: int | None = None,
     expected_calls: float | None = None,
+    effort: str | None = None,
 ) -> Settings:
     """Arguments come first, then the environment, then the defaults."""
-    timer = "device" if timer is None else timer
+    timer, effort = "device" if timer is None else timer, read_effort(effort)
     if timer not in TIMERS:
         raise InputError(f"timer must be one of {TIMERS}, got {timer!r}")
     if overlap is None:
@@ -65,14 +70,31 @@ def resolve_settings(
         workers=checked_int("workers", workers) or default_workers(),
         overlap=bool(overlap),
         timer=timer,
-        top_k=checked_int("top_k", top_k) or DEFAULT_TOP_K,
+        top_k=checked_int("top_k", top_k) or (THOROUGH_TOP_K if effort == "thorough" else DEFAULT_TOP_K),
         max_trials=checked_int("max_trials", max_trials),
         max_seconds=_seconds("max_seconds", max_seconds),
         compile_timeout=_seconds("compile_timeout", compile_timeout) or DEFAULT_COMPILE_TIMEOUT,
         run_timeout=_seconds("run_timeout", run_timeout),
         seed=checked_int("seed", seed, least=0),
         expected_calls=checked_positive("expected_calls", expected_calls),
+        effort=effort,
     )
+
+
+def read_effort(own: object = None) -> str:
+    """A search's own effort comes first, and then that of a running sweep."""
+    if own is not None and own not in EFFORTS:
+        raise InputError(f"effort must be one of {', '.join(EFFORTS)}, got {own!r}")
+    return str(own or next(reversed(_sweep_efforts), "default"))
+
+
+@contextlib.contextmanager
+def sweeping_with(effort: str) -> Iterator[None]:
+    _sweep_efforts.append(effort)
+    try:
+        yield
+    finally:
+        _sweep_efforts.pop()
 
 
 @contextlib.contextmanager

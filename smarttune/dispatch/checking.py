@@ -17,4 +17,5 @@ def explained(request: Request, config: triton.Config, guess: Decision) -> Decis
         if 0 in grid:
             return replace(guess, origin="only", winner=None, notes=(EMPTY_GRID,))
     space, search = request.config_set.digest, request.search_name + request.budget
-    return replace(guess, reason=why_not_current(SESSION.store, request.key, space, search, request.why_stale))
+    reason = why_not_current(SESSION.store, request.key, space, search, request.why_stale, request.effort)
+    return replace(guess, reason=reason)

@@ -87,7 +87,9 @@ def searched(request: Request, tried: list[Winner], how: SearchOptions) -> Itera
             if fresh is None:
                 otherwise = "the stored winner does not fit this call" if tried else request.why_stale
                 name, mode = request.search_name + request.budget, "retune" if is_retune else "tune"
-                reason = why_searched(SESSION.store, key, request.config_set.digest, name, otherwise, mode)
+                reason = why_searched(
+                    SESSION.store, key, request.config_set.digest, name, otherwise, mode, request.effort
+                )
                 with outside_route():
                     found, trials = search(request, how)
                 is_stale = any(not request.still_holds(each) for each in files.winners() if each.holds_under(key))

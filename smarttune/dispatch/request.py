@@ -23,7 +23,7 @@ from smarttune.core.errors import InputError
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.function_names import function_name
 from smarttune.core.keys import DispatchKey
-from smarttune.core.settings import Settings
+from smarttune.core.settings import Settings, read_effort
 from smarttune.dispatch.keys import Keys, Strategy
 from smarttune.search.compile_model import load_prior
 from smarttune.search.features import Encoder
@@ -99,6 +99,7 @@ class Request(abc.ABC):
         # The timer that the search uses, and the copies that the arguments are views of, if they are.
         self.timer: str = options.limits.get("timer") or "device"
         self.snapshot: Snapshot | None = None
+        self.effort = read_effort(options.limits.get("effort"))
 
     @functools.cached_property
     @abc.abstractmethod
@@ -214,8 +215,8 @@ class Request(abc.ABC):
         """Whether a stored winner can be used, because a search would have nothing new to try."""
         keys = self.config_set.keys
         covers = winner.has_space(self.config_set.digest) or (keys is not None and keys <= winner.timings.keys())
-        is_as_thorough = winner.has_search(self.search_name) or winner.has_search(self.search_name + self.budget)
-        return covers and is_as_thorough and self.still_holds(winner)
+        had_budget = winner.has_search(self.search_name) or winner.has_search(self.search_name + self.budget)
+        return covers and had_budget and winner.suffices_for(self.effort, keys) and self.still_holds(winner)
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
         """Whether the winner's config is still in the list, and would be compiled and timed as it was when it won."""

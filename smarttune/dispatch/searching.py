@@ -35,7 +35,8 @@ def search(request: Request, how: SearchOptions) -> tuple[Winner, list[Trial]]:
     """`how` has what does not depend on the tuner's options."""
     began, options, config_set = time.perf_counter(), request.options, request.config_set
     policy, sampler = options.policy, None
-    settings = replace(resolve_settings(**options.limits), has_fallback=request.triton_can_take_over)
+    settings = resolve_settings(**{**options.limits, "effort": request.effort})
+    settings = replace(settings, has_fallback=request.triton_can_take_over)
     if policy not in ("bayesian", "random"):
         listed(config_set, "this policy")
         settings = replace(settings, exhaustive=True)
@@ -64,7 +65,8 @@ def search(request: Request, how: SearchOptions) -> tuple[Winner, list[Trial]]:
     trials = outcome.result.trials
     name = request.search_name + request.budget
     winner = Winner.of(request.key, outcome.winner, trials, config_set.digest, name, tunable.study_key)
-    return replace(winner, traits=request.traits_of(winner.config) | tunable.kernel_traits), trials
+    traits = request.traits_of(winner.config) | tunable.kernel_traits
+    return replace(winner, traits=traits, effort=settings.effort), trials
 
 
 @functools.cache

@@ -104,13 +104,21 @@ def _is_printing() -> bool:
     return bool(knobs.autotuning.print)
 
 
-def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise: str, mode: str | None = None) -> str:
+def why_searched(
+    store: Store,
+    key: StoreKey,
+    space: str,
+    search: str,
+    otherwise: str,
+    mode: str | None = None,
+    effort: str = "default",
+) -> str:
     """The reason for the log. Empty unless that is read."""
     if not is_logging():
         return ""
     if (mode or read_mode()) == "retune":
         return say_mode("retune")
-    reason = why_not_current(store, key, space, search, otherwise)
+    reason = why_not_current(store, key, space, search, otherwise, effort)
     # An export that cannot be read is reported where a tuner needs it, and never by the log.
     with contextlib.suppress(SettingError):
         if reason == NEW_KEY and not store.nearby_winners(key, {}, 1):
@@ -119,7 +127,7 @@ def why_searched(store: Store, key: StoreKey, space: str, search: str, otherwise
     return reason
 
 
-def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherwise: str) -> str:
+def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherwise: str, effort: str) -> str:
     """How the stored winner that is most like the wanted one differs from it.
 
     `space` and `search` are as in a `Winner`. The reason is `otherwise` if one differs in nothing that is stored.
@@ -142,6 +150,7 @@ def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherw
             "the baseline changed": is_chosen_alike and not stands_for(theirs, ours),
             "max_seconds or max_trials changed": winner.search.removeprefix(theirs)
             not in ("", search.removeprefix(ours)),
+            "the stored winner is not from a thorough search": not winner.suffices_for(effort, None),
             f"the conditions changed ({conditions})": bool(conditions),
         }
         return [cause for cause, applies in causes.items() if applies]

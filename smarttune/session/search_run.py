@@ -91,8 +91,9 @@ class SearchRun:
             tunable.processors,
             cheap_first=options.on_usable is not None,
         )
-        self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, options.constants)
-        self._search = search = self._policy or Search(space, knowledge, settings, options.sampler, options.constants)
+        constants = options.constants.for_effort(settings.effort)
+        self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, constants)
+        self._search = search = self._policy or Search(space, knowledge, settings, options.sampler, constants)
         observers: list[Callable[[Trial], None]] = [functools.partial(log_trial, tunable.name), tunable.on_result]
         observers += filter(None, [options.on_result])
         self._observers = observers

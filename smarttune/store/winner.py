@@ -3,7 +3,7 @@
 import functools
 import json
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -89,6 +89,7 @@ class Winner:
     grids: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # That of the device, such as "sm_90". Empty if it was not recorded.
     architecture: str = ""
+    effort: str = "default"
 
     @classmethod
     def of(
@@ -110,9 +111,10 @@ class Winner:
             raise ValueError("it is no JSON object")
         texts = dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str)
         kinds: dict[str, Any] = texts | dict.fromkeys(("key", "config", "arguments"), dict) | {"timings": list}
-        kinds |= dict.fromkeys(("ms", "published"), int | float) | {"architecture": str}
+        kinds |= dict.fromkeys(("ms", "published"), int | float) | {"architecture": str, "effort": str}
         kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict, "baseline_ms": int | float | None}
         given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0, "arguments": {}}
+        given |= {"effort": "default"}
         given |= {"conditions": None, "is_adopted": False, "traits": {}, "baseline_ms": None, "architecture": ""} | data
         for name, kind in kinds.items():
             if not isinstance(given.get(name), kind):
@@ -185,6 +187,10 @@ class Winner:
 
     def has_search(self, search: str) -> bool:
         return stands_for(self.search, search)
+
+    def suffices_for(self, effort: str, configs: Set[str] | None) -> bool:
+        """Whether its search was as thorough as that effort asks, or has tried all the configs with these keys."""
+        return effort in ("default", self.effort) or (configs is not None and configs <= self.timings.keys())
 
     def has_traits(self, traits: Mapping[str, str]) -> bool:
         """Only the traits that both have are compared."""

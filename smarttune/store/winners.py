@@ -45,7 +45,10 @@ class WinnerFiles:
         return [winner for winner in found if winner.kernel == self._key.kernel]
 
     def publish(self, winner: Winner, *, replace: bool) -> Winner:
-        """Gives the winner that is now stored. Without `replace`, that is another process's if it came first."""
+        """Gives the winner that is now stored.
+
+        Without `replace`, that is another process's if it came first, and its search was no less thorough.
+        """
         names = [winner.space, winner.search, *filter(None, [winner.conditions])]
         path, text = self._folder / f"{self._id}-{stable_digest(*names)}{SUFFIX}", _as_text(winner)
         try:
@@ -53,7 +56,8 @@ class WinnerFiles:
                 write_atomically(path, text, replace=replace)
             except FileExistsError:
                 first = read_winner(path)
-                if first is not None and first.holds_under(self._key):
+                is_enough = first is not None and first.suffices_for(winner.effort, None)
+                if first is not None and is_enough and first.holds_under(self._key):
                     return first
                 write_atomically(path, text)
             for other, stored in self._files().items():

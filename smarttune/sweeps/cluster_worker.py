@@ -16,7 +16,7 @@ from typing import Any
 from smarttune.bench.machine import Machine, current_device
 from smarttune.core.errors import TuningError, TuningWarning
 from smarttune.core.files import ScratchFolder
-from smarttune.core.settings import default_workers
+from smarttune.core.settings import default_workers, sweeping_with
 from smarttune.session.session import SESSION
 from smarttune.store.locks import exclusive
 from smarttune.store.remote import RemoteStore
@@ -38,6 +38,7 @@ class SweepJob:
     name: str
     function: bytes
     mode: str
+    effort: str
     workers_by_host: Mapping[str, int]
     only_checks: bool
     # For a check, the winners in the caller's exports.
@@ -77,7 +78,7 @@ def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Callable[[str, objec
     SESSION.store = store = RemoteStore(folder.path, functools.partial(ask, "fetch"), local)
     store.exports = {**store.exports, Path(job.name): job.exported}
     try:
-        with reaching_every_tuner(only_checks=job.only_checks):
+        with sweeping_with(job.effort), reaching_every_tuner(only_checks=job.only_checks):
             row = tune_shape(_unpack(job.function), pickle.loads(packed_shape), current_device(), alone=True)
         return row, job.only_checks or ask("store", store.changes())
     finally:

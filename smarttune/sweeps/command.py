@@ -16,7 +16,14 @@ from smarttune.sweeps.result import SweepResult, check_summary
 
 
 def run_command(
-    target: str, shapes: str, ngpus: str | None, scheduler: str | None, *, as_json: bool, only_checks: bool
+    target: str,
+    shapes: str,
+    ngpus: str | None,
+    scheduler: str | None,
+    effort: str | None,
+    *,
+    as_json: bool,
+    only_checks: bool,
 ) -> None:
     # A check must not time the kernels that the user's module launches while it is imported.
     with reaching_every_tuner(only_checks=True) if only_checks else contextlib.nullcontext():
@@ -24,7 +31,7 @@ def run_command(
         # Imported late, because the user's module may set variables that Triton reads when it is imported.
         from smarttune.sweeps.sweep import run_sweep
 
-        result = run_sweep(function, shapes, _read_ngpus(ngpus), scheduler, only_checks=only_checks)
+        result = run_sweep(function, shapes, _read_ngpus(ngpus), scheduler, effort, only_checks=only_checks)
     if as_json:
         print(json.dumps(_as_json(result, only_checks=only_checks), indent=2))
     else:

@@ -19,6 +19,7 @@ from smarttune.bench.machine import current_device, on_device
 from smarttune.core.backend import Role, Task
 from smarttune.core.errors import InputError, SettingError, TuningError, describe
 from smarttune.core.host import Environment
+from smarttune.core.settings import read_effort, sweeping_with
 from smarttune.session.events import Decision, Listener
 from smarttune.session.session import SESSION
 from smarttune.sweeps.columns import DEVICE, Columns, Shape
@@ -140,7 +141,7 @@ def stand_in(function: Callable[..., Any], device: int) -> Iterator[Callable[[Sh
                 packed = pack(function, "make_launch"), pack(shape, "a shape")
             except InputError as error:
                 return Row(shape, error=f"an earlier shape has ruined the CUDA context, and {error}")
-            task = Task(_tune, (*packed, device, Environment.capture(), SESSION.only_checks))
+            task = Task(_tune, (*packed, device, Environment.capture(), read_effort(), SESSION.only_checks))
             done = lease.run(lease.timer, task)
             if done.answer is None:
                 return Row(shape, error=done.crash)
@@ -153,8 +154,10 @@ def stand_in(function: Callable[..., Any], device: int) -> Iterator[Callable[[Sh
         lease.timer.kill()
 
 
-def _tune(function: bytes, shape: bytes, device: int, environment: Environment, only_checks: bool) -> tuple[Row, bool]:
+def _tune(
+    function: bytes, shape: bytes, device: int, environment: Environment, effort: str, only_checks: bool
+) -> tuple[Row, bool]:
     environment.apply()
-    with reaching_every_tuner(only_checks=only_checks):
+    with sweeping_with(effort), reaching_every_tuner(only_checks=only_checks):
         row = tune_shape(unpack(function), pickle.loads(shape), device, alone=True)
     return replace(row, shape={}), is_ruined(device)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from smarttune.core.errors import InputError, TuningError
-from smarttune.core.settings import read_mode
+from smarttune.core.settings import read_effort, read_mode, sweeping_with
 from smarttune.report.progress import bar, is_terminal
 from smarttune.session.session import SESSION
 from smarttune.store.format import store_root
@@ -20,7 +20,12 @@ from smarttune.sweeps.shapes import read_shapes
 
 
 def sweep(
-    make_launch: Callable[..., Any], shapes: Any, *, ngpus: int | Iterable[Any] | None = None, scheduler: Any = None
+    make_launch: Callable[..., Any],
+    shapes: Any,
+    *,
+    ngpus: int | Iterable[Any] | None = None,
+    scheduler: Any = None,
+    effort: str | None = None,
 ) -> SweepResult:
     """Tune kernels for a table of shapes ahead of time, into the store that the decorator reads.
 
@@ -38,6 +43,8 @@ def sweep(
         How many GPUs to time on, or which. By default the current one.
     scheduler : str or distributed.Client, optional
         A Dask cluster to run on. By default that of joblib's Dask backend, if it is in force.
+    effort : {"default", "thorough"}, default "default"
+        As in `optimize`, for every search that has no `effort` of its own.
 
     Returns
     -------
@@ -55,17 +62,23 @@ def sweep(
     ...     matmul[grid](a, b, c, M, N, K)
     >>> print(smarttune.sweep(launch, "shapes.csv", ngpus=4))
     """
-    result = run_sweep(make_launch, shapes, ngpus, scheduler)
+    result = run_sweep(make_launch, shapes, ngpus, scheduler, effort)
     if is_terminal():
         print(result, file=sys.stderr)
     return result
 
 
 def run_sweep(
-    make_launch: Callable[..., Any], shapes: Any, ngpus: Any, scheduler: Any, *, only_checks: bool = False
+    make_launch: Callable[..., Any],
+    shapes: Any,
+    ngpus: Any,
+    scheduler: Any,
+    effort: str | None,
+    *,
+    only_checks: bool = False,
 ) -> SweepResult:
     """With `only_checks`, nothing is timed or stored, and each row lists its keys that have no current winner."""
-    began, table = time.perf_counter(), read_shapes(shapes, make_launch)
+    began, effort, table = time.perf_counter(), read_effort(effort), read_shapes(shapes, make_launch)
     if scheduler is not None and ngpus is not None:
         raise InputError("give ngpus or scheduler, not both: on a cluster, each worker has one GPU")
     if scheduler is None and ngpus is None:
@@ -80,7 +93,7 @@ def run_sweep(
     if not SESSION.sweep_lock.acquire(blocking=False):
         raise TuningError("this process is running a sweep already")
     try:
-        with bar("checking" if only_checks else "sweeping", len(table)) as update:
+        with sweeping_with(effort), bar("checking" if only_checks else "sweeping", len(table)) as update:
 
             def on_done(place: int, row: Row) -> None:
                 rows[place] = row
