@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import optuna
 
+from experiments.landscapes import with_ir
 from smarttune.api.replay import Replay
-from smarttune.core.settings import Settings
+from smarttune.core.settings import Settings, resolve_settings
 from smarttune.search.constants import SearchConstants
 from smarttune.tunables.landscape import Landscape
 
@@ -23,11 +24,13 @@ class _WithTpe(Replay):
             return optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
 
 
-WHOLE = "smarttune"
+WHOLE, THOROUGH = "smarttune", "thorough"
 VARIANTS: Mapping[str, Callable[[Landscape], Replay]] = {
     WHOLE: lambda landscape: Replay(landscape, SETTINGS),
+    "with the model from the IR": lambda landscape: Replay(with_ir(landscape), SETTINGS),
     "no compile-time model": lambda landscape: Replay(landscape, SETTINGS, SearchConstants(fixed_compile_s=0.3)),
     "a fixed 15 s cutoff": lambda landscape: Replay(landscape, SETTINGS, SearchConstants(fixed_deadline_s=15.0)),
     "no overlap": lambda landscape: Replay(landscape, replace(SETTINGS, overlap=False)),
+    THOROUGH: lambda landscape: Replay(landscape, resolve_settings(workers=SETTINGS.workers, effort="thorough")),
     "Optuna's TPE as the sampler": lambda landscape: _WithTpe(landscape, SETTINGS),
 }

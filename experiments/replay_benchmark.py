@@ -1,19 +1,23 @@
 """Score the search on the replay clock: against its goals and Helion, with parts taken out, and on unfair landscapes.
 
-    python -m experiments.replay_benchmark [--hub FOLDER] [--plot docs/images/replay.png]
+    python -m experiments.replay_benchmark [--hub FOLDER] [--release CHECKOUT] [--plot docs/images/replay.png]
 
 The sampler's real time counts on that clock, so run it on an idle machine.
 """
 
 import argparse
 import csv
-from collections.abc import Iterable, Sequence
+import json
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
 import numpy as np
 
-from experiments.ablations import VARIANTS, WHOLE
+from experiments.ablations import THOROUGH, VARIANTS, WHOLE
 from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
 from models.train import OBSERVATIONS, leave_one_kernel_out, read_recordings
 from smarttune.api.replay import Run
@@ -21,6 +25,8 @@ from smarttune.tunables.landscape import Landscape
 
 Scored = list[tuple[Landscape, Run]]
 HUB_SEEDS_PER_SEED = 6
+# No constant of the search was chosen on these. Of the second one's 161 shapes, every 14th is used.
+HELD_OUT = {FOLDER.parent / "held_out" / "moe.csv": 1, FOLDER.parent / "matmul_shapes.csv": 14}
 
 
 def cold_runs(landscapes: Iterable[Landscape], seeds: int, variant: str = WHOLE) -> Scored:
@@ -40,6 +46,18 @@ def helion_pairs(peers: Path, landscapes: Iterable[Landscape]) -> list[tuple[flo
     with peers.open() as file:
         rows = [row for row in csv.DictReader(file) if (row["landscape"], row["shape"], row["peer"]) in wanted]
     return [(float(row["seconds"]), float(row["slowdown"])) for row in rows]
+
+
+def release_pairs(checkout: Path, landscapes: Mapping[Path, Landscape], seeds: int) -> list[tuple[float, float]]:
+    """The same runs by another commit's `smarttune replay`."""
+    found = []
+    for path, landscape in landscapes.items():
+        for shape in landscape.shapes:
+            options = [str(path.resolve()), "--shape", shape, "--seeds", str(seeds), "--json"]
+            output = subprocess.check_output([sys.executable, "-m", "smarttune", "replay", *options], cwd=checkout)
+            runs = map(json.loads, output.splitlines())
+            found += [(run["seconds"], landscape.slowdown(run["best_config"], shape)) for run in runs]
+    return found
 
 
 def print_row(name: str, runs: Sequence[tuple[float, float]]) -> None:
@@ -98,10 +116,14 @@ def main() -> None:
     parser.add_argument("--landscapes", type=Path, default=FOLDER, metavar="FOLDER")
     parser.add_argument("--hub", type=Path, metavar="FOLDER", help="where the hub_*.csv landscapes are")
     parser.add_argument("--peers", type=Path, default=FOLDER.parent / "peers.csv", metavar="FILE")
+    parser.add_argument(
+        "--release", type=Path, metavar="CHECKOUT", help="also run the commit that is checked out there"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE.png")
     options = parser.parse_args()
-    landscapes = [recorded(path) for path in sorted(options.landscapes.glob("*.csv")) if path.name[:4] != "hub_"]
-    hubs = [recorded(path) for path in sorted(options.hub.glob("hub_*.csv"))] if options.hub else []
+    files = {path: recorded(path) for path in sorted(options.landscapes.glob("*.csv")) if path.name[:4] != "hub_"}
+    hub_files = {path: recorded(path) for path in sorted(options.hub.glob("hub_*.csv"))} if options.hub else {}
+    landscapes, hubs = list(files.values()), list(hub_files.values())
     if not landscapes or (options.hub and not hubs):
         parser.error(f"no landscapes in {options.hub if landscapes else options.landscapes}")
     seeds, helion = range(options.seeds), helion_pairs(options.peers, landscapes)
@@ -113,8 +135,16 @@ def main() -> None:
         print_row(name, pairs(variants[name]))
     if helion:
         print_row("Helion, full", helion)
-    if hubs:
-        print_row("hub: smarttune", pairs(cold_runs(hubs, HUB_SEEDS_PER_SEED * options.seeds)))
+    if options.release:
+        print_row("the release", release_pairs(options.release, files, options.seeds))
+    others = {"hub": (hub_files, HUB_SEEDS_PER_SEED * options.seeds)} if hubs else {}
+    for path, step in HELD_OUT.items():
+        others[path.stem] = {path: replace(recorded(path), shapes=recorded(path).shapes[::step])}, options.seeds
+    for name, (group, count) in others.items():
+        for variant in (WHOLE, THOROUGH):
+            print_row(f"{name}: {variant}", pairs(cold_runs(group.values(), count, variant)))
+        if options.release:
+            print_row(f"{name}: the release", release_pairs(options.release, group, count))
     if theirs := helion_pairs(options.peers, hubs):
         print_row("hub: Helion, full", theirs)
     replay = VARIANTS[WHOLE]
