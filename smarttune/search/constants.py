@@ -109,13 +109,12 @@ class SearchConstants:
 
     # Stopping
     progress: float = 0.02  # The least improvement that counts as progress.
-    patience_per_parameter: int = 14  # The patience, in results without progress, for each parameter after the second.
-    min_patience: int = 16  # The least patience, however few the parameters.
-    warm_patience: float = 0.4  # Multiplies the patience of a warm search.
+    patience_per_parameter: int = 8  # The patience, in results without progress, for each parameter after the second.
+    min_patience: int = 10  # The least patience, however few the parameters.
+    warm_patience: float = 0.7  # Multiplies the patience of a warm search.
     cached_weight: float = 0.5  # How much a cached binary's result counts. It was chosen for another shape.
-    worth_waiting: float = 0.01  # The patience is multiplied by the highest expected improvement over this.
-    shortest_patience: float = 0.2  # The lower limit of that factor in a cold search. In a warm one it is 1.
-    longest_patience: float = 3.0  # Its upper limit.
+    worth_waiting: float = 0.006  # The patience grows in proportion while some expected improvement is above this.
+    longest_patience: float = 5.0  # It grows by at most this factor.
     worth_finishing: float = 0.003  # A stalled search waits for a trial with this expected improvement.
     min_resource_probability: float = 0.4  # It also tries the best config's neighbours that are this likely to fit.
     neighbour_sigmas: float = 2.5  # A cold one leaves out those that are slower by so many standard deviations.
@@ -151,7 +150,8 @@ THOROUGH: dict[str, Any] = {
     # It goes on for longer, even if the posterior promises nothing.
     "patience_per_parameter": 24,
     "min_patience": 120,
-    "shortest_patience": 1.0,
+    "warm_patience": 0.4,
+    "longest_patience": 3.0,
     "worth_waiting": 0.005,
     "progress": 0.005,
     "neighbour_sigmas": math.inf,

@@ -255,12 +255,9 @@ class Search:
         history, surrogate, constants = self._history, self._surrogate, self.constants
         parameters = sum(len(axis) > 1 for axis in history.space.axes)
         patience: float = max(constants.min_patience, constants.patience_per_parameter * (parameters - 2))
-        shortest = constants.shortest_patience
-        if history.nearby_shapes:
-            # The other shapes' trend makes the posterior too sure, so a low expected improvement is no reason to stop.
-            patience, shortest = patience * constants.warm_patience, 1.0
+        patience *= constants.warm_patience if history.nearby_shapes else 1.0
         waited = _results_since_progress(history.results, constants)
-        if waited < patience * shortest:
+        if waited < patience:
             return False
         surrogate.update()
         if surrogate.improvement is None:
