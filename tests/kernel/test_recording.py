@@ -1,0 +1,43 @@
+"""The harder kernels, and recording a landscape of them."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+import pytest
+
+from experiments.hard_kernels import HARD_PROBLEMS
+from experiments.kernel_landscape import record
+from smarttune.tunables.landscape import read_landscape
+
+pytestmark = pytest.mark.any_triton
+
+SMALL = {
+    "tma_matmul": (
+        {"BLOCK_M": [64], "BLOCK_N": [64], "BLOCK_K": [32], "GROUP": [8], "PROGRAMS_PER_SM": [1], "FLATTEN": [1]}
+        | {"STORE_HALVES": [0, 1], "num_stages": [2, 3]},
+        [(144, 80, 48), (64, 64, 64)],
+    ),
+    "attention_backward": (
+        {"KEYS": [16, 32], "QUERY_STEP": [32], "QUERIES": [32], "KEY_STEP": [16], "num_stages": [1, 2]},
+        [(2, 56, 16), (1, 24, 16)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_recording_matches_pytorch_and_can_be_resumed(name, launch_device, tmp_path, searches):
+    space, shapes = SMALL[name]
+    problem = replace(HARD_PROBLEMS[name], space=space, shapes=shapes[:1])
+    options = Namespace(output=tmp_path / "landscape.csv", cache=tmp_path / "work", cutoff=60, seconds=-1)
+    with pytest.raises(SystemExit, match="out of time"):
+        record(problem, launch_device, options)
+
+    options.seconds = 600
+    record(problem, launch_device, options)
+    assert len(searches) == 2
+    record(replace(problem, shapes=shapes), launch_device, options)
+    assert len(searches) == 3
+
+    landscape = read_landscape(options.output)
+    assert landscape.shapes == tuple("x".join(map(str, shape)) for shape in shapes)
+    assert [(row.status, len(row.ms)) for row in landscape.rows.values()] == [("ok", 2)] * 4
