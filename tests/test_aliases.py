@@ -182,7 +182,7 @@ def test_the_reason_for_a_search_names_only_the_true_mismatch(start, old_store):
     assert search != winner.search
 
     def reason(space=winner.space, search=search):
-        return why_not_current(SESSION.store, key, space, search, "nothing")
+        return why_not_current(SESSION.store, key, space, search, "nothing", "default")
 
     assert reason() == "nothing"
     assert reason(space="other") == "the list of configs changed"
