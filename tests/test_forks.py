@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,8 @@ from smarttune.core.backend import Role, Task
 from smarttune.core.host import is_host_trouble
 from smarttune.session.session import SESSION
 from smarttune.workers.pool import Pool
+from smarttune.workers.spawning import ForkServer
+from smarttune.workers.worker_loop import LIFELINE_FILE
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
@@ -88,3 +92,20 @@ def test_a_pool_that_closes_does_not_wait_for_the_start_up_work():
     with leased(time.sleep, 1000):
         (server,) = fork_servers()
     assert not server.is_running() and not Path(f"/proc/{server.pid}").exists()
+
+
+def test_closing_waits_for_a_reaping_that_another_thread_has_begun(tmp_path):
+    os.mkfifo(tmp_path / LIFELINE_FILE)
+    with (tmp_path / LIFELINE_FILE).open("r+b", buffering=0):
+        server = ForkServer(Role("compile", Task(int, ()), forks=True), tmp_path)
+        pid, pipe = server.fork(tmp_path)
+        with pipe, ThreadPoolExecutor() as threads:
+            code = threads.submit(server.reap, pid)
+            while pid in server.children:
+                time.sleep(0.01)
+            closed = threads.submit(server.close)
+            wait([closed], 0.5)
+            os.kill(pid, signal.SIGTERM)
+            closed.result()
+    assert code.result() == -signal.SIGTERM
+    assert not psutil.pid_exists(pid)

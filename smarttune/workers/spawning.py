@@ -72,6 +72,7 @@ class ForkServer:
 
     def __init__(self, role: Role, home: Path) -> None:
         self._process, self._lock = Spawned(role, home, serve_forks), threading.Lock()
+        self._reaping = threading.Lock()
         self._process.pipe.send(role.warm_up)
         # The workers that have not been reaped. While the server lives, no other process can get their pids.
         self.children: set[int] = set()
@@ -93,7 +94,7 @@ class ForkServer:
 
     def reap(self, pid: int | None) -> int | None:
         """The exit code of a worker that has been killed. If the server has died, its own stands in."""
-        with self._lock:
+        with self._reaping, self._lock:
             if pid in self.children:
                 self.children.remove(pid)
                 with contextlib.suppress(EOFError, OSError):
@@ -108,7 +109,9 @@ class ForkServer:
         """Its workers must have been killed. They are reaped first, since a container may have no init to do that."""
         for pid in list(self.children):
             self.reap(pid)
-        self._process.kill()
+        # Another thread may be reaping one. The pipe's lock would not do, since it is held while the server warms up.
+        with self._reaping:
+            self._process.kill()
         self._process.join()
         with self._lock:
             self._process.pipe.close()
