@@ -230,3 +230,11 @@ def test_a_compilation_that_was_killed_is_not_run_again_for_as_long_at_the_next_
     killed = [trial for run in runs for trial in run.trials if trial.config == slow and trial.start_s is not None]
     assert [str(trial.status) for trial in killed] == ["compile_timeout"]
     assert all(run.slowdown == 1 for run in runs)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_search_ends_next_to_a_much_faster_config(seed):
+    # The model expects nothing of 5, which has no factor of two, and is smooth where this landscape is not.
+    configs = product({"A": range(1, 17), "B": range(1, 17)})
+    found = landscape(row(each, 0.01 + 0.5 * (abs(each["A"] - 5) + abs(each["B"] - 2))) for each in configs)
+    assert ExactReplay(found, Settings(2)).run(SHAPE, seed).winner.config == {"A": 5, "B": 2}

@@ -1,6 +1,5 @@
 """Every tunable number of the search."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -117,7 +116,6 @@ class SearchConstants:
     longest_patience: float = 5.0  # It grows by at most this factor.
     worth_finishing: float = 0.003  # A stalled search waits for a trial with this expected improvement.
     min_resource_probability: float = 0.4  # It also tries the best config's neighbours that are this likely to fit.
-    neighbour_sigmas: float = 2.5  # A cold one leaves out those that are slower by so many standard deviations.
     max_failures: int = 200  # With no valid config among so many, the kernel itself is probably at fault.
 
     # Compile deadlines, as multiples of what the top configs took to compile
@@ -154,7 +152,6 @@ THOROUGH: dict[str, Any] = {
     "longest_patience": 3.0,
     "worth_waiting": 0.005,
     "progress": 0.005,
-    "neighbour_sigmas": math.inf,
     "min_resource_probability": 0.2,
     # It waits for slower compilations.
     "worth_finishing": 0.001,

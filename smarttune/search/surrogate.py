@@ -161,15 +161,12 @@ class Surrogate:
 
     @functools.cached_property
     def last_steps(self) -> list[Point]:
-        """What is tried before stopping: the best config's neighbours that may fit and win, the likeliest first."""
+        """What is tried before stopping: the best config's neighbours that may fit, the likeliest winner first."""
         constants, posterior = self._constants, self.posterior
         rows = np.array([self.rows[point] for point in self.next_to_best], dtype=np.intp)
         rows = rows[self.resource_probability[rows] > constants.min_resource_probability]
         if posterior is not None:
-            sigmas = posterior.mean[rows] / np.sqrt(posterior.variance[rows] + posterior.noise)
-            # The other shapes' trend makes a warm search's posterior too sure to rule any out.
-            limit = np.inf if self.history.nearby_shapes else constants.neighbour_sigmas
-            rows = rows[np.argsort(sigmas)][: np.count_nonzero(sigmas < limit)]
+            rows = rows[np.argsort(posterior.mean[rows] / np.sqrt(posterior.variance[rows] + posterior.noise))]
         return [self.points[row] for row in rows]
 
     @functools.cached_property
