@@ -111,6 +111,7 @@ class SearchConstants:
     patience_per_parameter: int = 8  # The patience, in results without progress, for each parameter after the second.
     min_patience: int = 10  # The least patience, however few the parameters.
     warm_patience: float = 0.7  # Multiplies the patience of a warm search.
+    other_sampler_patience: float = 2.0  # Multiplies it for any other sampler, which tries no neighbours at the end.
     cached_weight: float = 0.5  # How much a cached binary's result counts. It was chosen for another shape.
     worth_waiting: float = 0.006  # The patience grows in proportion while some expected improvement is above this.
     longest_patience: float = 5.0  # It grows by at most this factor.

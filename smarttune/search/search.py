@@ -256,6 +256,7 @@ class Search:
         parameters = sum(len(axis) > 1 for axis in history.space.axes)
         patience: float = max(constants.min_patience, constants.patience_per_parameter * (parameters - 2))
         patience *= constants.warm_patience if history.nearby_shapes else 1.0
+        patience *= 1.0 if self._own_sampler else constants.other_sampler_patience
         waited = _results_since_progress(history.results, constants)
         if waited < patience:
             return False
