@@ -88,23 +88,22 @@ def read_effort(own: object = None) -> str:
     return str(own or next(reversed(_sweep_efforts), "default"))
 
 
-@contextlib.contextmanager
-def sweeping_with(effort: str) -> Iterator[None]:
-    _sweep_efforts.append(effort)
-    try:
-        yield
-    finally:
-        _sweep_efforts.pop()
+def sweeping_with(effort: str) -> contextlib.AbstractContextManager[None]:
+    return _pushed(_sweep_efforts, effort)
 
 
-@contextlib.contextmanager
-def overriding_mode(mode: str) -> Iterator[None]:
+def overriding_mode(mode: str) -> contextlib.AbstractContextManager[None]:
     """Meanwhile, this mode takes the place of SMARTTUNE_MODE."""
-    _overrides.append(mode)
+    return _pushed(_overrides, mode)
+
+
+@contextlib.contextmanager
+def _pushed(stack: list[str], value: str) -> Iterator[None]:
+    stack.append(value)
     try:
         yield
     finally:
-        _overrides.pop()
+        stack.pop()
 
 
 def read_mode() -> str:
