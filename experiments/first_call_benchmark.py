@@ -28,7 +28,8 @@ import smarttune
 from experiments import fla_benchmark
 from experiments.fla_benchmark import seconds, tuners
 from experiments.processes import cache_variables
-from experiments.release_benchmark import rows_until_ready, wait_for_turn
+from experiments.release_benchmark import rows_until_ready
+from experiments.release_jobs import wait_for_turn
 
 OPERATIONS = [*fla_benchmark.OPERATIONS, "liger_fused_moe"]
 # An operation's processes, each with the name of its folder of caches.
