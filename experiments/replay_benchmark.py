@@ -26,8 +26,9 @@ from smarttune.tunables.landscape import Landscape
 Scored = list[tuple[Landscape, Run]]
 # A run on these ends either near the optimum or far from it, so their mean needs many seeds.
 HUB_SEEDS_PER_SEED = 20
-# No constant of the search was chosen on these. Of the second one's 161 shapes, every 14th is used.
-HELD_OUT = {FOLDER.parent / "held_out" / "moe.csv": 1, FOLDER.parent / "matmul_shapes.csv": 14}
+# No constant of the search was chosen on these. Of the last one's 161 shapes, every 14th is used.
+HELD_OUT = dict.fromkeys(sorted((FOLDER.parent / "held_out").glob("*.csv")), 1)
+HELD_OUT[FOLDER.parent / "matmul_shapes.csv"] = 14
 
 
 def cold_runs(landscapes: Iterable[Landscape], seeds: int, variant: str = WHOLE) -> Scored:
