@@ -11,7 +11,7 @@ from smarttune.search.search import Search
 
 
 class TrialRecorder:
-    """Writes each event into its trial, and announces the trial to `on_result` once its result is final."""
+    """Writes each event into its trial, and announces the trial once its result is final."""
 
     def __init__(self, search: Search, vote: OutputVote, on_result: Callable[[Trial], None]) -> None:
         self._search, self.vote, self._on_result = search, vote, on_result
@@ -19,6 +19,7 @@ class TrialRecorder:
         # The status that was last announced, or found in the study.
         self._announced = {trial: trial.status for trial in search.trials}
         self._provisional: list[Trial] = []  # Timed trials that the vote may still reject.
+        self._unreported: list[Trial] = []
         self.spans: list[Span] = []
 
     def compiled_config(self, trial: Trial) -> CompiledConfig:
@@ -106,13 +107,20 @@ class TrialRecorder:
         self.judge(more_voters=False)
         for trial in self._search.trials:
             self.announce(trial)
+        self.report()
+
+    def report(self) -> None:
+        """Pass the announced trials to `on_result`. Storing them takes time, so it waits until the GPU has work."""
+        while self._unreported:
+            self._on_result(self._unreported.pop(0))
 
     def announce(self, trial: Trial) -> None:
         if self._announced.get(trial) is not trial.status:
             if trial not in self._announced:
                 self._search.tell(trial)
             self._announced[trial] = trial.status
-            self._on_result(trial)
+            if trial not in self._unreported:
+                self._unreported.append(trial)
 
     def _leave(self, trial: Trial) -> None:
         self.vote.remove_voter(trial)

@@ -131,11 +131,13 @@ class Scheduler:
             if self._settings.overlap or not (timing.queue or timing.running):
                 compiling.feed()
             self._feed_timer()
+            self.recorder.report()
             if not self._feed_compiler():
                 yield from self._wait()
         compiling.abandon()
         while timing.queue:
             self.recorder.skipped(timing.queue.pop(), "the search ended before it was timed")
+        self.recorder.report()
 
     def _feed_timer(self) -> None:
         timing, count = self._timing, len(self._workers.compilers)

@@ -100,7 +100,8 @@ class Search:
         if sampler is None:
             sampler = self._own_sampler = ExpectedImprovementSampler(self._surrogate, rng, first, constants)
         self._ask_tell = AskTell(history, sampler, rng, constants)
-        self._ask_tell.recall(history.results)
+        if self._own_sampler is None:
+            self._ask_tell.recall(history.results)
         self._told = len(history.results)
         self._exhausted = False
         self._usual_s, self._usual_version = 0.0, -1
@@ -164,8 +165,9 @@ class Search:
         history.version += 1
 
     def tell(self, trial: Trial) -> None:
-        """The trial's result is final."""
-        self._ask_tell.tell(trial)
+        """The trial's result is final. The default sampler has read it from the history already."""
+        if self._own_sampler is None:
+            self._ask_tell.tell(trial)
         self._told += trial.status is Status.OK
 
     def predicted_compile_s(self, trial: Trial) -> float:
