@@ -34,9 +34,6 @@ class FunctionTuner:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatcher.run(self, args, kwargs, None)
 
-    # torch.compile breaks its graph at this call, and leaves what is below it to Python.
-    __call__._torchdynamo_disable = True  # type: ignore[attr-defined]
-
     def __get__(self, owner: object, _: type | None = None) -> Any:
         return self if owner is None else types.MethodType(self, owner)
 

@@ -122,7 +122,7 @@ class Installation:
         owner._bench, diverted.installed = bench, self._run
         self._undoing.callback(unpatch)
         diverted.begin()
-        keep_dynamo_out(bench)
+        keep_dynamo_out(bench, Installation._run)
         if self._plain is not None:
             self._patch_plain()
 

@@ -93,7 +93,9 @@ def _through_heuristics(launch: Callable[..., Any], kernel: Any, grid: Any, /, *
 
 
 def keep_dynamo_out(*functions: Callable[..., object]) -> None:
-    """Stop torch.compile from tracing these functions after a graph break, just as it skips Triton's own."""
+    """Have torch.compile break its graph at a call of these functions, and trace nothing that they run."""
+    for function in functions:
+        function._torchdynamo_disable = True  # type: ignore[attr-defined]
     if "torch" in sys.modules:
         from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 

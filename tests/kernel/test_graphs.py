@@ -5,6 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
+import smarttune
+from smarttune.dispatch.dispatcher import Dispatcher
 from tests.kernel.parts import BLOCKS, LARGE_SPACE, autotuned, block_of_n, blocks, doubles, over_n, vectors
 
 
@@ -102,6 +104,7 @@ def after_a_graph_break(tuner, x):
     return torch.compile(through(tuner), backend="aot_eager")(x)
 
 
+TRACED = []
 PATHS = {
     "wrap_triton": lambda tuner, x: through(torch.library.wrap_triton(tuner))(x),
     "aot_eager": lambda tuner, x: torch.compile(through(tuner), backend="aot_eager", fullgraph=True)(x),
@@ -137,6 +140,26 @@ def test_every_path_through_torch_launches_a_config_with_its_own_grid(launch_dev
     for _ in range(2):
         assert torch.equal(PATHS[path](tuner, x), 2 * x + 1)
         doubles(tuner, launch_device, 300)
+
+
+@pytest.mark.parametrize("decorator", [smarttune.autotune, triton.autotune])
+def test_dynamo_never_traces_the_dispatcher(launch_device, decorator, monkeypatch):
+    from torch._dynamo.comptime import comptime
+
+    def run(*args):
+        comptime(lambda context: TRACED.append(context))
+        return dispatchers_run(*args)
+
+    dispatchers_run = Dispatcher.run
+    monkeypatch.setattr(Dispatcher, "run", run)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: False)
+    torch._dynamo.reset()
+    TRACED.clear()
+    x = torch.rand(300, device=launch_device)
+    with smarttune.install():
+        tuner = decorator(blocks(), key=["n"])(plain_double)
+        assert torch.equal(after_a_graph_break(tuner, x), 2 * x + 1)
+    assert not TRACED
 
 
 @triton.jit
