@@ -50,6 +50,9 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
     run.add_argument("--mode", choices=MODES, help="what a new key does (default: SMARTTUNE_MODE, or else tune)")
     run.add_argument("--plain", action="store_true", help="also tune the launch options of kernels that have no tuner")
+    run.add_argument(
+        "--inductor", action="store_true", help="also take the place of torch.compile's coordinate descent"
+    )
     run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]", help="the script and its own arguments")
 
     example = "sweep deployment:launch shapes.csv --ngpus 4"
@@ -135,7 +138,7 @@ def _run(options: Namespace) -> None:
 
     from smarttune.api.install import install
 
-    installation = install(mode=options.mode, plain=options.plain)
+    installation = install(mode=options.mode, plain=options.plain, inductor=options.inductor)
     target, sys.argv = options.command[0], options.command
     sys.path.insert(0, str(Path.cwd() if options.is_module else Path(target).resolve().parent))
     try:

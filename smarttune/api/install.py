@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import importlib.abc
-import importlib.util
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -11,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.config import format_config
-from smarttune.core.errors import InputError, NothingLaunched, SettingError, printable, warn_or_log
+from smarttune.core.errors import InputError, NothingLaunched, SettingError, UnsupportedError, printable, warn_or_log
+from smarttune.core.libraries import after_import
 from smarttune.core.settings import checked_mode, overriding_mode, read_mode
 from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out, plain_launches_to
 
@@ -21,9 +20,11 @@ if TYPE_CHECKING:
     from smarttune.dispatch.dispatcher import Dispatcher
     from smarttune.dispatch.plain import PlainKernel
     from smarttune.session.events import Decision
+    from smarttune.session.result import Result
     from smarttune.store.winners import Winner
 
 _ATTRIBUTE = "_smarttune_dispatcher"
+_INDUCTOR_MODULE = "torch._inductor.runtime.triton_heuristics"
 
 
 class Installation:
@@ -37,27 +38,31 @@ class Installation:
         How many keys were searched.
     left_to_triton : list of str
         Kernels that smarttune could not take, each with a warning, and that Triton tuned itself.
+    left_to_inductor : list of str
+        Generated kernels that smarttune could not take, and that Inductor tuned itself. Only the first has a warning.
     """
 
     def __init__(self) -> None:
         self._checks: dict[str, Checks] = {}
         self._usual_checks = Checks()
         self.left_to_triton: list[str] = []
+        self.left_to_inductor: list[str] = []
         self._tuned: dict[Dispatcher, None] = {}
         self._origins: Counter[str] = Counter()
         # The keys that are launched with a guess until their background search ends.
         self._pending: set[tuple[object, object]] = set()
         self._undoing, self._is_listening = contextlib.ExitStack(), False
-        self._finder: _AfterImport | None = None
         self._refused: set[Dispatcher] = set()
         # With `plain`: what is kept for each jit function without a tuner, by its id.
         self._plain: dict[int, PlainKernel] | None = None
         # For each kernel without a tuner, the winner of each of its keys.
         self._gains: dict[str, list[Winner]] = {}
+        # With `inductor`: each generated kernel that was searched, with its speedup over Inductor's own config.
+        self._generated: list[tuple[str, float]] | None = None
 
     @property
     def kernels(self) -> list[str]:
-        return [dispatcher.name for dispatcher in self._tuned]
+        return [dispatcher.name for dispatcher in self._tuned] + [name for name, _ in self._generated or ()]
 
     @property
     def searches(self) -> int:
@@ -68,8 +73,6 @@ class Installation:
         global _active
         if _active is self:
             _active = None
-        if self._finder in sys.meta_path:
-            sys.meta_path.remove(self._finder)
         self._undoing.close()
 
     def __enter__(self) -> "Installation":
@@ -79,21 +82,43 @@ class Installation:
         self.undo()
 
     def __str__(self) -> str:
-        count, stored = len(self._tuned), self._origins["store"] + self._origins["export"]
+        count, stored = len(self.kernels), self._origins["store"] + self._origins["export"]
         text = f"smarttune tuned {count} kernel{'s' * (count != 1)}: {self.searches} searched, {stored} from the store"
         if guessed := self._origins["nearest"] + self._origins["fallback"]:
             text += f", {guessed} without a stored winner"
         text += f", {len(self._pending)} still to be tuned in the background" if self._pending else ""
         text += f"; left to Triton: {', '.join(self.left_to_triton)}" if self.left_to_triton else ""
-        return "\n".join([text, *(f"  {printable(name)}: {_gain(winners)}" for name, winners in self._gains.items())])
+        text += f"; left to Inductor: {', '.join(self.left_to_inductor)}" if self.left_to_inductor else ""
+        lines = [f"{printable(name)}: {_gain(winners)}" for name, winners in self._gains.items()]
+        lines += [f"{name}: {gain:.2f}x over Inductor's config" for name, gain in self._generated or () if gain > 1]
+        return "\n  ".join([text, *lines])
 
     def _begin(self) -> None:
-        if TUNER_MODULE in sys.modules:
-            self._patch()
-        else:
-            # A script may set TRITON_INTERPRET or the like before it imports Triton.
-            self._finder = _AfterImport(TUNER_MODULE, self._patch)
-            sys.meta_path.insert(0, self._finder)
+        self._undoing.enter_context(after_import(TUNER_MODULE, self._patch))
+
+    def _take_generated_kernels(self) -> None:
+        if self._generated is None:
+            self._generated = []
+            self._undoing.enter_context(after_import(_INDUCTOR_MODULE, self._patch_inductor))
+
+    def _patch_inductor(self) -> None:
+        try:
+            from smarttune.integrations.inductor import InductorTuner
+
+            tuner = InductorTuner(self._checks_of, self._count_generated, self._leave_generated)
+            self._undoing.enter_context(tuner.installed())
+        except (ImportError, UnsupportedError) as error:
+            warn_or_log(f"Inductor keeps its own tuner: {error}")
+
+    def _count_generated(self, name: str, result: "Result") -> None:
+        assert self._generated is not None
+        self._generated.append((name, result.speedup or 1.0))
+        self._origins["search"] += 1
+
+    def _leave_generated(self, name: str, reason: str) -> None:
+        self.left_to_inductor.append(name)
+        if len(self.left_to_inductor) == 1:
+            warn_or_log(f"{name} is left to Inductor's own tuner, as any further such kernel will be: {reason}")
 
     def _patch(self) -> None:
         owner, diverted = sys.modules[TUNER_MODULE].Autotuner, interception()
@@ -245,7 +270,11 @@ _active: Installation | None = None
 
 
 def install(
-    mode: str | None = None, *, check: Mapping[str, Any] | bool | None = None, plain: bool = False
+    mode: str | None = None,
+    *,
+    check: Mapping[str, Any] | bool | None = None,
+    plain: bool = False,
+    inductor: bool = False,
 ) -> Installation:
     """Tune every kernel under `triton.autotune`, or a subclass of its `Autotuner`, with smarttune.
 
@@ -260,6 +289,8 @@ def install(
     plain : bool, default False
         Also search `num_warps`, `num_stages` and `maxnreg` for `@triton.jit` kernels that have no tuner. The options of
         the launch are the baseline, and give the reference output.
+    inductor : bool, default False
+        Also search the kernels that `torch.compile` generates, wherever Inductor would run its coordinate descent.
 
     Examples
     --------
@@ -272,8 +303,9 @@ def install(
     if not (is_by_name or isinstance(check, bool | None)):
         raise InputError(f'check must be False, or a dict such as {{"kernel": {{"out": False}}}}; got {check!r}')
     checks = {name: Checks.read(rules) for name, rules in check.items()} if isinstance(check, Mapping) else {}
-    if not isinstance(plain, bool):
-        raise InputError(f"plain must be True or False, got {plain!r}")
+    for name, switch in {"plain": plain, "inductor": inductor}.items():
+        if not isinstance(switch, bool):
+            raise InputError(f"{name} must be True or False, got {switch!r}")
     mode = checked_mode(mode)
     if _active is None:
         _active = Installation()
@@ -282,6 +314,8 @@ def install(
         _active._undoing.enter_context(overriding_mode(mode))
     if plain:
         _active._take_plain_launches()
+    if inductor:
+        _active._take_generated_kernels()
     _active._checks |= checks
     if isinstance(check, bool):
         _active._usual_checks = Checks.read(check)
@@ -310,24 +344,3 @@ def uninstall() -> None:
     """Undo `install`, if it is in force."""
     if _active is not None:
         _active.undo()
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """An import hook that calls a function once, as soon as a module has been imported."""
-
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then = name, then
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
-        if name != self._name:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_then(module: Any) -> None:
-            execute(module)
-            self._then()
-
-        spec.loader.exec_module = execute_then
-        return spec

@@ -2,10 +2,12 @@
 
 import contextlib
 import importlib
+import importlib.abc
+import importlib.util
 import logging
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from smarttune.core.errors import TuningError
@@ -57,6 +59,42 @@ def start_import(name: str) -> threading.Thread:
     thread = threading.Thread(target=attempt, daemon=False)
     thread.start()
     return thread
+
+
+@contextlib.contextmanager
+def after_import(name: str, then: Callable[[], None]) -> Iterator[None]:
+    """Call `then` if the module has been imported, or once it is. A script may set variables before it imports it."""
+    finder = _AfterImport(name, then)
+    if name in sys.modules:
+        then()
+    else:
+        sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        if finder in sys.meta_path:
+            sys.meta_path.remove(finder)
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """An import hook that calls a function once, as soon as a module has been imported."""
+
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then = name, then
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
+        if name != self._name:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_then(module: Any) -> None:
+            execute(module)
+            self._then()
+
+        spec.loader.exec_module = execute_then
+        return spec
 
 
 @contextlib.contextmanager

@@ -31,6 +31,13 @@ def is_size(axis: Axis) -> bool:
     return axis.name not in TRITON_OPTIONS and all(type(value) is int and value > 0 for value in axis.values)
 
 
+def steps_from(space: Space, point: Point) -> list[Point]:
+    """The neighbours, and the steps that move a size and `num_warps` together to keep each thread's share."""
+    warps = [place for place, axis in enumerate(space.axes) if axis.name == "num_warps"]
+    pairs = [(place, *warps) for place, axis in enumerate(space.axes) if warps and is_size(axis)]
+    return list(dict.fromkeys(space.neighbours(point) + [p for pair in pairs for p in space.in_step(point, pair)]))
+
+
 class Encoder:
     """Turns the points of one space into `Features`."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from smarttune.core.trial import Status, Trial
 from smarttune.search.compile_model import CompileModel
 from smarttune.search.constants import SearchConstants
-from smarttune.search.features import Floats, Rows, is_size
+from smarttune.search.features import Floats, Rows, steps_from
 from smarttune.search.gaussian_process import GaussianProcess, Posterior, expected_improvement
 from smarttune.search.history import History
 from smarttune.search.resources import ResourceModel
@@ -156,7 +156,7 @@ class Surrogate:
     @functools.cached_property
     def next_to_best(self) -> list[Point]:
         history, best = self.history, self.history.best()
-        near = self._steps_from(history.points[best]) if best else []
+        near = steps_from(history.space, history.points[best]) if best else []
         return [point for point in near if point in self.rows and not history.is_too_large(point)]
 
     @functools.cached_property
@@ -209,13 +209,6 @@ class Surrogate:
         slope = (known @ (targets - targets.mean()) + ridge) / (known @ known + ridge)
         return float(np.clip(slope, 0.0, self._constants.max_trend_slope)) * nearby
 
-    def _steps_from(self, point: Point) -> list[Point]:
-        """The neighbours, and the steps that move a size and `num_warps` together to keep each thread's share."""
-        space = self.history.space
-        warps = [place for place, axis in enumerate(space.axes) if axis.name == "num_warps"]
-        pairs = [(place, *warps) for place, axis in enumerate(space.axes) if warps and is_size(axis)]
-        return list(dict.fromkeys(space.neighbours(point) + [p for pair in pairs for p in space.in_step(point, pair)]))
-
     def _follow_the_best(self) -> None:
         """Rebuild the table around the fastest configs, if it is out of date."""
         history, constants = self.history, self._constants
@@ -227,7 +220,7 @@ class Surrogate:
         old = self.__dict__.get("improvement")
         points = [] if old is None else [self.points[row] for row in np.argsort(-old)[: constants.kept_rows]]
         for point in (history.points[trial] for trial in history.ranking()[: constants.mutated_configs]):
-            points += self._steps_from(point) + history.space.mutations(point, self._rng, constants.mutations)
+            points += steps_from(history.space, point) + history.space.mutations(point, self._rng, constants.mutations)
         self._set_table(points + history.space.sample(self._rng, constants.random_rows, constants.random_draws))
 
     def _set_table(self, points: list[Point]) -> None:

@@ -12,6 +12,7 @@ from smarttune.core.keys import StoreKey
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import Settings, read_mode
 from smarttune.core.trial import Trial
+from smarttune.session.ahead import CompileAhead
 from smarttune.session.background import Background
 from smarttune.session.events import Decision, Listener, log_decision
 from smarttune.session.options import SearchOptions
@@ -108,7 +109,7 @@ class Session:
 
     def _reset(self) -> None:
         self._stepper, self._lock = Stepper(self.pool.sleep), threading.Lock()
-        self.background = Background(self.pool.wake)
+        self.background, self.ahead = Background(self.pool.wake), CompileAhead(self.pool)
         # Held while this process runs a sweep.
         self.sweep_lock = threading.Lock()
         self._locks: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()

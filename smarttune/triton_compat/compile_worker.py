@@ -23,7 +23,7 @@ from smarttune.triton_compat.access import find_access
 from smarttune.triton_compat.compiler import Specialisation
 from smarttune.triton_compat.ir_features import ir_features
 from smarttune.triton_compat.ir_model import load_ir_model
-from smarttune.triton_compat.loading import warm_up_compiler
+from smarttune.triton_compat.loading import build_launcher, warm_up_compiler
 from smarttune.triton_compat.targets import Target
 
 # The first pattern found in a kernel's IR gives the float type whose tolerance applies. Products of fp8 inputs are
@@ -71,6 +71,11 @@ def compile_job(job: CompileJob, limit: float = math.inf) -> Compiled | Dropped 
     # Triton keys its cache by how constants print. One that prints its address is ambiguous, as addresses get reused.
     salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
     return compile_here(kernel, spec, job.target, salt, limit)
+
+
+def launcher_job(signature: dict[str, Any], environment: Environment) -> None:
+    environment.apply()
+    build_launcher(signature)
 
 
 def compile_here(

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,15 @@ class _Prepared:
 class KernelTunable(DeviceTunable):
     """One call of a Triton kernel, to be compiled and launched with any config."""
 
-    def __init__(self, call: Call, config_set: ConfigSet, inputs: Inputs, baseline: object = None) -> None:
+    def __init__(
+        self,
+        call: Call,
+        config_set: ConfigSet,
+        inputs: Inputs,
+        baseline: object = None,
+        specialise: Callable[[Mapping[str, Any]], Specialisation] | None = None,
+    ) -> None:
+        """`specialise` takes a launch's arguments by name. By default it does what Triton's own launch does."""
         machine = inputs.machine
         config_set = config_set.for_target(machine.target, call.name, call.parameters).with_baseline(
             baseline, call.defaults
@@ -70,7 +78,7 @@ class KernelTunable(DeviceTunable):
                 self._kernel = ship(call.function)
         except Exception as error:
             raise InputError(f"{call.name} cannot be compiled: {describe(error)}") from error
-        self._specialise = Specialiser(call.function, machine.target)
+        self._specialise = specialise or Specialiser(call.function, machine.target)
         self._compiles_here = bool(compiler_hooks()) and not call.is_interpreted
         self._prepared: dict[str, _Prepared | Exception] = {}
         self._sandbox: Sandbox | None = None

@@ -1,0 +1,1 @@
+"""Taking the place of other compilers' tuners."""

@@ -1,0 +1,165 @@
+"""Searching the kernels that `torch.compile` generates, where Inductor would run its coordinate descent.
+
+A model has dozens of such kernels, and Inductor's own config is mostly near the best. So a search starts with that
+config's neighbours, which are compiled before the kernel's first launch, and it goes further only while it gains.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import triton
+
+from smarttune.bench.machine import Machine
+from smarttune.core.backend import Task
+from smarttune.core.checks import Checks
+from smarttune.core.config import Config, config_key, plain_config
+from smarttune.core.errors import SettingError, describe
+from smarttune.core.host import Environment
+from smarttune.core.settings import resolve_settings
+from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, Untimed, in_place_of_descent
+from smarttune.search.constants import DEFAULT_CONSTANTS
+from smarttune.search.features import steps_from
+from smarttune.search.space import Space
+from smarttune.session.events import Decision
+from smarttune.session.options import SearchOptions
+from smarttune.session.result import Result
+from smarttune.session.session import SESSION
+from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile_job, launcher_job
+from smarttune.triton_compat.routing import outside_route
+from smarttune.triton_compat.shipping import ship
+from smarttune.tunables.call import Call
+from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.kernel import KernelTunable
+from smarttune.tunables.on_device import Inputs
+
+# A block size or the number of warps may be doubled or halved so many times.
+STEPS = 4
+# So many configs of a kernel are compiled ahead, which is about one for each worker of a usual host.
+MAX_AHEAD = 16
+# A kernel with at most so many elements takes about as long as an empty one, whatever its config.
+TOO_SMALL = 4096
+# Beyond the neighbours, a config must repay its compile time within so many launches.
+EXPECTED_CALLS = 30_000
+# Inductor's output is the reference, so no blind sample is needed for a vote.
+CONSTANTS = replace(
+    DEFAULT_CONSTANTS,
+    always_exhaustive=0,
+    exhaustive_per_worker=0,
+    blind_sample=0,
+    min_patience=3,
+    patience_per_parameter=3,
+    longest_patience=2.0,
+    max_deadline_factor=5.0,
+)
+
+
+def space_of(kernel: GeneratedKernel) -> Space:
+    return Space.of_values(kernel.values(STEPS), kernel.allows).with_baseline(kernel.baseline)
+
+
+def neighbours_of_baseline(space: Space) -> list[Config]:
+    assert space.baseline is not None
+    return list(map(space.config, steps_from(space, space.baseline)))
+
+
+def is_too_small(kernel: GeneratedKernel) -> bool:
+    return bool(kernel.size_hints) and math.prod(kernel.size_hints) <= TOO_SMALL
+
+
+class GeneratedTunable(KernelTunable):
+    """One launch of a generated kernel. It is compiled as Inductor would compile it."""
+
+    # A launch that already works is not worth the risk of trials on the model's own tensors.
+    may_run_in_caller = False
+
+    def __init__(self, kernel: GeneratedKernel, args: Sequence[Any], timer: str, checks: Checks) -> None:
+        call = Call(kernel.function, (), kernel.fixed_arguments(args), functools.partial(kernel.grid, args))
+        inputs, space = Inputs.read(call.given, timer, None, checks), space_of(kernel)
+        super().__init__(call, ConfigSet(space, {}), inputs, specialise=kernel.specialise)
+        self.neighbours = neighbours_of_baseline(space)
+        self._compiled_ahead = set(map(config_key, self.neighbours))
+
+    def is_compiled(self, config: Config) -> bool:
+        return config_key(config) in self._compiled_ahead
+
+
+class InductorTuner:
+    """The tuner of generated kernels, while `installed` is entered."""
+
+    def __init__(
+        self,
+        checks_of: Callable[[str], Checks],
+        on_result: Callable[[str, Result], None],
+        on_refusal: Callable[[str, str], None],
+    ) -> None:
+        """Each of the three takes a kernel's name first."""
+        self._checks_of, self._on_result, self._on_refusal = checks_of, on_result, on_refusal
+
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        """Entering it raises `UnsupportedError` on an unknown release of torch."""
+        return in_place_of_descent(self._tune, self._compile_ahead)
+
+    def _tune(self, name: str, open_kernel: Opener, args: Sequence[Any]) -> triton.Config | None:
+        if not _may_time():
+            raise Untimed
+        try:
+            kernel = open_kernel()
+            SESSION.ahead.cancel(kernel.function)
+            is_worth_it = kernel.baseline and not is_too_small(kernel)
+            return kernel.as_own(self._search(kernel, args) if is_worth_it else kernel.baseline)
+        except SettingError:
+            raise
+        except Exception as error:
+            self._on_refusal(name, describe(error))
+            return None
+
+    def _search(self, kernel: GeneratedKernel, args: Sequence[Any]) -> Config:
+        began = time.perf_counter()
+        settings = replace(resolve_settings(expected_calls=EXPECTED_CALLS), needs_baseline=True)
+        tunable = GeneratedTunable(kernel, args, settings.timer, self._checks_of(kernel.name))
+        # Inductor's cache keeps the winner, so the search stores nothing.
+        options = SearchOptions(began=began, past_searches=(), first=tunable.neighbours, constants=CONSTANTS)
+        with outside_route():
+            outcome = SESSION.submit(tunable, settings, options).result()
+        winner, seconds = outcome.winner.config, time.perf_counter() - began
+        reason = "Inductor has no winner for it"
+        SESSION.announce(Decision(kernel.name, {}, plain_config(winner), "search", seconds=seconds, reason=reason))
+        self._on_result(kernel.name, outcome.result)
+        return winner
+
+    def _compile_ahead(self, openers: Sequence[Opener]) -> None:
+        # The search meets the same trouble, and reports it.
+        with contextlib.suppress(Exception):
+            settings = resolve_settings()
+            if not (_may_time() and settings.overlap):
+                return
+            kernels = [open_kernel() for open_kernel in openers]
+            if not is_too_small(kernels[0]):
+                SESSION.ahead.add(kernels[0].function, _tasks_ahead(kernels), COMPILER, settings.workers)
+
+
+def _may_time() -> bool:
+    return SESSION.mode_of() != "frozen" and not SESSION.only_checks
+
+
+def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:
+    """`kernels` is one kernel, seen from each config that Inductor may yet pick. Their neighbours take turns."""
+    first, machine, environment = kernels[0], Machine.default(), Environment.capture()
+    in_turns = itertools.chain(*itertools.zip_longest(*(neighbours_of_baseline(space_of(each)) for each in kernels)))
+    known = [kernel.baseline for kernel in kernels]
+    configs = {config_key(config): config for config in in_turns if config and config not in known}
+    first.function.cache_key  # noqa: B018  (computed now, so that it travels with the kernel)
+    shipped = ship(first.function)
+    tasks = [
+        Task(compile_job, (CompileJob(shipped, ship(first.specialise(config)), machine.target, environment),))
+        for config in list(configs.values())[:MAX_AHEAD]
+    ]
+    if machine.gpu is not None and machine.target.backend == "cuda":
+        tasks.insert(0, Task(launcher_job, (first.specialise(first.baseline).plain_signature, environment)))
+    return tasks

@@ -1,0 +1,152 @@
+"""All of Inductor's private API that smarttune uses. It has been read and run in the releases that `RELEASES` names."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+from torch._inductor.runtime import coordinate_descent_tuner, triton_heuristics
+from triton import JITFunction
+
+from smarttune.core.config import Config
+from smarttune.core.errors import UnsupportedError
+from smarttune.triton_compat.compiler import Specialisation
+
+RELEASES = ("2.11", "2.12", "2.13", "2.14")
+# Inductor runs no descent on these kinds of kernel.
+_NOT_DESCENDED = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
+
+
+class GeneratedKernel:
+    """One of Inductor's kernels, seen from a config that Inductor has compiled for it."""
+
+    def __init__(self, autotuner: Any, own: triton.Config) -> None:
+        if autotuner.fn.fn is None:
+            # It was compiled in another process, and came back without its Python function.
+            autotuner.fn = autotuner._reload_kernel().fn
+        self._autotuner, self._own = autotuner, own
+        self.function: JITFunction = autotuner.fn
+        self.name: str = self.function.__name__
+        fields = {
+            name: coordinate_descent_tuner.get_field(own, name) for name in autotuner.coordesc_tuner.tunable_fields
+        }
+        # Inductor's values of what its descent would tune.
+        self.baseline: Config = {name: value for name, value in fields.items() if value is not None}
+        # Its loops' lengths, each rounded up to a power of two.
+        self.size_hints: Sequence[int] = list((autotuner.size_hints or {}).values())
+
+    def values(self, steps: int) -> dict[str, list[int]]:
+        """The values within so many steps of the baseline. Beyond Inductor's limits, a kernel may lack its masks."""
+        near = self._autotuner.coordesc_tuner.get_neighbour_values
+        return {name: near(name, value, radius=steps, include_self=True) for name, value in self.baseline.items()}
+
+    def allows(self, config: Config) -> bool:
+        return config == self.baseline or bool(self._autotuner.coordesc_tuner.is_valid_config(self.as_own(config)))
+
+    def as_own(self, config: Mapping[str, Any]) -> triton.Config:
+        """Inductor's config with these values of the tuned fields."""
+        twin = copy.copy(self._own)
+        twin.kwargs = dict(twin.kwargs)
+        for name in self.baseline:
+            coordinate_descent_tuner.set_field(twin, name, config[name])
+        return twin
+
+    def specialise(self, config: Mapping[str, Any]) -> Specialisation:
+        """What Inductor would hand to the compiler. It then finds a worker's binary in Triton's cache."""
+        own = self.as_own(config)
+        meta = self._autotuner._create_compile_meta(own)
+        options = self._autotuner._create_compile_options(own, meta)
+        return Specialisation(meta["signature"], meta["constants"], meta["configs"][0], options)
+
+    def grid(self, args: Sequence[Any], config: Mapping[str, Any]) -> tuple[int, ...]:
+        return tuple(self._autotuner._interpret_args_grid(args, self.as_own(self.baseline | dict(config)))[1])
+
+    def fixed_arguments(self, args: Sequence[Any]) -> dict[str, Any]:
+        """By name, all of a launch's arguments that are not tuned."""
+        constants = self.specialise(self.baseline).constexprs
+        passed = [param.name for param in self.function.params if not param.is_constexpr]
+        fixed = [param.name for param in self.function.params if param.is_constexpr and param.name not in self.baseline]
+        own_args = self._autotuner._interpret_args_grid(args, self._own)[0]
+        return dict(zip(passed, own_args, strict=True)) | {name: constants[name] for name in fixed}
+
+
+class _Answer:
+    """A stand-in for Inductor's descent, which knows the winner already."""
+
+    def __init__(self, winner: triton.Config) -> None:
+        self._winner = winner
+
+    def autotune(self, *_: object) -> triton.Config:
+        return self._winner
+
+
+# Gives the kernel when called. That may fail, and the callee decides what to do then.
+Opener = Callable[[], GeneratedKernel]
+
+
+class Untimed(Exception):
+    """The signal that a kernel keeps Inductor's config, and that Inductor must not store it as a winner."""
+
+
+@contextlib.contextmanager
+def in_place_of_descent(
+    tune: Callable[[str, Opener, Sequence[Any]], triton.Config | None], foresee: Callable[[Sequence[Opener]], None]
+) -> Iterator[None]:
+    """Meanwhile, `tune` gets each kernel's name and arguments where the descent would run. None leaves it to that.
+
+    `foresee` hears of such a kernel once Inductor has compiled it, from each config that the descent may start at.
+    """
+    release = ".".join(torch.__version__.split(".")[:2])
+    if release not in RELEASES:
+        raise UnsupportedError(
+            f"smarttune knows torch {RELEASES[0]} to {RELEASES[-1]}, and this is {torch.__version__}"
+        )
+    owner, is_active = triton_heuristics.CachingAutotuner, True
+    originals = {name: vars(owner)[name] for name in ("_coordinate_descent_tuning", "precompile")}
+    inductors_descent, inductors_precompile = originals.values()
+
+    @functools.wraps(inductors_descent)
+    def descend(autotuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
+        opener = functools.partial(GeneratedKernel, autotuner, launcher.config)
+        try:
+            winner = tune(autotuner.fn.__name__, opener, args) if is_active and not kwargs else None
+        except Untimed:
+            launcher.config.found_by_coordesc = True  # Or Inductor would ask again at each launch.
+            return launcher
+        if winner is None:
+            return inductors_descent(autotuner, launcher, *args, **kwargs)
+        # Inductor's own code loads the winner's binary, and puts the winner into its caches.
+        descent = autotuner.coordesc_tuner
+        autotuner.coordesc_tuner = _Answer(launcher.config if winner == launcher.config else winner)
+        try:
+            return inductors_descent(autotuner, launcher, *args)
+        finally:
+            autotuner.coordesc_tuner = descent
+
+    @functools.wraps(inductors_precompile)
+    def precompile(autotuner: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = inductors_precompile(autotuner, *args, **kwargs)
+        configs = [launcher.config for launcher in autotuner.launchers]
+        if is_active and configs and _will_descend(autotuner, configs):
+            foresee([functools.partial(GeneratedKernel, autotuner, config) for config in configs])
+        return answer
+
+    patches = dict(zip(originals, (descend, precompile), strict=True))
+    for name, patch in patches.items():
+        setattr(owner, name, patch)
+    try:
+        yield
+    finally:
+        is_active = False
+        # If a library has wrapped one of ours meanwhile, it has to stay. It then passes all calls on to Inductor.
+        for name in (name for name, patch in patches.items() if vars(owner)[name] is patch):
+            setattr(owner, name, originals[name])
+
+
+def _will_descend(autotuner: Any, configs: Sequence[triton.Config]) -> bool:
+    is_wanted = autotuner.inductor_meta.get("coordinate_descent_tuning") and not autotuner.deterministic_mode
+    is_tuned = any(getattr(config, "found_by_coordesc", False) for config in configs)
+    return bool(is_wanted) and not is_tuned and autotuner.heuristic_type.name not in _NOT_DESCENDED

@@ -1,0 +1,47 @@
+"""Inductor's real code generator, tuner and caches without a GPU: kernels are compiled for sm_90, and interpreted."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch._inductor import config
+from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
+
+from smarttune.triton_compat.cpu_launch import stand_in_launcher
+from smarttune.triton_compat.patches import stand_in_driver
+from smarttune.triton_compat.targets import TARGETS
+
+H100 = hints.DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
+
+
+def interpreting_launcher(result):
+    def launcher(*args, stream):
+        function = result.kernel.src.fn
+        passed = [param.name for param in function.params if not param.is_constexpr]
+        named = dict(zip(passed, args, strict=True))
+        grid = triton_heuristics.GridExpr.from_meta(result.inductor_meta, result.config).eval_slow(named)
+        stand_in_launcher(function).launch(result.kernel, (), named | result.config.kwargs, grid)
+
+    vars(launcher).update(config=result.config, cache_hash=result.kernel.hash, store_cubin=False)
+    vars(launcher).update(n_regs=0, n_spills=0, shared=0)
+    return launcher
+
+
+@contextlib.contextmanager
+def inductor_on_cpu():
+    autotuner = triton_heuristics.CachingAutotuner
+    settings = {"cpu_backend": "triton", "compile_threads": 1, "use_static_cuda_launcher": False}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.patch(settings | {"dynamic_scale_rblock": False}))
+        with stand_in_driver(TARGETS["sm_90"]):
+            torch.utils._triton.triton_hash_with_backend()
+        for owner, name, value in [
+            (hints.DeviceProperties, "create", lambda device: H100),
+            (triton_helpers, "set_driver_to_gpu", lambda: None),
+            (triton_helpers, "set_driver_to_cpu", lambda: None),
+            (triton_heuristics.TritonCompileResult, "make_launcher", interpreting_launcher),
+            (autotuner, "get_device_interface", lambda self: mock.MagicMock()),
+            (autotuner, "bench", lambda self, launcher, *args: 1.0),
+        ]:
+            stack.enter_context(mock.patch.object(owner, name, value))
+        yield

@@ -1,0 +1,162 @@
+"""`install(inductor=True)`, under the real torch.compile."""
+
+import contextlib
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.utils import clear_caches
+
+import smarttune
+from smarttune.bench.machine import Machine
+from smarttune.integrations import inductor, inductor_hooks
+from smarttune.session.events import Listener
+from smarttune.session.session import SESSION
+from tests.kernel.inductor_on_cpu import inductor_on_cpu
+from tests.kernel.parts import run_script
+
+pytestmark = [
+    pytest.mark.skipif(not torch.__version__.startswith(inductor_hooks.RELEASES), reason="this torch is unknown"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.any_triton,
+]
+
+
+@pytest.fixture
+def x(launch_device, tmp_path, monkeypatch):
+    """An input, on a device for which Inductor generates Triton kernels."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    # The interpreter is slow with small blocks.
+    monkeypatch.setattr(inductor, "STEPS", 1 if launch_device == "cpu" else inductor.STEPS)
+    with inductor_on_cpu() if launch_device == "cpu" else contextlib.nullcontext():
+        yield torch.randn((4, 2048) if launch_device == "cpu" else (512, 4096), device=launch_device)
+    SESSION.ahead.wait()
+
+
+@pytest.fixture
+def results():
+    found = []
+    with SESSION.listening(Listener(on_search=lambda _, result: found.append(result))):
+        yield found
+
+
+def compiled(function, descends=True):
+    """As in a new process: only what is on disk is kept."""
+    torch._dynamo.reset()
+    clear_caches()
+    counters.clear()
+    return torch.compile(function, options={"coordinate_descent_tuning": descends})
+
+
+def descent_has_run():
+    return counters["inductor"]["coordesc_tuning_bench"] > 0
+
+
+def twice(x):
+    return 2 * x
+
+
+def test_a_search_replaces_the_descent_and_inductors_cache_keeps_its_winner(x, results, monkeypatch, empty_store):
+    def step(x):
+        x += 1
+        return (x * x).sum(1)
+
+    launched, run = [], CachingAutotuner.run
+
+    def watched(autotuner, *args, **kwargs):
+        run(autotuner, *args, **kwargs)
+        launched.append(autotuner.launchers[0].config.all_kwargs())
+
+    monkeypatch.setattr(CachingAutotuner, "run", watched)
+    expected = x.clone()
+    with smarttune.install(inductor=True) as installation:
+        for _ in range(2):
+            torch.testing.assert_close(compiled(step)(x), step(expected), rtol=1e-4, atol=0)
+            assert torch.equal(x, expected)
+            assert not descent_has_run()
+    (result,) = results
+    assert [result.best_config.kwargs.items() <= each.items() for each in launched] == [True, True]
+    assert {each["num_warps"] for each in launched} == {result.best_config.num_warps}
+    assert sum(trial.status == "ok" for trial in result.trials) > 4
+    assert (installation.searches, installation.kernels[0][:10]) == (1, "triton_red")
+    assert not list(empty_store.rglob("*.journal"))
+
+
+def test_the_baseline_is_inductors_own_binary_and_its_neighbours_are_compiled_ahead(
+    x, results, monkeypatch, empty_cache
+):
+    monkeypatch.setattr(SESSION.ahead, "cancel", lambda topic: SESSION.ahead.wait())
+    with smarttune.install(inductor=True):
+        assert torch.equal(compiled(twice)(x), 2 * x)
+    first = results[0].trials[:5]
+    assert [(trial.is_baseline, trial.cached) for trial in first] == [(True, True)] + [(False, True)] * 4
+
+
+def test_a_config_with_another_output_than_inductors_cannot_win(x, results, monkeypatch):
+    def one_block_unless_baseline(kernel, args, config):
+        return grid(kernel, args, config) if config["XBLOCK"] == kernel.baseline["XBLOCK"] else (1,)
+
+    grid = inductor_hooks.GeneratedKernel.grid
+    monkeypatch.setattr(inductor_hooks.GeneratedKernel, "grid", one_block_unless_baseline)
+    with smarttune.install(inductor=True):
+        assert torch.equal(compiled(twice)(x), 2 * x)
+    baseline, *others = results[0].trials
+    changed = {str(trial.status) for trial in others if trial.config["XBLOCK"] != baseline.config["XBLOCK"]}
+    assert changed - {"skipped"} == {"wrong_result"}
+    assert results[0].best_config.kwargs["XBLOCK"] == baseline.config["XBLOCK"]
+
+
+def test_nothing_is_searched_without_the_descent_or_for_a_tiny_kernel(x, results):
+    with smarttune.install(inductor=True):
+        assert torch.equal(compiled(twice, descends=False)(x), 2 * x)
+        assert torch.equal(compiled(twice)(x[0, :100]), 2 * x[0, :100])
+    assert (results, descent_has_run()) == ([], False)
+
+
+def test_frozen_mode_times_nothing_and_leaves_the_kernel_to_be_tuned_later(x, results, monkeypatch):
+    # With several configs of its own, Inductor itself would time those, and store the fastest.
+    monkeypatch.setattr("torch._inductor.config.triton.autotune_pointwise", False)
+    for mode, searches in (("frozen", 0), ("tune", 1)):
+        with smarttune.install(mode, inductor=True):
+            assert torch.equal(compiled(twice)(x), 2 * x)
+        assert (len(results), descent_has_run()) == (searches, False)
+
+
+def test_kernels_that_cannot_be_taken_get_the_descent_with_one_warning(x, monkeypatch):
+    monkeypatch.setattr(Machine, "lack_of_room", lambda *_, **__: "there is no room")
+    with smarttune.install(inductor=True) as installation, pytest.warns(smarttune.TuningWarning) as caught:
+        for function in (twice, torch.neg):
+            assert torch.equal(compiled(function)(x), function(x))
+            assert descent_has_run()
+    (message,) = (str(each.message) for each in caught if each.category is smarttune.TuningWarning)
+    assert "left to Inductor's own tuner" in message
+    assert "there is no room" in message
+    assert (len(installation.left_to_inductor), installation.kernels) == (2, [])
+
+
+def test_an_unknown_torch_keeps_its_descent_and_undoing_restores_it(monkeypatch):
+    before = dict(vars(CachingAutotuner))
+    with smarttune.install(inductor=True):
+        assert dict(vars(CachingAutotuner)) != before
+    assert dict(vars(CachingAutotuner)) == before
+    monkeypatch.setattr(torch, "__version__", "2.110.0")
+    with pytest.warns(smarttune.TuningWarning, match="Inductor keeps its own tuner.*2.110.0") as caught:
+        installation = smarttune.install(inductor=True)
+        smarttune.install(inductor=True)
+    with installation:
+        assert (len(caught), dict(vars(CachingAutotuner))) == (1, before)
+    with pytest.raises(smarttune.TuningError, match="inductor must be True or False"):
+        smarttune.install(inductor="yes")
+
+
+def test_the_command_reaches_an_inductor_that_is_imported_later(tmp_path):
+    script = tmp_path / "model.py"
+    script.write_text(
+        "import sys\n"
+        "print('torch' in sys.modules)\n"
+        "from torch._inductor.runtime.triton_heuristics import CachingAutotuner\n"
+        "print(CachingAutotuner.precompile.__code__.co_filename.endswith('inductor_hooks.py'))\n"
+    )
+    output, _ = run_script(tmp_path, f"from smarttune.cli import main; main(['run', '--inductor', {str(script)!r}])")
+    assert output.split() == ["False", "True"]
