@@ -7,7 +7,7 @@ import math
 import pickle
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from triton import JITFunction
@@ -43,6 +43,11 @@ class CompileJob:
     specialisation: bytes
     target: Target
     environment: Environment
+    # The caller's, whatever the worker's own would be.
+    backend_hash: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "backend_hash", compiler.backend_hash(self.target))
 
 
 class _TooSlow(Exception):
@@ -70,7 +75,7 @@ def compile_job(job: CompileJob, limit: float = math.inf) -> Compiled | Dropped 
     compiler.follow_callers_knobs(spec)
     # Triton keys its cache by how constants print. One that prints its address is ambiguous, as addresses get reused.
     salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
-    return compile_here(kernel, spec, job.target, salt, limit)
+    return compile_here(kernel, spec, job.target, salt, limit, job.backend_hash)
 
 
 def launcher_job(signature: dict[str, Any], environment: Environment) -> None:
@@ -79,7 +84,12 @@ def launcher_job(signature: dict[str, Any], environment: Environment) -> None:
 
 
 def compile_here(
-    kernel: JITFunction, spec: Specialisation, target: Target, salt: str = "", limit: float = math.inf
+    kernel: JITFunction,
+    spec: Specialisation,
+    target: Target,
+    salt: str = "",
+    limit: float = math.inf,
+    backend_hash: str = "",
 ) -> Compiled | Dropped | Failure:
     began, forecast = time.perf_counter(), None
 
@@ -90,7 +100,7 @@ def compile_here(
             raise _TooSlow(forecast)
 
     try:
-        compiled, cached, saved_seconds = compiler.compile_kernel(kernel, spec, target, salt, before_llvm)
+        compiled, cached, saved_seconds = compiler.compile_kernel(kernel, spec, target, salt, before_llvm, backend_hash)
         # The compile-time model and the deadlines need what a config costs when no equal program is there.
         seconds = time.perf_counter() - began + saved_seconds
     except _TooSlow as stop:

@@ -110,6 +110,11 @@ def _takes_option(target: Target, name: str, value: object) -> bool:
         return False
 
 
+def backend_hash(target: Target) -> str:
+    """The part of a cache key that names ptxas. A process keeps its first, even if Inductor then sets another ptxas."""
+    return str(make_backend(target.for_triton()).hash())
+
+
 def compiler_variables() -> dict[str, str]:
     """The environment variables that change what Triton compiles."""
     return dict(get_cache_invalidating_env_vars())
@@ -153,12 +158,15 @@ def compile_kernel(
     target: Target,
     salt: str = "",
     before_llvm: Callable[[str], None] = lambda ttgir: None,
+    callers_backend_hash: str = "",
 ) -> Compilation:
     """Too much shared memory raises `OutOfResources` before LLVM.
 
     `before_llvm` gets the TTGIR if the later stages have to run, and may end the compilation by raising.
     """
     backend = make_backend(target.for_triton())
+    if callers_backend_hash:
+        backend.hash = lambda: callers_backend_hash
     add_stages, lowered, equals = backend.add_stages, [], list[EqualPrograms]()
 
     def add_checked_stages(stages: dict[str, Any], options: Any, *rest: Any) -> None:

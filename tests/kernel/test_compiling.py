@@ -18,12 +18,12 @@ from smarttune.bench.launch import Memory
 from smarttune.demo import matmul
 from smarttune.session.session import SESSION
 from smarttune.triton_compat.access import find_access
-from smarttune.triton_compat.compiler import Specialiser, compile_kernel, read_program, registers_and_spills
+from smarttune.triton_compat.compiler import Specialiser, compile_kernel, is_cached, read_program, registers_and_spills
 from smarttune.triton_compat.patches import stand_in_driver
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import DEFAULT_TARGET, Target
 from smarttune.tunables.landscape import read_landscape
-from tests.kernel.parts import over_n, statuses, tune_double, vectors, workers
+from tests.kernel.parts import double, over_n, statuses, tune_double, vectors, workers
 from tests.test_forks import kill_and_wait
 
 OFFSET = tl.constexpr(1.0)
@@ -77,6 +77,13 @@ def test_no_config_is_compiled_twice(device, empty_cache, monkeypatch):
             launch(config)
         with pytest.raises(AssertionError, match="compiled again"):
             launch({"BLOCK": 512, "KIND": tl.float32})
+
+
+def test_workers_use_the_callers_cache_key_even_if_it_has_met_another_ptxas(empty_cache, monkeypatch):
+    monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas_version", lambda *_: "an earlier ptxas")
+    x, out, n = vectors("cpu")
+    config = tune_double((x, out, n)).best_config.all_kwargs()
+    assert is_cached(double, Specialiser(double, DEFAULT_TARGET).of_call((x, out, n), config), DEFAULT_TARGET)
 
 
 def test_workers_live_on_without_torch_and_only_the_timing_worker_touches_the_gpu(device):
