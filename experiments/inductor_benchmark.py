@@ -10,8 +10,11 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,9 @@ from torch.nn import functional
 
 import smarttune
 from experiments.processes import run_part
+from smarttune.session.events import Listener
+from smarttune.session.result import Result
+from smarttune.session.session import SESSION
 
 TUNERS = ("none", "smarttune", "again", "descent")
 BATCH, TOKENS, WIDTH, HEAD, VOCABULARY, LAYERS = 4, 1024, 2048, 128, 32_000, 2
@@ -68,6 +74,13 @@ def generated_ms(step: Any) -> float:
     return float(sum(each.device_time_total for each in profile.key_averages() if each.key[:7] == "triton_")) / 5e3
 
 
+def log_search(phases: Mapping[str, float], result: Result | None) -> None:
+    if result is not None:
+        times = {"baseline_ms": result.baseline_ms, "ms": result.best_ms}
+        counts = Counter("cached" if trial.cached and trial.ms else str(trial.status) for trial in result.trials)
+        print(json.dumps({"seconds": sum(phases.values()), **times, "trials": counts, **phases}), file=sys.stderr)
+
+
 def measure(tuner: str) -> dict[str, Any]:
     torch.manual_seed(0)
     weights, tokens = make_weights(WIDTH, VOCABULARY, "cuda"), torch.randint(VOCABULARY, (BATCH, TOKENS), device="cuda")
@@ -79,7 +92,8 @@ def measure(tuner: str) -> dict[str, Any]:
     installation = smarttune.install("frozen" if tuner == "none" else "tune", inductor=tuner != "descent")
     compiled = torch.compile(loss_of, options={"coordinate_descent_tuning": True})
     began = time.perf_counter()
-    ours = gradients(compiled)
+    with SESSION.listening(Listener(on_search=log_search)):
+        ours = gradients(compiled)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - began
     errors = [float((a.float() - b.float()).norm() / b.float().norm()) for a, b in zip(ours, eager, strict=True)]
