@@ -7,10 +7,11 @@ The names in `__all__` are the public interface. The modules below this package 
 import concurrent.futures.process
 import concurrent.futures.thread  # noqa: F401
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.errors import TuningError, TuningWarning
-from smarttune.core.libraries import explaining_missing_triton
+from smarttune.core.libraries import explaining_missing_triton, import_after
 
 if TYPE_CHECKING:
     from smarttune.api.choose import Choice, choose
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from smarttune.api.wait import wait
     from smarttune.dispatch.keys import register_strategy
     from smarttune.dispatch.policies import Policy, register_policy
+    from smarttune.integrations.helion_entry import helion_autotuner
     from smarttune.session.result import Result
     from smarttune.sweeps.result import SweepResult
     from smarttune.sweeps.sweep import sweep
@@ -37,6 +39,7 @@ __all__ = [
     "TuningWarning",
     "autotune",
     "choose",
+    "helion_autotuner",
     "install",
     "load_winners",
     "optimize",
@@ -57,6 +60,7 @@ _LAZY = {
     "TritonImplementation": "smarttune.api.implementation",
     "autotune": "smarttune.api.decorator",
     "choose": "smarttune.api.choose",
+    "helion_autotuner": "smarttune.integrations.helion_entry",
     "install": "smarttune.api.install",
     "load_winners": "smarttune.api.exports",
     "optimize": "smarttune.api.optimize",
@@ -66,6 +70,9 @@ _LAZY = {
     "uninstall": "smarttune.api.install",
     "wait": "smarttune.api.wait",
 }
+
+if os.environ.get("HELION_AUTOTUNER", "").strip() == "smarttune":
+    import_after("helion", "smarttune.integrations.helion")
 
 
 def __getattr__(name: str) -> Any:

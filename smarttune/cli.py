@@ -53,6 +53,7 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--inductor", action="store_true", help="also take the place of torch.compile's coordinate descent"
     )
+    run.add_argument("--helion", action="store_true", help="also take the place of Helion's tuner")
     run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]", help="the script and its own arguments")
 
     example = "sweep deployment:launch shapes.csv --ngpus 4"
@@ -138,7 +139,7 @@ def _run(options: Namespace) -> None:
 
     from smarttune.api.install import install
 
-    installation = install(mode=options.mode, plain=options.plain, inductor=options.inductor)
+    installation = install(mode=options.mode, plain=options.plain, helion=options.helion, inductor=options.inductor)
     target, sys.argv = options.command[0], options.command
     sys.path.insert(0, str(Path.cwd() if options.is_module else Path(target).resolve().parent))
     try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from smarttune.core.config import format_config
 from smarttune.core.errors import InputError, NothingLaunched, SettingError, UnsupportedError, printable, warn_or_log
 from smarttune.core.libraries import after_import
 from smarttune.core.settings import checked_mode, overriding_mode, read_mode
+from smarttune.integrations.takeover import Takeover
 from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out, plain_launches_to
 
 if TYPE_CHECKING:
@@ -20,11 +22,11 @@ if TYPE_CHECKING:
     from smarttune.dispatch.dispatcher import Dispatcher
     from smarttune.dispatch.plain import PlainKernel
     from smarttune.session.events import Decision
-    from smarttune.session.result import Result
     from smarttune.store.winners import Winner
 
 _ATTRIBUTE = "_smarttune_dispatcher"
-_INDUCTOR_MODULE = "torch._inductor.runtime.triton_heuristics"
+# Other compilers, each with the module after whose import its tuner can be replaced.
+_TUNER_MODULES = {"Helion": "helion", "Inductor": "torch._inductor.runtime.triton_heuristics"}
 
 
 class Installation:
@@ -38,15 +40,17 @@ class Installation:
         How many keys were searched.
     left_to_triton : list of str
         Kernels that smarttune could not take, each with a warning, and that Triton tuned itself.
-    left_to_inductor : list of str
-        Generated kernels that smarttune could not take, and that Inductor tuned itself. Only the first has a warning.
+    left_to_helion, left_to_inductor : list of str
+        The same for those compilers. Of Inductor's kernels, only the first has a warning.
     """
 
     def __init__(self) -> None:
         self._checks: dict[str, Checks] = {}
         self._usual_checks = Checks()
         self.left_to_triton: list[str] = []
-        self.left_to_inductor: list[str] = []
+        self._takeovers = {compiler: Takeover(self._checks_of) for compiler in _TUNER_MODULES}
+        self._taken: set[str] = set()
+        self.left_to_helion, self.left_to_inductor = self._takeovers["Helion"].left, self._takeovers["Inductor"].left
         self._tuned: dict[Dispatcher, None] = {}
         self._origins: Counter[str] = Counter()
         # The keys that are launched with a guess until their background search ends.
@@ -57,16 +61,15 @@ class Installation:
         self._plain: dict[int, PlainKernel] | None = None
         # For each kernel without a tuner, the winner of each of its keys.
         self._gains: dict[str, list[Winner]] = {}
-        # With `inductor`: each generated kernel that was searched, with its speedup over Inductor's own config.
-        self._generated: list[tuple[str, float]] | None = None
 
     @property
     def kernels(self) -> list[str]:
-        return [dispatcher.name for dispatcher in self._tuned] + [name for name, _ in self._generated or ()]
+        generated = (name for takeover in self._takeovers.values() for name, _ in takeover.searched)
+        return [dispatcher.name for dispatcher in self._tuned] + list(dict.fromkeys(generated))
 
     @property
     def searches(self) -> int:
-        return self._origins["search"]
+        return self._origins["search"] + sum(len(takeover.searched) for takeover in self._takeovers.values())
 
     def undo(self) -> None:
         """New keys are Triton's to tune again. Known keys keep their winners."""
@@ -87,38 +90,28 @@ class Installation:
         if guessed := self._origins["nearest"] + self._origins["fallback"]:
             text += f", {guessed} without a stored winner"
         text += f", {len(self._pending)} still to be tuned in the background" if self._pending else ""
-        text += f"; left to Triton: {', '.join(self.left_to_triton)}" if self.left_to_triton else ""
-        text += f"; left to Inductor: {', '.join(self.left_to_inductor)}" if self.left_to_inductor else ""
         lines = [f"{printable(name)}: {_gain(winners)}" for name, winners in self._gains.items()]
-        lines += [f"{name}: {gain:.2f}x over Inductor's config" for name, gain in self._generated or () if gain > 1]
+        left = {"Triton": self.left_to_triton} | {compiler: each.left for compiler, each in self._takeovers.items()}
+        text += "".join(f"; left to {compiler}: {', '.join(names)}" for compiler, names in left.items() if names)
+        for compiler, takeover in self._takeovers.items():
+            gains = ((name, gain) for name, gain in takeover.searched if gain > 1)
+            lines += [f"{printable(name)}: {gain:.2f}x over {compiler}'s config" for name, gain in gains]
         return "\n  ".join([text, *lines])
 
     def _begin(self) -> None:
         self._undoing.enter_context(after_import(TUNER_MODULE, self._patch))
 
-    def _take_generated_kernels(self) -> None:
-        if self._generated is None:
-            self._generated = []
-            self._undoing.enter_context(after_import(_INDUCTOR_MODULE, self._patch_inductor))
+    def _take_over(self, compiler: str) -> None:
+        if compiler not in self._taken:
+            self._taken.add(compiler)
+            self._undoing.enter_context(after_import(_TUNER_MODULES[compiler], lambda: self._patch_other(compiler)))
 
-    def _patch_inductor(self) -> None:
+    def _patch_other(self, compiler: str) -> None:
         try:
-            from smarttune.integrations.inductor import InductorTuner
-
-            tuner = InductorTuner(self._checks_of, self._count_generated, self._leave_generated)
-            self._undoing.enter_context(tuner.installed())
+            integration = importlib.import_module(f"smarttune.integrations.{compiler.lower()}")
+            self._undoing.enter_context(integration.installed(self._takeovers[compiler]))
         except (ImportError, UnsupportedError) as error:
-            warn_or_log(f"Inductor keeps its own tuner: {error}")
-
-    def _count_generated(self, name: str, result: "Result") -> None:
-        assert self._generated is not None
-        self._generated.append((name, result.speedup or 1.0))
-        self._origins["search"] += 1
-
-    def _leave_generated(self, name: str, reason: str) -> None:
-        self.left_to_inductor.append(name)
-        if len(self.left_to_inductor) == 1:
-            warn_or_log(f"{name} is left to Inductor's own tuner, as any further such kernel will be: {reason}")
+            warn_or_log(f"{compiler} keeps its own tuner: {error}")
 
     def _patch(self) -> None:
         owner, diverted = sys.modules[TUNER_MODULE].Autotuner, interception()
@@ -274,6 +267,7 @@ def install(
     *,
     check: Mapping[str, Any] | bool | None = None,
     plain: bool = False,
+    helion: bool = False,
     inductor: bool = False,
 ) -> Installation:
     """Tune every kernel under `triton.autotune`, or a subclass of its `Autotuner`, with smarttune.
@@ -289,6 +283,8 @@ def install(
     plain : bool, default False
         Also search `num_warps`, `num_stages` and `maxnreg` for `@triton.jit` kernels that have no tuner. The options of
         the launch are the baseline, and give the reference output.
+    helion : bool, default False
+        Also tune Helion's kernels, unless they or `HELION_AUTOTUNER` name another tuner.
     inductor : bool, default False
         Also search the kernels that `torch.compile` generates, wherever Inductor would run its coordinate descent.
 
@@ -303,7 +299,7 @@ def install(
     if not (is_by_name or isinstance(check, bool | None)):
         raise InputError(f'check must be False, or a dict such as {{"kernel": {{"out": False}}}}; got {check!r}')
     checks = {name: Checks.read(rules) for name, rules in check.items()} if isinstance(check, Mapping) else {}
-    for name, switch in {"plain": plain, "inductor": inductor}.items():
+    for name, switch in {"plain": plain, "helion": helion, "inductor": inductor}.items():
         if not isinstance(switch, bool):
             raise InputError(f"{name} must be True or False, got {switch!r}")
     mode = checked_mode(mode)
@@ -314,8 +310,10 @@ def install(
         _active._undoing.enter_context(overriding_mode(mode))
     if plain:
         _active._take_plain_launches()
+    if helion:
+        _active._take_over("Helion")
     if inductor:
-        _active._take_generated_kernels()
+        _active._take_over("Inductor")
     _active._checks |= checks
     if isinstance(check, bool):
         _active._usual_checks = Checks.read(check)

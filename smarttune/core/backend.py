@@ -50,6 +50,8 @@ class Role:
     holds_device: bool = False
     # If set, one process does the start-up work, and the workers are its forks. That work must leave no thread running.
     forks: bool = False
+    # If set too, that process is a fork of the caller's, and has its objects. The role's environment is then ignored.
+    inherits: bool = False
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,10 @@ class Backend(Protocol):
         """Whether outputs are judged by comparing configs with each other."""
 
     def compile_task(self, config: Config) -> Task | Failure | Incomplete:
-        """A task that answers `Compiled` or `Failure`. `Incomplete` if only a launch can tell what to compile."""
+        """A task that answers `Compiled` or `Failure`. `Incomplete` if only a launch can tell what to compile.
+
+        Any compilations in that come before the first launch.
+        """
 
     def open_task(self) -> Task:
         """A task that readies a timing worker, and answers None or `Failure`."""

@@ -17,6 +17,7 @@ from smarttune.core.threads import fork_safe_lock
 _importing = fork_safe_lock(wait_seconds=30.0)
 # Without this lock, two threads in `quiet_optuna` could restore each other's log level.
 _log_level_lock = fork_safe_lock()
+_waiting_imports = contextlib.ExitStack()
 
 
 class MissingExtraError(TuningError, ImportError):
@@ -62,7 +63,7 @@ def start_import(name: str) -> threading.Thread:
 
 
 @contextlib.contextmanager
-def after_import(name: str, then: Callable[[], None]) -> Iterator[None]:
+def after_import(name: str, then: Callable[[], object]) -> Iterator[None]:
     """Call `then` if the module has been imported, or once it is. A script may set variables before it imports it."""
     finder = _AfterImport(name, then)
     if name in sys.modules:
@@ -76,22 +77,35 @@ def after_import(name: str, then: Callable[[], None]) -> Iterator[None]:
             sys.meta_path.remove(finder)
 
 
+def import_after(first: str, second: str) -> None:
+    """Import the second module once something else has imported the first, or now if it has."""
+    _waiting_imports.enter_context(after_import(first, lambda: importlib.import_module(second)))
+
+
 class _AfterImport(importlib.abc.MetaPathFinder):
     """An import hook that calls a function once, as soon as a module has been imported."""
 
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then = name, then
+    def __init__(self, name: str, then: Callable[[], object]) -> None:
+        self._name, self._then, self._is_looking = name, then, False
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
-        if name != self._name:
+        if name != self._name or self._is_looking:
             return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
+        # A program may only look for the module, and import it later. So the hook stays until the module has run.
+        self._is_looking = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_looking = False
+        if spec is None or spec.loader is None:
+            return None
         execute = spec.loader.exec_module
 
         def execute_then(module: Any) -> None:
             execute(module)
-            self._then()
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                self._then()
 
         spec.loader.exec_module = execute_then
         return spec

@@ -63,7 +63,7 @@ def resolve_settings(
     if timer not in TIMERS:
         raise InputError(f"timer must be one of {TIMERS}, got {timer!r}")
     if overlap is None:
-        overlap = _overlap_from_environment(default=timer != "wall")
+        overlap = read_flag("SMARTTUNE_OVERLAP_COMPILATION", default=timer != "wall")
     if overlap not in (True, False):
         raise InputError(f"overlap must be True, False or None, got {overlap!r}")
     return Settings(
@@ -157,10 +157,10 @@ def _seconds(name: str, value: object) -> float | None:
     return seconds and min(seconds, 365 * 86400.0)
 
 
-def _overlap_from_environment(default: bool) -> bool:
-    text = os.environ.get("SMARTTUNE_OVERLAP_COMPILATION", "").strip().lower()
+def read_flag(variable: str, default: bool | None = None) -> bool | None:
+    text = os.environ.get(variable, "").strip().lower()
     if text and text not in _FLAGS:
-        raise SettingError(f"SMARTTUNE_OVERLAP_COMPILATION must be 0 or 1, got {text!r}")
+        raise SettingError(f"{variable} must be 0 or 1, got {text!r}")
     return _FLAGS.get(text, default)
 
 

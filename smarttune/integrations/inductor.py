@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,16 +19,16 @@ from smarttune.bench.machine import Machine
 from smarttune.core.backend import Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, plain_config
-from smarttune.core.errors import SettingError, describe
+from smarttune.core.errors import SettingError, describe, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.settings import resolve_settings
 from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, Untimed, in_place_of_descent
+from smarttune.integrations.takeover import Takeover
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import steps_from
 from smarttune.search.space import Space
 from smarttune.session.events import Decision
 from smarttune.session.options import SearchOptions
-from smarttune.session.result import Result
 from smarttune.session.session import SESSION
 from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile_job, launcher_job
 from smarttune.triton_compat.routing import outside_route
@@ -89,23 +89,19 @@ class GeneratedTunable(KernelTunable):
         return config_key(config) in self._compiled_ahead
 
 
+def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:
+    """Entering it raises `UnsupportedError` on an unknown release of torch."""
+    tuner = InductorTuner(takeover)
+    return in_place_of_descent(tuner.tune, tuner.compile_ahead)
+
+
 class InductorTuner:
-    """The tuner of generated kernels, while `installed` is entered."""
+    """The tuner of generated kernels, for one installation."""
 
-    def __init__(
-        self,
-        checks_of: Callable[[str], Checks],
-        on_result: Callable[[str, Result], None],
-        on_refusal: Callable[[str, str], None],
-    ) -> None:
-        """Each of the three takes a kernel's name first."""
-        self._checks_of, self._on_result, self._on_refusal = checks_of, on_result, on_refusal
+    def __init__(self, takeover: Takeover) -> None:
+        self._takeover = takeover
 
-    def installed(self) -> contextlib.AbstractContextManager[None]:
-        """Entering it raises `UnsupportedError` on an unknown release of torch."""
-        return in_place_of_descent(self._tune, self._compile_ahead)
-
-    def _tune(self, name: str, open_kernel: Opener, args: Sequence[Any]) -> triton.Config | None:
+    def tune(self, name: str, open_kernel: Opener, args: Sequence[Any]) -> triton.Config | None:
         if not _may_time():
             raise Untimed
         try:
@@ -116,13 +112,17 @@ class InductorTuner:
         except SettingError:
             raise
         except Exception as error:
-            self._on_refusal(name, describe(error))
+            self._takeover.left.append(name)
+            if len(self._takeover.left) == 1:
+                warn_or_log(
+                    f"{name} is left to Inductor's own tuner, as further such kernels will be: {describe(error)}"
+                )
             return None
 
     def _search(self, kernel: GeneratedKernel, args: Sequence[Any]) -> Config:
         began = time.perf_counter()
         settings = replace(resolve_settings(expected_calls=EXPECTED_CALLS), needs_baseline=True)
-        tunable = GeneratedTunable(kernel, args, settings.timer, self._checks_of(kernel.name))
+        tunable = GeneratedTunable(kernel, args, settings.timer, self._takeover.checks_of(kernel.name))
         # Inductor's cache keeps the winner, so the search stores nothing.
         options = SearchOptions(began=began, past_searches=(), first=tunable.neighbours, constants=CONSTANTS)
         with outside_route():
@@ -130,10 +130,10 @@ class InductorTuner:
         winner, seconds = outcome.winner.config, time.perf_counter() - began
         reason = "Inductor has no winner for it"
         SESSION.announce(Decision(kernel.name, {}, plain_config(winner), "search", seconds=seconds, reason=reason))
-        self._on_result(kernel.name, outcome.result)
+        self._takeover.searched.append((kernel.name, outcome.result.speedup or 1.0))
         return winner
 
-    def _compile_ahead(self, openers: Sequence[Opener]) -> None:
+    def compile_ahead(self, openers: Sequence[Opener]) -> None:
         # The search meets the same trouble, and reports it.
         with contextlib.suppress(Exception):
             settings = resolve_settings()

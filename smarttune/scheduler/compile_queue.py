@@ -85,10 +85,8 @@ class CompileQueue:
             self._recorder.binaries[trial] = {}
             if trial.built:
                 self._paid_for.pop(trial, None)
-            self._ready.append(trial)
+            self._wait_for(trial, task)
         else:
-            if isinstance(task, DroppableTask):
-                task = task.with_limit(self._deadlines.ir_limit(trial))
             self._waiting[trial] = [build := _Build(task)]
             self._submit(slot, build)
 
@@ -98,7 +96,10 @@ class CompileQueue:
         if self._launches[trial] > MAX_LAUNCHES:
             error = f"it still launched new kernels after {MAX_LAUNCHES} calls; each call must launch the same ones"
             self._recorder.failed(trial, Failure(Status.LAUNCH_ERROR, error))
-            return
+        else:
+            self._wait_for(trial, found)
+
+    def _wait_for(self, trial: Trial, found: Incomplete) -> None:
         builds = {name: self._named.setdefault(name, _Build(task)) for name, task in found.compilations.items()}
         if not builds:
             self._ready.append(trial)
@@ -141,8 +142,7 @@ class CompileQueue:
             # A trial's own deadline takes time to predict, so the earliest possible one stands in until it is reached.
             allowed = soonest
             if self._workers.now() >= build.start_s + soonest:
-                trials = (trial for trial, builds in self._waiting.items() if build in builds)
-                allowed = max(map(self._deadlines.compile_seconds, trials), default=soonest)
+                allowed = max(map(self._deadlines.compile_seconds, self._waiting_for(build)), default=soonest)
             if self._workers.now() < build.start_s + allowed:
                 self.next_check = min(self.next_check, build.start_s + allowed)
                 continue
@@ -170,6 +170,8 @@ class CompileQueue:
 
     def _is_due(self, build: _Build, trial: Trial) -> bool:
         """Whether it is still to be built, or deserves another try for this trial."""
+        if isinstance(build.answer, Dropped):
+            return self._deadlines.ir_limit(trial) >= build.answer.forecast.model_seconds
         if not isinstance(build.answer, Failure):
             return build.answer is None
         if build.answer.status is Status.COMPILE_TIMEOUT:
@@ -214,14 +216,21 @@ class CompileQueue:
             max((count for each in answers.values() if (count := getattr(each, name)) is not None), default=None)
             for name in ("shared_bytes", "registers", "spills")
         )
-        seconds = 0.0 if is_cached else max(each.seconds for each in answers.values())
+        slowest = max(answers.values(), key=lambda each: each.seconds)
+        seconds, forecast = (0.0, None) if is_cached else (slowest.seconds, slowest.forecast)
         binaries = {name: each.binary for name, each in answers.items()}
-        return Compiled(binaries, seconds, is_cached, shared_bytes, registers, spills)
+        return Compiled(binaries, seconds, is_cached, shared_bytes, registers, spills, forecast)
 
     def _submit(self, slot: Slot, build: _Build) -> None:
         self._jobs[slot], build.start_s = build, self._workers.now()
         self.next_check = min(self.next_check, build.start_s + self._deadlines.soonest_kill())
-        slot.submit(build.task)
+        task = build.task
+        if isinstance(task, DroppableTask):
+            task = task.with_limit(max(map(self._deadlines.ir_limit, self._waiting_for(build))))
+        slot.submit(task)
+
+    def _waiting_for(self, build: _Build) -> list[Trial]:
+        return [trial for trial, builds in self._waiting.items() if build in builds]
 
     def _end(self, slot: Slot, outcome: str) -> _Build:
         build = self._jobs.pop(slot)

@@ -50,6 +50,7 @@ class SearchConstants:
     min_observations: int = 3  # Timed configs before there is a posterior.
     max_observations: int = 250  # More are thinned out, since the posterior's cost grows with their cube.
     min_values_for_alignment: int = 5  # A size with so many values is also modelled by its factors of two.
+    minor_scale: float = 0.2  # The range of a minor parameter among the Gaussian process's inputs, where others have 1.
     max_rows: int = 5000  # A larger space is scored through a table of candidates, which follows the best configs.
     first_rows: int = 1000  # Random configs in the first table.
     table_lifetime: int = 15  # The table is rebuilt after so many results, or when there is a new best config.
@@ -117,6 +118,7 @@ class SearchConstants:
     longest_patience: float = 5.0  # It grows by at most this factor.
     worth_finishing: float = 0.003  # A stalled search waits for a trial with this expected improvement.
     min_resource_probability: float = 0.4  # It also tries the best config's neighbours that are this likely to fit.
+    tie: float = 0.0  # Of configs this close to the best, it is the first whose neighbours are tried.
     max_failures: int = 200  # With no valid config among so many, the kernel itself is probably at fault.
 
     # Compile deadlines, as multiples of what the top configs took to compile
@@ -161,3 +163,17 @@ THOROUGH: dict[str, Any] = {
     "contender_size": 2.0,
 }
 DEFAULT_CONSTANTS = SearchConstants()
+# For a `SeededSpace`, where most parameters do little.
+HIGH_DIMENSIONAL = SearchConstants(
+    # Most configs share their seed's minor values, and the baseline's output is the reference.
+    majority_penalty=1.0,
+    blind_sample=24,
+    # The model combines small gains on several parameters, so the dozens of neighbours wait until it has stalled.
+    neighbours_below=0.0,
+    patience_per_parameter=0,
+    min_patience=40,
+    longest_patience=3.0,
+    progress=0.01,
+    # Dozens of neighbours are equal but for the noise, and each would have dozens more.
+    tie=0.005,
+)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from smarttune.core.config import CONFIG_OPTIONS, TRITON_OPTIONS
+from smarttune.core.config import CONFIG_OPTIONS
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.space import Axis, Point, Space, is_number
 
@@ -27,14 +27,10 @@ class Features:
     inputs: Floats  # What the Gaussian process sees: ranks and tile sizes, each over a range of about 1.
 
 
-def is_size(axis: Axis) -> bool:
-    return axis.name not in TRITON_OPTIONS and all(type(value) is int and value > 0 for value in axis.values)
-
-
 def steps_from(space: Space, point: Point) -> list[Point]:
     """The neighbours, and the steps that move a size and `num_warps` together to keep each thread's share."""
     warps = [place for place, axis in enumerate(space.axes) if axis.name == "num_warps"]
-    pairs = [(place, *warps) for place, axis in enumerate(space.axes) if warps and is_size(axis)]
+    pairs = [(place, *warps) for place, axis in enumerate(space.axes) if warps and axis.is_size]
     return list(dict.fromkeys(space.neighbours(point) + [p for pair in pairs for p in space.in_step(point, pair)]))
 
 
@@ -44,9 +40,11 @@ class Encoder:
     def __init__(self, space: Space, constants: SearchConstants = DEFAULT_CONSTANTS) -> None:
         self._axes = space.axes
         self._ranks = [_rank_columns(axis) for axis in space.axes]
+        scales = (constants.minor_scale if axis.is_minor else 1.0 for axis in space.axes)
+        self._scales = np.repeat(list(scales), [ranks.shape[1] for ranks in self._ranks])
         self._logs = [_log_columns(axis, ranks) for axis, ranks in zip(space.axes, self._ranks, strict=True)]
         self._alignments = [_alignment_columns(axis, constants.min_values_for_alignment) for axis in space.axes]
-        self._sizes = [place for place, axis in enumerate(space.axes) if is_size(axis)]
+        self._sizes = [place for place, axis in enumerate(space.axes) if axis.is_size]
         corners = [tuple(0 for _ in space.axes), tuple(len(axis) - 1 for axis in space.axes)]
         self._tile_range = max(float(np.ptp(self._log_sizes(np.array(corners)).sum(axis=1))), 1.0)
 
@@ -63,7 +61,8 @@ class Encoder:
         stages = self._option("num_stages", indices)
         tiles = np.column_stack([tile - warps, volume - warps, side - warps, warps, stages])
         derived = np.column_stack([volume, volume - warps, tile - warps]) / self._tile_range
-        return Features(ranks, look_up(self._logs), tiles, np.hstack([ranks, look_up(self._alignments), derived]))
+        inputs = np.hstack([ranks * self._scales, look_up(self._alignments), derived])
+        return Features(ranks, look_up(self._logs), tiles, inputs)
 
     def _log_sizes(self, indices: NDArray[np.intp]) -> Floats:
         """The logarithms of each point's sizes in rising order, after a 0 that serves a space without sizes."""
@@ -93,7 +92,7 @@ def _log_columns(axis: Axis, ranks: Floats) -> Floats:
 
 def _alignment_columns(axis: Axis, min_values: int) -> Floats:
     """Among sizes such as 16, 32, 48 and 64, GPUs favour those with many factors of two."""
-    if not is_size(axis) or len(axis) < min_values or all(value & (value - 1) == 0 for value in axis.values):
+    if not axis.is_size or len(axis) < min_values or all(value & (value - 1) == 0 for value in axis.values):
         return np.empty((len(axis), 0))
     twos = np.log2([value & -value for value in axis.values])
     return np.column_stack([twos / max(float(np.ptp(twos)), 1.0), [value & (value - 1) == 0 for value in axis.values]])

@@ -26,6 +26,7 @@ class History:
         self.space = space
         self.trials: dict[Point, Trial] = {}
         self.points: dict[Trial, Point] = {}
+        self.passed_over: set[Point] = set()  # Proposals that were not in their normal form, or have none.
         self.in_flight: set[Trial] = set()  # Trials that are being compiled, or wait to be timed.
         self.results: list[Trial] = []  # Trials with a result, in the order in which the results came.
         self.binaries: dict[Point, Trial] = {}  # What compiling gave at other shapes that share this one's binaries.
@@ -37,6 +38,9 @@ class History:
     def add(self, point: Point, trial: Trial) -> None:
         self.trials[point], self.points[trial] = trial, point
 
+    def is_spent(self, point: Point) -> bool:
+        return point in self.trials or point in self.passed_over
+
     def ranking(self) -> list[Trial]:
         """The valid configs, the fastest first."""
         if self._ranking[0] != self.version:
@@ -46,6 +50,12 @@ class History:
 
     def best(self) -> Trial | None:
         return next(iter(self.ranking()), None)
+
+    def first_as_fast(self, tie: float) -> Trial | None:
+        """The earliest result that is within this share of the best."""
+        best = self.best()
+        limit = (1 + tie) * (best.ms or 0.0) if best else 0.0
+        return next((trial for trial in self.results if trial.ms and trial.ms <= limit), None) if tie else best
 
     def recall(self, study_key: StudyKey, past_searches: Sequence[PastSearch], *, shares_binaries: bool) -> None:
         """Without `shares_binaries`, a search of the same specialisation is only likely to have had the same ones."""

@@ -64,13 +64,13 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
 
     def untried_neighbours(self) -> list[Point]:
         """The best config's neighbours are measured before stopping, since GPUs are less smooth than the model."""
-        return [point for point in self._surrogate.last_steps if point not in self._history.trials]
+        return [point for point in self._surrogate.last_steps if not self._history.is_spent(point)]
 
     def _choose(self) -> Point:
         history, surrogate, constants = self._history, self._surrogate, self._constants
         rows = surrogate.untried()
         self.blind = False
-        while self._first and (self._first[0] in history.trials or history.is_too_large(self._first[0])):
+        while self._first and (history.is_spent(self._first[0]) or history.is_too_large(self._first[0])):
             self._first.popleft()
         if self._first:
             return self._first[0]
@@ -134,7 +134,7 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
             return None
         trials, here = list(history.points), history.points[best]
         registers = ResourceModel(surrogate.features, surrogate.rows_of(trials), trials, self._constants).registers()
-        steps = [step for step in history.space.neighbours(here) if step in rows and step not in history.trials]
+        steps = [step for step in history.space.neighbours(here) if step in rows and not history.is_spent(step)]
         if registers is None or not steps:
             return None
         step = min(steps, key=lambda step: registers.mean[rows[step]])

@@ -118,7 +118,7 @@ class Search:
         self._surrogate.update()
         if self._own_sampler is not None:
             self._own_sampler.has_stalled = self._has_stalled()
-        point = self._ask_tell.ask() if len(self._surrogate.untried()) else None
+        point = self._ask_for_normal_form()
         self._exhausted = point is None
         if point is None:
             return None
@@ -239,6 +239,17 @@ class Search:
         near = self._history.points[trial] in self._surrogate.last_steps
         worth = self.constants.worth_finishing
         return near or (self.expected_improvement(trial) or 0.0) >= worth or self.is_contender(trial)
+
+    def _ask_for_normal_form(self) -> Point | None:
+        history = self._history
+        while len(self._surrogate.untried()) and (point := self._ask_tell.ask()) is not None:
+            if (normal := history.space.normalised(point)) == point:
+                return point
+            history.passed_over.add(point)
+            if normal is not None and normal not in history.trials:
+                self._surrogate.stand_in(point, normal)
+                return normal
+        return None
 
     def _new_trial(self, point: Point, *, blind: bool) -> Trial:
         trial = Trial(self._history.space.config(point), blind=blind)

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from smarttune.core.config import Config, LabelledConfig, Plain, plain, python_value
+from smarttune.core.config import TRITON_OPTIONS, Config, LabelledConfig, Plain, plain, python_value
 from smarttune.core.errors import InputError, describe
 from smarttune.core.fingerprints import exact
 
@@ -49,6 +49,9 @@ class Axis:
         self.values: tuple[Any, ...] = (*numbers, *(value for value in distinct if not is_number(value)))
         # A single value that is no number, as in `maxnreg=[64, 128, None]`, counts as the largest.
         self.ordered = len(self.values) - len(numbers) <= 1 or len(self.values) == 2
+        # Whether it may be the length of a tile's side, and whether it seldom matters. A code generator knows better.
+        self.is_size = name not in TRITON_OPTIONS and all(type(value) is int and value > 0 for value in self.values)
+        self.is_minor = False
         # What each value is called in the store: its plain form, unless another value has the same.
         counts = Counter(repr(plain(value)) for value in self.values)
         self.labels: list[Plain] = [plain(v) if counts[repr(plain(v))] == 1 else exact(v) for v in self.values]
@@ -185,6 +188,10 @@ class Space:
         """The space's own config for one in plain form."""
         point = self.point(config)
         return None if point is None else self.config(point)
+
+    def normalised(self, point: Point) -> Point | None:
+        """The point to try in this one's place, or None if there is none. Unlike `allows`, this may be slow."""
+        return point
 
     def allows(self, point: Point) -> bool:
         if self._members is not None:

@@ -79,9 +79,15 @@ class Surrogate:
     def rows_of(self, trials: Iterable[Trial]) -> list[int]:
         return [self.rows[self.history.points[trial]] for trial in trials]
 
+    def stand_in(self, proposed: Point, normal: Point) -> None:
+        """Until the table is rebuilt, a proposal's row serves for its normal form. A new row would cost a posterior."""
+        if proposed in self.rows:
+            self.rows.setdefault(normal, self.rows[proposed])
+
     def untried(self) -> Rows:
         free = ~self._too_large
         free[self.rows_of(self.history.points)] = False
+        free[[self.rows[point] for point in self.history.passed_over if point in self.rows]] = False
         return np.flatnonzero(free)
 
     @functools.cached_property
@@ -155,7 +161,7 @@ class Surrogate:
 
     @functools.cached_property
     def next_to_best(self) -> list[Point]:
-        history, best = self.history, self.history.best()
+        history, best = self.history, self.history.first_as_fast(self._constants.tie)
         near = steps_from(history.space, history.points[best]) if best else []
         return [point for point in near if point in self.rows and not history.is_too_large(point)]
 
@@ -163,11 +169,12 @@ class Surrogate:
     def last_steps(self) -> list[Point]:
         """What is tried before stopping: the best config's neighbours that may fit, the likeliest winner first."""
         constants, posterior = self._constants, self.posterior
-        rows = np.array([self.rows[point] for point in self.next_to_best], dtype=np.intp)
+        by_row = {self.rows[point]: point for point in self.next_to_best}
+        rows = np.array(list(by_row), dtype=np.intp)
         rows = rows[self.resource_probability[rows] > constants.min_resource_probability]
         if posterior is not None:
             rows = rows[np.argsort(posterior.mean[rows] / np.sqrt(posterior.variance[rows] + posterior.noise))]
-        return [self.points[row] for row in rows]
+        return [by_row[row] for row in rows]
 
     @functools.cached_property
     def nearby_slowness(self) -> Floats | None:
@@ -219,7 +226,8 @@ class Surrogate:
         # The old column is used only if it is there, since computing it would cost a posterior.
         old = self.__dict__.get("improvement")
         points = [] if old is None else [self.points[row] for row in np.argsort(-old)[: constants.kept_rows]]
-        for point in (history.points[trial] for trial in history.ranking()[: constants.mutated_configs]):
+        fastest = [*history.ranking()[: constants.mutated_configs], history.first_as_fast(constants.tie)]
+        for point in (history.points[trial] for trial in dict.fromkeys(filter(None, fastest))):
             points += steps_from(history.space, point) + history.space.mutations(point, self._rng, constants.mutations)
         self._set_table(points + history.space.sample(self._rng, constants.random_rows, constants.random_draws))
 

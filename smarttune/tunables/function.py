@@ -37,6 +37,7 @@ class FunctionTunable(DeviceTunable):
     has_functions = specialises_in_worker = True
     # The function may derive constexprs from the sizes of its tensors.
     shares_binaries = False
+    kind_of_compilation = Task
 
     def __init__(
         self,
@@ -187,7 +188,7 @@ class FunctionTunable(DeviceTunable):
             for name, each in unready.missing.items()
         }
         fatal = unready.has_ruined_context or unready.has_left_garbage
-        return Incomplete({name: Task(compile_job, (job,)) for name, job in jobs.items()}, fatal)
+        return Incomplete({name: self.kind_of_compilation(compile_job, (job,)) for name, job in jobs.items()}, fatal)
 
     def _make_room(self, name: str, dtype: str, count: int) -> None:
         """Have the copies include a region for a result. It keeps the dtype that the first config gave."""

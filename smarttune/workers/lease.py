@@ -249,11 +249,14 @@ class Lease:
             self.news.wait(seconds)
             self.news.clear()
 
-    def run(self, slot: Slot, task: Task) -> TaskResult:
-        """Run one task with no deadline, and wait for its result."""
-        while not slot.ready():
-            self.sleep(self.now() + 1)
-        slot.submit(task)
-        while (done := slot.poll()) is None:
-            self.sleep(self.now() + 60)
-        return done
+    def run(self, slot: Slot, task: Task, seconds: float = math.inf) -> TaskResult:
+        """Run one task, and wait for its result. The worker is killed if that takes longer than `seconds`."""
+        deadline, is_submitted = self.now() + seconds, False
+        while self.now() < deadline:
+            if not is_submitted and (is_submitted := slot.ready()):
+                slot.submit(task)
+            if is_submitted and (done := slot.poll()) is not None:
+                return done
+            self.sleep(min(self.now() + 1, deadline))
+        slot.kill()
+        return TaskResult(crash=f"the worker did not answer in {seconds:.3g} s")

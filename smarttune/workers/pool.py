@@ -76,9 +76,9 @@ class Pool:
                     if slot.busy:
                         slot.kill()
                     sharing.release(slot, lease)
-                if succeeded:
+                if succeeded and not compiler.inherits:
                     self._refresh(compilers)
-                elif not sharing.leases:
+                elif not (succeeded or sharing.leases):
                     self._kill_all()
                 if timer and timing and timer.holds_device and all(x.timer.process != timing for x in sharing.leases):
                     self._end_when_idle(timer, timing)
@@ -88,6 +88,15 @@ class Pool:
         """Start one worker before any search needs it. If the role forks, the others then take no time."""
         with self._lock:
             self._take(role, 1)
+
+    def retire(self, role: Role) -> None:
+        """End the workers of a role that no search has, or will have again."""
+        with self._lock:
+            for slot in self._slots.pop(role.name, ()):
+                slot.kill()
+            spawner = self._spawners.pop(role.name, None)
+        if spawner is not None:
+            spawner.close()
 
     def sleep(self, seconds: float) -> None:
         """Block for so long, or until a worker has news for a search of this thread."""

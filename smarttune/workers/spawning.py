@@ -9,6 +9,7 @@ import shutil
 import signal
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing import connection, reduction
 from pathlib import Path
@@ -40,7 +41,8 @@ class Spawned:
         self.pipe, theirs = connection.Pipe()
         environment = {**_ONE_THREAD, _SAFE_PATH: "1", **role.environment}
         with theirs, _children_allowed():
-            self._process = _started(target, (theirs, str(self.folder), str(home / LIFELINE_FILE)), environment)
+            args = theirs, str(self.folder), str(home / LIFELINE_FILE)
+            self._process = _forked(target, args) if role.inherits else _started(target, args, environment)
             # Hidden from `active_children()`, so that neither the caller nor a forked child waits for it at exit.
             multiprocessing.process._children.discard(self._process)  # type: ignore[attr-defined]
         self.pid: int | None = self._process.pid
@@ -196,6 +198,15 @@ def _started(
         if not retries:
             raise
         return _started(target, args, environment, retries - 1)
+    return process
+
+
+def _forked(target: Callable[..., None], args: tuple[object, ...]) -> LokyProcess:
+    process = multiprocessing.get_context("fork").Process(target=target, name=target.__name__, args=args)
+    with warnings.catch_warnings():
+        # Python warns that another thread may hold a lock. Whoever uses such a role must give its tasks a deadline.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        process.start()
     return process
 
 

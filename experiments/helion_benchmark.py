@@ -1,0 +1,111 @@
+"""Tune four Helion kernels from empty caches with smarttune, and compare with the recorded runs of Helion's own tuner.
+
+    python -m experiments.helion_benchmark --record full --kernels matmul    # about six minutes for each kernel
+    python -m experiments.helion_benchmark [--kernels matmul softmax]
+
+Each tuner and kernel gets a new process. All winners and Helion's untuned default are then timed again, in turns.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import helion
+import torch
+from triton.testing import do_bench
+
+import smarttune
+from experiments.helion_kernels import HELION_PROBLEMS
+from experiments.processes import run_part
+from smarttune.integrations.helion_hooks import VERSION
+from smarttune.session.events import Listener
+from smarttune.session.session import SESSION
+
+# Helion's own winners and tuning times, by kernel and effort.
+RECORDED = Path(__file__).with_name("helion_runs.json")
+
+
+def host() -> str:
+    return f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, torch {torch.__version__}, Helion {VERSION}"
+
+
+def arguments_of(name: str) -> tuple[torch.Tensor, ...]:
+    return tuple(torch.randn(shape, device="cuda", dtype=torch.float16) for shape in HELION_PROBLEMS[name].shapes)
+
+
+def time_in_turns(name: str, configs: dict[str, helion.Config]) -> dict[str, float]:
+    problem, args = HELION_PROBLEMS[name], arguments_of(name)
+    bound, expected = helion.kernel(problem.function).bind(args), problem.reference(*args)
+    graphs = {}
+    for tuner, config in {"default": bound.config_spec.default_config(), **configs}.items():
+        run = bound.compile_config(config)
+        torch.testing.assert_close(run(*args), expected, rtol=2e-2, atol=0.02 * float(expected.float().std()))
+        with torch.cuda.graph(graphs.setdefault(tuner, torch.cuda.CUDAGraph())):
+            run(*args)
+    rounds = [[do_bench(graph.replay, 5, 20, return_mode="median") for graph in graphs.values()] for _ in range(7)]
+    return dict(zip(graphs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def tune(name: str, tuner: str) -> dict[str, Any]:
+    def log_search(phases: Any, result: Any) -> None:
+        counts = Counter(str(trial.status) for trial in result.trials) if result else {}
+        print(json.dumps({"kernel": name, "trials": counts, **phases}), file=sys.stderr)
+
+    installation, args = smarttune.install(helion=tuner == "smarttune"), arguments_of(name)
+    effort = "full" if tuner == "smarttune" else tuner
+    bound = helion.kernel(HELION_PROBLEMS[name].function, autotune_effort=effort).bind(args)
+    began = time.perf_counter()
+    with SESSION.listening(Listener(on_search=log_search)):
+        winner = bound.autotune(args)
+    run = {"seconds": time.perf_counter() - began, "config": winner.to_json(), "host": host()}
+    if installation.left_to_helion:
+        raise SystemExit(f"{name} was left to Helion")
+    if tuner != "smarttune":
+        return run
+    theirs = {effort: helion.Config.from_json(each["config"]) for effort, each in recorded().get(name, {}).items()}
+    return run | {"ms": time_in_turns(name, {"smarttune": winner, **theirs})}
+
+
+def recorded() -> dict[str, dict[str, Any]]:
+    return dict(json.loads(RECORDED.read_text())) if RECORDED.exists() else {}
+
+
+def in_new_process(name: str, tuner: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ |= {"HELION_CACHE_DIR": f"{empty}/helion", "TORCHINDUCTOR_CACHE_DIR": f"{empty}/inductor"}
+        return run_part(__spec__.name, ["--child", tuner, "--kernels", name], Path(empty))[-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kernels", nargs="+", choices=HELION_PROBLEMS, default=list(HELION_PROBLEMS))
+    parser.add_argument("--record", choices=("full", "quick"), help=f"run Helion's own tuner, into {RECORDED.name}")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
+    if options.child:
+        print(json.dumps(tune(options.kernels[0], options.child)))
+    elif options.record:
+        for name in options.kernels:
+            runs = recorded()
+            runs.setdefault(name, {})[options.record] = in_new_process(name, options.record)
+            RECORDED.write_text(json.dumps(runs, indent=1) + "\n")
+    else:
+        print(f"{host()}\n\n| Kernel | Tuner | Tuning (s) | Winner (us) |\n{'|---' * 4}|", flush=True)
+        for name in options.kernels:
+            ours = in_new_process(name, "smarttune")
+            runs = {"default": {"seconds": 0.0}, "smarttune": ours, **recorded().get(name, {})}
+            for tuner, ms in ours["ms"].items():
+                print(f"| {name} | {tuner} | {runs[tuner]['seconds']:.1f} | {1e3 * ms:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,222 @@
+"""All of Helion's private API that smarttune uses. It has been read and run in the releases that `RELEASES` names."""
+
+import contextlib
+import copy
+import importlib.metadata
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import helion
+import torch
+from helion import autotuner
+from helion.autotuner import benchmark_provider, config_fragment
+from helion.autotuner.base_search import BaseSearch
+from helion.autotuner.effort_profile import get_effort_profile
+from helion.runtime import settings as settings_module
+
+from smarttune.core.config import Config
+from smarttune.core.errors import UnsupportedError
+
+RELEASES = ("1.5", "1.6")
+VERSION = importlib.metadata.version("helion")
+NAME, _VARIABLE = "smarttune", "HELION_AUTOTUNER"
+# The fields that are sizes of tiles, and those others that matter to almost any kernel.
+_SIZES, _MAJOR = ("block_sizes", "reduction_loops"), ("num_warps", "num_stages")
+# A loop nest with more orders than this gets only those that one swap reaches.
+MAX_ORDERS = 24
+# Helion's own tolerance, where the user has named a baseline or only one of the two tolerances.
+_TOLERANCE = 1e-2
+# What a user may set, and only Helion's own tuners can follow.
+_UNSUPPORTED_SETTINGS = ("autotune_benchmark_fn", "autotune_baseline_accuracy_check_fn", "autotune_handoff")
+
+
+def check_release() -> None:
+    if ".".join(VERSION.split(".")[:2]) not in RELEASES:
+        raise UnsupportedError(f"smarttune knows Helion {' and '.join(RELEASES)}, and this is {VERSION}")
+
+
+class HelionKernel:
+    """A Helion kernel that is bound to its arguments. Its configs are flat here, with names like `indexing[2]`."""
+
+    def __init__(self, bound: Any, args: Sequence[Any]) -> None:
+        _check_support(bound, args)
+        self._bound, self._settings, self.args = bound, bound.settings, tuple(args)
+        self.name: str = bound.kernel.name
+        self.text = inspect.getsource(bound.kernel.fn)
+        self.arg_names = list(inspect.signature(bound.kernel.fn).parameters)
+        self._generation = bound.config_spec.create_config_generation(
+            overrides=self._settings.autotune_config_overrides or None,
+            advanced_controls_files=self._settings.autotune_search_acf or None,
+        )
+        # For each of Helion's flat values: the names of its parts if it is a list, and else its name.
+        self._layout: list[str | list[str]] = []
+        self.values: dict[str, list[Any]] = {}
+        for field, (places, is_sequence) in self._generation._key_to_flat_indices.items():
+            for number, place in enumerate(places):
+                name, fragment = f"{field}[{number}]" if is_sequence else field, self._generation.flat_spec[place]
+                if is_list := isinstance(fragment, config_fragment.ListOf):
+                    parts, fragment = [f"{name}[{at}]" for at in range(fragment.length)], fragment.inner
+                self._layout.append(parts if is_list else name)
+                self.values |= dict.fromkeys(parts if is_list else [name], _values_of(fragment))
+        self.sizes = [name for name in self.values if name.startswith(_SIZES)]
+        self.major = [*self.sizes, *_MAJOR]
+
+    @property
+    def default(self) -> Config:
+        """What Helion launches if it does not tune."""
+        return self._as_dict(self._generation.flatten(self._bound.config_spec.default_config()))
+
+    @property
+    def seeds(self) -> list[Config]:
+        """The user's, then those of Helion's formulas."""
+        given = self._settings.autotune_seed_configs or ()
+        listed = [given] if isinstance(given, helion.Config | Mapping) else given
+        users = [each if isinstance(each, helion.Config) else helion.Config.from_dict(each) for each in listed]
+        pairs = self._generation.user_seed_flat_config_pairs(users) + self._generation.seed_flat_config_pairs()
+        return [self._as_dict(flat) for flat, _ in pairs]
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """Helion's settings, as arguments of `resolve_settings`."""
+        settings = self._settings
+        return {
+            "max_seconds": settings.autotune_budget_seconds,
+            "compile_timeout": settings.autotune_compile_timeout,
+            "workers": settings.autotune_precompile_jobs,
+            "seed": abs(settings.autotune_random_seed),
+        }
+
+    @property
+    def is_quick(self) -> bool:
+        return bool(self._settings.autotune_effort == "quick")
+
+    @property
+    def is_checked(self) -> bool:
+        return bool(self._settings.autotune_accuracy_check)
+
+    @property
+    def tolerance(self) -> dict[str, float] | None:
+        settings = self._settings
+        given = {"atol": settings.autotune_baseline_atol, "rtol": settings.autotune_baseline_rtol}
+        if settings.autotune_baseline_fn is None and all(value is None for value in given.values()):
+            return None
+        return {name: _TOLERANCE if value is None else value for name, value in given.items()}
+
+    def baseline_outputs(self) -> tuple[Any, Sequence[Any]] | None:
+        """What the user's baseline function returns, and the copies of the arguments as it leaves them."""
+        if self._settings.autotune_baseline_fn is None:
+            return None
+        copies = benchmark_provider._clone_args(self.args, None)
+        return self._settings.autotune_baseline_fn(*copies), copies
+
+    def as_own(self, config: Config) -> helion.Config:
+        def value(name: str) -> Any:
+            return list(config[name]) if isinstance(config[name], tuple) else config[name]
+
+        flat = [value(part) if isinstance(part, str) else list(map(value, part)) for part in self._layout]
+        return self._generation.unflatten(flat)
+
+    def normalise(self, config: Config) -> Config | None:
+        """The form that Helion gives it, after the user's filter. None if either of them refuses it."""
+        try:
+            own = self.as_own(config)
+        except helion.exc.Base:
+            return None
+        if (users_filter := self._settings.autotune_config_filter) is None:
+            return self._as_dict(self._generation.flatten(own))
+        if (own := users_filter(own)) is None:
+            return None
+        # The filter may have changed it. What is launched later must be what the filter gives.
+        changed = self._as_dict(self._generation.flatten(own))
+        own = self.as_own(changed)
+        return changed if users_filter(copy.deepcopy(own)) == own else None
+
+    def source(self, config: Config) -> str:
+        """A module with the Triton kernels and the host function."""
+        return str(self._bound.to_triton_code(self.as_own(config), output_origin_lines=False))
+
+    def _as_dict(self, flat: Sequence[Any]) -> Config:
+        config: Config = {}
+        for part, value in zip(self._layout, flat, strict=True):
+            config |= {part: value} if isinstance(part, str) else dict(zip(part, value, strict=True))
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in config.items()}
+
+
+def _values_of(fragment: Any) -> list[Any]:
+    if not isinstance(fragment, config_fragment.PermutationFragment):
+        return list(fragment.search_values(1000) or [fragment.default()])
+    orders = list(itertools.islice(itertools.permutations(range(fragment.length)), MAX_ORDERS + 1))
+    return (
+        orders
+        if len(orders) <= MAX_ORDERS
+        else [orders[0], *map(tuple, fragment.pattern_neighbors(fragment.default()))]
+    )
+
+
+def _check_support(bound: Any, args: Sequence[Any]) -> None:
+    check_release()
+    if bound.settings.backend != "triton":
+        raise UnsupportedError(f"its backend is {bound.settings.backend}, and not Triton")
+    if not isinstance(args, tuple | list):
+        raise UnsupportedError("it is tuned for several shapes at once")
+    if bound.env.process_group_name is not None and torch.distributed.is_initialized():
+        raise UnsupportedError("it is tuned by several processes together")
+    for name in filter(lambda name: getattr(bound.settings, name, None), _UNSUPPORTED_SETTINGS):
+        raise UnsupportedError(f"it sets {name}")
+
+
+class Untimed(Exception):
+    """The signal that a kernel keeps its default config, and that Helion must not store that as a winner."""
+
+
+# Takes a function that gives the kernel, its name, and whether to ignore stored times. None leaves it to Helion.
+Tune = Callable[[Callable[[], HelionKernel], str, bool], helion.Config | None]
+
+
+def register(tune: Tune) -> None:
+    """Make `tune` the autotuner that Helion knows by `NAME`."""
+
+    class SmarttuneSearch(BaseSearch):  # type: ignore[misc]
+        def autotune(self, *, skip_cache: bool = False) -> helion.Config:
+            try:
+                winner = tune(lambda: HelionKernel(self.kernel, self.args), self.kernel.kernel.name, skip_cache)
+            except Untimed:
+                self._search_policy_cacheable = False
+                return self.config_spec.default_config()
+            return self._helions_own().autotune(skip_cache=skip_cache) if winner is None else winner
+
+        def _helions_own(self) -> Any:
+            own, profile = autotuner.LFBOTreeSearch, get_effort_profile(self.settings.autotune_effort)
+            options, names = own.get_kwargs_from_profile(profile, self.settings), inspect.signature(own).parameters
+            return own(self.kernel, self.args, **{name: value for name, value in options.items() if name in names})
+
+    autotuner.search_algorithms[NAME] = SmarttuneSearch
+
+
+def in_helions_cache(bound: Any, args: Sequence[Any]) -> Any:
+    """The registered autotuner for this kernel, inside the cache that Helion would put around its own."""
+
+    def make() -> Any:
+        return autotuner.search_algorithms[NAME](bound, args)
+
+    return autotuner.cache_classes[bound.settings.autotune_cache](make(), autotuner_factory=make)
+
+
+@contextlib.contextmanager
+def as_default_autotuner() -> Iterator[None]:
+    """Meanwhile, Helion takes the registered autotuner unless a kernel or HELION_AUTOTUNER names another."""
+    check_release()
+    read, is_active = settings_module._env_get_str, True
+
+    def read_with_default(name: str, default: str) -> str:
+        return str(read(name, NAME if name == _VARIABLE and is_active else default))
+
+    settings_module._env_get_str = read_with_default
+    try:
+        yield
+    finally:
+        is_active = False
+        if settings_module._env_get_str is read_with_default:
+            settings_module._env_get_str = read

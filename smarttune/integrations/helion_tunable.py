@@ -1,0 +1,143 @@
+"""A Helion kernel as a tunable: a function whose source depends on the config."""
+
+import contextlib
+import pickle
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from triton import knobs
+
+from smarttune.bench.launch import Launch
+from smarttune.core.backend import Compiled, CompiledConfig, DroppableTask, Incomplete, Role, Task
+from smarttune.core.checks import Checks
+from smarttune.core.config import Config, config_key, digest
+from smarttune.core.errors import LOGGER, UnsupportedError
+from smarttune.core.syntax import text_digest
+from smarttune.integrations import helion_source
+from smarttune.integrations.helion_hooks import VERSION, HelionKernel
+from smarttune.search.seeded_space import SeededSpace
+from smarttune.search.space import Axis, Space
+from smarttune.session.session import SESSION
+from smarttune.triton_compat.compile_worker import COMPILER
+from smarttune.tunables.config_set import ConfigSet
+from smarttune.tunables.function import FunctionTunable
+from smarttune.tunables.function_call import FunctionCall
+from smarttune.tunables.reachable import reachable
+
+# A fork that has not generated the first source by then has met a lock that another thread held.
+FORK_SECONDS = 20.0
+
+
+def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
+    """The space, with Helion's default as its baseline if the user's filter allows that, and the seeds."""
+    default, starts = kernel.normalise(kernel.default), [kernel.default, *kernel.seeds]
+    seeds = [config for config in map(kernel.normalise, kernel.seeds) if config is not None]
+    known = [*starts, *seeds, *filter(None, [default])]
+    axes = []
+    for name, values in kernel.values.items():
+        axis = Axis(name, [*values, *(config[name] for config in known)])
+        axis.is_size, axis.is_minor = axis.is_size and name in kernel.sizes, name not in kernel.major
+        axes.append(axis)
+    space = SeededSpace(axes, known, kernel.normalise)
+    return space if default is None else space.with_baseline(default), seeds
+
+
+class HelionTunable(FunctionTunable):
+    """One call of a Helion kernel. Each trial runs the whole host function, as generated for its config."""
+
+    # A config that hangs must not take the program with it. Helion's own tuner can contain that too.
+    may_run_in_caller = False
+    kind_of_compilation = DroppableTask
+
+    def __init__(self, kernel: HelionKernel, timer: str, checks: Checks) -> None:
+        """The user's `checks` come before Helion's tolerances."""
+        space, self.seeds = space_of(kernel)
+        self._kernel, self._id, self._example = kernel, uuid.uuid4().hex, kernel.source(kernel.default)
+        call = FunctionCall(helion_source.HostFunction(kernel.name, kernel.arg_names, self._example), kernel.args, None)
+        checks = _with_helions_checks(checks, kernel, call)
+        expected = _expected(kernel, call) if checks.is_on else None
+        super().__init__(call, ConfigSet(space, {}), timer, expected, checks, helion_source.import_runtime)
+        # The generated source covers all else that a time depends on, such as helpers, globals and settings.
+        conditions = {**self.study_key.conditions, "helion": digest(VERSION, self._example)}
+        self.study_key = replace(self.study_key, source=text_digest(kernel.text), conditions=conditions)
+        self._generates_in_workers = False
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Around the search. A bound kernel cannot be pickled, so the compile workers are forks of this process."""
+        role = Role(f"compile {self._id}", Task(helion_source.answer_for_cuda), forks=True, inherits=True)
+        helion_source.GENERATORS[self._id] = self._kernel.source
+        try:
+            # Triton cannot compile in a process that it has set up for its interpreter.
+            self._generates_in_workers = not knobs.runtime.interpret and self._works_in_a_fork(role)
+            self.compile_role = role if self._generates_in_workers else COMPILER
+            yield
+        finally:
+            del helion_source.GENERATORS[self._id]
+            SESSION.pool.retire(role)
+
+    def compile_task(self, config: Config) -> Incomplete:
+        if self._generates_in_workers:
+            task = Task(helion_source.generate, (self._id, config, self.machine.target))
+        else:
+            task = Task(helion_source.generate, (self._id, config), in_caller=True)
+        return Incomplete({_source_name(config): task})
+
+    def launch_of(self, compiled: CompiledConfig) -> Launch:
+        kernels = {name: binary for name, binary in compiled.binary.items() if binary.artifact is None}
+        launch = super().launch_of(CompiledConfig(compiled.config, kernels))
+        return replace(launch, arguments=pickle.dumps({"source": _source_in(compiled)}))
+
+    def sources_of(self, config: Config) -> Mapping[str, str]:
+        return {}
+
+    def confirm(self, winner: CompiledConfig) -> None:
+        """Raise unless Helion, in this process, generates the very source that was checked."""
+        if self._kernel.source(winner.config) != _source_in(winner):
+            raise UnsupportedError("its source for the winner differs from one process to another")
+
+    def _works_in_a_fork(self, role: Role) -> bool:
+        helion_source.remember_gpus()
+        task = Task(helion_source.generate, (self._id, self._kernel.default, self.machine.target))
+        with SESSION.pool.lease(role, 1, None, time.perf_counter(), role.name) as lease:
+            done = lease.run(lease.compilers[0], task, FORK_SECONDS)
+        if isinstance(done.answer, Compiled) and done.answer.binary.artifact == self._example.encode():
+            return True
+        reason = done.crash or getattr(done.answer, "error", "they generate another source")
+        LOGGER.info("%s has its sources generated one by one, because workers cannot: %s", self.name, reason)
+        return False
+
+
+def _source_name(config: Config) -> str:
+    return f"the source of {config_key(config)}"
+
+
+def _source_in(compiled: CompiledConfig) -> str:
+    return str(compiled.binary[_source_name(compiled.config)].artifact.decode())
+
+
+def _with_helions_checks(checks: Checks, kernel: HelionKernel, call: FunctionCall) -> Checks:
+    helions = Checks.read(dict.fromkeys(["return", *call.tensors], kernel.tolerance) if kernel.tolerance else None)
+    return Checks({**helions.rules, **checks.rules}, checks.is_on and kernel.is_checked)
+
+
+def _expected(kernel: HelionKernel, call: FunctionCall) -> dict[str, Any] | None:
+    """What the user's baseline function returns, and the arguments that it changes."""
+    if (outputs := kernel.baseline_outputs()) is None:
+        return None
+    returned, copies = outputs
+    after = (each for name, value in zip(kernel.arg_names, copies, strict=True) for each in reachable(value, name))
+    changed = {
+        each.name: each.value
+        for each in after
+        if each.name in call.tensors and not torch.equal(_bytes(each.value), _bytes(call.tensors[each.name]))
+    }
+    return changed | ({"return": returned} if reachable(returned, "return", is_result=True) else {})
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().contiguous().flatten().view(torch.uint8)

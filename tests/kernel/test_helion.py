@@ -1,0 +1,206 @@
+"""smarttune as the tuner of real Helion kernels."""
+
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import smarttune
+from smarttune.bench.machine import Machine
+from smarttune.session.session import SESSION
+from tests.kernel.parts import run_script
+
+helion = pytest.importorskip("helion")
+hl = pytest.importorskip("helion.language")
+hooks = pytest.importorskip("smarttune.integrations.helion_hooks")
+integration = pytest.importorskip("smarttune.integrations.helion")
+
+pytestmark = [
+    pytest.mark.skipif(not hooks.VERSION.startswith(hooks.RELEASES), reason="this Helion is unknown"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.any_triton,
+]
+OFFSET = 3.0
+# With these fixed, a block size and the warps are left.
+PINNED = {"pid_type": "flat", "indexing": "pointer", "load_eviction_policies": [""], "num_stages": 1}
+
+
+def bump(x):
+    """It changes its argument, reads a global, and has work in its host function after the launch."""
+    doubled = torch.empty_like(x)
+    for tile in hl.tile(x.shape[0]):
+        values = x[tile] + 1
+        x[tile] = values
+        doubled[tile] = 2 * values
+    return doubled + OFFSET
+
+
+def bumped(x):
+    return 2 * x.add_(1) + OFFSET
+
+
+def wrong_with_large_blocks(x):
+    out = torch.empty_like(x)
+    for tile in hl.tile(x.shape[0]):
+        out[tile] = x[tile] + (tile.index - tile.begin >= 64) * 0.25
+    return out
+
+
+def kernel_of(function, **settings):
+    return helion.kernel(function, **{"autotune_config_overrides": PINNED, "autotune_effort": "quick", **settings})
+
+
+@pytest.fixture(autouse=True)
+def helions_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HELION_CACHE_DIR", str(tmp_path / "helion"))
+    monkeypatch.setattr(integration, "QUICK", replace(integration.QUICK, blind_sample=4, min_patience=3))
+    if not torch.cuda.is_available():
+        # Helion's cache has no name for a CPU, and asks the driver for the winner's binary.
+        monkeypatch.setattr("helion.autotuner.local_cache.extract_device", lambda args: torch.device("mps"))
+        monkeypatch.setattr("helion.autotuner.local_cache.get_device_name", lambda device: "the interpreter")
+        monkeypatch.setattr(sys.modules["helion.runtime.kernel"].BoundKernel, "backend_cache_key", lambda *_: None)
+
+
+@pytest.fixture
+def x(launch_device):
+    return torch.randn(512 if launch_device == "cpu" else 1 << 20, device=launch_device)
+
+
+@pytest.fixture
+def helions_own(monkeypatch):
+    """The kernels that have reached Helion's own tuner, which needs a GPU and takes minutes."""
+    reached = []
+
+    def autotune(search, **_):
+        reached.append(search.kernel.kernel.name)
+        return search.config_spec.default_config()
+
+    monkeypatch.setattr(helion.autotuner.LFBOTreeSearch, "autotune", autotune)
+    return reached
+
+
+def test_an_unchanged_kernel_is_tuned_on_copies_and_helions_cache_keeps_the_winner(x, searches, caplog, monkeypatch):
+    before, seed = x.clone(), helion.Config(block_sizes=[256], num_warps=8)
+    with smarttune.install(helion=True) as installation, caplog.at_level("INFO", "smarttune"):
+        winner = kernel_of(bump, autotune_seed_configs=[seed]).autotune((x,), force=False)
+        assert kernel_of(bump).autotune((x,), force=False) == winner
+    (result,) = searches
+    assert torch.equal(x, before)
+    assert "one by one" not in caplog.text
+    assert (installation.kernels, installation.left_to_helion) == (["bump"], [])
+    assert (winner.block_sizes, winner.num_warps) == (
+        [result.best_config["block_sizes[0]"]],
+        result.best_config["num_warps"],
+    )
+    baseline, first, *_ = result.trials
+    assert (baseline.is_baseline, first.config["block_sizes[0]"], first.config["num_warps"]) == (True, 256, 8)
+    assert {str(trial.status) for trial in result.trials} <= {"ok", "skipped", "compile_timeout"}
+    assert result.best_ms <= result.baseline_ms
+    assert len(result.study.trials) >= sum(trial.status == "ok" for trial in result.trials) > 5
+    assert not any(name.startswith("compile ") for name in SESSION.pool._slots)
+    if x.is_cuda:
+        assert torch.equal(helion.kernel(bump, config=winner)(x), bumped(before))
+
+    # Without Helion's cache, the study is resumed.
+    monkeypatch.setenv("HELION_CACHE_DIR", os.environ["HELION_CACHE_DIR"] + "2")
+    kernel_of(bump, autotuner_fn=smarttune.helion_autotuner).autotune((x,), force=False)
+    timed = {trial.key for trial in result.trials if trial.ms}
+    assert timed <= {trial.key for trial in searches[1].trials if trial.resumed}
+
+
+@pytest.mark.parametrize(
+    ("settings", "rejects"),
+    [
+        ({"autotune_baseline_fn": torch.clone}, True),
+        ({"autotune_baseline_fn": torch.clone, "autotune_baseline_atol": 0.3}, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*give wrong results")
+def test_helions_baseline_and_tolerance_decide_what_is_wrong(x, searches, settings, rejects):
+    seeds = [helion.Config(block_sizes=[size]) for size in (64, 512)]
+    with smarttune.install(helion=True):
+        winner = kernel_of(wrong_with_large_blocks, autotune_seed_configs=seeds, **settings).autotune((x,))
+    tried = [trial for trial in searches[0].trials if trial.status in ("ok", "wrong_result")]
+    assert all((t.status == "wrong_result") == (rejects and t.config["block_sizes[0]"] > 64) for t in tried)
+    assert any(trial.config["block_sizes[0]"] == 512 for trial in tried)
+    assert winner.block_sizes[0] <= 64 or not rejects
+
+
+def test_the_filter_holds_and_sources_are_generated_here_if_a_fork_cannot(x, searches, monkeypatch, caplog):
+    def two_warps_and_large_blocks(config):
+        return helion.Config(**{**config, "num_warps": 2}) if config.block_sizes[0] >= 128 else None
+
+    def only_here(kernel, config):
+        assert os.getpid() == pid, "no CUDA in a fork"
+        return source(kernel, config)
+
+    source, pid = hooks.HelionKernel.source, os.getpid()
+    monkeypatch.setattr(hooks.HelionKernel, "source", only_here)
+    kernel = kernel_of(bump, autotune_config_filter=two_warps_and_large_blocks, autotune_baseline_fn=bumped)
+    with smarttune.install(helion=True), caplog.at_level("INFO", "smarttune"):
+        winner = kernel.autotune((x,))
+    assert "one by one, because workers cannot: AssertionError: no CUDA in a fork" in caplog.text
+    assert (winner.num_warps, winner.block_sizes[0] >= 128) == (2, True)
+    assert all(t.config["num_warps"] == 2 and t.config["block_sizes[0]"] >= 128 for t in searches[0].trials)
+    assert "wrong_result" not in {trial.status for trial in searches[0].trials}
+
+
+def test_what_cannot_be_taken_is_left_to_helion_with_one_warning(x, helions_own, monkeypatch):
+    monkeypatch.setattr("smarttune.core.errors._warned", set())
+    monkeypatch.setattr(Machine, "lack_of_room", lambda *_, **__: "there is no room")
+    with smarttune.install(helion=True) as installation, pytest.warns(smarttune.TuningWarning) as caught:
+        for _ in range(2):
+            kernel_of(bump, autotune_benchmark_fn=print).autotune((x,))
+        kernel_of(wrong_with_large_blocks).autotune((x,))
+    first, second = (str(each.message) for each in caught if each.category is smarttune.TuningWarning)
+    assert "bump is left to Helion's own tuner" in first
+    assert "autotune_benchmark_fn" in first
+    assert "there is no room" in second
+    assert helions_own == ["bump", "bump", "wrong_with_large_blocks"]
+    assert "left to Helion: bump" in str(installation)
+
+
+def test_frozen_mode_takes_the_default_and_stores_nothing_and_undoing_restores_helion(x, helions_own, searches):
+    with smarttune.install("frozen", helion=True):
+        kernel = kernel_of(bump)
+        assert kernel.autotune((x,), force=False) == kernel.bind((x,)).config_spec.default_config()
+    assert (helions_own, searches) == ([], [])
+    kernel_of(bump).autotune((x,), force=False)
+    assert helions_own == ["bump"]
+
+
+def test_an_unknown_helion_keeps_its_tuner(x, helions_own, monkeypatch):
+    monkeypatch.setattr(hooks, "VERSION", "1.50.0")
+    with pytest.warns(smarttune.TuningWarning, match="Helion keeps its own tuner.*1.50.0"):
+        installation = smarttune.install(helion=True)
+    with installation:
+        kernel_of(bump).autotune((x,))
+    assert helions_own == ["bump"]
+
+
+def test_helions_own_variables_choose_smarttune_and_its_overlap(x, tmp_path, monkeypatch):
+    source = """
+        import importlib.util
+        import smarttune
+
+        assert importlib.util.find_spec("helion")
+        from helion.autotuner import search_algorithms
+
+        print("smarttune" in search_algorithms)
+    """
+    assert run_script(tmp_path, source, HELION_AUTOTUNER="smarttune")[0] == "True\n"
+
+    def submit(tunable, settings, options):
+        seen.append((settings.overlap, settings.max_seconds))
+        raise KeyboardInterrupt
+
+    seen = []
+    monkeypatch.setattr(SESSION, "submit", submit)
+    monkeypatch.setenv("HELION_AUTOTUNER", "smarttune")
+    for value, error in (("0", KeyboardInterrupt), ("1", KeyboardInterrupt), ("maybe", smarttune.TuningError)):
+        monkeypatch.setenv("HELION_AUTOTUNE_OVERLAP_COMPILATION", value)
+        with pytest.raises(error):
+            kernel_of(bump, autotune_budget_seconds=7).autotune((x,))
+    assert seen == [(False, 7), (True, 7)]
