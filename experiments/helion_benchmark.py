@@ -43,7 +43,7 @@ def arguments_of(name: str) -> tuple[torch.Tensor, ...]:
 def time_in_turns(name: str, configs: dict[str, helion.Config]) -> dict[str, float]:
     problem, args = HELION_PROBLEMS[name], arguments_of(name)
     bound, expected = helion.kernel(problem.function).bind(args), problem.reference(*args)
-    graphs = {}
+    graphs: dict[str, torch.cuda.CUDAGraph] = {}
     for tuner, config in {"default": bound.config_spec.default_config(), **configs}.items():
         run = bound.compile_config(config)
         torch.testing.assert_close(run(*args), expected, rtol=2e-2, atol=0.02 * float(expected.float().std()))
