@@ -46,15 +46,23 @@ MAX_AHEAD = 16
 TOO_SMALL = 4096
 # Beyond the neighbours, a config must repay its compile time within so many launches.
 EXPECTED_CALLS = 30_000
-# Inductor's output is the reference, so no blind sample is needed for a vote.
+# The baseline and so many others are timed again.
+TOP_K = 2
 CONSTANTS = replace(
     DEFAULT_CONSTANTS,
     always_exhaustive=0,
     exhaustive_per_worker=0,
+    # Inductor's output is the reference, so no blind sample is needed for a vote.
     blind_sample=0,
+    # Only a gain of 3% is worth another round of compilations, and at the end only neighbours are waited for.
+    progress=0.03,
+    tie=0.03,
     min_patience=3,
     patience_per_parameter=3,
-    longest_patience=2.0,
+    longest_patience=1.0,
+    cached_weight=1.0,
+    worth_finishing=1.0,
+    contender_improvement=1.0,
     max_deadline_factor=5.0,
 )
 
@@ -121,7 +129,7 @@ class InductorTuner:
 
     def _search(self, kernel: GeneratedKernel, args: Sequence[Any]) -> Config:
         began = time.perf_counter()
-        settings = replace(resolve_settings(expected_calls=EXPECTED_CALLS), needs_baseline=True)
+        settings = replace(resolve_settings(expected_calls=EXPECTED_CALLS, top_k=TOP_K), needs_baseline=True)
         tunable = GeneratedTunable(kernel, args, settings.timer, self._takeover.checks_of(kernel.name))
         # Inductor's cache keeps the winner, so the search stores nothing.
         options = SearchOptions(began=began, past_searches=(), first=tunable.neighbours, constants=CONSTANTS)

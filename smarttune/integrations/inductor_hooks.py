@@ -18,6 +18,7 @@ from smarttune.triton_compat.compiler import Specialisation
 RELEASES = ("2.11", "2.12", "2.13", "2.14")
 # Inductor runs no descent on these kinds of kernel.
 _NOT_DESCENDED = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
+_HOOKED = ("_coordinate_descent_tuning", "precompile", "recheck_autotune_cache")
 
 
 class GeneratedKernel:
@@ -105,8 +106,8 @@ def in_place_of_descent(
             f"smarttune knows torch {RELEASES[0]} to {RELEASES[-1]}, and this is {torch.__version__}"
         )
     owner, is_active = triton_heuristics.CachingAutotuner, True
-    originals = {name: vars(owner)[name] for name in ("_coordinate_descent_tuning", "precompile")}
-    inductors_descent, inductors_precompile = originals.values()
+    originals = {name: vars(owner)[name] for name in _HOOKED}
+    inductors_descent, inductors_precompile, inductors_recheck = originals.values()
 
     @functools.wraps(inductors_descent)
     def descend(autotuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +135,19 @@ def in_place_of_descent(
             foresee([functools.partial(GeneratedKernel, autotuner, config) for config in configs])
         return answer
 
-    patches = dict(zip(originals, (descend, precompile), strict=True))
+    @functools.wraps(inductors_recheck)
+    def recheck(autotuner: Any, reload_kernel_from_src: Callable[[], Any]) -> None:
+        """For a kernel from the cache of graphs, torch 2.11 often overlooks the winner, and would tune again."""
+        own = [result.config for result in autotuner.compile_results]
+        stored = triton_heuristics.check_autotune_cache(own, autotuner.filename, autotuner.inductor_meta)[0][0]
+        inductors_recheck(autotuner, reload_kernel_from_src)
+        if is_active and getattr(stored, "found_by_coordesc", False):
+            if [result.config for result in autotuner.compile_results] != [stored]:
+                autotuner.fn = reload_kernel_from_src().fn
+                autotuner.compile_results = [autotuner._precompile_config(stored)]
+            autotuner.compile_results[0].config.found_by_coordesc = True
+
+    patches = dict(zip(originals, (descend, precompile, recheck), strict=True))
     for name, patch in patches.items():
         setattr(owner, name, patch)
     try:

@@ -14,9 +14,14 @@ from smarttune.triton_compat.targets import TARGETS
 H100 = hints.DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
 
 
+# By the hash of a binary. A kernel that comes from the cache of graphs has lost its function.
+FUNCTIONS = {}
+
+
 def interpreting_launcher(result):
+    function = FUNCTIONS.setdefault(result.kernel.hash, result.kernel.src.fn)
+
     def launcher(*args, stream):
-        function = result.kernel.src.fn
         passed = [param.name for param in function.params if not param.is_constexpr]
         named = dict(zip(passed, args, strict=True))
         grid = triton_heuristics.GridExpr.from_meta(result.inductor_meta, result.config).eval_slow(named)
@@ -30,9 +35,9 @@ def interpreting_launcher(result):
 @contextlib.contextmanager
 def inductor_on_cpu():
     autotuner = triton_heuristics.CachingAutotuner
-    settings = {"cpu_backend": "triton", "compile_threads": 1, "use_static_cuda_launcher": False}
+    settings = {"cpu_backend": "triton", "compile_threads": 1, "dynamic_scale_rblock": False}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(config.patch(settings | {"dynamic_scale_rblock": False}))
+        stack.enter_context(config.patch(settings))
         with stand_in_driver(TARGETS["sm_90"]):
             torch.utils._triton.triton_hash_with_backend()
         for owner, name, value in [
@@ -41,7 +46,11 @@ def inductor_on_cpu():
             (triton_helpers, "set_driver_to_cpu", lambda: None),
             (triton_heuristics.TritonCompileResult, "make_launcher", interpreting_launcher),
             (autotuner, "get_device_interface", lambda self: mock.MagicMock()),
+            # As on a GPU, kernels go into the cache of graphs.
+            (triton_heuristics.StaticTritonCompileResult, "can_statically_launch", lambda *_: None),
+            (autotuner, "is_statically_launchable", lambda self: True),
+            (triton_heuristics.TritonCompileResult, "reload_cubin_path", lambda self: None),
             (autotuner, "bench", lambda self, launcher, *args: 1.0),
         ]:
-            stack.enter_context(mock.patch.object(owner, name, value))
+            stack.enter_context(mock.patch.object(owner, name, value, create=True))
         yield

@@ -117,7 +117,7 @@ def test_an_unchanged_kernel_is_tuned_on_copies_and_helions_cache_keeps_the_winn
         ({"autotune_baseline_fn": torch.clone, "autotune_baseline_atol": 0.3}, False),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*give wrong results")
+@pytest.mark.filterwarnings("ignore:.*give wrong results", "ignore:the baseline of")
 def test_helions_baseline_and_tolerance_decide_what_is_wrong(x, searches, settings, rejects):
     seeds = [helion.Config(block_sizes=[size]) for size in (64, 512)]
     with smarttune.install(helion=True):

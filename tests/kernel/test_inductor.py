@@ -41,6 +41,12 @@ def results():
         yield found
 
 
+@pytest.fixture
+def configure(x):
+    with contextlib.ExitStack() as stack:
+        yield lambda name, value: stack.enter_context(torch._inductor.config.patch({name: value}))
+
+
 def compiled(function, descends=True):
     """As in a new process: only what is on disk is kept."""
     torch._dynamo.reset()
@@ -83,9 +89,26 @@ def test_a_search_replaces_the_descent_and_inductors_cache_keeps_its_winner(x, r
     assert not list(empty_store.rglob("*.journal"))
 
 
-def test_the_baseline_is_inductors_own_binary_and_its_neighbours_are_compiled_ahead(
-    x, results, monkeypatch, empty_cache
+@pytest.mark.parametrize("may_gain", [False, True])
+@pytest.mark.parametrize("has_several", [False, True])
+def test_a_cached_graph_finds_its_winner_even_if_that_is_inductors_only_config(
+    x, results, monkeypatch, configure, may_gain, has_several
 ):
+    configure("triton.autotune_pointwise", has_several)
+    for name in () if may_gain else ("LEAST_GAIN", "LEAST_GAIN_ON_HOST"):
+        monkeypatch.setattr(f"smarttune.session.search_run.{name}", 1.0)
+    with smarttune.install(inductor=True):
+        for _ in range(2):
+            assert torch.equal(compiled(twice)(x), 2 * x)
+    assert counters["inductor"]["triton_bundler_load_static_autotuner"] == 1
+    assert (len(results), descent_has_run()) == (1, False)
+
+
+def test_the_baseline_is_inductors_own_binary_and_its_neighbours_are_compiled_ahead(
+    x, results, monkeypatch, configure, empty_cache
+):
+    # Inductor's own workers may have another ptxas than this process, and so other keys in Triton's cache.
+    configure("compile_threads", 1)
     monkeypatch.setattr(SESSION.ahead, "cancel", lambda topic: SESSION.ahead.wait())
     with smarttune.install(inductor=True):
         assert torch.equal(compiled(twice)(x), 2 * x)
@@ -114,9 +137,9 @@ def test_nothing_is_searched_without_the_descent_or_for_a_tiny_kernel(x, results
     assert (results, descent_has_run()) == ([], False)
 
 
-def test_frozen_mode_times_nothing_and_leaves_the_kernel_to_be_tuned_later(x, results, monkeypatch):
+def test_frozen_mode_times_nothing_and_leaves_the_kernel_to_be_tuned_later(x, results, configure):
     # With several configs of its own, Inductor itself would time those, and store the fastest.
-    monkeypatch.setattr("torch._inductor.config.triton.autotune_pointwise", False)
+    configure("triton.autotune_pointwise", False)
     for mode, searches in (("frozen", 0), ("tune", 1)):
         with smarttune.install(mode, inductor=True):
             assert torch.equal(compiled(twice)(x), 2 * x)
