@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import linecache
@@ -53,8 +54,9 @@ def remember_gpus() -> None:
         ]
 
 
-def answer_for_cuda() -> None:
-    """In a fork, have torch describe the GPUs from memory."""
+def prepare_fork() -> None:
+    """Have torch describe the GPUs from memory, and keep the collector from copying the caller's pages."""
+    gc.freeze()
     for current, properties in _gpus:
 
         def properties_of(device: Any = None, known: Sequence[Any] = properties) -> Any:

@@ -69,7 +69,7 @@ class HelionTunable(FunctionTunable):
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:
         """Around the search. A bound kernel cannot be pickled, so the compile workers are forks of this process."""
-        role = Role(f"compile {self._id}", Task(helion_source.answer_for_cuda), forks=True, inherits=True)
+        role = Role(f"compile {self._id}", Task(helion_source.prepare_fork), forks=True, inherits=True)
         helion_source.GENERATORS[self._id] = self._kernel.source
         try:
             # Triton cannot compile in a process that it has set up for its interpreter.
