@@ -14,7 +14,7 @@ from smarttune.core.trial import has_new_results
 from smarttune.integrations import helion_hooks
 from smarttune.integrations.helion_hooks import HelionKernel
 from smarttune.integrations.helion_tunable import HelionTunable
-from smarttune.integrations.takeover import Takeover
+from smarttune.integrations.takeover import Takeover, Untimed
 from smarttune.search.constants import HIGH_DIMENSIONAL
 from smarttune.session.events import Decision, Origin
 from smarttune.session.options import SearchOptions
@@ -42,12 +42,12 @@ def installed(takeover: Takeover) -> Iterator[None]:
 
 
 def _tune(open_kernel: Callable[[], HelionKernel], name: str, skips_cache: bool) -> helion.Config | None:
-    mode, takeover = SESSION.mode_of(), next(iter(_takeovers), Takeover())
-    if mode == "frozen" or SESSION.only_checks:
+    takeover = next(iter(_takeovers), Takeover())
+    if not SESSION.may_time():
         SESSION.announce(Decision(name, {}, {}, "fallback", reason="Helion's cache has no winner for it"))
-        raise helion_hooks.Untimed
+        raise Untimed
     try:
-        return _search(open_kernel(), takeover, resume=mode != "retune" and not skips_cache)
+        return _search(open_kernel(), takeover, resume=SESSION.mode_of() != "retune" and not skips_cache)
     except (SettingError, Warning):
         raise
     except Exception as error:

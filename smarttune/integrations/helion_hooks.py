@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib.metadata
 import inspect
 import itertools
@@ -18,6 +19,7 @@ from helion.runtime import settings as settings_module
 
 from smarttune.core.config import Config
 from smarttune.core.errors import UnsupportedError
+from smarttune.integrations.takeover import Untimed
 
 RELEASES = ("1.5", "1.6")
 VERSION = importlib.metadata.version("helion")
@@ -63,12 +65,12 @@ class HelionKernel:
         self.sizes = [name for name in self.values if name.startswith(_SIZES)]
         self.major = [*self.sizes, *_MAJOR]
 
-    @property
+    @functools.cached_property
     def default(self) -> Config:
         """What Helion launches if it does not tune."""
         return self._as_dict(self._generation.flatten(self._bound.config_spec.default_config()))
 
-    @property
+    @functools.cached_property
     def seeds(self) -> list[Config]:
         """The user's, then those of Helion's formulas."""
         given = self._settings.autotune_seed_configs or ()
@@ -165,10 +167,6 @@ def _check_support(bound: Any, args: Sequence[Any]) -> None:
         raise UnsupportedError("it is tuned by several processes together")
     for name in filter(lambda name: getattr(bound.settings, name, None), _UNSUPPORTED_SETTINGS):
         raise UnsupportedError(f"it sets {name}")
-
-
-class Untimed(Exception):
-    """The signal that a kernel keeps its default config, and that Helion must not store that as a winner."""
 
 
 # Takes a function that gives the kernel, its name, and whether to ignore stored times. None leaves it to Helion.

@@ -22,8 +22,8 @@ from smarttune.core.config import Config, config_key, plain_config
 from smarttune.core.errors import SettingError, describe, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.settings import resolve_settings
-from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, Untimed, in_place_of_descent
-from smarttune.integrations.takeover import Takeover
+from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, in_place_of_descent
+from smarttune.integrations.takeover import Takeover, Untimed
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import steps_from
 from smarttune.search.space import Space
@@ -32,7 +32,7 @@ from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
 from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile_job, launcher_job
 from smarttune.triton_compat.routing import outside_route
-from smarttune.triton_compat.shipping import ship
+from smarttune.triton_compat.shipping import ship, ship_kernel
 from smarttune.tunables.call import Call
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.kernel import KernelTunable
@@ -110,7 +110,7 @@ class InductorTuner:
         self._takeover = takeover
 
     def tune(self, name: str, open_kernel: Opener, args: Sequence[Any]) -> triton.Config | None:
-        if not _may_time():
+        if not SESSION.may_time():
             raise Untimed
         try:
             kernel = open_kernel()
@@ -145,15 +145,11 @@ class InductorTuner:
         # The search meets the same trouble, and reports it.
         with contextlib.suppress(Exception):
             settings = resolve_settings()
-            if not (_may_time() and settings.overlap):
+            if not (SESSION.may_time() and settings.overlap):
                 return
             kernels = [open_kernel() for open_kernel in openers]
             if not is_too_small(kernels[0]):
                 SESSION.ahead.add(kernels[0].function, _tasks_ahead(kernels), COMPILER, settings.workers)
-
-
-def _may_time() -> bool:
-    return SESSION.mode_of() != "frozen" and not SESSION.only_checks
 
 
 def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:
@@ -162,8 +158,7 @@ def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:
     in_turns = itertools.chain(*itertools.zip_longest(*(neighbours_of_baseline(space_of(each)) for each in kernels)))
     known = [kernel.baseline for kernel in kernels]
     configs = {config_key(config): config for config in in_turns if config and config not in known}
-    first.function.cache_key  # noqa: B018  (computed now, so that it travels with the kernel)
-    shipped = ship(first.function)
+    shipped = ship_kernel(first.function)
     tasks = [
         Task(compile_job, (CompileJob(shipped, ship(first.specialise(config)), machine.target, environment),))
         for config in list(configs.values())[:MAX_AHEAD]

@@ -13,6 +13,7 @@ from triton import JITFunction
 
 from smarttune.core.config import Config
 from smarttune.core.errors import UnsupportedError
+from smarttune.integrations.takeover import Untimed
 from smarttune.triton_compat.compiler import Specialisation
 
 RELEASES = ("2.11", "2.12", "2.13", "2.14")
@@ -86,10 +87,6 @@ class _Answer:
 
 # Gives the kernel when called. That may fail, and the callee decides what to do then.
 Opener = Callable[[], GeneratedKernel]
-
-
-class Untimed(Exception):
-    """The signal that a kernel keeps Inductor's config, and that Inductor must not store it as a winner."""
 
 
 @contextlib.contextmanager

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from smarttune.core.checks import Checks
 
 
+class Untimed(Exception):
+    """The signal that a kernel keeps its compiler's own config, which must not be stored as a winner."""
+
+
 @dataclass
 class Takeover:
     """The user's checks for another compiler's kernels, and the record of what became of those."""

@@ -62,6 +62,10 @@ class Session:
         # A sweep, and a tuner inside a function that is being timed, must end with the winner.
         return "tune" if mode == "background" and (self.rechecks_keys or is_worker()) else mode
 
+    def may_time(self) -> bool:
+        """Whether a tuner with no mode of its own may search."""
+        return self.mode_of() != "frozen" and not self.only_checks
+
     def is_searching(self) -> bool:
         """Whether this thread is inside a search, as a user's hook or timer is."""
         return bool(self._stepper.stack)

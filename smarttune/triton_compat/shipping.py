@@ -22,6 +22,7 @@ from triton import JITFunction
 
 from smarttune.core.threads import fork_safe_lock
 from smarttune.triton_compat.functions import as_compilable, is_interpreted, is_jit, jit_recipe, make_jit
+from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.sources import is_installed, used_names
 
 # Held while modules are registered with cloudpickle, whose registry all threads share.
@@ -40,6 +41,13 @@ def ship(value: object) -> bytes:
         buffer = io.BytesIO()
         JitPickler(buffer).dump(value)
     return buffer.getvalue()
+
+
+def ship_kernel(kernel: JITFunction) -> bytes:
+    """Its hash is computed first and travels with it, so that a worker's binary gets the caller's cache key."""
+    with PATCH_LOCK:
+        kernel.cache_key  # noqa: B018
+        return ship(kernel)
 
 
 @contextlib.contextmanager

@@ -22,8 +22,7 @@ from smarttune.core.trial import Status, Trial
 from smarttune.search.space import ABSENT
 from smarttune.triton_compat.compile_worker import CompileJob, compile_here, compile_job
 from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks, option_defaults
-from smarttune.triton_compat.patches import PATCH_LOCK
-from smarttune.triton_compat.shipping import ship
+from smarttune.triton_compat.shipping import ship, ship_kernel
 from smarttune.tunables.call import MAX_WARPS, Call
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.grids import GridTable
@@ -73,9 +72,7 @@ class KernelTunable(DeviceTunable):
         self._pre_hooks = {key: config.pre_hook for key, config in listed.items()}
         self._call, self._tensors = call, dict(named_tensors(call.given))
         try:
-            with PATCH_LOCK:
-                call.function.cache_key  # noqa: B018  (computed now, so that it travels with the kernel)
-                self._kernel = ship(call.function)
+            self._kernel = ship_kernel(call.function)
         except Exception as error:
             raise InputError(f"{call.name} cannot be compiled: {describe(error)}") from error
         self._specialise = specialise or Specialiser(call.function, machine.target)
