@@ -18,7 +18,8 @@ from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.dispatch.keys import resolve_strategies
 from smarttune.dispatch.policies import resolve_policy
 from smarttune.dispatch.request import TunerOptions
-from smarttune.dispatch.shortlist import is_torch_compiling, shortlist
+from smarttune.dispatch.shortlist import baseline_of, is_torch_compiling, shortlist
+from smarttune.search.space import Space
 from smarttune.triton_compat.autotuner import interception, keep_dynamo_out
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.function_call import Parameters
@@ -58,6 +59,11 @@ class Tuner(Autotuner):  # type: ignore[misc]
         """torch compiles and times every config that it finds here, so it gets only a shortlist of a large space."""
         options = self._options
         is_torch = _is_called_by("torch.") or is_torch_compiling()
+        if is_torch_compiling():
+            # torch reads this just before it traces a launch. Other programs are spared the hook and its imports.
+            from smarttune.integrations.tracing_hooks import hook_tracing
+
+            hook_tracing(_options_of)
         if options.configs is not None and not is_torch:
             return options.configs
         if self._shown is not None and self._shown.stands_for(options):
@@ -103,18 +109,44 @@ class Tuner(Autotuner):  # type: ignore[misc]
         """A patch of `run` that has its own loop over the configs calls this to time each."""
         return self._dispatcher.time_of(self, args, kwargs, config)
 
+    def among(self, is_allowed: Callable[[Mapping[str, Any]], bool]) -> "Tuner":
+        """A tuner with only the allowed ones of this one's configs. What torch has been shown must include some."""
+        options, shown, prune = self._options, list(self._shown or ()), self.early_config_prune
+
+        def constraint(config: Mapping[str, Any]) -> bool:
+            return is_allowed(config) and (options.constraint is None or bool(options.constraint(config)))
+
+        def prune_to_allowed(configs: list[triton.Config], named: Mapping[str, Any], **kwargs: Any) -> Any:
+            # A pruner that compares configs with each other may keep none of those that it kept for torch.
+            pruned = (prune(each, named, **kwargs) if prune else each for each in (configs, shown))
+            return next(filter(None, ([c for c in each if is_allowed(c.all_kwargs())] for each in pruned)), [])
+
+        baseline = next((options.baseline for own in baseline_of(self, options) if is_allowed(own.all_kwargs())), None)
+        if prune or self.perf_model:
+            twin = self._twin(baseline=baseline)
+            twin.early_config_prune = prune_to_allowed
+            return twin
+        space = options.space and ConfigSet(Space(options.space.space.axes, constraint), {})
+        return self._twin(space=space, constraint=constraint, baseline=baseline)
+
+    def _twin(self, **changes: Any) -> "Tuner":
+        twin = copy.copy(self)
+        twin._options, twin.cache = replace(self._options, **changes), {}
+        twin._dispatcher = Dispatcher(twin, twin._options)
+        return twin
+
     def _run_shown(self, *args: Any, **kwargs: Any) -> Any:
         """torch's grid function knows only the configs that torch was shown, so the search is among those."""
-        twin = self._for_torch
-        if twin is None:
-            twin = copy.copy(self)
-            twin._options.space, twin._options.configs, twin.cache = None, list(self._shown or ()), {}
-            twin._options.baseline = None
-            twin._dispatcher = Dispatcher(twin, twin._options)
-            self._for_torch = twin
+        twin = self._for_torch = self._for_torch or self._twin(
+            space=None, configs=list(self._shown or ()), baseline=None
+        )
         launched = twin.run(*args, **kwargs)
         self.best_config: triton.Config = twin.best_config
         return launched
+
+
+def _options_of(kernel: object) -> TunerOptions | None:
+    return kernel._options if isinstance(kernel, Tuner) else None
 
 
 def _is_called_by(package: str) -> bool:

@@ -30,13 +30,25 @@ def is_torch_compiling() -> bool:
 
 def shortlist(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     """The baseline is shown too. In frozen mode it is all that is shown, unless it has been beaten."""
-    shown, baseline = _from_own_configs(tuner, options), options.baseline
-    if baseline is None:
+    shown = _from_own_configs(tuner, options)
+    if options.baseline is None:
         return shown
-    (own,) = launchable(tuner, [baseline if isinstance(baseline, triton.Config) else triton_config(dict(baseline))])
+    (own,) = baseline_of(tuner, options)
     if SESSION.mode_of(options.mode) != "frozen":
         return shown if own in shown else [*shown, own]
     return shown if any(winner.speedup != 1 for winner in _stored(tuner)) else [own]
+
+
+def baseline_of(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
+    """The baseline as it can be launched, or nothing."""
+    if (baseline := options.baseline) is None:
+        return []
+    return launchable(tuner, [baseline if isinstance(baseline, triton.Config) else triton_config(dict(baseline))])
+
+
+def own_configs(tuner: Autotuner, options: TunerOptions) -> ConfigSet:
+    """The tuner's space or list, without the options that the target lacks."""
+    return _for_target(tuner, options.space or ConfigSet.read(configs=options.configs, constraint=options.constraint))
 
 
 def _from_own_configs(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
@@ -48,7 +60,7 @@ def _from_own_configs(tuner: Autotuner, options: TunerOptions) -> list[triton.Co
         return launchable(tuner, [each for each in own if _allows(options.constraint, each)] if is_constrained else own)
     if own is not None and len(own) <= SHORT_LIST and not frozen and options.constraint is None:
         return launchable(tuner, own)
-    config_set = _for_target(tuner, options.space or ConfigSet.read(configs=own, constraint=options.constraint))
+    config_set = own_configs(tuner, options)
     stored = (config_set.space.find(winner.config) for winner in _stored(tuner))
     chosen = [config for config in stored if config is not None]
     if is_pruned:

@@ -1,4 +1,4 @@
-"""All of Inductor's private API that smarttune uses. It has been read and run in the releases that `RELEASES` names."""
+"""All of Inductor's private API that smarttune uses to tune generated kernels."""
 
 import contextlib
 import copy
@@ -12,11 +12,9 @@ from torch._inductor.runtime import coordinate_descent_tuner, triton_heuristics
 from triton import JITFunction
 
 from smarttune.core.config import Config
-from smarttune.core.errors import UnsupportedError
-from smarttune.integrations.takeover import Untimed
+from smarttune.integrations.takeover import Untimed, check_torch_release
 from smarttune.triton_compat.compiler import Specialisation
 
-RELEASES = ("2.11", "2.12", "2.13", "2.14")
 # Inductor runs no descent on these kinds of kernel.
 _NOT_DESCENDED = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
 _HOOKED = ("_coordinate_descent_tuning", "precompile", "recheck_autotune_cache")
@@ -97,11 +95,7 @@ def in_place_of_descent(
 
     `foresee` hears of such a kernel once Inductor has compiled it, from each config that the descent may start at.
     """
-    release = ".".join(torch.__version__.split(".")[:2])
-    if release not in RELEASES:
-        raise UnsupportedError(
-            f"smarttune knows torch {RELEASES[0]} to {RELEASES[-1]}, and this is {torch.__version__}"
-        )
+    check_torch_release(torch.__version__)
     owner, is_active = triton_heuristics.CachingAutotuner, True
     originals = {name: vars(owner)[name] for name in _HOOKED}
     inductors_descent, inductors_precompile, inductors_recheck = originals.values()

@@ -4,6 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from smarttune.core.checks import Checks
+from smarttune.core.errors import UnsupportedError
+
+# Those in which the hooks into torch's private API have been read and run.
+TORCH_RELEASES = ("2.11", "2.12", "2.13", "2.14")
+
+
+def check_torch_release(version: str) -> None:
+    if ".".join(version.split(".")[:2]) not in TORCH_RELEASES:
+        raise UnsupportedError(
+            f"smarttune knows torch {TORCH_RELEASES[0]} to {TORCH_RELEASES[-1]}, and this is {version}"
+        )
 
 
 class Untimed(Exception):

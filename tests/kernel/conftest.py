@@ -1,5 +1,7 @@
 """The tests in this folder use Triton's real compiler, and launch in its interpreter or on a GPU."""
 
+import contextlib
+
 import pytest
 
 
@@ -40,3 +42,13 @@ def launch_device(request):
     if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("runs on the GPU here")
     return request.param
+
+
+@pytest.fixture
+def inductor_device(launch_device, tmp_path, monkeypatch):
+    """A device for which Inductor generates Triton kernels, with an empty cache."""
+    from tests.kernel.inductor_on_cpu import inductor_on_cpu
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    with inductor_on_cpu() if launch_device == "cpu" else contextlib.nullcontext():
+        yield launch_device

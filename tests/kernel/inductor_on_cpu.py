@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
+from torch._dynamo.device_interface import CpuInterface
 from torch._inductor import config
 from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
 
@@ -42,6 +43,7 @@ def inductor_on_cpu():
             torch.utils._triton.triton_hash_with_backend()
         for owner, name, value in [
             (hints.DeviceProperties, "create", lambda device: H100),
+            (CpuInterface, "raise_if_triton_unavailable", lambda *_: None),
             (triton_helpers, "set_driver_to_gpu", lambda: None),
             (triton_helpers, "set_driver_to_cpu", lambda: None),
             (triton_heuristics.TritonCompileResult, "make_launcher", interpreting_launcher),

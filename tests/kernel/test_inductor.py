@@ -11,26 +11,23 @@ from torch._inductor.utils import clear_caches
 import smarttune
 from smarttune.bench.machine import Machine
 from smarttune.integrations import inductor, inductor_hooks
+from smarttune.integrations.takeover import TORCH_RELEASES
 from smarttune.session.events import Listener
 from smarttune.session.session import SESSION
-from tests.kernel.inductor_on_cpu import inductor_on_cpu
 from tests.kernel.parts import run_script
 
 pytestmark = [
-    pytest.mark.skipif(not torch.__version__.startswith(inductor_hooks.RELEASES), reason="this torch is unknown"),
+    pytest.mark.skipif(not torch.__version__.startswith(TORCH_RELEASES), reason="this torch is unknown"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     pytest.mark.any_triton,
 ]
 
 
 @pytest.fixture
-def x(launch_device, tmp_path, monkeypatch):
-    """An input, on a device for which Inductor generates Triton kernels."""
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+def x(inductor_device, monkeypatch):
     # The interpreter is slow with small blocks.
-    monkeypatch.setattr(inductor, "STEPS", 1 if launch_device == "cpu" else inductor.STEPS)
-    with inductor_on_cpu() if launch_device == "cpu" else contextlib.nullcontext():
-        yield torch.randn((4, 2048) if launch_device == "cpu" else (512, 4096), device=launch_device)
+    monkeypatch.setattr(inductor, "STEPS", 1 if inductor_device == "cpu" else inductor.STEPS)
+    yield torch.randn((4, 2048) if inductor_device == "cpu" else (512, 4096), device=inductor_device)
     SESSION.ahead.wait()
 
 
