@@ -9,7 +9,6 @@ Each tuner and kernel gets a new process. All winners and Helion's untuned defau
 import argparse
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -19,38 +18,17 @@ from typing import Any
 
 import helion
 import torch
-from triton.testing import do_bench
 
 import smarttune
 from experiments.helion_kernels import HELION_PROBLEMS
+from experiments.helion_timing import host, time_configs
 from experiments.processes import run_part
-from smarttune.integrations.helion_hooks import VERSION
 from smarttune.session.events import Listener
 from smarttune.session.session import SESSION
 
 # Helion's own winners and tuning times, by kernel and effort.
 RECORDED = Path(__file__).with_name("helion_runs.json")
-
-
-def host() -> str:
-    return f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, torch {torch.__version__}, Helion {VERSION}"
-
-
-def arguments_of(name: str) -> tuple[torch.Tensor, ...]:
-    return tuple(torch.randn(shape, device="cuda", dtype=torch.float16) for shape in HELION_PROBLEMS[name].shapes)
-
-
-def time_in_turns(name: str, configs: dict[str, helion.Config]) -> dict[str, float]:
-    problem, args = HELION_PROBLEMS[name], arguments_of(name)
-    bound, expected = helion.kernel(problem.function).bind(args), problem.reference(*args)
-    graphs: dict[str, torch.cuda.CUDAGraph] = {}
-    for tuner, config in {"default": bound.config_spec.default_config(), **configs}.items():
-        run = bound.compile_config(config)
-        torch.testing.assert_close(run(*args), expected, rtol=2e-2, atol=0.02 * float(expected.float().std()))
-        with torch.cuda.graph(graphs.setdefault(tuner, torch.cuda.CUDAGraph())):
-            run(*args)
-    rounds = [[do_bench(graph.replay, 5, 20, return_mode="median") for graph in graphs.values()] for _ in range(7)]
-    return dict(zip(graphs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+ROUNDS = 200
 
 
 def tune(name: str, tuner: str) -> dict[str, Any]:
@@ -58,7 +36,7 @@ def tune(name: str, tuner: str) -> dict[str, Any]:
         counts = Counter(str(trial.status) for trial in result.trials) if result else {}
         print(json.dumps({"kernel": name, "trials": counts, **phases}), file=sys.stderr)
 
-    installation, args = smarttune.install(helion=tuner == "smarttune"), arguments_of(name)
+    installation, args = smarttune.install(helion=tuner == "smarttune"), HELION_PROBLEMS[name].arguments()
     effort = "full" if tuner == "smarttune" else tuner
     bound = helion.kernel(HELION_PROBLEMS[name].function, autotune_effort=effort).bind(args)
     began = time.perf_counter()
@@ -70,7 +48,7 @@ def tune(name: str, tuner: str) -> dict[str, Any]:
     if tuner != "smarttune":
         return run
     theirs = {effort: helion.Config.from_json(each["config"]) for effort, each in recorded().get(name, {}).items()}
-    return run | {"ms": time_in_turns(name, {"smarttune": winner, **theirs})}
+    return run | {"ms": time_configs(HELION_PROBLEMS[name], {"smarttune": winner, **theirs}, ROUNDS)}
 
 
 def recorded() -> dict[str, dict[str, Any]]:

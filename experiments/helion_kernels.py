@@ -1,4 +1,4 @@
-"""Four kernels in Helion, as a user would write them, each with its arguments and a reference in PyTorch."""
+"""Kernels in Helion, as a user would write them, each with its arguments and a reference in PyTorch."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import helion.language as hl
 import torch
+from torch.nn import functional
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -57,19 +58,58 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor
     return mixed
 
 
+def rms_norm(x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+    normed, width = torch.empty_like(x), x.shape[1]
+    for rows in hl.tile(x.shape[0]):
+        values = x[rows, :].to(torch.float32)
+        scale = torch.rsqrt((values * values).sum(1, keepdim=True) / width + 1e-5)
+        normed[rows, :] = (values * scale * gain[None, :]).to(x.dtype)
+    return normed
+
+
+def cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    losses, classes = torch.empty(labels.shape, dtype=torch.float32, device=logits.device), logits.shape[1]
+    flat = logits.view(-1)
+    for rows in hl.tile(logits.shape[0]):
+        values = logits[rows, :].to(torch.float32)
+        peak = values.amax(1)
+        picked = flat[rows.index * classes + labels[rows]].to(torch.float32)
+        losses[rows] = peak + torch.log(torch.exp(values - peak[:, None]).sum(1)) - picked
+    return losses
+
+
 class HelionProblem(NamedTuple):
-    """`function` is what `helion.kernel` takes. Its arguments are float16 tensors of these shapes."""
+    """`function` is what `helion.kernel` takes. It gets float16 tensors of these shapes, and perhaps labels."""
 
     function: Callable[..., torch.Tensor]
     shapes: list[tuple[int, ...]]
     reference: Callable[..., Any]
+    has_labels: bool = False
+
+    def arguments(self, device: str = "cuda") -> tuple[torch.Tensor, ...]:
+        floats = tuple(torch.randn(shape, device=device, dtype=torch.float16) for shape in self.shapes)
+        rows, classes = self.shapes[0][:2]
+        return (*floats, torch.randint(classes, (rows,), device=device)) if self.has_labels else floats
+
+
+def _with_rows_of(size: int) -> dict[str, HelionProblem]:
+    square, row = (size, size), (size,)
+    return {
+        "softmax": HelionProblem(softmax, [square], lambda x: x.softmax(1)),
+        "layer_norm": HelionProblem(layer_norm, [square, row, row], lambda x, *rest: torch.layer_norm(x, row, *rest)),
+    }
 
 
 HELION_PROBLEMS = {
     "matmul": HelionProblem(matmul, [(2048, 2048)] * 2, torch.matmul),
-    "softmax": HelionProblem(softmax, [(4096, 4096)], lambda x: x.softmax(1)),
-    "layer_norm": HelionProblem(
-        layer_norm, [(4096, 4096), (4096,), (4096,)], lambda x, *rest: torch.layer_norm(x, x.shape[1:], *rest)
+    **_with_rows_of(4096),
+    "attention": HelionProblem(attention, [(32, 1024, 64)] * 3, functional.scaled_dot_product_attention),
+}
+SMALL_PROBLEMS = {
+    "matmul": HelionProblem(matmul, [(16, 16)] * 2, torch.matmul),
+    **_with_rows_of(16),
+    "rms_norm": HelionProblem(rms_norm, [(16, 16), (16,)], lambda x, gain: torch.rms_norm(x, (16,), gain, 1e-5)),
+    "cross_entropy": HelionProblem(
+        cross_entropy, [(16, 16)], lambda x, labels: functional.cross_entropy(x.float(), labels, reduction="none"), True
     ),
-    "attention": HelionProblem(attention, [(32, 1024, 64)] * 3, torch.nn.functional.scaled_dot_product_attention),
 }

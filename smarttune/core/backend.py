@@ -95,6 +95,8 @@ class Incomplete:
     # Compile tasks by the name of their binary, which configs may share. The first is certain, and the rest are likely.
     compilations: Mapping[str, Task] = field(default_factory=dict)
     fatal: bool = False
+    # Whether these are likely to be all, although the config has not been launched yet.
+    is_whole: bool = False
 
 
 # By name, the dtype and shape of each tensor that a function has returned.

@@ -8,6 +8,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from smarttune.core.errors import TuningError
@@ -80,6 +81,21 @@ def after_import(name: str, then: Callable[[], object]) -> Iterator[None]:
 def import_after(first: str, second: str) -> None:
     """Import the second module once something else has imported the first, or now if it has."""
     _waiting_imports.enter_context(after_import(first, lambda: importlib.import_module(second)))
+
+
+def import_without_parents(package: str) -> None:
+    """Import a package without running those around it. `import_module` then finds its modules."""
+    if package in sys.modules:
+        return
+    top, *inner = package.split(".")
+    outermost: Any = importlib.util.find_spec(top)
+    spec: Any = importlib.util.spec_from_file_location(
+        package, Path(outermost.origin).parent.joinpath(*inner, "__init__.py")
+    )
+    module = sys.modules[package] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    parent = package.rpartition(".")[0]
+    _waiting_imports.enter_context(after_import(parent, lambda: setattr(sys.modules[parent], inner[-1], module)))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

@@ -19,11 +19,15 @@ from helion.runtime import settings as settings_module
 
 from smarttune.core.config import Config
 from smarttune.core.errors import UnsupportedError
+from smarttune.integrations.helion_source import Runtime
 from smarttune.integrations.takeover import Untimed
 
 RELEASES = ("1.5", "1.6")
 VERSION = importlib.metadata.version("helion")
 NAME, _VARIABLE = "smarttune", "HELION_AUTOTUNER"
+RUNTIME = Runtime(
+    "helion.runtime.triton.launcher", ("helion.runtime.triton.helpers", "torch._inductor.runtime.triton_helpers")
+)
 # The fields that are sizes of tiles, and those others that matter to almost any kernel.
 _SIZES, _MAJOR = ("block_sizes", "reduction_loops"), ("num_warps", "num_stages")
 # A loop nest with more orders than this gets only those that one swap reaches.

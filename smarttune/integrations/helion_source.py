@@ -1,88 +1,50 @@
-"""The source that Helion generates for a config: generating it in a worker, and running it in the timing worker."""
+"""Running the source that Helion generates for a config, in a worker that need not import Helion."""
 
 import ast
-import contextlib
 import functools
-import gc
 import importlib
 import inspect
 import linecache
 import sys
-import time
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from smarttune.core.backend import Binary, Compiled, Failure
-from smarttune.core.config import Config
-from smarttune.core.errors import describe
-from smarttune.core.trial import Status
-from smarttune.triton_compat.patches import stand_in_driver
-from smarttune.triton_compat.targets import Target
+from smarttune.core.libraries import import_without_parents
 
 # All configs have this file name, so that equal programs have equal line information.
 _MODULE, _FILE = "helion_generated", "helion_generated.py"
 # Under these names, generated code imports the modules of the user's that its host function reads.
 _USERS_MODULES = ("_source_module", "_global_source")
 
-# By search, the function that generates a config's source. Workers that are forks of this process inherit it.
-GENERATORS: dict[str, Callable[[Config], str]] = {}
 
+@dataclass(frozen=True)
+class Runtime:
+    """What generated code needs of Helion and Inductor. Importing those whole takes twice as long as torch."""
 
-def generate(search: str, config: Config, target: Target | None = None) -> Compiled | Failure:
-    """The source, as a binary's artifact. A worker has no driver, so it gets the `target`."""
-    began = time.perf_counter()
-    try:
-        with stand_in_driver(target) if target else contextlib.nullcontext():
-            source = GENERATORS[search](config)
-    except Exception as error:
-        return Failure(Status.COMPILE_ERROR, describe(error))
-    # It counts as cached, so that the compile-time model waits for the real compilation.
-    return Compiled(Binary({}, "", {}, None, "float64", source.encode()), time.perf_counter() - began, cached=True)
+    # The module that has the usual functions of `helion.runtime`, and those with helpers for kernels.
+    launcher: str
+    helpers: Sequence[str]
 
-
-# The current GPU's index, and the properties of all GPUs. A fork inherits them, and cannot ask CUDA itself.
-_gpus: list[tuple[int, list[Any]]] = []
-
-
-def remember_gpus() -> None:
-    if torch.cuda.is_initialized():
-        _gpus[:] = [
-            (torch.cuda.current_device(), [*map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))])
-        ]
-
-
-def prepare_fork() -> None:
-    """Have torch describe the GPUs from memory, and keep the collector from copying the caller's pages."""
-    gc.freeze()
-    for current, properties in _gpus:
-
-        def properties_of(device: Any = None, known: Sequence[Any] = properties) -> Any:
-            return known[torch.cuda._utils._get_device_index(device, optional=True)]
-
-        torch.cuda.current_device = functools.partial(int, current)
-        torch.cuda.get_device_properties, torch.cuda.is_available = properties_of, lambda: True
-
-
-def import_runtime() -> None:
-    """Generated code imports this, which takes seconds that no trial should be charged."""
-    importlib.import_module("helion.runtime")
+    def load(self) -> None:
+        for module in (self.launcher, *self.helpers):
+            import_without_parents(module.rpartition(".")[0])
+            importlib.import_module(module)
 
 
 class HostFunction:
     """A kernel's host function, with the config's source as one more argument."""
 
-    def __init__(self, name: str, arg_names: Sequence[str], example: str) -> None:
+    def __init__(self, name: str, arg_names: Sequence[str], example: str, runtime: Runtime) -> None:
         """The `example` is any config's source. What it reads of the user's modules is taken along by value."""
-        self.__name__ = name
+        self.__name__, self.runtime = name, runtime
         named = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_ONLY) for each in arg_names]
         self.__signature__ = inspect.Signature([*named, inspect.Parameter("_config", inspect.Parameter.VAR_KEYWORD)])
         self.modules = _parts_of_users_modules(example)
 
     def __call__(self, *args: Any, source: str) -> Any:
-        scope = _loaded(source)
+        scope = _loaded(source, self.runtime.launcher)
         scope |= self.modules
         return scope[self.__name__](*args)
 
@@ -102,12 +64,28 @@ def _parts_of_users_modules(source: str) -> Mapping[str, types.SimpleNamespace]:
     return parts
 
 
+class _LazyModule:
+    """A module that is imported only for an attribute which is not known already."""
+
+    def __init__(self, name: str, known: Mapping[str, Any]) -> None:
+        self._name, self._known = name, known
+
+    def __getattr__(self, name: str) -> Any:
+        return self._known[name] if name in self._known else getattr(importlib.import_module(self._name), name)
+
+
 @functools.lru_cache(maxsize=512)
-def _loaded(source: str) -> dict[str, Any]:
-    tree = ast.parse(source)
-    tree.body = [node for node in tree.body if not _imports_users_module(node)]
+def _loaded(source: str, launcher: str) -> dict[str, Any]:
+    runtime = _LazyModule("helion.runtime", vars(sys.modules[launcher]))
+    scope: dict[str, Any] = {"__name__": _MODULE, "helion": _LazyModule("helion", {"runtime": runtime})}
+    tree, kept = ast.parse(source), []
+    for node in tree.body:
+        if isinstance(node, ast.ImportFrom) and node.module == "helion.runtime":
+            scope |= {each.asname or each.name: getattr(runtime, each.name) for each in node.names}
+        elif not (_imports_users_module(node) or (isinstance(node, ast.Import) and node.names[0].name == "helion")):
+            kept.append(node)
+    tree.body = kept
     # Triton reads a kernel's text once, when it is decorated.
     linecache.cache[_FILE] = (len(source), None, source.splitlines(keepends=True), _FILE)
-    scope: dict[str, Any] = {"__name__": _MODULE}
     exec(compile(tree, _FILE, "exec"), scope)
     return scope

@@ -17,8 +17,10 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, digest
 from smarttune.core.errors import LOGGER, UnsupportedError
 from smarttune.core.syntax import text_digest
-from smarttune.integrations import helion_source
-from smarttune.integrations.helion_hooks import VERSION, HelionKernel
+from smarttune.integrations import helion_worker
+from smarttune.integrations.helion_hooks import RUNTIME, VERSION, HelionKernel
+from smarttune.integrations.helion_source import HostFunction
+from smarttune.integrations.helion_worker import Generated, Generator
 from smarttune.search.seeded_space import SeededSpace
 from smarttune.search.space import Axis, Space
 from smarttune.session.session import SESSION
@@ -57,10 +59,11 @@ class HelionTunable(FunctionTunable):
         """The user's `checks` come before Helion's tolerances."""
         space, self.seeds = space_of(kernel)
         self._kernel, self._id, self._example = kernel, uuid.uuid4().hex, kernel.source(kernel.default)
-        call = FunctionCall(helion_source.HostFunction(kernel.name, kernel.arg_names, self._example), kernel.args, None)
+        self._host = HostFunction(kernel.name, kernel.arg_names, self._example, RUNTIME)
+        call = FunctionCall(self._host, kernel.args, None)
         checks = _with_helions_checks(checks, kernel, call)
         expected = _expected(kernel, call) if checks.is_on else None
-        super().__init__(call, ConfigSet(space, {}), timer, expected, checks, helion_source.import_runtime)
+        super().__init__(call, ConfigSet(space, {}), timer, expected, checks, RUNTIME.load)
         # The generated source covers all else that a time depends on, such as helpers, globals and settings.
         conditions = {**self.study_key.conditions, "helion": digest(VERSION, self._example)}
         self.study_key = replace(self.study_key, source=text_digest(kernel.text), conditions=conditions)
@@ -69,43 +72,46 @@ class HelionTunable(FunctionTunable):
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:
         """Around the search. A bound kernel cannot be pickled, so the compile workers are forks of this process."""
-        role = Role(f"compile {self._id}", Task(helion_source.prepare_fork), forks=True, inherits=True)
-        helion_source.GENERATORS[self._id] = self._kernel.source
+        if timer := self.timing_role():
+            SESSION.pool.start_early(timer)
+        role = Role(f"compile {self._id}", Task(helion_worker.prepare_fork, (self._id,)), forks=True, inherits=True)
+        kernel = self._kernel
+        helion_worker.GENERATORS[self._id] = Generator(kernel.source, self._host, kernel.args, self._layout.device)
         try:
             # Triton cannot compile in a process that it has set up for its interpreter.
             self._generates_in_workers = not knobs.runtime.interpret and self._works_in_a_fork(role)
             self.compile_role = role if self._generates_in_workers else COMPILER
             yield
         finally:
-            del helion_source.GENERATORS[self._id]
+            del helion_worker.GENERATORS[self._id]
             SESSION.pool.retire(role)
 
     def compile_task(self, config: Config) -> Incomplete:
         if self._generates_in_workers:
-            task = Task(helion_source.generate, (self._id, config, self.machine.target))
-        else:
-            task = Task(helion_source.generate, (self._id, config), in_caller=True)
-        return Incomplete({_source_name(config): task})
+            task = DroppableTask(helion_worker.build, (self._id, config, self.machine.target))
+            return Incomplete({_source_name(config): task}, is_whole=True)
+        return Incomplete({_source_name(config): Task(helion_worker.generate, (self._id, config), in_caller=True)})
 
     def launch_of(self, compiled: CompiledConfig) -> Launch:
-        kernels = {name: binary for name, binary in compiled.binary.items() if binary.artifact is None}
-        launch = super().launch_of(CompiledConfig(compiled.config, kernels))
-        return replace(launch, arguments=pickle.dumps({"source": _source_in(compiled)}))
+        kernels = dict(compiled.binary)
+        generated: Generated = kernels.pop(_source_name(compiled.config))
+        launch = super().launch_of(CompiledConfig(compiled.config, {**generated.kernels, **kernels}))
+        return replace(launch, arguments=pickle.dumps({"source": generated.source}))
 
     def sources_of(self, config: Config) -> Mapping[str, str]:
         return {}
 
     def confirm(self, winner: CompiledConfig) -> None:
         """Raise unless Helion, in this process, generates the very source that was checked."""
-        if self._kernel.source(winner.config) != _source_in(winner):
+        if self._kernel.source(winner.config) != winner.binary[_source_name(winner.config)].source:
             raise UnsupportedError("its source for the winner differs from one process to another")
 
     def _works_in_a_fork(self, role: Role) -> bool:
-        helion_source.remember_gpus()
-        task = Task(helion_source.generate, (self._id, self._kernel.default, self.machine.target))
+        helion_worker.remember_gpus()
+        task = Task(helion_worker.generate, (self._id, self._kernel.default, self.machine.target))
         with SESSION.pool.lease(role, 1, None, time.perf_counter(), role.name) as lease:
             done = lease.run(lease.compilers[0], task, FORK_SECONDS)
-        if isinstance(done.answer, Compiled) and done.answer.binary.artifact == self._example.encode():
+        if isinstance(done.answer, Compiled) and done.answer.binary.source == self._example:
             return True
         reason = done.crash or getattr(done.answer, "error", "they generate another source")
         LOGGER.info("%s has its sources generated one by one, because workers cannot: %s", self.name, reason)
@@ -114,10 +120,6 @@ class HelionTunable(FunctionTunable):
 
 def _source_name(config: Config) -> str:
     return f"the source of {config_key(config)}"
-
-
-def _source_in(compiled: CompiledConfig) -> str:
-    return str(compiled.binary[_source_name(compiled.config)].artifact.decode())
 
 
 def _with_helions_checks(checks: Checks, kernel: HelionKernel, call: FunctionCall) -> Checks:

@@ -36,7 +36,7 @@ from smarttune.triton_compat.shipping import ship, ship_kernel
 from smarttune.tunables.call import Call
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.on_device import Inputs
+from smarttune.tunables.on_device import Inputs, timing_role_on
 
 # A block size or the number of warps may be doubled or halved so many times.
 STEPS = 4
@@ -150,6 +150,7 @@ class InductorTuner:
             kernels = [open_kernel() for open_kernel in openers]
             if not is_too_small(kernels[0]):
                 SESSION.ahead.add(kernels[0].function, _tasks_ahead(kernels), COMPILER, settings.workers)
+                SESSION.pool.start_early(timing_role_on(Machine.default()))
 
 
 def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:

@@ -104,6 +104,8 @@ def in_place_of_descent(
     def descend(autotuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
         opener = functools.partial(GeneratedKernel, autotuner, launcher.config)
         try:
+            if is_active and _is_candidate(autotuner):
+                raise Untimed
             winner = tune(autotuner.fn.__name__, opener, args) if is_active and not kwargs else None
         except Untimed:
             launcher.config.found_by_coordesc = True  # Or Inductor would ask again at each launch.
@@ -153,4 +155,10 @@ def in_place_of_descent(
 def _will_descend(autotuner: Any, configs: Sequence[triton.Config]) -> bool:
     is_wanted = autotuner.inductor_meta.get("coordinate_descent_tuning") and not autotuner.deterministic_mode
     is_tuned = any(getattr(config, "found_by_coordesc", False) for config in configs)
-    return bool(is_wanted) and not is_tuned and autotuner.heuristic_type.name not in _NOT_DESCENDED
+    is_left_out = autotuner.heuristic_type.name in _NOT_DESCENDED or _is_candidate(autotuner)
+    return bool(is_wanted) and not is_tuned and not is_left_out
+
+
+def _is_candidate(autotuner: Any) -> bool:
+    """Whether Inductor only times it, to decide on a fusion or a split. A kernel gets its name once it is chosen."""
+    return str(autotuner.inductor_meta.get("kernel_name")).startswith("Placeholder.")

@@ -81,7 +81,7 @@ class CompileQueue:
         if isinstance(task, Failure):
             self._recorder.failed(trial, task)
         elif isinstance(task, Incomplete):
-            self._needs[trial], self._launches[trial] = {}, 0
+            self._needs[trial], self._launches[trial] = {}, int(task.is_whole)
             self._recorder.binaries[trial] = {}
             if trial.built:
                 self._paid_for.pop(trial, None)

@@ -158,16 +158,13 @@ class Scheduler:
 
     def _feed_compiler(self) -> bool:
         """Start at most one config, so that the GPU is fed between two proposals. Says whether to look again."""
-        timing, count, constants = self._timing, len(self._workers.compilers), self._search.constants
+        timing, count = self._timing, len(self._workers.compilers)
         if not self._settings.overlap:
             if not (self._compiling.running or timing.queue or timing.running):
                 self._batch = 0
             if self._batch >= count:
                 return False
-        elif (
-            len(timing.queue) >= max(constants.backlog_per_worker * count, constants.min_backlog)
-            and not self._search.is_exhaustive
-        ):
+        elif len(timing.queue) >= self._backlog() and not self._search.is_exhaustive:
             return False
         at_timer = [*timing.queue, *filter(None, [timing.running])]
         if not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
@@ -182,6 +179,12 @@ class Scheduler:
             self._started.add(trial)
             self._compiling.start(slot, trial)
         return True
+
+    def _backlog(self) -> float:
+        """How many binaries may wait for the GPU."""
+        constants = self._search.constants
+        usual = max(constants.backlog_per_worker * len(self._workers.compilers), constants.min_backlog)
+        return usual if self._timing.is_open or self._search.ranking() else max(usual, constants.first_backlog)
 
     def _next_trial(self) -> Trial | None:
         if self._reruns:

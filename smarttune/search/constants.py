@@ -17,6 +17,7 @@ class SearchConstants:
     max_voters: int = 12  # Configs that vote on the reference output, unless the space is tried in full.
     backlog_per_worker: float = 1.0  # Binaries that may wait for the GPU. More would be chosen on stale results.
     min_backlog: int = 4  # So many may wait however few the workers.
+    first_backlog: int = 0  # So many may wait while the timing worker starts.
     racers: int = 3  # A caller who waits gets so many of the cheapest configs first. Three can outvote a wrong one.
     max_unpaying: int = 20  # The search ends after so many proposals in a row that cannot repay their compile time.
 
@@ -168,6 +169,8 @@ HIGH_DIMENSIONAL = SearchConstants(
     # Most configs share their seed's minor values, and the baseline's output is the reference.
     majority_penalty=1.0,
     blind_sample=24,
+    # The timing worker imports torch, which leaves the compile workers time for about so many configs.
+    first_backlog=36,
     # The model combines small gains on several parameters, so the dozens of neighbours wait until it has stalled.
     neighbours_below=0.0,
     patience_per_parameter=0,

@@ -130,10 +130,7 @@ class DeviceTunable(Tunable):
                 "A config that crashes or hangs is not contained, and can end this program and its neighbours."
             )
             warn_once(("MPS", machine.place), message, warn_or_log)
-        with_torch = self.has_functions or (machine.gpu is not None and machine.target.backend == "hip")
-        return timing_worker.timing_role(
-            machine.place, machine.gpu, with_torch=with_torch, specialises=self.specialises_in_worker
-        )
+        return timing_role_on(machine, has_functions=self.has_functions, specialises=self.specialises_in_worker)
 
     def open_task(self) -> Task:
         signature = self._signature if self.machine.target.backend == "cuda" else None
@@ -226,6 +223,11 @@ class DeviceTunable(Tunable):
         assert self._staging is not None
         planner = Planner(self._layout, self.rules, self._staging, self._in_place)
         return planner.problem(self.machine.gpu, self._timer, self._environment, has_functions=self.has_functions)
+
+
+def timing_role_on(machine: Machine, *, has_functions: bool = False, specialises: bool = False) -> Role:
+    with_torch = has_functions or (machine.gpu is not None and machine.target.backend == "hip")
+    return timing_worker.timing_role(machine.place, machine.gpu, with_torch=with_torch, specialises=specialises)
 
 
 def _judged_by(other_winner: str, measurement: Measurement) -> Measurement:

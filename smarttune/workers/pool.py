@@ -87,7 +87,9 @@ class Pool:
     def start_early(self, role: Role) -> None:
         """Start one worker before any search needs it. If the role forks, the others then take no time."""
         with self._lock:
-            self._take(role, 1)
+            (slot,) = self._take(role, 1)
+            if role.holds_device and all(lease.timer.process != slot for lease in self._sharing.leases):
+                self._end_when_idle(role, slot)
 
     def retire(self, role: Role) -> None:
         """End the workers of a role that no search has, or will have again."""

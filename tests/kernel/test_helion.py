@@ -4,12 +4,17 @@ import os
 import sys
 from dataclasses import replace
 
+import optuna
 import pytest
 import torch
 
 import smarttune
 from smarttune.bench.machine import Machine
+from smarttune.cli import main
+from smarttune.report.dashboard import Mirror
 from smarttune.session.session import SESSION
+from smarttune.store.study_reader import StudyReader
+from smarttune.tunables.function import FunctionTunable
 from tests.kernel.parts import run_script
 
 helion = pytest.importorskip("helion")
@@ -145,6 +150,82 @@ def test_the_filter_holds_and_sources_are_generated_here_if_a_fork_cannot(x, sea
     assert (winner.num_warps, winner.block_sizes[0] >= 128) == (2, True)
     assert all(t.config["num_warps"] == 2 and t.config["block_sizes[0]"] >= 128 for t in searches[0].trials)
     assert "wrong_result" not in {trial.status for trial in searches[0].trials}
+
+
+def largest(x, y):
+    """It uses helpers of Helion's and of Inductor's."""
+    out = torch.empty([x.shape[0]], device=x.device)
+    for rows in hl.tile(x.shape[0]):
+        out[rows] = torch.maximum(x[rows, :].amax(1), y[rows])
+    return out
+
+
+def doubled_copy(x):
+    """Its host function reads a tensor."""
+    out, copied = torch.empty_like(x), x.cpu().to(x.device)
+    for tile in hl.tile(x.shape[0]):
+        out[tile] = 2 * copied[tile]
+    return out
+
+
+@pytest.mark.parametrize("is_foreseen", [True, False])
+def test_binaries_are_built_before_the_first_launch_unless_the_host_needs_data(x, searches, monkeypatch, is_foreseen):
+    def provide(tunable, config, unready):
+        missing.extend(unready.missing)
+        return usual(tunable, config, unready)
+
+    missing, usual = [], FunctionTunable._provide
+    monkeypatch.setattr(FunctionTunable, "_provide", provide)
+    # The second argument is not aligned.
+    function, args = (largest, (x[:256].view(16, 16), x[1:17])) if is_foreseen else (doubled_copy, (x,))
+    overrides = {name: value for name, value in PINNED.items() if name != "load_eviction_policies"}
+    with smarttune.install(helion=True):
+        kernel_of(function, autotune_config_overrides=overrides, ignore_warnings=[helion.exc.BaseWarning]).autotune(
+            args
+        )
+    statuses = [str(trial.status) for trial in searches[0].trials]
+    assert statuses.count("ok") > 4
+    assert set(statuses) <= {"ok", "skipped", "compile_timeout"}
+    assert bool(missing) != is_foreseen
+
+
+def test_generated_code_loads_without_helion_and_both_can_still_be_imported(x, tmp_path):
+    bound = kernel_of(largest, autotune_config_overrides={}).bind((x[:256].view(16, 16), x[:16]))
+    source = f"""
+        import sys
+        from smarttune.integrations.helion_source import Runtime, _loaded
+
+        (runtime := {hooks.RUNTIME!r}).load()
+        scope = _loaded({bound.to_triton_code(bound.config_spec.default_config())!r}, runtime.launcher)
+        print(any("triton_helpers" in name for name in scope), scope["helion"].runtime.get_num_sm.__name__)
+        print([name for name in ("helion", "torch._dynamo", "torch._inductor") if name in sys.modules])
+        print(scope["helion"].cdiv(7, 2))
+        import helion, torch
+
+        print(helion.runtime.triton.launcher.__name__, torch._inductor.runtime.triton_helpers.maximum.__name__)
+    """
+    expected = ["True get_num_sm", "[]", "4", f"{hooks.RUNTIME.launcher} maximum"]
+    assert run_script(tmp_path, source)[0].splitlines() == expected
+
+
+def test_another_shape_starts_from_the_fastest_configs_and_both_can_be_looked_at(x, searches, tmp_path):
+    with smarttune.install(helion=True):
+        for size in (len(x), 2 * len(x)):
+            kernel_of(bump).autotune((x.new_zeros(size),))
+    first, second = searches
+    fastest = min((trial for trial in first.trials if trial.ms), key=lambda trial: trial.ms)
+    assert fastest.key in [trial.key for trial in second.trials[:8] if not trial.blind or trial.is_baseline]
+    assert len(second.to_dataframe()["block_sizes[0]"]) == len(second.trials)
+    assert main(["show", "bump*", "--plot", str(tmp_path / "sheet.png")]) in (0, None)
+    assert (tmp_path / "sheet.png").read_bytes()[:4] == b"\x89PNG"
+    mirror = Mirror(StudyReader("bump"))
+    mirror.refresh()
+    shown = [
+        optuna.load_study(study_name=each.study_name, storage=mirror.storage)
+        for each in mirror.storage.get_all_studies()
+    ]
+    assert sorted(study.best_value for study in shown) == sorted(each.study.best_value for each in searches)
+    assert "block_sizes[0]" in shown[0].best_params
 
 
 def test_what_cannot_be_taken_is_left_to_helion_with_one_warning(x, helions_own, monkeypatch):

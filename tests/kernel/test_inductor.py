@@ -134,6 +134,17 @@ def test_nothing_is_searched_without_the_descent_or_for_a_tiny_kernel(x, results
     assert (results, descent_has_run()) == ([], False)
 
 
+def test_a_kernel_that_inductor_only_times_to_decide_on_a_fusion_is_not_tuned(x, results, configure, tmp_path):
+    if not x.is_cuda:
+        pytest.skip("Inductor times its candidates only on a GPU")
+    configure("benchmark_fusion", True)
+    with smarttune.install(inductor=True) as installation:
+        torch.testing.assert_close(compiled(lambda x: x.softmax(1))(x), x.softmax(1))
+    assert list(tmp_path.rglob("*.kernel_perf"))
+    assert (len(results), descent_has_run()) == (len(installation.kernels), False)
+    assert {name[:8] for name in installation.kernels} in ({"triton_r"}, {"triton_p"}, {"triton_r", "triton_p"})
+
+
 def test_frozen_mode_times_nothing_and_leaves_the_kernel_to_be_tuned_later(x, results, configure):
     # With several configs of its own, Inductor itself would time those, and store the fastest.
     configure("triton.autotune_pointwise", False)
