@@ -30,13 +30,13 @@ def milliseconds(config):
     return (1 + 0.2 * tile) * minor
 
 
-def space(normalise=normalise):
+def space(normalise=normalise, joint_steps=()):
     sizes = [1 << power for power in range(3, 12)]
     axes = [Axis("ROWS", sizes), Axis("COLUMNS", sizes), Axis("num_warps", [1, 2, 4, 8])]
     for name in list(SEED)[3:]:
         axes.append(Axis(name, [0, 1, 2]))
         axes[-1].is_minor = True
-    return SeededSpace(axes, [SEED], normalise)
+    return SeededSpace(axes, [SEED], normalise, joint_steps)
 
 
 def search(space, seed):
@@ -58,6 +58,13 @@ def test_only_normal_forms_are_tried_each_once_and_the_few_that_matter_are_found
     assert all(normalise(trial.config) == trial.config for trial in result.trials)
     assert len({trial.key for trial in result.trials}) == len(result.trials) < 400
     assert result.best_ms == pytest.approx(0.9 * 0.95)
+
+
+def test_a_joint_step_leads_to_one_more_neighbour_in_normal_form():
+    seeded = space(joint_steps=[{"minor1": 1, "minor6": 1, "minor7": 1}, {"minor2": 2, "minor8": 1}])
+    seed = seeded.point(SEED)
+    further = set(seeded.neighbours(seed)) - set(space().neighbours(seed))
+    assert list(map(seeded.config, further)) == [SEED | {"minor6": 1, "minor7": 1}]
 
 
 def test_a_search_ends_if_all_proposals_have_a_few_normal_forms():

@@ -134,6 +134,12 @@ def uses_mps(device: int) -> bool:
         return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
 
 
+def release_persisting_lines() -> None:
+    """Let the L2 evict lines that were loaded with `evict_last`. GPUs that cannot keep such lines refuse."""
+    with contextlib.suppress(DriverError):
+        _call("cuCtxResetPersistingL2Cache")
+
+
 def cache_bytes(device: int) -> int:
     return _AMD_CACHE_BYTES if _hip_path else _get("cuDeviceGetAttribute", c_int, _L2_BYTES, device)
 

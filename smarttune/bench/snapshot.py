@@ -1,5 +1,6 @@
 """Copies of a call's tensors, on which a search can go on after the call has returned."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from smarttune.bench.launch import map_leaves
 from smarttune.bench.sandbox import PointerStandIn, Redirect
 from smarttune.bench.tensors import Layout, has_memory, is_tensor, unwrap, view_like
+from smarttune.core.threads import in_thread
 
 # Every allocator aligns to this, and a copy keeps its original's offset from it.
 _ALIGNMENT = 64
@@ -65,10 +67,22 @@ class Snapshot:
     def _copy_block(self, layout: Layout, index: int) -> torch.Tensor:
         block = layout.blocks[index]
         padding, is_pinned = block.start % _ALIGNMENT, block.device != layout.device
-        room = torch.empty(padding + block.size, dtype=torch.uint8, device=block.device, pin_memory=is_pinned)
+        room = _allocate(padding + block.size, block.device, is_pinned=is_pinned)
         if padding:
             room[:padding].zero_()
         copy = room[padding:].copy_(block.content())
         for storage in (unwrap(view).untyped_storage() for _, view in block.views):
             self._copies[StorageWeakRef(storage)] = room.untyped_storage(), padding + storage.data_ptr() - block.start
         return copy
+
+
+def _allocate(size: int, device: torch.device, *, is_pinned: bool) -> torch.Tensor:
+    """Inductor's CUDA graphs own all that the calling thread allocates during their warm-up, and let nothing stay."""
+    if device.type != "cuda" or "torch._inductor.cudagraph_trees" not in sys.modules:
+        return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=is_pinned)
+
+    def allocate(stream: torch.cuda.Stream) -> torch.Tensor:
+        with torch.cuda.stream(stream):
+            return torch.empty(size, dtype=torch.uint8, device=device)
+
+    return in_thread(allocate, torch.cuda.current_stream(device)).result()

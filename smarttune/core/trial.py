@@ -52,6 +52,7 @@ class Trial:
     is_baseline: bool = field(default=False, repr=False)  # It is what the user would launch without tuning.
     noise_ms: float = field(default=0.0, repr=False)  # The noise of `final_ms`.
     timed_by: str = field(default="", repr=False)  # How `final_ms` was measured.
+    program: str | None = field(default=None, repr=False)  # Trials with the same one launch the very same code.
     resumed: bool = field(default=False, repr=False)  # An earlier run measured it.
     reading_ms: float | None = field(default=None, repr=False)  # Its measured time, even if its output was rejected.
     run_limit_s: float | None = field(default=None, repr=False)  # The limit that a `run_timeout` exceeded.

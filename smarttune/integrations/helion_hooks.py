@@ -69,6 +69,14 @@ class HelionKernel:
         self.sizes = [name for name in self.values if name.startswith(_SIZES)]
         self.major = [*self.sizes, *_MAJOR]
 
+    @property
+    def joint_steps(self) -> list[Config]:
+        """Changes that may pay only together: one value for all loads and stores, and descriptors made on the host."""
+        lists = (parts for parts in self._layout if isinstance(parts, list) and parts)
+        steps = [dict.fromkeys(parts, value) for parts in lists for value in self.values[parts[0]]]
+        on_host = {"host_tensor_descriptors": True} if True in self.values.get("host_tensor_descriptors", ()) else {}
+        return steps + [step | on_host for step in steps if on_host and "tensor_descriptor" in step.values()]
+
     @functools.cached_property
     def default(self) -> Config:
         """What Helion launches if it does not tune."""

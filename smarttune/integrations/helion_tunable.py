@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from triton import knobs
 
 from smarttune.bench.launch import Launch
-from smarttune.core.backend import Compiled, CompiledConfig, DroppableTask, Incomplete, Role, Task
+from smarttune.core.backend import Compiled, CompiledConfig, DroppableTask, Incomplete, Measurement, Role, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, digest
 from smarttune.core.errors import LOGGER, UnsupportedError
@@ -44,7 +44,7 @@ def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
         axis = Axis(name, [*values, *(config[name] for config in known)])
         axis.is_size, axis.is_minor = axis.is_size and name in kernel.sizes, name not in kernel.major
         axes.append(axis)
-    space = SeededSpace(axes, known, kernel.normalise)
+    space = SeededSpace(axes, known, kernel.normalise, kernel.joint_steps)
     return space if default is None else space.with_baseline(default), seeds
 
 
@@ -54,6 +54,7 @@ class HelionTunable(FunctionTunable):
     # A config that hangs must not take the program with it. Helion's own tuner can contain that too.
     may_run_in_caller = False
     kind_of_compilation = DroppableTask
+    is_users_space = False
 
     def __init__(self, kernel: HelionKernel, timer: str, checks: Checks) -> None:
         """The user's `checks` come before Helion's tolerances."""
@@ -97,6 +98,17 @@ class HelionTunable(FunctionTunable):
         generated: Generated = kernels.pop(_source_name(compiled.config))
         launch = super().launch_of(CompiledConfig(compiled.config, {**generated.kernels, **kernels}))
         return replace(launch, arguments=pickle.dumps({"source": generated.source}))
+
+    def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
+        task = super().time_task(compiled, references, timeout)
+        # Further binaries mean that the real call has launched something else than was foreseen.
+        program = compiled.binary[_source_name(compiled.config)].program if len(compiled.binary) == 1 else None
+
+        def complete(answer: Any) -> Any:
+            answer = task.then and task.then(answer)
+            return replace(answer, program=program) if isinstance(answer, Measurement) else answer
+
+        return replace(task, then=complete)
 
     def sources_of(self, config: Config) -> Mapping[str, str]:
         return {}

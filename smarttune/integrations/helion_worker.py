@@ -4,14 +4,18 @@ The host function is called on tensors without memory, which shows what it launc
 compile while the timing worker is still starting. If the real call launches something else, that is compiled then.
 """
 
+import ast
 import contextlib
 import functools
 import gc
+import hashlib
 import math
+import re
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,6 +45,8 @@ class Generated:
 
     source: str
     kernels: Mapping[str, Binary]
+    # A digest of the host function and those binaries. Many parameters change neither.
+    program: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,8 +92,20 @@ def build(search: str, config: Config, target: Target, limit: float = math.inf) 
     if not answers:
         return generated
     slowest = max(answers.values(), key=lambda each: each.seconds)
-    binary = Generated(source, {name: each.binary for name, each in answers.items()})
+    binary = Generated(
+        source, {name: each.binary for name, each in answers.items()}, _program(source, answers.values())
+    )
     return replace(slowest, binary=binary, seconds=max(slowest.seconds, time.perf_counter() - began))
+
+
+def _program(source: str, answers: Iterable[Compiled]) -> str:
+    on_host = (node for node in ast.parse(source).body if not getattr(node, "decorator_list", None))
+    # The number of stages is only for the compiler.
+    found = hashlib.sha256(re.sub(r"num_stages=\d+", "", "\n".join(map(ast.unparse, on_host))).encode())
+    for answer in answers:
+        (file,) = (path for path in answer.binary.files.values() if path.endswith((".cubin", ".hsaco")))
+        found.update(Path(file).read_bytes() + str(answer.shared_bytes).encode())
+    return found.hexdigest()
 
 
 class _Recorder:

@@ -20,6 +20,7 @@ class TrialRecorder:
         self._announced = {trial: trial.status for trial in search.trials}
         self._provisional: list[Trial] = []  # Timed trials that the vote may still reject.
         self._unreported: list[Trial] = []
+        self._readings: dict[str, float] = {}  # By program.
         self.spans: list[Span] = []
 
     def compiled_config(self, trial: Trial) -> CompiledConfig:
@@ -81,7 +82,10 @@ class TrialRecorder:
 
     def timed(self, trial: Trial, measurement: Measurement) -> None:
         # A resumed trial is launched only for its output. It keeps its time, so the search goes on where it stopped.
-        trial.reading_ms = trial.reading_ms or measurement.ms
+        trial.reading_ms, trial.program = trial.reading_ms or measurement.ms, measurement.program
+        if trial.program is not None:
+            # Noise between equal programs would pass for progress, and for an effect of their parameters.
+            trial.reading_ms = self._readings.setdefault(trial.program, trial.reading_ms)
         trial.status, trial.error, trial.ms = Status.OK, None, trial.reading_ms
         self.vote.record(trial, measurement)
         self._provisional.append(trial)

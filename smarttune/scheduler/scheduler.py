@@ -92,8 +92,7 @@ class Scheduler:
             with one_blas_thread():
                 while True:
                     yield from self.run_trials()
-                    ranking = [] if self._deadlines.should_fall_back() else self._search.ranking()
-                    finalists = [t for at, t in enumerate(ranking) if at < self._settings.top_k or t.is_baseline]
+                    finalists = [] if self._deadlines.should_fall_back() else self._finalists()
                     self.stopwatch.charge("sampler")
                     chosen = [trial for trial in self._search.chosen if trial.status is Status.OK]
                     is_done = not finalists or (
@@ -138,6 +137,14 @@ class Scheduler:
         while timing.queue:
             self.recorder.skipped(timing.queue.pop(), "the search ended before it was timed")
         self.recorder.report()
+
+    def _finalists(self) -> list[Trial]:
+        """The baseline and the fastest configs. Of those that are one program, the first stands for all."""
+        ranking = self._search.ranking()
+        first = {trial.program or trial: trial for trial in reversed(ranking)}
+        first |= {trial.program or trial: trial for trial in ranking if trial.is_baseline}
+        distinct = (trial for trial in ranking if first[trial.program or trial] is trial)
+        return [trial for at, trial in enumerate(distinct) if at < self._settings.top_k or trial.is_baseline]
 
     def _feed_timer(self) -> None:
         timing, count = self._timing, len(self._workers.compilers)

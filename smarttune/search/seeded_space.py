@@ -18,9 +18,17 @@ class SeededSpace(Space):
     """A space that is sampled around some configs which are known to be sound, and whose configs have normal forms."""
 
     def __init__(
-        self, axes: Sequence[Axis], seeds: Sequence[Config], normalise: Callable[[Config], Config | None]
+        self,
+        axes: Sequence[Axis],
+        seeds: Sequence[Config],
+        normalise: Callable[[Config], Config | None],
+        joint_steps: Sequence[Config] = (),
     ) -> None:
-        """The axes must have the seeds' values. `normalise` gives None for a config that may not be tried."""
+        """The axes must have the seeds' values. `normalise` gives None for a config that may not be tried.
+
+        Each of `joint_steps` has values for several parameters, and setting them all leads to one more neighbour.
+        """
+        self._joint_steps = joint_steps
         self._normalise, self._normal_forms = normalise, dict[Point, Point | None]()
         self._seeds = np.array([[axis.index(seed[axis.name]) for axis in axes] for seed in seeds], dtype=np.intp)
         super().__init__(axes, None)
@@ -45,7 +53,8 @@ class SeededSpace(Space):
         return list(dict.fromkeys([*fitting, *map(tuple, self._seeds.tolist())]))[:count]
 
     def neighbours(self, point: Point) -> list[Point]:
-        return self._others(point, super().neighbours(point))
+        jointly = (self.point(self.config(point) | step) for step in self._joint_steps)
+        return self._others(point, [*super().neighbours(point), *filter(None, jointly)])
 
     def in_step(self, point: Point, places: Sequence[int]) -> list[Point]:
         return self._others(point, super().in_step(point, places))

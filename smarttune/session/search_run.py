@@ -191,7 +191,7 @@ class SearchRun:
             except OSError as error:
                 warn_unwritable(error)
         if self._finalists:
-            is_users_space = not self._settings.needs_baseline
+            is_users_space = self._tunable.is_users_space and not self._settings.needs_baseline
             report_compile_errors(name, trials, warns=self._tunable.prior is None and is_users_space)
             warn_about_results(name, trials, vote.undecided, vote.unstable)
 

@@ -34,6 +34,8 @@ class Tunable(Launches, Backend, abc.ABC):
     shares_binaries = True
     # The compile-time prior, if the compiler is not Triton.
     prior: Prior | None = None
+    # Whether the user chose the configs, and should hear of those that do not compile.
+    is_users_space = True
     # Lines for the summary, about options that were left out of the space.
     notes: Sequence[str] = ()
 

@@ -189,6 +189,20 @@ def test_binaries_are_built_before_the_first_launch_unless_the_host_needs_data(x
     assert bool(missing) != is_foreseen
 
 
+def test_configs_that_are_one_program_share_a_time_and_a_place_in_the_finals(x, searches):
+    seeds = [helion.Config(block_sizes=[256], num_warps=2, num_stages=stages) for stages in (1, 2, 3)]
+    overrides = {name: value for name, value in PINNED.items() if name != "num_stages"}
+    with smarttune.install(helion=True):
+        kernel_of(bump, autotune_config_overrides=overrides, autotune_seed_configs=seeds).autotune((x,))
+    by_program = {}
+    for trial in (trial for trial in searches[0].trials if trial.ms):
+        by_program.setdefault((trial.config["block_sizes[0]"], trial.config["num_warps"]), []).append(trial)
+    assert len(by_program[256, 2]) >= 3
+    assert {len({(trial.program, trial.ms) for trial in same}) for same in by_program.values()} == {1}
+    assert len({same[0].program for same in by_program.values()}) == len(by_program)
+    assert max(sum(bool(trial.final_ms) for trial in same) for same in by_program.values()) == 1
+
+
 def test_generated_code_loads_without_helion_and_both_can_still_be_imported(x, tmp_path):
     bound = kernel_of(largest, autotune_config_overrides={}).bind((x[:256].view(16, 16), x[:16]))
     source = f"""
