@@ -135,7 +135,10 @@ def uses_mps(device: int) -> bool:
 
 
 def release_persisting_lines() -> None:
-    """Let the L2 evict lines that were loaded with `evict_last`. GPUs that cannot keep such lines refuse."""
+    """Let the L2 evict lines that were loaded with `evict_last`. GPUs that cannot keep such lines refuse.
+
+    They survive a flush. On an H200, later launches of a 32 MB copy then read 8% too fast. This call takes 6 us there.
+    """
     with contextlib.suppress(DriverError):
         _call("cuCtxResetPersistingL2Cache")
 

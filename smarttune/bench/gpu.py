@@ -118,8 +118,6 @@ class Gpu:
         # By address: whether the allocation is pinned host memory.
         self._allocations: dict[int, bool] = {}
         self._kernels: dict[str, triton.compiler.CompiledKernel] = {}
-        # Whether some kernel asks the L2 to keep what it loads. That survives a flush, and speeds up later configs too.
-        self._has_persisting_lines = False
         self._stack_limit = driver.stack_limit()
         self._events = driver.create_event(), driver.create_event()
         self._flag = driver.allocate_flag()
@@ -172,7 +170,6 @@ class Gpu:
     def kernel_of(self, binary: Binary) -> triton.compiler.CompiledKernel:
         if binary.hash not in self._kernels:
             self._kernels[binary.hash] = loading.load_kernel(binary.files, binary.hash, binary.signature)
-            self._has_persisting_lines |= "evict_last" in self._kernels[binary.hash].asm.get("ptx", "")
         return self._kernels[binary.hash]
 
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
@@ -212,8 +209,7 @@ class Gpu:
     def _device_time(self, timed: TimedLaunch, timeout: float) -> float:
         """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
         flush, flush_size = self._flush_buffer
-        if self._has_persisting_lines:
-            driver.release_persisting_lines()
+        driver.release_persisting_lines()
         with contextlib.nullcontext() if timed.method == "GPU events with host gaps" else self._gate.shut():
             timed.prepare()
             if flush_size:

@@ -17,7 +17,7 @@ import numpy as np
 import triton
 from triton.runtime import Autotuner, Heuristics
 
-from smarttune.core.config import config_key, format_config
+from smarttune.core.config import config_key, digest, format_config
 from smarttune.core.errors import TuningError
 from smarttune.dispatch.request import TunerOptions, fallback_configs
 from smarttune.dispatch.shortlist import baseline_of, own_configs
@@ -78,6 +78,12 @@ class TracedLaunch:
         tuned = (name for name in function.arg_names if name not in {*form.given, *form.options, *derived})
         # A heuristic may read any of them.
         self.deciding = tuple(name for name in tuned if read is None or name in read or read & derived)
+
+    def digest(self) -> str:
+        """What the traced grids depend on, besides the traced code. It is the same in every process."""
+        baseline = [config_key(own.all_kwargs()) for own in baseline_of(self.tuner, self.options)]
+        kernel, configs = innermost(self.tuner), own_configs(self.tuner, self.options)
+        return digest(kernel.__module__, kernel.__name__, repr(self.form), self.deciding, configs.digest, baseline)
 
     def place_of(self, config: Mapping[str, Any]) -> Place:
         return tuple(config.get(name, self._defaults.get(name)) for name in self.deciding)

@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 import triton
+from torch._guards import TracingContext
 from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
 from triton import JITFunction
 from triton.runtime import Autotuner, Heuristics
 
-from smarttune.core.config import CONFIG_OPTIONS, digest
+from smarttune.core.config import CONFIG_OPTIONS
 from smarttune.core.errors import UnsupportedError, warn_once, warn_or_log
 from smarttune.dispatch.request import TunerOptions
 from smarttune.dispatch.shortlist import is_torch_compiling
@@ -30,6 +31,8 @@ from smarttune.triton_compat.autotuner import keep_dynamo_out
 from smarttune.triton_compat.functions import innermost
 
 _COMMENT = "# smarttune launch "
+# The attribute with the names of the launches in one compilation.
+_NAMES = "smarttune_launches"
 # With these settings Inductor needs the kernel's binary while it compiles, or rewrites the kernel.
 _NEED_THE_BINARY = (
     "cpp_wrapper",
@@ -116,8 +119,7 @@ def _stand_in_for(traced: TracedLaunch) -> Autotuner:
 
 def _marked_kernel(traced: TracedLaunch) -> JITFunction:
     """The name is the same in the next process, where Inductor's cache then has the graph."""
-    kernel = innermost(traced.tuner)
-    stem = digest(kernel.__module__, kernel.__name__, repr(traced.form), traced.deciding)
+    kernel, stem = innermost(traced.tuner), traced.digest()
     names = (f"{stem}-{number}" for number in itertools.count())
     name = next(name for name in names if name not in _launches or _launches[name][0].tuner is traced.tuner)
     if name not in _launches:
@@ -127,6 +129,8 @@ def _marked_kernel(traced: TracedLaunch) -> JITFunction:
         marked.fn = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
         marked.fn.__defaults__, marked.fn.__annotations__ = function.__defaults__, function.__annotations__
         _launches[name] = traced, marked
+    if (context := TracingContext.try_get()) is not None:
+        vars(context).setdefault(_NAMES, set()).add(name)
     return _launches[name][1]
 
 
@@ -189,18 +193,28 @@ def _allocate(device: str, size: int, alignment: int, stream: int | None) -> tor
 
 @functools.cache
 def _hook_inductor() -> None:
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.codecache import PyCodeCache
 
-    inductors_compile = AsyncCompile.triton
+    inductors_compile, make_key = AsyncCompile.triton, AOTAutogradCacheDetails.__init__
+
+    @functools.wraps(make_key)
+    def make_key_with_names(details: Any, *args: Any, **kwargs: Any) -> None:
+        """Of a `triton_op`'s kernel, this key has only the source. It would find the graph of an earlier tuner."""
+        make_key(details, *args, **kwargs)
+        if names := getattr(TracingContext.try_get(), _NAMES, None):
+            setattr(details, _NAMES, sorted(names))
 
     @functools.wraps(inductors_compile)
     def compile_or_route(compiler: Any, kernel_name: str, source_code: str, *args: Any, **kwargs: Any) -> Any:
-        if (name := _name_in(source_code)) is None or _needs_binary({}):
-            return inductors_compile(compiler, kernel_name, source_code, *args, **kwargs)
-        return _InductorKernel(_launches[name][0], getattr(PyCodeCache.load(source_code), kernel_name))
+        if (name := _name_in(source_code)) is not None and not _needs_binary({}):
+            autotuner = getattr(PyCodeCache.load(source_code), kernel_name)
+            if autotuner.device_props.type in ("cuda", "hip"):
+                return _InductorKernel(_launches[name][0], autotuner)
+        return inductors_compile(compiler, kernel_name, source_code, *args, **kwargs)
 
-    AsyncCompile.triton = compile_or_route
+    AsyncCompile.triton, AOTAutogradCacheDetails.__init__ = compile_or_route, make_key_with_names
 
 
 keep_dynamo_out(_StandIn.run, _InductorKernel.run)

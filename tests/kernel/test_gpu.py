@@ -10,7 +10,6 @@ from smarttune.bench import driver
 from smarttune.bench.gpu import Gpu
 from smarttune.bench.launch import TimedLaunch
 from smarttune.bench.machine import Machine
-from smarttune.core.backend import Binary
 from smarttune.session.session import SESSION
 from tests.kernel.parts import BLOCKS, over_n, run_script, statuses, tune_double, vectors, with_faults, workers
 from tests.kernel.test_copies import total_and_scale
@@ -151,27 +150,15 @@ def test_protons_instrumentation_reaches_the_tuned_binary(tmp_path):
     assert run_script(tmp_path, source, str(tmp_path / "profile"))[0] == "True\n"
 
 
-@triton.jit
-def copy_keeping(x, out, BLOCK: tl.constexpr, POLICY: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, tl.load(x + at, eviction_policy=POLICY))
+def test_lines_that_the_cache_was_asked_to_keep_are_released_before_each_launch(monkeypatch):
+    def watched(name, *args, **kwargs):
+        code = call(name, *args, **kwargs)
+        succeeded.append(name)
+        return code
 
-
-def load_policy_in_caller(policy):
-    """A timer of this process, and a launch of the kernel that it has loaded."""
-    x, gpu = torch.zeros(1024, device="cuda"), Gpu("device", can_abandon=False)
-    kernel = copy_keeping[(1,)](x, x, 1024, policy)
-    gpu.kernel_of(Binary(dict(kernel.metadata_group), kernel.hash, dict(kernel.src.signature), None, "float32"))
-    return gpu, TimedLaunch(lambda: None, lambda: copy_keeping[(1,)](x, x, 1024, policy))
-
-
-@pytest.mark.parametrize(("policy", "releases"), [("evict_first", 0), ("evict_last", 3)])
-def test_lines_that_a_kernel_asks_the_cache_to_keep_are_released_before_each_launch(monkeypatch, policy, releases):
-    calls, call = [], driver._call
-    monkeypatch.setattr(
-        driver, "_call", lambda name, *args, **kwargs: calls.append(name) or call(name, *args, **kwargs)
-    )
-    gpu, launch = load_policy_in_caller(policy)
-    assert min(gpu.time([launch] * 3, 10.0)) > 0
+    succeeded, call, x = [], driver._call, torch.ones(1024, device="cuda")
+    monkeypatch.setattr(driver, "_call", watched)
+    gpu = Gpu("device", can_abandon=False)
+    gpu.time([TimedLaunch(lambda: None, x.zero_)] * 3, 10.0)
     gpu.close()
-    assert calls.count("cuCtxResetPersistingL2Cache") == releases
+    assert succeeded.count("cuCtxResetPersistingL2Cache") >= 3

@@ -11,6 +11,7 @@ import torch
 import smarttune
 from smarttune.bench.machine import Machine
 from smarttune.cli import main
+from smarttune.core.timeline import GPU_LANE
 from smarttune.report.dashboard import Mirror
 from smarttune.session.session import SESSION
 from smarttune.store.study_reader import StudyReader
@@ -201,6 +202,16 @@ def test_configs_that_are_one_program_share_a_time_and_a_place_in_the_finals(x, 
     assert {len({(trial.program, trial.ms) for trial in same}) for same in by_program.values()} == {1}
     assert len({same[0].program for same in by_program.values()}) == len(by_program)
     assert max(sum(bool(trial.final_ms) for trial in same) for same in by_program.values()) == 1
+
+
+def test_without_overlap_nothing_compiles_while_a_config_is_timed(x, searches, monkeypatch):
+    monkeypatch.setenv("HELION_AUTOTUNE_OVERLAP_COMPILATION", "0")
+    with smarttune.install(helion=True):
+        kernel_of(bump).autotune((x,))
+    spans = searches[0]._timeline.spans
+    timed, built = ([span for span in spans if (span.lane == GPU_LANE) == is_gpu] for is_gpu in (True, False))
+    assert min(len(timed), len(built)) > 4
+    assert not any(one.start_s < other.end_s and other.start_s < one.end_s for one in timed for other in built)
 
 
 def test_generated_code_loads_without_helion_and_both_can_still_be_imported(x, tmp_path):

@@ -54,8 +54,8 @@ def bumping(tuner, **options):
     return function
 
 
-def as_operator(tuner):
-    @torch.library.triton_op(f"smarttune_traced::op{next(NUMBERS)}", mutates_args=("x",))
+def as_operator(tuner, name=None):
+    @torch.library.triton_op(f"smarttune_traced::op{name or next(NUMBERS)}", mutates_args=("x",))
     def operation(x: torch.Tensor) -> None:
         torch.library.wrap_triton(tuner)[over_n](x, x.numel())
 
@@ -100,6 +100,16 @@ def test_one_graph_with_dynamic_sizes_has_a_winner_for_each_key(x, searches, bac
             assert (values.unique().tolist(), tuner.best_config.kwargs["BLOCK"]) == ([1], block)
         assert (len(searches), counters["stats"]["unique_graphs"]) == (3, 1)
     assert backend != "inductor" or counters["inductor"]["fxgraph_cache_hit"] == 1
+
+
+def test_an_operators_cached_graph_serves_only_the_configs_that_it_was_traced_for(x, searches, monkeypatch):
+    for calls, (sizes, hits) in enumerate([([64, 128], 0), ([32, 256], 0), ([32, 256], 1)], 1):
+        monkeypatch.setattr(tracing_hooks, "_launches", {})
+        tuner = autotuned(bump, space={"BLOCK": sizes})
+        compiled(as_operator(tuner, "cached"))(x)
+        assert (x.unique().tolist(), counters["aot_autograd"]["autograd_cache_hit"]) == ([calls], hits)
+        assert {block for block, _ in tried(searches[-1])} == set(sizes)
+        assert tuner.best_config.kwargs["BLOCK"] in sizes
 
 
 def test_the_generated_code_runs_where_its_tuner_is_unknown(x, searches, monkeypatch):
