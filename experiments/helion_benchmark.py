@@ -1,6 +1,6 @@
 """Tune four Helion kernels from empty caches with smarttune, and compare with the recorded runs of Helion's own tuner.
 
-    python -m experiments.helion_benchmark --record full --kernels matmul    # about six minutes for each kernel
+    python -m experiments.helion_benchmark --record full --kernels matmul    # seven minutes or more for each kernel
     python -m experiments.helion_benchmark [--kernels matmul softmax]
 
 Each tuner and kernel gets a new process. All winners and Helion's untuned default are then timed again, in turns.
@@ -9,6 +9,7 @@ Each tuner and kernel gets a new process. All winners and Helion's untuned defau
 import argparse
 import json
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -61,6 +62,23 @@ def in_new_process(name: str, tuner: str) -> dict[str, Any]:
         return run_part(__spec__.name, ["--child", tuner, "--kernels", name], Path(empty))[-1]
 
 
+def compare(kernels: list[str]) -> None:
+    print(f"{host()}\n\n| Kernel | Tuner | Tuning (s) | Winner (us) |\n{'|---' * 4}|", flush=True)
+    speedups, slowdowns = [], []
+    for name in kernels:
+        ours = in_new_process(name, "smarttune")
+        runs = {"default": {"seconds": 0.0}, "smarttune": ours, **recorded().get(name, {})}
+        for tuner, ms in ours["ms"].items():
+            print(f"| {name} | {tuner} | {runs[tuner]['seconds']:.1f} | {1e3 * ms:.2f} |", flush=True)
+        if "full" in runs:
+            speedups.append(runs["full"]["seconds"] / ours["seconds"])
+            slowdowns.append(ours["ms"]["smarttune"] / ours["ms"]["full"])
+    if speedups:
+        print(f"\nOver the {len(speedups)} of {len(kernels)} kernels with a recorded full search:")
+        print(f"tuning is {statistics.geometric_mean(speedups):.1f} times as fast, and the goal is 12;")
+        print(f"a winner takes at most {max(slowdowns):.3f} times as long as Helion's, and the goal is 1.02.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kernels", nargs="+", choices=HELION_PROBLEMS, default=list(HELION_PROBLEMS))
@@ -77,12 +95,7 @@ def main() -> None:
             runs.setdefault(name, {})[options.record] = in_new_process(name, options.record)
             RECORDED.write_text(json.dumps(runs, indent=1) + "\n")
     else:
-        print(f"{host()}\n\n| Kernel | Tuner | Tuning (s) | Winner (us) |\n{'|---' * 4}|", flush=True)
-        for name in options.kernels:
-            ours = in_new_process(name, "smarttune")
-            runs = {"default": {"seconds": 0.0}, "smarttune": ours, **recorded().get(name, {})}
-            for tuner, ms in ours["ms"].items():
-                print(f"| {name} | {tuner} | {runs[tuner]['seconds']:.1f} | {1e3 * ms:.1f} |", flush=True)
+        compare(options.kernels)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ def test_every_call_of_the_timer_has_its_twin(tmp_path, monkeypatch):
     assert (driver.is_idle(STREAM), driver.is_idle(0)) == (False, True)
     driver.synchronize(driver.create_stream())
     driver.ignore_captures()
+    driver.release_persisting_lines()  # HIP has no such lines, and no call for them.
     driver.synchronize_context()
     assert (ctypes.string_at(host, 4), offset, driver.elapsed_ms(*events)) == (b"xxxx", 12, 0.25)
     with pytest.raises(driver.DriverError, match="hipModuleUnload"):

@@ -1,161 +1,20 @@
 """`smarttune.autotune`."""
 
-import copy
-import functools
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import triton
-from triton.runtime import Autotuner, KernelInterface
 
 from smarttune.api.function_tuner import FunctionTuner
+from smarttune.api.kernel_tuner import Tuner
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.settings import checked_mode, resolve_settings
-from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.dispatch.keys import resolve_strategies
 from smarttune.dispatch.policies import resolve_policy
 from smarttune.dispatch.request import TunerOptions
-from smarttune.dispatch.shortlist import baseline_of, is_torch_compiling, shortlist
-from smarttune.search.space import Space
-from smarttune.triton_compat.autotuner import interception, keep_dynamo_out
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.function_call import Parameters
-
-
-class _Shortlist(list[triton.Config]):
-    """What `.configs` gives in place of the tuner's own space or list. Assigning it back restores those."""
-
-    def __init__(self, configs: list[triton.Config], options: TunerOptions) -> None:
-        super().__init__(configs)
-        self.space, self.own = options.space, options.configs
-
-    def stands_for(self, options: TunerOptions) -> bool:
-        return self.space is options.space and self.own is options.configs
-
-
-class Tuner(Autotuner):  # type: ignore[misc]
-    """An `Autotuner` whose searches are smarttune's. It keeps nothing of a call, so threads may share it."""
-
-    def __init__(self, fn: KernelInterface, key: Sequence[str], options: TunerOptions, **tritons: Any) -> None:
-        for argument in ("reset_to_zero", "restore_value"):
-            for name in set(tritons[argument] or ()) - set(fn.arg_names):
-                raise InputError(f"{argument} names {name!r}, but the kernel's arguments are {', '.join(fn.arg_names)}")
-        self._options, space = options, options.space
-        # What torch has been shown, and a tuner for just those configs.
-        self._shown: _Shortlist | None = None
-        self._for_torch: Tuner | None = None
-        # Newer releases of Triton refuse a key that is no argument. Here it costs a warning.
-        super().__init__(fn, fn.arg_names, options.configs, [name for name in key if name in fn.arg_names], **tritons)
-        if space is not None:
-            options.space, options.configs = space, None
-        self.keys = list(key)
-        self._dispatcher = Dispatcher(self, options)
-
-    @property
-    def configs(self) -> list[triton.Config]:
-        """torch compiles and times every config that it finds here, so it gets only a shortlist of a large space."""
-        options = self._options
-        is_torch = _is_called_by("torch.") or is_torch_compiling()
-        if is_torch_compiling():
-            # torch reads this just before it traces a launch. Other programs are spared the hook and its imports.
-            from smarttune.integrations.tracing_hooks import hook_tracing
-
-            hook_tracing(_options_of)
-        if options.configs is not None and not is_torch:
-            return options.configs
-        if self._shown is not None and self._shown.stands_for(options):
-            return self._shown
-        shown = _Shortlist(shortlist(self, options), options)
-        if is_torch:
-            # torch computes a grid for each, and reads them again in later stages and at every call.
-            self._shown, self._for_torch = shown, None
-        return shown
-
-    @configs.setter
-    def configs(self, configs: list[triton.Config]) -> None:
-        own = (configs.space, configs.own) if isinstance(configs, _Shortlist) else (None, configs)
-        self._options.space, self._options.configs = own
-
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if (
-            self._shown is not None
-            and _is_called_by("torch._higher_order_ops.")
-            and self._shown != self._options.configs
-        ):
-            return functools.partial(self._run_shown, grid=grid, warmup=False)
-        launch: Callable[..., Any] = super().__getitem__(grid)
-        return launch
-
-    def __copy__(self) -> "Tuner":
-        twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self), _options=replace(self._options), _dispatcher=copy.copy(self._dispatcher))
-        twin._dispatcher.options = twin._options
-        return twin
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        if Autotuner.run is _INTERCEPTION.function:
-            return self._dispatcher.run(self, args, kwargs, self._options.configs)
-        # A patch of the base class comes first. Its call of Triton's `run` ends in `run_unpatched`.
-        _INTERCEPTION.begin()
-        return super().run(*args, **kwargs)
-
-    def run_unpatched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._dispatcher.run(self, args, kwargs, self._options.configs)
-
-    def _bench(self, *args: Any, config: triton.Config, **kwargs: Any) -> list[float]:
-        """A patch of `run` that has its own loop over the configs calls this to time each."""
-        return self._dispatcher.time_of(self, args, kwargs, config)
-
-    def among(self, is_allowed: Callable[[Mapping[str, Any]], bool]) -> "Tuner":
-        """A tuner with only the allowed ones of this one's configs. What torch has been shown must include some."""
-        options, shown, prune = self._options, list(self._shown or ()), self.early_config_prune
-
-        def constraint(config: Mapping[str, Any]) -> bool:
-            return is_allowed(config) and (options.constraint is None or bool(options.constraint(config)))
-
-        def prune_to_allowed(configs: list[triton.Config], named: Mapping[str, Any], **kwargs: Any) -> Any:
-            # A pruner that compares configs with each other may keep none of those that it kept for torch.
-            pruned = (prune(each, named, **kwargs) if prune else each for each in (configs, shown))
-            return next(filter(None, ([c for c in each if is_allowed(c.all_kwargs())] for each in pruned)), [])
-
-        baseline = next((options.baseline for own in baseline_of(self, options) if is_allowed(own.all_kwargs())), None)
-        if prune or self.perf_model:
-            twin = self._twin(baseline=baseline)
-            twin.early_config_prune = prune_to_allowed
-            return twin
-        space = options.space and ConfigSet(Space(options.space.space.axes, constraint), {})
-        return self._twin(space=space, constraint=constraint, baseline=baseline)
-
-    def _twin(self, **changes: Any) -> "Tuner":
-        twin = copy.copy(self)
-        twin._options, twin.cache = replace(self._options, **changes), {}
-        twin._dispatcher = Dispatcher(twin, twin._options)
-        return twin
-
-    def _run_shown(self, *args: Any, **kwargs: Any) -> Any:
-        """torch's grid function knows only the configs that torch was shown, so the search is among those."""
-        twin = self._for_torch = self._for_torch or self._twin(
-            space=None, configs=list(self._shown or ()), baseline=None
-        )
-        launched = twin.run(*args, **kwargs)
-        self.best_config: triton.Config = twin.best_config
-        return launched
-
-
-def _options_of(kernel: object) -> TunerOptions | None:
-    return kernel._options if isinstance(kernel, Tuner) else None
-
-
-def _is_called_by(package: str) -> bool:
-    """Whether the caller of this function was itself called from that package."""
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith(package)
-
-
-_INTERCEPTION = interception()
-keep_dynamo_out(Tuner.run, Tuner.__getitem__, Tuner._bench, Tuner._run_shown)
 
 
 def autotune(

@@ -27,6 +27,7 @@ from smarttune.tunables.call import triton_config
 
 # The most grids that torch is asked to trace for one launch. Configs that would need another are not tried.
 MAX_GRIDS = 256
+_TRACE_AGAIN = "call torch.compiler.reset(), so that torch traces its grids again"
 # A config's values of the parameters that decide the grid.
 Place = tuple[Any, ...]
 # By place, the config that torch was shown for it, with the heuristics' values.
@@ -127,7 +128,7 @@ class TableLauncher:
         """`grid_of` takes a place in `table`."""
         traced, form = self._traced, self._traced.form
         if (choices := traced.options.space or traced.options.configs) is not self._choices:
-            self._tuner = traced.tuner if traced.is_covered_by(self.table) else traced.tuner.among(self._has_grid)
+            self._tuner = traced.tuner if traced.is_covered_by(self.table) else self._narrowed()
             self._choices = choices
         args = [arguments.pop(name) for name in form.given[: form.positional]]
         kwargs = {**arguments, **form.options, "grid": functools.partial(self._grid, grid_of), "warmup": False}
@@ -135,18 +136,21 @@ class TableLauncher:
             launched = self._tuner.run(*args, **kwargs)
         except NoGridError:
             # The user has put a config of their own into `.cache`, or has added one to the list.
-            self._tuner = traced.tuner.among(self._has_grid)
+            self._tuner = self._narrowed()
             launched = self._tuner.run(*args, **kwargs)
         traced.tuner.best_config = self._tuner.best_config
         return launched
 
-    def _has_grid(self, config: Mapping[str, Any]) -> bool:
-        return self._traced.place_of(config) in self.table
+    def _narrowed(self) -> Any:
+        traced = self._traced
+        if not (traced.is_pruned or any(traced.place_of(each.all_kwargs()) in self.table for each in traced.to_show())):
+            raise NoGridError(f"the configs of {traced.tuner.base_fn.__name__} have been replaced: {_TRACE_AGAIN}")
+        return traced.tuner.among(lambda config: traced.place_of(config) in self.table)
 
     def _grid(self, grid_of: Callable[[Place], Sequence[int]], meta: Mapping[str, Any]) -> Sequence[int]:
         if (place := self._traced.place_of(meta)) not in self.table:
             values = format_config(dict(zip(self._traced.deciding, place, strict=True)))
-            raise NoGridError(f"torch has traced no grid for {values}: call torch.compiler.reset() to trace again")
+            raise NoGridError(f"torch has traced no grid for {values}: {_TRACE_AGAIN}")
         return grid_of(place)
 
 

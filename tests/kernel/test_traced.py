@@ -192,6 +192,11 @@ def test_a_config_that_the_user_adds_later_is_not_launched_with_anothers_grid(x)
     tuner.configs = blocks(8, 128)
     function(x)
     assert (x.unique().tolist(), tuner.best_config.kwargs["BLOCK"]) == ([3], 128)
+    tuner.configs = blocks(8, 16)
+    with pytest.raises(smarttune.TuningError, match="the configs of bump have been replaced"):
+        function(x)
+    compiled(bumping(tuner))(x)
+    assert x.unique().tolist() == [4]
 
 
 def shown_in(graph):
