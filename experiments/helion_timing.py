@@ -26,7 +26,8 @@ def time_configs(problem: HelionProblem, configs: Mapping[Any, helion.Config], r
     configs = {"default": bound.config_spec.default_config(), **configs}
     for name, config in configs.items():
         call = functools.partial(bound.compile_config(config), *args)
-        if not (error := relative_error(call(), expected)) < MAX_ERROR:
+        torch.testing.assert_close(output := call(), expected, rtol=2e-2, atol=0.02 * float(expected.float().std()))
+        if not (error := relative_error(output, expected)) < MAX_ERROR:
             raise SystemExit(f"the config {name} of {problem.function.__name__} has an error of {error:.3g}")
         graphs.add(call)
     return dict(zip(configs, time_in_turns(graphs.replays, rounds), strict=True))
