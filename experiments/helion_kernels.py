@@ -86,10 +86,10 @@ class HelionProblem(NamedTuple):
     reference: Callable[..., Any]
     has_labels: bool = False
 
-    def arguments(self, device: str = "cuda") -> tuple[torch.Tensor, ...]:
-        floats = tuple(torch.randn(shape, device=device, dtype=torch.float16) for shape in self.shapes)
+    def arguments(self) -> tuple[torch.Tensor, ...]:
+        floats = tuple(torch.randn(shape, device="cuda", dtype=torch.float16) for shape in self.shapes)
         rows, classes = self.shapes[0][:2]
-        return (*floats, torch.randint(classes, (rows,), device=device)) if self.has_labels else floats
+        return (*floats, torch.randint(classes, (rows,), device="cuda")) if self.has_labels else floats
 
 
 def _with_rows_of(size: int) -> dict[str, HelionProblem]:

@@ -22,6 +22,7 @@ import torch
 from torch.nn import functional
 
 import smarttune
+from experiments.graph_timer import relative_error
 from experiments.processes import run_part
 from smarttune.session.events import Listener
 from smarttune.session.result import Result
@@ -96,7 +97,7 @@ def measure(tuner: str) -> dict[str, Any]:
         ours = gradients(compiled)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - began
-    errors = [float((a.float() - b.float()).norm() / b.float().norm()) for a, b in zip(ours, eager, strict=True)]
+    errors = [relative_error(a, b) for a, b in zip(ours, eager, strict=True)]
     return {
         "seconds": seconds,
         "ms": statistics.median(generated_ms(lambda: gradients(compiled)) for _ in range(3)),

@@ -51,9 +51,9 @@ class Tuner(Autotuner):  # type: ignore[misc]
     @property
     def configs(self) -> list[triton.Config]:
         """torch compiles and times every config that it finds here, so it gets only a shortlist of a large space."""
-        options = self._options
-        is_torch = _is_called_by("torch.") or is_torch_compiling()
-        if is_torch_compiling():
+        options, is_compiling = self._options, is_torch_compiling()
+        is_torch = is_compiling or _is_called_by("torch.")
+        if is_compiling:
             # torch reads this just before it traces a launch. Other programs are spared the hook and its imports.
             from smarttune.integrations.tracing_hooks import hook_tracing
 

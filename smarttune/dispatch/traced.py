@@ -91,17 +91,22 @@ class TracedLaunch:
 
     def to_show(self) -> list[triton.Config]:
         """torch calls a pruner itself, which may also make up configs. So such a tuner keeps its usual shortlist."""
-        return list(self.tuner.configs) if self.is_pruned else list(self._one_for_each_place()[0].values())[:MAX_GRIDS]
+        return list(self.tuner.configs) if self.is_pruned else list(self._one_for_each_place().values())[:MAX_GRIDS]
 
     def is_covered_by(self, table: Table) -> bool:
         """Whether every config that the tuner may launch has a grid."""
         if self.is_pruned:
             return False
-        needed, is_whole = self._one_for_each_place()
-        return is_whole and needed.keys() <= table.keys()
+        space, needed = own_configs(self.tuner, self.options).space, self._one_for_each_place()
+        if space.points is None:
+            # The space was only sampled, so a combination that is missing may still be allowed.
+            values = ([(axis.name, v) for v in axis.values] for axis in space.axes if axis.name in self.deciding)
+            if any(self.place_of(dict(each)) not in needed for each in itertools.product(*values)):
+                return False
+        return needed.keys() <= table.keys()
 
-    def _one_for_each_place(self) -> tuple[dict[Place, triton.Config], bool]:
-        """Also says whether those are sure to be all places. torch finds what the kernel writes from the first."""
+    def _one_for_each_place(self) -> dict[Place, triton.Config]:
+        """torch finds what the kernel writes from the first."""
         config_set = own_configs(self.tuner, self.options)
         space, found = config_set.space, {}
         points = space.points or space.sample(np.random.default_rng(0), MAX_LISTED)
@@ -110,9 +115,7 @@ class TracedLaunch:
         for config in itertools.chain([] if space.is_list else fallback_configs(space), map(space.config, points)):
             if (place := self.place_of(config)) not in found:
                 found[place] = config_set.listed.get(config_key(config)) or triton_config(config)
-        values = ([(axis.name, v) for v in axis.values] for axis in space.axes if axis.name in self.deciding)
-        combinations = map(dict, itertools.product(*values))
-        return found, space.points is not None or all(self.place_of(each) in found for each in combinations)
+        return found
 
 
 class TableLauncher:

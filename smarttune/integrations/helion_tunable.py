@@ -102,7 +102,7 @@ class HelionTunable(FunctionTunable):
     def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         task = super().time_task(compiled, references, timeout)
         # Further binaries mean that the real call has launched something else than was foreseen.
-        program = compiled.binary[_source_name(compiled.config)].program if len(compiled.binary) == 1 else None
+        program = _generated(compiled).program if len(compiled.binary) == 1 else None
 
         def complete(answer: Any) -> Any:
             answer = task.then and task.then(answer)
@@ -115,7 +115,7 @@ class HelionTunable(FunctionTunable):
 
     def confirm(self, winner: CompiledConfig) -> None:
         """Raise unless Helion, in this process, generates the very source that was checked."""
-        if self._kernel.source(winner.config) != winner.binary[_source_name(winner.config)].source:
+        if self._kernel.source(winner.config) != _generated(winner).source:
             raise UnsupportedError("its source for the winner differs from one process to another")
 
     def _works_in_a_fork(self, role: Role) -> bool:
@@ -132,6 +132,11 @@ class HelionTunable(FunctionTunable):
 
 def _source_name(config: Config) -> str:
     return f"the source of {config_key(config)}"
+
+
+def _generated(compiled: CompiledConfig) -> Generated:
+    found: Generated = compiled.binary[_source_name(compiled.config)]
+    return found
 
 
 def _with_helions_checks(checks: Checks, kernel: HelionKernel, call: FunctionCall) -> Checks:

@@ -22,7 +22,7 @@ from triton import JITFunction
 from triton.runtime import Autotuner, Heuristics
 
 from smarttune.core.config import CONFIG_OPTIONS
-from smarttune.core.errors import UnsupportedError, warn_once, warn_or_log
+from smarttune.core.errors import UnsupportedError, warn_or_log
 from smarttune.dispatch.request import TunerOptions
 from smarttune.dispatch.shortlist import is_torch_compiling
 from smarttune.dispatch.traced import CallForm, Place, TableLauncher, TracedLaunch, names_read_by
@@ -50,7 +50,7 @@ def hook_tracing(options_of: Callable[[object], TunerOptions | None]) -> None:
     try:
         check_torch_release(torch.__version__)
     except UnsupportedError as error:
-        warn_once("tracing", f"under torch.compile, torch picks among a few of a tuner's configs: {error}", warn_or_log)
+        warn_or_log(f"under torch.compile, torch picks among a few of a tuner's configs: {error}")
         return
     torchs_call = TritonHOPifier.call_triton_kernel
 
@@ -103,12 +103,11 @@ def _trace(
 
 def _stand_in_for(traced: TracedLaunch) -> Autotuner:
     _hook_inductor()
-    tuner, marked = traced.tuner, _marked_kernel(traced)
+    tuner, inner, marked = traced.tuner, innermost(traced.tuner), _marked_kernel(traced)
 
     def around_marked(kernel: Any) -> Any:
         return Heuristics(around_marked(kernel.fn), kernel.arg_names, kernel.values) if kernel is not inner else marked
 
-    inner = innermost(tuner)
     made = Autotuner(
         around_marked(tuner.fn), tuner.arg_names, traced.to_show(), [], tuner.reset_to_zero, tuner.restore_value
     )

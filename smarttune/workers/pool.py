@@ -80,16 +80,14 @@ class Pool:
                     self._refresh(compilers)
                 elif not (succeeded or sharing.leases):
                     self._kill_all()
-                if timer and timing and timer.holds_device and all(x.timer.process != timing for x in sharing.leases):
+                if timer and timing:
                     self._end_when_idle(timer, timing)
                 sharing.wake()
 
     def start_early(self, role: Role) -> None:
         """Start one worker before any search needs it. If the role forks, the others then take no time."""
         with self._lock:
-            (slot,) = self._take(role, 1)
-            if role.holds_device and all(lease.timer.process != slot for lease in self._sharing.leases):
-                self._end_when_idle(role, slot)
+            self._end_when_idle(role, *self._take(role, 1))
 
     def retire(self, role: Role) -> None:
         """End the workers of a role that no search has, or will have again."""
@@ -181,6 +179,10 @@ class Pool:
         return [slot for slot in slots if slot not in self._sharing.holders]
 
     def _end_when_idle(self, role: Role, slot: ProcessSlot) -> None:
+        """Only a worker that holds a device is ended, and only if no search has it."""
+        if not role.holds_device or any(lease.timer.process == slot for lease in self._sharing.leases):
+            return
+
         def end() -> None:
             with self._lock:
                 if self._idle_timers.get(role.name) is timer:

@@ -5,8 +5,10 @@ from unittest import mock
 
 import torch
 from torch._dynamo.device_interface import CpuInterface
+from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
+from torch._inductor.utils import clear_caches
 
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 from smarttune.triton_compat.patches import stand_in_driver
@@ -17,6 +19,13 @@ H100 = hints.DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, 1024, 32)
 
 # By the hash of a binary. A kernel that comes from the cache of graphs has lost its function.
 FUNCTIONS = {}
+
+
+def forget_compilations():
+    """As in a new process: of torch's state, only what is on disk is kept."""
+    torch._dynamo.reset()
+    clear_caches()
+    counters.clear()
 
 
 def interpreting_launcher(result):

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch._inductor.utils import clear_caches
 
 import smarttune
 from smarttune.bench.machine import Machine
@@ -14,6 +13,7 @@ from smarttune.integrations import inductor, inductor_hooks
 from smarttune.integrations.takeover import TORCH_RELEASES
 from smarttune.session.events import Listener
 from smarttune.session.session import SESSION
+from tests.kernel.inductor_on_cpu import forget_compilations
 from tests.kernel.parts import run_script
 
 pytestmark = [
@@ -45,10 +45,7 @@ def configure(x):
 
 
 def compiled(function, descends=True):
-    """As in a new process: only what is on disk is kept."""
-    torch._dynamo.reset()
-    clear_caches()
-    counters.clear()
+    forget_compilations()
     return torch.compile(function, options={"coordinate_descent_tuning": descends})
 
 

@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier, kernel_side_table
-from torch._inductor.utils import clear_caches
 
 import smarttune
 from smarttune.dispatch import traced
 from smarttune.integrations import tracing_hooks
 from smarttune.integrations.takeover import TORCH_RELEASES
+from tests.kernel.inductor_on_cpu import forget_compilations
 from tests.kernel.parts import BLOCKS, autotuned, block_of_n, blocks, over_n
 
 pytestmark = [
@@ -40,10 +40,7 @@ def x(inductor_device, monkeypatch):
 
 
 def compiled(function, backend="inductor", **options):
-    """As in a new process: of torch's state, only what is on disk is kept."""
-    torch._dynamo.reset()
-    clear_caches()
-    counters.clear()
+    forget_compilations()
     return torch.compile(function, backend=backend, fullgraph=True, **options)
 
 
