@@ -11,6 +11,7 @@ from smarttune.core.backend import Failure, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
+from smarttune.scheduler.deadlines import Deadlines
 from smarttune.scheduler.race import Race
 from smarttune.scheduler.scheduler import Scheduler
 from smarttune.search.search import PriorKnowledge, Search
@@ -198,3 +199,18 @@ def test_after_a_race_the_slowest_compilations_go_first_unless_time_may_run_out(
     assert (usable[0].config["BLOCK"], blocks[:2]) == (16, [16, 32])
     large = [block for block in blocks if block >= 1024]
     assert large == sorted(large, reverse=max_seconds is None)
+
+
+@pytest.mark.parametrize(
+    ("best_ms", "options", "seconds"),
+    [(None, {}, 60), (None, {"has_fallback": True}, 3), (20, {}, 5), (200, {}, 20), (200, {"run_timeout": 1.5}, 1.5)],
+)
+def test_the_limit_of_a_launch_follows_the_best_time(best_ms, options, seconds):
+    settings = Settings(workers=1, **options)
+    search = Search(Space.of_configs([{"ROWS": 16}, {"ROWS": 32}]), PriorKnowledge(), settings)
+    if best_ms:
+        for ms in (3 * best_ms, best_ms):
+            trial = search.ask()
+            trial.status, trial.ms = Status.OK, ms
+            search.ended(trial)
+    assert Deadlines(search, settings).run_seconds() == seconds

@@ -23,6 +23,12 @@ def triton_cache(shared_cache, monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
 
 
+@pytest.fixture(autouse=True)
+def time_for_slow_launches(monkeypatch):
+    """An interpreted launch can take seconds on a busy host. A test of a hang gives its own `run_timeout`."""
+    monkeypatch.setattr("smarttune.scheduler.deadlines.MIN_RUN_SECONDS", 60.0)
+
+
 @pytest.fixture
 def empty_cache(triton_cache, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))

@@ -88,6 +88,8 @@ def test_many_processes_on_one_empty_store_search_once(tmp_path, launch_device):
         import sys
         from tests.kernel.parts import *
 
+        # Half of the cores stay free, or the launches of a test that runs beside this one could time out.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[::2])
         # Forked after the imports and before CUDA starts, so that all sixteen arrive together.
         tuner, children = autotuned(), []
         for _ in range(16):
