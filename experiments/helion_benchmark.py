@@ -12,7 +12,6 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,8 @@ from typing import Any
 import helion
 import torch
 
-import smarttune
 from experiments.helion_kernels import HELION_PROBLEMS
-from experiments.helion_timing import host, time_configs
+from experiments.helion_timing import host, one_search_by_smarttune, time_configs, time_tuning
 from experiments.processes import run_part
 from smarttune.session.events import Listener
 from smarttune.session.session import SESSION
@@ -37,19 +35,15 @@ def tune(name: str, tuner: str) -> dict[str, Any]:
         counts = Counter(str(trial.status) for trial in result.trials) if result else {}
         print(json.dumps({"kernel": name, "trials": counts, **phases}), file=sys.stderr)
 
-    installation, args = smarttune.install(helion=tuner == "smarttune"), HELION_PROBLEMS[name].arguments()
-    effort = "full" if tuner == "smarttune" else tuner
-    bound = helion.kernel(HELION_PROBLEMS[name].function, autotune_effort=effort).bind(args)
-    began = time.perf_counter()
-    with SESSION.listening(Listener(on_search=log_search)):
-        winner = bound.autotune(args)
-    run = {"seconds": time.perf_counter() - began, "config": winner.to_json(), "host": host()}
-    if installation.left_to_helion:
-        raise SystemExit(f"{name} was left to Helion")
+    problem = HELION_PROBLEMS[name]
     if tuner != "smarttune":
-        return run
+        winner, seconds = time_tuning(problem, autotune_effort=tuner)
+        return {"seconds": seconds, "config": winner.to_json(), "host": host()}
+    with one_search_by_smarttune(), SESSION.listening(Listener(on_search=log_search)):
+        winner, seconds = time_tuning(problem, autotune_effort="full")
     theirs = {effort: helion.Config.from_json(each["config"]) for effort, each in recorded().get(name, {}).items()}
-    return run | {"ms": time_configs(HELION_PROBLEMS[name], {"smarttune": winner, **theirs}, ROUNDS)}
+    ms = time_configs(problem, {"smarttune": winner, **theirs}, ROUNDS)
+    return {"seconds": seconds, "config": winner.to_json(), "ms": ms}
 
 
 def recorded() -> dict[str, dict[str, Any]]:

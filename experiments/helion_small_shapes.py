@@ -9,16 +9,15 @@ noise is the largest gap between two winners that were tuned in the same way.
 import argparse
 import os
 import statistics
+import sys
 import tempfile
-import time
 from pathlib import Path
 
 import helion
 import torch
 
-import smarttune
 from experiments.helion_kernels import SMALL_PROBLEMS, HelionProblem
-from experiments.helion_timing import host, time_configs
+from experiments.helion_timing import host, one_search_by_smarttune, time_configs, time_tuning
 from experiments.processes import cache_variables
 
 GOAL = 0.02
@@ -26,15 +25,12 @@ ROUNDS = 300
 
 
 def tune(problem: HelionProblem, *, overlap: bool, seed: int) -> tuple[helion.Config, float]:
-    with tempfile.TemporaryDirectory() as empty, smarttune.install(helion=True) as installation:
+    with tempfile.TemporaryDirectory() as empty, one_search_by_smarttune():
         os.environ |= cache_variables(Path(empty))
         os.environ |= {"HELION_CACHE_DIR": empty, "HELION_AUTOTUNE_OVERLAP_COMPILATION": str(int(overlap))}
-        args = problem.arguments()
-        bound, began = helion.kernel(problem.function, autotune_random_seed=seed).bind(args), time.perf_counter()
-        winner = bound.autotune(args)
-    if installation.searches != 1:
-        raise SystemExit(f"{problem.function.__name__} was not tuned by smarttune")
-    return winner, time.perf_counter() - began
+        winner, seconds = time_tuning(problem, autotune_random_seed=seed)
+    print(f"{problem.function.__name__}, {overlap=}, {seed=}: {seconds:.1f} s", file=sys.stderr)
+    return winner, seconds
 
 
 def row(name: str, repeats: int) -> str:

@@ -1,13 +1,17 @@
-"""Checking and timing configs of a Helion kernel, by means that belong to neither tuner."""
+"""Timing a Helion kernel's tuning and its configs, by means that belong to neither tuner."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import helion
 import torch
 
+import smarttune
 from experiments.graph_timer import Graphs, relative_error, time_in_turns
 from experiments.helion_kernels import HelionProblem
 from smarttune.integrations.helion_hooks import VERSION
@@ -17,6 +21,26 @@ MAX_ERROR = 5e-3
 
 def host() -> str:
     return f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, torch {torch.__version__}, Helion {VERSION}"
+
+
+def time_tuning(problem: HelionProblem, **settings: Any) -> tuple[helion.Config, float]:
+    """The winner and the seconds until it was found. `settings` are those of `helion.kernel`."""
+    args = problem.arguments()
+    bound, began = helion.kernel(problem.function, **settings).bind(args), time.perf_counter()
+    return bound.autotune(args), time.perf_counter() - began
+
+
+@contextlib.contextmanager
+def one_search_by_smarttune() -> Iterator[None]:
+    """A kernel that is left to Helion ends the program at once, since that search would take minutes."""
+    stop = SystemExit("the kernel was left to Helion")
+    with (
+        mock.patch.object(helion.autotuner.LFBOTreeSearch, "autotune", side_effect=stop),
+        smarttune.install(helion=True) as installation,
+    ):
+        yield
+    if installation.searches != 1:
+        raise SystemExit(f"smarttune made {installation.searches} searches, and not one")
 
 
 def time_configs(problem: HelionProblem, configs: Mapping[Any, helion.Config], rounds: int) -> dict[Any, float]:
