@@ -64,6 +64,8 @@ CONSTANTS = replace(
     worth_finishing=1.0,
     contender_improvement=1.0,
     max_deadline_factor=5.0,
+    # Importing scikit-learn holds the GIL for up to 2 s. In replay, such short searches are no faster with it.
+    uses_regressor=False,
 )
 
 

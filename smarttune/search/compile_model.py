@@ -81,10 +81,11 @@ class CompileModel:
     def refit(self) -> None:
         """Does nothing unless enough observations are new, or scikit-learn has finished loading."""
         constants = self._constants
-        arrived = has_regressor() != self._had_regressor and bool(self._observations)
+        can_fit = constants.uses_regressor and has_regressor()
+        arrived = can_fit != self._had_regressor and bool(self._observations)
         if self._new_observations <= len(self._observations) // constants.compile_refit_divisor and not arrived:
             return
-        self._new_observations, self._had_regressor = 0, has_regressor()
+        self._new_observations, self._had_regressor = 0, can_fit
         self.version += 1
         seen = list(self._observations.values())
         features = self.encode([each.point for each in seen])
@@ -93,7 +94,7 @@ class CompileModel:
         bound = np.array([each.lower_bound for each in seen])
         self._level = float(np.median(errors[~bound])) if not bound.all() else max(float(errors.max()), 0.0)
         self._centre, self._weights = float(prior.mean()), None
-        if len(seen) >= constants.min_compilations and has_regressor():
+        if len(seen) >= constants.min_compilations and can_fit:
             trust = np.array([constants.earlier_weight if each.earlier else 1.0 for each in seen])
             self._fit(self._basis(features, prior), errors, bound, trust)
 

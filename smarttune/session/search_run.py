@@ -125,7 +125,7 @@ class SearchRun:
     def steps(self, finish: Callable[[Steps[None]], None]) -> Steps[None]:
         """`finish` runs steps to their end. A policy needs that, since it is an ordinary function that waits."""
         search, scheduler, policy, log = self._search, self._scheduler, self._policy, self._log
-        if not search.is_exhaustive:
+        if search.constants.uses_regressor and not search.is_exhaustive:
             load_regressor(wait=False)
         with contextlib.ExitStack() as stack:
             if log is not None:

@@ -69,6 +69,7 @@ def test_a_search_replaces_the_descent_and_inductors_cache_keeps_its_winner(x, r
         launched.append(autotuner.launchers[0].config.all_kwargs())
 
     monkeypatch.setattr(CachingAutotuner, "run", watched)
+    monkeypatch.setattr("smarttune.session.search_run.load_regressor", lambda wait: pytest.fail("it is slow to import"))
     expected = x.clone()
     with smarttune.install(inductor=True) as installation:
         for _ in range(2):
