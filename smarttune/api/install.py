@@ -25,8 +25,14 @@ if TYPE_CHECKING:
     from smarttune.store.winners import Winner
 
 _ATTRIBUTE = "_smarttune_dispatcher"
-# Other compilers, each with the module after whose import its tuner can be replaced.
-_TUNER_MODULES = {"Helion": "helion", "Inductor": "torch._inductor.runtime.triton_heuristics"}
+# For other compilers: the modules to wait for, each with the function of our integration that then hooks into it.
+_HOOKS = {
+    "Helion": {"helion": "installed"},
+    "Inductor": {
+        "torch._inductor.runtime.triton_heuristics": "installed",
+        "torch._inductor.codegen.triton": "starting_workers_early",
+    },
+}
 
 
 class Installation:
@@ -48,8 +54,10 @@ class Installation:
         self._checks: dict[str, Checks] = {}
         self._usual_checks = Checks()
         self.left_to_triton: list[str] = []
-        self._takeovers = {compiler: Takeover(self._checks_of) for compiler in _TUNER_MODULES}
+        self._takeovers = {compiler: Takeover(self._checks_of) for compiler in _HOOKS}
+        # The compilers that `install` was asked for, and those of them that could not be hooked.
         self._taken: set[str] = set()
+        self._unhookable: set[str] = set()
         self.left_to_helion, self.left_to_inductor = self._takeovers["Helion"].left, self._takeovers["Inductor"].left
         self._tuned: dict[Dispatcher, None] = {}
         self._origins: Counter[str] = Counter()
@@ -104,13 +112,17 @@ class Installation:
     def _take_over(self, compiler: str) -> None:
         if compiler not in self._taken:
             self._taken.add(compiler)
-            self._undoing.enter_context(after_import(_TUNER_MODULES[compiler], lambda: self._patch_other(compiler)))
+            for module, hook in _HOOKS[compiler].items():
+                self._undoing.enter_context(after_import(module, functools.partial(self._patch_other, compiler, hook)))
 
-    def _patch_other(self, compiler: str) -> None:
+    def _patch_other(self, compiler: str, hook: str) -> None:
+        if compiler in self._unhookable:
+            return
         try:
             integration = importlib.import_module(f"smarttune.integrations.{compiler.lower()}")
-            self._undoing.enter_context(integration.installed(self._takeovers[compiler]))
+            self._undoing.enter_context(getattr(integration, hook)(self._takeovers[compiler]))
         except (ImportError, UnsupportedError) as error:
+            self._unhookable.add(compiler)
             warn_or_log(f"{compiler} keeps its own tuner: {error}")
 
     def _patch(self) -> None:

@@ -6,7 +6,7 @@ import functools
 import importlib.metadata
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import helion
@@ -20,7 +20,7 @@ from helion.runtime import settings as settings_module
 from smarttune.core.config import Config
 from smarttune.core.errors import UnsupportedError
 from smarttune.integrations.helion_source import Runtime
-from smarttune.integrations.takeover import Untimed
+from smarttune.integrations.takeover import Untimed, hooked
 
 RELEASES = ("1.5", "1.6")
 VERSION = importlib.metadata.version("helion")
@@ -214,19 +214,11 @@ def in_helions_cache(bound: Any, args: Sequence[Any]) -> Any:
     return autotuner.cache_classes[bound.settings.autotune_cache](make(), autotuner_factory=make)
 
 
-@contextlib.contextmanager
-def as_default_autotuner() -> Iterator[None]:
+def as_default_autotuner() -> contextlib.AbstractContextManager[None]:
     """Meanwhile, Helion takes the registered autotuner unless a kernel or HELION_AUTOTUNER names another."""
     check_release()
-    read, is_active = settings_module._env_get_str, True
 
-    def read_with_default(name: str, default: str) -> str:
-        return str(read(name, NAME if name == _VARIABLE and is_active else default))
+    def read_with_default(read: Callable[[str, str], str], name: str, default: str) -> str:
+        return read(name, NAME if name == _VARIABLE else default)
 
-    settings_module._env_get_str = read_with_default
-    try:
-        yield
-    finally:
-        is_active = False
-        if settings_module._env_get_str is read_with_default:
-            settings_module._env_get_str = read
+    return hooked(settings_module, "_env_get_str", read_with_default)

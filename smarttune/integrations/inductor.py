@@ -22,7 +22,7 @@ from smarttune.core.config import Config, config_key, plain_config
 from smarttune.core.errors import SettingError, describe, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.settings import resolve_settings
-from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, in_place_of_descent
+from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, before_generating, in_place_of_descent
 from smarttune.integrations.takeover import Takeover, Untimed
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import steps_from
@@ -103,6 +103,19 @@ def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:
     """Entering it raises `UnsupportedError` on an unknown release of torch."""
     tuner = InductorTuner(takeover)
     return in_place_of_descent(tuner.tune, tuner.compile_ahead)
+
+
+def starting_workers_early(_: Takeover) -> contextlib.AbstractContextManager[None]:
+    """The workers take over a second to start, and Inductor takes longer than that to generate a model's kernels."""
+
+    def start() -> None:
+        # The search meets the same trouble, and reports it.
+        with contextlib.suppress(Exception):
+            if SESSION.may_time():
+                SESSION.pool.start_early(COMPILER)
+                SESSION.pool.start_early(timing_role_on(Machine.default()))
+
+    return before_generating(start)
 
 
 class InductorTuner:

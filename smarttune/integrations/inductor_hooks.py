@@ -12,12 +12,11 @@ from torch._inductor.runtime import coordinate_descent_tuner, triton_heuristics
 from triton import JITFunction
 
 from smarttune.core.config import Config
-from smarttune.integrations.takeover import Untimed, check_torch_release
+from smarttune.integrations.takeover import Untimed, check_torch_release, hooked
 from smarttune.triton_compat.compiler import Specialisation
 
 # Inductor runs no descent on these kinds of kernel.
 _NOT_DESCENDED = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
-_HOOKED = ("_coordinate_descent_tuning", "precompile", "recheck_autotune_cache")
 
 
 class GeneratedKernel:
@@ -96,17 +95,13 @@ def in_place_of_descent(
     `foresee` hears of such a kernel once Inductor has compiled it, from each config that the descent may start at.
     """
     check_torch_release(torch.__version__)
-    owner, is_active = triton_heuristics.CachingAutotuner, True
-    originals = {name: vars(owner)[name] for name in _HOOKED}
-    inductors_descent, inductors_precompile, inductors_recheck = originals.values()
 
-    @functools.wraps(inductors_descent)
-    def descend(autotuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
+    def descend(inductors_descent: Callable[..., Any], autotuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
         opener = functools.partial(GeneratedKernel, autotuner, launcher.config)
         try:
-            if is_active and _is_candidate(autotuner):
+            if _is_candidate(autotuner):
                 raise Untimed
-            winner = tune(autotuner.fn.__name__, opener, args) if is_active and not kwargs else None
+            winner = None if kwargs else tune(autotuner.fn.__name__, opener, args)
         except Untimed:
             launcher.config.found_by_coordesc = True  # Or Inductor would ask again at each launch.
             return launcher
@@ -120,36 +115,49 @@ def in_place_of_descent(
         finally:
             autotuner.coordesc_tuner = descent
 
-    @functools.wraps(inductors_precompile)
-    def precompile(autotuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def precompile(inductors_precompile: Callable[..., Any], autotuner: Any, *args: Any, **kwargs: Any) -> Any:
         answer = inductors_precompile(autotuner, *args, **kwargs)
         configs = [launcher.config for launcher in autotuner.launchers]
-        if is_active and configs and _will_descend(autotuner, configs):
+        if configs and _will_descend(autotuner, configs):
             foresee([functools.partial(GeneratedKernel, autotuner, config) for config in configs])
         return answer
 
-    @functools.wraps(inductors_recheck)
-    def recheck(autotuner: Any, reload_kernel_from_src: Callable[[], Any]) -> None:
-        """For a kernel from the cache of graphs, torch 2.11 often overlooks the winner, and would tune again."""
-        own = [result.config for result in autotuner.compile_results]
-        stored = triton_heuristics.check_autotune_cache(own, autotuner.filename, autotuner.inductor_meta)[0][0]
-        inductors_recheck(autotuner, reload_kernel_from_src)
-        if is_active and getattr(stored, "found_by_coordesc", False):
-            if [result.config for result in autotuner.compile_results] != [stored]:
-                autotuner.fn = reload_kernel_from_src().fn
-                autotuner.compile_results = [autotuner._precompile_config(stored)]
-            autotuner.compile_results[0].config.found_by_coordesc = True
-
-    patches = dict(zip(originals, (descend, precompile, recheck), strict=True))
-    for name, patch in patches.items():
-        setattr(owner, name, patch)
-    try:
+    owner = triton_heuristics.CachingAutotuner
+    with (
+        hooked(owner, "_coordinate_descent_tuning", descend),
+        hooked(owner, "precompile", precompile),
+        hooked(owner, "recheck_autotune_cache", _recheck),
+    ):
         yield
-    finally:
-        is_active = False
-        # If a library has wrapped one of ours meanwhile, it has to stay. It then passes all calls on to Inductor.
-        for name in (name for name, patch in patches.items() if vars(owner)[name] is patch):
-            setattr(owner, name, originals[name])
+
+
+def before_generating(get_ready: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile, `get_ready` is called whenever Inductor prepares to generate kernels with the descent turned on.
+
+    That does not happen for a graph from its cache.
+    """
+    check_torch_release(torch.__version__)
+    # Inductor may be in the middle of importing this when it imports `triton_heuristics`.
+    from torch._inductor.codegen.triton import TritonScheduling
+
+    def init(inductors_init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        inductors_init(*args, **kwargs)
+        if torch._inductor.config.coordinate_descent_tuning:
+            get_ready()
+
+    return hooked(TritonScheduling, "__init__", init)
+
+
+def _recheck(inductors_recheck: Callable[..., None], autotuner: Any, reload_kernel_from_src: Callable[[], Any]) -> None:
+    """For a kernel from the cache of graphs, torch 2.11 often overlooks the winner, and would tune again."""
+    own = [result.config for result in autotuner.compile_results]
+    stored = triton_heuristics.check_autotune_cache(own, autotuner.filename, autotuner.inductor_meta)[0][0]
+    inductors_recheck(autotuner, reload_kernel_from_src)
+    if getattr(stored, "found_by_coordesc", False):
+        if [result.config for result in autotuner.compile_results] != [stored]:
+            autotuner.fn = reload_kernel_from_src().fn
+            autotuner.compile_results = [autotuner._precompile_config(stored)]
+        autotuner.compile_results[0].config.found_by_coordesc = True
 
 
 def _will_descend(autotuner: Any, configs: Sequence[triton.Config]) -> bool:

@@ -1,7 +1,10 @@
 """What an installation shares with its tuner for another compiler. Imports neither torch nor Triton."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.errors import UnsupportedError
@@ -15,6 +18,25 @@ def check_torch_release(version: str) -> None:
         raise UnsupportedError(
             f"smarttune knows torch {TORCH_RELEASES[0]} to {TORCH_RELEASES[-1]}, and this is {version}"
         )
+
+
+@contextlib.contextmanager
+def hooked(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile, calls of the owner's function go to `hook`, which gets that function as its first argument."""
+    original, is_active = vars(owner)[name], True
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+
+    setattr(owner, name, call)
+    try:
+        yield
+    finally:
+        is_active = False
+        # If a library has wrapped ours meanwhile, it has to stay. It then passes all calls on.
+        if vars(owner)[name] is call:
+            setattr(owner, name, original)
 
 
 class Untimed(Exception):

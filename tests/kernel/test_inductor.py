@@ -1,16 +1,19 @@
 """`install(inductor=True)`, under the real torch.compile."""
 
 import contextlib
+import itertools
+import types
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import smarttune
 from smarttune.bench.machine import Machine
 from smarttune.integrations import inductor, inductor_hooks
-from smarttune.integrations.takeover import TORCH_RELEASES
+from smarttune.integrations.takeover import TORCH_RELEASES, hooked
 from smarttune.session.events import Listener
 from smarttune.session.session import SESSION
 from tests.kernel.inductor_on_cpu import forget_compilations
@@ -111,6 +114,32 @@ def test_the_baseline_is_inductors_own_binary_and_its_neighbours_are_compiled_ah
     assert [(trial.is_baseline, trial.cached) for trial in first] == [(True, True)] + [(False, True)] * 4
 
 
+def test_workers_start_before_a_new_graphs_kernels_are_compiled_and_only_if_a_search_may_follow(x, monkeypatch):
+    def started_before_compiling(mode, function, descends=True):
+        events.clear()
+        with smarttune.install(mode, inductor=True):
+            assert torch.equal(compiled(function, descends)(x[0, :100]), function(x[0, :100]))
+        return {event.split()[0] for event in itertools.takewhile(bool, events)}
+
+    events, start_early = [], SESSION.pool.start_early
+    monkeypatch.setattr(SESSION.pool, "start_early", lambda role: (events.append(role.name), start_early(role)))
+    monkeypatch.setattr(inductor.InductorTuner, "compile_ahead", lambda *_: events.append(None))
+    assert started_before_compiling("tune", twice) == {"compile", "timing"}
+    # The graph is now in Inductor's cache.
+    assert not started_before_compiling("tune", twice)
+    assert not started_before_compiling("frozen", torch.neg)
+    assert not started_before_compiling("tune", torch.neg, descends=False)
+
+
+def test_a_hook_that_a_library_has_wrapped_stays_and_passes_calls_on():
+    owner = types.SimpleNamespace(answer=lambda x: x)
+    with hooked(owner, "answer", lambda original, x: original(x) + 1):
+        ours = owner.answer
+        owner.answer = lambda x: 10 * ours(x)
+        assert owner.answer(1) == 20
+    assert owner.answer(1) == 10
+
+
 def test_a_config_with_another_output_than_inductors_cannot_win(x, results, monkeypatch):
     def one_block_unless_baseline(kernel, args, config):
         return grid(kernel, args, config) if config["XBLOCK"] == kernel.baseline["XBLOCK"] else (1,)
@@ -165,16 +194,19 @@ def test_kernels_that_cannot_be_taken_get_the_descent_with_one_warning(x, monkey
 
 
 def test_an_unknown_torch_keeps_its_descent_and_undoing_restores_it(monkeypatch):
-    before = dict(vars(CachingAutotuner))
+    def methods():
+        return dict(vars(CachingAutotuner)), dict(vars(TritonScheduling))
+
+    before = methods()
     with smarttune.install(inductor=True):
-        assert dict(vars(CachingAutotuner)) != before
-    assert dict(vars(CachingAutotuner)) == before
+        assert [now == then for now, then in zip(methods(), before, strict=True)] == [False, False]
+    assert methods() == before
     monkeypatch.setattr(torch, "__version__", "2.110.0")
     with pytest.warns(smarttune.TuningWarning, match="Inductor keeps its own tuner.*2.110.0") as caught:
         installation = smarttune.install(inductor=True)
         smarttune.install(inductor=True)
     with installation:
-        assert (len(caught), dict(vars(CachingAutotuner))) == (1, before)
+        assert (len(caught), methods()) == (1, before)
     with pytest.raises(smarttune.TuningError, match="inductor must be True or False"):
         smarttune.install(inductor="yes")
 
@@ -184,8 +216,11 @@ def test_the_command_reaches_an_inductor_that_is_imported_later(tmp_path):
     script.write_text(
         "import sys\n"
         "print('torch' in sys.modules)\n"
+        # The first of these modules is half imported when it imports the second.
+        "from torch._inductor.codegen.triton import TritonScheduling\n"
         "from torch._inductor.runtime.triton_heuristics import CachingAutotuner\n"
-        "print(CachingAutotuner.precompile.__code__.co_filename.endswith('inductor_hooks.py'))\n"
+        "for method in (TritonScheduling.__init__, CachingAutotuner.precompile):\n"
+        "    print(method.__code__.co_filename.endswith('takeover.py'))\n"
     )
     output, _ = run_script(tmp_path, f"from smarttune.cli import main; main(['run', '--inductor', {str(script)!r}])")
-    assert output.split() == ["False", "True"]
+    assert output.split() == ["False", "True", "True"]
