@@ -1,5 +1,6 @@
 """smarttune as the tuner of real Helion kernels."""
 
+import importlib.metadata
 import os
 import sys
 from dataclasses import replace
@@ -286,18 +287,24 @@ def test_an_unknown_helion_keeps_its_tuner(x, helions_own, monkeypatch):
     assert helions_own == ["bump"]
 
 
-def test_helions_own_variables_choose_smarttune_and_its_overlap(x, tmp_path, monkeypatch):
+def test_helions_variable_reaches_a_program_that_never_imports_smarttune(tmp_path):
+    if not list(importlib.metadata.distributions(name="smarttune")):
+        pytest.skip("smarttune is not installed")
     source = """
         import importlib.util
-        import smarttune
+        import sys
 
-        assert importlib.util.find_spec("helion")
-        from helion.autotuner import search_algorithms
+        print("smarttune" in sys.modules, "torch" in sys.modules)
+        if "smarttune" in sys.modules and importlib.util.find_spec("helion"):
+            from helion.autotuner import search_algorithms
 
-        print("smarttune" in search_algorithms)
+            print("smarttune" in search_algorithms)
     """
-    assert run_script(tmp_path, source, HELION_AUTOTUNER="smarttune")[0] == "True\n"
+    assert run_script(tmp_path, source, HELION_AUTOTUNER="smarttune")[0].split() == ["True", "False", "True"]
+    assert run_script(tmp_path, source, HELION_AUTOTUNER="PatternSearch")[0].split() == ["False", "False"]
 
+
+def test_helions_own_variables_choose_smarttune_and_its_overlap(x, monkeypatch):
     def submit(tunable, settings, options):
         seen.append((settings.overlap, settings.max_seconds))
         raise KeyboardInterrupt
