@@ -79,6 +79,8 @@ class Compiled:
     spills: int | None = None
     # None if the later stages did not have to run.
     forecast: IrForecast | None = None
+    # Configs with the same value launch the very same code, if the task can tell.
+    program: str | None = None
 
 
 @dataclass(frozen=True)
@@ -123,8 +125,6 @@ class Measurement:
     # For outputs that a user's function compares: their bytes, once for each different launch.
     contents: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
     returned: Outlines = field(default_factory=dict)
-    # Configs with the same value launch the very same code, if the tunable can tell.
-    program: str | None = None
     # Whether it has changed or returned anything, or was compared with expected values.
     has_outputs: bool = True
 

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from triton import knobs
 
 from smarttune.bench.launch import Launch
-from smarttune.core.backend import Compiled, CompiledConfig, DroppableTask, Incomplete, Measurement, Role, Task
+from smarttune.core.backend import Compiled, CompiledConfig, DroppableTask, Incomplete, Role, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, digest
 from smarttune.core.errors import LOGGER, UnsupportedError
@@ -98,17 +98,6 @@ class HelionTunable(FunctionTunable):
         generated: Generated = kernels.pop(_source_name(compiled.config))
         launch = super().launch_of(CompiledConfig(compiled.config, {**generated.kernels, **kernels}))
         return replace(launch, arguments=pickle.dumps({"source": generated.source}))
-
-    def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
-        task = super().time_task(compiled, references, timeout)
-        # Further binaries mean that the real call has launched something else than was foreseen.
-        program = _generated(compiled).program if len(compiled.binary) == 1 else None
-
-        def complete(answer: Any) -> Any:
-            answer = task.then and task.then(answer)
-            return replace(answer, program=program) if isinstance(answer, Measurement) else answer
-
-        return replace(task, then=complete)
 
     def sources_of(self, config: Config) -> Mapping[str, str]:
         return {}

@@ -45,8 +45,6 @@ class Generated:
 
     source: str
     kernels: Mapping[str, Binary]
-    # A digest of the host function and those binaries. Many parameters change neither.
-    program: str | None = None
 
 
 @dataclass(frozen=True)
@@ -92,13 +90,13 @@ def build(search: str, config: Config, target: Target, limit: float = math.inf) 
     if not answers:
         return generated
     slowest = max(answers.values(), key=lambda each: each.seconds)
-    binary = Generated(
-        source, {name: each.binary for name, each in answers.items()}, _program(source, answers.values())
-    )
-    return replace(slowest, binary=binary, seconds=max(slowest.seconds, time.perf_counter() - began))
+    binary = Generated(source, {name: each.binary for name, each in answers.items()})
+    seconds = max(slowest.seconds, time.perf_counter() - began)
+    return replace(slowest, binary=binary, seconds=seconds, program=_program(source, answers.values()))
 
 
 def _program(source: str, answers: Iterable[Compiled]) -> str:
+    """A digest of the host function and its binaries. Many parameters change neither."""
     on_host = (node for node in ast.parse(source).body if not getattr(node, "decorator_list", None))
     # The number of stages is only for the compiler.
     found = hashlib.sha256(re.sub(r"num_stages=\d+", "", "\n".join(map(ast.unparse, on_host))).encode())

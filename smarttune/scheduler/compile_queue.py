@@ -219,7 +219,9 @@ class CompileQueue:
         slowest = max(answers.values(), key=lambda each: each.seconds)
         seconds, forecast = (0.0, None) if is_cached else (slowest.seconds, slowest.forecast)
         binaries = {name: each.binary for name, each in answers.items()}
-        return Compiled(binaries, seconds, is_cached, shared_bytes, registers, spills, forecast)
+        # Further binaries mean that the real call has launched something else than the first task foresaw.
+        program = slowest.program if len(self._needs[trial]) == 1 else None
+        return Compiled(binaries, seconds, is_cached, shared_bytes, registers, spills, forecast, program)
 
     def _submit(self, slot: Slot, build: _Build) -> None:
         self._jobs[slot], build.start_s = build, self._workers.now()

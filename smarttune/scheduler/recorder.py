@@ -21,6 +21,7 @@ class TrialRecorder:
         self._provisional: list[Trial] = []  # Timed trials that the vote may still reject.
         self._unreported: list[Trial] = []
         self._readings: dict[str, float] = {}  # By program.
+        self._accepted: dict[str, Trial] = {}  # By program: the first trial whose output passed for good.
         self.spans: list[Span] = []
 
     def compiled_config(self, trial: Trial) -> CompiledConfig:
@@ -32,7 +33,7 @@ class TrialRecorder:
         self.vote.add_voter(trial)
 
     def compiled(self, trial: Trial, answer: Compiled) -> None:
-        self.binaries[trial] = answer.binary
+        self.binaries[trial], trial.program = answer.binary, answer.program
         if not trial.built:
             trial.status, trial.error, trial.built = Status.SKIPPED, None, True
             trial.compile_s, trial.cached = answer.seconds, answer.cached
@@ -82,7 +83,7 @@ class TrialRecorder:
 
     def timed(self, trial: Trial, measurement: Measurement) -> None:
         # A resumed trial is launched only for its output. It keeps its time, so the search goes on where it stopped.
-        trial.reading_ms, trial.program = trial.reading_ms or measurement.ms, measurement.program
+        trial.reading_ms = trial.reading_ms or measurement.ms
         if trial.program is not None:
             # Noise between equal programs would pass for progress, and for an effect of their parameters.
             trial.reading_ms = self._readings.setdefault(trial.program, trial.reading_ms)
@@ -90,6 +91,20 @@ class TrialRecorder:
         self.vote.record(trial, measurement)
         self._provisional.append(trial)
         self._search.ended(trial)
+
+    def share_result(self, trial: Trial, now: float) -> bool:
+        """Give the trial the result of an equal program that has passed, if there is one. That saves its launch.
+
+        Like a resumed trial, it then has a time and no output, and is launched after all if it is among the fastest.
+        """
+        equal = self._accepted.get(trial.program) if trial.program else None
+        if equal is None or equal.status is not Status.OK or trial.reading_ms:
+            return False
+        trial.status, trial.error, trial.timed_s = Status.OK, None, now
+        trial.ms = trial.reading_ms = equal.ms
+        self._leave(trial)
+        self.announce(trial)
+        return True
 
     def judge(self, *, more_voters: bool) -> None:
         """Apply the vote's verdicts so far."""
@@ -100,6 +115,8 @@ class TrialRecorder:
                 self.rejected(trial, verdict)
             if trial.status is not Status.OK or self.vote.is_final(trial):
                 self._provisional.remove(trial)
+                if trial.program is not None and trial.status is Status.OK:
+                    self._accepted.setdefault(trial.program, trial)
                 if not trial.had_host_trouble:
                     self.announce(trial)
             elif self.vote.is_proven(trial):

@@ -11,7 +11,8 @@ from smarttune.scheduler.compile_queue import CompileQueue
 from smarttune.scheduler.deadlines import Deadlines, Payback
 from smarttune.scheduler.race import Race
 from smarttune.scheduler.recorder import TrialRecorder
-from smarttune.scheduler.timing_queue import RepeatCheck, TimingQueue
+from smarttune.scheduler.repeat_check import RepeatCheck
+from smarttune.scheduler.timing_queue import TimingQueue
 from smarttune.scheduler.vote import OutputVote
 from smarttune.search.libraries import one_blas_thread
 from smarttune.search.search import Search
@@ -118,6 +119,7 @@ class Scheduler:
             timing.queue += compiling.collect()
             more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_blind_sample())
             self.recorder.judge(more_voters=more_voters)
+            timing.queue = [each for each in timing.queue if not self.recorder.share_result(each, self._workers.now())]
             self._deferred += compiling.kill_overdue()
             if self._race is not None:
                 is_timing = bool(timing.queue or timing.running)

@@ -1,4 +1,4 @@
-"""The GPU's side of a search: one launch at a time, a new worker after each crash, and the finals with their checks."""
+"""The GPU's side of a search: one launch at a time, a new worker after each crash, and the finals."""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +10,11 @@ from smarttune.core.timeline import GPU_LANE, Span
 from smarttune.core.trial import Status, Trial
 from smarttune.scheduler.deadlines import Deadlines
 from smarttune.scheduler.recorder import TrialRecorder
-from smarttune.scheduler.vote import Verdict
-from smarttune.search.search import Search
 from smarttune.workers.interface import Steps, Workers
 
 # A worker enforces the limit on each launch itself. These bound a whole task, in case the worker cannot.
 SPARE_SECONDS = 120.0
 LAUNCHES_PER_CONFIG = 5
-
-# If so many configs in a row give another output on each launch, the cause is taken to be the kernel.
-MAX_UNSTABLE = 20
 
 
 class TimingQueue:
@@ -179,40 +174,3 @@ class TimingQueue:
     def _fail(self, trial: Trial, failure: Failure) -> None:
         trial.run_limit_s = self._limit if failure.status is Status.RUN_TIMEOUT else None
         self._recorder.failed(trial, failure)
-
-
-class RepeatCheck:
-    """The check that rejects finalists whose outputs change from launch to launch, unless every config's do."""
-
-    def __init__(self, search: Search, timing: TimingQueue, recorder: TrialRecorder) -> None:
-        self._search, self._timing, self._recorder = search, timing, recorder
-        self._passed: set[Trial] = set()
-        self._unstable: dict[Trial, Verdict] = {}
-
-    def all_pass(self, finalists: Sequence[Trial]) -> Steps[bool]:
-        for trial in finalists:
-            if trial not in self._passed:
-                yield from self._check(trial)
-        if not self._passed and (len(self._unstable) >= MAX_UNSTABLE or not self._search.ranking()):
-            self._stop_checking()
-        return self._passed.issuperset(finalists)
-
-    def _check(self, trial: Trial) -> Steps[None]:
-        measurement = yield from self._timing.repeat(trial)
-        if measurement is None:
-            return
-        verdict = self._recorder.vote.verdict_on_repeats(measurement)
-        if verdict is None:
-            self._passed.add(trial)
-            return
-        self._recorder.rejected(trial, verdict)
-        if verdict.outputs and measurement.mismatch is None:
-            self._unstable[trial] = verdict
-
-    def _stop_checking(self) -> None:
-        vote = self._recorder.vote
-        outputs = {name for verdict in self._unstable.values() for name in verdict.outputs}
-        vote.unstable = sorted({*vote.unstable, *outputs})
-        for trial in self._unstable:
-            self._recorder.reinstated(trial)
-        self._unstable.clear()
