@@ -66,6 +66,7 @@ class FunctionLoader:
     def __call__(self, device: Device, address_of: Callable[[Pointer], int]) -> LoadedFunction:
         with torch.inference_mode(False):
             copies = {name: _tensor(place.pointer, address_of(place.pointer)) for name, place in self.places.items()}
+            _share_storages([each for each in copies.values() if each.is_cpu and each.numel()])
         call, kernels = self.call, []
         if isinstance(call, PackedCall):
             self._prepare_worker()
@@ -109,6 +110,14 @@ class FunctionLoader:
 def _tensor(pointer: Pointer, address: int) -> torch.Tensor:
     assert pointer.view is not None
     return tensor_at(address, pointer.dtype, pointer.view, on_gpu=not pointer.view.on_host)
+
+
+def _share_storages(tensors: Sequence[torch.Tensor]) -> None:
+    """Give tensors that start at one address the longest storage. Triton's interpreter knows a storage by its start."""
+    storages = sorted((each.untyped_storage() for each in tensors), key=len)
+    longest = {storage.data_ptr(): storage for storage in storages}
+    for tensor in tensors:
+        tensor.set_(longest[tensor.data_ptr()], 0, tensor.shape, tensor.stride())
 
 
 def _in_caller(call: FunctionCall, names: Sequence[str], tensors: dict[str, torch.Tensor]) -> Instance:

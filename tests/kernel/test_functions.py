@@ -79,6 +79,20 @@ def test_each_binary_is_compiled_once_and_by_a_compile_worker(device, binaries, 
     assert len(result.study.trials) == 8
 
 
+@pytest.mark.parametrize("is_short_first", [True, False])
+def test_two_arguments_may_start_at_one_address(device, is_short_first):
+    def counted(x, count, *, BLOCK):
+        count_positive[over_n](x, count, len(x), BLOCK=BLOCK)
+
+    whole = torch.full((64,), 5, dtype=torch.int32, device=device)
+    x, count = (whole[:16], whole) if is_short_first else (whole, whole[:1])
+    after = torch.cat([whole[:1] + len(x), whole[1:]])
+    expected = {"x": after[: len(x)], "count": after[: len(count)]}
+    result = smarttune.optimize(counted, (x, count), space={"BLOCK": [64, 128]}, expected=expected)
+    assert statuses(result) == ["ok"] * 2
+    assert whole.tolist() == [5] * 64
+
+
 def test_the_kernels_of_one_config_compile_side_by_side(device, empty_cache):
     smarttune.optimize(doubled, (torch.randn(64, device=device),), space={"BLOCK": [64, 128]})
     result = smarttune.optimize(
