@@ -1,6 +1,6 @@
 """Tune four Helion kernels from empty caches with smarttune, and compare with the recorded runs of Helion's own tuner.
 
-    python -m experiments.helion_benchmark --record full --kernels matmul    # seven minutes or more for each kernel
+    python -m experiments.helion_benchmark --record full --kernels matmul    # three to eleven minutes for each kernel
     python -m experiments.helion_benchmark [--kernels matmul softmax]
 
 Each tuner and kernel gets a new process. All winners and Helion's untuned default are then timed again, in turns.
@@ -58,19 +58,25 @@ def in_new_process(name: str, tuner: str) -> dict[str, Any]:
 
 def compare(kernels: list[str]) -> None:
     print(f"{host()}\n\n| Kernel | Tuner | Tuning (s) | Winner (us) |\n{'|---' * 4}|", flush=True)
-    speedups, slowdowns = [], []
+    speedups, slowdowns, against_default, elsewhere = [], [], [], []
     for name in kernels:
         ours = in_new_process(name, "smarttune")
         runs = {"default": {"seconds": 0.0}, "smarttune": ours, **recorded().get(name, {})}
         for tuner, ms in ours["ms"].items():
             print(f"| {name} | {tuner} | {runs[tuner]['seconds']:.1f} | {1e3 * ms:.2f} |", flush=True)
+        print(json.dumps({"kernel": name, "winner": json.loads(ours["config"])}), file=sys.stderr)
+        against_default.append(ours["ms"]["smarttune"] / ours["ms"]["default"])
+        elsewhere += [(name, tuner, run["host"]) for tuner, run in runs.items() if run.get("host", host()) != host()]
         if "full" in runs:
             speedups.append(runs["full"]["seconds"] / ours["seconds"])
             slowdowns.append(ours["ms"]["smarttune"] / ours["ms"]["full"])
+    print(f"\nA winner takes at most {max(against_default):.3f} times as long as the default, and the goal is 1.")
     if speedups:
-        print(f"\nOver the {len(speedups)} of {len(kernels)} kernels with a recorded full search:")
+        print(f"Over the {len(speedups)} of {len(kernels)} kernels with a recorded full search:")
         print(f"tuning is {statistics.geometric_mean(speedups):.1f} times as fast, and the goal is 12;")
         print(f"a winner takes at most {max(slowdowns):.3f} times as long as Helion's, and the goal is 1.02.")
+    for name, tuner, other in elsewhere:
+        print(f"Helion's {tuner} search of {name} was recorded on another host, so it may not compare: {other}")
 
 
 def main() -> None:
