@@ -61,7 +61,7 @@ def _search(kernel: HelionKernel, takeover: Takeover, *, resume: bool) -> helion
     settings = resolve_settings(**kernel.limits, overlap=read_flag("HELION_AUTOTUNE_OVERLAP_COMPILATION"))
     tunable = HelionTunable(kernel, settings.timer, takeover.checks_of(kernel.name))
     constants = QUICK if kernel.is_quick else HIGH_DIMENSIONAL
-    options = SearchOptions(began=began, resume=resume, first=tunable.seeds, constants=constants)
+    options = SearchOptions(began=began, resume=resume, first=tunable.first, constants=constants)
     with outside_route(), searching_in(SESSION.store.folder_of(tunable.study_key)), tunable.generating():
         outcome = SESSION.submit(tunable, settings, options).result()
     tunable.confirm(outcome.compiled)

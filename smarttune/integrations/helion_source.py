@@ -46,7 +46,16 @@ class HostFunction:
     def __call__(self, *args: Any, source: str) -> Any:
         scope = _loaded(source, self.runtime.launcher)
         scope |= self.modules
-        return scope[self.__name__](*args)
+        try:
+            return scope[self.__name__](*args)
+        except Exception:
+            # Otherwise the traceback would quote the source that was loaded last.
+            _set_file_text(source)
+            raise
+
+
+def _set_file_text(source: str) -> None:
+    linecache.cache[_FILE] = (len(source), None, source.splitlines(keepends=True), _FILE)
 
 
 def _imports_users_module(node: ast.stmt) -> bool:
@@ -86,6 +95,6 @@ def _loaded(source: str, launcher: str) -> dict[str, Any]:
             kept.append(node)
     tree.body = kept
     # Triton reads a kernel's text once, when it is decorated.
-    linecache.cache[_FILE] = (len(source), None, source.splitlines(keepends=True), _FILE)
+    _set_file_text(source)
     exec(compile(tree, _FILE, "exec"), scope)
     return scope

@@ -35,7 +35,7 @@ FORK_SECONDS = 20.0
 
 
 def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
-    """The space, with Helion's default as its baseline if the user's filter allows that, and the seeds."""
+    """The space, with Helion's default as its baseline if the user's filter allows that, and what to try first."""
     default, starts = kernel.normalise(kernel.default), [kernel.default, *kernel.seeds]
     seeds = [config for config in map(kernel.normalise, kernel.seeds) if config is not None]
     known = [*starts, *seeds, *filter(None, [default])]
@@ -45,7 +45,10 @@ def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
         axis.is_size, axis.is_minor = axis.is_size and name in kernel.sizes, name not in kernel.major
         axes.append(axis)
     space = SeededSpace(axes, known, kernel.normalise, kernel.joint_steps)
-    return space if default is None else space.with_baseline(default), seeds
+    if default is None or (start := space.point(default)) is None:
+        return space, seeds
+    # The blind sample changes one minor parameter at a time, so it cannot show the model what pays only together.
+    return space.with_baseline(default), [*seeds, *map(space.config, space.joint_neighbours(start))]
 
 
 class HelionTunable(FunctionTunable):
@@ -58,7 +61,7 @@ class HelionTunable(FunctionTunable):
 
     def __init__(self, kernel: HelionKernel, timer: str, checks: Checks) -> None:
         """The user's `checks` come before Helion's tolerances."""
-        space, self.seeds = space_of(kernel)
+        space, self.first = space_of(kernel)
         self._kernel, self._id, self._example = kernel, uuid.uuid4().hex, kernel.source(kernel.default)
         self._host = HostFunction(kernel.name, kernel.arg_names, self._example, RUNTIME)
         call = FunctionCall(self._host, kernel.args, None)

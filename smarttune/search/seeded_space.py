@@ -53,8 +53,11 @@ class SeededSpace(Space):
         return list(dict.fromkeys([*fitting, *map(tuple, self._seeds.tolist())]))[:count]
 
     def neighbours(self, point: Point) -> list[Point]:
+        return self._others(point, [*super().neighbours(point), *self.joint_neighbours(point)])
+
+    def joint_neighbours(self, point: Point) -> list[Point]:
         jointly = (self.point(self.config(point) | step) for step in self._joint_steps)
-        return self._others(point, [*super().neighbours(point), *filter(None, jointly)])
+        return self._others(point, filter(None, jointly))
 
     def in_step(self, point: Point, places: Sequence[int]) -> list[Point]:
         return self._others(point, super().in_step(point, places))

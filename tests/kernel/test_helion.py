@@ -1,8 +1,10 @@
 """smarttune as the tuner of real Helion kernels."""
 
 import importlib.metadata
+import itertools
 import os
 import sys
+import traceback
 from dataclasses import replace
 
 import optuna
@@ -13,6 +15,7 @@ import smarttune
 from smarttune.bench.machine import Machine
 from smarttune.cli import main
 from smarttune.core.timeline import GPU_LANE
+from smarttune.integrations.helion_source import HostFunction
 from smarttune.report.dashboard import Mirror
 from smarttune.session.session import SESSION
 from smarttune.store.study_reader import StudyReader
@@ -205,6 +208,17 @@ def test_configs_that_are_one_program_share_a_time_and_a_place_in_the_finals(x, 
     assert max(sum(bool(trial.final_ms) for trial in same) for same in by_program.values()) == 1
 
 
+def test_the_default_with_one_policy_for_all_loads_comes_right_after_the_seeds(x, searches):
+    overrides = {name: value for name, value in PINNED.items() if name != "load_eviction_policies"}
+    with smarttune.install(helion=True):
+        kernel_of(largest, autotune_config_overrides=overrides).autotune((x[:256].view(16, 16), x[:16]))
+    default, *others = searches[0].trials
+    loads = [name for name in default.config if name.startswith("load_eviction_policies")]
+    before_the_blind_sample = [trial.config for trial in itertools.takewhile(lambda trial: not trial.blind, others)]
+    assert len(loads) > 1
+    assert before_the_blind_sample[-2:] == [default.config | dict.fromkeys(loads, each) for each in ("first", "last")]
+
+
 def test_without_overlap_nothing_compiles_while_a_config_is_timed(x, searches, monkeypatch):
     monkeypatch.setenv("HELION_AUTOTUNE_OVERLAP_COMPILATION", "0")
     with smarttune.install(helion=True):
@@ -213,6 +227,17 @@ def test_without_overlap_nothing_compiles_while_a_config_is_timed(x, searches, m
     timed, built = ([span for span in spans if (span.lane == GPU_LANE) == is_gpu] for is_gpu in (True, False))
     assert min(len(timed), len(built)) > 4
     assert not any(one.start_s < other.end_s and other.start_s < one.end_s for one in timed for other in built)
+
+
+def test_a_traceback_quotes_the_source_that_failed():
+    sources = [f"def host(x):\n    return x / {divisor}\n" for divisor in (0, 2)]
+    host = HostFunction("host", ["x"], sources[0], hooks.RUNTIME)
+    for _ in range(2):
+        assert host(1, source=sources[1]) == 0.5
+        with pytest.raises(ZeroDivisionError) as caught:
+            host(1, source=sources[0])
+        assert traceback.extract_tb(caught.tb)[-1].line == "return x / 0"
+        assert host(1, source=sources[1] + "\n") == 0.5
 
 
 def test_generated_code_loads_without_helion_and_both_can_still_be_imported(x, tmp_path):
