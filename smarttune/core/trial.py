@@ -27,6 +27,10 @@ class Status(str, Enum):
         return repr(self.value)
 
 
+# The statuses of a config that was launched and gave a wrong result, crashed or hung.
+FAULTS = (Status.WRONG_RESULT, Status.LAUNCH_ERROR, Status.RUN_TIMEOUT)
+
+
 @dataclass(eq=False)
 class Trial:
     """A config and what became of it. `docs/optimize.md` lists the public attributes."""

@@ -15,7 +15,7 @@ from smarttune.bench.torch_state import TorchState
 from smarttune.core.config import Config, format_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn_once, warn_or_log
 from smarttune.core.settings import snapshot_cap
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.lookup import searched
 from smarttune.dispatch.request import Pick, Request
@@ -29,7 +29,6 @@ from smarttune.workers.priority import Cancelled, Priority
 
 # A key is left alone for so long after the GPU had no room for its copies, or its grid turned out to be empty.
 RETRY_SECONDS = 5.0
-_FAULTS = (Status.WRONG_RESULT, Status.LAUNCH_ERROR, Status.RUN_TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -257,7 +256,7 @@ class PendingKey(Job):
         if trial.status is Status.OK and (self._best is None or (trial.ms or 0.0) < (self._best.ms or 0.0)):
             self._best = trial
             self._guesser.note_use(request.usual_key(trial.key))
-        if trial.status in _FAULTS and trial.key == self._key:
+        if trial.status in FAULTS and trial.key == self._key:
             self._faulty = trial
             self._guesser.distrust(request.usual_key(trial.key))
         if self._faulty is not None and self._best is not None and self._best.status is Status.OK:

@@ -45,8 +45,10 @@ def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
         axis.is_size, axis.is_minor = axis.is_size and name in kernel.sizes, name not in kernel.major
         axes.append(axis)
     space = SeededSpace(axes, known, kernel.normalise, kernel.joint_steps)
-    if default is None or (start := space.point(default)) is None:
+    if default is None:
         return space, seeds
+    start = space.point(default)
+    assert start is not None, "the axes have the default's values"
     # The blind sample changes one minor parameter at a time, so it cannot show the model what pays only together.
     return space.with_baseline(default), [*seeds, *map(space.config, space.joint_neighbours(start))]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from smarttune.core.backend import Failure
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.scheduler.recorder import TrialRecorder
 from smarttune.scheduler.timing_queue import TimingQueue
 from smarttune.scheduler.vote import Verdict
@@ -12,7 +12,6 @@ from smarttune.workers.interface import Steps
 
 # If so many programs in a row give another output on each launch, the cause is taken to be the kernel.
 MAX_UNSTABLE = 20
-_FAULTS = (Status.WRONG_RESULT, Status.LAUNCH_ERROR, Status.RUN_TIMEOUT)
 
 
 class RepeatCheck:
@@ -49,7 +48,7 @@ class RepeatCheck:
     def _fails_with_an_equal(self, trial: Trial) -> bool:
         """Give the trial the fault of any config that is the same program, so that a race gets no second chance."""
         equals = (each for each in self._search.trials if trial.program and each.program == trial.program)
-        faulty = next((each for each in equals if each.status in _FAULTS), None)
+        faulty = next((each for each in equals if each.status in FAULTS), None)
         # The baseline gives the reference output, so only its own repeats can speak against it.
         if faulty is None or trial.is_baseline:
             return False
