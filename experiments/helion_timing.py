@@ -1,6 +1,7 @@
 """Timing a Helion kernel's tuning and its configs, by means that belong to neither tuner."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import time
@@ -54,4 +55,11 @@ def time_configs(problem: HelionProblem, configs: Mapping[Any, helion.Config], r
         if not (error := relative_error(output, expected)) < MAX_ERROR:
             raise SystemExit(f"the config {name} of {problem.function.__name__} has an error of {error:.3g}")
         graphs.add(call)
-    return dict(zip(configs, time_in_turns(graphs.replays, rounds), strict=True))
+    return dict(zip(configs, time_in_turns(graphs.replays, rounds, release_kept_lines), strict=True))
+
+
+def release_kept_lines() -> None:
+    """What one config loads with `evict_last` stays in the L2 through a flush, and would speed up the other configs."""
+    torch.cuda.synchronize()
+    if error := ctypes.CDLL("libcuda.so.1").cuCtxResetPersistingL2Cache():
+        raise SystemExit(f"the L2's persisting lines could not be released: CUDA error {error}")
