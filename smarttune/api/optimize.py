@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import triton
@@ -159,6 +160,7 @@ def optimize(
         outcome = SESSION.submit(tunable, settings, options).result()
     result = outcome.result
     winner = Winner.of(key, outcome.winner, result.trials, digest, "optimize")
+    winner = replace(winner, has_hook=getattr(result.best_config, "pre_hook", None) is not None)
     winner = with_effort(with_traits(winner, tunable, outcome.winner.config), key, settings.effort)
     if storage is None and not tunable.launches_nothing:
         SESSION.publish(key, winner, result.trials, replace=True)

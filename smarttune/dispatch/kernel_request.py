@@ -54,6 +54,7 @@ class KernelRequest(Request):
         """`launcher` launches the kernel below the tuner."""
         super().__init__(tuner, args, kwargs, options, keys)
         self.launcher, self.is_warmup = launcher, bool(kwargs.get("warmup"))
+        self.is_pruned = tuner.early_config_prune is not None
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:

@@ -83,6 +83,8 @@ class Request(abc.ABC):
     is_warmup = False
     # Whether the winner of another key is a fair guess, where no search can run.
     may_guess = True
+    # Whether the list of configs depends on the call's arguments.
+    is_pruned = False
     # Whether the user has named the key, and so could make it coarser.
     has_users_key = True
     # What the log says if a stored winner matches in all but its traits.

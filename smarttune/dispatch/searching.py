@@ -66,7 +66,10 @@ def search(request: Request, how: SearchOptions) -> tuple[Winner, list[Trial]]:
     name = request.search_name + request.budget
     winner = Winner.of(request.key, outcome.winner, trials, config_set.digest, name, tunable.study_key)
     traits = request.traits_of(winner.config) | tunable.kernel_traits
-    return replace(winner, traits=traits, effort=settings.effort), trials
+    has_hook = getattr(request.live(winner.config), "pre_hook", None) is not None
+    return replace(
+        winner, traits=traits, effort=settings.effort, has_hook=has_hook, is_pruned=request.is_pruned
+    ), trials
 
 
 @functools.cache

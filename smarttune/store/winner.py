@@ -11,11 +11,12 @@ from smarttune.core.aliases import digests_in, renamed, renamed_values, stands_f
 from smarttune.core.config import Plain, config_key, key_text, plain_config
 from smarttune.core.key_shapes import KeyShape
 from smarttune.core.keys import StoreKey
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.store.architectures import architecture_of
 from smarttune.store.format import study_id
 
 _EXPORTED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
+_EXPORTED_IF_SET = ("traits", "architecture", "doubt", "has_hook", "is_pruned")
 _RENAMED_TEXTS = ("source", "timer", "space")
 # The keys of so many stored configs are kept, by the configs' reprs.
 _MAX_KEYS = 1 << 14
@@ -90,6 +91,14 @@ class Winner:
     # That of the device, such as "sm_90". Empty if it was not recorded.
     architecture: str = ""
     effort: str = "default"
+    # The keys of the configs that gave a wrong result, crashed or hung in its search.
+    rejected: frozenset[str] = frozenset()
+    # Why the output check could not vouch for it, as a sentence without a full stop. Empty if it could.
+    doubt: str = ""
+    # Whether its config has a `pre_hook`, without which a launch may be wrong.
+    has_hook: bool = False
+    # Whether its tuner prunes configs by the call's arguments, so that it may be wrong for any other call.
+    is_pruned: bool = False
 
     @classmethod
     def of(
@@ -102,7 +111,8 @@ class Winner:
         grids = {trial.key: trial.grid for trial in trials if trial.grid and trial.key in timings}
         winner = cls(*identity, *found, time.time(), dict(key.conditions), baseline_ms=baseline_ms, grids=grids)
         architecture = key.architecture or (study or key).architecture
-        return replace(winner, arguments=study.key if study else {}, architecture=architecture)
+        rejected = frozenset(trial.key for trial in trials if trial.status in FAULTS)
+        return replace(winner, arguments=study.key if study else {}, architecture=architecture, rejected=rejected)
 
     @classmethod
     def from_json(cls, data: object) -> "Winner":
@@ -114,7 +124,8 @@ class Winner:
         kinds |= dict.fromkeys(("ms", "published"), int | float) | {"architecture": str, "effort": str}
         kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict, "baseline_ms": int | float | None}
         given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0, "arguments": {}}
-        given |= {"effort": "default"}
+        kinds |= {"rejected": list, "doubt": str, "has_hook": bool, "is_pruned": bool}
+        given |= {"effort": "default", "rejected": [], "doubt": "", "has_hook": False, "is_pruned": False}
         given |= {"conditions": None, "is_adopted": False, "traits": {}, "baseline_ms": None, "architecture": ""} | data
         for name, kind in kinds.items():
             if not isinstance(given.get(name), kind):
@@ -128,13 +139,20 @@ class Winner:
             grids = {key: tuple(map(int, each["grid"])) for key, each in entries.items() if "grid" in each}
         except (AttributeError, KeyError, TypeError):
             raise ValueError("'timings' holds a value of the wrong type") from None
+        if not all(isinstance(config, dict) for config in given["rejected"]):
+            raise ValueError("'rejected' holds a value of the wrong type")
+        given["rejected"] = frozenset(map(_stored_key, given["rejected"]))
         return cls(**{name: given[name] for name in kinds}, grids=grids)
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
         grids = {key: {"grid": list(grid)} for key, grid in data.pop("grids").items()}
         timings = [{"config": json.loads(key), "ms": ms, **grids.get(key, {})} for key, ms in self.timings.items()]
-        return data | {"timings": timings}
+        return data | {"timings": timings, "rejected": self._rejected_configs}
+
+    @property
+    def _rejected_configs(self) -> list[dict[str, Plain]]:
+        return [json.loads(key) for key in sorted(self.rejected)]
 
     def to_export(self) -> dict[str, Any]:
         """Its record in an export."""
@@ -142,7 +160,9 @@ class Winner:
         # Adopting a winner teaches nothing new about it, so its export does not change.
         if self.conditions is not None and not self.is_adopted:
             record["conditions"] = self.conditions
-        return record | {name: value for name in ("traits", "architecture") if (value := getattr(self, name))}
+        if self.rejected:
+            record["rejected"] = self._rejected_configs
+        return record | {name: value for name in _EXPORTED_IF_SET if (value := getattr(self, name))}
 
     def with_present_digests(self) -> "Winner":
         """The winner with the present digest in place of each alias that this process knows by now.
@@ -168,6 +188,7 @@ class Winner:
         changed["traits"] = {renamed(name): trait for name, trait in renamed_values(self.traits).items()}
         for name in ("timings", "grids"):
             changed[name] = {renamed(key) if "#" in key else key: each for key, each in getattr(self, name).items()}
+        changed["rejected"] = frozenset(map(renamed, self.rejected))
         return replace(self, **changed)
 
     @functools.cached_property
