@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
+# The name of the threads in which background searches run.
+SEARCH_THREAD = "smarttune search"
 
 
 def fork_safe_lock(wait_seconds: float = 1.0) -> "threading.RLock":

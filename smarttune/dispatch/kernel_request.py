@@ -58,7 +58,9 @@ class KernelRequest(Request):
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
-        return by_name(innermost(self.tuner.fn), self.args, self.tuner.arg_names) | self.kwargs
+        # A parameter that is named `grid` or `warmup` comes by position, and is no launch's keyword.
+        positional = by_name(innermost(self.tuner.fn), self.args, self.tuner.arg_names)
+        return positional | {name: value for name, value in self.kwargs.items() if name not in positional}
 
     @property
     def given(self) -> Mapping[str, Any]:

@@ -152,7 +152,7 @@ class PlainKernel:
         # The winners' options by key, so that a known launch costs the host little.
         self._known: dict[Key, Config] = {}
 
-    def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def launch(self, grid: Any, /, *args: Any, warmup: bool = False, **kwargs: Any) -> Any:
         run = self._launcher or self._function.run
         if len(args) <= self._most_args and not IN_TUNED_FUNCTION.get() and current_route() is None:
             try:
@@ -160,11 +160,11 @@ class PlainKernel:
                 options = self._known.get(key)
             except TypeError:
                 # The call is wrong, which Triton will say, or has an option such as `extern_libs` that no key can hold.
-                return run(*args, grid=grid, warmup=False, **kwargs)
+                return run(*args, grid=grid, warmup=warmup, **kwargs)
             if (options is None or SESSION.rechecks_keys) and self._refusals < MAX_REFUSALS:
-                return self._dispatch(key, args, kwargs | {"grid": grid, "warmup": False})
+                return self._dispatch(key, args, kwargs | {"grid": grid, "warmup": warmup})
             kwargs.update(options or ())
-        return run(*args, grid=grid, warmup=False, **kwargs)
+        return run(*args, grid=grid, warmup=warmup, **kwargs)
 
     def _dispatch(self, key: Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = {name: value for name, value in kwargs.items() if name not in self._parameters}

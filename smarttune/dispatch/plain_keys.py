@@ -33,7 +33,8 @@ class PlainKeys(Keys):
         self.of_call = _key_function(function, self._constants)
 
     def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CacheKey:
-        return self.of_call(*args, **kwargs), ()
+        passed = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+        return self.of_call(*args, **passed), ()
 
     def values(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {name: arguments[name] for name in self._names if name in self._constants and name in arguments}
@@ -51,7 +52,7 @@ def _key_function(function: JITFunction, constants: Collection[str]) -> Callable
     names, variadic = function.arg_names, variadic_name(function)
     parameters = "".join(f"*{name}, " if name == variadic else f"{name}=None, " for name in names)
     items = "".join(f"{name if name in constants else _INLINE_BUCKET.format(name)}, " for name in names)
-    source = f"lambda {parameters}grid=None, warmup=None, **_options: ({items}*_options.items(),)"
+    source = f"lambda {parameters}**_options: ({items}*_options.items(),)"
     made: Callable[..., Key] = eval(source, {"_type": type, "_int": int, "_Tensor": torch.Tensor, "_bucket": _bucket})
     return made
 

@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 
+from smarttune.core.threads import SEARCH_THREAD
 from smarttune.search.libraries import find_blas
 from smarttune.workers.priority import Allowance, Priority
 
@@ -187,7 +188,7 @@ class Background:
 
     def _start(self, job: Job, *, is_awaited: bool) -> Priority | None:
         priority = Priority(self.allowance, is_awaited=is_awaited)
-        thread = threading.Thread(target=self._run, args=(job, priority), name="smarttune search", daemon=True)
+        thread = threading.Thread(target=self._run, args=(job, priority), name=SEARCH_THREAD, daemon=True)
         # Python 3.12 starts no thread once the interpreter shuts down.
         with contextlib.suppress(RuntimeError):
             if not self._is_closed:

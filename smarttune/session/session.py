@@ -1,6 +1,7 @@
 """The session, to which every entry point submits its searches."""
 
 import contextlib
+import contextvars
 import os
 import threading
 import weakref
@@ -25,6 +26,8 @@ from smarttune.workers.interface import Steps
 from smarttune.workers.pool import Pool
 from smarttune.workers.priority import Priority
 from smarttune.workers.worker_loop import is_worker
+
+_IS_SWEEPING = contextvars.ContextVar("is_sweeping", default=False)
 
 
 class Session:
@@ -58,9 +61,23 @@ class Session:
 
     def mode_of(self, own: str | None = None) -> str:
         """A tuner's own mode comes first, except in a sweep, which is there to tune what is later frozen."""
-        mode = read_mode() if self.rechecks_keys else own or read_mode()
+        is_sweeping = self.is_sweeping()
+        mode = read_mode() if is_sweeping else own or read_mode()
         # A sweep, and a tuner inside a function that is being timed, must end with the winner.
-        return "tune" if mode == "background" and (self.rechecks_keys or is_worker()) else mode
+        return "tune" if mode == "background" and (is_sweeping or is_worker()) else mode
+
+    @contextlib.contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """Meanwhile this thread's calls belong to a sweep. Those of other threads, such as a server's, do not."""
+        token = _IS_SWEEPING.set(True)
+        try:
+            yield
+        finally:
+            _IS_SWEEPING.reset(token)
+
+    def is_sweeping(self) -> bool:
+        """`sweep --check` has its process to itself, and must keep every thread from timing."""
+        return _IS_SWEEPING.get() or self.only_checks
 
     def may_time(self) -> bool:
         """Whether a tuner with no mode of its own may search."""
