@@ -35,7 +35,7 @@ def key_of(winner):
 def publish(key, config, *, at=None, days_ago=0, **fields):
     """Store a winner with a study and a past search. `config` may be just a block size."""
     config = config if isinstance(config, dict) else {"BLOCK": config}
-    usual = {"space": "list", "search": "bayesian", "conditions": {}, "study": digest(key, fields)}
+    usual = {"space": "list", "search": "bayesian", "conditions": {}, "study": digest(key, repr(fields))}
     timings = {json.dumps(config, sort_keys=True): 1.0}
     found = {"config": config, "ms": 1.0, "timings": timings, "published": time.time() - days_ago * 86400}
     winner = Winner(**FIELDS | usual | fields, key=key, **found)

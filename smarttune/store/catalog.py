@@ -3,17 +3,20 @@
 import abc
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
-from smarttune.core.aliases import former_forms
+from smarttune.core.aliases import former_forms, renamed
 from smarttune.core.config import Plain, key_text
 from smarttune.core.key_shapes import KeyShape
 from smarttune.core.keys import StoreKey
+from smarttune.store.rejections import Rejection
 from smarttune.store.shape_table import Neighbour, ShapeTable
 from smarttune.store.winner import Provenance, Winner
 
 # In doublings. A value that differs, such as a dtype, matters more than any difference of sizes.
 OTHER_VALUE_PENALTY = 10_000.0
+# By a config's key, the `key_text` of each key at which it was rejected.
+Rejections = Mapping[str, Set[str]]
 
 
 class Catalog(abc.ABC):
@@ -24,6 +27,9 @@ class Catalog(abc.ABC):
         self._tables: dict[Provenance, ShapeTable] = {}
         self._by_key: dict[str, list[str]] = {}
         self._entries: dict[str, tuple[Provenance, str]] = {}
+        # By name, the `key_text` of what has rejected configs, with them. They are grouped by config when asked for.
+        self._rejected: dict[str, tuple[str, Rejection]] = {}
+        self._grouped: dict[Provenance, dict[str, set[str]]] | None = None
 
     @abc.abstractmethod
     def load(self, name: str) -> Winner | None:
@@ -43,6 +49,18 @@ class Catalog(abc.ABC):
             tables = [table for provenance, table in self._tables.items() if is_wanted(provenance)]
             return [each for table in tables for each in table.nearest(shape, count, OTHER_VALUE_PENALTY)]
 
+    def rejections(self, is_wanted: Callable[[Provenance], bool]) -> list[Rejections]:
+        """Those of each wanted provenance. They never change once they have been returned."""
+        with self._lock:
+            self._update()
+            if self._grouped is None:
+                self._grouped = {}
+                for text, rejection in self._rejected.values():
+                    by_config = self._grouped.setdefault(rejection.provenance, {})
+                    for config in rejection.configs:
+                        by_config.setdefault(config, set()).add(text)
+            return [found for provenance, found in self._grouped.items() if is_wanted(provenance)]
+
     @abc.abstractmethod
     def _update(self) -> None:
         """Add and remove what has changed. The lock is held."""
@@ -54,7 +72,14 @@ class Catalog(abc.ABC):
             self._tables[provenance] = ShapeTable()
         self._tables[provenance].add(name, shape)
 
+    def _add_rejection(self, name: str, rejection: Rejection) -> None:
+        if rejection.configs:
+            self._rejected[name] = renamed(key_text(rejection.key)), rejection
+            self._grouped = None
+
     def _remove(self, name: str) -> None:
+        if self._rejected.pop(name, None):
+            self._grouped = None
         if name in self._entries:
             provenance, text = self._entries.pop(name)
             self._by_key[text].remove(name)
@@ -81,7 +106,9 @@ class ExportCatalog(Catalog):
         for place in range(len(self._entries), len(self.winners)):
             winner = self.winners[place]
             # The zeros make the names sort as the winners do, and ahead of the names of files.
-            self._add(f"{place:020}", winner.provenance, winner.key, winner.shape)
+            name = f"{place:020}"
+            self._add(name, winner.provenance, winner.key, winner.shape)
+            self._add_rejection(name, Rejection(winner.provenance, winner.key, winner.rejected))
 
 
 class ExportCatalogs:
@@ -96,6 +123,15 @@ class ExportCatalogs:
         found = {id(winners): known.get(id(winners)) or ExportCatalog(winners) for winners in exports if winners}
         self._by_identity, self._process = found, os.getpid()
         return list(found.values())
+
+
+def merged_rejections(catalogs: Iterable[Catalog], is_wanted: Callable[[Provenance], bool]) -> Rejections:
+    merged: dict[str, Set[str]] = {}
+    for rejections in (each for catalog in catalogs for each in catalog.rejections(is_wanted)):
+        for stored, keys in rejections.items():
+            config = renamed(stored) if "#" in stored else stored
+            merged[config] = merged[config] | keys if config in merged else keys
+    return merged
 
 
 def nearest_winners(

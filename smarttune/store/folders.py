@@ -3,21 +3,27 @@
 The files remain the truth. An index says only where to look, and is brought up to date before each use.
 """
 
+import contextlib
 import functools
 import io
 import json
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from smarttune.core.config import config_key
 from smarttune.core.errors import warn_once
+from smarttune.core.host import is_host_trouble
 from smarttune.core.key_shapes import KeyShape
+from smarttune.core.trial import FAULTS
 from smarttune.store.catalog import Catalog
 from smarttune.store.listing import Listing
+from smarttune.store.rejections import REJECTED_SUFFIX, Rejection
 from smarttune.store.shape_table import Neighbour, ShapeTable
-from smarttune.store.winner import Provenance, Winner
+from smarttune.store.winner import Provenance, Winner, stored_config_key
 
 SUFFIX = ".winner.json"
 PAST_SUFFIX = ".jsonl"
@@ -33,20 +39,22 @@ class KernelFolder(Catalog):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self.path, self._listing = path, Listing(path, (SUFFIX, PAST_SUFFIX))
+        self.path, self._listing = path, Listing(path, (SUFFIX, PAST_SUFFIX, REJECTED_SUFFIX))
         self._by_id: dict[str, set[str]] = {}
         self._past_searches = ShapeTable()
         # The files that are still to be read. One that is damaged stays here, since it may be only half copied.
-        self._unread: dict[str, set[str]] = {SUFFIX: set(), PAST_SUFFIX: set()}
+        self._unread: dict[str, set[str]] = {SUFFIX: set(), PAST_SUFFIX: set(), REJECTED_SUFFIX: set()}
 
     def load(self, name: str) -> Winner | None:
         return read_winner(self.path / name)
 
     def winners_with_id(self, study_id: str) -> dict[Path, Winner]:
+        return {path: winner for path in self.files_with_id(study_id, SUFFIX) if (winner := read_winner(path))}
+
+    def files_with_id(self, study_id: str, suffix: str) -> list[Path]:
         with self._lock:
             self._follow()
-            names = sorted(self._by_id.get(study_id, ()))
-        return {self.path / name: winner for name in names if (winner := self.load(name))}
+            return [self.path / name for name in sorted(self._by_id.get(study_id, ())) if name.endswith(suffix)]
 
     def sample(self) -> Provenance | None:
         """That of any one winner. All in a folder have the same source, device and compiler."""
@@ -61,25 +69,27 @@ class KernelFolder(Catalog):
     def past_searches(self, shape: KeyShape, count: int) -> list[Neighbour]:
         """Another specialisation counts as one more doubling of every size."""
         with self._lock:
-            self._read_new(PAST_SUFFIX, self._index_past_search)
+            self._follow()
+            self._index_new(PAST_SUFFIX, self._index_past_search)
             return self._past_searches.nearest(shape, count, penalty=1.0)
 
     def _update(self) -> None:
-        self._read_new(SUFFIX, self._index_winner)
+        self._follow()
+        self._index_new(SUFFIX, self._index_winner)
+        self._index_new(REJECTED_SUFFIX, lambda name: self._add_rejection(name, Rejection.read(self.path / name)))
 
     def _follow(self) -> None:
         for name, is_there in self._listing.changes().items():
-            if name.endswith(SUFFIX):
-                self._remove(name)
-                sets = [self._unread[SUFFIX], self._by_id.setdefault(name.partition("-")[0], set())]
-            else:
+            sets = [names for suffix, names in self._unread.items() if name.endswith(suffix)]
+            if name.endswith(PAST_SUFFIX):
                 self._past_searches.remove(name)
-                sets = [self._unread[PAST_SUFFIX]]
+            else:
+                self._remove(name)
+                sets.append(self._by_id.setdefault(name.partition("-")[0], set()))
             for names in sets:
                 (names.add if is_there else names.discard)(name)
 
-    def _read_new(self, suffix: str, index: Callable[[str], None]) -> None:
-        self._follow()
+    def _index_new(self, suffix: str, index: Callable[[str], None]) -> None:
         self._unread[suffix] = {name for name in self._unread[suffix] if not self._tried(index, name)}
 
     def _tried(self, index: Callable[[str], None], name: str) -> bool:
@@ -93,14 +103,20 @@ class KernelFolder(Catalog):
         return True
 
     def _index_winner(self, name: str) -> None:
-        data = _without_timings(read_file(f"{self.path}/{name}"))
+        content = read_file(f"{self.path}/{name}")
+        data = _without_timings(content)
         named = data["kernel"], data["source"], data["device"], data["compiler"]
         provenance = Provenance.of(*named, data.get("architecture", ""))
         shape = KeyShape.of({**data["key"], **data.get("arguments", {})})
         # Lists and objects cannot be hashed, and must be refused before the index is changed.
         hash((provenance, *shape.others.values()))
+        if _lacks_rejections(content):
+            rejected = _with_past_rejections(content, self.path).rejected
+        else:
+            rejected = frozenset(stored_config_key(dict(config)) for config in data.get("rejected", ()))
         self._remove(name)
         self._add(name, provenance, data["key"], shape)
+        self._add_rejection(name, Rejection(provenance, data["key"], rejected))
 
     def _index_past_search(self, name: str) -> None:
         with (self.path / name).open("rb") as file:
@@ -147,7 +163,8 @@ def read_file(path: str | Path) -> bytes:
 
 def read_winner(path: Path) -> Winner | None:
     try:
-        return _parsed(read_file(path))
+        content = read_file(path)
+        return _with_past_rejections(content, path.parent) if _lacks_rejections(content) else _parsed(content)
     except UNREADABLE as error:
         _report(path, error)
         return None
@@ -156,6 +173,22 @@ def read_winner(path: Path) -> Winner | None:
 @functools.lru_cache(maxsize=256)
 def _parsed(content: bytes) -> Winner:
     return Winner.from_json(json.loads(content))
+
+
+def _lacks_rejections(content: bytes) -> bool:
+    """Whether an earlier release wrote this winner, and noted that some configs failed but not how."""
+    return content.rfind(b'"rejected": ') < 0 and b'"ms": null' in content
+
+
+@functools.lru_cache(maxsize=256)
+def _with_past_rejections(content: bytes, folder: Path) -> Winner:
+    """The winner, with the rejected configs that its past search tells of."""
+    winner, faulty = _parsed(content), set()
+    with contextlib.suppress(*UNREADABLE):
+        for record in map(json.loads, read_file(folder / f"{winner.study}{PAST_SUFFIX}").splitlines()[1:]):
+            if record["status"] in FAULTS and not is_host_trouble(record.get("error")):
+                faulty.add(config_key(record["config"]))
+    return replace(winner, rejected=frozenset(key for key, ms in winner.timings.items() if not ms and key in faulty))
 
 
 def _without_timings(content: bytes) -> Any:

@@ -11,6 +11,7 @@ from smarttune.core.keys import StoreKey, StudyKey
 from smarttune.store.format import FORMAT, kernel_place, study_id
 from smarttune.store.former_names import ALIASES_SUFFIX, alias_folder, former_keys
 from smarttune.store.past_searches import nearest_past_searches
+from smarttune.store.rejections import REJECTED_SUFFIX
 from smarttune.store.store import Store
 from smarttune.store.winners import SUFFIX
 
@@ -19,7 +20,7 @@ Files = Mapping[str, bytes]
 # The digest of what was sent, and what the file holds now. Each is None if there is no such file.
 Changes = Mapping[str, tuple[str | None, bytes | None]]
 _NAME = re.compile(
-    rf"v{FORMAT}/([^/]+-[0-9a-f]{{16}}/[0-9a-f-]+(\.journal|\.jsonl|{re.escape(SUFFIX)})"
+    rf"v{FORMAT}/([^/]+-[0-9a-f]{{16}}/[0-9a-f-]+(\.journal|\.jsonl|{re.escape(SUFFIX)}|{re.escape(REJECTED_SUFFIX)})"
     rf"|[^/]+{re.escape(ALIASES_SUFFIX)}/[0-9a-f-]+(\.edited)?)"
 )
 

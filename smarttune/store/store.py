@@ -2,18 +2,26 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from smarttune.core.aliases import stands_for
 from smarttune.core.config import Plain
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.keys import StoreKey
-from smarttune.store.catalog import Catalog, ExportCatalog, ExportCatalogs, nearest_winners
+from smarttune.store.catalog import (
+    Catalog,
+    ExportCatalog,
+    ExportCatalogs,
+    Rejections,
+    merged_rejections,
+    nearest_winners,
+)
 from smarttune.store.exports import read_export
 from smarttune.store.folders import kernel_folder, subfolders
-from smarttune.store.format import FORMAT, kernel_place, store_root
+from smarttune.store.format import FORMAT, kernel_place, store_root, warn_unwritable
 from smarttune.store.former_names import alias_folder, folders_of, remember_key
+from smarttune.store.rejections import write_rejection
 from smarttune.store.winners import Winner, WinnerFiles
 
 
@@ -79,6 +87,29 @@ class Store:
                 catalogs = [*self._exports(), *folders.get(differences, ())]
                 found += nearest_winners(catalogs, key, arguments, count - len(found), differences)
         return found
+
+    def rejections(self, key: StoreKey, *, with_related: bool = False) -> Rejections:
+        """By config key, the `key_text` of each key at which the config gave a wrong result, crashed or hung.
+
+        All that is stored or exported for this kernel, source, device and compiler counts, whatever its list, checks
+        and timer. `with_related` adds what was found for the kernels that `related_winners` covers.
+        """
+        own = self.folder_of(key)
+        folders = list(map(kernel_folder, folders_of(own, key)))
+        if with_related:
+            folders += [each for each in subfolders(own.parent).of(key.kernel) if each not in folders]
+        return merged_rejections(
+            [*self._exports(), *folders],
+            lambda provenance: provenance.can_run_like(key) and (with_related or not any(provenance.differences(key))),
+        )
+
+    def note_rejected(self, key: StoreKey, configs: Iterable[str]) -> None:
+        """Store the keys of the configs that a search with no winner has rejected. A later winner replaces them."""
+        try:
+            if rejected := set(configs):
+                write_rejection(self.folder_of(key), key, rejected)
+        except OSError as error:
+            warn_unwritable(error)
 
     def _exports(self) -> list[ExportCatalog]:
         names = os.environ.get("SMARTTUNE_WINNERS", "")

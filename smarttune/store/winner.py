@@ -23,7 +23,7 @@ _MAX_KEYS = 1 << 14
 _keys: dict[str, str] = {}
 
 
-def _stored_key(config: Mapping[str, object]) -> str:
+def stored_config_key(config: Mapping[str, object]) -> str:
     """A kernel's winners have timings of the same configs, whose keys take most of the time of reading one."""
     if (key := _keys.get(text := repr(config))) is None:
         if len(_keys) >= _MAX_KEYS:
@@ -111,7 +111,7 @@ class Winner:
         grids = {trial.key: trial.grid for trial in trials if trial.grid and trial.key in timings}
         winner = cls(*identity, *found, time.time(), dict(key.conditions), baseline_ms=baseline_ms, grids=grids)
         architecture = key.architecture or (study or key).architecture
-        rejected = frozenset(trial.key for trial in trials if trial.status in FAULTS)
+        rejected = frozenset(trial.key for trial in trials if trial.status in FAULTS and not trial.had_host_trouble)
         return replace(winner, arguments=study.key if study else {}, architecture=architecture, rejected=rejected)
 
     @classmethod
@@ -134,14 +134,14 @@ class Winner:
             if not all(isinstance(value, Plain) for value in given[name].values()):
                 raise ValueError(f"{name!r} holds a value of the wrong type")
         try:
-            entries = {_stored_key(each["config"]): each for each in given["timings"]}
+            entries = {stored_config_key(each["config"]): each for each in given["timings"]}
             given["timings"] = {key: each["ms"] and float(each["ms"]) for key, each in entries.items()}
             grids = {key: tuple(map(int, each["grid"])) for key, each in entries.items() if "grid" in each}
         except (AttributeError, KeyError, TypeError):
             raise ValueError("'timings' holds a value of the wrong type") from None
         if not all(isinstance(config, dict) for config in given["rejected"]):
             raise ValueError("'rejected' holds a value of the wrong type")
-        given["rejected"] = frozenset(map(_stored_key, given["rejected"]))
+        given["rejected"] = frozenset(map(stored_config_key, given["rejected"]))
         return cls(**{name: given[name] for name in kinds}, grids=grids)
 
     def to_json(self) -> dict[str, Any]:

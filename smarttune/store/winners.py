@@ -13,9 +13,10 @@ from smarttune.core.config import key_text, stable_digest
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey
 from smarttune.store.folders import SUFFIX as SUFFIX
-from smarttune.store.folders import kernel_folder, read_winner, subfolders
+from smarttune.store.folders import UNREADABLE, kernel_folder, read_winner, subfolders
 from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
 from smarttune.store.former_names import alias_folder, load_all_aliases, places_of
+from smarttune.store.rejections import REJECTED_SUFFIX, Rejection, write_rejection
 from smarttune.store.winner import Winner as Winner
 
 
@@ -32,10 +33,11 @@ class WinnerFiles:
         """The file that a process locks while it searches this key, so that others wait for its winner."""
         return self._folder / f"{self._id}.lock"
 
-    def winners(self) -> list[Winner]:
-        """Those of this key. The oldest comes first, so that all processes take the same."""
+    def winners(self, space: str = "") -> list[Winner]:
+        """Those of this key: first those of the list with this digest, and the oldest first, so that all agree."""
         found = (winner.with_present_digests() for winner in self._files().values())
-        return sorted((winner for winner in found if winner.is_of(self._key)), key=lambda each: each.published)
+        ours = (winner for winner in found if winner.is_of(self._key))
+        return sorted(ours, key=lambda each: (not each.has_space(space), each.published))
 
     def of_same_name(self) -> list[Winner]:
         """Those with this key's values, of every kernel with this name, whatever its source, device and compiler."""
@@ -61,10 +63,9 @@ class WinnerFiles:
                     return first
                 write_atomically(path, text)
             for other, stored in self._files().items():
-                older = stored.with_present_digests()
-                outdated = replace or older.timings.keys() <= winner.timings.keys()
-                if other != path and older.has_search(winner.search) and outdated and self._supersedes(older):
+                if other != path and self._replaces(winner, stored.with_present_digests()):
                     other.unlink(missing_ok=True)
+            self._revise_rejections(winner)
         except OSError as error:
             self.error = error
             warn_unwritable(error)
@@ -91,9 +92,23 @@ class WinnerFiles:
             alias_folder(self._folder, self._key).remember(self._key.source, winner.digests)
         return files
 
-    def _supersedes(self, older: Winner) -> bool:
-        """A winner that was found under other conditions is kept, since those may come back."""
+    def _replaces(self, winner: Winner, older: Winner) -> bool:
+        """A winner of another list, another kind of search or other conditions is kept, since it may still be used."""
+        if not (older.has_space(winner.space) and older.has_search(winner.search)):
+            return False
         return not self._key.has_variables if older.conditions is None else older.holds_under(self._key)
+
+    def _revise_rejections(self, winner: Winner) -> None:
+        """Of a search with no winner, keep what this one has neither tried again nor shown to be a false verdict."""
+        for path in kernel_folder(self._folder).files_with_id(self._id, REJECTED_SUFFIX):
+            with contextlib.suppress(*UNREADABLE):
+                rejected = Rejection.read(path).configs
+                untried = rejected - winner.timings.keys()
+                if untried == rejected:
+                    continue
+                if untried and not any(map(winner.timings.get, rejected)):
+                    write_rejection(self._folder, self._key, untried)
+                path.unlink()
 
 
 def _as_text(winner: Winner) -> str:
