@@ -4,16 +4,19 @@ import contextlib
 import functools
 import importlib
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.config import format_config
-from smarttune.core.errors import InputError, NothingLaunched, SettingError, UnsupportedError, printable, warn_or_log
+from smarttune.core.errors import InputError, NothingLaunched, SettingError, printable, warn_or_log
 from smarttune.core.libraries import after_import
 from smarttune.core.settings import checked_mode, overriding_mode, read_mode
-from smarttune.integrations.takeover import Takeover
+from smarttune.core.threads import fork_safe_lock
+from smarttune.integrations.takeover import PRIVATE_API_ERRORS, Takeover
 from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out, plain_launches_to
 
 if TYPE_CHECKING:
@@ -35,8 +38,21 @@ _HOOKS = {
 }
 
 
+@dataclass(eq=False)
+class _Request:
+    """What one call of `install` has asked for."""
+
+    mode: str | None
+    checks: Mapping[str, Checks]
+    usual_checks: Checks | None
+    # "plain", and the names of other compilers.
+    switches: frozenset[str]
+    thread: int = field(default_factory=threading.get_ident)
+    has_block: bool = False
+
+
 class Installation:
-    """What `install` gives back. As a context manager it undoes itself; `print` it for a report.
+    """What `install` gives back. A `with` block undoes its own call of `install`. `print` it for a report.
 
     Attributes
     ----------
@@ -55,8 +71,10 @@ class Installation:
         self._usual_checks = Checks()
         self.left_to_triton: list[str] = []
         self._takeovers = {compiler: Takeover(self._checks_of) for compiler in _HOOKS}
-        # The compilers that `install` was asked for, and those of them that could not be hooked.
-        self._taken: set[str] = set()
+        # The calls of `install` that are in force, and what undoes their mode and each of their switches.
+        self._requests: list[_Request] = []
+        self._mode = contextlib.ExitStack()
+        self._switches: dict[str, contextlib.ExitStack] = {}
         self._unhookable: set[str] = set()
         self.left_to_helion, self.left_to_inductor = self._takeovers["Helion"].left, self._takeovers["Inductor"].left
         self._tuned: dict[Dispatcher, None] = {}
@@ -82,15 +100,29 @@ class Installation:
     def undo(self) -> None:
         """New keys are Triton's to tune again. Known keys keep their winners."""
         global _active
-        if _active is self:
-            _active = None
-        self._undoing.close()
+        with _lock:
+            if _active is self:
+                _active = None
+            self._follow([])
+            self._undoing.close()
 
     def __enter__(self) -> "Installation":
+        with _lock:
+            if (request := self._latest_request(has_block=False)) is not None:
+                request.has_block, request.thread = True, threading.get_ident()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.undo()
+        """This ends the block's call of `install`, and those made inside the block."""
+        with _lock:
+            if (request := self._latest_request(has_block=True)) is None:
+                return
+            place = self._requests.index(request)
+            of_other_threads = [each for each in self._requests[place:] if each.thread != request.thread]
+            if remaining := self._requests[:place] + of_other_threads:
+                self._follow(remaining)
+            else:
+                self.undo()
 
     def __str__(self) -> str:
         count, stored = len(self.kernels), self._origins["store"] + self._origins["export"]
@@ -109,19 +141,43 @@ class Installation:
     def _begin(self) -> None:
         self._undoing.enter_context(after_import(TUNER_MODULE, self._patch))
 
+    def _latest_request(self, *, has_block: bool) -> _Request | None:
+        """This thread's requests come before those of others."""
+        found = [each for each in self._requests if each.has_block == has_block]
+        own = [each for each in found if each.thread == threading.get_ident()]
+        return next(reversed(own or found), None)
+
+    def _follow(self, requests: list[_Request]) -> None:
+        """Put just these requests in force. Where they differ, the later one holds."""
+        earlier, self._requests = self._requests, requests
+        self._checks = {name: checks for each in requests for name, checks in each.checks.items()}
+        self._usual_checks = next((each.usual_checks for each in reversed(requests) if each.usual_checks), Checks())
+        if (mode := _mode_of(requests)) != _mode_of(earlier):
+            self._mode.close()
+            if mode is not None:
+                self._mode.enter_context(overriding_mode(mode))
+        wanted = {switch for each in requests for switch in each.switches}
+        for switch in self._switches.keys() - wanted:
+            self._switches.pop(switch).close()
+        for switch in sorted(wanted - self._switches.keys()):
+            self._switches[switch] = contextlib.ExitStack()
+            if switch == "plain":
+                self._take_plain_launches()
+            else:
+                self._take_over(switch)
+
     def _take_over(self, compiler: str) -> None:
-        if compiler not in self._taken:
-            self._taken.add(compiler)
-            for module, hook in _HOOKS[compiler].items():
-                self._undoing.enter_context(after_import(module, functools.partial(self._patch_other, compiler, hook)))
+        for module, hook in _HOOKS[compiler].items():
+            patch = functools.partial(self._patch_other, compiler, hook)
+            self._switches[compiler].enter_context(after_import(module, patch))
 
     def _patch_other(self, compiler: str, hook: str) -> None:
         if compiler in self._unhookable:
             return
         try:
             integration = importlib.import_module(f"smarttune.integrations.{compiler.lower()}")
-            self._undoing.enter_context(getattr(integration, hook)(self._takeovers[compiler]))
-        except (ImportError, UnsupportedError) as error:
+            self._switches[compiler].enter_context(getattr(integration, hook)(self._takeovers[compiler]))
+        except PRIVATE_API_ERRORS as error:
             self._unhookable.add(compiler)
             warn_or_log(f"{compiler} keeps its own tuner: {error}")
 
@@ -157,13 +213,13 @@ class Installation:
             self._patch_plain()
 
     def _take_plain_launches(self) -> None:
-        if self._plain is None:
-            self._plain = {}
-            if TUNER_MODULE in sys.modules:
-                self._patch_plain()
+        self._plain = {}
+        self._switches["plain"].callback(setattr, self, "_plain", None)
+        if TUNER_MODULE in sys.modules:
+            self._patch_plain()
 
     def _patch_plain(self) -> None:
-        self._undoing.enter_context(plain_launches_to(self._plain_launcher))
+        self._switches["plain"].enter_context(plain_launches_to(self._plain_launcher))
 
     def _plain_launcher(self, function: Any) -> Callable[..., Any] | None:
         if _active is not self or self._plain is None:
@@ -250,6 +306,10 @@ class Installation:
         return True
 
 
+def _mode_of(requests: list[_Request]) -> str | None:
+    return next((each.mode for each in reversed(requests) if each.mode), None)
+
+
 def _fails_check(tuner: "Autotuner") -> bool:
     """Whether `sweep --check` is running. If so, it is told that this kernel has no winner."""
     from smarttune.session.events import Decision
@@ -272,6 +332,7 @@ def _gain(winners: list["Winner"]) -> str:
 
 
 _active: Installation | None = None
+_lock = fork_safe_lock()
 
 
 def install(
@@ -284,7 +345,8 @@ def install(
 ) -> Installation:
     """Tune every kernel under `triton.autotune`, or a subclass of its `Autotuner`, with smarttune.
 
-    It reaches kernels that were imported before the call and after. Calling it again gives the same installation.
+    It reaches kernels that were imported before the call and after. Calling it again gives the same installation,
+    and adds to it. At the end of a `with` block, what was in force before its call is in force again.
 
     Parameters
     ----------
@@ -314,26 +376,21 @@ def install(
     for name, switch in {"plain": plain, "helion": helion, "inductor": inductor}.items():
         if not isinstance(switch, bool):
             raise InputError(f"{name} must be True or False, got {switch!r}")
-    mode = checked_mode(mode)
-    if _active is None:
-        _active = Installation()
-        _active._begin()
-    if mode is not None:
-        _active._undoing.enter_context(overriding_mode(mode))
-    if plain:
-        _active._take_plain_launches()
-    if helion:
-        _active._take_over("Helion")
-    if inductor:
-        _active._take_over("Inductor")
-    _active._checks |= checks
-    if isinstance(check, bool):
-        _active._usual_checks = Checks.read(check)
+    switches = frozenset(
+        name for name, is_on in {"plain": plain, "Helion": helion, "Inductor": inductor}.items() if is_on
+    )
+    request = _Request(checked_mode(mode), checks, Checks.read(check) if isinstance(check, bool) else None, switches)
+    with _lock:
+        if _active is None:
+            _active = Installation()
+            _active._begin()
+        installation = _active
+        installation._follow([*installation._requests, request])
     if TUNER_MODULE in sys.modules and "torch" in sys.modules:
         # The first search reports such trouble.
         with contextlib.suppress(SettingError, OSError):
             _start_compiler_early()
-    return _active
+    return installation
 
 
 def _start_compiler_early() -> None:

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,18 +91,31 @@ class Environment:
 
     variables: dict[str, str]
     import_path: tuple[str, ...]
-    folder: str
+    # None if it has been deleted.
+    folder: str | None
 
     @classmethod
     def capture(cls) -> "Environment":
         # Another thread may remove a variable meanwhile, and `os.environ.items()` would then raise a KeyError.
         found = {name: os.environ.get(name) for name in os.environ if name not in _WORKERS_OWN}
         variables = {name: value for name, value in found.items() if value is not None}
-        return cls(variables, tuple(sys.path), str(Path.cwd()))
+        return cls(variables, tuple(sys.path), working_folder())
 
     def apply(self) -> None:
         for name in os.environ.keys() - self.variables.keys() - set(_WORKERS_OWN):
             del os.environ[name]
         os.environ.update(self.variables)
         sys.path[:] = self.import_path
-        os.chdir(self.folder)
+        try:
+            os.chdir(self.folder or "")
+        except FileNotFoundError:
+            # As in the caller's process, a relative path then finds none of the user's files.
+            os.chdir(tempfile.gettempdir())
+
+
+def working_folder() -> str | None:
+    """The working directory, or None if it has been deleted."""
+    try:
+        return str(Path.cwd())
+    except FileNotFoundError:
+        return None

@@ -9,6 +9,8 @@ from typing import Any
 from smarttune.core.checks import Checks
 from smarttune.core.errors import UnsupportedError
 
+# What a hook meets in a release whose private API has changed.
+PRIVATE_API_ERRORS = (ImportError, AttributeError, LookupError, TypeError, ValueError, UnsupportedError)
 # Those in which the hooks into torch's private API have been read and run.
 TORCH_RELEASES = ("2.11", "2.12", "2.13", "2.14")
 

@@ -60,28 +60,41 @@ def interception() -> Interception:
 def plain_launches_to(launcher_of: Callable[[Any], Callable[..., Any] | None]) -> Iterator[None]:
     """Meanwhile, `kernel[grid](...)` goes to the jit function's launcher, unless it has a tuner or an unknown wrapper.
 
-    A launcher takes the grid and the arguments. Heuristics are applied first, so it gets the options which they set.
+    So does `kernel.warmup(...)` with real tensors. A launcher takes the grid and the arguments. Heuristics are applied
+    first, so it gets the options which they set.
     """
     jit, tuners = sys.modules["triton.runtime.jit"], sys.modules[TUNER_MODULE]
-    tritons_getitem = jit.KernelInterface.__getitem__
+    owner = jit.KernelInterface
+    tritons_getitem, tritons_warmup = owner.__getitem__, owner.warmup
 
-    def getitem(kernel: Any, grid: Any) -> Any:
+    def bound_launcher(kernel: Any, grid: Any) -> Callable[..., Any] | None:
         function = kernel
         while type(function) is tuners.Heuristics:
             function = function.fn
         if type(function).__name__ not in _JIT_CLASSES or (launch := launcher_of(function)) is None:
-            return tritons_getitem(kernel, grid)
+            return None
         if function is kernel:
             return functools.partial(launch, grid)
         return functools.partial(_through_heuristics, launch, kernel, grid)
 
-    jit.KernelInterface.__getitem__ = getitem
+    def getitem(kernel: Any, grid: Any) -> Any:
+        return bound_launcher(kernel, grid) or tritons_getitem(kernel, grid)
+
+    def warmup(kernel: Any, /, *args: Any, grid: Any, **kwargs: Any) -> Any:
+        has_mocks = any(isinstance(jit.MockTensor.wrap_dtype(arg), jit.MockTensor) for arg in args)
+        if has_mocks or (launch := bound_launcher(kernel, grid)) is None:
+            return tritons_warmup(kernel, *args, grid=grid, **kwargs)
+        return launch(*args, warmup=True, **kwargs)
+
+    owner.__getitem__, owner.warmup = getitem, warmup
     try:
         yield
     finally:
         # If a library has wrapped ours meanwhile, it has to stay.
-        if jit.KernelInterface.__getitem__ is getitem:
-            jit.KernelInterface.__getitem__ = tritons_getitem
+        if owner.__getitem__ is getitem:
+            owner.__getitem__ = tritons_getitem
+        if owner.warmup is warmup:
+            owner.warmup = tritons_warmup
 
 
 def _through_heuristics(launch: Callable[..., Any], kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +109,10 @@ def keep_dynamo_out(*functions: Callable[..., object]) -> None:
     """Have torch.compile break its graph at a call of these functions, and trace nothing that they run."""
     for function in functions:
         function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    if "torch" in sys.modules:
+    if "torch" not in sys.modules:
+        return
+    # On a torch without these private names, Dynamo compiles what it can of the functions, which only costs time.
+    with contextlib.suppress(ImportError, AttributeError, TypeError):
         from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
         for function in (_diverted, _through_heuristics, *functions):

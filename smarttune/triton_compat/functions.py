@@ -11,6 +11,9 @@ from triton import knobs
 from triton.runtime import Autotuner, jit
 from triton.runtime.jit import JITFunction as JITFunction
 
+# The parameters of Triton's `run`. A kernel's own parameter with one of these names can only be passed by position.
+_NAMES_OF_RUN = ("self", "grid", "warmup")
+
 
 def is_interpreted(value: object) -> bool:
     # Another thread may be halfway through importing the module.
@@ -49,10 +52,12 @@ def by_name(function: JITFunction, args: Sequence[Any], names: Sequence[str] | N
 
 
 def as_call(function: JITFunction, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The `args` and `kwargs` of a call. Only `*args` and the parameters before it go by position."""
+    """The `args` and `kwargs` of a call. Arguments go by position only up to the last one that cannot be a keyword."""
     variadic, code, keywords = variadic_name(function), function.fn.__code__, dict(arguments)
+    names = code.co_varnames[: code.co_argcount]
     rest = keywords.pop(variadic, ()) if variadic else ()
-    first = [keywords.pop(name) for name in code.co_varnames[: code.co_argcount]] if rest else []
+    clashing = [count for count, name in enumerate(names, 1) if name in _NAMES_OF_RUN and name in keywords]
+    first = [keywords.pop(name) for name in names[: len(names) if rest else max(clashing, default=0)]]
     return (*first, *rest), keywords
 
 

@@ -101,7 +101,7 @@ class _ByKeyword:
         self.fn, self.__name__, self.__globals__ = function, function.__name__, function.__globals__
         self.__signature__ = inspect.signature(function)
 
-    def __call__(self, **arguments: Any) -> Any:
+    def __call__(self, /, **arguments: Any) -> Any:
         args, kwargs = as_call(self, arguments)
         return self.fn(*args, **kwargs)
 

@@ -88,6 +88,8 @@ class Call:
         # If the arguments are a snapshot: the grids as they were at the call, and the way from its tensors to these.
         self.known_grid: Callable[[Config], Grid | None] = lambda config: None
         self.counterpart: Callable[[Any], Any] | None = None
+        # And for each config's `pre_hook`, by its id, a copy whose variables are as they were at the call.
+        self.frozen_hooks: Mapping[int, Callable[..., Any]] = {}
 
     @property
     def has_hooks(self) -> bool:
@@ -144,7 +146,7 @@ class Call:
         arguments = {**self.option_defaults, **given, **config}
         arguments.pop(HOOK_NUMBER, None)
         if pre_hook is not None:
-            pre_hook(dict(arguments))
+            self.frozen_hooks.get(id(pre_hook), pre_hook)(dict(arguments))
         if self.before_trial is not None:
             self.before_trial(dict(arguments))
         return arguments

@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 from smarttune.bench.launch import FileSource, Launch, Pointer, map_leaves
 from smarttune.bench.sandbox import Sandbox
 from smarttune.bench.tensors import dtype_name, is_tensor, named_tensors, unwrap
+from smarttune.bench.unobserved import keeping_random_state
 from smarttune.core.backend import CompiledConfig, DroppableTask, Failure, Measurement, Task
 from smarttune.core.config import Config, Plain, config_key, format_config
 from smarttune.core.errors import InputError, TuningError, UnsupportedError, describe, warn_once, warn_or_log
@@ -190,7 +191,7 @@ class KernelTunable(DeviceTunable):
         """Meanwhile, the user's callbacks reach only copies of the tensors."""
         call, pre_hook, sandbox = self._call, self._pre_hooks.get(config_key(config)), self._fresh_sandbox()
         given = sandbox.arguments(call.given) if pre_hook or call.has_hooks else call.given
-        with self.machine.as_triton_target(), sandbox.redirecting():
+        with self.machine.as_triton_target(), keeping_random_state(), sandbox.redirecting():
             yield call.after_pre_hooks(config, given, pre_hook)
 
     def _prepare(self, config: Config) -> _Prepared:

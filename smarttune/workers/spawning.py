@@ -18,6 +18,7 @@ from joblib.externals.loky.backend import resource_tracker
 from joblib.externals.loky.backend.process import LokyProcess
 
 from smarttune.core.backend import Role
+from smarttune.core.host import working_folder
 from smarttune.core.threads import fork_safe_lock
 from smarttune.workers.worker_loop import LIFELINE_FILE, OUTPUT_FILE, serve, serve_forks
 
@@ -40,7 +41,7 @@ class Spawned:
         self.folder = Path(tempfile.mkdtemp(dir=home))
         self.pipe, theirs = connection.Pipe()
         environment = {**_ONE_THREAD, _SAFE_PATH: "1", **role.environment}
-        with theirs, _children_allowed():
+        with theirs, _children_allowed(), _in_some_folder(self.folder):
             args = theirs, str(self.folder), str(home / LIFELINE_FILE)
             self._process = _forked(target, args) if role.inherits else _started(target, args, environment)
             # Hidden from `active_children()`, so that neither the caller nor a forked child waits for it at exit.
@@ -218,6 +219,18 @@ def start_resource_trackers() -> None:
             stack.callback(os.environ.pop, _SAFE_PATH, None)
         resource_tracker.ensure_running()
         multiprocessing.resource_tracker.ensure_running()
+
+
+@contextlib.contextmanager
+def _in_some_folder(folder: Path) -> Iterator[None]:
+    """loky cannot start a process if the working directory has been deleted. This folder then stands in for it."""
+    with contextlib.ExitStack() as stack:
+        if working_folder() is None:
+            deleted = os.open(".", os.O_PATH)
+            stack.callback(os.close, deleted)
+            stack.callback(os.chdir, deleted)
+            os.chdir(folder)
+        yield
 
 
 @contextlib.contextmanager
