@@ -38,7 +38,7 @@ def publish(key, config, *, at=None, days_ago=0, **fields):
     usual = {"space": "list", "search": "bayesian", "conditions": {}, "study": digest(key, repr(fields))}
     timings = {json.dumps(config, sort_keys=True): 1.0}
     found = {"config": config, "ms": 1.0, "timings": timings, "published": time.time() - days_ago * 86400}
-    winner = Winner(**FIELDS | usual | fields, key=key, **found)
+    winner = Winner(**FIELDS | usual | found | fields, key=key)
     Store().winners_of(key_of(winner)).publish(winner, replace=False)
     for suffix in (".journal", ".jsonl"):
         (folder_of(winner) / f"{winner.study}{suffix}").write_text("{}\n")

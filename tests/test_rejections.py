@@ -5,6 +5,8 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 import smarttune
 from smarttune.cli import main
 from smarttune.core.config import config_key, key_text
@@ -69,3 +71,12 @@ def test_an_earlier_releases_winner_has_the_rejections_of_its_past_search(empty_
     (winner,) = stored_winners("capped")
     assert [json.loads(config)["BLOCK"] for config in winner.rejected] == [512]
     assert SESSION.store.rejections(key_of(winner)) == {key: {key_text(winner.key)} for key in winner.rejected}
+
+
+def test_rejections_that_cannot_be_stored_stay_in_memory(empty_store):
+    winner = publish({"M": 1}, 1)
+    shutil.rmtree(empty_store)
+    empty_store.write_text("")
+    with pytest.warns(smarttune.TuningWarning, match="cannot be stored"):
+        SESSION.store.note_rejected(key_of(winner), configs(8))
+    assert rejected(winner) == {8: [1]}

@@ -125,9 +125,9 @@ class ExportCatalogs:
         return list(found.values())
 
 
-def merged_rejections(catalogs: Iterable[Catalog], is_wanted: Callable[[Provenance], bool]) -> Rejections:
+def merged_rejections(several: Iterable[Rejections]) -> Rejections:
     merged: dict[str, Set[str]] = {}
-    for rejections in (each for catalog in catalogs for each in catalog.rejections(is_wanted)):
+    for rejections in several:
         for stored, keys in rejections.items():
             config = renamed(stored) if "#" in stored else stored
             merged[config] = merged[config] | keys if config in merged else keys

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from smarttune.core.aliases import stands_for
-from smarttune.core.config import Plain
+from smarttune.core.config import Plain, key_text
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.keys import StoreKey
 from smarttune.store.catalog import (
@@ -22,6 +22,7 @@ from smarttune.store.folders import kernel_folder, subfolders
 from smarttune.store.format import FORMAT, kernel_place, store_root, warn_unwritable
 from smarttune.store.former_names import alias_folder, folders_of, remember_key
 from smarttune.store.rejections import write_rejection
+from smarttune.store.winner import Provenance
 from smarttune.store.winners import Winner, WinnerFiles
 
 
@@ -33,6 +34,8 @@ class Store:
         self.exports: dict[Path, list[Winner]] = {}
         self._by_variable: dict[str, list[Winner]] = {}
         self._export_catalogs = ExportCatalogs()
+        # By kernel's folder, those that could not be written there.
+        self._unstored_rejections: dict[Path, Rejections] = {}
 
     def is_empty(self) -> bool:
         """Whether nothing was ever stored, and no export is loaded."""
@@ -98,17 +101,21 @@ class Store:
         folders = list(map(kernel_folder, folders_of(own, key)))
         if with_related:
             folders += [each for each in subfolders(own.parent).of(key.kernel) if each not in folders]
-        return merged_rejections(
-            [*self._exports(), *folders],
-            lambda provenance: provenance.can_run_like(key) and (with_related or not any(provenance.differences(key))),
-        )
+
+        def is_wanted(provenance: Provenance) -> bool:
+            return provenance.can_run_like(key) and (with_related or not any(provenance.differences(key)))
+
+        stored = [each for catalog in [*self._exports(), *folders] for each in catalog.rejections(is_wanted)]
+        return merged_rejections([*stored, self._unstored_rejections.get(own, {})])
 
     def note_rejected(self, key: StoreKey, configs: Iterable[str]) -> None:
-        """Store the keys of the configs that a search with no winner has rejected. A later winner replaces them."""
+        """Add configs, by their keys, to those rejected at a key that has no winner yet. A winner replaces them."""
+        folder, rejected = self.folder_of(key), {config: {key_text(key.key)} for config in configs}
         try:
-            if rejected := set(configs):
-                write_rejection(self.folder_of(key), key, rejected)
+            if rejected:
+                write_rejection(folder, key, rejected)
         except OSError as error:
+            self._unstored_rejections[folder] = merged_rejections([self._unstored_rejections.get(folder, {}), rejected])
             warn_unwritable(error)
 
     def _exports(self) -> list[ExportCatalog]:

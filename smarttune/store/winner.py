@@ -16,7 +16,7 @@ from smarttune.store.architectures import architecture_of
 from smarttune.store.format import study_id
 
 _EXPORTED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
-_EXPORTED_IF_SET = ("traits", "architecture", "doubt", "has_hook", "is_pruned")
+_EXPORTED_IF_SET = ("traits", "architecture", "doubt", "has_hook", "is_cleared")
 _RENAMED_TEXTS = ("source", "timer", "space")
 # The keys of so many stored configs are kept, by the configs' reprs.
 _MAX_KEYS = 1 << 14
@@ -98,7 +98,10 @@ class Winner:
     # Whether its config has a `pre_hook`, without which a launch may be wrong.
     has_hook: bool = False
     # Whether its tuner prunes configs by the call's arguments, so that it may be wrong for any other call.
-    is_pruned: bool = False
+    # None for a winner of an earlier release, which recorded neither this nor `has_hook`.
+    is_pruned: bool | None = False
+    # Whether its search cleared a rejection of its config at the same key, as a new `check=` rule can.
+    is_cleared: bool = False
 
     @classmethod
     def of(
@@ -124,8 +127,9 @@ class Winner:
         kinds |= dict.fromkeys(("ms", "published"), int | float) | {"architecture": str, "effort": str}
         kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict, "baseline_ms": int | float | None}
         given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0, "arguments": {}}
-        kinds |= {"rejected": list, "doubt": str, "has_hook": bool, "is_pruned": bool}
-        given |= {"effort": "default", "rejected": [], "doubt": "", "has_hook": False, "is_pruned": False}
+        kinds |= {"rejected": list, "doubt": str, "has_hook": bool, "is_pruned": bool | None, "is_cleared": bool}
+        given |= {"effort": "default", "rejected": [], "doubt": "", "has_hook": False, "is_pruned": None}
+        given |= {"is_cleared": False}
         given |= {"conditions": None, "is_adopted": False, "traits": {}, "baseline_ms": None, "architecture": ""} | data
         for name, kind in kinds.items():
             if not isinstance(given.get(name), kind):
@@ -160,6 +164,10 @@ class Winner:
         # Adopting a winner teaches nothing new about it, so its export does not change.
         if self.conditions is not None and not self.is_adopted:
             record["conditions"] = self.conditions
+        if self.is_pruned is not None:
+            record["is_pruned"] = self.is_pruned
+        if self.is_pruned and self.arguments:
+            record["arguments"] = self.arguments
         if self.rejected:
             record["rejected"] = self._rejected_configs
         return record | {name: value for name in _EXPORTED_IF_SET if (value := getattr(self, name))}

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from smarttune.core.aliases import renamed
 from smarttune.core.config import key_text, stable_digest
@@ -71,17 +72,22 @@ class WinnerFiles:
             warn_unwritable(error)
         return winner
 
-    def adopt(self, winner: Winner) -> None:
-        """Store the present conditions with a winner that has none, so that a later change to them is noticed."""
+    def adopt(self, winner: Winner, *, has_hook: bool = False, is_pruned: bool = False) -> None:
+        """Store with an earlier release's winner what that did not record, and what its tuner shows now.
+
+        That is its conditions, so that a later change to them is noticed, and whether it has a hook or was pruned.
+        """
         # Reading the files also writes down the aliases that checking the winner has brought to light.
         files = self._files()
-        if winner.conditions is not None or self._key.has_variables:
-            return
+        learned: dict[str, Any] = {}
+        if winner.conditions is None and not self._key.has_variables:
+            learned |= {"conditions": dict(self._key.conditions), "is_adopted": True}
+        if winner.is_pruned is None and (has_hook or is_pruned):
+            learned |= {"has_hook": has_hook, "is_pruned": is_pruned}
         with contextlib.suppress(OSError):
             for path, found in files.items():
-                if (found.published, found.ms) == (winner.published, winner.ms):
-                    adopted = replace(found, conditions=dict(self._key.conditions), is_adopted=True)
-                    write_atomically(path, _as_text(adopted))
+                if learned and (found.published, found.ms) == (winner.published, winner.ms):
+                    write_atomically(path, _as_text(replace(found, **learned)))
 
     def _files(self) -> dict[Path, Winner]:
         """The key's winners as they are stored, those under its former names included."""
