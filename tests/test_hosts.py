@@ -1,7 +1,5 @@
 """Locks, temporary folders and the number of workers, on hosts that are less than kind."""
 
-import errno
-import fcntl
 import os
 import signal
 import subprocess
@@ -47,11 +45,7 @@ with locks.exclusive(pathlib.Path({str(path)!r}), "testing"):
 """
 
 
-@pytest.mark.parametrize("has_flock", [True, False])
-def test_a_lock_lets_in_one_at_a_time(tmp_path, monkeypatch, has_flock):
-    def refuse(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
+def test_a_lock_lets_in_one_at_a_time(tmp_path):
     def work():
         for _ in range(10):
             with locks.exclusive(tmp_path / "lock", "testing"):
@@ -59,8 +53,6 @@ def test_a_lock_lets_in_one_at_a_time(tmp_path, monkeypatch, has_flock):
                 time.sleep(0.001)
                 count[0] = before + 1
 
-    if not has_flock:
-        monkeypatch.setattr(fcntl, "flock", refuse)
     count, threads = [0], [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:
         thread.start()

@@ -3,18 +3,21 @@
 import contextlib
 import fnmatch
 import json
+import math
 import re
 import shutil
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from smarttune.core.errors import InputError
+from smarttune.store.chronology import USAGE_FILE, USE_NAME
+from smarttune.store.clock import store_time
 from smarttune.store.format import FORMAT, store_root
-from smarttune.store.former_names import ALIASES_SUFFIX, load_all_aliases
-from smarttune.store.locks import is_held, remove_if_free
+from smarttune.store.former_names import ALIAS_NAME, ALIASES_SUFFIX, load_all_aliases
+from smarttune.store.locks import AbandonedLocks, remove_if_empty
+from smarttune.store.rejections import REJECTED_SUFFIX
 from smarttune.store.superseded import superseded_ids, tuned_by
 from smarttune.store.winners import SUFFIX, Winner
 
@@ -22,14 +25,16 @@ from smarttune.store.winners import SUFFIX, Winner
 STALE_SECONDS = 60.0
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
 _FOLDER = re.compile(r"(.+)-[0-9a-f]{16}", re.DOTALL)
+_ID = "[0-9a-f]{16}"
+# Exactly the names that any release has written. Every other file is someone else's.
 _KINDS = {
-    "winner": re.compile(rf"[0-9a-f-]+{re.escape(SUFFIX)}"),
-    "study": re.compile(r"[0-9a-f]+\.journal(\.damaged-\d+)?"),
-    "past search": re.compile(r"[0-9a-f]+\.jsonl"),
-    "lock": re.compile(r"[\w-]+\.(lock|journal\.append)"),
+    "winner": re.compile(rf"{_ID}-{_ID}{re.escape(SUFFIX)}"),
+    "study": re.compile(rf"{_ID}\.journal(\.damaged-\d+)?"),
+    "past search": re.compile(rf"{_ID}\.jsonl|{_ID}-{_ID}{re.escape(REJECTED_SUFFIX)}"),
+    "lock": re.compile(rf"(({_ID}(\.journal)?|search-\d+)\.lock|{_ID}\.journal\.append)(\.break)*"),
     "draft": re.compile(r"\.[0-9a-f]{32}\.tmp"),
-    # Records such as `usage.json` only describe a folder's results, and go with the last of them.
-    "record": re.compile(r"[\w-]+\.json"),
+    # These only describe a folder's results, and go with the last of them.
+    "record": re.compile(f"{re.escape(USAGE_FILE)}|{USE_NAME.pattern}"),
 }
 _RESULTS = ("winner", "study", "past search")
 
@@ -65,10 +70,6 @@ class _Folder:
     winners: dict[Path, Winner | None]
 
     @property
-    def is_busy(self) -> bool:
-        return any(is_held(path) for path in _children(self.path, Path.is_file) if _KINDS["lock"].fullmatch(path.name))
-
-    @property
     def has_results(self) -> bool:
         return any(self.files[kind] for kind in _RESULTS)
 
@@ -78,19 +79,24 @@ class Cleaning:
 
     def __init__(self, kernel: str, age: float | None, *, only_superseded: bool, is_dry_run: bool) -> None:
         self._pattern, self._only_superseded, self._is_dry_run = kernel, only_superseded, is_dry_run
-        self._cutoff = None if age is None else time.time() - age
         self._report, self._root = Cleaned(), store_root()
+        self._now = store_time(self._root)
+        self._cutoff = None if age is None else self._now - age
+        self._locks = AbandonedLocks(())
         # The implementations that only removed winners of `choose` name. Their results are stored under these names.
         self._implementations: set[str] = set()
 
     def run(self) -> Cleaned:
         aliases = [each.path for each in load_all_aliases()]
         folders = [self._read(path, kernel) for path, kernel in self._folders_in(f"v{FORMAT}")]
+        binaries = self._folders_in("binaries")
+        places = [*(folder.path for folder in folders), *(path for path, _ in binaries)]
+        self._locks = AbandonedLocks(lock for place in places for lock in _locks_in(place))
         before = [winner for folder in folders for winner in folder.winners.values() if winner]
         superseded = superseded_ids(before) if self._only_superseded else None
         had_results, busy = {folder for folder in folders if folder.has_results}, set()
         for folder in folders:
-            if folder.is_busy:
+            if self._is_busy(folder.path):
                 busy.add(folder)
             else:
                 self._remove_winners(folder, superseded)
@@ -101,7 +107,7 @@ class Cleaning:
         released = {winner.study for winner in before} - used
         for folder in folders:
             # A search may have begun since the winners were removed.
-            if folder in busy or folder.is_busy:
+            if folder in busy or self._is_busy(folder.path):
                 busy.add(folder)
                 continue
             self._remove_studies(folder, used, released)
@@ -111,7 +117,7 @@ class Cleaning:
                 self._remove_folder(folder)
         self._report.busy |= {folder.kernel for folder in busy if self._is_named(folder.kernel)}
         with_results = {folder.kernel[:80] for folder in folders if folder.has_results or folder in busy}
-        self._remove_binaries(with_results)
+        self._remove_binaries(binaries, with_results)
         self._remove_aliases(aliases, {folder.kernel[:80] for folder in had_results} - with_results)
         return self._report
 
@@ -130,6 +136,9 @@ class Cleaning:
         winners = {each: _read_winner(each) for each in files["winner"]}
         # A folder's name has only the start of a long name.
         return _Folder(path, next((each.kernel for each in winners.values() if each), kernel), files, winners)
+
+    def _is_busy(self, folder: Path) -> bool:
+        return any(map(self._locks.is_held, _locks_in(folder)))
 
     def _is_named(self, kernel: str) -> bool:
         names = {self._pattern, *self._implementations}
@@ -171,35 +180,43 @@ class Cleaning:
 
     def _remove_leftovers(self, folder: _Folder) -> None:
         """Remove what killed processes have left."""
-        stale = [path for path in folder.files["draft"] if _modified(path) < time.time() - STALE_SECONDS]
+        stale = [path for path in folder.files["draft"] if _modified(path) < self._now - STALE_SECONDS]
         for path in stale:
             self._remove(folder.kernel, "leftover", path, _unlink)
         for path in folder.files["lock"]:
-            self._remove(folder.kernel, "leftover", path, remove_if_free)
+            self._remove(folder.kernel, "leftover", path, self._locks.remove)
 
     def _remove_folder(self, folder: _Folder) -> None:
         for path in folder.files["record"]:
             self._remove(folder.kernel, None, path, _unlink)
         if not self._is_dry_run:
-            # This fails, as it should, if the folder has someone else's files.
-            with contextlib.suppress(OSError):
-                folder.path.rmdir()
+            remove_if_empty(folder.path)
 
-    def _remove_binaries(self, with_results: set[str]) -> None:
-        for path, name in self._folders_in("binaries"):
+    def _remove_binaries(self, folders: Iterable[tuple[Path, str]], with_results: set[str]) -> None:
+        for path, name in folders:
             if name in with_results:
                 continue
             has_lost_results = any(self._report.counts.get(name, Counter())[kind] for kind in _RESULTS)
             if has_lost_results or self._is_selected(name, [path, *_children(path, Path.is_dir)]):
-                if any(is_held(each) for each in _children(path, Path.is_file) if each.suffix == ".lock"):
+                if self._is_busy(path):
                     self._report.busy.add(name)
                 else:
-                    self._remove(name, "binaries", path, shutil.rmtree)
+                    configs = [each for each in _children(path, Path.is_dir) if re.fullmatch(_ID, each.name)]
+                    self._remove_parts(name, "binaries", path, configs + _locks_in(path))
 
     def _remove_aliases(self, folders: Iterable[Path], emptied: set[str]) -> None:
         for path in folders:
             if (name := path.name.removesuffix(ALIASES_SUFFIX)) in emptied and _is_real(path, Path.is_dir):
-                self._remove(name, None, path, shutil.rmtree)
+                ours = [each for each in _children(path, Path.is_file) if ALIAS_NAME.fullmatch(each.name)]
+                self._remove_parts(name, None, path, ours)
+
+    def _remove_parts(self, kernel: str, kind: str | None, folder: Path, parts: list[Path]) -> None:
+        """Remove what smarttune has written in the folder, and the folder too if that was all."""
+        removed = [self._remove(kernel, None, each, shutil.rmtree if each.is_dir() else _unlink) for each in parts]
+        if kind and removed and all(removed):
+            self._report.counts[kernel][kind] += 1
+        if not self._is_dry_run:
+            remove_if_empty(folder)
 
     def _remove_file(self, folder: _Folder, kind: str, path: Path) -> None:
         if self._remove(folder.kernel, kind, path, _unlink):
@@ -241,10 +258,14 @@ def _children(folder: Path, is_of_kind: Callable[[Path], bool]) -> list[Path]:
     return []
 
 
+def _locks_in(folder: Path) -> list[Path]:
+    return [path for path in _children(folder, Path.is_file) if _KINDS["lock"].fullmatch(path.name)]
+
+
 def _modified(path: Path) -> float:
     with contextlib.suppress(OSError):
         return path.lstat().st_mtime
-    return time.time()
+    return math.inf
 
 
 def _size(path: Path) -> int:

@@ -27,6 +27,7 @@ from smarttune.store.winner import Provenance, Winner, stored_config_key
 
 SUFFIX = ".winner.json"
 PAST_SUFFIX = ".jsonl"
+USE_SUFFIX = ".use"
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 
@@ -39,7 +40,8 @@ class KernelFolder(Catalog):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self.path, self._listing = path, Listing(path, (SUFFIX, PAST_SUFFIX, REJECTED_SUFFIX))
+        self.path, self._listing = path, Listing(path, (SUFFIX, PAST_SUFFIX, REJECTED_SUFFIX, USE_SUFFIX))
+        self._latest_stamp = 0.0
         self._by_id: dict[str, set[str]] = {}
         self._past_searches = ShapeTable()
         # The files that are still to be read. One that is damaged stays here, since it may be only half copied.
@@ -65,6 +67,13 @@ class KernelFolder(Catalog):
             name = next((name for name in self._unread[SUFFIX] if self._tried(self._index_winner, name)), None)
             self._unread[SUFFIX].discard(name or "")
             return None if name is None else self._entries[name][0]
+
+    def latest_stamp(self, *, reads_all: bool) -> float:
+        """When the last of the winners was stored. Without `reads_all`, only those in the index so far count."""
+        with self._lock:
+            if reads_all:
+                self._update()
+            return self._latest_stamp
 
     def past_searches(self, shape: KeyShape, count: int) -> list[Neighbour]:
         """Another specialisation counts as one more doubling of every size."""
@@ -114,6 +123,7 @@ class KernelFolder(Catalog):
             rejected = _with_past_rejections(content, self.path).rejected
         else:
             rejected = frozenset(stored_config_key(dict(config)) for config in data.get("rejected", ()))
+        self._latest_stamp = max(self._latest_stamp, float(data.get("published", 0.0)))
         self._remove(name)
         self._add(name, provenance, data["key"], shape)
         self._add_rejection(name, Rejection(provenance, data["key"], rejected))

@@ -31,6 +31,7 @@ from smarttune.store.listing import Listing
 ALIASES_SUFFIX = ".aliases"
 _EDITED = ".edited"
 _PAIR = re.compile(r"([0-9a-f]{8,16})-([0-9a-f]{8,16})")
+ALIAS_NAME = re.compile(rf"{_PAIR.pattern}|[0-9a-f]{{16}}{re.escape(_EDITED)}")
 
 
 class AliasFolder:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,21 +15,44 @@ from optuna.storages.journal import JournalFileBackend
 from smarttune.core.config import Plain
 from smarttune.store.locks import exclusive
 
+# For so long Optuna lets a writer keep a journal's lock.
+OPTUNA_GRACE_SECONDS = 30.0
+
 
 def open_journal(path: Path) -> JournalStorage:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return JournalStorage(_UnsyncedFile(str(path)))
+    with contextlib.suppress(ValueError):
+        return JournalStorage(_UnsyncedFile(str(path)))
+    # On NFS, what another host is just appending can read as zeros.
+    with _locked(path):
+        return JournalStorage(_UnsyncedFile(str(path)))
+
+
+def _locked(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Hold Optuna's own lock on a journal: both of its kinds of lock count as held while this file exists."""
+    lock = Path(f"{path}.lock")
+    return exclusive(lock, "writing a study", patience=math.inf, silence=OPTUNA_GRACE_SECONDS, is_brief=True)
 
 
 @contextlib.contextmanager
 def appending(path: Path) -> Iterator[BinaryIO]:
-    """Open the journal for one writer at a time. Optuna's own lock would outlive a killed writer and block others."""
-    with exclusive(Path(f"{path}.append"), "writing a study", is_brief=True), path.open("a+b") as file:
-        # Appending to half a line would make the whole journal unreadable.
+    """Open the journal for one writer at a time, whether smarttune or Optuna."""
+    with _locked(path), path.open("a+b") as file:
         size = os.fstat(file.fileno()).st_size
         if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+            _end_last_line(file, path.read_bytes().rpartition(b"\n")[2], size)
         yield file
+
+
+def _end_last_line(file: BinaryIO, line: bytes, size: int) -> None:
+    """Under the lock, half a line is a killed writer's. Appending to it would make the whole journal unreadable."""
+    try:
+        json.loads(line)
+    except ValueError:
+        file.truncate(size - len(line))
+    else:
+        file.write(b"\n")
+        file.flush()
 
 
 class _UnsyncedFile(JournalFileBackend):

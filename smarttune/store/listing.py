@@ -8,8 +8,10 @@ from smarttune.store import inotify
 
 # A folder with more entries is watched. Listing this many takes about 0.1 ms.
 MAX_UNWATCHED = 200
-# Some file systems round times to 2 seconds, so a folder that changed more recently may change again unnoticed.
+# Some file systems round times to 2 seconds, so for that long after a change a folder may change again unnoticed.
 SETTLE_SECONDS = 2.0
+# Times with fractions of a second are rounded to no more than this share of that.
+FINE_SHARE = 0.01
 
 
 class Listing:
@@ -27,6 +29,8 @@ class Listing:
         self._identity = 0, 0
         # The folder's times at the last listing, if they had settled by then.
         self._times: tuple[int, int] | None = None
+        # The times that were seen last, and since when. Their own value says nothing: it is from another host's clock.
+        self._seen = (0, 0), 0.0
 
     def changes(self) -> dict[str, bool]:
         """The names that were added, replaced or removed since the last call, each with whether it is there now."""
@@ -44,7 +48,10 @@ class Listing:
             times = status.st_mtime_ns, status.st_ctime_ns
             if times == self._times:
                 return {}
-            has_settled = time.time() - max(times) / 1e9 > SETTLE_SECONDS
+            if times != self._seen[0]:
+                self._seen = times, time.monotonic()
+            rounding = SETTLE_SECONDS * (FINE_SHARE if status.st_ctime_ns % 10**9 else 1)
+            has_settled = time.monotonic() - self._seen[1] > rounding
             inodes = self._list()
             self._times = times if has_settled and self._watch is None else None
         except OSError:

@@ -1,26 +1,56 @@
-"""A lock between processes. A long wait for it is announced, and has a time limit.
+"""A lock between processes on any hosts. A long wait for it is announced, and has a time limit.
 
-The lock is `flock` on a file, which the system releases if the holder dies. On a file system without `flock`, creating
-the file takes the lock. The holder touches the file every second, so that waiters can tell slow from stopped or dead.
+Creating a file takes the lock, and removing it releases the lock. `flock` is of no use here, since on many network file
+systems it succeeds on each host separately. The file names its holder, so that the same host sees at once if that has
+died. For other hosts the holder touches the file every second. They watch for a change, and compare no clocks.
 """
 
 import contextlib
-import fcntl
+import functools
 import itertools
 import math
 import os
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from smarttune.core.config import stable_digest
 from smarttune.core.errors import warn_or_log
+from smarttune.store.clock import store_time
 
 HEARTBEAT_SECONDS = 1.0
 ANNOUNCE_SECONDS = 10.0
 # A holder that has not touched the file for this long is taken to be stopped or dead.
 SILENCE_SECONDS = 20.0
 PATIENCE_SECONDS = 600.0
+# A lock that looks abandoned by the store's clock is watched for so many heartbeats, in case that clock misleads.
+WATCHED_HEARTBEATS = 3
+
+
+class _Sign(NamedTuple):
+    """What can be seen of a lock. It differs after each heartbeat, and for each holder."""
+
+    holder: str
+    inode: int
+    modified: float
+
+    @property
+    def is_alive(self) -> bool | None:
+        """Whether the holder lives, or None if it is not a process that this one can see."""
+        host, _, process = self.holder.partition(" ")
+        if host != _host() or not process.isdecimal():
+            return None
+        try:
+            os.kill(int(process), 0)
+            # A process that has died keeps its id until its parent has asked after it.
+            return Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
+        except ProcessLookupError:
+            return False
+        except (OSError, OverflowError):
+            return None
 
 
 @contextlib.contextmanager
@@ -29,19 +59,21 @@ def exclusive(
     purpose: str,
     *,
     patience: float | None = None,
+    silence: float | None = None,
     is_brief: bool = False,
     gives_up: Callable[[], bool] | None = None,
 ) -> Iterator[None]:
     """Hold the lock, or go on without it if it cannot be taken within `patience` seconds.
 
-    `purpose` completes "another process, which is ...". A brief hold starts no heartbeat thread. With `gives_up`, the
-    wait is silent and lasts until that function says so.
+    `purpose` completes "another process, which is ...". A holder loses the lock after `silence` seconds without a
+    heartbeat, and a brief hold has none. With `gives_up`, the wait is silent and lasts until that function says so.
     """
     with contextlib.ExitStack() as stack:
         file = None
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            file = _acquire(path, purpose, math.inf if gives_up else patience or PATIENCE_SECONDS, gives_up)
+            limit = math.inf if gives_up else patience or PATIENCE_SECONDS
+            file = _acquire(path, purpose, limit, silence or SILENCE_SECONDS, gives_up)
         if file is not None:
             stack.callback(_release, path, file)
             if not is_brief:
@@ -58,7 +90,7 @@ def searching_in(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             for made in reversed([each for each in (folder, *folder.parents[:2]) if not each.exists()]):
-                stack.callback(_remove_if_empty, made)
+                stack.callback(remove_if_empty, made)
             for number in itertools.count():
                 folder.mkdir(parents=True, exist_ok=True)
                 if (file := _try_lock(path := folder / f"search-{number}.lock")) is not None:
@@ -68,55 +100,54 @@ def searching_in(folder: Path) -> Iterator[None]:
         yield
 
 
-def _remove_if_empty(folder: Path) -> None:
+class AbandonedLocks:
+    """Those of some lock files whose holders had died when it was made. Making it may take a few seconds."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        signs = {path: sign for path in paths if (sign := _sign_of(path))}
+        self._signs = {path: sign for path, sign in signs.items() if sign.is_alive is False}
+        unknown = {path: sign for path, sign in signs.items() if sign.is_alive is None}
+        for path, sign in unknown.items():
+            if abs(store_time(path.parent) - sign.modified) > SILENCE_SECONDS:
+                self._signs[path] = sign
+        if self._signs.keys() & unknown.keys():
+            time.sleep(WATCHED_HEARTBEATS * HEARTBEAT_SECONDS)
+
+    def is_held(self, path: Path) -> bool:
+        """Whether a living process may have the lock now."""
+        return _sign_of(path) not in (None, self._signs.get(path))
+
+    def remove(self, path: Path) -> None:
+        """Remove the lock's file, unless a living process has taken it meanwhile."""
+        if path in self._signs:
+            _break(path, self._signs[path])
+
+
+def remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
 
 
-def is_held(path: Path) -> bool:
-    """Whether a living process has the lock. Nothing is written."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:  # The file is gone or is another user's, or this file system has no `flock`.
-        with contextlib.suppress(OSError):
-            return time.time() - path.stat().st_mtime < SILENCE_SECONDS
-    return False
-
-
-def remove_if_free(path: Path) -> None:
-    """Remove the file of a lock whose holder has died. Holding the lock meanwhile keeps a new holder's file safe."""
-    if (file := _try_lock(path)) is not None:
-        try:
-            path.unlink()
-        finally:
-            _release(path, file)
-    elif not is_held(path):
-        path.unlink(missing_ok=True)
-
-
-def _acquire(path: Path, purpose: str, patience: float, gives_up: Callable[[], bool] | None) -> int | None:
-    began = last_sign = time.monotonic()
+def _acquire(
+    path: Path, purpose: str, patience: float, silence: float, gives_up: Callable[[], bool] | None
+) -> int | None:
+    began = last_change = time.monotonic()
     seen, is_announced = None, gives_up is not None
     while (file := _try_lock(path)) is None:
         if gives_up is not None and gives_up():
             return None
         now = time.monotonic()
-        with contextlib.suppress(FileNotFoundError):
-            found = path.stat()
-            if seen != (seen := (found.st_ino, found.st_mtime_ns)):
-                last_sign = now
+        if seen != (seen := _sign_of(path)):
+            last_change = now
         if now - began > patience:
             warn_or_log(
                 f"going on without the lock {path}, after waiting {now - began:.0f} s for the process that has it"
             )
             return None
-        if now - last_sign > SILENCE_SECONDS:
+        if seen is not None and now - last_change > silence:
             warn_or_log(f"taking over the lock {path}: the process that was {purpose} is stopped or dead")
-            path.unlink(missing_ok=True)
-            last_sign = now
+            _break(path, seen)
+            last_change = now
         elif now - began > ANNOUNCE_SECONDS and not is_announced:
             warn_or_log(f"waiting for another process, which is {purpose} and has the lock {path}")
             is_announced = True
@@ -125,41 +156,58 @@ def _acquire(path: Path, purpose: str, patience: float, gives_up: Callable[[], b
 
 
 def _try_lock(path: Path) -> int | None:
-    try:
-        file, is_new = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
-    except FileExistsError:
+    """Take the lock if it is free, or if its holder is known to have died."""
+    while True:
         try:
-            file, is_new = os.open(path, os.O_RDWR), False
-        except FileNotFoundError:
-            return None
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        except FileExistsError:
+            if (sign := _sign_of(path)) is None or sign.is_alive is not False:
+                return None
+            _break(path, sign)
+        else:
+            # On a full disk the holder has no name, and shows only by its heartbeats.
+            with contextlib.suppress(OSError):
+                os.write(file, f"{_host()} {os.getpid()}".encode())
+            return file
+
+
+def _break(path: Path, sign: _Sign) -> None:
+    """Remove a dead holder's file. Waiters take turns at this, or a late one would remove the next holder's."""
+    with exclusive(Path(f"{path}.break"), "taking over a lock", is_brief=True):
+        if _sign_of(path) == sign:
+            path.unlink(missing_ok=True)
+
+
+def _sign_of(path: Path) -> _Sign | None:
+    """None if the lock is free."""
+    holder = b""
+    # Opening the file makes NFS ask its server. Optuna's lock is a symbolic link, and names no holder.
+    with contextlib.suppress(OSError), os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
+        holder = file.read(64)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # The last holder may have removed the file meanwhile.
-        is_held = _is_at(path, file)
-    except BlockingIOError:
-        is_held = False
-    except OSError:  # This file system has no `flock`.
-        is_held = is_new
-    if not is_held:
-        os.close(file)
-    return file if is_held else None
+        status = path.lstat()
+    except FileNotFoundError:
+        return None
+    return _Sign(holder.decode(errors="replace"), status.st_ino, status.st_mtime)
+
+
+@functools.cache
+def _host() -> str:
+    """It is the same for processes that know each other by the same ids: one boot of one host, and one container."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return stable_digest(socket.gethostname(), boot, Path("/proc/self/ns/pid").stat().st_ino)
+    except OSError:
+        return os.urandom(8).hex()
 
 
 def _release(path: Path, file: int) -> None:
     with contextlib.suppress(OSError):
-        if _is_at(path, file):
-            path.unlink()
-    with contextlib.suppress(OSError):
-        # Closing is not enough: a child forked meanwhile would keep the lock through its copy of the descriptor.
-        fcntl.flock(file, fcntl.LOCK_UN)
-    os.close(file)
-
-
-def _is_at(path: Path, file: int) -> bool:
-    try:
-        return os.path.samestat(os.fstat(file), path.stat())
-    except FileNotFoundError:
-        return False
+        try:
+            if os.path.samestat(os.fstat(file), path.lstat()):
+                path.unlink()
+        finally:
+            os.close(file)
 
 
 @contextlib.contextmanager
@@ -178,3 +226,6 @@ def _heartbeat(file: int) -> Iterator[None]:
     finally:
         released.set()
         thread.join()
+
+
+os.register_at_fork(after_in_child=_host.cache_clear)

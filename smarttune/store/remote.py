@@ -1,19 +1,24 @@
 """Sending parts of the store to a machine that cannot see it, and merging back what that machine has added."""
 
 import hashlib
+import json
 import re
 import threading
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey, StudyKey
+from smarttune.store.chronology import stamped
+from smarttune.store.folders import kernel_folder
 from smarttune.store.format import FORMAT, kernel_place, study_id
 from smarttune.store.former_names import ALIASES_SUFFIX, alias_folder, former_keys
 from smarttune.store.past_searches import nearest_past_searches
 from smarttune.store.rejections import REJECTED_SUFFIX
 from smarttune.store.store import Store
-from smarttune.store.winners import SUFFIX
+from smarttune.store.winners import SUFFIX, Winner, as_text
 
 # By a file's path in the store.
 Files = Mapping[str, bytes]
@@ -50,9 +55,19 @@ def apply_changes(root: Path, changes: Changes) -> bool:
                 _merge_past_search(root / name, content)
         elif content is None:
             (root / name).unlink(missing_ok=True)
+        elif name.endswith(SUFFIX):
+            _store_winner(root / name, Winner.from_json(json.loads(content)))
         else:
             write_atomically(root / name, content)
     return not any(name.endswith(SUFFIX) for name in outdated)
+
+
+def _store_winner(path: Path, winner: Winner) -> None:
+    """A new winner is stamped again, since the other machine saw neither this store's clock nor all its sources."""
+    rivals = kernel_folder(path.parent).winners_with_id(path.name.partition("-")[0])
+    if path not in rivals or rivals[path].published != winner.published:
+        winner = stamped(replace(winner, published=time.time()), path.parent, rivals.values())
+    write_atomically(path, as_text(winner))
 
 
 def _append_new_lines(journal: Path, content: bytes) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from smarttune.core.aliases import renamed
 from smarttune.core.config import TRITON_OPTIONS, stable_digest
 from smarttune.core.keys import StoreKey
+from smarttune.store.chronology import Usage
 from smarttune.store.format import kernel_place, store_root
-from smarttune.store.usage import Usage, winner_id
 from smarttune.store.winners import Winner
 
 
@@ -35,13 +35,13 @@ class Source:
     def __init__(self, winners: Sequence[Winner]) -> None:
         self.winners, first = winners, winners[0]
         key = StoreKey(first.kernel, renamed(first.source), first.device, first.compiler, first.timer, {})
-        self._usage = Usage.read(store_root() / kernel_place(key))
+        self._usage = Usage(store_root() / kernel_place(key))
         self._first_stored = min(winner.published for winner in winners)
         self.last_used = max(self._usage.used, *(winner.published for winner in winners))
 
-    def last_use_of(self, winner: Winner) -> float:
-        used = self._usage.winners
-        return max(winner.published, used.get(winner_id(winner), 0.0)) if used else winner.published
+    def last_use_of(self, winner: Winner) -> tuple[float, float]:
+        """When it was last used, and when it was stored."""
+        return self._usage.last_use_of(winner), winner.published
 
     def superseded(self, namesakes: Iterable["Source"]) -> list[Winner]:
         # Sources that were in use side by side are different kernels, or an edit that was reverted.
@@ -52,10 +52,11 @@ class Source:
         tuned_again = {outline for other in later for outline in other._outlines}
         found = []
         for rivals in grouped(self.winners, _exact_key):
-            latest = max(winner.published for winner in rivals)
-            found += [
-                each for each in rivals if self.last_use_of(each) < latest or (later and _outline(each) in tuned_again)
-            ]
+            for each in rivals:
+                replacing = [other.published for other in rivals if _may_replace(other, each)]
+                is_replaced = replacing and self._usage.last_use_of(each) < max(replacing)
+                if is_replaced or (later and _outline(each) in tuned_again):
+                    found.append(each)
         return found
 
     @functools.cached_property
@@ -66,7 +67,7 @@ class Source:
         ours, theirs = self._usage, other._usage
         if ours.is_from_factory or theirs.is_from_factory:
             return False
-        return not theirs.definitions or set(ours.definitions) <= set(theirs.definitions)
+        return not theirs.definitions or ours.definitions <= theirs.definitions
 
 
 def sources_by_kernel(winners: Iterable[Winner]) -> list[list[Source]]:
@@ -86,6 +87,13 @@ def superseded_ids(winners: Iterable[Winner]) -> set[int]:
         for source in namesakes
         for winner in source.superseded(namesakes)
     }
+
+
+def _may_replace(later: Winner, earlier: Winner) -> bool:
+    """For two winners of one key. Another program may have its own list, and pruning gives one for each call."""
+    is_of_another_program = later.program and earlier.program and later.program != earlier.program
+    is_of_another_call = later.is_pruned and earlier.is_pruned and later.space != earlier.space
+    return later.published > earlier.published and not (is_of_another_program or is_of_another_call)
 
 
 def _exact_key(winner: Winner) -> str:

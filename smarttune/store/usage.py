@@ -1,53 +1,17 @@
-"""What winners alone cannot tell of a kernel's source: where it is defined, and whether it is still in use."""
+"""Recording that a winner is in use, so that `export` and `clean` do not take it for superseded."""
 
 import contextlib
 import functools
-import glob
 import inspect
-import json
-import time
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from smarttune.core.config import stable_digest
-from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey
+from smarttune.store.chronology import Usage, definition_name, stamp_after, stamps_of_other_sources, winner_id
 from smarttune.store.store import Store
 from smarttune.store.winners import Winner
 
-_FILE = "usage.json"
-
-
-@dataclass(frozen=True)
-class Usage:
-    """The record in a kernel's folder. It is empty if the folder has none."""
-
-    # Each is `module:qualified name`. Two modules may define the same source.
-    definitions: tuple[str, ...] = ()
-    # When a winner was last stored, or was used while the store had another folder of the same name.
-    used: float = 0.0
-    # By `winner_id`, when a winner was last used although its key had a later one.
-    winners: Mapping[str, float] = field(default_factory=dict)
-
-    @classmethod
-    def read(cls, folder: Path) -> "Usage":
-        try:
-            data = json.loads((folder / _FILE).read_bytes())
-            winners = {name: float(used) for name, used in data["winners"].items()}
-            return cls(tuple(map(str, data["definitions"])), float(data["used"]), winners)
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            return cls()
-
-    @property
-    def is_from_factory(self) -> bool:
-        """Whether it is a nested function, a lambda or an object, of which one definition may make several."""
-        return any("<" in definition for definition in self.definitions)
-
-
-def winner_id(winner: Winner) -> str:
-    """It is made of fields that hold no digest of code, since those may be renamed."""
-    return stable_digest(winner.published, winner.ms)
+# The `winner_id` of each winner that this process has used.
+_used_here: set[str] = set()
 
 
 def note_use(store: Store, key: StoreKey, winner: Winner, function: object, *, is_new: bool) -> None:
@@ -55,21 +19,27 @@ def note_use(store: Store, key: StoreKey, winner: Winner, function: object, *, i
 
     A read is recorded only if the winner could otherwise be taken for superseded, so most reads write nothing.
     """
-    folder, definition, now = store.folder_of(key), _definition(function), time.time()
-    before = Usage.read(folder)
-    has_later = any(each.published > winner.published for each in store.winners_of(key).winners())
-    is_defined_elsewhere = before.definitions and definition not in before.definitions
+    folder, rivals = store.folder_of(key), store.winners_of(key).winners()
+    stored, usage = _as_stored(winner, rivals), Usage(folder)
+    _used_here.add(winner_id(stored))
     with contextlib.suppress(OSError):
-        namesakes = folder.parent.glob(f"{glob.escape(key.kernel[:80])}-*")
-        if (
-            (is_new and folder.is_dir())
-            or has_later
-            or is_defined_elsewhere
-            or any(each != folder for each in namesakes)
-        ):
-            winners = {**before.winners, winner_id(winner): now} if has_later else before.winners
-            usage = Usage(tuple(sorted({*before.definitions, definition})), now, winners)
-            write_atomically(folder / _FILE, json.dumps(asdict(usage)) + "\n")
+        latest = max((each.published for each in rivals), default=0.0)
+        for each in rivals:
+            # A process that has used several winners of one key has several tuners for it, and needs them all.
+            if winner_id(each) in _used_here and usage.last_use_of(each) < latest:
+                usage.record(winner_id(each), stamp_after(folder, [latest]) if each is stored else latest)
+        definition = definition_name(_definition(function))
+        others = stamps_of_other_sources(folder, stored, reads_all=False)
+        is_overtaken = any(stamp >= usage.used for stamp in others)
+        is_defined_elsewhere = usage.definitions and definition not in usage.definitions
+        if (is_new and folder.is_dir()) or is_overtaken or is_defined_elsewhere:
+            usage.record(definition, stamp_after(folder, [usage.used, latest, *others]))
+
+
+def _as_stored(winner: Winner, rivals: list[Winner]) -> Winner:
+    """The store may have given a new winner another stamp."""
+    marks = winner.identity, winner.space, winner.search, winner.conditions
+    return next((each for each in rivals if (each.identity, each.space, each.search, each.conditions) == marks), winner)
 
 
 def _definition(function: object) -> str:

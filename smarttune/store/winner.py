@@ -2,13 +2,15 @@
 
 import functools
 import json
+import sys
 import time
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from smarttune.core.aliases import digests_in, renamed, renamed_values, stands_for
-from smarttune.core.config import Plain, config_key, key_text, plain_config
+from smarttune.core.config import Plain, config_key, key_text, plain_config, stable_digest
 from smarttune.core.key_shapes import KeyShape
 from smarttune.core.keys import StoreKey
 from smarttune.core.trial import FAULTS, Status, Trial
@@ -30,6 +32,11 @@ def stored_config_key(config: Mapping[str, object]) -> str:
             _keys.clear()
         key = _keys[text] = config_key(config)
     return key
+
+
+def _program() -> str:
+    path = Path(sys.argv[0] if sys.argv else "")
+    return stable_digest(path.parent.name if path.name == "__main__.py" else path.name)
 
 
 class Provenance(NamedTuple):
@@ -76,6 +83,7 @@ class Winner:
     timings: Mapping[str, float | None] = field(default_factory=dict)
     # The id of the study that has the trials.
     study: str = ""
+    # When it was stored. `chronology.py` says by which clock.
     published: float = 0.0
     # Those of its key. A winner stored with none matches any, until a run adopts it by writing down its own.
     conditions: Mapping[str, str] | None = None
@@ -102,6 +110,8 @@ class Winner:
     is_pruned: bool | None = False
     # Whether its search cleared a rejection of its config at the same key, as a new `check=` rule can.
     is_cleared: bool = False
+    # A digest of the name of the script or module that was run. Empty if it was not recorded.
+    program: str = ""
 
     @classmethod
     def of(
@@ -115,7 +125,8 @@ class Winner:
         winner = cls(*identity, *found, time.time(), dict(key.conditions), baseline_ms=baseline_ms, grids=grids)
         architecture = key.architecture or (study or key).architecture
         rejected = frozenset(trial.key for trial in trials if trial.status in FAULTS and not trial.had_host_trouble)
-        return replace(winner, arguments=study.key if study else {}, architecture=architecture, rejected=rejected)
+        winner = replace(winner, architecture=architecture, rejected=rejected, program=_program())
+        return replace(winner, arguments=study.key if study else {})
 
     @classmethod
     def from_json(cls, data: object) -> "Winner":
@@ -128,8 +139,9 @@ class Winner:
         kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict, "baseline_ms": int | float | None}
         given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0, "arguments": {}}
         kinds |= {"rejected": list, "doubt": str, "has_hook": bool, "is_pruned": bool | None, "is_cleared": bool}
+        kinds |= {"program": str}
         given |= {"effort": "default", "rejected": [], "doubt": "", "has_hook": False, "is_pruned": None}
-        given |= {"is_cleared": False}
+        given |= {"is_cleared": False, "program": ""}
         given |= {"conditions": None, "is_adopted": False, "traits": {}, "baseline_ms": None, "architecture": ""} | data
         for name, kind in kinds.items():
             if not isinstance(given.get(name), kind):

@@ -13,6 +13,7 @@ from smarttune.core.aliases import renamed
 from smarttune.core.config import key_text, stable_digest
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey
+from smarttune.store.chronology import stamped
 from smarttune.store.folders import SUFFIX as SUFFIX
 from smarttune.store.folders import UNREADABLE, kernel_folder, read_winner, subfolders
 from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
@@ -53,8 +54,9 @@ class WinnerFiles:
         Without `replace`, that is another process's if it came first, and its search was no less thorough.
         """
         names = [winner.space, winner.search, *filter(None, [winner.conditions])]
-        path, text = self._folder / f"{self._id}-{stable_digest(*names)}{SUFFIX}", _as_text(winner)
+        path = self._folder / f"{self._id}-{stable_digest(*names)}{SUFFIX}"
         try:
+            text = as_text(stamped(winner, self._folder, self._files().values()))
             try:
                 write_atomically(path, text, replace=replace)
             except FileExistsError:
@@ -87,7 +89,7 @@ class WinnerFiles:
         with contextlib.suppress(OSError):
             for path, found in files.items():
                 if learned and (found.published, found.ms) == (winner.published, winner.ms):
-                    write_atomically(path, _as_text(replace(found, **learned)))
+                    write_atomically(path, as_text(replace(found, **learned)))
 
     def _files(self) -> dict[Path, Winner]:
         """The key's winners as they are stored, those under its former names included."""
@@ -117,7 +119,7 @@ class WinnerFiles:
                 path.unlink()
 
 
-def _as_text(winner: Winner) -> str:
+def as_text(winner: Winner) -> str:
     return json.dumps({"format": FORMAT, **winner.to_json()}) + "\n"
 
 

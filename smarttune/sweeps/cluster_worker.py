@@ -1,10 +1,10 @@
 """What a Dask worker does for one shape."""
 
 import contextlib
+import fcntl
 import functools
 import os
 import pickle
-import tempfile
 import time
 import uuid
 import warnings
@@ -18,7 +18,6 @@ from smarttune.core.errors import TuningError, TuningWarning
 from smarttune.core.files import ScratchFolder
 from smarttune.core.settings import default_workers, sweeping_with
 from smarttune.session.session import SESSION
-from smarttune.store.locks import exclusive
 from smarttune.store.remote import RemoteStore
 from smarttune.store.winners import Winner
 from smarttune.sweeps.every_tuner import reaching_every_tuner
@@ -28,6 +27,8 @@ from smarttune.sweeps.result import Row
 # A caller that has not answered for this long is taken to be gone.
 PATIENCE_SECONDS = 600.0
 POLL_SECONDS = 0.02
+# Unlike the temporary folder, this is the same for all workers of a host.
+GPU_LOCKS = Path("/dev/shm")
 
 
 @dataclass(frozen=True)
@@ -116,12 +117,28 @@ def _ask(queue: str, worker: Any, task: str, verb: str, content: Any) -> Any:
     raise TuningError("the sweep's caller is gone")
 
 
-def _own_gpu() -> contextlib.AbstractContextManager[None]:
-    """Workers that were given one GPU take turns, or they would spoil each other's timings."""
+@contextlib.contextmanager
+def _own_gpu() -> Iterator[None]:
+    """Workers that were given one GPU take turns however long that takes, or they would spoil each other's timings.
+
+    They are on one host, where `flock` is held for exactly as long as its holder lives.
+    """
     gpu = Machine.default().gpu
     if gpu is None:
-        return contextlib.nullcontext()
-    return exclusive(Path(tempfile.gettempdir(), f"smarttune-gpu-{gpu.hex()}.lock"), "timing on this GPU")
+        yield
+        return
+    path = GPU_LOCKS / f"smarttune-gpu-{gpu.hex()}.lock"
+    # The file is never removed, and may be another user's.
+    with contextlib.suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        path.chmod(0o444)
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            # Closing is not enough: a child forked meanwhile would keep the lock through its copy of the descriptor.
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 @contextlib.contextmanager
