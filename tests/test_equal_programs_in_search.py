@@ -93,8 +93,8 @@ def test_many_configs_of_one_racing_program_do_not_pass_for_a_kernel_that_always
     assert (finalists[0].config["A"], vote.unstable) == (1, [])
 
 
-def test_if_every_program_races_all_their_configs_are_valid_again():
+def test_if_every_program_races_only_the_baseline_may_win():
     backend = Forms(repeats={value: [RACE] * FORMS for value in range(PROGRAMS)})
     finalists, trials, vote = search(backend)
-    assert (finalists[0].config["A"], vote.unstable) == (0, ["out"])
-    assert {trial.status for trial in trials} == {Status.OK}
+    assert (finalists[0].config["A"], vote.unstable) == (BASELINE, ["out"])
+    assert [(trial.is_baseline, trial.differing) for trial in trials if trial.status is Status.OK] == [(True, ("out",))]

@@ -9,7 +9,7 @@ from smarttune.scheduler.vote import OutputVote
 
 def hold_vote(blind, chosen=""):
     """Each letter is a config's output. Gives the outputs that were rejected, and the undecided arguments."""
-    vote, outputs = OutputVote(votes=True, max_voters=len(blind)), {}
+    vote, outputs = OutputVote(votes=True, max_voters=len(blind), position=lambda c: (c["index"],)), {}
     for index, output in enumerate(blind + chosen):
         trial = Trial({"index": index}, blind=index < len(blind))
         outputs[trial] = output
@@ -28,11 +28,11 @@ def test_the_blind_majority_decides_in_any_order_however_the_sampler_crowds(blin
     assert hold_vote("".join(blind), chosen) == ("".join(sorted("bbc" + chosen.replace("a", ""))), [])
 
 
-@pytest.mark.parametrize("blind", ["abc", "aabb", "aaabb", "aabcd"])
-def test_without_a_clear_majority_no_config_is_rejected(blind):
-    assert hold_vote(blind, "aaaa") == ("", ["out"])
+@pytest.mark.parametrize(("blind", "kept"), [("cba", "c"), ("baab", "b"), ("bbaaa", "a"), ("bcdaa", "a")])
+def test_without_a_clear_majority_the_largest_group_is_kept_and_a_tie_goes_to_the_first_config(blind, kept):
+    assert hold_vote(blind, "dddd") == ("".join(sorted((blind + "dddd").replace(kept, ""))), ["out"])
 
 
-@pytest.mark.parametrize(("chosen", "outcome"), [("", ("", ["out"])), ("a", ("b", [])), ("bb", ("a", []))])
+@pytest.mark.parametrize(("chosen", "outcome"), [("", ("b", ["out"])), ("a", ("b", [])), ("bb", ("a", []))])
 def test_other_configs_make_up_the_quorum(chosen, outcome):
     assert hold_vote("ab", chosen) == outcome

@@ -10,7 +10,7 @@ from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.scheduler.scheduler import Scheduler
-from smarttune.scheduler.vote import QUORUM
+from smarttune.scheduler.vote import QUORUM, lost_dispute
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from smarttune.store.format import from_record, to_record
@@ -77,7 +77,8 @@ def test_a_config_once_barred_never_wins_and_no_valid_one_is_barred(searches):
     for values, options in searches:
         backend = Voting({FAST})
         finalists, trials = search(values, backend, records, **options)
-        rejected |= {trial.config["A"] for trial in trials if trial.status is Status.WRONG_RESULT}
+        wrong = (trial for trial in trials if trial.status is Status.WRONG_RESULT)
+        rejected |= {trial.config["A"] for trial in wrong if not lost_dispute(trial)}
         assert rejected <= {FAST}
         assert not rejected & set(finalists)
         assert set(finalists) <= backend.heard

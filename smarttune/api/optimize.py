@@ -12,6 +12,7 @@ import triton
 from smarttune.api.checking import check_optimize, with_effort, with_traits
 from smarttune.api.function_tuner import FunctionTuner
 from smarttune.api.install import install
+from smarttune.bench.unobserved import unobserved
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     import optuna
 
 
+@unobserved()
 def optimize(
     kernel: triton.KernelInterface | Callable[..., Any],
     args: Sequence[Any],
@@ -159,7 +161,7 @@ def optimize(
     with outside_route(), searching_in(SESSION.store.folder_of(key)):
         outcome = SESSION.submit(tunable, settings, options).result()
     result = outcome.result
-    winner = Winner.of(key, outcome.winner, result.trials, digest, "optimize")
+    winner = outcome.with_findings(Winner.of(key, outcome.winner, result.trials, digest, "optimize"))
     winner = replace(winner, has_hook=getattr(result.best_config, "pre_hook", None) is not None)
     winner = with_effort(with_traits(winner, tunable, outcome.winner.config), key, settings.effort)
     if storage is None and not tunable.launches_nothing:

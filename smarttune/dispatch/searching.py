@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import triton
 
+from smarttune.bench.unobserved import keeping_random_state
 from smarttune.core.config import Config
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
@@ -65,6 +66,7 @@ def search(request: Request, how: SearchOptions) -> tuple[Winner, list[Trial]]:
     trials = outcome.result.trials
     name = request.search_name + request.budget
     winner = Winner.of(request.key, outcome.winner, trials, config_set.digest, name, tunable.study_key)
+    winner = outcome.with_findings(winner)
     traits = request.traits_of(winner.config) | tunable.kernel_traits
     has_hook = getattr(request.live(winner.config), "pre_hook", None) is not None
     return replace(
@@ -87,7 +89,8 @@ def _expected(request: Request) -> Any:
     required = [each for each in parameters if each.default is each.empty]
     named = [each.name for each in required if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     kinds = {each.kind for each in parameters}
-    with torch.no_grad(), request.snapshot.redirecting() if request.snapshot else contextlib.nullcontext():
+    on_snapshot = request.snapshot.redirecting() if request.snapshot else contextlib.nullcontext()
+    with keeping_random_state(), torch.no_grad(), on_snapshot:
         if len(required) == len(named) == 1 and named[0] not in given:
             return function(dict(given))
         if set(named) <= given.keys() and inspect.Parameter.VAR_POSITIONAL not in kinds:

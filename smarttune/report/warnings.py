@@ -16,8 +16,8 @@ def report_compile_errors(kernel: str, trials: Sequence[Trial], *, warns: bool) 
         (warn_or_log if warns else log_warning)(message)
 
 
-def warn_about_results(kernel: str, trials: Sequence[Trial], undecided: Sequence[str], unstable: Sequence[str]) -> None:
-    """`undecided` outputs had no majority in the vote, and `unstable` ones vary between launches of every config."""
+def warn_about_results(kernel: str, trials: Sequence[Trial], doubt: str, disputed: Sequence[str]) -> None:
+    """`doubt` is why the check cannot vouch for the winner, and `disputed` has the outputs that no vote could settle."""
 
     def count(some: Sequence[Trial]) -> str:
         return f"{len(some)} of {len(trials)} configs of {kernel}"
@@ -32,34 +32,35 @@ def warn_about_results(kernel: str, trials: Sequence[Trial], undecided: Sequence
     rejected = [trial for trial in trials if trial.status is Status.WRONG_RESULT and not trial.is_baseline]
     if wrong := [trial for trial in rejected if not trial.differing]:
         warn(f"{count(wrong)} give wrong results and cannot win, such as {_example(wrong)}")
-    if differing := [trial for trial in rejected if trial.differing]:
+    if differing := [trial for trial in rejected if not set(trial.differing) <= set(disputed)]:
         outputs = [name for trial in differing for name in trial.differing]
         warn(
             f"the output of {count(differing)} differs from the others', so they cannot win. "
-            f"One is {_example(differing)}. If it may differ, {_how_to_exempt(kernel, outputs)}"
+            f"One is {_example(differing)}. {_advice(kernel, outputs)}"
         )
-    if undecided:
+    if disputed:
         warn(
-            f"the configs of {kernel} disagree on {', '.join(undecided)} with no clear majority, so that output is not "
-            f"checked. If it should not depend on the config, pass expected=. If it may, "
-            f"{_how_to_exempt(kernel, undecided)}"
+            f"the winner of {kernel} may be wrong, because {doubt}. It was chosen from the configs that agree with "
+            f"the baseline, or else with the largest group, or else with the list's first. {_advice(kernel, disputed)}"
         )
-    if unstable:
-        warn(
-            f"{', '.join(unstable)} of {kernel} differs from launch to launch with every config, which may be a race. "
-            f"If that is meant, {_how_to_exempt(kernel, unstable)}"
-        )
+    elif doubt:
+        warn(f"the winner of {kernel} may be wrong, because {doubt}")
 
 
 def _example(trials: Sequence[Trial]) -> str:
     return f"{format_config(trials[0].config)}: {trials[0].error}"
 
 
-def _how_to_exempt(kernel: str, outputs: Iterable[str]) -> str:
+def _advice(kernel: str, outputs: Iterable[str]) -> str:
     # Arguments that share their memory are compared as one, under the name "a and b".
     names = dict.fromkeys(name for output in outputs for name in output.split(" and "))
-    rules = "{" + ", ".join(f'"{name}": False' for name in names) + "}"
+
+    def rules(rule: str) -> str:
+        return "{" + ", ".join(f'"{name}": {rule}' for name in names) + "}"
+
+    tolerance, exemption = rules('{"rtol": 0.05}'), rules("False")
     return (
-        f'write check={rules}, or install(check={{"{kernel}": {rules}}}). '
-        "In place of False, a tolerance or a function keeps it checked."
+        "Pass expected= to show which configs are right. If the difference is intended, give a tolerance, as in "
+        f"check={tolerance}, or a function that returns what must agree. Only for scratch memory that nothing reads, "
+        f'write check={exemption}, or install(check={{"{kernel}": {exemption}}}).'
     )

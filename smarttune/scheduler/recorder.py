@@ -6,7 +6,7 @@ from smarttune.core.backend import Compiled, CompiledConfig, Failure, IrForecast
 from smarttune.core.host import is_host_trouble
 from smarttune.core.timeline import Span
 from smarttune.core.trial import Status, Trial
-from smarttune.scheduler.vote import OutputVote, Verdict
+from smarttune.scheduler.vote import OutputVote, Verdict, lost_dispute
 from smarttune.search.search import Search
 
 
@@ -19,6 +19,7 @@ class TrialRecorder:
         # The status that was last announced, or found in the study.
         self._announced = {trial: trial.status for trial in search.trials}
         self._provisional: list[Trial] = []  # Timed trials that the vote may still reject.
+        self._decisions = 0  # How many of the vote's decisions have been applied.
         self._unreported: list[Trial] = []
         self._readings: dict[str, float] = {}  # By program.
         self._accepted: dict[str, Trial] = {}  # By program: the first trial whose output passed for good.
@@ -77,7 +78,8 @@ class TrialRecorder:
         self.announce(trial)
 
     def reinstated(self, trial: Trial) -> None:
-        trial.status, trial.error, trial.ms, trial.differing = Status.OK, None, trial.reading_ms, ()
+        trial.status, trial.error, trial.ms = Status.OK, None, trial.reading_ms
+        trial.differing = tuple(self.vote.unstable)
         self._search.ended(trial)
         self.announce(trial)
 
@@ -87,7 +89,7 @@ class TrialRecorder:
         if trial.program is not None:
             # Noise between equal programs would pass for progress, and for an effect of their parameters.
             trial.reading_ms = self._readings.setdefault(trial.program, trial.reading_ms)
-        trial.status, trial.error, trial.ms = Status.OK, None, trial.reading_ms
+        trial.status, trial.error, trial.ms, trial.differing = Status.OK, None, trial.reading_ms, ()
         self.vote.record(trial, measurement)
         self._provisional.append(trial)
         self._search.ended(trial)
@@ -109,6 +111,12 @@ class TrialRecorder:
     def judge(self, *, more_voters: bool) -> None:
         """Apply the vote's verdicts so far."""
         self.vote.close_if_decided(more_to_come=more_voters)
+        if self._decisions != self.vote.decisions and not self.vote.is_open:
+            self._decisions = self.vote.decisions
+            for trial in filter(lost_dispute, self._search.trials):
+                if self.vote.has_output(trial) and self.vote.verdict(trial) is None:
+                    self.reinstated(trial)
+                    self._provisional.append(trial)
         for trial in list(self._provisional):
             verdict = self.vote.verdict(trial) if trial.status is Status.OK else None
             if verdict is not None:

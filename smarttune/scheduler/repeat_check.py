@@ -6,7 +6,7 @@ from smarttune.core.backend import Failure
 from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.scheduler.recorder import TrialRecorder
 from smarttune.scheduler.timing_queue import TimingQueue
-from smarttune.scheduler.vote import Verdict
+from smarttune.scheduler.vote import Verdict, lost_dispute
 from smarttune.search.search import Search
 from smarttune.workers.interface import Steps
 
@@ -15,7 +15,10 @@ MAX_UNSTABLE = 20
 
 
 class RepeatCheck:
-    """The check that rejects finalists whose outputs change from launch to launch, unless every config's do."""
+    """The check that rejects finalists whose outputs change from launch to launch.
+
+    If every config's do, none is better than another, so the baseline or the list's first config is kept.
+    """
 
     def __init__(self, search: Search, timing: TimingQueue, recorder: TrialRecorder) -> None:
         self._search, self._timing, self._recorder = search, timing, recorder
@@ -26,9 +29,12 @@ class RepeatCheck:
         for trial in finalists:
             if trial not in self._passed:
                 yield from self._check(trial)
+        if not self._search.ranking():
+            self._recorder.vote.decide_among_losers()
+            self._recorder.judge(more_voters=False)
         unstable = {trial.program or trial for trial in self._unstable}
-        if not self._passed and (len(unstable) >= MAX_UNSTABLE or not self._search.ranking()):
-            self._stop_checking()
+        if unstable and not self._passed and (len(unstable) >= MAX_UNSTABLE or not self._search.ranking()):
+            self._keep_one()
         return self._passed.issuperset(finalists)
 
     def _check(self, trial: Trial) -> Steps[None]:
@@ -50,7 +56,7 @@ class RepeatCheck:
         equals = (each for each in self._search.trials if trial.program and each.program == trial.program)
         faulty = next((each for each in equals if each.status in FAULTS), None)
         # The baseline gives the reference output, so only its own repeats can speak against it.
-        if faulty is None or trial.is_baseline:
+        if faulty is None or trial.is_baseline or self._recorder.vote.unstable or lost_dispute(faulty):
             return False
         if faulty.status is not Status.WRONG_RESULT:
             trial.run_limit_s = faulty.run_limit_s
@@ -61,10 +67,12 @@ class RepeatCheck:
             self._unstable[trial] = verdict
         return True
 
-    def _stop_checking(self) -> None:
-        vote = self._recorder.vote
+    def _keep_one(self) -> None:
+        vote, unchecked = self._recorder.vote, list(self._search.ranking())
         outputs = {name for verdict in self._unstable.values() for name in verdict.outputs}
-        vote.unstable = sorted({*vote.unstable, *outputs})
-        for trial in self._unstable:
-            self._recorder.reinstated(trial)
+        kept = vote.keep_one([*self._unstable, *unchecked], outputs)
+        self._recorder.reinstated(kept)
+        for trial in (*self._unstable, *unchecked):
+            if trial is not kept and (verdict := vote.verdict(trial)) is not None:
+                self._recorder.rejected(trial, verdict)
         self._unstable.clear()

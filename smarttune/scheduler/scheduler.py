@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from smarttune.core.backend import Backend
+from smarttune.core.config import Config
 from smarttune.core.settings import Settings
 from smarttune.core.timeline import Stopwatch
 from smarttune.core.trial import Status, Trial
@@ -13,7 +14,7 @@ from smarttune.scheduler.race import Race
 from smarttune.scheduler.recorder import TrialRecorder
 from smarttune.scheduler.repeat_check import RepeatCheck
 from smarttune.scheduler.timing_queue import TimingQueue
-from smarttune.scheduler.vote import OutputVote
+from smarttune.scheduler.vote import OutputVote, lost_dispute
 from smarttune.search.libraries import one_blas_thread
 from smarttune.search.search import Search
 from smarttune.workers.interface import Steps, Workers
@@ -42,17 +43,21 @@ class Scheduler:
         rejected_before: Mapping[str, str] | None = None,
         trusts_baseline: bool = True,
         race: Race | None = None,
+        position: Callable[[Config], tuple[int, ...]] = lambda config: (),
     ) -> None:
         """`rejected_before` has, by config key, why earlier runs rejected the outputs of configs not resumed.
 
-        With `trusts_baseline`, the output of the space's baseline is the reference output.
+        With `trusts_baseline`, the output of the space's baseline is the reference output. `position` sorts the
+        configs as the user wrote them.
         """
         self._search, self._workers, self._settings, self._race = search, workers, settings, race
         self._deadlines = Deadlines(search, settings, payback)
         rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
         max_voters = search.size if search.is_exhaustive else search.constants.max_voters
         all_rejected = {**(rejected_before or {}), **rejected}
-        self.vote = OutputVote(votes=backend.votes, max_voters=max_voters, rejected_before=all_rejected)
+        self.vote = OutputVote(
+            votes=backend.votes, max_voters=max_voters, rejected_before=all_rejected, position=position
+        )
         self.recorder = TrialRecorder(search, self.vote, on_result)
         self._compiling = CompileQueue(backend, workers, self.recorder, self._deadlines)
         self._timing = TimingQueue(backend, workers, self.recorder, self._deadlines)
@@ -122,8 +127,7 @@ class Scheduler:
             timing.queue = [each for each in timing.queue if not self.recorder.share_result(each, self._workers.now())]
             self._deferred += compiling.kill_overdue()
             if self._race is not None:
-                is_timing = bool(timing.queue or timing.running)
-                self._race.update(self._search.trials, self.vote, self._workers.now(), is_timing=is_timing)
+                self._race.update(self._search.trials, self.vote)
                 if self._race.is_over:
                     self._race = None
                     self._search.end_race()
@@ -270,14 +274,14 @@ class Scheduler:
         return not trials
 
     def _unchecked_voters(self) -> list[Trial]:
-        resumed = (trial for trial in self._search.trials if trial.status is Status.OK)
+        resumed = (trial for trial in self._search.trials if trial.status is Status.OK or lost_dispute(trial))
         return [trial for trial in resumed if not (self.vote.has_output(trial) or self.vote.was_rejected(trial))]
 
     def _call_for_quorum(self) -> list[Trial]:
         """Pick resumed trials to complete the vote. The slowest are taken, since wrong configs are often fast."""
         needed = max(self.vote.votes_needed() - len(self._reruns), 0)
         others = (trial for trial in self._unchecked_voters() if trial not in self._reruns)
-        called = sorted(others, key=lambda trial: trial.ms or 0.0, reverse=True)[:needed]
+        called = sorted(others, key=lambda trial: trial.reading_ms or 0.0, reverse=True)[:needed]
         for trial in called:
             self.vote.add_voter(trial, for_quorum=True)
         return called
@@ -291,5 +295,5 @@ class Scheduler:
         budget = self._settings.max_seconds or math.inf
         self.stopwatch.charge("sampler")
         until = min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
-        yield from self._workers.wait(min(until, self._race.next_check) if self._race else until)
+        yield from self._workers.wait(until)
         self.stopwatch.charge(phase)

@@ -1,18 +1,20 @@
 """Deciding which configs give the right output."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from smarttune.core.backend import Measurement
-from smarttune.core.config import format_config
-from smarttune.core.trial import Trial
+from smarttune.core.config import Config, format_config
+from smarttune.core.trial import Status, Trial
 
 # A config can be outvoted only by two others.
 QUORUM = 3
 _UNCLEARED = (
     ". An earlier run found that, and this one has no config to compare it with; expected= or check= can clear it"
 )
+# A study keeps a trial's error, so this ending tells a later run that the config was never shown to be wrong.
+_NO_MAJORITY = " (no output has a clear majority)"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Verdict:
     outputs: tuple[str, ...] = ()
 
 
+def lost_dispute(trial: Trial) -> bool:
+    """Whether the config was rejected only because another was preferred where no output had a majority."""
+    return trial.status is Status.WRONG_RESULT and (trial.error or "").endswith(_NO_MAJORITY)
+
+
 class OutputVote:
     """A majority vote among configs on the reference output.
 
@@ -33,13 +40,26 @@ class OutputVote:
 
     A baseline that `follow` names outweighs all other voters, unless it fails.
 
+    With no clear majority, the reference output is the baseline's, or else that of the largest group of configs that
+    agree. A tie goes to the config with the lowest `position`.
+
     `rejected_before` has the reasons of earlier runs' rejections, by config key. Such a config has no vote, and stays
     rejected unless it agrees with a config that was never rejected.
     """
 
-    def __init__(self, *, votes: bool, max_voters: int, rejected_before: Mapping[str, str] | None = None) -> None:
-        self._max_voters, self._rejected_before = max_voters, rejected_before or {}
+    def __init__(
+        self,
+        *,
+        votes: bool,
+        max_voters: int,
+        rejected_before: Mapping[str, str] | None = None,
+        position: Callable[[Config], tuple[int, ...]] = lambda config: (),
+    ) -> None:
+        self._max_voters, self._position = max_voters, position
+        earlier = (rejected_before or {}).items()
+        self._rejected_before = {key: why for key, why in earlier if not why.endswith(_NO_MAJORITY)}
         self._measurements: dict[Trial, Measurement] = {}
+        self._disputed: list[str] = []  # The outputs on which any two configs have differed.
         self._voters: list[Trial] = []
         self._baseline: Trial | None = None
         self._fewest_anomalies: dict[str, int] = {}
@@ -49,8 +69,17 @@ class OutputVote:
         self._majorities: dict[str, Trial] = {}  # The config that gave the reference output, by the output's name.
         # Each new output is compared with these: the distinct configs during the vote, and the majority's after it.
         self.references: list[Trial] = []
+        self.decisions = 0  # How often the reference outputs have been chosen.
         self.undecided: list[str] = []  # Outputs on which configs disagree with no clear majority.
         self.unstable: list[str] = []  # Outputs that change from launch to launch with every config.
+        self._kept: Trial | None = None  # If there are such outputs, the only config that may win.
+
+    @property
+    def doubt(self) -> str:
+        """Why the vote cannot vouch for the configs that it accepts. Empty if it can."""
+        if self.unstable:
+            return f"{', '.join(self.unstable)} differs from launch to launch with every config"
+        return f"the configs disagree on {', '.join(self.undecided)} with no clear majority" if self.undecided else ""
 
     def follow(self, baseline: Trial) -> None:
         """Make the baseline's output the reference output."""
@@ -84,8 +113,16 @@ class OutputVote:
         """Whether an output that has not been rejected is right, whatever other configs may give."""
         return self.is_proven(trial) or not (self.is_open or self.lacks_quorum)
 
-    def agree(self, first: Trial, second: Trial) -> bool:
-        return all(self._group(first, name) is self._group(second, name) for name in self._disputed())
+    def supported(self, valid: Collection[Trial]) -> list[Trial]:
+        """Those of the trials that a clear majority of them agrees with, while the vote is still open.
+
+        Equal programs count once, and it takes two. A baseline that is yet to give its output leaves none.
+        """
+        cast = list({trial.program or trial: trial for trial in valid if not self.was_rejected(trial)}.values())
+        if len(cast) < 2 or self._baseline is not None:
+            return []
+        found = {name: self._majority(name, cast, 0) for name in self._disputed}
+        return [trial for trial in cast if self._belongs(trial, found)]
 
     def votes_needed(self) -> int:
         return max(QUORUM - len(self._trusted()), 0) if self.lacks_quorum and self._baseline is None else 0
@@ -94,13 +131,14 @@ class OutputVote:
         if trial in self._distinct:
             return  # It was timed again after trouble with the host, and others have been judged by its first output.
         self._measurements[trial] = measurement
+        self._disputed = sorted(set(self._disputed).union(*measurement.differences.values()))
         if measurement.mismatch is not None:
             self.remove_voter(trial)
             return
         for anomaly, count in measurement.anomalies.items():
             self._fewest_anomalies[anomaly] = min(count, self._fewest_anomalies.get(anomaly, count))
         self.is_open = self.lacks_quorum
-        if self.is_open and (not self._distinct or any(self._group(trial, name) is trial for name in self._disputed())):
+        if self.is_open and (not self._distinct or any(self._group(trial, name) is trial for name in self._disputed)):
             self._distinct.append(trial)
             self.references = list(self._distinct)
 
@@ -113,7 +151,7 @@ class OutputVote:
         if self._baseline is not None:
             is_decided = self._baseline in cast
         elif missing:
-            is_decided = len(cast) >= QUORUM and all(self._majority(n, cast, missing) for n in ["", *self._disputed()])
+            is_decided = len(cast) >= QUORUM and all(self._majority(n, cast, missing) for n in ["", *self._disputed])
         else:
             is_decided = not self.votes_needed()
         if is_decided:
@@ -123,16 +161,21 @@ class OutputVote:
         if not self.is_open:
             return
         self.is_open = False
-        cast = [trial for trial in self._voters if trial in self._measurements]
-        cast += [trial for trial in self._trusted() if trial not in cast][: max(QUORUM - len(cast), 0)]
-        if not cast:
-            return
-        found = {name: self._majority(name, cast, 0) for name in self._disputed()}
-        self.undecided = [name for name, reference in found.items() if reference is None]
-        # The name "" stands for all outputs on which every config has agreed so far, so the first one serves for them.
-        self._majorities = {"": self._distinct[0], **{name: t for name, t in found.items() if t is not None}}
+        cast = self._cast()
         if len(cast) >= QUORUM or self._baseline in cast:
-            self.lacks_quorum, self.references = False, list(dict.fromkeys(self._majorities.values()))
+            self.lacks_quorum = False
+        self._decide(cast)
+
+    def decide_among_losers(self) -> None:
+        """Give the configs that lost a dispute another chance, after all that won it have failed."""
+        self._decide([trial for trial in self._cast() if lost_dispute(trial)])
+
+    def keep_one(self, candidates: Collection[Trial], unstable: Collection[str]) -> Trial:
+        """Choose the only config that may win, because no config repeats these outputs."""
+        self.unstable = sorted({*self.unstable, *unstable})
+        self._kept = self._preferred(candidates, self._cast(), self._disputed)
+        self._follow_outputs({name: self._group(self._kept, name) for name in self._disputed})
+        return self._kept
 
     def is_final(self, trial: Trial) -> bool:
         """Whether `verdict` can no longer change."""
@@ -147,12 +190,18 @@ class OutputVote:
         return measurement.needs_no_vote and not any(measurement.anomalies.values())
 
     def verdict(self, trial: Trial) -> Verdict | None:
-        measurement = self._measurements[trial]
-        found = self._on_its_own(measurement)
+        if self._kept is not None and trial is not self._kept:
+            reason = f"{self.doubt}, so only {format_config(self._kept.config)} may win{_NO_MAJORITY}"
+            return Verdict(reason, tuple(self.unstable))
+        found = self._on_its_own(self._measurements[trial])
         if found is not None or self.is_open:
             return found
-        faults = {name: self._outvoted(name, self._disagreement(trial, name)) for name in self._decided()}
-        return _differing(faults) or (self._uncleared(trial) if self.was_rejected(trial) else None)
+        compared = self._disputed if self._majorities else []
+        found = _differing({name: self._outvoted(name, self._disagreement(trial, name)) for name in compared})
+        if found is None:
+            return self._uncleared(trial) if self.was_rejected(trial) else None
+        is_disputed = set(found.outputs) <= set(self.undecided) and not self.was_rejected(trial)
+        return Verdict(found.reason + _NO_MAJORITY * is_disputed, found.outputs)
 
     def verdict_on_repeats(self, measurement: Measurement) -> Verdict | None:
         """The verdict on a finalist that has been launched several more times."""
@@ -160,7 +209,7 @@ class OutputVote:
         for reference, differences in measurement.differences.items():
             faults |= {name: how for name, how in differences.items() if self._majority_for(name).key == reference}
         faults |= measurement.unstable
-        checked = (name for name in faults if name not in self.undecided and name not in self.unstable)
+        checked = (name for name in faults if name not in self.unstable)
         changes = {name: f"{name} changes from launch to launch: {faults[name]}" for name in checked}
         return self._on_its_own(measurement) or _differing(changes)
 
@@ -174,33 +223,65 @@ class OutputVote:
     def _trusted(self) -> list[Trial]:
         return [t for t, seen in self._measurements.items() if seen.mismatch is None and not self.was_rejected(t)]
 
+    def _cast(self) -> list[Trial]:
+        """The configs whose outputs count: the voters, and as many others as the quorum needs."""
+        trusted = [trial for trial in self._trusted() if self._on_its_own(self._measurements[trial]) is None]
+        voters = set(self._voters)
+        cast = [trial for trial in trusted if trial in voters]
+        return cast + [trial for trial in trusted if trial not in voters][: max(QUORUM - len(cast), 0)]
+
+    def _decide(self, cast: list[Trial]) -> None:
+        if not cast:
+            return
+        found = {name: self._majority(name, cast, 0) for name in self._disputed}
+        decided = {name: group for name, group in found.items() if group is not None}
+        # Each output may have a majority, and yet no config be part of them all.
+        candidates = [trial for trial in cast if self._belongs(trial, decided)]
+        self.undecided = [name for name in found if name not in decided or not candidates]
+        if self.undecided:
+            preferred = self._preferred(candidates or cast, cast, self.undecided)
+            decided |= {name: self._group(preferred, name) for name in self.undecided}
+        self._follow_outputs(decided)
+
+    def _follow_outputs(self, groups: Mapping[str, Trial]) -> None:
+        # The name "" stands for all outputs on which every config has agreed so far, so the first one serves for them.
+        self._majorities = {"": self._distinct[0], **groups}
+        self.decisions += 1
+        if not self.lacks_quorum:
+            self.references = list(dict.fromkeys(self._majorities.values()))
+
+    def _preferred(self, candidates: Collection[Trial], cast: list[Trial], names: Collection[str]) -> Trial:
+        """The baseline, or else the candidate with the most votes on these outputs, or else the first in the list."""
+        votes = Counter((name, self._group(trial, name)) for trial in cast for name in names)
+
+        def order(trial: Trial) -> tuple[bool, int, tuple[int, ...]]:
+            support = sum(votes[name, self._group(trial, name)] for name in names)
+            return not trial.is_baseline, -support, self._position(trial.config)
+
+        return min(candidates, key=order)
+
+    def _belongs(self, trial: Trial, groups: Mapping[str, Trial | None]) -> bool:
+        return all(self._group(trial, name) is group for name, group in groups.items())
+
     def _uncleared(self, trial: Trial) -> Verdict | None:
         """An earlier run's verdict, unless a check or a trusted config has now confirmed the output."""
-        trusted = self._trusted()
-        compared = all(self._group(trial, name) in {self._group(t, name) for t in trusted} for name in self.undecided)
-        if self._measurements[trial].needs_no_vote or (trusted and compared):
+        if self._measurements[trial].needs_no_vote or self._trusted():
             return None
-        return Verdict(self._rejected_before[trial.key].removesuffix(_UNCLEARED) + _UNCLEARED, tuple(self._disputed()))
-
-    def _disputed(self) -> list[str]:
-        differences = (found for seen in self._measurements.values() for found in seen.differences.values())
-        return sorted({name for found in differences for name in found})
-
-    def _decided(self) -> list[str]:
-        return [name for name in self._disputed() if self._majorities and name not in self.undecided]
+        return Verdict(self._rejected_before[trial.key].removesuffix(_UNCLEARED) + _UNCLEARED, tuple(self._disputed))
 
     def _majority_for(self, name: str) -> Trial:
         return self._majorities.get(name) or self._distinct[0]
 
     def _group(self, trial: Trial, name: str) -> Trial:
-        """The first of the distinct configs that agrees with the trial on this output, or else the trial itself."""
-        differences = self._measurements[trial].differences
+        """The config that first gave this trial's value of the output, which may be the trial itself."""
+        differences = self._measurements[trial].differences if trial in self._measurements else {}
         agreeing = (t for t in self._distinct if t.key in differences and name not in differences[t.key])
-        return next(agreeing, trial)
+        found = next(agreeing, trial)
+        return trial if found is trial else self._group(found, name)
 
     def _disagreement(self, trial: Trial, name: str) -> str | None:
         reference = self._majority_for(name)
-        if trial is reference:
+        if self._group(trial, name) is reference:
             return None
         for first, second in ((trial, reference), (reference, trial)):
             if second.key in self._measurements[first].differences:
@@ -211,8 +292,10 @@ class OutputVote:
     def _outvoted(self, name: str, how: str | None) -> str | None:
         if self._baseline in self._measurements:
             return how and f"{name} is not what the baseline gives: {how}"
-        example = self._majority_for(name).config
-        return how and f"{name} is not what most configs give, such as {format_config(example)}: {how}"
+        example = format_config(self._majority_for(name).config)
+        if name in self.undecided:
+            return how and f"{name} is not what {example} gives: {how}"
+        return how and f"{name} is not what most configs give, such as {example}: {how}"
 
     def _majority(self, name: str, cast: list[Trial], missing: int) -> Trial | None:
         """The group with over half of the votes and twice the runner-up's, even if all missing votes go against it."""

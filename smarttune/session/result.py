@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.backend import CompiledConfig
@@ -11,6 +11,7 @@ from smarttune.core.timeline import Timeline
 from smarttune.core.trial import Status, Trial
 from smarttune.report.sheet import draw_sheet
 from smarttune.report.summary import data_frame, failures_by_cause, line_to_paste, result_html, summary
+from smarttune.store.winners import Winner
 
 if TYPE_CHECKING:
     import optuna
@@ -106,6 +107,14 @@ class Outcome:
     result: Result
     winner: Trial
     compiled: CompiledConfig
+    # Why the output check cannot vouch for the winner. Empty if it can.
+    doubt: str = ""
+    # The keys of the configs that an earlier run of the study found at fault, and that this one has not cleared.
+    rejected_before: frozenset[str] = frozenset()
+
+    def with_findings(self, winner: Winner) -> Winner:
+        """The winner's record, with what the output check has found."""
+        return replace(winner, doubt=self.doubt, rejected=winner.rejected | self.rejected_before)
 
 
 class NoValidConfigError(TuningError):

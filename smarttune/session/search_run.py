@@ -12,7 +12,7 @@ from smarttune.core.config import Config, config_key
 from smarttune.core.errors import LOGGER, SettingError, printable
 from smarttune.core.settings import Settings
 from smarttune.core.timeline import Timeline
-from smarttune.core.trial import Status, Trial, has_new_results
+from smarttune.core.trial import FAULTS, Status, Trial, has_new_results
 from smarttune.report.progress import progress_bar
 from smarttune.report.warnings import report_compile_errors, warn_about_results
 from smarttune.scheduler.baseline import LEAST_GAIN, LEAST_GAIN_ON_HOST, with_ties_to_baseline
@@ -24,6 +24,7 @@ from smarttune.search.compile_model import load_prior
 from smarttune.search.libraries import load_regressor
 from smarttune.search.policy_search import PolicySearch
 from smarttune.search.search import PriorKnowledge, Search
+from smarttune.search.space import Space
 from smarttune.session.events import log_trial
 from smarttune.session.options import SearchOptions
 from smarttune.session.result import Outcome, Result
@@ -57,6 +58,11 @@ def _starting_points(store: Store, tunable: Tunable) -> list[Config]:
     return [dict(winner.config) for winner in found.values()]
 
 
+def _position(space: Space, config: Config) -> tuple[int, ...]:
+    point = space.point(config) or ()
+    return (space.points.index(point),) if space.is_list and space.points else point
+
+
 class SearchRun:
     """A search that has got its workers, with its sampler, its scheduler and its study."""
 
@@ -77,6 +83,7 @@ class SearchRun:
             first += [] if self._past else _starting_points(store, tunable)
         # Without `resume` every time is taken anew, but a rejected output stays rejected until a comparison clears it.
         rejected = {trial.key: trial.error or "" for trial in earlier if trial.status is Status.WRONG_RESULT}
+        self._faulty_before = frozenset(trial.key for trial in earlier if trial.status in FAULTS)
         resumed = [trial for trial in earlier if options.resume and not self._deserves_more_time(trial)]
         prior = tunable.prior or load_prior()
         knowledge = PriorKnowledge(
@@ -113,6 +120,7 @@ class SearchRun:
             rejected_before=rejected,
             trusts_baseline=not tunable.has_expected,
             race=options.on_usable and Race(options.on_usable, next(map(config_key, options.first), None)),
+            position=functools.partial(_position, space),
         )
         self.breakdown = self._scheduler.stopwatch.seconds
         self._finalists: list[Trial] = []
@@ -175,7 +183,12 @@ class SearchRun:
             _timeline=self._timeline,
             _notes=tunable.notes,
         )
-        return Outcome(result, winner, self._scheduler.recorder.compiled_config(winner))
+        uncleared = self._faulty_before - {trial.key for trial in self.trials if trial.status is Status.OK}
+        return Outcome(result, winner, self._scheduler.recorder.compiled_config(winner), self._doubt, uncleared)
+
+    @property
+    def _doubt(self) -> str:
+        return self._scheduler.vote.doubt
 
     def _store_and_report(self, log: StudyLog) -> None:
         trials, name, vote = self.trials, self._tunable.name, self._scheduler.vote
@@ -193,7 +206,7 @@ class SearchRun:
         if self._finalists:
             is_users_space = self._tunable.is_users_space and not self._settings.needs_baseline
             report_compile_errors(name, trials, warns=self._tunable.prior is None and is_users_space)
-            warn_about_results(name, trials, vote.undecided, vote.unstable)
+            warn_about_results(name, trials, self._doubt, sorted({*vote.undecided, *vote.unstable}))
 
     def _payback(self) -> Payback | None:
         tunable, calls = self._tunable, self._settings.expected_calls
