@@ -4,17 +4,14 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import triton
 from triton.runtime import Autotuner
 
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.core.backend import Binary
-from smarttune.core.config import Config, config_key, digest
-from smarttune.core.files import write_atomically
+from smarttune.core.config import Config, digest
 from smarttune.core.function_names import function_name
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
@@ -22,12 +19,12 @@ from smarttune.core.trial import Status
 from smarttune.search.compile_model import Prior
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.session.session import SESSION
-from smarttune.store.format import binaries_folder, store_root
+from smarttune.store.binaries import Binaries, kept_binaries
 from smarttune.store.past_searches import load_past_searches
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 from smarttune.tunables.call import Call
 from smarttune.tunables.external import ExternalTunable, Toolchain
-from smarttune.tunables.external_worker import ARTIFACT_FILE, compile_in
+from smarttune.tunables.external_worker import compile_into
 from smarttune.tunables.identity import describe_arguments
 from smarttune.tunables.kernel import KernelTunable
 from smarttune.tunables.on_device import DeviceTunable, Inputs
@@ -80,26 +77,24 @@ def external_contender(implementation: Implementation, inputs: Inputs, settings:
     name, version, machine = implementation.name, implementation._version, inputs.machine
     compile_, load = implementation._compile, implementation._load
     built_by = digest(function_name(compile_, with_values=True), version, machine.gpu and machine.target.name)
-    place = f"{name[:80]}-{built_by}"
-    kept = None if version is None or SESSION.only_checks else binaries_folder(place)
-    tools = Toolchain(compile_, load, kept or implementation._own_folder.path / built_by, implementation._precision)
+    kept = None if version is None else kept_binaries(name, built_by, may_write=not SESSION.only_checks)
+    writable = (None if SESSION.only_checks else kept) or Binaries(implementation._own_folder.path / built_by)
+    tools = Toolchain(compile_, load, writable, implementation._precision)
     key = study_key_for(inputs, name, digest(built_by, function_name(load, with_values=True)), "its own compiler")
     tunable = ExternalTunable(key, implementation._config_set, inputs, tools)
     seconds = _min_compile_seconds(key, implementation._compile_seconds)
     # Triton's prior knows nothing of this compiler. With no guess either, the first compilations are free to try.
     tunable.prior = Prior(math.log(seconds or 1e-3), ())
     entry_seconds = 0.0 if tunable.has_binaries() else seconds
-    binary = functools.partial(_binary_without_worker, tools, store_root() / "binaries" / place)
+    binary = functools.partial(_binary_without_worker, tools, kept)
     return Contender(name, tunable, settings, version is not None, entry_seconds, implementation._launcher, binary)
 
 
-def _binary_without_worker(tools: Toolchain, kept: Path, config: Config) -> Binary:
+def _binary_without_worker(tools: Toolchain, kept: Binaries | None, config: Config) -> Binary:
     """The store's binary, or else one that this process compiles into the toolchain's temporary folder."""
-    name = digest(config_key(config))
-    record = kept / name / ARTIFACT_FILE
-    if not record.exists() and not (record := tools.binaries / name / ARTIFACT_FILE).exists():
-        write_atomically(record, cloudpickle.dumps(compile_in(record.parent, tools.compile, config)))
-    return Binary({}, name, {}, None, "", record.read_bytes())
+    artifact = (kept and kept.read(config)) or tools.binaries.read(config)
+    artifact = artifact or compile_into(tools.binaries, tools.compile, config)
+    return Binary({}, tools.binaries.folder_of(config).name, {}, None, "", artifact)
 
 
 def _min_compile_seconds(study_key: StudyKey, guess: float | None) -> float | None:

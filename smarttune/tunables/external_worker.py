@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import math
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -12,19 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from smarttune.core.backend import Binary, Compiled, Failure
 from smarttune.core.config import Config
 from smarttune.core.errors import describe
-from smarttune.core.files import write_atomically
 from smarttune.core.host import Environment
 from smarttune.core.trial import Status
+from smarttune.store.binaries import Binaries
 from smarttune.store.locks import exclusive
 from smarttune.triton_compat.compile_worker import unpack
 
-# Written last, so a folder without it is a compilation that was cut short.
-ARTIFACT_FILE = ".artifact.pickle"
 _OUTPUT_SHOWN = 1000
 
 
@@ -34,33 +29,36 @@ class BuildJob:
 
     compile: bytes
     config: Config
-    folder: Path
+    binaries: Binaries
     precision: str
     environment: Environment
 
 
 def build(job: BuildJob) -> Compiled | Failure:
-    record = job.folder / ARTIFACT_FILE
+    folder = job.binaries.folder_of(job.config)
     try:
         job.environment.apply()
         # The wait for the lock needs no limit of its own, because the compile timeout ends it.
-        with exclusive(job.folder.with_suffix(".lock"), "compiling this config", patience=math.inf):
-            cached = record.exists()
+        with exclusive(folder.with_suffix(".lock"), "compiling this config", patience=math.inf):
+            artifact = job.binaries.read(job.config)
+            cached = artifact is not None
             function: Any = None if cached else unpack(job.compile)
             began = time.perf_counter()
-            if not cached:
-                write_atomically(record, cloudpickle.dumps(compile_in(job.folder, function, job.config)))
+            artifact = artifact or compile_into(job.binaries, function, job.config)
             seconds = time.perf_counter() - began
-        return Compiled(Binary({}, job.folder.name, {}, None, job.precision, record.read_bytes()), seconds, cached)
+        return Compiled(Binary({}, folder.name, {}, None, job.precision, artifact), seconds, cached)
     except (Exception, SystemExit) as error:
         return Failure(Status.COMPILE_ERROR, "\n".join(filter(None, [describe(error), _compilers_output(error)])))
 
 
-def compile_in(folder: Path, function: Callable[..., object], config: Config) -> object:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    with _temporary_files_in(folder):
-        return function(dict(config), folder) if _takes_a_folder(function) else function(dict(config))
+def compile_into(binaries: Binaries, function: Callable[..., object], config: Config) -> bytes:
+    """Build a config with the user's function, and give the pickle of what that returned."""
+
+    def compile_in(folder: Path) -> object:
+        with _temporary_files_in(folder):
+            return function(dict(config), folder) if _takes_a_folder(function) else function(dict(config))
+
+    return binaries.build(config, compile_in)
 
 
 def _takes_a_folder(function: Callable[..., object]) -> bool:
