@@ -1,10 +1,11 @@
-"""Files: writing one atomically, reading one that a user names, and temporary folders that do not pile up."""
+"""Files: atomic writes, the files that a user names, and temporary folders that do not pile up."""
 
 import contextlib
 import errno
 import os
 import shutil
 import socket
+import sys
 import tempfile
 import uuid
 import weakref
@@ -14,6 +15,8 @@ from smarttune.core.config import digest
 from smarttune.core.errors import InputError
 
 MAX_BYTES = 100 << 20
+# A parsed value takes up to 200 bytes, however short its text is.
+MAX_JSON_VALUES = 4_000_000
 
 # A named pipe that the folder's process holds open. Unlike a process id, it means the same in every container.
 _OWNER = ".owner"
@@ -47,6 +50,69 @@ def read_user_file(path: Path) -> bytes:
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB: split it into smaller files")
     return content
+
+
+def check_json_size(path: Path, content: str | bytes) -> None:
+    """Refuse JSON that would fill the memory. A list or an object counts as two values, since it takes more."""
+    commas, lists, objects = map(content.count, ",[{") if isinstance(content, str) else map(content.count, b",[{")
+    if commas + 2 * (lists + objects) > MAX_JSON_VALUES:
+        raise InputError(f"{path} has more than the limit of {MAX_JSON_VALUES:,} values: split it into smaller files")
+
+
+def has_content(path: Path) -> bool:
+    """Whether writing there would replace anything. A pipe or a device holds nothing."""
+    with contextlib.suppress(OSError):
+        return path.is_file() and path.stat().st_size > 0
+    return False
+
+
+def is_standard_output(path: Path) -> bool:
+    """Whether it leads there, as /dev/stdout does. Opening it again would wipe a log that the shell appends to."""
+    with contextlib.suppress(OSError, ValueError):
+        return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    return False
+
+
+def write_user_file(path: Path, content: bytes) -> None:
+    """Write a file that a user names. One that exists keeps its permissions, its owner and its links."""
+    try:
+        if has_content(path):
+            _rewrite(path.resolve(), content)
+        elif path.exists():
+            path.write_bytes(content)
+        else:
+            write_atomically(Path(os.path.realpath(path)), content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _rewrite(path: Path, content: bytes) -> None:
+    """Replace the file atomically if a new one can be just like it, and else write into it."""
+    with path.open("r+b") as file:
+        old, draft = os.fstat(file.fileno()), path.with_name(f".{uuid.uuid4().hex}.tmp")
+        if old.st_nlink == 1:
+            try:
+                draft.touch(0o600)
+                draft.write_bytes(content)
+                os.chown(draft, old.st_uid, old.st_gid)
+                shutil.copystat(path, draft)
+                os.utime(draft)
+                draft.replace(path)
+                return
+            except OSError:  # The file is someone else's or a mount point, or its folder cannot be written.
+                with contextlib.suppress(OSError):
+                    draft.unlink()
+        # The new end comes first, so that a full disk leaves the old content whole.
+        try:
+            file.seek(old.st_size)
+            file.write(content[old.st_size :])
+            file.flush()
+        except OSError:
+            os.truncate(path, old.st_size)
+            raise
+        file.seek(0)
+        file.write(content)
+        file.truncate()
 
 
 class ScratchFolder:

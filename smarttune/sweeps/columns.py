@@ -3,15 +3,17 @@
 import difflib
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from smarttune.core.errors import InputError, warn
-from smarttune.core.tables import cell_value, column_name
+from smarttune.core.tables import SPREADSHEET_ERROR, cell_value, column_name
 
 Shape = dict[str, Any]
 # The sweep passes this parameter itself, so it needs no column.
 DEVICE = "device"
+_MAX_HEADINGS = 20_000
 _GROUPED = re.compile(r"[1-9]\d{0,2}(([.,'\u2019\s])\d{3})(\2\d{3})*")
 _FLAGS = {"yes": True, "no": False, "y": True, "n": False, "1": True, "0": False, "true": True, "false": False}
 
@@ -36,7 +38,7 @@ class Columns:
         named = (each for each in every if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
         self._parameters = {each.name: each for each in named}
         self.takes_device = self._parameters.pop(DEVICE, None) is not None
-        self.function, self._warns = function, warns
+        self.function, self.warns = function, warns
         self._ignored: set[str] = set()
         self._matches: dict[tuple[str, ...], list[str | None]] = {}
 
@@ -55,8 +57,8 @@ class Columns:
         if tuple(headings) in self._matches:
             return self._matches[tuple(headings)]
         names = [self._match(heading) for heading in headings]
-        for name in filter(None, names):
-            if names.count(name) > 1:
+        for name, count in Counter(filter(None, names)).items():
+            if count > 1:
                 raise ValueError(f"two columns are named {name}: remove or rename one")
         unused = [heading for heading, name in zip(headings, names, strict=True) if heading and not name]
         missing = {name.lower(): name for name in self._parameters if name not in names}
@@ -64,7 +66,9 @@ class Columns:
             for close in difflib.get_close_matches(column_name(heading), missing, 1, 0.7):
                 raise ValueError(f"{heading!r} is no parameter of {self}; did you mean {missing[close]!r}?")
         self.complete(dict.fromkeys(filter(None, names)), "there is no column for")
-        if self._warns and (news := [heading for heading in unused if heading not in self._ignored]):
+        if len(self._ignored) + len(self._matches) > _MAX_HEADINGS:
+            raise ValueError(f"the rows have over {_MAX_HEADINGS:,} different columns or orders: give all the same")
+        if self.warns and (news := [heading for heading in unused if heading not in self._ignored]):
             self._ignored.update(news)
             warn(f"the sweep passes over the column {', '.join(map(repr, news))}, which {self} does not take")
         self._matches[tuple(headings)] = names
@@ -88,7 +92,9 @@ class Columns:
             raise ValueError(f"it has {len(values)} values, more than {self} takes: remove some, or name the columns")
         return dict(zip(self._parameters, values, strict=False))
 
-    def from_text(self, name: str, text: str, *, decimal_comma: bool) -> object:
+    def _from_text(self, name: str, text: str, *, decimal_comma: bool) -> object:
+        if SPREADSHEET_ERROR.fullmatch(text):
+            raise ValueError(f"{name} is {text!r}, which is a spreadsheet's error: repair the cell")
         kind = self._kind(name)
         if kind == "str":
             return text
@@ -106,18 +112,14 @@ class Columns:
                 )
         return self._typed(name, cell_value(text, decimal_comma, is_number=kind in ("int", "float")))
 
-    def from_json(self, row: Mapping[str, object]) -> Shape:
-        """An empty value leaves the parameter to its default, as an empty cell does."""
-
-        def read(name: str, value: object) -> object:
-            if isinstance(value, str):
-                return self.from_text(name, value.strip(), decimal_comma=False)
-            return self._typed(name, int(value) if isinstance(value, float) and value.is_integer() else value)
-
-        return {name: read(name, value) for name, value in row.items() if value not in (None, "")}
+    def from_file(self, name: str, value: object, *, decimal_comma: bool) -> object:
+        """A cell of a CSV file, or a value in JSON."""
+        if isinstance(value, str):
+            return self._from_text(name, value.strip(), decimal_comma=decimal_comma)
+        return self._typed(name, int(value) if isinstance(value, float) and value.is_integer() else value)
 
     def check_kinds(self, rows: Sequence[TableRow]) -> None:
-        """Refuse text in a column of numbers, which is usually a typo, a unit or a line of totals."""
+        """Refuse text in a column of numbers, which is usually a typo or a unit."""
         numeric = {name for row in rows for name, value in row.shape.items() if type(value) in (int, float)}
         for place, shape in rows:
             for name, value in shape.items():

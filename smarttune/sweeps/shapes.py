@@ -1,26 +1,73 @@
 """A sweep's shapes, from a file or from Python, as keyword arguments of its function."""
 
+import functools
 import itertools
 import json
+import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from smarttune.core.config import config_key, python_value
-from smarttune.core.errors import InputError
+from smarttune.core.errors import InputError, warn
+from smarttune.core.files import MAX_JSON_VALUES, check_json_size
 from smarttune.core.tables import Table, read_text, tables_in, text_lines
 from smarttune.sweeps.columns import Columns, Shape, TableRow
+from smarttune.sweeps.summary_rows import SummaryRows
 
 MAX_SHAPES = 10_000
 # Parsed JSON takes twenty times the size of its text, so the rows of a longer text are first counted one by one.
 _LONG_JSON = 1 << 18
 _MAX_JSON_COLUMNS = 100
+_MAX_WARNINGS = 20
 
 
 class _TooManyShapes(InputError):
     """An error for a table with more than `MAX_SHAPES` different shapes."""
+
+
+class _Named(NamedTuple):
+    """A row that has a name outside its columns, as in a data frame's index."""
+
+    name: object
+    record: object
+
+
+class _RowReader:
+    """Turns the rows of one table into shapes, and leaves out those that sum up others."""
+
+    def __init__(self, columns: Columns, read: Callable[[str, Any], object]) -> None:
+        """`read` gives the value of a parameter from its cell."""
+        self._columns = columns
+        self._read = read
+        self._warnings_left = _MAX_WARNINGS if columns.warns else 0
+        self.summaries = SummaryRows()
+
+    def shape(self, place: str, cells: Sequence[tuple[str | None, object]]) -> Shape | None:
+        """Each cell comes with its parameter, if it has one. Raises `ValueError`."""
+        row, fault = {}, None
+        for name, cell in cells:
+            try:
+                if name:
+                    row[name] = self._read(name, cell)
+            except ValueError as error:
+                fault = fault or error
+        numbers = _numbers_in(row)
+        if label := self.summaries.label(((name, cell) for name, cell in cells if isinstance(cell, str)), numbers):
+            if self._warnings_left:
+                self._warnings_left -= 1
+                warn(f"{place}: the row {label!r} sums up others, so it is left out. If it is a shape, rename it")
+            return None
+        if fault:
+            raise fault
+        self.summaries.add_shape(numbers)
+        return self._columns.complete(row)
+
+
+def _numbers_in(row: Shape) -> dict[str, float]:
+    return {name: value for name, value in row.items() if type(value) in (int, float) and abs(value) < 1e300}
 
 
 def read_shapes(shapes: object, function: Callable[..., object]) -> list[Shape]:
@@ -53,7 +100,13 @@ def _frame_to_records(shapes: Any) -> object:
     if not hasattr(shapes, "iloc"):
         return shapes.to_dict("records") if hasattr(shapes, "to_dict") else shapes
     parts = (shapes.iloc[start : start + MAX_SHAPES] for start in range(0, len(shapes), MAX_SHAPES))
-    return (record for part in parts for record in part.to_dict("records"))
+    named = (pair for part in parts for pair in zip(part.index, part.to_dict("records"), strict=True))
+    return (_Named(name, {key: cell for key, cell in row.items() if not _is_nan(cell)}) for name, row in named)
+
+
+def _is_nan(cell: object) -> bool:
+    """pandas reads both an empty cell and #N/A as NaN."""
+    return isinstance(cell, float) and math.isnan(cell)
 
 
 def _identity(row: Shape) -> str:
@@ -66,6 +119,7 @@ def _from_file(path: Path, columns: Columns) -> Iterator[TableRow]:
     text = read_text(path)
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\{|\[[{\[\n\r ])", text):
         if len(text) > _LONG_JSON:
+            check_json_size(path, text)
             _refuse_long_json(str(path), text, Columns(columns.function, warns=False))
         yield from _from_data(str(path), _parse_json(path, text), columns, is_typed=False)
         return
@@ -74,23 +128,27 @@ def _from_file(path: Path, columns: Columns) -> Iterator[TableRow]:
         names = columns.match(table.header)
     except ValueError as error:
         raise InputError(f"{path}, line {table.header_line}: {error}") from None
-    seen: set[tuple[str, ...]] = set()
+    reader = _RowReader(columns, functools.partial(columns.from_file, decimal_comma=table.decimal_comma))
+    # Unnamed columns on the left are an index.
+    first_named = min(place for place, name in enumerate(names) if name)
+    # A log repeats a few rows many times. They need no second reading, but count in a total.
+    seen: dict[str, dict[str, float]] = {}
     for number, cells in table.lines():
-        if tuple(cells) in seen:
+        if (line := "\0".join(cells)) in seen:
+            reader.summaries.add_shape(seen[line])
             continue
-        if len(seen) < MAX_SHAPES:
-            seen.add(tuple(cells))
+        place = f"{path}, line {number}"
         try:
-            named = zip(names, table.header, table.padded(cells), strict=True)
-            row = {}
-            for name, heading, cell in named:
-                if cell and not heading and any(names[: table.header.index(heading)]):
+            for cell, heading in list(zip(table.padded(cells), table.header, strict=True))[first_named:]:
+                if cell and not heading:
                     raise ValueError(f"{cell!r} is in a column that has no name: name it in the header")
-                if name and cell:
-                    row[name] = columns.from_text(name, cell, decimal_comma=table.decimal_comma)
-            yield TableRow(f"{path}, line {number}", columns.complete(row))
+            shape = reader.shape(place, [(name, cell) for name, cell in zip(names, cells, strict=False) if cell])
         except ValueError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
+            raise InputError(f"{place}: {error}") from None
+        if shape is not None:
+            if len(seen) < MAX_SHAPES:
+                seen[line] = _numbers_in(shape)
+            yield TableRow(place, shape)
 
 
 def _find_table(path: Path, text: str, columns: Columns) -> Table:
@@ -122,9 +180,9 @@ def _refuse_long_json(source: str, text: str, columns: Columns) -> None:
         for cells in zip(*named.values(), strict=False):
             yield dict(zip(named, cells, strict=True))
 
-    short_lines = itertools.takewhile(lambda line: len(line) < _LONG_JSON, filter(str.strip, text_lines(text)))
+    lines = (text[start : min(end, start + _LONG_JSON)] for _, start, end in text_lines(text))
     listed, by_name = (values(text.find(opening)) if opening in text else () for opening in "[{")
-    for records in (listed, map(json.loads, short_lines), across_columns(), by_name):
+    for records in (listed, map(json.loads, lines), across_columns(), by_name):
         try:
             _distinct(source, _from_data(source, records, columns, is_typed=False))
         except (ValueError, RecursionError) as error:
@@ -142,9 +200,11 @@ def _parse_json(path: Path, text: str) -> object:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
     rows = []
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, start, end in text_lines(text):
+        if len(rows) >= MAX_JSON_VALUES:
+            raise InputError(f"{path} has more than the limit of {MAX_JSON_VALUES:,} lines: split it")
         try:
-            rows += [json.loads(line, object_pairs_hook=_without_repeats)] if line.strip() else []
+            rows.append(json.loads(text[start:end], object_pairs_hook=_without_repeats))
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {number}: this is no valid JSON: {getattr(error, 'msg', error)}") from None
     return rows
@@ -159,21 +219,26 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 def _from_data(source: str, data: object, columns: Columns, *, is_typed: bool) -> Iterator[TableRow]:
     """The rows of lists and dicts. Unless `is_typed`, they are from a file, and may hold numbers as text."""
-    for number, record in enumerate(_records(source, data, columns), 1):
+    from_file = functools.partial(columns.from_file, decimal_comma=False)
+    reader = _RowReader(columns, (lambda _, value: python_value(value)) if is_typed else from_file)
+    for number, entry in enumerate(_records(source, data, columns), 1):
+        label, record = entry if isinstance(entry, _Named) else (None, entry)
         if record in (None, [], {}):
             continue
+        place = f"{source}, row {number}"
         try:
             if isinstance(record, list):
                 record = columns.by_position(record)
             if not isinstance(record, Mapping) or not all(isinstance(name, str) for name in record):
                 raise ValueError(f"it must map names to values, and is {record!r:.80}")
             named = zip(columns.match(list(record)), record.values(), strict=True)
-            row = {name: python_value(value) for name, value in named if name}
-            if not is_typed:
-                row = columns.from_json(row)
-            yield TableRow(f"{source}, row {number}", columns.complete(row))
+            # In a file, an empty value leaves the parameter to its default.
+            cells = [(name, value) for name, value in named if is_typed or value not in (None, "")]
+            shape = reader.shape(place, [(None, label), *cells])
         except ValueError as error:
-            raise InputError(f"{source}, row {number}: {error}") from None
+            raise InputError(f"{place}: {error}") from None
+        if shape is not None:
+            yield TableRow(place, shape)
 
 
 def _records(source: str, data: object, columns: Columns) -> Iterable[object]:
@@ -181,9 +246,9 @@ def _records(source: str, data: object, columns: Columns) -> Iterable[object]:
         if data and all(isinstance(value, Mapping) for value in data.values()):
             # A dict of dicts holds either named rows, or columns as pandas writes them.
             if not columns.count_named(list(map(str, data))):
-                return data.values()
+                return itertools.starmap(_Named, data.items())
             indices = dict.fromkeys(index for column in data.values() for index in column)
-            return ({name: column.get(index) for name, column in data.items()} for index in indices)
+            return (_Named(index, {name: column.get(index) for name, column in data.items()}) for index in indices)
         lists = {name: value for name, value in data.items() if isinstance(value, list | tuple | range)}
         if len(lists) == 1 and not columns.count_named(list(map(str, data))):
             # The rows are wrapped in an object, as in {"title": ..., "shapes": [...]}.
@@ -197,7 +262,7 @@ def _records(source: str, data: object, columns: Columns) -> Iterable[object]:
         return (dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True))
     if not isinstance(data, Iterable) or isinstance(data, str | bytes):
         raise InputError(f"{source} must be a list of rows, or the path of a CSV or JSON file; got {data!r:.80}")
-    return _under_header(source, map(columns.listed, data), columns)
+    return _under_header(source, (each if isinstance(each, _Named) else columns.listed(each) for each in data), columns)
 
 
 def _under_header(source: str, records: Iterator[object], columns: Columns) -> Iterator[object]:

@@ -23,7 +23,7 @@ from smarttune.core.backend import (
 from smarttune.core.config import TRITON_OPTIONS, Config, config_key
 from smarttune.core.errors import InputError
 from smarttune.core.keys import StudyKey
-from smarttune.core.tables import cell_value, column_name, read_text, tables_in
+from smarttune.core.tables import SPREADSHEET_ERROR, Table, cell_value, column_name, read_text, tables_in
 from smarttune.core.trial import Status
 from smarttune.search.compile_model import load_prior
 from smarttune.search.space import Space
@@ -168,16 +168,18 @@ def read_landscape(path: str | Path, unread: Collection[str] = ()) -> Landscape:
     if not parameters:
         raise InputError(f"{path}: the parameters' columns must come before 'status', and there are none")
     shapes = tuple(name.removeprefix("ms@") for name in columns if name.startswith("ms@"))
-    lines, timed = list(table.lines()), tuple(shape for shape in shapes if shape not in unread)
-    _check_for_thousands(path, lines, parameters)
+    timed = tuple(shape for shape in shapes if shape not in unread)
+    _check_for_thousands(table, parameters)
     rows: dict[str, Row] = {}
-    for number, cells in lines:
+    for number, cells in table.lines():
         try:
             cells = table.padded(cells)
             config = {name: cell_value(cells[place], decimal_comma) for place, name in parameters}
             for name, value in config.items():
                 if isinstance(value, str) and re.match(r"\d[\d.,]*\s", value):
                     raise ValueError(f"{name} is {value!r}: write the number alone")
+                if isinstance(value, str) and SPREADSHEET_ERROR.fullmatch(value):
+                    raise ValueError(f"{name} is {value!r}, which is a spreadsheet's error: repair the cell")
             row = _row(config, dict(zip(columns, cells, strict=False)), timed, decimal_comma)
             if rows.setdefault(config_key(config), row) != row:
                 raise ValueError(f"an earlier line has the same config, {config}, with other results")
@@ -188,15 +190,19 @@ def read_landscape(path: str | Path, unread: Collection[str] = ()) -> Landscape:
     return Landscape(path.stem, shapes, rows)
 
 
-def _check_for_thousands(path: Path, lines: list[tuple[int, list[str]]], parameters: list[tuple[int, str]]) -> None:
+def _check_for_thousands(table: Table, parameters: list[tuple[int, str]]) -> None:
     """In a column with 256 and 512, the value 1.024 most likely has a thousands separator."""
+    # For each column, the first line of each value.
+    values: dict[int, dict[str, int]] = {place: {} for place, _ in parameters}
+    for number, cells in table.lines():
+        for place, cell in enumerate(cells[: max(values) + 1]):
+            values.get(place, {}).setdefault(cell, number)
     for place, name in parameters:
-        column = [(number, cells[place]) for number, cells in lines if place < len(cells)]
-        fractions = [(number, cell) for number, cell in column if re.fullmatch(r"\d+[.,]\d+", cell)]
-        all_grouped = fractions and all(re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) for _, cell in fractions)
-        if all_grouped and any(cell.isdecimal() for _, cell in column):
-            number, cell = fractions[0]
-            raise InputError(f"{path}, line {number}: {name} is {cell!r}: write it without a thousands separator")
+        fractions = [cell for cell in values[place] if re.fullmatch(r"\d+[.,]\d+", cell)]
+        all_grouped = fractions and all(re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) for cell in fractions)
+        if all_grouped and any(cell.isdecimal() for cell in values[place]):
+            where = f"{table.path}, line {values[place][fractions[0]]}"
+            raise InputError(f"{where}: {name} is {fractions[0]!r}: write it without a thousands separator")
 
 
 def _row(config: dict[str, Any], cells: dict[str, str], shapes: tuple[str, ...], decimal_comma: bool) -> Row:
