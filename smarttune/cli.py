@@ -212,25 +212,16 @@ def _dashboard(options: Namespace) -> None:
 
 
 def _export(options: Namespace) -> None:
-    from smarttune.store.exports import to_json, write_export
-    from smarttune.store.python_export import export_python
-    from smarttune.store.selection import winners_to_export
-    from smarttune.store.tables import export_table
+    from smarttune.store.exporting import export
 
     if options.format == "table":
         if not options.by:
             raise InputError("--format table needs --by, the argument whose values are the table's keys, as in --by M")
         if options.all:
             raise InputError("a table has one winner for each size, so it cannot take --all; select with --where")
-        export_table(options.kernel, options.where, options.by, options.file)
     elif options.by is not None:
         raise InputError("--by names the keys of a table: add --format table")
-    else:
-        winners = winners_to_export(options.kernel, options.where, with_superseded=options.all)
-        if options.format == "python":
-            export_python(winners, options.file)
-        else:
-            write_export(to_json(winners), len(winners), options.file)
+    export(options.file, options.format, options.kernel, options.where, by=options.by, with_superseded=options.all)
 
 
 def _clean(options: Namespace) -> None:

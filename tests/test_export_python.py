@@ -155,9 +155,9 @@ def test_values_that_are_stored_as_text(load, capsys):
     notes = capsys.readouterr().err
     assert "unless the module's OBJECTS has them: relu\n" in notes and "pre_hook" in notes
     live = {"T": tl.float16, "U": torch.int8, "S": (1, (2,), tl.bfloat16, 0.5), "I": -math.inf, "num_warps": 4}
-    assert module.select("matmul") == live | {"F": "relu#0123abcd"}
+    assert module.select("matmul", calls_hook=True) == live | {"F": "relu#0123abcd"}
     module.OBJECTS["relu"] = max
-    assert module.select("matmul")["F"] is max
+    assert module.select("matmul", calls_hook=True)["F"] is max
     assert module.select("strings") == stored
     assert module.select("release") == stored | {"S": (1, (2,), "bf16", 0.5), "I": -math.inf}
 

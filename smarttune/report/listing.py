@@ -44,10 +44,13 @@ def print_winners(winners: Sequence["Winner"]) -> None:
     for title, group in itertools.groupby(winners, _title):
         columns = Column("key", overflow="fold"), Column("winner", overflow="fold")
         table = Table(*columns, Column("ms", justify="right"), Column("tried", justify="right"), box=box.SIMPLE_HEAD)
+        doubts = []
         for each in group:
             key = format_config(each.key).replace(".dtype=", ": ")
             table.add_row(Text(key), Text(brief_config(each.config)), f"{each.ms:.4g}", str(len(each.timings)))
-        _print_table(title, table)
+            if each.doubt:
+                doubts.append(f"The output check could not vouch for the winner of {key}: {each.doubt}.")
+        _print_table(title, table, *doubts)
 
 
 def print_trials(studies: Sequence["StoredStudy"]) -> None:
@@ -68,11 +71,13 @@ def _cause(error: str) -> str:
     return f"{lines[0]} {lines[-1].strip()}" if len(lines) > 1 and lines[0].endswith(":") else lines[0]
 
 
-def _print_table(title: str, table: Table) -> None:
+def _print_table(title: str, table: Table, *notes: str) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # In a pipe or a file, each row stays on one line.
     console.print(Text(printable(title), style="bold"), table)
+    for note in notes:
+        console.print(Text(printable(note)))
 
 
 def _title(winner: "Winner") -> str:

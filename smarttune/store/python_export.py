@@ -11,9 +11,9 @@ from typing import Any
 
 from smarttune.core.config import key_text
 from smarttune.store import python_template
-from smarttune.store.exports import write_export
+from smarttune.store.doubts import RejectedConfigs, are_pruned, has_numbered_hook, may_not_scale, needs_hook, timed_key
 from smarttune.store.python_template import DIGEST, TRITON_DTYPE, Named, tuple_items
-from smarttune.store.selection import listed, note
+from smarttune.store.selection import count_of, listed, note
 from smarttune.store.superseded import Source, grouped, sources_by_kernel, tuned_by, variables_of
 from smarttune.store.winners import Winner
 
@@ -23,20 +23,29 @@ _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 _MAX_DEPTH = 20
 
 
-def export_python(winners: Sequence[Winner], file: str | None) -> None:
-    lines, count = [_PLACEHOLDER.removesuffix("}\n")], 0
-    for of_kernel in grouped(sorted(winners, key=Winner.order), lambda winner: winner.kernel):
+def module_text(winners: Sequence[Winner], rejections: RejectedConfigs) -> tuple[str, list[Winner]]:
+    """The module, and the winners that it has."""
+    lines, written = [_PLACEHOLDER.removesuffix("}\n")], []
+    right = [winner for winner in winners if not rejections.at_own_key(winner)]
+    if count := len(winners) - len(right):
+        note(f"left out {count_of(count)} that another search of the same key has rejected")
+    for of_kernel in grouped(sorted(right, key=Winner.order), lambda winner: winner.kernel):
         namesakes = sources_by_kernel(of_kernel)
         _note_limits(of_kernel, namesakes)
         lines.append(f"    {_literal(of_kernel[0].kernel)}: [")
         for source in sorted((source for sources in namesakes for source in sources), key=_preference):
-            rivals = grouped(source.winners, lambda winner: key_text(winner.key))
+            rivals = grouped(source.winners, _call)
             rows = [max(each, key=source.last_use_of) for each in rivals]
-            lines += (f"        {line}" for line in _set_lines(rows))
-            count += len(rows)
+            lines += (f"        {line}" for line in _set_lines(rows, rejections))
+            written += rows
         lines.append("    ],")
     head, _, tail = inspect.getsource(python_template).partition(_PLACEHOLDER)
-    write_export(head + "\n".join(lines) + "\n}\n" + tail, count, file)
+    return head + "\n".join(lines) + "\n}\n" + tail, written
+
+
+def _call(winner: Winner) -> tuple[str, str]:
+    """A tuner that prunes can have several winners for one key. All stay, so that `select` knows of the conflict."""
+    return (key_text(timed_key(winner)), winner.space) if winner.is_pruned else (key_text(winner.key), "")
 
 
 def _preference(source: Source) -> tuple[bool, bool, bool, float]:
@@ -45,15 +54,26 @@ def _preference(source: Source) -> tuple[bool, bool, bool, float]:
     return bool(variables_of(first)), first.timer != "device", tuned_by(first) != "autotune", -source.last_used
 
 
-def _set_lines(winners: Sequence[Winner]) -> Iterator[str]:
+def _set_lines(winners: Sequence[Winner], rejections: RejectedConfigs) -> Iterator[str]:
     first = winners[0]
     compiler = f"{first.compiler} {variables_of(first)}".strip()
     about = {"device": first.device, "compiler": compiler, "timer": first.timer, "source": first.source}
     yield "{"
     yield from (f"    {_literal(name)}: {_literal(value)}," for name, value in about.items())
+    is_pruned = are_pruned(winners)
+    if is_pruned:
+        yield '    "serves": "tuned keys",'
+    elif any(may_not_scale(winner, rejections) for winner in winners):
+        yield '    "serves": "up to the tuned sizes",'
+    marked = {"rejected": list(filter(rejections.at_any_key, winners)), "has_hook": list(filter(needs_hook, winners))}
+    for mark in filter(marked.get, marked):
+        yield f'    "{mark}": ['
+        yield from dict.fromkeys(f"        {_literal(_launch_config(winner))}," for winner in marked[mark])
+        yield "    ],"
     yield '    "winners": ['
     for winner in winners:
-        yield f"        ({_literal(dict(winner.key))},"
+        is_for_one_call = is_pruned or rejections.at_any_key(winner)
+        yield f"        ({_literal(timed_key(winner) if is_for_one_call else dict(winner.key))},"
         yield f"         {_literal(_launch_config(winner))}),"
     yield "    ],"
     yield "},"
@@ -73,14 +93,11 @@ def _literal(value: Any) -> str:
     return repr(value)
 
 
-def _has_hook(winner: Winner) -> bool:
-    """Configs of a list that differ only in their `pre_hook` are stored with its number, which no kernel takes."""
-    return type(winner.config.get("pre_hook")) is int and "num_warps" in winner.config
-
-
 def _launch_config(winner: Winner) -> dict[str, Any]:
     """The config with its tuples and infinities restored, and with other values that were stored as text marked."""
-    config = {name: value for name, value in winner.config.items() if name != "pre_hook" or not _has_hook(winner)}
+    config = dict(winner.config)
+    if has_numbered_hook(winner):
+        del config["pre_hook"]
     has_objects = "values" in winner.traits
     # Only a winner that was stored with its conditions is sure to have this trait if it needs it.
     if not has_objects and winner.conditions is not None and not winner.is_adopted:
@@ -114,8 +131,15 @@ def _note_limits(winners: Sequence[Winner], namesakes: Sequence[Sequence[Source]
         note(f"{kernel} has winners for {listed(sorted(devices))}; select takes the current GPU's, or those of device=")
     if sources := sorted({each.winners[0].source[:8] for alike in namesakes if len(alike) > 1 for each in alike}):
         note(f"{kernel} has the sources {listed(sources)}; select prefers the one used last, unless it gets source=")
-    if any(map(_has_hook, winners)):
-        note(f"{kernel} has configs that differ only in their pre_hook, and select cannot say which hook to call")
+    if any(map(needs_hook, winners)):
+        note(f"{kernel} has winners with a pre_hook; select gives those only with calls_hook=True, so call it yourself")
+    if any(winner.is_pruned for winner in winners):
+        note(f"{kernel} prunes its configs for each call, so select serves only the keys that were tuned")
+    if any(winner.is_pruned is None for winner in winners):
+        note(
+            f"{kernel} has winners of an earlier release, which did not record hooks or pruning. "
+            "If it uses either, tune it again with SMARTTUNE_MODE=retune"
+        )
     names = sorted({name for winner in winners for name in _names_in(tuple(_launch_config(winner).values()))})
     if names := [name for name in names if not (TRITON_DTYPE.fullmatch(name) or name.startswith("torch."))]:
         note(f"select gives these values of {kernel} as strings, unless the module's OBJECTS has them: {listed(names)}")

@@ -8,6 +8,7 @@ The winners are in `WINNERS`. To update them, export again.
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
 import re
 import sys
@@ -22,6 +23,7 @@ class Named(str):
 
 
 # For each kernel, its sets of winners in the order of preference. A winner is a key and its config.
+# A set may limit which keys it "serves", and list configs as "rejected" at some key, or under "has_hook".
 WINNERS: dict[str, list[dict[str, Any]]] = {}
 
 # What a `Named` value stands for. Dtypes need no entry. Fill it from your own code: `OBJECTS["relu"] = relu`.
@@ -36,10 +38,14 @@ _BUCKET = re.compile(r"up to (\d+)( in steps of 16)?")
 _TENSOR_BUCKET = re.compile(r"(\w+)\[up to (\d+)\]")
 DIGEST = re.compile(r"(#[0-9a-f]{8})+$")
 TRITON_DTYPE = re.compile(r"u?int(1|8|16|32|64)|bf16|fp(16|32|64)|fp8e(4nv|4b8|4b15|5|5b16)")
+_REASONS = {
+    "tuned keys": "it prunes its configs for each call. Give the whole key, and tune it before you export",
+    "up to the tuned sizes": "its configs may depend on the size. Tune this size before you export",
+}
 _TORCH_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
-def select(kernel: str | None = None, /, **key: Any) -> dict[str, Any]:
+def select(kernel: str | None = None, /, *, calls_hook: bool = False, **key: Any) -> dict[str, Any]:
     """The config for a kernel's name and its key, as a new dict of keyword arguments for the launch.
 
     A value may be a number, a string, a dtype, a shape or a tensor. A tensor gives its dtype too, which can also be
@@ -47,10 +53,13 @@ def select(kernel: str | None = None, /, **key: Any) -> dict[str, Any]:
     that are no sizes match first, and then each size counts as the next one up that was tuned.
 
     If the kernel has several sets of winners, `device=`, `compiler=`, `timer=` and `source=` select among them.
-    Raises `KeyError` for an unknown kernel, and `TypeError` for an unknown name in the key.
+    A config with a `pre_hook` is given only with `calls_hook=True`, which says that you call the hook yourself.
+
+    Raises `KeyError` for an unknown kernel, `TypeError` for an unknown name in the key, and `LookupError` if the
+    launch could be wrong with every config, as for a new key of a kernel that prunes its configs.
     """
     name = key.pop("kernel", None) if kernel is None else kernel
-    config, has_names = _find(name, **{n: v if type(v) in _PLAIN else _frozen(v) for n, v in key.items()})
+    config, has_names = _find(name, calls_hook, **{n: v if type(v) in _PLAIN else _frozen(v) for n, v in key.items()})
     return {n: _resolved(value) for n, value in config.items()} if has_names else dict(config)
 
 
@@ -73,7 +82,7 @@ def _frozen(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _find(kernel: Any, /, **key: Any) -> tuple[dict[str, Any], bool]:
+def _find(kernel: Any, calls_hook: bool, /, **key: Any) -> tuple[dict[str, Any], bool]:
     if kernel not in WINNERS:
         raise KeyError(f"there are no winners of {kernel!r}; the kernels are {sorted(WINNERS)}")
     sets = _sets_of(kernel)
@@ -87,7 +96,12 @@ def _find(kernel: Any, /, **key: Any) -> tuple[dict[str, Any], bool]:
     sets = _for_this_compiler([each for place, each in enumerate(sets) if unknown_in[place] == min(unknown_in)])
     wanted = _features(key, is_given=True)
     # Of equally good sets, `min` takes the first.
-    config = min((each.best(wanted) for each in sets), key=lambda found: found[0])[1]
+    best = min(sets, key=lambda each: each.fit(wanted))
+    config = best.config(wanted)
+    if config is None:
+        raise LookupError(f"no winner of {kernel!r} is known to be right for {key}: {_REASONS[best.about['serves']]}")
+    if config in best.about.get("has_hook", ()) and not calls_hook:
+        raise LookupError(f"this winner of {kernel!r} needs its pre_hook: call that yourself, and pass calls_hook=True")
     return config, any(isinstance(value, (Named, tuple)) for value in config.values())
 
 
@@ -132,24 +146,74 @@ class _Set:
         dtypes = {name for name, kind in self._known if kind == "dtype"}
         self.names = {*entries, *dtypes, *(f"{name}.dtype" for name in dtypes), *(n.split("[")[0] for n in entries)}
 
-    def best(self, wanted: dict[Any, Any]) -> tuple[tuple[int, bool], dict[str, Any]]:
-        """How badly the best winner fits, and its config."""
-        wanted = {feature: value for feature, value in wanted.items() if feature in self._known}
-        sizes = {feature: value for feature, value in wanted.items() if _is_size(value)}
-        counts = [sum(_differs(f, value, row.get(f)) for f, value in wanted.items()) for row, _ in self._rows]
-        fewest = min(counts)
-        rows = [row for place, row in enumerate(self._rows) if counts[place] == fewest]
-        # The sizes that the nearest key shares, such as a layer's widths, are kept. The others are rounded up.
-        nearest = min(rows, key=lambda each: _distance(each[0], wanted, _ANY_DIFFERENCE))[0]
-        shared = [feature for feature, size in sizes.items() if nearest.get(feature) == size]
-        rows = [each for each in rows if all(each[0].get(feature) == sizes[feature] for feature in shared)]
-        rounded = dict(wanted)
-        for feature, size in sizes.items():
-            tuned = [row[feature] for row, _ in rows if _is_size(row.get(feature))]
-            rounded[feature] = min((each for each in tuned if each >= size), default=max(tuned, default=size))
-        # Of ties, the last is the largest. The widest dtypes are safest: their config fits with narrower ones too.
-        row, config = min(reversed(rows), key=lambda each: (_distance(each[0], rounded), -_bits(each[0])))
-        return (fewest, _distance(row, wanted) > 0), config
+    def fit(self, wanted: dict[Any, Any]) -> tuple[int, bool]:
+        """How badly the best winner fits."""
+        wanted = self._relevant(wanted)
+        row, _ = _nearest(self._rows, wanted)
+        return _mismatches(row, wanted), _distance(row, wanted) > 0
+
+    def config(self, wanted: dict[Any, Any]) -> dict[str, Any] | None:
+        """The config of the nearest winner that there is no reason to doubt for this key, if there is one."""
+        serves, rejected = self.about.get("serves"), self.about.get("rejected", ())
+        relevant = self._relevant(wanted)
+        tuned = [config for row, config in self._rows if _is_tuned_for(row, relevant)]
+        # If dtypes were left out, several keys may fit. A doubtful config must then be the winner of them all.
+        if serves and tuned and all(config == tuned[0] for config in tuned):
+            return dict(tuned[0])
+        rows = [] if serves == "tuned keys" else [each for each in self._rows if each[1] not in rejected]
+        if serves:
+            fewest = min((_mismatches(row, relevant) for row, _ in rows), default=0)
+            rows = [each for each in rows if _mismatches(each[0], relevant) == fewest and _covers(each[0], relevant)]
+        return _nearest(rows, relevant)[1] if rows else None
+
+    def _relevant(self, wanted: dict[Any, Any]) -> dict[Any, Any]:
+        """The features that this set's keys have. Some keys hold the digest of a string in its place."""
+        found = {feature: value for feature, value in wanted.items() if feature in self._known}
+        for feature, value in found.items():
+            if isinstance(value, str):
+                digest = "str#" + hashlib.sha256(value.encode("utf-8", "surrogatepass")).hexdigest()[:16]
+                found[feature] = digest if any(row.get(feature) == digest for row, _ in self._rows) else value
+        return found
+
+
+def _nearest(rows: list[Any], wanted: dict[Any, Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """The features and the config of the winner that fits best."""
+    sizes = {feature: value for feature, value in wanted.items() if _is_size(value)}
+    counts = [_mismatches(row, wanted) for row, _ in rows]
+    fewest = min(counts)
+    rows = [row for place, row in enumerate(rows) if counts[place] == fewest]
+    # The sizes that the nearest key shares, such as a layer's widths, are kept. The others are rounded up.
+    nearest = min(rows, key=lambda each: _distance(each[0], wanted, _ANY_DIFFERENCE))[0]
+    shared = [feature for feature, size in sizes.items() if nearest.get(feature) == size]
+    rows = [each for each in rows if all(each[0].get(feature) == sizes[feature] for feature in shared)]
+    rounded = dict(wanted)
+    for feature, size in sizes.items():
+        tuned = [row[feature] for row, _ in rows if _is_size(row.get(feature))]
+        rounded[feature] = min((each for each in tuned if each >= size), default=max(tuned, default=size))
+    # Of ties, the last is the largest. The widest dtypes are safest: their config fits with narrower ones too.
+    row, config = min(reversed(rows), key=lambda each: (_distance(each[0], rounded), -_bits(each[0])))
+    return row, config
+
+
+def _mismatches(row: dict[Any, Any], wanted: dict[Any, Any]) -> int:
+    return sum(_differs(feature, value, row.get(feature)) for feature, value in wanted.items())
+
+
+def _is_tuned_for(row: dict[Any, Any], wanted: dict[Any, Any]) -> bool:
+    """Whether the key is the winner's own. Only dtypes, layouts and values that no key records may be left out."""
+    for feature, stored in row.items():
+        may_lack = feature[1] in ("dtype", "detail") or stored is None or stored in ("float", "address")
+        if wanted.get(feature) != stored and not (may_lack and (feature not in wanted or _is_size(wanted[feature]))):
+            return False
+    # A tensor that the winner's call did not have makes another key.
+    names = {name for name, _ in row}
+    return all(name in names or value is None for (name, kind), value in wanted.items() if kind == "dtype")
+
+
+def _covers(row: dict[Any, Any], wanted: dict[Any, Any]) -> bool:
+    """Whether no size is larger than the winner's."""
+    sizes = ((size, row.get(feature)) for feature, size in wanted.items() if type(size) is int)
+    return all(size <= stored for size, stored in sizes if type(stored) is int)
 
 
 def _features(key: dict[str, Any], *, is_given: bool) -> dict[Any, Any]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from smarttune.core.errors import InputError, printable
 from smarttune.store.format import store_root
 from smarttune.store.superseded import superseded_ids, variables_of
-from smarttune.store.winners import Winner, stored_winners
+from smarttune.store.winners import Winner
 
 # The fields that `--where` can name, besides the entries of a key.
 _SELECTABLE = ("device", "compiler", "timer", "source")
@@ -66,14 +66,15 @@ def note(text: str) -> None:
     print(printable(f"smarttune: {text}"), file=sys.stderr)
 
 
-def winners_to_export(kernel: str, where: Sequence[str], *, with_superseded: bool) -> list[Winner]:
+def winners_to_export(known: list[Winner], kernel: str, where: Sequence[str], *, with_superseded: bool) -> list[Winner]:
     """Says on standard error how many are left out. There is at least one winner."""
-    stored = stored_winners(kernel)
-    selected = select_winners(stored, kernel, where)
+    selected = select_winners(known, kernel, where)
     if with_superseded:
         return selected
     # A source that is asked for by name is not replaced by the others.
     by_source = [each for each in map(Where.parse, where) if each.name == "source"]
+    # Nothing is known of when an export's winner was last used, so only the store's can be superseded.
+    stored = [winner for winner in known if winner.published]
     superseded = superseded_ids(winner for winner in stored if all(each.matches(winner) for each in by_source))
     current = [winner for winner in selected if id(winner) not in superseded]
     if not current:
@@ -84,7 +85,7 @@ def winners_to_export(kernel: str, where: Sequence[str], *, with_superseded: boo
 
 
 def select_winners(winners: list[Winner], kernel: str, where: Sequence[str]) -> list[Winner]:
-    """Of the stored winners of `--kernel`, those that every `--where` matches. There is at least one."""
+    """Of the winners of `--kernel`, those that every `--where` matches. There is at least one."""
     filters = list(map(Where.parse, where))
     if not winners:
         raise InputError(f"no winners{'' if kernel == '*' else f' of {kernel}'} are stored in {store_root()}")

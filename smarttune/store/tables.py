@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from smarttune.core.config import Plain
 from smarttune.core.errors import InputError
-from smarttune.store.exports import write_export
+from smarttune.store.doubts import RejectedConfigs, are_pruned, needs_hook
 from smarttune.store.selection import Where, count_of, listed, note, select_winners
 from smarttune.store.superseded import variables_of
-from smarttune.store.winners import Winner, stored_winners
+from smarttune.store.winners import Winner
 
 _NUMBERS = r"(?:\d+(?:, \d+)*)?"
 # A tensor as the decorator stores it, and as `optimize` does.
@@ -57,10 +57,10 @@ class _Variation(NamedTuple):
     choices: list[_Choice]
 
 
-def export_table(kernel: str, where: Sequence[str], by: str, file: str | None) -> None:
-    stored = stored_winners(kernel)
+def table_rows(stored: list[Winner], kernel: str, where: Sequence[str], by: str) -> dict[int, Winner]:
+    """For each size in rising order, its winner among those of `--kernel`."""
     selected = select_winners(stored, kernel, where)
-    if all(_size(winner, by) is None for winner in selected):
+    if all(size_of(winner, by) is None for winner in selected):
         raise _bad_by(selected, by)
     if _variation(selected, stored, by):
         raise InputError(_how_to_select(selected, stored, by))
@@ -68,16 +68,35 @@ def export_table(kernel: str, where: Sequence[str], by: str, file: str | None) -
     _note_sources(winners, selected, stored)
     rows: dict[int, Winner] = {}
     for winner in sorted(winners, key=lambda each: (not variables_of(each), each.published)):
-        size = _size(winner, by)
+        size = size_of(winner, by)
         if size is None:
             raise _bad_by(winners, by)
         rows[size] = winner
     _note_variables(rows, winners, by)
-    table = {str(size): rows[size].config for size in sorted(rows)}
-    write_export(json.dumps(table, indent=2) + "\n", len(table), file)
+    return _right_at_any_size(dict(sorted(rows.items())), RejectedConfigs(stored), by)
 
 
-def _size(winner: Winner, by: str) -> int | None:
+def table_text(rows: dict[int, Winner]) -> str:
+    return json.dumps({str(size): winner.config for size, winner in rows.items()}, indent=2) + "\n"
+
+
+def _right_at_any_size(rows: dict[int, Winner], rejections: RejectedConfigs, by: str) -> dict[int, Winner]:
+    """A table's reader launches the row of the nearest size as it is, so no row may depend on its size or on a hook."""
+    winners = list(rows.values())
+    kernel, advice = winners[0].kernel, "export it as JSON, or with --format python"
+    if any(map(needs_hook, winners)):
+        raise InputError(f"{kernel} has a winner with a pre_hook, which a table cannot hold: {advice}")
+    if are_pruned(winners):
+        raise InputError(f"{kernel} prunes its configs for each call, but a table's rows serve any size: {advice}")
+    if rejected := [size for size, winner in rows.items() if rejections.at_any_key(winner)]:
+        problem = f"the winners for {by} = {listed(rejected)} failed at other keys, and a table's rows serve any size"
+        if len(rejected) == len(rows):
+            raise InputError(f"{problem}: {advice}")
+        note(f"{problem}, so they are left out")
+    return {size: winner for size, winner in rows.items() if size not in rejected}
+
+
+def size_of(winner: Winner, by: str) -> int | None:
     """The winner's key in the table, or None if the entry is neither a whole number nor a tensor with a dimension."""
     value = winner.key.get(by)
     if type(value) is int or (type(value) is float and value.is_integer()):
@@ -87,9 +106,9 @@ def _size(winner: Winner, by: str) -> int | None:
 
 
 def _bad_by(winners: Sequence[Winner], by: str) -> InputError:
-    wrong = [repr(winner.key[by]) for winner in winners if by in winner.key and _size(winner, by) is None]
+    wrong = [repr(winner.key[by]) for winner in winners if by in winner.key and size_of(winner, by) is None]
     problem = f"--by {by} needs whole numbers, but {by} is {listed(wrong)}" if wrong else f"no winner has {by!r}"
-    names = sorted({name for each in winners for name in each.key if name != by and _size(each, name) is not None})
+    names = sorted({name for each in winners for name in each.key if name != by and size_of(each, name) is not None})
     advice = f"--by can be {listed(names, len(names))}" if names else "No other entry is a whole number or a tensor"
     return InputError(f"{problem}. {advice}")
 
@@ -126,7 +145,7 @@ def _note_variables(rows: dict[int, Winner], winners: Sequence[Winner], by: str)
         taken = [size for size in sorted(rows) if variables_of(rows[size]) == variables]
         if taken:
             note(f"the table has {count_of(len(taken))} found under {variables}, for {by} = {listed(taken)}")
-        if count := sum(_size(winner, by) not in taken for winner in found):
+        if count := sum(size_of(winner, by) not in taken for winner in found):
             option = _option("compiler", f"{found[0].compiler} {variables}")
             note(f"left out {count_of(count)} found under {variables}. To pick only such winners, add {option}")
 
@@ -150,12 +169,12 @@ def _how_to_select(winners: Sequence[Winner], stored: Sequence[Winner], by: str)
 
 
 def _is_table(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> bool:
-    sizes = [_size(winner, by) for winner in _of_latest_source(winners, stored)]
+    sizes = [size_of(winner, by) for winner in _of_latest_source(winners, stored)]
     return None not in sizes and not _variation(winners, stored, by)
 
 
 def _sizes(winners: Sequence[Winner], by: str) -> set[int]:
-    return {size for winner in winners if (size := _size(winner, by)) is not None}
+    return {size for winner in winners if (size := size_of(winner, by)) is not None}
 
 
 def _variation(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> _Variation | None:
@@ -166,7 +185,7 @@ def _variation(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> 
         if len(values := sorted({getattr(winner, name) for winner in winners})) > 1:
             return _Variation(name, [_choice(winners, name, value) for value in values])
     winners = _of_latest_source(winners, stored)
-    unsized = [winner for winner in winners if _size(winner, by) is None]
+    unsized = [winner for winner in winners if size_of(winner, by) is None]
     if not unsized:
         return _key_variation(winners, by)
     if len(unsized) < len(winners) and all(winner.key.get(by) is None for winner in unsized):
@@ -211,7 +230,7 @@ def _quoted(pattern: str) -> str:
 
 def _tensor_choices(winners: Sequence[Winner], name: str, by: str) -> Iterator[_Choice]:
     """Groups the winners by patterns such as `bfloat16[*, 2048]`, each of which selects tensors that are in step."""
-    left = sorted(winners, key=lambda winner: -(_size(winner, by) or 0))
+    left = sorted(winners, key=lambda winner: -(size_of(winner, by) or 0))
     while left:
         text = str(left[0].key.get(name))
         patterns = dict.fromkeys(_starred(text, str(other.key.get(name))) for other in left)
@@ -236,7 +255,7 @@ def _is_in_step(winners: Sequence[Winner], name: str, by: str) -> bool:
     tensors = [tensor for entry in entries if (tensor := _tensor(entry))]
     if len(tensors) < len(entries) or len({tensor.kind for tensor in tensors}) != 1:
         return len(set(map(str, entries))) == 1
-    sizes = [_size(winner, by) or 0 for winner in winners]
+    sizes = [size_of(winner, by) or 0 for winner in winners]
 
     def follows(numbers: Callable[[_Tensor], Sequence[int | None]], scales: Sequence[int]) -> bool:
         return all(_is_steady(column, scales) for column in zip(*map(numbers, tensors), strict=True))
