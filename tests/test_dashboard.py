@@ -1,5 +1,7 @@
 """The dashboard, in a real browser."""
 
+import contextlib
+import http.client
 import os
 import re
 import shutil
@@ -116,6 +118,26 @@ def test_a_pattern_a_users_storage_and_a_damaged_journal(serve, tmp_path, empty_
     assert serve()[0].startswith("1 study")
     assert serve("softmax")[0].startswith("0 studies")
     assert serve("matmul(M=1024*", "--storage", str(tmp_path / "own.log"))[0].startswith("1 study")
+
+
+def test_only_its_own_pages_are_answered(serve):
+    port = int(serve()[1].rstrip("/").rpartition(":")[2])
+
+    def status(method, headers):
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+        body = '{"study_name": "new", "directions": ["minimize"]}' if method == "POST" else None
+        connection.request(method, "/api/studies", body, {"Content-Type": "application/json", **headers})
+        with contextlib.closing(connection):
+            return connection.getresponse().status
+
+    # The last two are how a browser names a forwarded port.
+    own = [f"127.0.0.1:{port}", "localhost:9000", "[::1]:9000"]
+    foreign = [f"other.example:{port}", "localhost.other.example", "127.0.0.1.other.example", ""]
+    assert [status("GET", {"Host": host}) for host in own + foreign] == [200] * 3 + [403] * 4
+    for origin in ("http://other.example", "http://localhost:3000", "null"):
+        assert status("POST", {"Host": "localhost:9000", "Origin": origin}) == 403
+    assert status("POST", {"Sec-Fetch-Site": "cross-site"}) == 403
+    assert status("POST", {"Host": "localhost:9000", "Origin": "http://localhost:9000"}) == 201
 
 
 def test_a_port_in_use_and_a_missing_file(capsys):

@@ -1,11 +1,13 @@
 """`smarttune dashboard` and `smarttune show --plot`: looking at stored studies."""
 
 import copy
+import io
 import json
 import re
 import threading
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
@@ -16,13 +18,19 @@ from optuna.trial import FrozenTrial
 
 from smarttune.core.config import format_config
 from smarttune.core.errors import InputError, TuningError
+from smarttune.core.files import has_content, read_user_file, write_user_file
 from smarttune.core.libraries import import_extra, quiet_optuna
 from smarttune.report.sheet import draw_sheet
 from smarttune.store.format import store_root
 from smarttune.store.study_reader import StudyReader
 
 HOST = "127.0.0.1"
+# A forwarded port has another number. Any other name may be that of a web page which has pointed it at this machine.
+_OWN_NAME = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 REFRESH_SECONDS = 2.0
+_PLOT_FORMATS = ("png", "svg", "pdf")
+# It is in each plot's metadata, and shows that a file may be replaced.
+_PLOT_CREATOR = "smarttune show --plot"
 _COLUMNS = ("status", "compile_s", "predicted_compile_s", "registers", "spills", "shared_bytes", "error")
 
 
@@ -64,10 +72,24 @@ def _for_display(trial: FrozenTrial) -> FrozenTrial:
     return shown
 
 
+def _is_from_own_page(request: dict[str, Any]) -> bool:
+    """Another site may link to the dashboard, but may neither read it under its own name nor send it anything."""
+    host = request.get("HTTP_HOST", "")
+    if not _OWN_NAME.fullmatch(host):
+        return False
+    if request.get("HTTP_ORIGIN", f"http://{host}").lower() != f"http://{host}".lower():
+        return False
+    is_own_site = request.get("HTTP_SEC_FETCH_SITE", "none") in ("none", "same-origin")
+    return is_own_site or request["REQUEST_METHOD"] in ("GET", "HEAD")
+
+
 def make_application(mirror: Mirror) -> Callable[..., Iterable[bytes]]:
     inner = import_extra("optuna_dashboard", "dashboard").wsgi(mirror.storage)
 
     def application(request: dict[str, Any], respond: Callable[..., object]) -> Iterable[bytes]:
+        if not _is_from_own_page(request):
+            respond("403 Forbidden", [("Content-Type", "text/plain")])
+            return [f"The dashboard answers only its own pages, at {HOST} or localhost.\n".encode()]
         path = request["PATH_INFO"]
         if path.startswith("/api/studies"):
             mirror.refresh()
@@ -112,11 +134,20 @@ def serve(kernel: str, storage: str | None, port: int) -> None:
         server.serve_forever()
 
 
-def plot_latest(kernel: str, path: str) -> None:
+def plot_latest(kernel: str, file: str) -> None:
     import_extra("matplotlib", "plots")
+    path = Path(file if Path(file).suffix else f"{file}.png")
+    if (form := path.suffix[1:].lower()) not in _PLOT_FORMATS:
+        raise InputError(f"cannot write {path}: name a .png, .svg or .pdf file")
+    is_default = path == Path("smarttune.png")
+    if has_content(path) and not is_default and _PLOT_CREATOR.encode() not in read_user_file(path):
+        raise InputError(f"{path} is no plot of smarttune, so it is left alone. Name another file, or remove it first")
     studies = list(StudyReader(kernel).changed())
     if not studies:
         raise TuningError(f"no study fits {kernel!r} in {store_root()}: tune the kernel first, or set SMARTTUNE_DIR")
     study = studies[-1]
-    draw_sheet(f"{study.name} on {study.identity.get('device')}", study.timeline, study.trials, path)
+    figure = draw_sheet(f"{study.name} on {study.identity.get('device')}", study.timeline, study.trials, None)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=form, dpi=100, metadata={"Creator": _PLOT_CREATOR})
+    write_user_file(path, picture.getvalue())
     print(f"{path}: {study.name}" + (f", the latest of {len(studies)} studies" if len(studies) > 1 else ""))
