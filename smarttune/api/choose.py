@@ -12,6 +12,7 @@ from smarttune.api.checking import check_choice, with_effort, with_traits
 from smarttune.api.contenders import Contender, external_contender, identify_choice, kernel_contender
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.bench.tensors import named_tensors, unwrap
+from smarttune.bench.unobserved import unobserved
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError, TuningError, printable, warn
 from smarttune.core.settings import Settings, checked_positive, read_mode, resolve_settings
@@ -82,6 +83,7 @@ def skipped_lines(skipped: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(f"{name} was skipped: {reason}" for name, reason in skipped.items())
 
 
+@unobserved()
 def choose(
     implementations: Iterable[Implementation | TritonImplementation],
     args: Mapping[str, Any],
@@ -295,6 +297,8 @@ class _Race:
         chosen = self._contenders[best.config[NAME]].tunable
         winner, trials = Winner.of(key, best, named, space, "choose", chosen.study_key), [trial for _, trial in tried]
         winner = with_effort(with_traits(winner, chosen, best.config), key, self._settings.effort)
+        best_config = self._outcomes[best.config[NAME]].result.best_config
+        winner = replace(winner, has_hook=getattr(best_config, "pre_hook", None) is not None)
         reason = why_searched(SESSION.store, key, space, "choose", "an implementation had configs left to try")
         if not chosen.launches_nothing:
             SESSION.publish(key, winner, [*self._unfinished, *trials], replace=True)

@@ -20,7 +20,7 @@ from smarttune.core.backend import Role, Task
 from smarttune.core.errors import InputError, SettingError, TuningError, describe
 from smarttune.core.host import Environment
 from smarttune.core.settings import read_effort, sweeping_with
-from smarttune.session.events import Decision, Listener
+from smarttune.session.events import GUESSES, Decision, Listener
 from smarttune.session.session import SESSION
 from smarttune.sweeps.columns import DEVICE, Columns, Shape
 from smarttune.sweeps.every_tuner import reaching_every_tuner
@@ -37,7 +37,7 @@ _NOTHING_TUNED = (
 class _Recorder:
     """The record of what is tuned for one shape.
 
-    It tells shapes apart by device and not by thread, since autograd launches from threads of its own.
+    It tells shapes apart by device and not by thread, since the function may launch from threads of its own.
     """
 
     def __init__(self, device: int | None) -> None:
@@ -62,6 +62,8 @@ class _Recorder:
         return self._device is None or self._device == current_device()
 
     def _note(self, decision: Decision) -> None:
+        if decision.origin in GUESSES and not SESSION.is_sweeping():
+            return  # It is a serving thread's.
         self._settled.add((decision.dispatcher, decision.cache_key))
         if SESSION.only_checks and decision.origin in ("nearest", "fallback"):
             if (missing := Missing(decision.kernel, decision.key, decision.reason)) not in self.missing:
@@ -81,7 +83,9 @@ def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone
     name = f"cuda:{device}" if on_gpu else "cpu"
     with SESSION.listening(recorder.listener()):
         try:
-            with on_device(device), contextlib.suppress(NoCurrentWinner):
+            # A backward pass stays in this thread, which is the sweep's.
+            in_this_thread = torch.autograd.set_multithreading_enabled(False)
+            with in_this_thread, SESSION.sweeping(), on_device(device), contextlib.suppress(NoCurrentWinner):
                 _finish(function(**({DEVICE: name} if Columns(function).takes_device else {}) | shape))
                 if on_gpu:
                     torch.cuda.synchronize()
