@@ -57,6 +57,11 @@ class Snapshot:
             self._counterparts[tensor] = view_like(tensor, copy, requires_grad=self._requires_grad(tensor))
         return self._counterparts[tensor]
 
+    def is_copy(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor has no memory but the snapshot's."""
+        storages = {storage.data_ptr() for storage, _ in self._copies.values()}
+        return not tensor.numel() or (has_memory(tensor) and tensor.untyped_storage().data_ptr() in storages)
+
     def redirecting(self) -> TorchFunctionMode:
         """A context in which this thread's torch operations on the originals go to the copies."""
         return Redirect(lambda tensor, operation: self.counterpart(tensor))

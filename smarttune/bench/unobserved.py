@@ -18,7 +18,7 @@ from smarttune.core.threads import SEARCH_THREAD
 def unobserved() -> Iterator[None]:
     """Hide this thread's torch operations from whatever records or counts the program's own.
 
-    Checkpointing replays a block, and expects the same operations and saved tensors as before, without those of a search.
+    Checkpointing replays a block, and expects the same operations and saved tensors as before, with none of a search.
     Tracers and flop counters must not see them either. Autocast would cache a weight's cast without its gradient.
     """
     with contextlib.ExitStack() as stack:

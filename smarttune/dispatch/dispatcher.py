@@ -5,15 +5,16 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
 import triton
 from triton.runtime import Autotuner
 
+from smarttune.bench.unobserved import unobserved
 from smarttune.core.config import Plain, config_key, plain_config
-from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once
+from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once, warn_or_log
 from smarttune.core.settings import say_mode
 from smarttune.dispatch.checking import explained
 from smarttune.dispatch.guessing import Guesser
@@ -21,6 +22,7 @@ from smarttune.dispatch.kernel_request import KernelRequest
 from smarttune.dispatch.keys import CacheKey, Key, Keys
 from smarttune.dispatch.lookup import picks, searched
 from smarttune.dispatch.pending import PendingKey
+from smarttune.dispatch.pruning import PrunedLists, without_list
 from smarttune.dispatch.request import Pick, Request, TunerOptions
 from smarttune.dispatch.shortlist import launchable
 from smarttune.session.events import EMPTY_GRID, GUESSES, Decision, is_logging, log_decision
@@ -33,6 +35,7 @@ from smarttune.triton_compat.cpu_launch import is_in_trial, stand_in_launcher
 MANY_KEYS = 16
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_UNSEEN: tuple[None, Kwargs] = None, {}
 
 
 class Dispatcher:
@@ -42,8 +45,11 @@ class Dispatcher:
         self.options, self.name = options, str(tuner.base_fn.__name__)
         self.keys = Keys(tuner.arg_names, tuner.keys or (), options.strategies, in_call_order=options.is_foreign)
         self._searched_keys: list[Mapping[str, Plain]] = []
-        # Calls with one key in `.cache` may differ in the dtypes inside tuples and descriptors. Each has a winner.
+        # Calls with one key in `.cache` may differ in the rest of their `CacheKey`. Each has a winner.
         self._variants: dict[Key, dict[Key, triton.Config]] = {}
+        self._lists = PrunedLists(tuner.arg_names, self.keys.exact)
+        # The keys that have been launched, and whose config has been withdrawn since.
+        self._withdrawn: set[CacheKey] = set()
         self._guesser = Guesser()
         # In background mode: the keys without a winner yet, and those whose guess has raised an error.
         self._pending: dict[CacheKey, PendingKey] = {}
@@ -55,6 +61,8 @@ class Dispatcher:
         # With no GPU, what launches in place of `tuner.fn.run`. It is looked for at the first launch.
         self._launcher: Callable[..., Any] | None = None
         self._has_launcher = False
+        # By a config's id: its attributes when it was last launched, and the keyword arguments that those gave.
+        self._keywords: dict[int, tuple[Kwargs | None, Kwargs]] = {}
         # A list's only config, and its twin without the options that the target lacks.
         self._only: tuple[triton.Config, triton.Config] = None, None
         for name in tuner.keys or ():
@@ -64,7 +72,7 @@ class Dispatcher:
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process has its own devices and searches."""
-        fresh = {"_guesser": Guesser(), "_pending": {}}
+        fresh = {"_guesser": Guesser(), "_pending": {}, "_keywords": {}}
         return vars(self) | fresh | {"_launcher": None, "_has_launcher": False, "_only": (None, None)}
 
     @property
@@ -79,13 +87,35 @@ class Dispatcher:
                 log_decision(Decision(self.name, {}, plain_config(self._only[1].all_kwargs()), "only"))
             return self._launch(tuner, self._only[1], args, kwargs)
         key = self.keys.quick(args, kwargs)
-        config = self._in_memory(tuner, key) if key[1] else tuner.cache.get(key[0])
-        if config is not None and not (SESSION.rechecks_keys and self._is_wanted(key)):
-            return self._launch(tuner, config, args, kwargs)
-        if (pending := self._open_search(tuner, key)) is not None:
-            return self._launch_pending(pending, tuner, key, args, kwargs)
-        request, mode = self._request(tuner, args, kwargs), self.mode
+        known = self._lists.known(key, args, kwargs) if self._lists.varies else key
+        if known is not None:
+            config = self._in_memory(tuner, known)
+            if config is not None and not (SESSION.rechecks_keys and self._is_wanted(known)):
+                return self._launch(tuner, config, args, kwargs)
+            if (pending := self._open_search(tuner, known)) is not None:
+                return self._launch_pending(pending, tuner, known, args, kwargs)
+        request = self._request(tuner, args, kwargs)
+        return self._run_new(request, self._with_list(request, key) if request.is_pruned else key)
+
+    def _with_list(self, request: Request, key: CacheKey) -> CacheKey:
+        """The key of the call's pruned list. It takes over the winner of another list, if it has that config too."""
+        with unobserved():
+            pruned = request.pruned
+        marked = self._lists.learn(key, request.args, request.kwargs, pruned)
+        with SESSION.lock_for(self):
+            variants = self._variants.get(key[0], {})
+            if marked[1] not in variants and key[0] in request.tuner.cache:
+                others = (config for rest, config in variants.items() if without_list((key[0], rest)) == key)
+                if (shared := next((config for config in others if config in pruned.configs), None)) is not None:
+                    self._variants[key[0]] = {**variants, marked[1]: shared}
+        return marked
+
+    def _run_new(self, request: Request, key: CacheKey) -> Any:
+        """Launch a call for which no config was at hand."""
+        tuner, args, kwargs, mode = request.tuner, request.args, request.kwargs, self.mode
         if not request.can_search:
+            if (config := self._in_memory(tuner, key)) is not None:
+                return self._launch(tuner, config, args, kwargs)
             return self._launch_untuned(request, key)
         with SESSION.lock_for((self, key)), contextlib.suppress(EmptyLaunch):
             # Another thread may have settled the key while this one waited for the lock.
@@ -127,10 +157,15 @@ class Dispatcher:
 
     def _in_memory(self, tuner: Autotuner, key: CacheKey) -> triton.Config | None:
         """What a user has put into `.cache`, or has taken out, holds for all variants of the key."""
-        config, variants = tuner.cache.get(key[0]), self._variants.get(key[0], {})
-        return variants.get(key[1]) if any(config is each for each in variants.values()) else config
+        config, variants = tuner.cache.get(key[0]), self._variants.get(key[0])
+        if variants is None or (own := variants.get(key[1])) is config:
+            return config
+        return own if id(config) in map(id, variants.values()) else config
 
     def _is_wanted(self, key: CacheKey) -> bool:
+        """Whether a sweep wants the key looked up again. It leaves a tuner alone that serves in another thread."""
+        if not SESSION.is_sweeping() and self.mode in ("frozen", "background"):
+            return False
         return any(listener.wants_decision(self, key) for listener in SESSION.listeners)
 
     def _picks(self, request: Request, mode: str) -> Iterator[Pick]:
@@ -141,10 +176,13 @@ class Dispatcher:
     def _settle(self, request: Request, key: CacheKey, mode: str) -> Any:
         """A key's first call: find its config, launch it, and remember it."""
         began = time.perf_counter()
-        pick, launched = self._launch_first_fit(request, self._picks(request, mode), resets=True)
+        pick, launched = self._launch_first_fit(request, self._picks(request, mode), resets=self._is_first(key))
         self._remember(key, request, pick, time.perf_counter() - began)
         if pick.origin in GUESSES and not SESSION.only_checks:
-            source = "the first config that fits" if self.options.baseline is None else "its baseline"
+            baseline = request.config_set.baseline
+            source = (
+                "its baseline" if baseline and request.live(baseline) is pick.config else "the first config that fits"
+            )
             if (winner := pick.winner) is not None:
                 is_winner = request.live_alike(config_key(winner.config)) is pick.config
                 source = f"{'the winner' if is_winner else 'a fast config'} for {dict(winner.key)}"
@@ -156,13 +194,19 @@ class Dispatcher:
             )
         return launched
 
+    def _is_first(self, key: CacheKey) -> bool:
+        """Whether this is the key's first call, on which `reset_to_zero` acts."""
+        return key not in self._withdrawn
+
     def _settle_later(self, request: Request, key: CacheKey) -> Any:
         """A key's first call in background mode: launch its winner, or else a guess while a search goes on."""
         began, choices = time.perf_counter(), self._choices(request.tuner)
         on_end = functools.partial(self._end_search, key, choices)
         pending = PendingKey(self._guesser, choices, on_end, may_guess=key not in self._misguessed)
         try:
-            pick, launched = self._launch_first_fit(request, picks(request, "tune", pending.first_picks), resets=True)
+            pick, launched = self._launch_first_fit(
+                request, picks(request, "tune", pending.first_picks), resets=self._is_first(key)
+            )
             if pick.origin in GUESSES:
                 if SESSION.listeners or is_logging():
                     self._announce(request, key, pick, time.perf_counter() - began, is_pending=True)
@@ -194,7 +238,11 @@ class Dispatcher:
     def _open_search(self, tuner: Autotuner, key: CacheKey) -> PendingKey | None:
         """The key's background search, unless that is over, or waits for a call in another mode."""
         pending = self._pending.get(key)
-        if pending is None or SESSION.rechecks_keys or not pending.is_open:
+        if pending is None or not pending.is_open or (SESSION.rechecks_keys and SESSION.is_sweeping()):
+            return None
+        if pending.needs_new_start:
+            self._withdrawn.add(key)
+            pending.abandon()
             return None
         if pending.choices != self._choices(tuner):
             pending.abandon()
@@ -213,21 +261,48 @@ class Dispatcher:
         """From now on the key launches this config."""
         tuner = request.tuner
         with SESSION.lock_for(self):
-            if key[1]:
-                earlier = self._variants.get(key[0], {}) if key[0] in tuner.cache else {}
-                self._variants[key[0]] = {**earlier, key[1]: pick.config}
+            if pick.origin == "search" and pick.winner is not None and self.keys.has_buckets:
+                rejected = set(map(request.usual_key, pick.winner.rejected)) - request.rejections.keys()
+                if rejected:
+                    self._withdraw_doubted(request, rejected)
+            earlier = self._variants.get(key[0], {}) if key[0] in tuner.cache else {}
+            self._variants[key[0]] = {**earlier, key[1]: pick.config}
             tuner.cache[key[0]], tuner.bench_time = pick.config, seconds
+            self._withdrawn.discard(key)
         self._pending.pop(key, None)
         self._announce(request, key, pick, seconds)
         if pick.winner is not None and pick.origin not in GUESSES:
+            self._guesser.has_seen_fault |= bool(pick.winner.rejected)
             self._guesser.note_winner(request.usual_key(config_key(pick.winner.config)))
             tuner.configs_timings = {config: [ms] * 3 for config, ms in request.timings_of(pick.winner).items()}
             request.tell_triton(key[0], searched=pick.origin == "search")
+            if pick.winner.doubt and pick.origin != "search":
+                warn_once(
+                    (self, "doubt"),
+                    f"the stored winner of {self.name} for {dict(request.key.key)} may give a wrong result: "
+                    f"{pick.winner.doubt}. Further keys of this kernel are not reported.",
+                    warn_or_log,
+                )
+
+    def _withdraw_doubted(self, request: Request, rejected: Set[str]) -> None:
+        """Have the buckets looked up again whose winners a search has just rejected at another size."""
+        for place, variants in list(self._variants.items()):
+            if any(request.usual_key(config_key(each.all_kwargs())) in rejected for each in variants.values()):
+                if id(request.tuner.cache.get(place)) in map(id, variants.values()):
+                    del request.tuner.cache[place]
+                    self._withdrawn.update((place, rest) for rest in variants)
+                del self._variants[place]
 
     def _launch_untuned(self, request: Request, key: CacheKey, *, is_empty: bool = False) -> Any:
         """Launch as in frozen mode, and leave the key for a later call to tune."""
+        if request.is_abstract:
+            # Nothing runs, and tensors without data cannot be looked up, so any config serves.
+            with unobserved():
+                config = next(request.fallbacks())
+            return self._launch(request.tuner, config, request.args, request.kwargs)
         is_first = key not in self._fallbacks and not request.is_warmup
-        earlier = [Pick(self._fallbacks[key], "fallback")] if key in self._fallbacks else []
+        is_sound = key in self._fallbacks and not self._guesser.has_seen_fault
+        earlier = [Pick(self._fallbacks[key], "fallback")] if is_sound else []
         offered = itertools.chain(earlier, self._picks(request, "frozen"))
         pick, launched = self._launch_first_fit(request, offered, resets=is_first)
         if not request.is_warmup:
@@ -247,18 +322,29 @@ class Dispatcher:
             if pick.config in errors and pick.origin != "search":
                 continue
             if resets:
-                request.reset_outputs(pick.config)
+                with unobserved():
+                    request.reset_outputs(pick.config)
             try:
                 return pick, self._launch(request.tuner, pick.config, request.args, request.kwargs)
             except request.misfits as error:
                 if pick.origin in ("search", "only"):
                     raise
                 errors[pick.config] = error
+        if not errors:
+            raise TuningError(
+                f"every config of {self.name} that can be guessed has been wrong, crashed or hung for "
+                f"{dict(request.key.key)}, and no search may run now. `smarttune show {self.name} --trials` says how."
+            )
         config, first = next(iter(errors.items()))
         raise TuningError(f"none of {len(errors)} configs of {self.name} fits, such as {config}: {describe(first)}")
 
     def _launch(self, tuner: Autotuner, config: triton.Config, args: Args, kwargs: Kwargs) -> Any:
-        tuner.best_config, tuned = config, config.all_kwargs()
+        tuner.best_config = config
+        # Seeing that a config is unchanged is several times as quick as `all_kwargs`.
+        state, tuned = self._keywords.get(id(config), _UNSEEN)
+        if state != config.__dict__:
+            tuned = config.all_kwargs()
+            self._keywords[id(config)] = vars(config) | {"kwargs": dict(config.kwargs)}, tuned
         if config.pre_hook is not None:
             config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **tuned})
         if not self._has_launcher:
@@ -284,7 +370,7 @@ class Dispatcher:
         if pick.winner is not None and pick.origin in ("search", "store") and not SESSION.only_checks:
             note_use(SESSION.store, request.key, pick.winner, request.tuner.base_fn, is_new=pick.origin == "search")
         # A sweep meets many keys on purpose, and in the background they keep nobody waiting.
-        has_waited = pick.origin == "search" and not SESSION.rechecks_keys and self.mode != "background"
+        has_waited = pick.origin == "search" and not SESSION.is_sweeping() and self.mode != "background"
         if has_waited and request.has_users_key:
             self._searched_keys.append(decision.key)
             if len(keys := self._searched_keys) == MANY_KEYS:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from smarttune.core.config import config_key
 from smarttune.core.key_shapes import KeyShape
@@ -35,6 +35,8 @@ class Guesser:
     def __init__(self) -> None:
         # The keys of the configs that have passed a trial or won here, the latest first.
         self._used: list[str] = []
+        # Whether a search is known to have rejected a config, which puts the guesses that are in use in doubt.
+        self.has_seen_fault = False
         # Whether its tensors may hold addresses. Only the first snapshot looks if they do not, as that takes a wait.
         self.may_see_tables = True
         self._shapes: dict[int, tuple[Winner, KeyShape, TimedShape]] = {}
@@ -52,27 +54,28 @@ class Guesser:
         # The list is replaced and never changed, since other threads may be going through it.
         self._used = [key, *(each for each in self._used if each != key)][:MAX_USED]
 
-    def distrust(self, key: str) -> None:
-        self._used = [each for each in self._used if each != key]
-
     def picks(self, request: Request, misfits: object = None) -> Iterator[Pick]:
         """The configs to launch where no search can run, the best guess first."""
-        if request.may_guess:
-            own = SESSION.store.nearby_winners(request.key, request.described_arguments, MAX_KNOWN_SHAPES)
-            yield from _as_picks(request, self._ranked(request, own, minds_binaries=True))
-            yield from self._of_relatives(request)
-        yield from (Pick(config, "fallback") for config in request.fallbacks())
+        fallbacks = (Pick(config, "fallback") for config in request.fallbacks())
+        if not request.may_guess:
+            return fallbacks
+        own = SESSION.store.nearby_winners(request.key, request.described_arguments, MAX_KNOWN_SHAPES)
+        best = _as_picks(request, self._ranked(request, own, minds_binaries=True))
+        return _least_doubted_first(request, itertools.chain(best, self._from_afar(request), fallbacks))
 
     def hurried_picks(self, request: Request) -> Iterator[Pick]:
-        """Only configs that have worked before. Those that need no compilation come first, even if slower."""
-        if request.may_guess:
-            ranked, used = self._recently_ranked(request), self._used
-            best = itertools.islice(ranked, MAX_LOOKED_UP)
-            likely = itertools.chain(best, filter(set(used).__contains__, ranked), used)
-            ready = filter(functools.partial(self._has_binary, request), likely)
-            for key in itertools.chain(ready, ranked, used):
-                yield Pick(request.live_alike(key), "nearest" if key in ranked else "trial", ranked.get(key))
-            yield from self._of_relatives(request)
+        """Configs that have worked before, and the baseline. Those that are compiled come first, even if slower."""
+        if not request.may_guess:
+            return self.picks(request)
+        ranked, used = self._recently_ranked(request), self._used
+        best = itertools.islice(ranked, MAX_LOOKED_UP)
+        likely = itertools.chain(best, filter(set(used).__contains__, ranked), used)
+        ready = filter(functools.partial(self._has_binary, request), likely)
+        own = (
+            Pick(request.live_alike(key), "nearest" if key in ranked else "trial", ranked.get(key))
+            for key in itertools.chain(ready, ranked, used)
+        )
+        return _least_doubted_first(request, itertools.chain(own, self._from_afar(request)))
 
     def _recently_ranked(self, request: Request) -> dict[str, Winner]:
         """A prediction is half of a new key's time, so a shape takes over that of one which rounds to the same."""
@@ -90,9 +93,22 @@ class Guesser:
                 rankings[place] = found
         return found[1]
 
-    def _of_relatives(self, request: Request) -> Iterator[Pick]:
+    def _from_afar(self, request: Request) -> Iterator[Pick]:
+        """Winners of another Triton or GPU, then the baseline, and then those that have never run with this source."""
         related = SESSION.store.related_winners(request.key, request.described_arguments, MAX_KNOWN_SHAPES)
-        return _as_picks(request, self._ranked(request, related, minds_binaries=False))
+        rejected = set(
+            map(request.usual_key, SESSION.store.rejections(request.key, with_related=True) if related else ())
+        )
+
+        def picks_of(*, edited: bool) -> Iterator[Pick]:
+            winners = [winner for winner in related if is_of_edited_source(request, winner) == edited]
+            ranked = self._ranked(request, winners, minds_binaries=False)
+            return _as_picks(request, {key: ranked[key] for key in sorted(ranked, key=rejected.__contains__)})
+
+        yield from picks_of(edited=False)
+        if (baseline := request.config_set.baseline) is not None:
+            yield Pick(request.live(baseline), "fallback")
+        yield from picks_of(edited=True)
 
     def _has_binary(self, request: Request, key: str) -> bool:
         place, now = (_kernel_of(request), key, request.specialisation_of(key)), time.monotonic()
@@ -145,6 +161,23 @@ class Guesser:
                 self._shapes = {}
             found = self._shapes[id(winner)] = winner, shape, timed
         return found
+
+
+def is_of_edited_source(request: Request, winner: Winner | None) -> bool:
+    return winner is not None and winner.provenance.differences(request.key)[0]
+
+
+def _least_doubted_first(request: Request, picks: Iterable[Pick]) -> Iterator[Pick]:
+    """A config that was rejected at another key goes last, and one that was rejected at this key is left out."""
+    doubted = []
+    for pick in picks:
+        if pick.config is not None:
+            is_rejected_here = request.rejections.get(request.usual_key_of(pick.config)) if request.rejections else None
+            if is_rejected_here is None:
+                yield pick
+            elif not is_rejected_here:
+                doubted.append(pick)
+    yield from doubted
 
 
 def _as_picks(request: Request, ranked: dict[str, Winner]) -> Iterator[Pick]:

@@ -13,19 +13,21 @@ from triton.runtime import Autotuner
 from smarttune.bench.machine import Machine
 from smarttune.bench.snapshot import Snapshot
 from smarttune.bench.tensors import Layout, launch_device, may_be_address, named_tensors, unwrap
-from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, digest
+from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, config_key, digest
 from smarttune.core.errors import EmptyLaunch, InputError, UnsupportedError
 from smarttune.core.fingerprints import fingerprint, inexact_values
 from smarttune.core.function_names import function_name
 from smarttune.core.keys import DispatchKey
 from smarttune.dispatch.keys import Keys
+from smarttune.dispatch.pruning import Pruned, prune_by_model, prune_early, prunes_early
 from smarttune.dispatch.request import Request, TunerOptions, listed
 from smarttune.triton_compat.compiler import Specialiser, is_cached
 from smarttune.triton_compat.cpu_launch import wraps_interpreted
 from smarttune.triton_compat.functions import by_name, innermost, tell_listener, users_do_bench
 from smarttune.tunables.call import Call, triton_config
+from smarttune.tunables.closures import is_self_contained, with_present_variables
 from smarttune.tunables.config_set import ConfigSet, with_default_options
-from smarttune.tunables.grids import GridTable, final_arguments, with_present_variables
+from smarttune.tunables.grids import GridTable, final_arguments
 from smarttune.tunables.identity import (
     compiler_name,
     conditions_of,
@@ -54,7 +56,7 @@ class KernelRequest(Request):
         """`launcher` launches the kernel below the tuner."""
         super().__init__(tuner, args, kwargs, options, keys)
         self.launcher, self.is_warmup = launcher, bool(kwargs.get("warmup"))
-        self.is_pruned = tuner.early_config_prune is not None
+        self.is_pruned = prunes_early(tuner)
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
@@ -86,29 +88,45 @@ class KernelRequest(Request):
 
     @functools.cached_property
     def config_set(self) -> ConfigSet:
-        found = self._pruned()
+        found, baseline = self._pruned_set(), self.options.baseline
         if found.uneven_options:
             found = found.for_target(self.machine.target, self.name, self.tuner.arg_names)
-        return (
-            found if self.options.baseline is None else found.with_baseline(self.options.baseline, self.call.defaults)
-        )
+        if baseline is None or not self._allows_baseline(baseline):
+            return found
+        return found.with_baseline(baseline, self.call.defaults)
 
-    def _pruned(self) -> ConfigSet:
-        tuner, options = self.tuner, self.options
-        space = options.space
-        if space is not None and not (tuner.early_config_prune or tuner.perf_model):
+    @functools.cached_property
+    def pruned(self) -> Pruned:
+        configs = self._unpruned
+        if not self.is_pruned:
+            return Pruned(configs, set(), has_read_data=False)
+        return prune_early(self.tuner, configs, self.args, self.kwargs)
+
+    @functools.cached_property
+    def _unpruned(self) -> list[triton.Config]:
+        if (space := self.options.space) is not None:
+            return [self._from_space(config) for config in listed(space, "prune_configs_by")]
+        return self.tuner.configs if self.options.configs is None else self.options.configs
+
+    def _pruned_set(self) -> ConfigSet:
+        tuner, space = self.tuner, self.options.space
+        if space is not None and not (self.is_pruned or tuner.perf_model):
             return space
-        # Pruning runs on a copy, because it reads the call's arguments from the tuner, which other threads share.
-        twin = copy.copy(tuner)
-        twin.nargs = dict(zip(tuner.arg_names, self.args, strict=False))
-        if space is not None:
-            twin.configs = [self._from_space(config) for config in listed(space, "prune_configs_by")]
-        elif options.configs is not None:
-            twin.configs = options.configs
-        pruned = list(twin.prune_configs(dict(self.kwargs)))
-        if not pruned:
+        left = prune_by_model(tuner, self.pruned.configs, self.args, self.kwargs)
+        if not left:
             raise InputError(f"prune_configs_by leaves no config of {self.name}")
-        return ConfigSet.of_list(pruned, options.constraint if space is None else None)
+        return ConfigSet.of_list(list(left), self.options.constraint if space is None else None)
+
+    def _allows_baseline(self, baseline: Any) -> bool:
+        """A baseline gives the reference output, so one that pruning rules out would reject the right configs."""
+        if not self.is_pruned:
+            return True
+        whole = ConfigSet.of_list(list(self._unpruned), None)
+        extended = whole.with_baseline(baseline, self.call.defaults)
+        own = extended.listed[config_key(extended.baseline or {})]
+        if own in self._unpruned:
+            return own in self.pruned.configs
+        return own in prune_early(self.tuner, [*self._unpruned, own], self.args, self.kwargs).configs
 
     @functools.cached_property
     def machine(self) -> Machine:
@@ -181,6 +199,22 @@ class KernelRequest(Request):
         # The variables that change the binaries are read again, as the search will find them.
         vars(twin).pop("key", None)
         return twin
+
+    def freeze_callbacks(self) -> bool:
+        assert self.snapshot is not None
+        call, snapshot, frozen = self.call, self.snapshot, [self.call.grid, self.call.wrapper]
+
+        def freeze(callback: Any) -> Any:
+            frozen.append(with_present_variables(callback, snapshot.counterpart))
+            return frozen[-1]
+
+        call.heuristics = [(name, freeze(heuristic)) for name, heuristic in call.heuristics]
+        call.run_hooks = list(map(freeze, call.run_hooks))
+        call.before_trial, call.after_trial = freeze(call.before_trial), freeze(call.after_trial)
+        if self.config_set.has_pre_hooks:
+            hooks = {id(config.pre_hook): config.pre_hook for config in self.config_set.listed.values()}
+            call.frozen_hooks = {place: freeze(hook) for place, hook in hooks.items()}
+        return is_self_contained(tuple(frozen), snapshot.is_copy)
 
     def grid_of(self, key: str) -> Sequence[int] | None:
         config = self.config_set.alike(key)

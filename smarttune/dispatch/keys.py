@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from smarttune.core.config import Plain, plain, python_value
 from smarttune.core.errors import InputError
 from smarttune.session.session import SESSION
@@ -13,16 +15,19 @@ Strategy = Callable[[Any], Any]
 S = TypeVar("S", bound=Strategy)
 
 Key = tuple[Any, ...]
-# Triton's own key, and the dtypes inside tuples and descriptors, which that leaves out. A plain tuple is quickest.
+# Triton's own key, and what that leaves out: which arguments its dtypes belong to, which of its arguments were omitted,
+# and the dtypes inside tuples and descriptors. A plain tuple is quickest.
 CacheKey = tuple[Key, Key]
 _WITHOUT_DTYPE = frozenset({int, float, bool, str, type(None)})
-_dtype_texts: dict[Any, str] = {}
+_dtype_texts = {value: str(value) for value in vars(torch).values() if type(value) is torch.dtype}
 
 
 def _on_sizes(bucket: Callable[[Any], int]) -> Strategy:
     """One strategy may serve all keys, so this buckets numbers and the sizes in shapes, and leaves the rest alone."""
 
     def strategy(value: object) -> object:
+        if type(value) is int:
+            return bucket(value) if value > 0 else value
         value = python_value(value)
         if isinstance(value, tuple):
             return tuple(map(strategy, value))
@@ -101,12 +106,15 @@ class Keys:
         self._names, self._known = tuple(names), frozenset(names)
         self._keys = [(name, names.index(name), strategies.get(name)) for name in keys if name in names]
         self._in_call_order = in_call_order
+        # The arguments whose values are in the key as they are, and whether there are others in it.
+        self.exact = {name for name, _, strategy in self._keys if strategy is None}
+        self.has_buckets = len(self.exact) < len({name for name, _, _ in self._keys})
         # A numpy integer shares its bucket with Python's, so its dtype is no part of the key.
         self._bucketed = {name for name, _, strategy in self._keys if is_built_in(strategy)}
 
     def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CacheKey:
         key, count = [], len(args)
-        inner: list[str] = []
+        inner: list[Any] = []
         named = len(self._names)
         if self._bucketed:
             args, kwargs = self._with_python_numbers(args, kwargs)
@@ -116,17 +124,29 @@ class Keys:
             elif name in kwargs:
                 value = kwargs[name]
             else:
+                inner.append(place)
                 continue
-            key.append(value if type(value) is int and strategy is None else _bucket(value, strategy))
-        for value in args[:named]:
-            if type(value) not in _WITHOUT_DTYPE:
-                _add_dtypes(value, key, inner)
+            if type(value) is not int:
+                key.append(_bucket(value, strategy))
+            else:
+                key.append(value if strategy is None else strategy(value))
+        for name, value in zip(self._names, args):  # noqa: B905
+            if (kind := type(value)) not in _WITHOUT_DTYPE:
+                inner.append(name)
+                if kind is torch.Tensor:
+                    key.append(_dtype_texts[value.dtype])
+                else:
+                    _add_dtypes(value, key, inner)
         if count > named:
             _add_dtypes(tuple(args[named:]), inner, inner)
         for name in kwargs if self._in_call_order else self._names[count:]:
             value = kwargs.get(name)
-            if type(value) not in _WITHOUT_DTYPE and name in self._known:
-                _add_dtypes(value, key, inner)
+            if (kind := type(value)) not in _WITHOUT_DTYPE and name in self._known:
+                inner.append(name)
+                if kind is torch.Tensor:
+                    key.append(_dtype_texts[value.dtype])
+                else:
+                    _add_dtypes(value, key, inner)
         return tuple(key), tuple(inner)
 
     def values(self, arguments: Mapping[str, Any]) -> dict[str, Any]:

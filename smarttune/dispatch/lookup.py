@@ -1,9 +1,11 @@
 """Finding a config for a key that is not in memory: in exports, in the store, by a guess or by a search."""
 
 import contextlib
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
+from smarttune.bench.unobserved import unobserved
+from smarttune.core.config import config_key
 from smarttune.core.errors import (
     EmptyLaunch,
     InputError,
@@ -13,10 +15,12 @@ from smarttune.core.errors import (
     UnsupportedError,
     describe,
 )
+from smarttune.core.trial import FAULTS, Trial
 from smarttune.dispatch.request import Pick, Request
 from smarttune.dispatch.searching import search
-from smarttune.session.events import why_searched
+from smarttune.session.events import Origin, why_searched
 from smarttune.session.options import SearchOptions
+from smarttune.session.result import NoValidConfigError
 from smarttune.session.session import SESSION
 from smarttune.store.locks import exclusive
 from smarttune.store.winners import Winner, WinnerFiles
@@ -29,7 +33,13 @@ Otherwise = Callable[[Request, list[Winner]], Iterator[Pick]]
 def picks(request: Request, mode: str, otherwise: Otherwise) -> Iterator[Pick]:
     """Configs in the order of preference. The caller asks for the next only if one does not fit its arguments."""
     try:
-        yield from (pick for pick in _picks(request, mode, otherwise) if pick.config is not None)
+        offered = (pick for pick in _picks(request, mode, otherwise) if pick.config is not None)
+        while True:
+            with unobserved():
+                pick = next(offered, None)
+            if pick is None:
+                return
+            yield pick
     except (SettingError, EmptyLaunch, Warning):
         raise
     except Exception as error:
@@ -49,11 +59,16 @@ def _picks(request: Request, mode: str, otherwise: Otherwise) -> Iterator[Pick]:
     if mode != "retune":
         for winner in _exported(request):
             tried.append(winner)
-            yield Pick(request.live(winner.config), "export", winner)
+            yield from _if_trusted(request, winner, "export")
         for winner in _stored(request, files, mode):
             tried.append(winner)
-            yield Pick(request.live(winner.config), "store", winner)
+            yield from _if_trusted(request, winner, "store")
     yield from otherwise(request, tried)
+
+
+def _if_trusted(request: Request, winner: Winner, origin: Origin) -> Iterator[Pick]:
+    if (trusted := request.trusted(winner)) is not None:
+        yield Pick(request.live(trusted.config), origin, trusted)
 
 
 def _exported(request: Request) -> list[Winner]:
@@ -62,12 +77,13 @@ def _exported(request: Request) -> list[Winner]:
 
 
 def _stored(request: Request, files: WinnerFiles, mode: str) -> Iterator[Winner]:
+    space = request.config_set.digest
     if mode == "frozen":
         # Nothing can be timed, so the winner of another list is better than a guess.
-        usable = [each for each in files.winners() if request.still_holds(each, but_for=["constraint"])]
+        usable = [each for each in files.winners(space) if request.still_holds(each, but_for=["constraint"])]
         yield from sorted(usable, key=lambda winner: not request.is_current(winner))
         return
-    for winner in filter(request.is_current, files.winners()):
+    for winner in filter(request.is_current, files.winners(space)):
         if mode != "check":
             files.adopt(winner)
         yield winner
@@ -78,28 +94,50 @@ def searched(request: Request, tried: list[Winner], how: SearchOptions) -> Itera
 
     `tried` has the winners that did not fit this call. Unless the search may `resume`, older winners do not count.
     """
-    key, is_retune, newer_than = request.key, not how.resume, 0.0 if how.resume else time.time()
+    key, space, is_retune = request.key, request.config_set.digest, not how.resume
     files = SESSION.store.winners_of(key)
+    # Another host's clock may differ from ours, so a winner's time only serves to recognise it.
+    older = {each.published for each in files.winners()} if is_retune else set()
     while True:
         with _turn_to_search(request, files, how):
-            untried = (each for each in files.winners() if each not in tried and each.published >= newer_than)
+            untried = (each for each in files.winners(space) if each not in tried and each.published not in older)
             fresh = next(filter(request.is_current, untried), None)
             if fresh is None:
-                otherwise = "the stored winner does not fit this call" if tried else request.why_stale
+                otherwise = request.why_stale
+                if tried:
+                    is_trusted = all(map(request.trusted, tried))
+                    otherwise = f"the stored winner {'does not fit this call' if is_trusted else 'was found wrong'}"
                 name, mode = request.search_name + request.budget, "retune" if is_retune else "tune"
-                reason = why_searched(
-                    SESSION.store, key, request.config_set.digest, name, otherwise, mode, request.effort
-                )
-                with outside_route():
-                    found, trials = search(request, how)
-                is_stale = any(not request.still_holds(each) for each in files.winners() if each.holds_under(key))
+                reason = why_searched(SESSION.store, key, space, name, otherwise, mode, request.effort)
+                found, trials = _search(request, how)
+                rivals = (each for each in files.winners() if each.holds_under(key) and each.has_space(space))
+                is_stale = not all(map(request.still_holds, rivals))
                 winner = SESSION.publish(key, found, trials, replace=is_retune or bool(tried) or is_stale)
                 break
         tried.append(fresh)
-        yield Pick(request.live(fresh.config), "store", fresh)
+        yield from _if_trusted(request, fresh, "store")
     if winner is not found:
-        yield Pick(request.live(winner.config), "store", winner)
+        yield from _if_trusted(request, winner, "store")
     yield Pick(request.live(found.config), "search", found, reason)
+
+
+def _search(request: Request, how: SearchOptions) -> tuple[Winner, list[Trial]]:
+    """Search, and weigh the winner against what other searches have rejected."""
+    rejections = request.rejections
+    try:
+        with outside_route():
+            found, trials = search(request, how)
+    except NoValidConfigError as error:
+        note_faults(request, error.trials)
+        raise
+    found = replace(found, is_cleared=rejections.get(request.usual_key(config_key(found.config)), False))
+    return request.trusted(found) or found, trials
+
+
+def note_faults(request: Request, trials: Iterable[Trial]) -> None:
+    """Keep the configs that were wrong, crashed or hung from being guessed, even if the search finds no winner."""
+    if faulty := [trial.key for trial in trials if trial.status in FAULTS]:
+        SESSION.store.note_rejected(request.key, faulty)
 
 
 @contextlib.contextmanager

@@ -12,12 +12,13 @@ import torch
 import triton
 
 from smarttune.bench.torch_state import TorchState
+from smarttune.bench.unobserved import unobserved
 from smarttune.core.config import Config, format_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn_once, warn_or_log
 from smarttune.core.settings import snapshot_cap
 from smarttune.core.trial import FAULTS, Status, Trial
-from smarttune.dispatch.guessing import Guesser
-from smarttune.dispatch.lookup import searched
+from smarttune.dispatch.guessing import Guesser, is_of_edited_source
+from smarttune.dispatch.lookup import note_faults, searched
 from smarttune.dispatch.request import Pick, Request
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.session.background import Job
@@ -72,9 +73,11 @@ class PendingKey(Job):
         self._priority: Priority | None = None
         self._error: Exception | None = None
         self._answered, self._launched = threading.Event(), threading.Event()
-        # The fastest valid trial so far, and the guess's own trial if that has gone wrong.
-        self._best: Trial | None = None
-        self._faulty: Trial | None = None
+        # Whether the user's callbacks can run only while the call lasts.
+        self._needs_caller = False
+        # Whether `config` is a guess that has had no trial at this key, and whether it has failed one.
+        self._is_untried = self._has_failed = False
+        self._best_ms = math.inf
 
     @property
     def is_open(self) -> bool:
@@ -94,26 +97,37 @@ class PendingKey(Job):
         self._refused_at = None if self._queue.has_room(self) else state
         return self._refused_at is None
 
+    @property
+    def is_doubted(self) -> bool:
+        """Whether `config` must not be launched again: it has failed its trial, or has had none and another has."""
+        return self._has_failed or (self._is_untried and self._guesser.has_seen_fault)
+
+    @property
+    def needs_new_start(self) -> bool:
+        """Whether the key's next call has to wait, for a trial or for a whole search."""
+        return self._needs_caller or self.is_doubted
+
     def first_picks(self, request: Request, misfits: list[Winner]) -> Iterator[Pick]:
-        """The guesses, and then the first usable config of a race. The snapshot is taken before any is launched."""
+        """The guesses that need no trial, and then the first usable config of a race.
+
+        The snapshot is taken before any is launched.
+        """
         self._misfits = misfits
         self.learns_from_others = request.config_set.space.size > DEFAULT_CONSTANTS.always_exhaustive
-        has_worker, unproven = self._take_snapshot(request), []
-        for pick in self._guesser.hurried_picks(request) if self._may_guess else ():
-            if pick.winner is None or not pick.winner.provenance.differences(request.key)[0]:
-                yield pick
-            else:
-                unproven.append(pick)
-        if request.config_set.baseline is not None:
-            yield Pick(request.live(request.config_set.baseline), "fallback")
-        if not request.may_guess:
+        has_worker, favourite = self._take_snapshot(request), None
+        is_wary = request.options.expected is not None or not self._may_guess or self._guesser.has_seen_fault
+        for pick in () if self._needs_caller else self._guesser.hurried_picks(request):
+            # The winner of an earlier source has never run with this one.
+            if request.may_guess and (is_wary or request.rejections or is_of_edited_source(request, pick.winner)):
+                favourite, self._first = pick, [json.loads(request.key_of(pick.config))]
+                break
+            yield pick
+        if not (request.may_guess or self._needs_caller):
             return
-        # The winner of an earlier source has never run with this one, so it gets a trial too.
-        self._first = [json.loads(request.key_of(pick.config)) for pick in unproven[:1]]
         if has_worker and self._race(request):
-            yield next((pick for pick in unproven[:1] if pick.config is self.config), Pick(self.config, "trial"))
+            yield favourite if favourite and favourite.config is self.config else Pick(self.config, "trial")
         else:
-            # No worker can take these trials, so they need the caller to stand still.
+            # No worker can take these trials, or the user's callbacks cannot wait, so the caller has to stand still.
             self._queue.withdraw(self)
             yield from searched(request, misfits, SearchOptions())
 
@@ -121,6 +135,7 @@ class PendingKey(Job):
         """The caller has launched `config`, which serves until the search has ended."""
         if self._priority is None:
             self.config, self._key = config, request.key_of(config)
+            self._is_untried = request.may_guess
             self._guesser.note_use(request.usual_key(self._key))
             self._enqueue()
         self._launched.set()
@@ -136,7 +151,7 @@ class PendingKey(Job):
     def try_again(self, request: Request) -> None:
         """Take the snapshot at a later call."""
         try:
-            with contextlib.suppress(EmptyLaunch):
+            with contextlib.suppress(EmptyLaunch), unobserved():
                 self._take_snapshot(request)
             self._enqueue()
         except BaseException:
@@ -201,6 +216,10 @@ class PendingKey(Job):
         with contextlib.suppress(torch.OutOfMemoryError):
             if shortage is None:
                 twin = request.on_snapshot(layout)
+                if not twin.freeze_callbacks():
+                    self._queue.withdraw(self)
+                    self._needs_caller = True
+                    return False
                 self._work = _Work(twin, TorchState.capture(machine.device), machine.mark_pending_work(), True)
                 return True
         self._queue.withdraw(self)
@@ -252,24 +271,30 @@ class PendingKey(Job):
             return next(searched(request, self._misfits, options))
 
     def _check_guess(self, request: Request, trial: Trial) -> None:
-        """A guess that fails its trial is replaced as soon as any config has passed."""
-        if trial.status is Status.OK and (self._best is None or (trial.ms or 0.0) < (self._best.ms or 0.0)):
-            self._best = trial
-            self._guesser.note_use(request.usual_key(trial.key))
-        if trial.status in FAULTS and trial.key == self._key:
-            self._faulty = trial
-            self._guesser.distrust(request.usual_key(trial.key))
-        if self._faulty is not None and self._best is not None and self._best.status is Status.OK:
-            faulty, self._faulty = self._faulty, None
-            self.config, self._key = request.live(self._best.config), self._best.key
-            warn_once(
-                (self._guesser, faulty.key),
-                f"{request.name} has been launched with {format_config(faulty.config)} for {dict(request.key.key)}, "
-                f"which has now failed its trial and is replaced. Those calls' results may be wrong: {faulty.error}",
-                warn_or_log,
-            )
+        """Note what a trial says of the config that calls launch meanwhile, and of guesses in general."""
+        if trial.status is Status.OK:
+            self._is_untried &= trial.key != self._key
+            if (trial.ms or 0.0) < self._best_ms:
+                self._best_ms = trial.ms or 0.0
+                self._guesser.note_use(request.usual_key(trial.key))
+        elif trial.status in FAULTS and request.may_guess:
+            self._guesser.has_seen_fault = True
+            note_faults(request, [trial])
+            if trial.key == self._key:
+                self._has_failed = True
+                warn_once(
+                    (self._guesser, trial.key),
+                    f"{request.name} has been launched with {format_config(trial.config)} for {dict(request.key.key)}, "
+                    f"which has now failed its trial and is not launched again. Those calls' results may be wrong: "
+                    f"{trial.error}",
+                    warn_or_log,
+                )
 
-    def _fail(self, request: Request, error: Exception) -> Pick:
+    def _fail(self, request: Request, error: Exception) -> Pick | None:
+        """The guess stays, unless the search has spoken against it. Then the next call searches, and may raise."""
+        self._has_failed |= isinstance(error, NoValidConfigError) and request.may_guess
+        if self._has_failed:
+            return None
         message = (
             f"the background search of {request.name} for {dict(request.key.key)} has failed, so it keeps its guess"
         )

@@ -2,8 +2,9 @@
 
 import ast
 import functools
+import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from triton import JITFunction
 from triton.runtime import Autotuner
 
 from smarttune.core.checks import Checks
-from smarttune.core.config import CONFIG_OPTIONS, Config
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key
 from smarttune.core.errors import NothingLaunched
 from smarttune.core.settings import Settings
 from smarttune.dispatch.dispatcher import Dispatcher
@@ -20,11 +21,12 @@ from smarttune.dispatch.functions import IN_TUNED_FUNCTION
 from smarttune.dispatch.kernel_request import KernelRequest
 from smarttune.dispatch.keys import Key
 from smarttune.dispatch.plain_keys import PlainKeys
-from smarttune.dispatch.request import TunerOptions
+from smarttune.dispatch.request import Request, TunerOptions
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.space import Space
 from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
+from smarttune.store.winner import Winner
 from smarttune.triton_compat.compiler import lacking_options, option_defaults
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 from smarttune.triton_compat.functions import as_compilable, is_jit
@@ -95,6 +97,18 @@ class PlainRequest(KernelRequest):
     def fallbacks(self) -> Iterator[triton.Config]:
         yield self.live(self.config_set.baseline or {})
 
+    def trusted(self, winner: Winner) -> Winner | None:
+        """A kernel whose result depends on its launch options has a race, which other options may hide only by luck.
+
+        So the author's options stay, at every key, once any others have been rejected.
+        """
+        baseline = self.config_set.baseline or {}
+        own, tuned = self.usual_key(config_key(baseline)), CONFIG_OPTIONS.keys()
+        has_race = any(key != own and json.loads(key).keys() <= tuned for key in self.rejections)
+        if not (has_race or winner.rejected or winner.doubt):
+            return winner
+        return replace(self._with_config(winner, baseline, winner.baseline_ms or winner.ms), doubt="")
+
     def tell_triton(self, key: object, *, searched: bool) -> None:
         """Triton's listener expects an autotuner's kernels only."""
 
@@ -117,12 +131,22 @@ def _has_loop(function: Any, seen: set[int]) -> bool:
 class PlainDispatcher(Dispatcher):
     """The dispatcher of one jit function, for one set of the caller's launch options."""
 
-    def __init__(self, function: JITFunction, given: Mapping[str, Any], tuned: Sequence[str]) -> None:
+    def __init__(
+        self, function: JITFunction, given: Mapping[str, Any], tuned: Sequence[str], on_race: Callable[[], None]
+    ) -> None:
         """`given` has all options that the caller passes, and `tuned` names those that are searched."""
+        self._on_race = on_race
         self.tuner = Autotuner(function, function.arg_names, [], [], None, None)
         self.tuner.tuned_options = tuned
         super().__init__(self.tuner, TunerOptions(baseline=dict(given), is_foreign=True))
         self.keys = PlainKeys(function, given)
+
+    def _withdraw_doubted(self, request: Request, rejected: Set[str]) -> None:
+        self._on_race()
+
+    def withdraw_all(self) -> None:
+        """Have every key looked up again."""
+        self.tuner.cache.clear()
 
     def _request(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainRequest:
         if not self._has_launcher:
@@ -166,10 +190,15 @@ class PlainKernel:
             kwargs.update(options or ())
         return run(*args, grid=grid, warmup=warmup, **kwargs)
 
+    def _forget_winners(self) -> None:
+        for dispatcher in list(self._dispatchers.values()):
+            dispatcher.withdraw_all()
+        self._known = {}
+
     def _dispatch(self, key: Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = {name: value for name, value in kwargs.items() if name not in self._parameters}
         if repr(given) not in self._dispatchers:
-            self._dispatchers[repr(given)] = PlainDispatcher(self._function, given, self._tuned)
+            self._dispatchers[repr(given)] = PlainDispatcher(self._function, given, self._tuned, self._forget_winners)
         dispatcher = self._dispatchers[repr(given)]
         untuned = {name: value for name, value in kwargs.items() if name not in self._tuned}
         dispatcher.options.checks = self._checks_of(dispatcher.name)

@@ -25,6 +25,8 @@ class PlainKeys(Keys):
     Whether an integer is a multiple of 16 counts too, because Triton compiles another binary for those.
     """
 
+    has_buckets = True
+
     def __init__(self, function: JITFunction, options: Mapping[str, Any]) -> None:
         """`options` are the launch options that the caller passes."""
         self._options, self._names = options, tuple(function.arg_names)

@@ -12,19 +12,22 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 import triton
+from torch.utils._pytree import tree_leaves
 from triton.runtime import Autotuner
 
 from smarttune.bench.machine import Machine
 from smarttune.bench.snapshot import Snapshot
 from smarttune.bench.tensors import Layout
+from smarttune.bench.unobserved import has_no_data
 from smarttune.core.checks import Checks
-from smarttune.core.config import Config, Plain, config_key, digest, plain_config
+from smarttune.core.config import Config, Plain, config_key, digest, key_text, plain_config
 from smarttune.core.errors import InputError
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.function_names import function_name
 from smarttune.core.keys import DispatchKey
 from smarttune.core.settings import Settings, read_effort
 from smarttune.dispatch.keys import Keys, Strategy
+from smarttune.dispatch.pruning import Pruned
 from smarttune.search.compile_model import load_prior
 from smarttune.search.features import Encoder
 from smarttune.search.space import MAX_LISTED, Space
@@ -33,8 +36,8 @@ from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT
+from smarttune.tunables.closures import with_present_variables
 from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.grids import with_present_variables
 from smarttune.tunables.on_device import DeviceTunable
 
 # How many configs of a space are tried for one that fits.
@@ -156,6 +159,15 @@ class Request(abc.ABC):
     def on_snapshot(self, layout: Layout) -> "Request":
         """The same call on copies of that memory, which holds none of the caller's tensors."""
 
+    def freeze_callbacks(self) -> bool:
+        """On a snapshot, fix the variables of the user's callbacks. Says whether they can then run after the call."""
+        return True
+
+    @functools.cached_property
+    def pruned(self) -> Pruned:
+        """What `early_config_prune` leaves, if the request `is_pruned`."""
+        raise NotImplementedError
+
     def grid_of(self, key: str) -> Sequence[int] | None:
         """A config's grid, if that can be known without side effects."""
         return None
@@ -172,7 +184,12 @@ class Request(abc.ABC):
     @property
     def can_search(self) -> bool:
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return not (capturing or SESSION.is_searching() or self.is_warmup)
+        return not (capturing or SESSION.is_searching() or self.is_warmup or self.is_abstract)
+
+    @functools.cached_property
+    def is_abstract(self) -> bool:
+        """Whether the call is on tensors without data, as in a memory estimate or a trace."""
+        return has_no_data(tree_leaves((self.args, self.kwargs)))
 
     @property
     def triton_can_take_over(self) -> bool:
@@ -213,6 +230,9 @@ class Request(abc.ABC):
         """The key of a config that `live` has given."""
         return next(key for key, each in (self.config_set.listed or self._made).items() if each is config)
 
+    def usual_key_of(self, config: triton.Config) -> str:
+        return self.usual_key(self.key_of(config))
+
     def is_current(self, winner: Winner) -> bool:
         """Whether a stored winner can be used, because a search would have nothing new to try."""
         keys = self.config_set.keys
@@ -225,6 +245,48 @@ class Request(abc.ABC):
         if self.live(winner.config) is None or not winner.holds_under(self.key, but_for):
             return False
         return not winner.traits or winner.has_traits(self.traits_of(winner.config))
+
+    @functools.cached_property
+    def rejections(self) -> dict[str, bool]:
+        """The configs that were wrong, crashed or hung at any key, by `usual_key`: True if it was at this key."""
+        found: dict[str, bool] = {}
+        if stored := SESSION.store.rejections(self.key):
+            here = {key_text(self.key.key), key_text(self.described_arguments)}
+            for key, places in stored.items():
+                usual = self.usual_key(key)
+                found[usual] = found.get(usual, False) or not here.isdisjoint(places)
+        return found
+
+    def trusted(self, winner: Winner) -> Winner | None:
+        """The winner as it may be launched, or None if another search has rejected its config.
+
+        A bucket's winner also serves sizes at which it has never run. A config that was wrong at any key is unfit for
+        that, so the fastest one that was never rejected takes its place.
+        """
+        is_rejected_here = self.rejections.get(self.usual_key(config_key(winner.config)))
+        if is_rejected_here is None or winner.is_cleared:
+            return winner
+        if is_rejected_here:
+            return None
+        if not self.keys.has_buckets:
+            return winner
+        sound = {key: ms for key, ms in winner.timings.items() if ms and self._is_sound(key)}
+        if sound:
+            fastest = min(sound, key=sound.__getitem__)
+            return self._with_config(winner, json.loads(fastest), sound[fastest])
+        # An export has no timings, so it does not say what else has passed.
+        has_other = not winner.timings and any(map(self._is_sound, self.config_set.keys or ()))
+        return None if has_other else winner
+
+    def _with_config(self, winner: Winner, config: Mapping[str, Any], ms: float) -> Winner:
+        """The winner with another config of its search, and with what it records of that config."""
+        of_search = {name: trait for name, trait in winner.traits.items() if name not in self.traits_of(winner.config)}
+        has_hook = getattr(self.live(config), "pre_hook", None) is not None
+        traits = of_search | self.traits_of(config)
+        return replace(winner, config=plain_config(config), ms=ms, traits=traits, has_hook=has_hook)
+
+    def _is_sound(self, key: str) -> bool:
+        return self.usual_key(key) not in self.rejections and self.live(json.loads(key)) is not None
 
     def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
         """Digests of what a config's stored form does not show, such as the values that heuristics give for it."""

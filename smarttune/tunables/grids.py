@@ -9,8 +9,7 @@ import functools
 import itertools
 import math
 import operator
-import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ import torch
 from smarttune.bench.launch import Grid, map_leaves
 from smarttune.bench.sandbox import METADATA, Redirect
 from smarttune.core.config import Config
-from smarttune.core.fingerprints import LIBRARIES, names_in
 from smarttune.search.space import ABSENT, Space
 from smarttune.tunables.call import Call, canonical_grid
 
@@ -147,41 +145,3 @@ def final_arguments(call: Call, config: Config) -> dict[str, Any] | None:
     except (Exception, _NeedsData):
         return None
     return arguments
-
-
-def with_present_variables(value: Any, counterpart: Callable[[torch.Tensor], torch.Tensor], depth: int = 3) -> Any:
-    """A twin of a user's function that keeps the values which its variables have now, and has tensors replaced.
-
-    What those values hold, such as an object's attributes or a list's items, may still change.
-    """
-
-    def kept(item: Any) -> Any:
-        return with_present_variables(item, counterpart, depth - 1) if depth else item
-
-    if isinstance(value, functools.partial):
-        return functools.partial(
-            kept(value.func), *map(kept, value.args), **{n: kept(v) for n, v in value.keywords.items()}
-        )
-    if type(value) is tuple:
-        return tuple(map(kept, value))
-    if not isinstance(value, types.FunctionType):
-        return counterpart(value) if isinstance(value, torch.Tensor) else value
-    if str(value.__module__).partition(".")[0] in LIBRARIES:
-        return value
-    names = {*names_in(value.__code__), "__builtins__", "__name__", "__package__"}
-    scope = {name: kept(value.__globals__[name]) for name in names if name in value.__globals__}
-    cells = tuple(
-        cell if _is_empty(cell) else types.CellType(kept(cell.cell_contents)) for cell in value.__closure__ or ()
-    )
-    twin = types.FunctionType(value.__code__, scope, value.__name__, kept(value.__defaults__), cells)
-    twin.__kwdefaults__ = {name: kept(item) for name, item in (value.__kwdefaults__ or {}).items()}
-    vars(twin).update(vars(value))
-    return twin
-
-
-def _is_empty(cell: types.CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return True
-    return False

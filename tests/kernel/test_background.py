@@ -12,27 +12,29 @@ import triton
 import triton.language as tl
 
 import smarttune
+from smarttune.dispatch.searching import search
 from smarttune.session import background
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import autotuned, block_of_n, blocks, double, doubled, doubles, over_n, vectors, with_faults
 
 
 class Gate:
-    """An `expected` that holds every search up until it is opened, and notes their order."""
+    """A gate that holds every search up until it is opened, and notes their order."""
 
     def __init__(self):
         self.opened, self.sizes = threading.Event(), []
         self.opened.set()
 
-    def __call__(self, x, n):
-        self.sizes.append(n)
+    def __call__(self, request, how):
+        self.sizes.append(request.key.key["n"])
         assert self.opened.wait(60)
-        return {"out": 2 * x}
+        return search(request, how)
 
 
 @pytest.fixture
-def gate():
+def gate(monkeypatch):
     gate = Gate()
+    monkeypatch.setattr("smarttune.dispatch.lookup.search", gate)
     yield gate
     gate.opened.set()
 
@@ -43,7 +45,7 @@ def behind(**options):
 
 def warmed(gate, device, **options):
     """A tuner that has a winner at one key, and whose further searches wait for the gate."""
-    tuner = behind(expected=gate, **options)
+    tuner = behind(**options)
     doubles(tuner, device, 256)
     assert smarttune.wait(60)
     gate.opened.clear()
@@ -145,7 +147,7 @@ def add_by_table(x, out, starts, n, BLOCK: tl.constexpr):
 def test_callbacks_that_name_the_callers_tensors_reach_only_copies(launch_device, gate, searches):
     starts = torch.zeros(16, dtype=torch.int32, device=launch_device)
     configs = [triton.Config({"BLOCK": size}, pre_hook=lambda _: starts.zero_()) for size in (64, 128, 256)]
-    tuner = autotuned(add_by_table, configs=configs, mode="background", expected=gate, reset_to_zero=["out"])
+    tuner = autotuned(add_by_table, configs=configs, mode="background", reset_to_zero=["out"])
 
     def grid(meta):
         tiles = n // meta["BLOCK"]
@@ -177,16 +179,16 @@ def double_by_address(table, n, BLOCK: tl.constexpr):
 
 
 @pytest.mark.any_triton
-def test_a_snapshot_follows_a_table_of_addresses(launch_device, searches):
-    opened = threading.Event()
-    tuner = behind(kernel=double_by_address, baseline={"BLOCK": 64}, expected=lambda n: opened.wait(60) and {})
+def test_a_snapshot_follows_a_table_of_addresses(launch_device, gate, searches):
+    gate.opened.clear()
+    tuner = behind(kernel=double_by_address, baseline={"BLOCK": 64})
     # The system takes memory of this size back when it is freed.
     x, out, _ = vectors(launch_device, 1 << 18)
     tuner[over_n](torch.tensor([x.data_ptr(), out.data_ptr()], device=launch_device), 300)
     assert torch.equal(out[:300], 2 * x[:300])
     del x, out
     gc.collect()
-    opened.set()
+    gate.opened.set()
     assert smarttune.wait()
     assert [trial.status for trial in searches[0].trials] == ["ok"] * 3
 
@@ -234,11 +236,11 @@ def test_the_most_called_keys_go_first_and_displace_others(launch_device, gate, 
 def test_a_failed_search_warns_once_and_leaves_the_guess(launch_device):
     calls = []
 
-    def expected(x, n):
-        calls.append(n)
-        return {"out": 3 * x}
+    def policy(bench, configs, args, kwargs):
+        calls.append(args[2])
+        raise KeyError("a bug in the policy")
 
-    tuner = behind(baseline={"BLOCK": 128}, expected=expected)
+    tuner = behind(baseline={"BLOCK": 128}, policy=policy)
     with pytest.warns(smarttune.TuningWarning, match="has failed, so it keeps its guess") as warned:
         for n in (100, 200, 100, 200):
             assert doubles(tuner, launch_device, n).kwargs == {"BLOCK": 128}
@@ -253,13 +255,15 @@ def double_whole_blocks(x, out, n, BLOCK: tl.constexpr):
 
 
 @pytest.mark.any_triton
-@pytest.mark.filterwarnings("ignore:the baseline of", "ignore:.* give wrong results")
+@pytest.mark.filterwarnings("ignore:.* cannot win")
 def test_a_guess_that_fails_its_trial_is_replaced_with_a_warning(launch_device):
-    tuner = behind(kernel=double_whole_blocks, baseline={"BLOCK": 256}, expected=lambda x: {"out": 2 * x})
+    options = {"kernel": double_whole_blocks, "configs": blocks(16, 32, 64, 256), "policy": block_of_n}
+    assert doubles(autotuned(**options), launch_device, 1024).kwargs == {"BLOCK": 256}
+    tuner = behind(**options | {"policy": None})
     with pytest.warns(smarttune.TuningWarning, match="BLOCK=256.* failed its trial .* results may be wrong"):
-        tuner[over_n](*vectors(launch_device, 320))
+        tuner[over_n](*vectors(launch_device, 1088))
         assert smarttune.wait()
-    assert doubles(tuner, launch_device, 320).kwargs == {"BLOCK": 64}
+    assert doubles(tuner, launch_device, 1088).kwargs != {"BLOCK": 256}
 
 
 @pytest.mark.any_triton

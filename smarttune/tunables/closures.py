@@ -1,0 +1,122 @@
+"""Keeping a user's callback as it is now, for a background search that calls it after the program has moved on."""
+
+import dis
+import enum
+import functools
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.jit import JITCallable
+
+from smarttune.core.fingerprints import LIBRARIES, names_in
+
+_CONSTANTS = (
+    *(type(None), int, float, complex, str, bytes, range, enum.Enum, np.generic),
+    *(torch.dtype, torch.device, tl.dtype, tl.constexpr, JITCallable),
+)
+
+
+def with_present_variables(value: Any, counterpart: Callable[[torch.Tensor], torch.Tensor], depth: int = 3) -> Any:
+    """A copy of a user's function that keeps the values which its variables have now, and has tensors replaced.
+
+    What those values hold, such as an object's attributes or a list's items, may still change.
+    """
+
+    def kept(item: Any) -> Any:
+        return with_present_variables(item, counterpart, depth - 1) if depth else item
+
+    if isinstance(value, functools.partial):
+        return functools.partial(
+            kept(value.func), *map(kept, value.args), **{n: kept(v) for n, v in value.keywords.items()}
+        )
+    if type(value) is tuple:
+        return tuple(map(kept, value))
+    if not isinstance(value, types.FunctionType):
+        return counterpart(value) if isinstance(value, torch.Tensor) else value
+    if _is_of_library(value.__module__):
+        return value
+    names = {*names_in(value.__code__), "__builtins__", "__name__", "__package__"}
+    scope = {name: kept(value.__globals__[name]) for name in names if name in value.__globals__}
+    cells = tuple(
+        cell if _is_empty(cell) else types.CellType(kept(cell.cell_contents)) for cell in value.__closure__ or ()
+    )
+    twin = types.FunctionType(value.__code__, scope, value.__name__, kept(value.__defaults__), cells)
+    twin.__kwdefaults__ = {name: kept(item) for name, item in (value.__kwdefaults__ or {}).items()}
+    vars(twin).update(vars(value))
+    return twin
+
+
+def is_self_contained(callback: object, is_copy: Callable[[torch.Tensor], bool]) -> bool:
+    """Whether a callback reaches only its arguments, constants, and tensors that are copies.
+
+    Through any other object, a late call could read what has changed since, or write to what the program uses now.
+    """
+    seen: set[tuple[int, frozenset[str]]] = set()
+
+    def all_are(values: Iterable[object], names: frozenset[str]) -> bool:
+        return all(is_contained(value, names) for value in values)
+
+    def is_contained(value: Any, names: frozenset[str]) -> bool:
+        """`names` are those in the code that uses the value, and so the attributes that it may read."""
+        if isinstance(value, _CONSTANTS) or (id(value), names) in seen:
+            return True
+        seen.add((id(value), names))
+        if isinstance(value, torch.Tensor):
+            return is_copy(value)
+        if isinstance(value, tuple | frozenset):
+            return all_are(value, names)
+        if isinstance(value, functools.partial):
+            return all_are([value.func, *value.args, *value.keywords.values()], names)
+        if isinstance(value, types.BuiltinFunctionType):
+            return isinstance(value.__self__, types.ModuleType | None)
+        if isinstance(value, types.ModuleType | type):
+            home = value.__module__ if isinstance(value, type) else value.__name__
+            return _is_of_library(home) or all_are((getattr(value, name, None) for name in names), names)
+        if hasattr(value, "cache_info"):
+            return is_contained(value.__wrapped__, names)
+        if not isinstance(value, types.FunctionType):
+            return False
+        if _is_of_library(value.__module__):
+            return True
+        read = _globals_read_by(value.__code__)
+        if read is None:
+            return False
+        variables = [value.__globals__.get(name) for name in read]
+        variables += [cell.cell_contents for cell in value.__closure__ or () if not _is_empty(cell)]
+        variables += [value.__defaults__, *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
+        return all_are(variables, frozenset(names_in(value.__code__)))
+
+    return is_contained(callback, frozenset())
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_read_by(code: types.CodeType) -> frozenset[str] | None:
+    """The names of the globals that the code reads, or None if it assigns to a variable outside itself."""
+    names: set[str] = set()
+    for step in dis.get_instructions(code):
+        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars):
+            return None
+        if step.opname == "LOAD_GLOBAL":
+            names.add(step.argval)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            if (more := _globals_read_by(inner)) is None:
+                return None
+            names |= more
+    return frozenset(names)
+
+
+def _is_of_library(module: object) -> bool:
+    return str(module).partition(".")[0] in LIBRARIES
+
+
+def _is_empty(cell: types.CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return True
+    return False
