@@ -85,7 +85,7 @@ def _stored(request: Request, files: WinnerFiles, mode: str) -> Iterator[Winner]
         return
     for winner in filter(request.is_current, files.winners(space)):
         if mode != "check":
-            files.adopt(winner)
+            files.adopt(winner, has_hook=request.has_hook(winner.config), is_pruned=request.is_pruned)
         yield winner
 
 

@@ -230,6 +230,9 @@ class Request(abc.ABC):
         """The key of a config that `live` has given."""
         return next(key for key, each in (self.config_set.listed or self._made).items() if each is config)
 
+    def has_hook(self, config: Mapping[str, Any]) -> bool:
+        return getattr(self.live(config), "pre_hook", None) is not None
+
     def usual_key_of(self, config: triton.Config) -> str:
         return self.usual_key(self.key_of(config))
 
@@ -281,9 +284,8 @@ class Request(abc.ABC):
     def _with_config(self, winner: Winner, config: Mapping[str, Any], ms: float) -> Winner:
         """The winner with another config of its search, and with what it records of that config."""
         of_search = {name: trait for name, trait in winner.traits.items() if name not in self.traits_of(winner.config)}
-        has_hook = getattr(self.live(config), "pre_hook", None) is not None
         traits = of_search | self.traits_of(config)
-        return replace(winner, config=plain_config(config), ms=ms, traits=traits, has_hook=has_hook)
+        return replace(winner, config=plain_config(config), ms=ms, traits=traits, has_hook=self.has_hook(config))
 
     def _is_sound(self, key: str) -> bool:
         return self.usual_key(key) not in self.rejections and self.live(json.loads(key)) is not None
