@@ -6,31 +6,46 @@ and captured values do not count. A fingerprint stored with a result detects tho
 Comments and formatting do not count. Each fingerprint has an alias, taken as earlier releases did, in which they do.
 """
 
+import argparse
+import array
+import collections
 import dataclasses
 import enum
 import functools
+import hashlib
 import inspect
+import re
 import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from smarttune.core.aliases import note_alias, note_value
+from smarttune.core.concealing import slots_of
 from smarttune.core.config import Plain, plain, python_value, stable_digest
-from smarttune.core.syntax import code_digests, instructions, text_digest
+from smarttune.core.syntax import MUTATING_METHODS as MUTATING_METHODS
+from smarttune.core.syntax import code_digests, filled_names, instructions, text_digest
 
 # Functions and classes of these libraries count by name only: their version is recorded elsewhere, or does not matter.
 LIBRARIES = {"triton", "torch", "numpy", "smarttune", *sys.stdlib_module_names}
 # Objects of these packages, such as dtypes and layouts, are identified by their repr.
-_PRINTED = {"triton", "torch", "numpy", "pathlib", "decimal", "fractions"}
-MUTATING_METHODS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "put", "clear"}
+_PRINTED = {"triton", "torch", "numpy", "pathlib", "decimal", "fractions", "datetime", "uuid", "ipaddress"}
+_SCALARS = {type(None), bool, int, float, str, bytes, range}
+_MAPPINGS = (dict, types.MappingProxyType, collections.UserDict, collections.ChainMap)
+_MUTABLE = (list, set, collections.deque, collections.UserList, bytearray, array.array, *_MAPPINGS)
+_CONTAINERS = (tuple, frozenset, type({}.keys()), type({}.values()), type({}.items()), *_MUTABLE)
 # Class attributes that Python or pickle adds, or that change when the class is merely moved.
 _CLASS_NOISE = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__qualname__"}
 # From Python 3.14 on, a class has one of these functions for its annotations, which count by themselves.
 _ANNOTATORS = {"__annotate__", "__annotate_func__"}
-# How many references deep a fingerprint looks.
+# Nothing is left out beyond these limits, but the outline takes another form. Stored digests depend on them.
+# A walk goes so many references deep at a time, and takes up what lies deeper afterwards.
 _DEPTH = 10
-_MAX_ITEMS = 256
+# From a longer container on, or after so many items in all, each container is outlined only once, as a digest.
+_LONG = 256
+_MAX_SPELLED_OUT = 1 << 18
 
 
 def fingerprint(value: object, *, by_bytecode: bool = False) -> str:
@@ -40,6 +55,9 @@ def fingerprint(value: object, *, by_bytecode: bool = False) -> str:
 def exact(value: object) -> Plain:
     """`plain(value)`, with a digest appended unless JSON can hold the value. Different values never share it."""
     shown = plain(value := python_value(value))
+    if type(value) is tuple and len(value) > _LONG and set(map(type, value)) <= {bool, int, float}:
+        # The text shows all of it. Results are stored under this digest, which is of the type alone.
+        return f"{shown}#{stable_digest('tuple')[:8]}"
     return shown if shown is value else note_value(f"{shown}#{fingerprint(value, by_bytecode=True)[:8]}")
 
 
@@ -54,38 +72,75 @@ class Walk:
     def __init__(self, *, by_bytecode: bool) -> None:
         # Bytecode tells apart lambdas whose source does not, but differs between releases of Python.
         self._by_bytecode = by_bytecode
-        self._seen: dict[int, object] = {}
+        # By `id`, each object's number. The object is kept, so that its `id` stays its own.
+        self._seen: dict[int, tuple[int, object]] = {}
         self._assigned: set[str] = set()
+        # The names of the containers that the code fills, and whether any container must be taken for one of them.
+        self._filled: set[str] = set()
         self._fills_containers = False
+        # The state of the outermost `outline`: what lay too deep, the containers' digests, and a count of items.
+        self._deeper: list[object] | None = None
+        self._digests: dict[int, tuple[str, object]] = {}
+        self._items = 0
 
     def digest_of(self, value: object) -> str:
         return stable_digest(self.outline(value, _DEPTH))
 
     def outline(self, value: object, depth: int) -> object:
+        """The value as data that JSON can hold. The time that this takes is linear in the value's size."""
+        if self._deeper is not None:
+            return self._value(value, depth, self._deeper)
+        self._deeper, self._digests, self._items = [], {}, 0
+        found = self.outline(value, depth)
+        if not all(map(self._is_known_code, self._deeper)):
+            self._items = _MAX_SPELLED_OUT
+            # The list grows while it is gone through.
+            found = [found, *(self.outline(each, depth) for each in self._deeper)]
+        self._deeper = None
+        return found
+
+    def _value(self, value: object, depth: int, deeper: list[object]) -> object:
         value = python_value(value)
-        if value is None or type(value) in (bool, int, float, str, bytes, range):
+        if type(value) in _SCALARS:
             return repr(value)
         if isinstance(value, types.ModuleType):
             return value.__name__
-        if not depth or hasattr(type(value), "data_ptr"):
+        if hasattr(type(value), "data_ptr"):
+            return type(value).__name__
+        if not depth:
+            deeper.append(value)
             return type(value).__name__
         if isinstance(value, enum.Enum):
             return [type(value).__name__, value.name, self.outline(value.value, depth - 1)]
-        if isinstance(value, tuple | frozenset | list | set | dict):
+        if isinstance(value, _CONTAINERS):
             return self._container(value, depth - 1)
         if id(value) in self._seen:
-            return list(self._seen).index(id(value))
-        self._seen[id(value)] = value
+            return self._seen[id(value)][0]
+        self._seen[id(value)] = len(self._seen), value
         return self._object(value, depth - 1)
 
+    def _is_known_code(self, value: Any) -> bool:
+        """Whether it is a function or a class that has been outlined elsewhere, or is a library's."""
+        is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+        return is_code and (id(value) in self._seen or _package(value) in LIBRARIES)
+
     def _container(self, value: Any, depth: int) -> object:
-        if len(value) > _MAX_ITEMS or (self._fills_containers and isinstance(value, list | set | dict)):
+        if self._fills_containers and isinstance(value, _MUTABLE):
             return type(value).__name__
-        items = [self.outline(item, depth) for item in (value.items() if isinstance(value, dict) else value)]
-        return [
-            self.outline(type(value), depth),
-            sorted(items, key=str) if isinstance(value, set | frozenset) else items,
-        ]
+        if id(value) in self._digests:
+            return self._digests[id(value)][0]
+        # A copy is taken at once, since another thread may be changing it.
+        parts = list(value.items() if isinstance(value, _MAPPINGS) else value)
+        self._items += len(parts) if len(parts) <= _LONG else _MAX_SPELLED_OUT
+        items = [repr(item) if type(item) in _SCALARS else self.outline(item, depth) for item in parts]
+        kind = self.outline(type(value), depth)
+        found = [kind, sorted(items, key=str) if isinstance(value, set | frozenset) else items]
+        if _package(type(value)) not in LIBRARIES and (attributes := getattr(value, "__dict__", None)):
+            found.append(self._named(attributes, depth))
+        if self._items < _MAX_SPELLED_OUT:
+            return found
+        self._digests[id(value)] = stable_digest(found), value
+        return self._digests[id(value)][0]
 
     def _object(self, value: Any, depth: int) -> object:
         if isinstance(value, functools.partial):
@@ -103,7 +158,9 @@ class Walk:
             return self._function(value.fn, source and self._jit_text(source), depth)
         if _package(type(value)) == "triton" and type(value).__name__ == "constexpr":
             return self.outline(value.value, depth)
-        if _package(type(value)) in LIBRARIES and not isinstance(value, types.SimpleNamespace):
+        if (content := _hidden_content(value)) is not None:
+            return [self.outline(each, depth) for each in (type(value), content)]
+        if _package(type(value)) in LIBRARIES and not isinstance(value, types.SimpleNamespace | argparse.Namespace):
             is_printed = _package(type(value)) in _PRINTED and " object at 0x" not in repr(value)
             if is_printed or inspect.isbuiltin(value):
                 return [type(value).__name__, plain(repr(value))]
@@ -111,8 +168,7 @@ class Walk:
                 return [type(value).__name__, self.outline(getattr(value, "__wrapped__", None), depth)]
         # The class is outlined first, because its methods show which attributes are mutated and must be skipped.
         kind = self.outline(type(value), depth)
-        slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
-        return [kind, self._named(getattr(value, "__dict__", slots), depth)]
+        return [kind, self._named(slots_of(value) | getattr(value, "__dict__", {}), depth)]
 
     def _class(self, value: type, depth: int) -> object:
         if _package(value) in LIBRARIES:
@@ -135,8 +191,9 @@ class Walk:
         if code.co_name not in ("__init__", "__post_init__"):
             stores = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
             self._assigned |= {step.argval for step in steps if step.opname in stores} - set(code.co_cellvars)
-            names = {step.argval for step in steps if step.opname in ("LOAD_METHOD", "LOAD_ATTR")}
-            self._fills_containers |= bool(names & MUTATING_METHODS) or any(s.opname == "STORE_SUBSCR" for s in steps)
+            filled = filled_names(code)
+            self._filled |= filled or set()
+            self._fills_containers |= filled is None
         text = source or self._text(code) or _bytecode(code)
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
         return [text, self.outline(defaults, depth), self._named(self._variables(function), depth)]
@@ -166,11 +223,22 @@ class Walk:
         return variables_of(function)
 
     def _named(self, values: dict[str, object], depth: int) -> object:
-        return {name: self.outline(values[name], depth) for name in sorted(values) if name not in self._assigned}
+        return {name: self._member(name, values[name], depth) for name in sorted(values) if name not in self._assigned}
+
+    def _member(self, name: str, value: object, depth: int) -> object:
+        if name not in self._filled:
+            return self.outline(value, depth)
+        before, self._fills_containers = self._fills_containers, True
+        found = self.outline(value, depth)
+        self._fills_containers = before
+        return found
 
 
 class WalkAsWritten(Walk):
-    """The traversal of earlier releases. Their stored results are found by it, so its outlines must never change."""
+    """The traversal of earlier releases. Their stored results are found by it, so its outlines must never change.
+
+    Where they left out a part of a value, this does not. So their results are not taken for those of another value.
+    """
 
     def _text(self, code: types.CodeType) -> str:
         if self._by_bytecode and code.co_name == "<lambda>":
@@ -196,11 +264,29 @@ def variables_of(function: types.FunctionType) -> dict[str, object]:
     return {name: function.__globals__[name] for name in loaded if name in function.__globals__} | _closure(function)
 
 
+def _hidden_content(value: Any) -> object:
+    """What a value holds that neither its attributes nor its repr show in full, or None if there is nothing such."""
+    if isinstance(value, np.ndarray):
+        if type(value) is np.ndarray and value.dtype.kind in "biu" and "..." not in repr(value):
+            return None
+        data = tuple(value.flat) if value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()
+        return str(value.dtype), value.shape, data
+    if isinstance(value, memoryview):
+        return value.format, value.shape, value.tobytes()
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    # An instance of a subclass has its value outside its attributes.
+    base = next((kind for kind in (str, bytes, int, float, complex) if isinstance(value, kind)), None)
+    return base and (base.__repr__(value), *getattr(value, "__dict__", {}).items())
+
+
 def _closure(function: types.FunctionType) -> dict[str, object]:
     return dict(zip(function.__code__.co_freevars, map(_content, function.__closure__ or ()), strict=True))
 
 
-def _package(kind: type) -> str:
+def _package(kind: Any) -> str:
     return str(kind.__module__).partition(".")[0]
 
 

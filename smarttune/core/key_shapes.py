@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from smarttune.core.concealing import concealed_name, text_digest_of
 from smarttune.core.config import Plain
 
 _TENSOR = re.compile(r"(?:descriptor\[[\d, ]*\] of )?(\w+)\[([\d, ]*)\]( strides \[[\d, -]*\])?( unaligned)?")
 _NUMBER = re.compile(r"(?<![\w.])\d{1,18}(?![\w.])")
+_DIGEST = re.compile(r"#[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class KeyShape:
     def of(cls, key: Mapping[str, Plain]) -> "KeyShape":
         sizes: dict[str, float] = {}
         others: dict[str, Plain] = {}
-        for name, value in key.items():
+        for stored_name, value in key.items():
+            name = concealed_name(stored_name) if "[" in stored_name else stored_name
             if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf:
                 sizes[name] = value
             elif isinstance(value, str) and (tensor := _TENSOR.fullmatch(value)):
@@ -39,8 +42,14 @@ class KeyShape:
                 sizes |= _numbers(name, value.removesuffix(" in steps of 16"))
                 others[name] = _NUMBER.sub("#", value)
             else:
-                others[name] = value
+                others[name] = _comparable(name, value)
         return cls(sizes, others)
+
+
+def _comparable(name: str, value: Plain) -> Plain:
+    """A string counts by its digest, since one key may have it in clear and another concealed."""
+    is_clear = isinstance(value, str) and not name.endswith(".dtype") and not _DIGEST.search(value)
+    return text_digest_of(str(value)) if is_clear else value
 
 
 def _numbers(name: str, text: str) -> dict[str, float]:

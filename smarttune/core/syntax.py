@@ -7,12 +7,14 @@ import ast
 import dis
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
 
 from smarttune.core.config import stable_digest
 
+MUTATING_METHODS = {"append", "extend", "add", "update", "setdefault", "insert", "pop", "put", "clear"}
 # These say how something was spelled, or follow from its place in the tree.
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores"}
 _NAMING_OPCODES = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree}
@@ -58,6 +60,33 @@ def instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
     """Those of the code, and of the functions inside it."""
     inner = (step for each in code.co_consts if inspect.iscode(each) for step in instructions(each))
     return (*dis.get_instructions(code), *inner)
+
+
+@functools.lru_cache(maxsize=4096)
+def filled_names(code: types.CodeType) -> frozenset[str] | None:
+    """The variables and attributes whose containers the code changes, or None if they might be any.
+
+    A container that it has just made does not count.
+    """
+    steps, names = instructions(code), set()
+    stores = [(step.argval, before.opname) for before, step in itertools.pairwise(steps) if step.opname == "STORE_FAST"]
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    others = {*parameters, *(name for name, source in stores if source not in ("BUILD_LIST", "BUILD_MAP"))}
+    made = {name for name, _ in stores} - others
+    for place, step in enumerate(steps):
+        if step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in MUTATING_METHODS:
+            container = steps[place - 1]
+        elif step.opname != "STORE_SUBSCR":
+            continue
+        elif steps[place - 1].opname in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_FAST_BORROW"):
+            container = steps[place - 2]
+        else:
+            return None
+        if container.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") and container.argval not in code.co_cellvars:
+            names.add(container.argval)
+        elif not (container.opname.startswith("LOAD_FAST") and container.argval in made):
+            return None
+    return frozenset(names)
 
 
 def _outline(node: Any) -> Any:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from smarttune.core.aliases import former_forms, renamed
+from smarttune.core.concealing import revealed
 from smarttune.core.config import Plain, key_text
 from smarttune.core.key_shapes import KeyShape
 from smarttune.core.keys import StoreKey
@@ -37,7 +38,7 @@ class Catalog(abc.ABC):
 
     def at_key(self, key: Mapping[str, Plain]) -> list[Winner]:
         """The winners with these values in their key, whatever their kernel."""
-        texts = [text := key_text(key), *former_forms(text)]
+        texts = {key_text(key), in_clear := key_text(revealed(key)), *former_forms(in_clear)}
         with self._lock:
             self._update()
             names = sorted(name for text in texts for name in self._by_key.get(text, ()))

@@ -23,6 +23,7 @@ from smarttune.core.aliases import (
     note_alias,
     present_digests_of,
 )
+from smarttune.core.concealing import revealed
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey, StudyKey
 from smarttune.store.format import FORMAT, kernel_place, store_root, study_id
@@ -86,8 +87,10 @@ def load_all_aliases() -> list[AliasFolder]:
 def former_keys(folder: Path, key: StoreKey) -> list[StoreKey]:
     """The key as earlier releases may have had it."""
     alias_folder(folder, key).load()
-    forms = map(json.loads, former_forms(json.dumps([key.source, key.timer, dict(key.key)])))
-    return [replace(key, source=source, timer=timer, key=values) for source, timer, values in forms]
+    in_clear = revealed(key.key)
+    forms = map(json.loads, former_forms(json.dumps([key.source, key.timer, in_clear])))
+    with_aliases = [replace(key, source=source, timer=timer, key=values) for source, timer, values in forms]
+    return with_aliases if in_clear == key.key else [replace(key, key=in_clear), *with_aliases]
 
 
 def places_of(folder: Path, key: StoreKey) -> list[tuple[Path, StoreKey]]:
@@ -111,6 +114,8 @@ def study_file(folder: Path, key: StoreKey, suffix: str) -> Path:
 
 def remember_key(folder: Path, key: StoreKey, former_source: str) -> None:
     """Write down the aliases of a key whose kernel has old results."""
+    if former_source == key.source:
+        return
     rest = key.timer, key.key, key.conditions, key.specialisation if isinstance(key, StudyKey) else ""
     aliases = alias_folder(folder, key)
     # The text that was met first is the likeliest to be that of the old results.

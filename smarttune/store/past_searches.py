@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from smarttune.core.aliases import renamed
+from smarttune.core.concealing import Redactor
 from smarttune.core.files import write_atomically
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import PastSearch, StudyKey
@@ -44,7 +45,7 @@ def save_past_search(folder: Path, study_key: StudyKey, trials: Sequence[Trial])
         first, *records = map(json.loads, path.read_text().splitlines())
         if renamed(first["specialisation"]) == study_key.specialisation:
             found = {trial.key: trial for trial in map(from_record, records) if trial}
-    for trial in trials:
+    for trial in map(Redactor(study_key.key).trial, trials):
         if trial.status is not Status.SKIPPED or (trial.built and trial.key not in found):
             found[trial.key] = trial
     head = {"format": FORMAT, "specialisation": study_key.specialisation, "sizes": study_key.sizes}

@@ -17,6 +17,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from smarttune.core.aliases import renamed_values
 from smarttune.core.backend import Launches
+from smarttune.core.concealing import Redactor
 from smarttune.core.config import Config, Plain, digest, plain_config
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.fingerprints import inexact_values
@@ -70,6 +71,7 @@ class StudyLog:
         launches: Launches,
     ) -> None:
         self._study_key, self._launches = study_key, launches
+        self._redactor = Redactor(study_key.key)
         self._place = storage
         self._folder = folder
         self._storage = study_file(folder, study_key, ".journal") if storage is None else storage
@@ -115,6 +117,7 @@ class StudyLog:
         return found
 
     def add(self, trial: Trial) -> None:
+        trial = self._redactor.trial(trial)
         if trial.status is Status.SKIPPED and (trial.error is None or trial.key in self._records):
             return
         record = to_record(trial) | ({} if trial.status is Status.SKIPPED else self._circumstances(trial.config))

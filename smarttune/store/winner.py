@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from smarttune.core.aliases import digests_in, renamed, renamed_values, stands_for
+from smarttune.core.concealing import revealed
 from smarttune.core.config import Plain, config_key, key_text, plain_config, stable_digest
 from smarttune.core.key_shapes import KeyShape
 from smarttune.core.keys import StoreKey
@@ -261,7 +262,7 @@ class Winner:
         return self.kernel == key.kernel and not any(self.provenance.differences(key)) and self.has_timer(key.timer)
 
     def is_of(self, key: StoreKey) -> bool:
-        return self.is_of_kernel(key) and key_text(self.key) == key_text(key.key)
+        return self.is_of_kernel(key) and key_text(self.key) in (key_text(key.key), key_text(revealed(key.key)))
 
     def mismatch(self, key: StoreKey) -> str:
         """In words, how its source, device and compiler differ from the key's. Empty if they do not."""

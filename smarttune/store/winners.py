@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from smarttune.core.aliases import renamed
+from smarttune.core.concealing import Redactor
 from smarttune.core.config import key_text, stable_digest
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey
@@ -120,7 +121,8 @@ class WinnerFiles:
 
 
 def as_text(winner: Winner) -> str:
-    return json.dumps({"format": FORMAT, **winner.to_json()}) + "\n"
+    doubt = Redactor({**winner.key, **winner.arguments}).text(winner.doubt)
+    return json.dumps({"format": FORMAT, **winner.to_json(), "doubt": doubt}) + "\n"
 
 
 def stored_winners(kernel: str = "*") -> list[Winner]:

@@ -1,20 +1,26 @@
 """What a kernel's stored results are filed under, and the further conditions under which they hold."""
 
 import contextlib
+import enum
 import functools
 import hashlib
+import inspect
+import numbers
 import os
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
 import torch
 import triton
+import triton.language as tl
 
 from smarttune.bench.launch import is_descriptor, map_leaves
 from smarttune.bench.machine import Machine
 from smarttune.bench.tensors import Layout, dtype_name, is_tensor, unwrap
-from smarttune.core.config import Plain, digest, plain
+from smarttune.core.concealing import Concealed, concealed_name, strings_in, text_digest_of
+from smarttune.core.config import Plain, digest, plain, stable_digest
 from smarttune.core.fingerprints import exact, fingerprint, inexact_values
 from smarttune.core.keys import StudyKey
 from smarttune.triton_compat.compiler import compiler_hooks, compiler_switches, compiler_variables, override_folder
@@ -26,6 +32,8 @@ _VARIABLES = (
     *("PTXAS_OPTIONS", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBDEVICE_PATH"),
     *("TRITON_PASS_PLUGIN_PATH", "TRITON_PLUGIN_PATHS", "AMDGCN_USE_BUFFER_ATOMICS", "AMDGCN_SCALARIZE_PACKED_FOPS"),
 )
+# Values that a key has as they print. Any other might hold a string, and is concealed.
+_SHOWN = (type(None), numbers.Number, np.bool_, enum.Enum, tl.dtype, torch.dtype, torch.device)
 _FLAGS = {"0": "", "false": "", "off": "", "no": "", "true": "1", "on": "1", "yes": "1"}
 
 
@@ -64,7 +72,8 @@ def describe_arguments(
             traits[name] = dtype_name(leaf), aligned
             sizes.extend(view.shape)
         elif constant or not isinstance(leaf, int | float):
-            key[name] = traits[name] = plain(leaf)
+            key[name] = value = _described(leaf, is_constant=constant)
+            traits[name] = getattr(value, "former", value)
         elif isinstance(leaf, float) or is_address(leaf):
             # Scales, rates and addresses change from run to run, and do not move the time.
             key[name] = traits[name] = "float" if isinstance(leaf, float) else "address"
@@ -76,7 +85,33 @@ def describe_arguments(
         map_leaves(value, functools.partial(note, constant=name in constants), name)
         if is_descriptor(value):
             key[name] = f"descriptor{list(value.shape)} of {key[name]}"
-    return key, digest(traits), tuple(sizes)
+    return {concealed_name(name): value for name, value in key.items()}, digest(traits), tuple(sizes)
+
+
+def _described(value: Any, *, is_constant: bool) -> Plain:
+    """What stands in a key for a value that is no tensor. It shows no string, and no other value has the same.
+
+    Constants that print alike are told apart by the condition "constants".
+    """
+    if isinstance(value, Concealed):
+        return value
+    if isinstance(value, _SHOWN) or (callable(value) and hasattr(value, "__name__")):
+        return exact(value) if inspect.isfunction(value) and not is_constant else plain(value)
+    strings = strings_in(value)
+    if is_constant and not strings and type(value).__module__.startswith("triton."):
+        return plain(value)
+    if is_constant or _prints_in_full(value, depth=4):
+        text = str(plain(value))
+        return Concealed(text_digest_of(text), former=text, strings=strings)
+    whole = fingerprint(value, by_bytecode=True) if isinstance(value, list | dict | set) else exact(value)
+    return Concealed(f"{type(value).__name__}#{stable_digest(whole)}", strings=strings)
+
+
+def _prints_in_full(value: Any, depth: int) -> bool:
+    if type(value) in (list, tuple, dict):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth > 0 and all(_prints_in_full(item, depth - 1) for item in items)
+    return type(value) in (bool, int, float, str, bytes, type(None)) or isinstance(value, PurePath)
 
 
 def compiler_name() -> str:
