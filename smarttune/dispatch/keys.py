@@ -140,7 +140,7 @@ class Keys:
         if count > named:
             _add_dtypes(tuple(args[named:]), inner, inner)
         for name in kwargs if self._in_call_order else self._names[count:]:
-            value = kwargs.get(name)
+            value = kwargs.get(name, 0)
             if (kind := type(value)) not in _WITHOUT_DTYPE and name in self._known:
                 inner.append(name)
                 if kind is torch.Tensor:

@@ -198,7 +198,9 @@ class PendingKey(Job):
         if not self._queue.has_room(self):
             return True
         try:
-            layout = request.layout_to_copy(reads_tables=self._guesser.may_see_tables or machine.gpu is None)
+            # A table that was overlooked makes trials fault, so a fault is a reason to look again.
+            may_see_tables = self._guesser.may_see_tables or self._guesser.has_seen_fault or machine.gpu is None
+            layout = request.layout_to_copy(reads_tables=may_see_tables)
         except EmptyLaunch:
             raise
         except Exception as error:
