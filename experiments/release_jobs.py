@@ -6,6 +6,7 @@ Nothing of `smarttune` or `experiments` is imported at the top, because both mus
 import contextlib
 import csv
 import io
+import itertools
 import json
 import os
 import statistics
@@ -33,7 +34,7 @@ KERNELS = [
 MATMUL_SHAPES = HERE / "models" / "matmul_shapes.csv"
 SAMPLED_SHAPES = 12
 LANDSCAPES = sorted((HERE / "models" / "landscapes").glob("*.csv"))
-LAUNCH_TURNS = 6
+LAUNCH_TURNS = 20
 
 
 def empty_caches(folder: Path) -> None:
@@ -163,19 +164,33 @@ def measure_launch(run: int, folder: Path) -> Iterator[Row]:
 
     empty_caches(folder)
     problem, launch = PROBLEMS["matmul"], PROBLEMS["matmul"].launch((64, 64, 64), "cuda")
-    tritons, ours = (make(CONFIGS[:2], KEY)(problem.kernel) for make in (triton.autotune, smarttune.autotune))
-    tritons[launch.grid](*launch.args)
-    ours.cache = tritons.cache
+    kernel, configs = problem.kernel, CONFIGS[:2]
+    pruning = {"early_config_prune": lambda configs, named, **_: configs if named["M"] > 1 else configs[:1]}
+    tritons, ours = (make(configs, KEY)(kernel) for make in (triton.autotune, smarttune.autotune))
+    pruned = smarttune.autotune(configs, KEY, prune_configs_by=pruning, strategy="log")(kernel)
+    grid, sizes = launch.grid, configs[0].all_kwargs()
+
+    @smarttune.autotune(space={"num_warps": [4, 8]}, key=["a"])
+    def function(a: torch.Tensor, *rest: Any, num_warps: int) -> None:
+        kernel[grid](a, *rest, **sizes | {"num_warps": num_warps})
+
+    calls = {
+        "the decorator": ours[grid],
+        "`install`": tritons[grid],
+        "the decorator with a pruner and buckets": pruned[grid],
+        "the decorator on a function": function,
+    }
     smarttune.install()
-    for turn in range(LAUNCH_TURNS):
-        tuner, how = (tritons, "`install`") if turn % 2 else (ours, "the decorator")
+    for call in calls.values():
+        call(*launch.args)
+    for how, call in itertools.islice(itertools.cycle(calls.items()), LAUNCH_TURNS):
         wait_for_turn()
         batches = []
         for _ in range(40):
             torch.cuda.synchronize()
             began = time.perf_counter()
             for _ in range(200):
-                tuner[launch.grid](*launch.args)
+                call(*launch.args)
             batches.append((time.perf_counter() - began) / 200)
         yield {"jobs": [f"a million launches of a known key, under {how}"], "seconds": 1e6 * statistics.median(batches)}
 
