@@ -19,9 +19,9 @@ TABLE = ["export", "--format", "table", "--by", "M"]
 def blocks(tmp_path):
     """Exports what is stored by now. Gives the block of each key, or of each M, and None where select refuses."""
 
-    def run(*keys, options=()):
-        assert main(["export", str(tmp_path / "tuned.py"), "--format", "python", *options]) == 0
-        select = runpy.run_path(tmp_path / "tuned.py")["select"]
+    def run(*keys, options=(), name="tuned.py"):
+        assert main(["export", str(tmp_path / name), "--format", "python", *options]) == 0
+        select = runpy.run_path(tmp_path / name)["select"]
 
         def block(key):
             try:
@@ -127,6 +127,7 @@ def test_a_string_matches_its_stored_digest(blocks):
     for block, text in enumerate(["relu", "gelu", "tanh"]):
         publish({"ACT": f"str#{hashlib.sha256(text.encode()).hexdigest()[:16]}"}, block, search="optimize")
     assert blocks({"ACT": "relu"}, {"ACT": "gelu"}, {"ACT": "tanh"}) == [0, 1, 2]
+    assert blocks({}, options=["--where", "ACT=gelu"], name="gelu.py") == [1]
 
 
 @pytest.mark.parametrize("command", [["show"], ["export"], ["export", "--format", "python"], TABLE], ids=" ".join)

@@ -58,6 +58,14 @@ def test_the_replaced_files_winners_stay_unless_their_key_was_tuned_again(export
     assert path.read_text() == text
 
 
+def test_a_winner_for_other_conditions_stays(export, path, empty_store):
+    for block, conditions in enumerate([None, {"definitions": "one"}, {"definitions": "another"}]):
+        shutil.rmtree(empty_store, ignore_errors=True)
+        publish({"M": 1}, block, conditions=conditions)
+        export()
+    assert sorted(blocks(path)) == [(1, 1), (1, 2)]
+
+
 def test_what_is_superseded_or_deselected_leaves_the_file_with_a_note(export, path):
     publish({"M": 1}, 1, days_ago=1)
     publish({"M": 2}, 2)

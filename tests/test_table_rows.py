@@ -43,6 +43,8 @@ def test_a_spreadsheets_error_is_refused(read, cell, line):
 def test_errors_in_json_frames_text_columns_and_landscapes(read, tmp_path):
     with pytest.raises(TuningError, match="row 1: M is '#N/A'"):
         read('[{"M": "#N/A", "N": 1}]')
+    with pytest.raises(TuningError, match="row 1: M is NaN"):
+        read('[{"M": NaN, "N": 1}]')
     with pytest.raises(TuningError, match="line 4: layer is '#REF!'"):
         read(f"{LABELLED}#REF!,1,2", labelled)
     with pytest.raises(TuningError, match="row 2: there is no column for M"):
@@ -57,6 +59,7 @@ def test_errors_in_json_frames_text_columns_and_landscapes(read, tmp_path):
     [
         "layer,M,N\n#1,512,64\n#2,1024,128\n",
         "layer,M,N\nup,512,64\n#REF!,1024,128\n",
+        "```csv\nM,N\n512,64\n1024,128\n```\n",
         "#,M,N\n1,512,64\n2,1024,128\n",
         'M,N\n# a comment, with "a quote\n512,64\n#another\n#\n####\n# 8,8\n## ends here,,\n1024,128\n',
         'M,N\n"# saved by a spreadsheet, with 2 commas, 3",\n512,64\n#todo: more, later\n1024,128\n',

@@ -297,8 +297,11 @@ class _Race:
         chosen = self._contenders[best.config[NAME]].tunable
         winner, trials = Winner.of(key, best, named, space, "choose", chosen.study_key), [trial for _, trial in tried]
         winner = with_effort(with_traits(winner, chosen, best.config), key, self._settings.effort)
-        best_config = self._outcomes[best.config[NAME]].result.best_config
-        winner = replace(winner, has_hook=getattr(best_config, "pre_hook", None) is not None)
+        outcome = self._outcomes[best.config[NAME]]
+        # All later implementations were compared with the first one's winner, and so share its doubt.
+        doubt = outcome.doubt or next(iter(self._outcomes.values())).doubt
+        has_hook = getattr(outcome.result.best_config, "pre_hook", None) is not None
+        winner = replace(winner, doubt=doubt, has_hook=has_hook)
         reason = why_searched(SESSION.store, key, space, "choose", "an implementation had configs left to try")
         if not chosen.launches_nothing:
             SESSION.publish(key, winner, [*self._unfinished, *trials], replace=True)

@@ -23,7 +23,8 @@ MAX_ROW_LENGTH = 1 << 17
 SPREADSHEET_ERROR = re.compile(r"#[^\sa-z#]{2,12}[!?]|#N/[ADB]|#NV|Err:\d{3}|#{3,}")
 _WORDS = {"true": True, "false": False, "none": None, "": None}
 _NUMBER = re.compile(r"[+-]?\d[\d.,]*")
-_COMMENT = re.compile(r" *#+( |$)")
+# A table that was pasted from Markdown has fences, which count as comments.
+_COMMENT = re.compile(r" *(#+( |$)|```\w*$)")
 _NO_PADDING = re.compile(r"[^\s,;|]")
 _REST_OF_LINE = re.compile(r"[^\s,;|][^\r\n]*")
 

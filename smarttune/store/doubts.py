@@ -53,7 +53,7 @@ class RejectedConfigs:
 
     def _unrecorded(self, winner: Winner) -> set[str]:
         """An earlier release's winner does not say why a config failed, but the record of its search does."""
-        if winner.is_pruned is None and None in winner.timings.values():
+        if not winner.rejected and None in winner.timings.values():
             with contextlib.suppress(*UNREADABLE):
                 records = map(json.loads, self._past_searches[winner.study].read_bytes().splitlines()[1:])
                 trials = filter(None, map(from_record, records))
@@ -90,7 +90,9 @@ def may_not_scale(winner: Winner, rejections: RejectedConfigs) -> bool:
 
     An autotuner's list is meant for all sizes, unless rejections show otherwise. That of `optimize` is for one call.
     """
-    return winner.is_pruned is None or tuned_by(winner) != "autotune" or rejections.of_any_config(winner)
+    # An export does not name the entry point, but only an autotuner's keys have entries for dtypes.
+    is_autotuned = tuned_by(winner) == "autotune" if winner.search else any(".dtype" in name for name in winner.key)
+    return winner.is_pruned is None or not is_autotuned or rejections.of_any_config(winner)
 
 
 def timed_key(winner: Winner) -> dict[str, Plain]:

@@ -1,7 +1,7 @@
 """`smarttune export`. It writes the winners of the store, of loaded exports and of the file that it replaces."""
 
 import fnmatch
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from smarttune.core.aliases import renamed
 from smarttune.core.config import format_config, key_text
@@ -58,9 +58,12 @@ def _known_winners(target: Target, form: str) -> list[Winner]:
         exports[target.path] = target.winners
     known = stored_winners()
     for path, winners in exports.items():
-        identities, choices = set(map(_identity, known)), set(map(_choice, known))
+        identities = set(map(_identity, known))
+        choices = {_choice(winner, winner.conditions) for winner in known}
+        # An earlier release's winner, which has no conditions, was found under the ordinary ones.
+        choices |= {_choice(winner, None) for winner in known if not variables_of(winner)}
         lacking = [winner for winner in winners if _identity(winner) not in identities]
-        added = [winner for winner in lacking if _choice(winner) not in choices]
+        added = [winner for winner in lacking if _choice(winner, winner.conditions) not in choices]
         if added:
             note(f"found {count_of(len(added))} in {path} that the store does not have")
         if count := len(lacking) - len(added):
@@ -73,11 +76,11 @@ def _identity(winner: Winner) -> Hashable:
     return winner.with_present_digests().identity
 
 
-def _choice(winner: Winner) -> Hashable:
-    """What a winner was chosen for and from. One of an earlier release, with no conditions, had the ordinary ones."""
+def _choice(winner: Winner, conditions: Mapping[str, str] | None) -> Hashable:
+    """The call that a winner was chosen for, and the configs that it was chosen from."""
     present = winner.with_present_digests()
-    constants = (present.conditions or {}).get("constants")
-    return present.provenance[:4], present.timer, key_text(present.key), present.space, variables_of(winner), constants
+    under = None if conditions is None else renamed(key_text(conditions))
+    return present.provenance[:4], present.timer, key_text(present.key), present.space, under
 
 
 def _places(winner: Winner) -> set[Hashable]:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from smarttune.core.concealing import text_digest_of
 from smarttune.core.errors import InputError, printable
 from smarttune.store.format import store_root
 from smarttune.store.superseded import superseded_ids, variables_of
@@ -34,6 +35,8 @@ class Where:
         pattern = "*".join(map(glob.escape, self.value.split("*")))
         entry = winner.key.get(self.name)
         texts = [] if entry is None else [str(entry)]
+        if entry == text_digest_of(self.value):
+            return True
         if self.name == "source":
             if fnmatch.fnmatchcase(winner.source, f"{pattern}*"):
                 return True

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -116,6 +117,8 @@ class Columns:
         """A cell of a CSV file, or a value in JSON."""
         if isinstance(value, str):
             return self._from_text(name, value.strip(), decimal_comma=decimal_comma)
+        if isinstance(value, float) and math.isnan(value):
+            raise ValueError(f"{name} is NaN: write a number, or null for its default")
         return self._typed(name, int(value) if isinstance(value, float) and value.is_integer() else value)
 
     def check_kinds(self, rows: Sequence[TableRow]) -> None:

@@ -196,7 +196,8 @@ def _parse_json(path: Path, text: str) -> object:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
-            raise InputError(f"{path}, line {error.lineno}: this is no valid JSON: {error.msg}") from None
+            found = repr(text[error.pos : error.pos + 20]) if error.pos < len(text) else "the end of the file"
+            raise InputError(f"{path}, line {error.lineno}: this is no valid JSON: {error.msg}, at {found}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
     rows = []

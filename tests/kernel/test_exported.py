@@ -5,12 +5,13 @@ import runpy
 
 import pytest
 import torch
+import triton
 import triton.language as tl
 
 import smarttune
 from smarttune.cli import main
 from smarttune.store.winners import stored_winners
-from tests.kernel.parts import over_n, vectors
+from tests.kernel.parts import double, over_n, vectors
 
 pytestmark = pytest.mark.any_triton
 
@@ -59,3 +60,20 @@ def test_an_edit_that_is_reverted_and_a_launch_with_the_python_export(launch_dev
     assert sorted(winner.search for winner in stored_winners()) == ["bayesian", "optimize"]
     assert main(["export", str(tmp_path / "tuned.py"), "--format", "python", "--where", "n=100"]) == 0
     assert runpy.run_path(str(tmp_path / "tuned.py"))["select"]("scale", x=torch.ones(90)) == config
+
+
+def test_a_tuners_pruning_and_hook_reach_the_module_through_a_json_export(launch_device, tmp_path, monkeypatch):
+    configs = [triton.Config({"BLOCK": size}, pre_hook=lambda args: args["out"].zero_()) for size in (64, 128)]
+    pruning = {"early_config_prune": lambda configs, args, **_: configs}
+    tuner = smarttune.autotune(configs, ["n"], strategy="log", prune_configs_by=pruning)(double)
+    tuner[over_n](*vectors(launch_device, 100))
+    assert main(["export", str(tmp_path / "winners.json")]) == 0
+    monkeypatch.setenv("SMARTTUNE_DIR", str(tmp_path / "another store"))
+    monkeypatch.setenv("SMARTTUNE_WINNERS", str(tmp_path / "winners.json"))
+    assert main(["export", str(tmp_path / "tuned.py"), "--format", "python"]) == 0
+    select = runpy.run_path(str(tmp_path / "tuned.py"))["select"]
+    assert select("double", n=100, calls_hook=True)["BLOCK"] == tuner.best_config.kwargs["BLOCK"]
+    with pytest.raises(LookupError, match="pre_hook"):
+        select("double", n=100)
+    with pytest.raises(LookupError, match="prunes its configs"):
+        select("double", n=128, calls_hook=True)
