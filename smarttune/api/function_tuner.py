@@ -32,7 +32,10 @@ class FunctionTuner:
         self._dispatcher = FunctionDispatcher(self, options, parameters.variadic)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._dispatcher.run(self, args, kwargs, None)
+        dispatcher = self._dispatcher
+        if dispatcher.versions.is_settled():
+            return dispatcher.run(self, args, kwargs, None)
+        return dispatcher.run_new_version(self, args, kwargs)
 
     def __get__(self, owner: object, _: type | None = None) -> Any:
         return self if owner is None else types.MethodType(self, owner)

@@ -25,6 +25,10 @@ class Unready(Exception):
     returned: Outlines = field(default_factory=dict)
     # A namespace of `torch.ops` in which the worker lacks an operator.
     lacks_operators: str = ""
+    # Modules that the call has imported, and that must get the program's state before it does.
+    lacks_state_of: tuple[str, ...] = ()
+    # Why only the caller's process can make the call.
+    needs_caller: str = ""
     # The call has ruined the worker's context.
     has_ruined_context: bool = False
     # A tensor of the unfinished call lives on, as in a library's cache, with values that no kernel has computed.
@@ -50,3 +54,5 @@ class Observed:
     reads_on_host: bool = False
     # The function in the state in which the call has left it.
     instance: Any = None
+    # The `Roundings` of the call.
+    roundings: Any = None

@@ -1,45 +1,43 @@
-"""The settings of torch that change what a user's function does, carried from the caller to its trials."""
+"""The settings of a thread that change what a user's function does, carried from the caller to its trials."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 
 @dataclass(frozen=True)
 class TorchState:
-    """The caller's grad mode, autocast, default dtype and device, and use of TF32."""
+    """The caller's grad mode, autocast and default device."""
 
     device: torch.device
     has_grad: bool
     is_inference: bool
-    autocast: torch.dtype | None
-    default_dtype: torch.dtype
+    # For each type of device: whether autocast is on, and its dtype.
+    autocast: dict[str, tuple[bool, torch.dtype]]
     default_device: torch.device
-    allows_tf32: bool
 
     @classmethod
     def capture(cls, device: torch.device) -> "TorchState":
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        kinds = sorted({"cpu", device.type})
+        autocast = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds}
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast
-        defaults = torch.get_default_dtype(), torch.get_default_device()
-        return cls(device, *modes, *defaults, torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-    def apply_to_process(self) -> None:
-        torch.set_default_dtype(self.default_dtype)
-        torch.set_float32_matmul_precision("high" if self.allows_tf32 else "highest")
+        return cls(device, *modes, torch.get_default_device())
 
     @contextlib.contextmanager
     def in_this_thread(self) -> Iterator[None]:
         """A backward pass stays in this thread too, where its launches can be followed."""
-        with (
-            torch.inference_mode(self.is_inference),
-            torch.set_grad_enabled(self.has_grad),
-            torch.autograd.set_multithreading_enabled(False),
-            torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None, cache_enabled=False),
-            contextlib.nullcontext() if self.default_device.type == "cpu" else self.default_device,
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.has_grad))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            for kind, (is_on, dtype) in self.autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype, enabled=is_on, cache_enabled=False))
+            if self.default_device.type != "cpu":
+                stack.enter_context(self.default_device)
             yield
 
     @contextlib.contextmanager
@@ -52,4 +50,8 @@ class TorchState:
             for generator in generators:
                 stack.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(0)
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            random.seed(0)
+            np.random.seed(0)
             yield

@@ -14,6 +14,8 @@ from smarttune.bench.compare import coarsest
 from smarttune.bench.copies import GUARD_BYTES
 from smarttune.bench.launch import POISON, OutOfBounds
 from smarttune.bench.tensors import dtype_name, has_memory, span_bytes, storage_bytes
+from smarttune.bench.torch_roundings import TorchRoundings
+from smarttune.triton_compat.autotuner import keep_dynamo_out
 
 _ALLOCATING = ("empty", "zeros", "ones", "full", "new_", "clone")
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -41,11 +43,15 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device, on_host_read: Callable[[], None]) -> None:
+    def __init__(
+        self, device: torch.device, on_host_read: Callable[[], None], on_operator: Callable[[str], None]
+    ) -> None:
+        """`on_operator` gets the name of each operator that is not ATen's."""
         super().__init__()
-        self._device, self._on_host_read = device, on_host_read
+        self._device, self._on_host_read, self._on_operator = device, on_host_read, on_operator
         self.written: set[int] = set()
         self.precision, self.reads_on_host = "float64", False
+        self.roundings = TorchRoundings()
         self._allocated: set[StorageWeakRef] = set()
         # The bytes that kernels have had so far, as the first address and the end.
         self._used: set[tuple[int, int]] = set()
@@ -57,28 +63,42 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         """Or torch would import Dynamo, which takes seconds."""
         return False
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would run compiled functions eagerly, now and from then on."""
+        return True
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, getattr(operator, "_schema", None)
         if schema is None:
             return operator(*args, **kwargs)
+        if any(map(is_wrapper, types)):
+            # The wrapper goes first, and its operations on the tensors inside come back here.
+            return NotImplemented
         name = schema.name.removeprefix("aten::")
+        if "::" in name:
+            self._on_operator(name)
         if self._waits_for_device(operator, name, args, kwargs):
             self.reads_on_host = True
             self._on_host_read()
+        changed = []
         for place, parameter in enumerate(schema.arguments if schema.is_mutable else ()):
             if parameter.alias_info is not None and parameter.alias_info.is_write:
                 for tensor in _tensors(args[place] if place < len(args) else kwargs.get(parameter.name)):
+                    changed.append(tensor)
                     self.written.add(tensor.data_ptr())
                     vars(tensor.untyped_storage()).pop(_IS_SCRATCH, None)
                     if name.startswith("resize"):
                         vars(tensor.untyped_storage()).pop(_SIZE, None)
         result = operator(*args, **kwargs)
-        given = {StorageWeakRef(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
+        inputs = _tensors((args, kwargs))
+        given = {StorageWeakRef(tensor.untyped_storage()) for tensor in inputs}
         for tensor in _tensors(result):
             self._allocated |= {StorageWeakRef(tensor.untyped_storage())} - given
             self.precision = coarsest(self.precision, dtype_name(tensor))
             if name.startswith(_ALLOCATING) and tensor.device == self._device:
                 _prepare(tensor, is_empty="empty" in name)
+        self.roundings.note_operation(name, inputs, changed or _tensors(result), writes=bool(changed))
         return result
 
     @contextlib.contextmanager
@@ -130,8 +150,17 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         return not (has_size or _DATA_DEPENDENT.isdisjoint(operator.tags)) and is_on_device(args)
 
 
+keep_dynamo_out(Watch.__torch_dispatch__)
+
+
+def is_wrapper(kind: Any) -> bool:
+    """Whether this class of tensors has its own code for torch's operations, as `DTensor` has."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def _tensors(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and has_memory(leaf)]
+    tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+    return [tensor for tensor in tensors if not is_wrapper(type(tensor)) and has_memory(tensor)]
 
 
 def _prepare(tensor: torch.Tensor, *, is_empty: bool) -> None:

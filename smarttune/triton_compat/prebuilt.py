@@ -9,7 +9,7 @@ from typing import Any
 
 from triton import JITFunction
 from triton.compiler import CompiledKernel
-from triton.runtime import Autotuner
+from triton.runtime import Autotuner, _allocation
 
 from smarttune.triton_compat.compiler import Specialisation, Specialiser
 from smarttune.triton_compat.cpu_launch import Interpreted
@@ -64,6 +64,12 @@ class PrebuiltKernel:
         compiled = self._find(self, Specialisation(signature, constexprs, attrs, dict(vars(options))))
         self._twin.device_caches[device][0][key] = compiled
         return compiled
+
+
+def programs_allocator() -> Callable[..., Any] | None:
+    """What this thread has given to `triton.set_allocator`."""
+    allocator = _allocation._allocator.get()
+    return None if isinstance(allocator, _allocation.NullAllocator) else allocator
 
 
 def is_triton_timing() -> bool:

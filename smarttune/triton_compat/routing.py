@@ -1,6 +1,7 @@
 """Taking over every launch of a jit function while a user's function runs, whichever kernels it may reach."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 from triton import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
+from smarttune.triton_compat.autotuner import keep_dynamo_out
 from smarttune.triton_compat.patches import PATCH_LOCK, patch
 
 
@@ -52,6 +54,7 @@ class _Routes:
 _ROUTES = _Routes()
 
 
+@functools.lru_cache(maxsize=8)
 def _through_route(tritons_run: Callable[..., Any]) -> Callable[..., Any]:
     def run(kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if (route := current_route()) is None:
@@ -59,6 +62,7 @@ def _through_route(tritons_run: Callable[..., Any]) -> Callable[..., Any]:
         with _ROUTES.entry(threading.get_ident(), None):
             return route.launch(kernel, args, kwargs, grid, warmup)
 
+    keep_dynamo_out(run)
     return run
 
 

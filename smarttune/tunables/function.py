@@ -1,13 +1,16 @@
 """A plain function that launches Triton kernels, as a tunable."""
 
+import contextlib
 import math
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from smarttune.bench.collectives import Collectives, is_distributed
 from smarttune.bench.compare import coarsest
 from smarttune.bench.function_calls import Unready
 from smarttune.bench.launch import Launch, Problem
@@ -17,13 +20,19 @@ from smarttune.bench.torch_state import TorchState
 from smarttune.core.backend import Binary, CompiledConfig, Incomplete, Measurement, Role, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, digest, plain
-from smarttune.core.errors import TuningError, describe, warn_once
+from smarttune.core.errors import TuningError, warn_once
 from smarttune.core.keys import StudyKey
 from smarttune.triton_compat.compile_worker import CompileJob, compile_job
 from smarttune.triton_compat.packing import pack
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.function_call import FunctionCall
-from smarttune.tunables.function_identity import Place, are_kernels_unchanged, kernel_traits
+from smarttune.tunables.function_identity import (
+    FunctionSource,
+    Place,
+    are_kernels_unchanged,
+    kernel_traits,
+    settings_of,
+)
 from smarttune.tunables.function_loader import FunctionLoader, TensorPlace
 from smarttune.tunables.function_packing import PackedCall, modules_with_operators
 from smarttune.tunables.function_worker import CallContext
@@ -51,15 +60,11 @@ class FunctionTunable(DeviceTunable):
     ) -> None:
         """`prepare` runs in the timing worker before the function does. A call may have been `packed` earlier."""
         call.check_space(config_set.space)
-        self._call, self._prepare, self._why_unsent = call, prepare, ""
-        self._packed: PackedCall | None = None
-        try:
-            self._packed = packed or PackedCall.of(call)
-        except Exception as error:
-            self._why_unsent = f"it cannot be sent to another: {describe(error)}"
+        self._call, self._prepare, self._packed = call, prepare, packed or PackedCall.of(call)
+        self._has_rules = bool(checks.rules)
         inputs = call.read_inputs(timer, expected, checks)
         key, specialisation, sizes = describe_arguments(call.keyed_arguments(), (), inputs.layout.as_address)
-        conditions = function_conditions()
+        conditions = function_conditions(call.source)
         identity = call.name, call.source.digest, inputs.machine.name, compiler_name(), timer
         study_key = StudyKey(
             *identity,
@@ -71,17 +76,30 @@ class FunctionTunable(DeviceTunable):
         )
         super().__init__(study_key, config_set, inputs)
         self._state = TorchState.capture(inputs.layout.device)
-        self._precision = coarsest_float(call.tensors)
+        self._environment = self._packed.environment
+        # All that a trial depends on beside its key. Stored trials that had other settings are not resumed.
+        modes = self._state.has_grad, self._state.is_inference, str(self._state.autocast)
+        self._settings = digest(self._packed.conditions, *modes)
+        self._collectives = Collectives(call.name, ", so it cannot give what is `expected`" * self.has_expected)
+        self._precision = coarsest_float(call.own_tensors)
         # A dry run that has ruined the worker's context once would do so for every config.
         self._may_go_dry = True
         # How often an unfinished call has left garbage in the worker, and whether a whole call has run since.
         self._times_spoiled, self._is_primed = 0, True
         # The namespaces of `torch.ops` that the worker has lacked, with the modules that it now imports for each.
         self._imports: dict[str, list[str]] = {}
+        # The modules that the function imports, and that need the program's state first.
+        self._stateful: list[str] = []
         self._has_compared = self._has_launched = False
         self._configs: dict[str, bytes] = {}
         # By config key: the kernels that it has launched, and that the function's code does not name.
         self._unnamed: dict[str, set[Place]] = {}
+
+    @contextlib.contextmanager
+    def opened(self, scratch_folder: Callable[[], Path]) -> Iterator[None]:
+        with super().opened(scratch_folder):
+            yield
+        self._collectives.raise_refusal()
 
     def compile_task(self, config: Config) -> Incomplete:
         return Incomplete()
@@ -106,8 +124,7 @@ class FunctionTunable(DeviceTunable):
         return replace(task, then=complete)
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
-        checks = self.rules.checks
-        if self._has_launched and not self._has_compared and checks.is_on and not checks.rules:
+        if self._has_launched and not self._has_compared and self.rules.checks.is_on and not self._has_rules:
             message = (
                 f"{self.name} returns no tensor or number and changes no tensor that it is given, so nothing checks "
                 "its configs. Return its result, or pass check=False."
@@ -121,16 +138,17 @@ class FunctionTunable(DeviceTunable):
         return {name: torch.empty(shape, dtype=reductions[name].view.dtype, device="meta") for name, shape in returned}
 
     def sources_of(self, config: Config) -> Mapping[str, str]:
-        return kernel_traits(self._unnamed.get(config_key(config), set()))
+        return kernel_traits(self._unnamed.get(config_key(config), set())) | {"settings": self._settings}
 
     def are_unchanged(self, sources: Mapping[str, str]) -> bool:
-        if is_unchanged := are_kernels_unchanged(sources):
-            self.kernel_traits |= sources
+        kernels = dict(sources)
+        if is_unchanged := kernels.pop("settings", self._settings) == self._settings and are_kernels_unchanged(kernels):
+            self.kernel_traits |= kernels
         return is_unchanged
 
     def timing_role(self) -> Role | None:
-        if self._why_unsent:
-            self.cannot_open(self._why_unsent)
+        if self._packed.error:
+            self.cannot_open(f"it cannot be sent to another: {self._packed.error}")
             return None
         return super().timing_role()
 
@@ -143,7 +161,7 @@ class FunctionTunable(DeviceTunable):
             return
         message = (
             f"{self.name} runs in this process while it is tuned, so a config that crashes or hangs is not contained. "
-            f"Its tensors are copied or restored, and its other side effects stay. The cause is that {reason}"
+            f"The cause is that {reason}"
         )
         warn_once((self.name, self.study_key.source, "in this process"), message)
         captured = {index for each in self._call.captured if (index := layout.block_of(each.value)) is not None}
@@ -170,6 +188,11 @@ class FunctionTunable(DeviceTunable):
                 warn_once((self.name, self.study_key.source, "backward"), message)
 
     def _provide(self, config: Config, unready: Unready) -> Incomplete:
+        self._collectives.raise_refusal()
+        if unready.needs_caller:
+            self.cannot_open(unready.needs_caller)
+        if unready.lacks_state_of:
+            self._stateful, self._problem = [*self._stateful, *unready.lacks_state_of], None
         self._may_go_dry &= not unready.has_ruined_context
         if unready.has_left_garbage:
             self._times_spoiled, self._is_primed = self._times_spoiled + 1, False
@@ -206,7 +229,10 @@ class FunctionTunable(DeviceTunable):
         exemptions = Checks(
             {name: False if rule is False else None for name, rule in checks.rules.items()}, checks.is_on
         )
-        context = CallContext(self.machine.target, self._state, exemptions, self._timer, self._in_caller)
+        context = CallContext(
+            *(self.machine.target, self._state, exemptions, self._timer, self._in_caller),
+            *(self._packed.uses_torch_compile, is_distributed(), self._collectives),
+        )
         places = {
             name: TensorPlace(self._layout.view_pointer(t), type(t), t.requires_grad)
             for name, t in call.tensors.items()
@@ -216,14 +242,15 @@ class FunctionTunable(DeviceTunable):
             for name, values in self.rules.expected.items()
             if call.is_result(name) and not callable(checks.rule_for(name))
         }
-        sent = call if self._in_caller or self._packed is None else self._packed
-        imports = [name for names in self._imports.values() for name in names]
+        sent = call if self._in_caller else self._packed
+        imports = [name for names in self._imports.values() for name in names] + self._stateful
         loader = FunctionLoader(sent, places, call.positional_names, context, self._prepare, imports)
         return replace(super()._plan(), load_function=loader, expected_shapes=shapes)
 
 
-def function_conditions() -> dict[str, str]:
-    return {"variables": variables} if (variables := binary_variables()) else {}
+def function_conditions(source: FunctionSource) -> dict[str, str]:
+    found = {"variables": binary_variables(), "deterministic": settings_of(source).get("deterministic", "")}
+    return {name: value for name, value in found.items() if value}
 
 
 def _is_plain(config: Config) -> bool:

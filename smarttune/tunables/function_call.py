@@ -12,7 +12,9 @@ import torch
 import triton
 
 from smarttune.bench.tensors import has_memory
+from smarttune.bench.watching import is_wrapper
 from smarttune.core.checks import Checks, is_part
+from smarttune.core.concealing import Concealed, strings_in
 from smarttune.core.config import CONFIG_OPTIONS, Config, python_value
 from smarttune.core.errors import InputError
 from smarttune.search.space import ABSENT, Space
@@ -20,6 +22,7 @@ from smarttune.triton_compat.functions import is_jit
 from smarttune.tunables.call import python_values
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.function_identity import FunctionSource
+from smarttune.tunables.function_variables import Reach
 from smarttune.tunables.on_device import Inputs
 from smarttune.tunables.reachable import as_tensor, reachable, with_tensors
 
@@ -29,6 +32,11 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 def is_plain_function(value: object) -> bool:
     """Whether it is a function to call, and no kernel to launch."""
     return callable(value) and not (is_jit(value) or (hasattr(value, "run") and hasattr(value, "fn")))
+
+
+def classes_with_code(arguments: Iterable[object]) -> list[type]:
+    """An argument such as `self` brings code of its own."""
+    return [type(each) for each in arguments if hasattr(each, "__dict__") and not isinstance(each, torch.Tensor | type)]
 
 
 class Parameters:
@@ -94,13 +102,7 @@ class FunctionCall:
         self.function, self.parameters = function, Parameters(function)
         self.name, self.given = self.parameters.name, self.parameters.bind(args, {} if kwargs is None else kwargs)
         self.args, self.kwargs = tuple(args), dict(kwargs or {})
-        # An argument such as `self` brings code of its own.
-        classes = [
-            type(value)
-            for value in self.given.values()
-            if hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | type)
-        ]
-        self.source = FunctionSource((function, *classes))
+        self.source = FunctionSource((function, *classes_with_code(self.given.values())))
         found = [each for name, value in self.given.items() for each in reachable(value, name)]
         captured = [each._replace(is_replaceable=False) for each in reachable(function, "self")]
         self._on_gpu = any(each.value.is_cuda for each in found + captured)
@@ -108,9 +110,19 @@ class FunctionCall:
         self.tensors: dict[str, torch.Tensor] = {}
         # Those that only a pickle of the function can replace with their copies.
         self.captured = [each for each in found + captured if not each.is_replaceable]
+        # The names of those that only an installed package holds. They are no outputs, and no part of a key.
+        self.packages_tensors: set[str] = set()
         for each in found + captured:
             if self.is_copied(each.value):
                 self._add_tensor(each.name, each.value)
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        return Reach(self.function, self.args, self.kwargs)
+
+    @property
+    def own_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if name not in self.packages_tensors}
 
     @property
     def positional_names(self) -> list[str]:
@@ -120,10 +132,11 @@ class FunctionCall:
 
     def is_copied(self, tensor: torch.Tensor) -> bool:
         """Whether it is dense memory on the device. Other tensors are pickled as any value is."""
+        if is_wrapper(type(tensor)):
+            return False
         is_dense = (has_memory(tensor) or not tensor.numel()) and not (tensor.is_conj() or tensor.is_neg())
-        is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         is_there = tensor.is_cuda or (tensor.is_cpu and (not self._on_gpu or tensor.is_pinned()))
-        return bool(is_dense and is_there and not (is_wrapper or tensor.is_quantized))
+        return bool(is_dense and is_there and not tensor.is_quantized)
 
     def _add_tensor(self, name: str, tensor: torch.Tensor) -> None:
         while self.tensors.setdefault(name, tensor) is not tensor:
@@ -142,7 +155,7 @@ class FunctionCall:
 
     def keyed_arguments(self) -> dict[str, Any]:
         """What a study's key is made from: the tensors, plain values as they are, and a digest of anything else."""
-        return self._keyed_values | dict(sorted(self.tensors.items()))
+        return self._keyed_values | dict(sorted(self.own_tensors.items()))
 
     def on_copies(self, counterpart: Callable[[torch.Tensor], torch.Tensor]) -> "FunctionCall":
         """The call as it is now, with its tensors replaced. Only a pickle of the function made now will use those."""
@@ -152,6 +165,7 @@ class FunctionCall:
             (self.tensors, self.given, self.args, self.kwargs), counterpart
         )
         twin.captured = []
+        vars(twin).pop("reach", None)
         return twin
 
     @functools.cached_property
@@ -159,11 +173,18 @@ class FunctionCall:
         def keyed(value: Any) -> Any:
             items = value if isinstance(value, tuple | list) and len(value) <= 8 else [python_value(value)]
             if not all(isinstance(item, int | float | str | torch.dtype | None) for item in items):
-                return f"{type(value).__name__}#{FunctionSource(value).digest[:8]}"
+                return Concealed(
+                    f"{type(value).__name__}#{FunctionSource(value).digest[:8]}", strings=strings_in(value)
+                )
             return tuple(items) if items is value else items[0]
 
         others = {name: keyed(value) for name, value in self.given.items() if name not in self.tensors}
         return dict(sorted(others.items()))
+
+    def _unchecked(self) -> list[str]:
+        """A package's tensors, unless they share their memory with the function's own."""
+        own = {tensor.untyped_storage().data_ptr() for tensor in self.own_tensors.values()}
+        return [name for name in self.packages_tensors if self.tensors[name].untyped_storage().data_ptr() not in own]
 
     def is_result(self, name: str) -> bool:
         """Whether the name may be that of something which a call makes: what it returns or assigns, or a gradient."""
@@ -194,6 +215,7 @@ class FunctionCall:
                 ):
                     known = ", ".join(["return", *self.tensors])
                     raise InputError(f"{option} names {name!r}, but the outputs of {self.name} can be {known}")
+        checks = replace(checks, rules={**checks.rules, **dict.fromkeys(self._unchecked(), False)})
         inputs = Inputs.read(dict.fromkeys(absent) | self.tensors, timer, expected, checks)
         results = {name: values for name, values in results.items() if checks.rule_for(name) is not False}
         return replace(inputs, rules=replace(inputs.rules, expected={**inputs.rules.expected, **results}))

@@ -34,6 +34,7 @@ from smarttune.tunables.reachable import NAMESPACES, is_tuned_function, is_users
 Place = tuple[str, str]
 _PREFIX = "kernel "
 _DEPTH = 16
+_TF32_SETTINGS = {"allow_tf32", "fp32_precision", "get_float32_matmul_precision"}
 
 
 class FunctionSource(Walk):
@@ -45,10 +46,17 @@ class FunctionSource(Walk):
     def __init__(self, function: object) -> None:
         super().__init__(by_bytecode=True)
         self.places: set[Place] = set()
+        # All names in the code.
+        self.names: set[str] = set()
         # The first walk finds the state, which some other function may read before the one that fills it is met.
         self.outline(function, _DEPTH)
         self._seen.clear()
         self.digest = stable_digest(self.outline(function, _DEPTH))
+
+    @property
+    def state(self) -> set[str]:
+        """The names of the variables and attributes that do not count."""
+        return self._assigned
 
     def _container(self, value: Any, depth: int) -> object:
         self._fills_containers = False
@@ -75,6 +83,7 @@ class FunctionSource(Walk):
         return super()._object(value, depth)
 
     def _function(self, function: types.FunctionType, source: str | None, depth: int) -> object:
+        self.names.update(function.__code__.co_names)
         if (definition := _definition_of(function)) is None:
             return super()._function(function, source, depth)
         self._assigned |= definition.filled
@@ -90,6 +99,20 @@ class FunctionSource(Walk):
             for name, each in found.items()
             if (is_users or _is_code(each)) and name.rpartition(".")[2] not in self._assigned
         }
+
+
+def settings_of(source: FunctionSource) -> dict[str, str]:
+    """The settings of torch that a winner depends on. Other ones count only for the times of a study."""
+    found = {"deterministic": "on"} if torch.are_deterministic_algorithms_enabled() else {}
+    if source.names & _TF32_SETTINGS:
+        found["tf32"] = "on" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "off"
+    return found
+
+
+def filled_by(function: types.FunctionType) -> set[str]:
+    """The variables and attributes whose containers it changes."""
+    definition = _definition_of(function)
+    return definition.filled if definition else set()
 
 
 def _is_code(value: object) -> bool:

@@ -1,8 +1,11 @@
 """Setting up a user's function in the timing worker, with copies in the place of its tensors."""
 
+import contextlib
+import copy
+import functools
 import importlib
 import sys
-import time
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,30 +14,49 @@ import torch
 import triton
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from smarttune.bench.function_calls import Unready
 from smarttune.bench.launch import Device, Pointer
 from smarttune.bench.tensors import tensor_at
-from smarttune.triton_compat.packing import users_modules
+from smarttune.bench.torch_settings import apply_settings
+from smarttune.triton_compat.packing import is_users
 from smarttune.tunables.function_call import FunctionCall
+from smarttune.tunables.function_clones import Cloner
 from smarttune.tunables.function_instance import Instance
-from smarttune.tunables.function_packing import PackedCall, set_attributes
+from smarttune.tunables.function_packages import WorkersPackages
+from smarttune.tunables.function_packing import PackedCall, load, set_attributes
 from smarttune.tunables.function_worker import CallContext, LoadedFunction
-from smarttune.tunables.reachable import with_tensors
+from smarttune.tunables.reachable import inner_tensors
 
 
 class _UsersImports:
     """A worker's guard against modules that it imported for one search, and that the user edited before the next."""
 
     def __init__(self) -> None:
-        self._since, self._import_path, self._own = 0.0, list(sys.path), set(sys.modules)
+        self._import_path, self._seen = list(sys.path), set(sys.modules)
+        # By module: its file, and that file's stamp when it was imported.
+        self._stamps: dict[str, tuple[str, object]] = {}
+
+    def note_new(self) -> None:
+        for name in sys.modules.keys() - self._seen:
+            self._seen.add(name)
+            if isinstance(module := sys.modules[name], types.ModuleType) and is_users(module) and name != "__main__":
+                self._stamps[name] = str(module.__file__), _stamp(str(module.__file__))
 
     def forget_if_stale(self) -> None:
-        modules = [module for module in users_modules() if module.__name__ not in self._own]
-        files = (Path(str(module.__file__)) for module in modules)
-        if sys.path != self._import_path or any(not f.exists() or f.stat().st_mtime >= self._since for f in files):
-            for module in modules:
-                del sys.modules[module.__name__]
+        self.note_new()
+        if sys.path != self._import_path or any(_stamp(file) != stamp for file, stamp in self._stamps.values()):
+            for name in self._stamps:
+                sys.modules.pop(name, None)
+            self._seen, self._stamps = set(sys.modules), {}
             importlib.invalidate_caches()
-        self._since, self._import_path = time.time(), list(sys.path)
+        self._import_path = list(sys.path)
+
+
+def _stamp(file: str) -> object:
+    with contextlib.suppress(OSError):
+        status = Path(file).stat()
+        return status.st_mtime_ns, status.st_size
+    return None
 
 
 _IMPORTS = _UsersImports()
@@ -67,33 +89,39 @@ class FunctionLoader:
         with torch.inference_mode(False):
             copies = {name: _tensor(place.pointer, address_of(place.pointer)) for name, place in self.places.items()}
             _share_storages([each for each in copies.values() if each.is_cpu and each.numel()])
-        call, kernels = self.call, []
+        call, find_lack = self.call, None
         if isinstance(call, PackedCall):
-            self._prepare_worker()
-            kernels = call.load_kernels(self._stand_ins(copies))
+            self._prepare_worker(call, copies)
+            kernels, packages = call.load_kernels(self._stand_ins(copies)), WorkersPackages(call.packages)
+            find_lack = functools.partial(_lack_of_state, packages)
 
         def instance() -> Instance:
             tensors = self._stand_ins(copies)
-            if isinstance(call, PackedCall):
-                function, args, kwargs = call.load_call(tensors, kernels)
-                return Instance(function, args, kwargs, self.names, tensors)
-            return _in_caller(call, self.names, tensors)
+            if not isinstance(call, PackedCall):
+                return _in_caller(call, self.names, tensors)
+            apply_settings(call.settings)
+            function, args, kwargs = load(call.call, tensors, kernels)
+            overlay = packages.overlay(functools.partial(load, tensors=tensors))
+            return Instance(function, args, kwargs, self.names, tensors, overlay)
 
         # If the function cannot be loaded here, that is no config's fault.
         instance()
         storages = [(each.data_ptr(), StorageWeakRef(each.untyped_storage())) for each in copies.values()]
-        return LoadedFunction(self.context, device, instance, storages)
+        return LoadedFunction(self.context, device, instance, storages, find_lack)
 
-    def _prepare_worker(self) -> None:
-        state = self.context.state
-        state.apply_to_process()
+    def _prepare_worker(self, call: PackedCall, copies: Mapping[str, torch.Tensor]) -> None:
+        apply_settings(call.settings)
         _IMPORTS.forget_if_stale()
-        for name in self.imports:
-            importlib.import_module(name)
         if self.prepare is not None:
             self.prepare()
-        # Kernels that make descriptors on the device need an allocator, which the program may have set at its start.
-        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=state.device))
+        for name in [*self.imports, *["torch._dynamo"] * call.uses_torch_compile]:
+            importlib.import_module(name)
+        if call.allocator is not None:
+            triton.set_allocator(load(call.allocator, self._stand_ins(copies)))
+        else:
+            # A package may set one at its first launch, and remember that from an earlier search.
+            device = self.context.state.device
+            triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
 
     def _stand_ins(self, copies: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """New tensors over the copies, of the originals' classes and with their gradients."""
@@ -120,14 +148,25 @@ def _share_storages(tensors: Sequence[torch.Tensor]) -> None:
         tensor.set_(longest[tensor.data_ptr()], 0, tensor.shape, tensor.stride())
 
 
+def _lack_of_state(packages: WorkersPackages) -> Unready | None:
+    _IMPORTS.note_new()
+    return packages.lack()
+
+
 def _in_caller(call: FunctionCall, names: Sequence[str], tensors: dict[str, torch.Tensor]) -> Instance:
-    """The caller's own function, with copies as its arguments. Captured tensors stay the originals."""
+    """A copy of the caller's function, with copies as its arguments. Captured tensors stay the originals."""
     captured, copies = {id(each.value) for each in call.captured}, dict[int, torch.Tensor]()
     for name, original in call.tensors.items():
         if id(original) in captured:
             tensors[name] = original
         set_attributes(copies.setdefault(id(original), tensors[name]), dict(vars(original)))
-    args, kwargs = with_tensors(
-        (call.args, call.kwargs), lambda each: copies[id(each)] if id(each) in copies else each.clone()
-    )
-    return Instance(call.function, args, kwargs, names, tensors, call.captured)
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in copies or inner_tensors(tensor):
+            return copies.get(id(tensor), tensor)
+        return copy.deepcopy(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor.clone()
+
+    cloner = Cloner(call.reach, stand_in)
+    function, args, kwargs = cloner.of((call.function, call.args, call.kwargs))
+    held = [each._replace(holder=cloner.known(each.holder)) for each in call.captured if id(each.value) in copies]
+    return Instance(function, args, kwargs, names, tensors, cloner.overlay(), held)

@@ -11,7 +11,7 @@ import pickle
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,11 +20,15 @@ from triton import JITFunction
 from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
+from smarttune.bench.collectives import Collectives, noting_use_of_ranks
+from smarttune.bench.compiled_code import CompiledCode
 from smarttune.bench.function_calls import FunctionFailed, MissingBinary, Observed, Unready
 from smarttune.bench.graphs import GraphRecorder
 from smarttune.bench.launch import Device, Launch, Memory, Method, View
+from smarttune.bench.outside_effects import OutsideEffects
 from smarttune.bench.runner import dying_after
 from smarttune.bench.tensors import dtype_name, named_tensors, tensor_at, unwrap
+from smarttune.bench.torch_settings import keeping_settings
 from smarttune.bench.torch_state import TorchState
 from smarttune.bench.watching import Use, Watch
 from smarttune.core.backend import Access, Binary, Compiled, Failure, Outlines
@@ -62,6 +66,10 @@ class CallContext:
     checks: Checks
     timer: str
     in_caller: bool
+    uses_torch_compile: bool
+    # Whether the program has a process group, and what stands in for its other ranks.
+    is_distributed: bool
+    collectives: Collectives
 
 
 class _Stop(BaseException):
@@ -75,8 +83,11 @@ class _CheckedCall:
     launch: Launch
     instance: Instance | None
     watch: Watch
+    outside: OutsideEffects
     missing: dict[str, MissingBinary] = field(default_factory=dict)
     dry_launches: int = 0
+    # What made the call unlike a real one.
+    lack: Unready | None = None
 
 
 class LoadedFunction:
@@ -88,8 +99,10 @@ class LoadedFunction:
         device: Device,
         new_instance: Callable[[], Instance],
         storages: Sequence[tuple[int, StorageWeakRef]],
+        find_lack: Callable[[], Unready | None] | None,
     ) -> None:
-        """`storages` are those of the copies, each with its address."""
+        """`storages` are those of the copies, each with its address. `find_lack` is asked after first calls."""
+        self._find_lack = find_lack
         self._context, self._device, self._storages = context, device, storages
         self._new_instance: Callable[[], Instance] | None = new_instance
         self._state, self._on_gpu = context.state, context.state.device.type == "cuda"
@@ -100,29 +113,39 @@ class LoadedFunction:
         self._is_warm = False
         # A capture that fails can leave torch in a bad state, which the caller's process must be spared.
         self._graphs = GraphRecorder() if self._on_gpu and not context.in_caller else None
+        self._compiled = CompiledCode() if context.uses_torch_compile else None
+        self._at_close = contextlib.ExitStack()
+        if self._compiled is not None:
+            self._at_close.callback(self._compiled.close)
+        if context.in_caller:
+            self._at_close.enter_context(context.collectives.intercepting())
 
     def call(
         self, launch: Launch, returned: Mapping[str, Memory], timeout: float, earlier: Observed | None
     ) -> Observed:
         assert self._new_instance is not None
         self._binaries |= launch.kernels or {}
-        watch = Watch(self._state.device, self._stop_if_dry)
-        self._checked = checked = _CheckedCall(launch, earlier.instance if earlier else self._new_instance(), watch)
+        watch = Watch(self._state.device, self._stop_if_dry, self._context.collectives.check_operator)
+        instance = earlier.instance if earlier else self._new_instance()
+        self._checked = checked = _CheckedCall(launch, instance, watch, OutsideEffects(self._stop_if_dry))
+        del instance
         if not (launch.is_first_call or self._is_warm):
             timeout, self._is_warm = timeout + WARM_UP_SECONDS, True
         try:
-            with self._time_limit(timeout), self._state.seeded():
+            with self._time_limit(timeout), self._state.seeded(), self._finding_lacks(checked):
                 outlines = self._call_checked(checked, returned)
         except (_Stop, Exception):
             # After a missing binary, the function has met values that no kernel computed.
-            if not checked.missing:
+            if not (checked.missing or checked.lack):
                 raise
         finally:
             self._checked = None
-        if checked.missing:
+        if checked.missing or checked.lack:
             checked.instance = None
-            raise Unready(checked.missing, has_left_garbage=not self._context.in_caller and watch.has_survivors())
-        return Observed(outlines, frozenset(watch.written), watch.precision, watch.reads_on_host, checked.instance)
+            has_garbage = bool(checked.missing) and not self._context.in_caller and watch.has_survivors()
+            raise replace(checked.lack or Unready(checked.missing), has_left_garbage=has_garbage)
+        written = frozenset(watch.written)
+        return Observed(outlines, written, watch.precision, watch.reads_on_host, checked.instance, watch.roundings)
 
     def for_timing(self, launch: Launch, observed: Observed, timeout: float) -> tuple[Callable[[], None], Method]:
         config = pickle.loads(launch.arguments)
@@ -132,7 +155,7 @@ class LoadedFunction:
                 self._time_limit(timeout),
                 self._state.seeded() if self._context.in_caller else contextlib.nullcontext(),
             ):
-                self._call(observed.instance, config, wants_results=False)
+                self._call(observed.instance, config, None)
 
         if observed.reads_on_host or self._context.timer == "wall":
             return call, "GPU events with host gaps"
@@ -146,6 +169,7 @@ class LoadedFunction:
 
     def close(self) -> list[int]:
         self._graphs, self._new_instance, self._kernels = None, None, {}
+        self._at_close.close()
         if not self._context.in_caller:
             if self._on_gpu:
                 torch.cuda.empty_cache()
@@ -160,24 +184,54 @@ class LoadedFunction:
     ) -> Any:
         if (checked := self._checked) is None:
             return self._prebuilt(kernel).run(args, kwargs, grid, warmup)
-        with checked.watch.paused():
+        with checked.outside.watching(False), checked.watch.paused():
             with self._time_limit(0.0):
                 name = self._look_up(checked, kernel, args, kwargs)
             if checked.missing:
                 checked.dry_launches += 1
                 if checked.launch.if_missing == "stop" or checked.dry_launches > MAX_DRY_LAUNCHES or is_triton_timing():
                     raise _Stop
+                checked.outside.is_dry = True
                 return None
             prebuilt = self._prebuilt(kernel)
             uses = [] if warmup else _uses(prebuilt.function, args, kwargs, self._binaries[name])
+            checked.watch.roundings.note_launch(self._binaries[name], [use.tensor for use in uses])
             with checked.watch.around_launch(uses):
                 return prebuilt.run(args, kwargs, grid, warmup)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         self._stop_if_dry()
-        with self._time_limit(0.0), self._checked.watch.paused() if self._checked else contextlib.nullcontext():
+        with self._unwatched():
             yield
+
+    @contextlib.contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """Around work inside a call that is not the function's own, such as a compilation."""
+        with contextlib.ExitStack() as stack:
+            if self._checked is not None:
+                stack.enter_context(self._checked.outside.watching(False))
+                stack.enter_context(self._checked.watch.paused())
+            stack.enter_context(self._time_limit(0.0))
+            yield
+
+    @contextlib.contextmanager
+    def _finding_lacks(self, checked: _CheckedCall) -> Iterator[None]:
+        """However a config's first call ends, it does not count if it has missed something that the program has."""
+        context, uses_ranks = self._context, list[bool]()
+        lacks_ranks = context.is_distributed and not context.in_caller
+        try:
+            with noting_use_of_ranks(uses_ranks) if lacks_ranks else contextlib.nullcontext():
+                yield
+        except FunctionFailed as error:
+            if lacks_ranks and "/torch/distributed/" in str(error):
+                uses_ranks.append(True)
+            raise
+        finally:
+            if checked.launch.is_first_call and (uses_ranks or context.collectives.refusal):
+                checked.lack = Unready(needs_caller="it uses torch.distributed")
+            elif checked.launch.is_first_call and self._find_lack is not None:
+                checked.lack = self._find_lack()
 
     def _prebuilt(self, kernel: JITFunction) -> PrebuiltKernel:
         if id(kernel) not in self._kernels:
@@ -193,24 +247,22 @@ class LoadedFunction:
         name = prebuilt.name_of(spec := prebuilt.specialise(args, kwargs))
         if name in (launch.kernels or ()) or name in checked.missing:
             return name
-        if launch.if_missing == "compile" or self._must_go_on(checked):
+        # A call that was given up would leave its file half written.
+        if launch.if_missing == "compile" or (checked.outside.has_begun_file and not checked.missing):
             self._find(prebuilt, spec)
         else:
             checked.missing[name] = MissingBinary(prebuilt.shipped, ship(spec), place_of(kernel))
             self._build_launcher(spec)
         return name
 
-    def _must_go_on(self, checked: _CheckedCall) -> bool:
-        """Whether stopping would leave the caller's own objects with a new tensor that no kernel has filled yet."""
-        held = checked.instance.held_tensors() if checked.instance and self._context.in_caller else ()
-        return any(map(checked.watch.has_allocated, held))
-
     def _call_checked(self, checked: _CheckedCall, regions: Mapping[str, Memory]) -> Outlines:
         assert checked.instance is not None
         try:
             try:
                 with checked.watch:
-                    results = self._call(checked.instance, pickle.loads(checked.launch.arguments), wants_results=True)
+                    results = self._call(
+                        checked.instance, pickle.loads(checked.launch.arguments), checked.outside.watching()
+                    )
             finally:
                 if self._on_gpu:
                     torch.cuda.synchronize()
@@ -226,13 +278,26 @@ class LoadedFunction:
             raise FunctionFailed(_explain(error)) from error
         self._stop_if_dry()
         checked.watch.raise_overruns()
-        return self._copy_out(results, regions, may_ask=checked.launch.is_first_call)
+        collectives = self._context.collectives
+        collectives.compare_with_other_configs()
+        results += [Reached(f"all_reduce[{place}]", each, True) for place, each in enumerate(collectives.sent)]
+        return self._copy_out(checked, results, regions)
 
-    def _call(self, instance: Instance, config: Config, *, wants_results: bool) -> list[Reached]:
-        with self._state.in_this_thread(), routed(self, all_threads=not self._context.in_caller):
-            return instance.call(config, wants_results=wants_results)
+    def _call(
+        self, instance: Instance, config: Config, watching: contextlib.AbstractContextManager[None] | None
+    ) -> list[Reached]:
+        context = self._context
+        with contextlib.ExitStack() as stack:
+            if context.in_caller:
+                stack.enter_context(keeping_settings())
+                stack.enter_context(context.collectives.around_call(keeps_sent=watching is not None))
+            stack.enter_context(self._state.in_this_thread())
+            stack.enter_context(routed(self, all_threads=not context.in_caller))
+            if self._compiled is not None:
+                stack.enter_context(self._compiled.around_call(self._unwatched))
+            return instance.call(config, watching)
 
-    def _copy_out(self, results: list[Reached], regions: Mapping[str, Memory], *, may_ask: bool) -> Outlines:
+    def _copy_out(self, checked: _CheckedCall, results: list[Reached], regions: Mapping[str, Memory]) -> Outlines:
         compared = {
             each.name: as_tensor(each.value)
             for each in results
@@ -245,7 +310,8 @@ class LoadedFunction:
             if room is not None and room.view is not None and size <= room.view.size:
                 view = View((tensor.numel(),), (1,), size, on_host=False)
                 tensor_at(room.address, room.dtype, view, on_gpu=self._on_gpu).view(tensor.shape).copy_(tensor)
-            elif may_ask:
+                checked.watch.roundings.note_returned(tensor, room.address)
+            elif checked.launch.is_first_call:
                 raise Unready(returned=outlines)
         return outlines
 

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from triton.runtime import KernelInterface
 
+from smarttune.bench.watching import is_wrapper
+from smarttune.core.concealing import slots_of
 from smarttune.core.fingerprints import LIBRARIES, names_in, variables_of
 from smarttune.triton_compat.packing import is_users
 
@@ -51,9 +53,13 @@ def reachable(value: object, name: str, *, is_result: bool = False) -> list[Reac
     def visit(at: Reached, is_data: bool, depth: int) -> Iterator[Reached]:
         value = at.value
         if isinstance(value, torch.Tensor):
-            yield at
+            inner = inner_tensors(value)
+            if not (inner and is_result):
+                yield at
+            for key, item in inner.items():
+                yield from visit(Reached(f"{at.name}.{key}", item, False, value, key), False, depth)
             if not is_result and value.is_leaf and value.grad is not None:
-                yield Reached(f"{at.name}.grad", value.grad, at.is_replaceable)
+                yield from visit(Reached(f"{at.name}.grad", value.grad, at.is_replaceable), False, depth)
         elif isinstance(value, int | float | np.number | np.bool_ | np.ndarray):
             yield from [at] if is_data and np.asarray(value).dtype.kind in "biufc" else []
         elif depth and not isinstance(value, str | bytes) and (id(value), at.is_replaceable) not in seen:
@@ -67,6 +73,15 @@ def reachable(value: object, name: str, *, is_result: bool = False) -> list[Reac
                 )
 
     return list(visit(Reached(name, value, True), is_result, _DEPTH))
+
+
+def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """By attribute, the tensors that have the data of a wrapper, such as the local shard of a `DTensor`."""
+    if not is_wrapper(type(tensor)):
+        return {}
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
+    members = {name: getattr(tensor, name) for name in names}
+    return {name: item for name, item in members.items() if isinstance(item, torch.Tensor) and item is not tensor}
 
 
 def with_tensors(value: Any, convert: Callable[[torch.Tensor], Any], depth: int = _DEPTH) -> Any:
@@ -132,7 +147,7 @@ def _parts(value: Any, name: str) -> list[tuple[str, Any, Any]]:
             for key, item in vars(each).items()
         ]
     members = dict(getattr(value, "__dict__", {}))
-    members |= {slot: getattr(value, slot, None) for slot in getattr(kind, "__slots__", ())}
+    members |= slots_of(value)
     if isinstance(value, torch.nn.Module):
         members |= members.pop("_parameters") | members.pop("_buffers") | members.pop("_modules")
     return [

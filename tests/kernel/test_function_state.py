@@ -84,7 +84,7 @@ def test_in_the_callers_process_no_cache_is_left_half_filled_and_no_tensor_repla
     with pytest.warns(TuningWarning, match="runs in this process"):
         result = smarttune.optimize(layer, (x,), space=BLOCKS, expected={"return": 3 * x})
     assert statuses(result) == ["ok"] * 3 and not (layer.mean.any() or Layer.calls.any())
-    assert [torch.equal(table, 2 * x) for table in layer.tables.values()] == [True] * 3
+    assert layer.tables == {}
 
 
 def test_a_module_that_cannot_be_sent_is_not_imported_anew(tmp_path, monkeypatch):

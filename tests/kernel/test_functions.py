@@ -293,19 +293,19 @@ def test_a_function_that_cannot_be_sent_runs_here_on_copies_with_one_warning(dev
 
 @pytest.mark.any_triton
 def test_a_copy_that_such_a_function_keeps_stays_valid_and_the_others_are_freed(device, monkeypatch):
-    lock, kept, abandoned = threading.Lock(), {}, []
+    # An extension's object is shared with the trials.
+    kept, abandoned = threading.local(), []
     kind = Gpu if device == "cuda" else Interpreter
     abandon = kind.abandon
     monkeypatch.setattr(kind, "abandon", lambda self, address: (abandoned.append(address), abandon(self, address)))
 
     def keeping(x, weights, *, BLOCK):
-        with lock:
-            return doubled(x, BLOCK=BLOCK) * kept.setdefault("view", weights[1:])[0]
+        return doubled(x, BLOCK=BLOCK) * vars(kept).setdefault("view", weights[1:])[0]
 
     x, weights = torch.randn(64, device=device), torch.arange(4.0, device=device)
     with pytest.warns(TuningWarning, match="runs in this process"):
         smarttune.optimize(keeping, (x, weights), space={"BLOCK": [64, 128]})
-    assert abandoned == [kept["view"].data_ptr() - 4] and kept["view"].tolist() == [1, 2, 3]
+    assert abandoned == [kept.view.data_ptr() - 4] and kept.view.tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

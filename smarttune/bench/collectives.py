@@ -1,0 +1,159 @@
+"""Keeping a function's trials from talking to other ranks.
+
+Ranks search at different times, or not at all if they have a stored winner. A trial's collective would meet some other
+collective of its peers, or none. So a trial skips all-reduces and barriers, and goes on with its own rank's values.
+What it would have sent is compared between configs, so ranks with different winners still fit together. No values can
+stand in for what other operations receive, and they are refused.
+"""
+
+import contextlib
+import functools
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from smarttune.core.errors import TuningError
+from smarttune.core.threads import fork_safe_lock
+from smarttune.triton_compat.autotuner import keep_dynamo_out
+from smarttune.triton_compat.patches import patch
+
+# The names of packages' operators that have a connection of their own, as vLLM's all-reduce does.
+_OWN_COLLECTIVE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all", re.IGNORECASE)
+# These end in operators of `c10d`, or are local.
+_TORCHS_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
+_SKIPPED = ("c10d::allreduce_", "c10d::allreduce_coalesced_", "c10d::barrier", "c10d::monitored_barrier_")
+_lock = fork_safe_lock()
+
+
+class _Thread(threading.local):
+    collectives: "Collectives | None" = None
+
+
+_thread = _Thread()
+
+
+def is_distributed() -> bool:
+    return bool(dist.is_available() and dist.is_initialized())
+
+
+class Collectives:
+    """The stand-in for the other ranks during one search."""
+
+    def __init__(self, name: str, why_not_skipped: str = "") -> None:
+        """With `why_not_skipped`, all-reduces are refused too."""
+        self._name, self._why_not_skipped = name, why_not_skipped
+        # Why the function cannot be tuned. This stays, even if the function catches the error.
+        self.refusal = ""
+        # What the first whole call has skipped, what the present one has, and the tensors that it would have sent.
+        self._usual: list[object] | None = None
+        self._skipped: list[object] = []
+        self.sent: list[torch.Tensor] = []
+        self._keeps_sent = False
+
+    def intercepting(self) -> contextlib.AbstractContextManager[None]:
+        """Around all calls."""
+        return _INTERCEPTION.in_place() if _has_peers() else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def around_call(self, *, keeps_sent: bool = False) -> Iterator[None]:
+        self._skipped, self.sent, self._keeps_sent = [], [], keeps_sent
+        outer, _thread.collectives = _thread.collectives, self
+        try:
+            yield
+        finally:
+            _thread.collectives = outer
+
+    def compare_with_other_configs(self) -> None:
+        """Called after a whole call."""
+        if self._usual is None:
+            self._usual = self._skipped
+        if self._skipped != self._usual:
+            self._refuse("its collectives depend on the config, and ranks may choose different configs")
+
+    def check_operator(self, name: str) -> None:
+        if _OWN_COLLECTIVE.search(name) and _has_peers() and not name.startswith(_TORCHS_NAMESPACES):
+            self._refuse(f"it talks to other ranks, in {name}")
+
+    def raise_refusal(self) -> None:
+        if self.refusal:
+            mend = "Tune a function that has only this rank's work, and communicate outside it."
+            raise TuningError(f"{self._name} cannot be tuned: {self.refusal}. {mend}")
+
+    def skip(self, operator: Any, args: tuple[Any, ...], group: Any) -> Any:
+        name = operator._schema.name
+        if name not in _SKIPPED or self._why_not_skipped:
+            self._refuse(f"it talks to other ranks, in {name}{self._why_not_skipped if name in _SKIPPED else ''}")
+        tensors = args[0] if "allreduce" in name else []
+        self._skipped.append((name, group.group_name, [(each.dtype, each.shape) for each in tensors]))
+        if self._keeps_sent:
+            self.sent += [each.detach().clone() for each in tensors]
+        done: torch.futures.Future[Any] = torch.futures.Future()
+        done.set_result(tensors)
+        work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+        return (None, work, (tensors, work))[len(operator._schema.returns)]
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+        self.raise_refusal()
+
+
+def _has_peers() -> bool:
+    return is_distributed() and dist.get_world_size() > 1
+
+
+class _Interception:
+    """Kernels in front of torch's own for communication. Compiled code and custom operators reach them too."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        with _lock:
+            if not self._users:
+                self._register("c10d")
+                self._register("symm_mem")
+            self._users += 1
+        try:
+            yield
+        finally:
+            with _lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
+
+    def _register(self, namespace: str) -> None:
+        keep_dynamo_out(_intercept)
+        library = self._undo.enter_context(torch.library._scoped_library(namespace, "IMPL"))
+        for full_name in torch._C._dispatch_get_all_op_names():
+            owner, _, name = full_name.partition("::")
+            if owner == namespace and name != "check_for_nan" and "." not in name:
+                operator = getattr(getattr(torch.ops, namespace), name).default
+                library.impl(name, functools.partial(_intercept, operator), "BackendSelect", with_keyset=True)
+
+
+_INTERCEPTION = _Interception()
+
+
+def _intercept(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    """Other threads, groups of one rank, and the shapes that a compiler works out go on to torch."""
+    if _thread.collectives is not None and not keys.has(torch.DispatchKey.Meta):
+        boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
+        group = dist.group.WORLD if boxed is None else dist.ProcessGroup.unbox(boxed)
+        if group.size() > 1:
+            return _thread.collectives.skip(operator, args, group)
+    return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+@contextlib.contextmanager
+def noting_use_of_ranks(uses: list[bool]) -> Iterator[None]:
+    """In a worker, which has no process group: add to `uses` whenever code asks for one, as `is_initialized` does."""
+    world = dist.distributed_c10d._World
+    with contextlib.ExitStack() as undo:
+        patch(undo, world, "default_pg", property(lambda _: uses.append(True), world.default_pg.fset))
+        yield

@@ -1,0 +1,286 @@
+"""Finding the variables that a call of a function may read: globals, closure variables and attributes."""
+
+import collections
+import contextlib
+import dis
+import functools
+import importlib.util
+import inspect
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from triton.runtime import Heuristics, KernelInterface
+
+from smarttune.core.concealing import slots_of
+from smarttune.core.fingerprints import LIBRARIES
+from smarttune.core.syntax import instructions
+from smarttune.triton_compat.packing import is_users
+from smarttune.tunables.reachable import NAMESPACES, is_tuned_function
+
+# The value of a variable that does not exist.
+UNSET: Any = object()
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CONTAINERS = (tuple, list, set, frozenset, dict, collections.deque)
+# torch and Python use these members, though no code of the user's or of a package names them.
+_IMPLIED = {
+    *("forward", "backward", "setup_context", "_modules", "_forward_hooks", "_forward_pre_hooks"),
+    *("_compiled_call_impl", "__wrapped__", "__getattr__"),
+}
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+
+
+class Variable(NamedTuple):
+    """A name in a module's dict, an attribute of a class or an object, or the content of a closure's cell."""
+
+    owner: Any
+    name: str
+
+    def read(self) -> Any:
+        if isinstance(self.owner, dict):
+            return self.owner.get(self.name, UNSET)
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(self.name, UNSET)
+        try:
+            return getattr(self.owner, self.attribute, UNSET)
+        except ValueError:  # An empty cell.
+            return UNSET
+
+    def write(self, value: Any) -> None:
+        if isinstance(self.owner, dict) and value is UNSET:
+            del self.owner[self.name]
+        elif isinstance(self.owner, dict):
+            self.owner[self.name] = value
+        elif value is UNSET:
+            delattr(self.owner, self.attribute)
+        else:
+            setattr(self.owner, self.attribute, value)
+
+    @property
+    def attribute(self) -> str:
+        return "cell_contents" if isinstance(self.owner, types.CellType) else self.name
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return id(self.owner), self.name
+
+
+class Overlay:
+    """Other values for some variables. They are in force inside `applied`, and go on from one use to the next."""
+
+    def __init__(self, values: Iterable[tuple[Variable, Any]] = ()) -> None:
+        self._values = list(values)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        self._exchange()
+        try:
+            yield
+        finally:
+            self._exchange()
+
+    def _exchange(self) -> None:
+        values, self._values = self._values, [(variable, variable.read()) for variable, _ in self._values]
+        for (variable, value), (_, present) in zip(values, self._values, strict=True):
+            if value is not present:
+                variable.write(value)
+
+
+class Reach:
+    """All that the code of some roots may use, found without running it.
+
+    A member of a module, a class or an object counts if any of that code has its name. Libraries are not entered.
+    """
+
+    def __init__(self, *roots: object, enters_packages: bool = True, ignored: Collection[str] = ()) -> None:
+        self._enters_packages, self._ignored = enters_packages, ignored
+        # The names and the strings in the code.
+        self.names: set[str] = set(_IMPLIED)
+        self.functions: list[types.FunctionType] = []
+        # Each with the name of the variable that holds it, if one does.
+        self.containers: list[tuple[str, Any]] = []
+        # Each variable with its value.
+        self.variables: list[tuple[Variable, Any]] = []
+        self.uses_torch_compile = False
+        self._unnamed: dict[str, list[Variable]] = collections.defaultdict(list)
+        self._seen: dict[object, object] = {}
+        self._queue: list[tuple[str, Iterable[Any]]] = [("", roots)]
+        while self._queue:
+            name, values = self._queue.pop()
+            for value in values:
+                if type(value) not in SCALARS and self._is_new(id(value), value):
+                    self._visit(value, name)
+
+    def _is_new(self, key: object, value: object) -> bool:
+        is_new = key not in self._seen
+        self._seen[key] = value
+        return is_new
+
+    def _enters(self, module: object) -> bool:
+        return not is_library_module(module) and (self._enters_packages or is_users_module(module))
+
+    def _visit(self, value: Any, name: str) -> None:
+        kind = type(value)
+        if issubclass(kind, types.FunctionType):
+            self._visit_function(value)
+        elif issubclass(kind, types.ModuleType):
+            if self._enters(value.__name__):
+                self._add_members(vars(value))
+        elif issubclass(kind, type):
+            self._visit_class(value)
+            self._queue += [("", map(vars(each).get, _CONSTRUCTORS)) for each in value.__mro__]
+        elif issubclass(kind, torch.Tensor):
+            self._visit_class(kind)
+        elif (inner := wrapped_by(value)) is not None:
+            self._queue.append((name, inner))
+        elif not issubclass(kind, KernelInterface):
+            self._visit_object(value, name)
+
+    def _visit_object(self, value: Any, name: str) -> None:
+        kind = type(value)
+        self._visit_class(kind)
+        self.uses_torch_compile |= kind.__name__ == "OptimizedModule"
+        if issubclass(kind, CONTAINERS):
+            self.containers.append((name, value))
+            self._queue.append((name, list(dict.values(value) if issubclass(kind, dict) else value)))
+        if issubclass(kind, (torch.nn.Module, *NAMESPACES)) or not is_library_module(kind.__module__):
+            self._add_members(attributes_of(value))
+            for slot in slots_of(value):
+                self._add_member(Variable(value, slot))
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        code, scope = function.__code__, function.__globals__
+        self.uses_torch_compile |= function is torch.compile or is_compiled(function)
+        self._add_members(vars(function))
+        if not self._enters(scope.get("__name__")):
+            return
+        self.functions.append(function)
+        names, strings = words_in(code)
+        self.uses_torch_compile |= {"torch", "compile"} <= names
+        for name in (names | strings) - self.names:
+            self.names.add(name)
+            for variable in self._unnamed.pop(name, ()):
+                self._add(variable)
+        for variable in variables_named_by(function):
+            self._add(variable)
+        self._queue.append(("", [function.__defaults__, function.__kwdefaults__, *imported_by(function)]))
+
+    def _visit_class(self, kind: type) -> None:
+        for each in kind.__mro__:
+            if self._enters(each.__module__) and self._is_new(("members", id(each)), each):
+                for name, member in list(vars(each).items()):
+                    if not name.startswith("__"):
+                        self._add_member(Variable(each, name))
+                    elif inspect.isfunction(member) and name not in _CONSTRUCTORS:
+                        self._add(Variable(each, name))
+
+    def _add_members(self, members: dict[str, Any]) -> None:
+        for name in list(members):
+            self._add_member(Variable(members, name))
+
+    def _add_member(self, variable: Variable) -> None:
+        if variable.name in self.names:
+            self._add(variable)
+        else:
+            self._unnamed[variable.name].append(variable)
+
+    def _add(self, variable: Variable) -> None:
+        if variable.name in self._ignored or not self._is_new(variable.key, variable):
+            return
+        if (value := variable.read()) is not UNSET:
+            self.variables.append((variable, value))
+            self._queue.append((variable.name, [value]))
+
+
+def is_library_module(name: object) -> bool:
+    return str(name).partition(".")[0] in LIBRARIES
+
+
+def is_users_module(name: object) -> bool:
+    module = sys.modules.get(str(name))
+    return module is None or is_users(module)
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` has made it."""
+    members = vars(function) if inspect.isfunction(function) else {}
+    return "_torchdynamo_orig_callable" in members and not members.get("_torchdynamo_disable")
+
+
+def wrapped_by(value: Any) -> list[Any] | None:
+    """What a method, a partial function or another wrapper passes its calls on to. None for anything else."""
+    kind = type(value)
+    if issubclass(kind, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if kind is types.MethodType:
+        return [value.__func__, value.__self__]
+    if issubclass(kind, staticmethod | classmethod):
+        return [value.__func__]
+    if issubclass(kind, property):
+        return [value.fget, value.fset]
+    if kind is functools.cached_property:
+        return [value.func]
+    if issubclass(kind, Heuristics):
+        return [value.fn, *value.values.values()]
+    if issubclass(kind, torch.library.CustomOpDef):
+        return [value._init_fn, value._backward_fn, *value._backend_fns.values()]
+    if is_tuned_function(value) or (is_library_module(kind.__module__) and "__wrapped__" in attributes_of(value)):
+        return [value.__wrapped__]
+    return None
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """The object's own dict. None of its class's code runs, as a proxy's `__getattr__` would."""
+    try:
+        members = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return members if type(members) is dict else {}
+
+
+def variables_named_by(function: types.FunctionType) -> list[Variable]:
+    """Its closure, and the globals whose names it has."""
+    names = sorted(words_in(function.__code__)[0] & function.__globals__.keys())
+    cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
+    return [*(Variable(function.__globals__, name) for name in names), *map(Variable._make, cells)]
+
+
+@functools.lru_cache(maxsize=16384)
+def words_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The names in the code and in the functions inside it, and those of its strings that could be names."""
+    # pytest adds names such as "@pytest_ar" to the code of a test, for the messages of its assertions.
+    names = {name for name in code.co_names if not name.startswith("@")}
+    strings = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
+    for inner_names, inner_strings in map(words_in, filter(inspect.iscode, code.co_consts)):
+        names |= inner_names
+        strings |= inner_strings
+    return frozenset(names), frozenset(strings)
+
+
+def imported_by(function: types.FunctionType) -> list[types.ModuleType]:
+    """The modules that its body imports, as far as the program has imported them already."""
+    if not _has_imports(function.__code__):
+        return []
+    found, steps = [], [step for step in instructions(function.__code__) if step.opname != "EXTENDED_ARG"]
+    for place, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            with contextlib.suppress(ImportError):
+                relative = "." * steps[place - 2].argval + step.argval
+                name = importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
+                found += [sys.modules.get(name), sys.modules.get(name.partition(".")[0])]
+    return list(filter(None, found))
+
+
+def _has_imports(code: types.CodeType) -> bool:
+    """This is far quicker than disassembling the code."""
+    inner = filter(inspect.iscode, code.co_consts)
+    return dis.opmap["IMPORT_NAME"] in code.co_code[::2] or any(map(_has_imports, inner))
+
+
+def assigned_by(function: types.FunctionType, *kinds: str) -> set[str]:
+    """The names that it assigns or deletes. The kinds are "GLOBAL", "DEREF" for closure variables, and "ATTR"."""
+    operations = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in kinds}
+    names = {step.argval for step in instructions(function.__code__) if step.opname in operations}
+    return names - set(function.__code__.co_cellvars)
