@@ -24,7 +24,7 @@ from smarttune.store.store import Store
 from smarttune.store.superseded import superseded_ids
 from smarttune.store.winners import stored_winners
 from smarttune.sweeps import cluster_worker
-from tests.made_up_winners import folder_of, key_of, publish, use
+from tests.made_up_winners import defined, folder_of, key_of, publish, use
 from tests.test_store import open_log, stored, timed
 
 AT = "ops:matmul"
@@ -72,6 +72,14 @@ def test_only_an_edit_supersedes_a_list(first, second, kept):
     new_process()
     publish({"M": 1}, 2, at=AT, space="other", **second)
     assert current() == kept
+
+
+def test_sources_that_one_function_has_in_one_process_are_both_in_use():
+    function = defined(AT)
+    for block, source in enumerate("ab"):
+        winner = publish({"M": 1}, block, source=source * 16)
+        usage.note_use(Store(), key_of(winner), winner, function, is_new=True)
+    assert current() == [0, 1]
 
 
 def test_a_lists_own_winner_comes_first():

@@ -1,6 +1,5 @@
 """The store's format, which `docs/storage.md` describes: where things lie, their names, and a trial's record."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from smarttune.core.aliases import former_forms, renamed_values
+from smarttune.core.aliases import renamed_values
 from smarttune.core.config import plain_config, stable_digest
 from smarttune.core.errors import describe, warn_once
 from smarttune.core.keys import StoreKey
@@ -51,15 +50,6 @@ def kernel_place(key: StoreKey) -> Path:
 @functools.lru_cache(maxsize=4096)
 def _kernel_place(kernel: str, *provenance: str) -> Path:
     return Path(f"v{FORMAT}", f"{kernel[:80]}-{stable_digest(*provenance)}")
-
-
-def binaries_folder(name: str) -> Path | None:
-    """For what a user's compiler builds, or None if the store cannot be written."""
-    folder, *former = (store_root() / "binaries" / each for each in (name, *former_forms(name)))
-    folder = next((each for each in former if os.access(each, os.W_OK)), folder)
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else None
 
 
 def study_id(key: StoreKey) -> str:

@@ -55,19 +55,21 @@ def apply_changes(root: Path, changes: Changes) -> bool:
                 _merge_past_search(root / name, content)
         elif content is None:
             (root / name).unlink(missing_ok=True)
-        elif name.endswith(SUFFIX):
-            _store_winner(root / name, Winner.from_json(json.loads(content)))
         else:
-            write_atomically(root / name, content)
+            write_atomically(root / name, _restamped(root / name, content) if name.endswith(SUFFIX) else content)
     return not any(name.endswith(SUFFIX) for name in outdated)
 
 
-def _store_winner(path: Path, winner: Winner) -> None:
+def _restamped(path: Path, content: bytes) -> bytes:
     """A new winner is stamped again, since the other machine saw neither this store's clock nor all its sources."""
+    try:
+        winner = Winner.from_json(json.loads(content))
+    except ValueError:
+        return content
     rivals = kernel_folder(path.parent).winners_with_id(path.name.partition("-")[0])
-    if path not in rivals or rivals[path].published != winner.published:
-        winner = stamped(replace(winner, published=time.time()), path.parent, rivals.values())
-    write_atomically(path, as_text(winner))
+    if path in rivals and rivals[path].published == winner.published:
+        return content
+    return as_text(stamped(replace(winner, published=time.time()), path.parent, rivals.values())).encode()
 
 
 def _append_new_lines(journal: Path, content: bytes) -> None:

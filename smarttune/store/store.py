@@ -17,7 +17,7 @@ from smarttune.store.catalog import (
     merged_rejections,
     nearest_winners,
 )
-from smarttune.store.exports import read_export
+from smarttune.store.exports import paths_in_variable, read_export
 from smarttune.store.folders import kernel_folder, subfolders
 from smarttune.store.format import FORMAT, kernel_place, store_root, warn_unwritable
 from smarttune.store.former_names import alias_folder, folders_of, remember_key
@@ -121,9 +121,8 @@ class Store:
     def _exports(self) -> list[ExportCatalog]:
         names = os.environ.get("SMARTTUNE_WINNERS", "")
         if names not in self._by_variable:
-            paths = [Path(name.strip()).expanduser() for name in names.split(os.pathsep) if name.strip()]
             try:
-                self._by_variable[names] = [winner for path in paths for winner in read_export(path)]
+                self._by_variable[names] = [winner for path in paths_in_variable() for winner in read_export(path)]
             except InputError as error:
                 raise SettingError(f"SMARTTUNE_WINNERS: {error}") from None
         return self._export_catalogs.of([self._by_variable[names], *self.exports.values()])

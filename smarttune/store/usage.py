@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import weakref
 from pathlib import Path
 
 from smarttune.core.keys import StoreKey
@@ -12,6 +13,8 @@ from smarttune.store.winners import Winner
 
 # The `winner_id` of each winner that this process has used.
 _used_here: set[str] = set()
+# By function, the folders of the sources that it has had in this process, as when a global constant is switched.
+_variants_here: weakref.WeakKeyDictionary[object, set[Path]] = weakref.WeakKeyDictionary()
 
 
 def note_use(store: Store, key: StoreKey, winner: Winner, function: object, *, is_new: bool) -> None:
@@ -34,6 +37,12 @@ def note_use(store: Store, key: StoreKey, winner: Winner, function: object, *, i
         is_defined_elsewhere = usage.definitions and definition not in usage.definitions
         if (is_new and folder.is_dir()) or is_overtaken or is_defined_elsewhere:
             usage.record(definition, stamp_after(folder, [usage.used, latest, *others]))
+        if inspect.isfunction(function):
+            variants = _variants_here.setdefault(function, set())
+            variants.add(folder)
+            for other in variants - {folder}:
+                if other.parent == folder.parent and other.is_dir() and (theirs := Usage(other)).used < latest:
+                    theirs.record(definition, latest)
 
 
 def _as_stored(winner: Winner, rivals: list[Winner]) -> Winner:

@@ -27,14 +27,27 @@ def block(device, n=1000, **options):
     return doubles(autotuned(**{"policy": block_of_n} | options), device, n).kwargs["BLOCK"]
 
 
-def test_an_added_config_costs_one_timing_and_a_removed_loser_none(launch_device, searches, empty_store):
-    doubles(autotuned(), launch_device)
+def test_an_added_config_costs_one_timing_and_a_removed_loser_none(launch_device, searches):
+    first = doubles(autotuned(), launch_device)
     best = doubles(autotuned(configs=blocks(64, 128, 256, 512)), launch_device)
     assert [trial.config["BLOCK"] for trial in searches[1].trials if not trial.resumed] == [512]
-    assert len(list(empty_store.rglob("*.winner.json"))) == 1
     other = next(config for config in blocks() if config != best)
-    assert doubles(autotuned(configs=[other, best]), launch_device) == best
+    assert doubles(autotuned(configs=[other, best]), launch_device) in (best, first)
     assert len(searches) == 2
+
+
+def test_two_overlapping_lists_keep_their_winners_and_both_are_exported(launch_device, searches, capsys):
+    def last(bench, configs, args, kwargs):
+        return configs[-1], bench.many(configs)
+
+    for _ in range(2):
+        assert [block(launch_device, configs=blocks(*sizes), policy=last) for sizes in ((64, 128), (64, 128, 256))] == [
+            128,
+            256,
+        ]
+    assert len(searches) == 2
+    assert main(["export"]) == 0
+    assert sorted(each["config"]["BLOCK"] for each in json.loads(capsys.readouterr().out)["winners"]) == [128, 256]
 
 
 def test_an_edited_body_is_searched_again_and_a_moved_one_is_not(launch_device, searches, tmp_path):
