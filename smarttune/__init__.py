@@ -11,7 +11,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.errors import TuningError, TuningWarning
-from smarttune.core.libraries import explaining_missing_triton, import_after
+from smarttune.core.libraries import explaining_missing_triton
 
 if TYPE_CHECKING:
     from smarttune.api.choose import Choice, choose
@@ -72,7 +72,7 @@ _LAZY = {
 }
 
 if os.environ.get("HELION_AUTOTUNER", "").strip() == "smarttune":
-    import_after("helion", "smarttune.integrations.helion")
+    importlib.import_module("smarttune.integrations.helion_entry")
 
 
 def __getattr__(name: str) -> Any:

@@ -10,11 +10,12 @@ from typing import Any
 import triton
 from triton.runtime import Autotuner, KernelInterface
 
-from smarttune.core.errors import InputError
+from smarttune.core.errors import InputError, describe, warn_or_log
 from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.dispatch.request import TunerOptions
-from smarttune.dispatch.shortlist import baseline_of, is_torch_compiling, shortlist
-from smarttune.search.space import Space
+from smarttune.dispatch.shortlist import baseline_of, for_torch, is_torch_compiling, shortlist
+from smarttune.integrations.takeover import PRIVATE_API_ERRORS
+from smarttune.search.space import Axis, Space
 from smarttune.triton_compat.autotuner import interception, keep_dynamo_out
 from smarttune.tunables.config_set import ConfigSet
 
@@ -41,6 +42,9 @@ class Tuner(Autotuner):  # type: ignore[misc]
         # What torch has been shown, and a tuner for just those configs.
         self._shown: _Shortlist | None = None
         self._for_torch: Tuner | None = None
+        # Whether torch traces a stand-in, and so never chooses among this tuner's configs.
+        self.has_stand_in = False
+        self._for_pruner: _Shortlist | None = None
         # Newer releases of Triton refuse a key that is no argument. Here it costs a warning.
         super().__init__(fn, fn.arg_names, options.configs, [name for name in key if name in fn.arg_names], **tritons)
         if space is not None:
@@ -50,28 +54,46 @@ class Tuner(Autotuner):  # type: ignore[misc]
 
     @property
     def configs(self) -> list[triton.Config]:
-        """torch compiles and times every config that it finds here, so it gets only a shortlist of a large space."""
-        options, is_compiling = self._options, is_torch_compiling()
-        is_torch = is_compiling or _is_called_by("torch.")
-        if is_compiling:
-            # torch reads this just before it traces a launch. Other programs are spared the hook and its imports.
-            from smarttune.integrations.tracing_hooks import hook_tracing
-
-            hook_tracing(_options_of)
-        if options.configs is not None and not is_torch:
-            return options.configs
-        if self._shown is not None and self._shown.stands_for(options):
-            return self._shown
-        shown = _Shortlist(shortlist(self, options), options)
+        """torch would time every config that it finds here on the caller's tensors, so it is left no choice."""
+        options, is_torch = self._options, is_torch_compiling() or _is_called_by("torch.")
         if is_torch:
-            # torch computes a grid for each, and reads them again in later stages and at every call.
-            self._shown, self._for_torch = shown, None
-        return shown
+            # torch reads this just before it traces a launch. Other programs are spared the hook and its imports.
+            _hook_torch()
+        elif options.configs is not None:
+            return options.configs
+        # A stand-in's pruner gets several configs. torch checks them at each call, which may seem to be the user's.
+        is_for_pruner = self.has_stand_in and self._is_pruned
+        kept = self._for_pruner if is_for_pruner else self._shown if is_torch else None
+        if kept is not None and kept.stands_for(options):
+            return kept
+        made = _Shortlist((for_torch if is_torch and not is_for_pruner else shortlist)(self, options), options)
+        if is_for_pruner:
+            self._for_pruner = made
+        elif is_torch:
+            # torch computes its grid, and reads it again in later stages and at every call.
+            self._shown, self._for_torch = made, None
+        return made
 
     @configs.setter
     def configs(self, configs: list[triton.Config]) -> None:
         own = (configs.space, configs.own) if isinstance(configs, _Shortlist) else (None, configs)
         self._options.space, self._options.configs = own
+
+    @property
+    def early_config_prune(self) -> Callable[..., Any] | None:
+        """Without a stand-in, torch gets a pruner that leaves it one config."""
+        prune: Callable[..., Any] | None = vars(self)["early_config_prune"]
+        if self._is_pruned and not self.has_stand_in and (_is_called_by("torch.") or is_torch_compiling()):
+            return _keeping_one(prune)
+        return prune
+
+    @early_config_prune.setter
+    def early_config_prune(self, prune: Callable[..., Any] | None) -> None:
+        vars(self)["early_config_prune"] = prune
+
+    @property
+    def _is_pruned(self) -> bool:
+        return bool(vars(self)["early_config_prune"] or self.perf_model)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if (
@@ -105,7 +127,7 @@ class Tuner(Autotuner):  # type: ignore[misc]
 
     def among(self, is_allowed: Callable[[Mapping[str, Any]], bool]) -> "Tuner":
         """A tuner with only the allowed ones of this one's configs. What torch has been shown must include some."""
-        options, shown, prune = self._options, list(self._shown or ()), self.early_config_prune
+        options, shown, prune = self._options, list(self._for_pruner or ()), self.early_config_prune
 
         def constraint(config: Mapping[str, Any]) -> bool:
             return is_allowed(config) and (options.constraint is None or bool(options.constraint(config)))
@@ -123,6 +145,22 @@ class Tuner(Autotuner):  # type: ignore[misc]
         space = options.space and ConfigSet(Space(options.space.space.axes, constraint), {})
         return self._twin(space=space, constraint=constraint, baseline=baseline)
 
+    def overriding(self, values: Mapping[str, Any]) -> "Tuner":
+        """A tuner whose configs all have these values of their launch options."""
+        options = self._options
+
+        def changed(config: triton.Config) -> triton.Config:
+            twin = copy.copy(config)
+            vars(twin).update(values)
+            return twin
+
+        baseline = next(map(changed, baseline_of(self, options)), None)
+        if options.space is None:
+            return self._twin(configs=list(dict.fromkeys(map(changed, options.configs or ()))), baseline=baseline)
+        space = options.space.space
+        axes = [Axis(axis.name, [values[axis.name]]) if axis.name in values else axis for axis in space.axes]
+        return self._twin(space=ConfigSet(Space(axes, space.constraint), {}), baseline=baseline)
+
     def _twin(self, **changes: Any) -> "Tuner":
         twin = copy.copy(self)
         twin._options, twin.cache = replace(self._options, **changes), {}
@@ -130,13 +168,36 @@ class Tuner(Autotuner):  # type: ignore[misc]
         return twin
 
     def _run_shown(self, *args: Any, **kwargs: Any) -> Any:
-        """torch's grid function knows only the configs that torch was shown, so the search is among those."""
+        """torch has a grid only for the config that it was shown."""
         twin = self._for_torch = self._for_torch or self._twin(
             space=None, configs=list(self._shown or ()), baseline=None
         )
         launched = twin.run(*args, **kwargs)
         self.best_config: triton.Config = twin.best_config
         return launched
+
+
+@functools.cache
+def _hook_torch() -> None:
+    try:
+        from smarttune.integrations.tracing_hooks import hook_tracing
+
+        hook_tracing(_options_of)
+    except PRIVATE_API_ERRORS as error:
+        warn_or_log(
+            "this torch lacks a hook by which compiled code reaches a tuner, so each kernel gets one config there. "
+            f"Call your kernels once before you compile, so that it is a winner. The cause is {describe(error)}"
+        )
+
+
+@functools.cache
+def _keeping_one(prune: Callable[..., Any] | None) -> Callable[..., Any]:
+    """It is cached, because torch checks at each call that a pruner is the one that it has traced."""
+
+    def prune_to_one(configs: list[triton.Config], named: Mapping[str, Any], **kwargs: Any) -> Any:
+        return list(configs if prune is None else prune(configs, named, **kwargs))[:1]
+
+    return prune_to_one
 
 
 def _options_of(kernel: object) -> TunerOptions | None:

@@ -78,9 +78,9 @@ def after_import(name: str, then: Callable[[], object]) -> Iterator[None]:
             sys.meta_path.remove(finder)
 
 
-def import_after(first: str, second: str) -> None:
-    """Import the second module once something else has imported the first, or now if it has."""
-    _waiting_imports.enter_context(after_import(first, lambda: importlib.import_module(second)))
+def once_imported(name: str, then: Callable[[], object]) -> None:
+    """As `after_import`, for the rest of the process."""
+    _waiting_imports.enter_context(after_import(name, then))
 
 
 def import_without_parents(package: str) -> None:
@@ -95,7 +95,7 @@ def import_without_parents(package: str) -> None:
     module = sys.modules[package] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     parent = package.rpartition(".")[0]
-    _waiting_imports.enter_context(after_import(parent, lambda: setattr(sys.modules[parent], inner[-1], module)))
+    once_imported(parent, lambda: setattr(sys.modules[parent], inner[-1], module))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

@@ -2,7 +2,8 @@
 
 torch keeps no grid function. It calls that while it traces, once for each config that it is shown, and keeps the
 grids. So it is shown one config for each combination of the values that the function reads. When the compiled code
-runs, the tuner gets the real tensors and looks each config's grid up in that table.
+runs, the tuner gets the real tensors and looks each config's grid up in that table. Where the compiled code
+runs without the tuner, it launches the first of the configs that torch was shown.
 """
 
 import dis
@@ -17,10 +18,10 @@ import numpy as np
 import triton
 from triton.runtime import Autotuner, Heuristics
 
-from smarttune.core.config import config_key, digest, format_config
-from smarttune.core.errors import TuningError
+from smarttune.core.config import CONFIG_OPTIONS, Plain, config_key, digest, format_config
+from smarttune.core.errors import TuningError, warn_once, warn_or_log
 from smarttune.dispatch.request import TunerOptions, fallback_configs
-from smarttune.dispatch.shortlist import baseline_of, own_configs
+from smarttune.dispatch.shortlist import Preference, baseline_of, own_configs
 from smarttune.search.space import MAX_LISTED
 from smarttune.triton_compat.functions import innermost
 from smarttune.tunables.call import triton_config
@@ -70,10 +71,28 @@ class CallForm:
 class TracedLaunch:
     """One way in which traced code launches a tuner."""
 
-    def __init__(self, tuner: Autotuner, options: TunerOptions, form: CallForm, read: set[str] | None) -> None:
-        """`read` has the names that the grid function reads, or is None if those are unknown."""
+    def __init__(
+        self,
+        tuner: Autotuner,
+        options: TunerOptions,
+        form: CallForm,
+        read: set[str] | None,
+        key: Mapping[str, Plain] | None = None,
+        *,
+        has_tuner: bool = True,
+    ) -> None:
+        """`read` has the names that the grid function reads, or is None if those are unknown.
+
+        `key` is given for code that is meant to run without the tuner, and makes its winner the first config. Other
+        code does not depend on winners, so that torch's caches still have it after a search.
+        """
         self.tuner, self.options, self.form = tuner, options, form
+        self._has_tuner, self._key = has_tuner, key
+        self._preference = Preference(tuner, options, key, winners=key is not None)
         function, derived = innermost(tuner), _derived_names(tuner.fn)
+        # torch lets a launch override the options of a config, which Triton refuses.
+        tuned_options = CONFIG_OPTIONS.keys() if options.space is None else options.space.space.labels.keys()
+        self.overrides = {name: value for name, value in form.options.items() if name in tuned_options}
         self.is_pruned = bool(tuner.early_config_prune or tuner.perf_model)
         self._defaults = {param.name: param.default for param in function.params if param.has_default}
         tuned = (name for name in function.arg_names if name not in {*form.given, *form.options, *derived})
@@ -84,20 +103,41 @@ class TracedLaunch:
         """What the traced grids depend on, besides the traced code. It is the same in every process."""
         baseline = [config_key(own.all_kwargs()) for own in baseline_of(self.tuner, self.options)]
         kernel, configs = innermost(self.tuner), own_configs(self.tuner, self.options)
-        return digest(kernel.__module__, kernel.__name__, repr(self.form), self.deciding, configs.digest, baseline)
+        shown = [config_key(each.all_kwargs()) for each in self.for_graph(self.to_show())]
+        launch = repr(self.form), self.deciding, self._has_tuner
+        return digest(kernel.__module__, kernel.__name__, launch, configs.digest, baseline, shown)
+
+    def for_graph(self, configs: Sequence[triton.Config]) -> list[triton.Config]:
+        """What the graph keeps of the configs that torch has left, after it has applied heuristics and the pruner."""
+        ordered = self._preference.ordered(configs, _derived_names(self.tuner.fn))
+        return ordered if self._has_tuner else ordered[:1]
+
+    def warn_unless_checked(self) -> None:
+        """For code that will run without the tuner."""
+        if not self._preference.is_checked:
+            name, key = self.tuner.base_fn.__name__, dict(self._key or {})
+            message = (
+                f"the code that torch is building cannot tune {name}, which has no winner for {key}. It gets one "
+                "config that was neither timed nor checked there. Call the kernel once before you compile or export."
+            )
+            warn_once((self.tuner.base_fn, "without its tuner"), message, warn_or_log)
 
     def place_of(self, config: Mapping[str, Any]) -> Place:
         return tuple(config.get(name, self._defaults.get(name)) for name in self.deciding)
 
     def to_show(self) -> list[triton.Config]:
         """torch calls a pruner itself, which may also make up configs. So such a tuner keeps its usual shortlist."""
-        return list(self.tuner.configs) if self.is_pruned else list(self._one_for_each_place().values())[:MAX_GRIDS]
+        if self.is_pruned:
+            return list(self.tuner.configs)
+        first, others = self._preference.first, self.one_for_each_place() if self._has_tuner else {}
+        others.pop(self.place_of(first.all_kwargs()), None)
+        return [first, *others.values()][:MAX_GRIDS]
 
     def is_covered_by(self, table: Table) -> bool:
         """Whether every config that the tuner may launch has a grid."""
         if self.is_pruned:
             return False
-        space, needed = own_configs(self.tuner, self.options).space, self._one_for_each_place()
+        space, needed = own_configs(self.tuner, self.options).space, self.one_for_each_place()
         if space.points is None:
             # The space was only sampled, so a combination that is missing may still be allowed.
             values = ([(axis.name, v) for v in axis.values] for axis in space.axes if axis.name in self.deciding)
@@ -105,8 +145,7 @@ class TracedLaunch:
                 return False
         return needed.keys() <= table.keys()
 
-    def _one_for_each_place(self) -> dict[Place, triton.Config]:
-        """torch finds what the kernel writes from the first."""
+    def one_for_each_place(self) -> dict[Place, triton.Config]:
         config_set = own_configs(self.tuner, self.options)
         space, found = config_set.space, {}
         points = space.points or space.sample(np.random.default_rng(0), MAX_LISTED)
@@ -126,29 +165,34 @@ class TableLauncher:
         # The tuner or its narrowed twin, and the space or list that the tuner had when that was decided.
         self._tuner: Any = None
         self._choices: object = None
+        self._options = {name: value for name, value in traced.form.options.items() if name not in traced.overrides}
 
     def launch(self, arguments: dict[str, Any], grid_of: Callable[[Place], Sequence[int]]) -> Any:
         """`grid_of` takes a place in `table`."""
         traced, form = self._traced, self._traced.form
         if (choices := traced.options.space or traced.options.configs) is not self._choices:
-            self._tuner = traced.tuner if traced.is_covered_by(self.table) else self._narrowed()
+            self._tuner = self._whole() if traced.is_covered_by(self.table) else self._narrowed()
             self._choices = choices
         args = [arguments.pop(name) for name in form.given[: form.positional]]
-        kwargs = {**arguments, **form.options, "grid": functools.partial(self._grid, grid_of), "warmup": False}
+        kwargs = {**arguments, **self._options, "grid": functools.partial(self._grid, grid_of), "warmup": False}
         try:
             launched = self._tuner.run(*args, **kwargs)
         except NoGridError:
             # The user has put a config of their own into `.cache`, or has added one to the list.
             self._tuner = self._narrowed()
             launched = self._tuner.run(*args, **kwargs)
-        traced.tuner.best_config = self._tuner.best_config
+        self.best_config = traced.tuner.best_config = self._tuner.best_config
         return launched
+
+    def _whole(self) -> Any:
+        traced = self._traced
+        return traced.tuner.overriding(traced.overrides) if traced.overrides else traced.tuner
 
     def _narrowed(self) -> Any:
         traced = self._traced
-        if not (traced.is_pruned or any(traced.place_of(each.all_kwargs()) in self.table for each in traced.to_show())):
+        if not (traced.is_pruned or traced.one_for_each_place().keys() & self.table.keys()):
             raise NoGridError(f"the configs of {traced.tuner.base_fn.__name__} have been replaced: {_TRACE_AGAIN}")
-        return traced.tuner.among(lambda config: traced.place_of(config) in self.table)
+        return self._whole().among(lambda config: traced.place_of(config) in self.table)
 
     def _grid(self, grid_of: Callable[[Place], Sequence[int]], meta: Mapping[str, Any]) -> Sequence[int]:
         if (place := self._traced.place_of(meta)) not in self.table:

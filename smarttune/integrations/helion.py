@@ -32,7 +32,7 @@ _takeovers: list[Takeover] = []
 
 @contextlib.contextmanager
 def installed(takeover: Takeover) -> Iterator[None]:
-    """Entering it raises `UnsupportedError` on an unknown release of Helion."""
+    """Entering it raises `UnsupportedError` if this Helion lacks the hook."""
     with helion_hooks.as_default_autotuner():
         _takeovers.append(takeover)
         try:

@@ -1,4 +1,7 @@
-"""All of Helion's private API that smarttune uses. It has been read and run in the releases that `RELEASES` names."""
+"""All of Helion's private API that smarttune uses.
+
+Most of it is imported and read only for a kernel's search. If it has changed, that kernel is left to Helion.
+"""
 
 import contextlib
 import copy
@@ -6,23 +9,22 @@ import functools
 import importlib.metadata
 import inspect
 import itertools
+import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import helion
 import torch
 from helion import autotuner
-from helion.autotuner import benchmark_provider, config_fragment
 from helion.autotuner.base_search import BaseSearch
-from helion.autotuner.effort_profile import get_effort_profile
-from helion.runtime import settings as settings_module
 
 from smarttune.core.config import Config
 from smarttune.core.errors import UnsupportedError
+from smarttune.integrations.helion_settings import unhonoured_settings
 from smarttune.integrations.helion_source import Runtime
-from smarttune.integrations.takeover import Untimed, hooked
+from smarttune.integrations.takeover import PRIVATE_API_ERRORS, Untimed, hooked
 
-RELEASES = ("1.5", "1.6")
 VERSION = importlib.metadata.version("helion")
 NAME, _VARIABLE = "smarttune", "HELION_AUTOTUNER"
 RUNTIME = Runtime(
@@ -34,19 +36,14 @@ _SIZES, _MAJOR = ("block_sizes", "reduction_loops"), ("num_warps", "num_stages")
 MAX_ORDERS = 24
 # Helion's own tolerance, where the user has named a baseline or only one of the two tolerances.
 _TOLERANCE = 1e-2
-# What a user may set, and only Helion's own tuners can follow.
-_UNSUPPORTED_SETTINGS = ("autotune_benchmark_fn", "autotune_baseline_accuracy_check_fn", "autotune_handoff")
-
-
-def check_release() -> None:
-    if ".".join(VERSION.split(".")[:2]) not in RELEASES:
-        raise UnsupportedError(f"smarttune knows Helion {' and '.join(RELEASES)}, and this is {VERSION}")
 
 
 class HelionKernel:
     """A Helion kernel that is bound to its arguments. Its configs are flat here, with names like `indexing[2]`."""
 
     def __init__(self, bound: Any, args: Sequence[Any]) -> None:
+        from helion.autotuner import config_fragment
+
         _check_support(bound, args)
         self._bound, self._settings, self.args = bound, bound.settings, tuple(args)
         self.name: str = bound.kernel.name
@@ -122,6 +119,8 @@ class HelionKernel:
         """What the user's baseline function returns, and the copies of the arguments as it leaves them."""
         if self._settings.autotune_baseline_fn is None:
             return None
+        from helion.autotuner import benchmark_provider
+
         copies = benchmark_provider._clone_args(self.args, None)
         return self._settings.autotune_baseline_fn(*copies), copies
 
@@ -159,6 +158,8 @@ class HelionKernel:
 
 
 def _values_of(fragment: Any) -> list[Any]:
+    from helion.autotuner import config_fragment
+
     if not isinstance(fragment, config_fragment.PermutationFragment):
         return list(fragment.search_values(1000) or [fragment.default()])
     orders = list(itertools.islice(itertools.permutations(range(fragment.length)), MAX_ORDERS + 1))
@@ -170,55 +171,101 @@ def _values_of(fragment: Any) -> list[Any]:
 
 
 def _check_support(bound: Any, args: Sequence[Any]) -> None:
-    check_release()
+    from helion.runtime.kernel import BoundKernel
+
+    if not isinstance(bound, BoundKernel):
+        raise UnsupportedError("it is to be timed inside other code, as with autotune_with_torch_compile_fusion")
     if bound.settings.backend != "triton":
         raise UnsupportedError(f"its backend is {bound.settings.backend}, and not Triton")
     if not isinstance(args, tuple | list):
         raise UnsupportedError("it is tuned for several shapes at once")
     if bound.env.process_group_name is not None and torch.distributed.is_initialized():
         raise UnsupportedError("it is tuned by several processes together")
-    for name in filter(lambda name: getattr(bound.settings, name, None), _UNSUPPORTED_SETTINGS):
-        raise UnsupportedError(f"it sets {name}")
+    if names := unhonoured_settings(bound.settings):
+        raise UnsupportedError(f"it sets {', '.join(names)}")
 
 
 # Takes a function that gives the kernel, its name, and whether to ignore stored times. None leaves it to Helion.
 Tune = Callable[[Callable[[], HelionKernel], str, bool], helion.Config | None]
 
 
+class _KeepDefault(BaseException):
+    """The signal that carries a kernel's default config past all that Helion would time or cache after a search."""
+
+
+# It has `is_catching` while this thread is inside `_catching_defaults`.
+_thread = threading.local()
+# These hooks stay for good, as the registered autotuner does.
+_hooks = contextlib.ExitStack()
+
+
+def _catching_defaults(autotune: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if getattr(_thread, "is_catching", False):
+        return autotune(*args, **kwargs)
+    _thread.is_catching = True
+    try:
+        return autotune(*args, **kwargs)
+    except _KeepDefault as signal:
+        return signal.args[0]
+    finally:
+        _thread.is_catching = False
+
+
 def register(tune: Tune) -> None:
     """Make `tune` the autotuner that Helion knows by `NAME`."""
 
     class SmarttuneSearch(BaseSearch):  # type: ignore[misc]
-        def autotune(self, *, skip_cache: bool = False) -> helion.Config:
+        def autotune(self, *, skip_cache: bool = False, **more: Any) -> helion.Config:
             try:
                 winner = tune(lambda: HelionKernel(self.kernel, self.args), self.kernel.kernel.name, skip_cache)
             except Untimed:
+                if getattr(_thread, "is_catching", False):
+                    raise _KeepDefault(self.config_spec.default_config()) from None
                 self._search_policy_cacheable = False
                 return self.config_spec.default_config()
-            return self._helions_own().autotune(skip_cache=skip_cache) if winner is None else winner
+            if winner is not None:
+                return winner
+            own = self._helions_own()
+            winner = own.autotune(skip_cache=skip_cache, **more)
+            # Helion's cache asks the search how fast its winner is, to choose the best of several.
+            self.best_perf_so_far = getattr(own, "best_perf_so_far", math.inf)
+            return winner
 
         def _helions_own(self) -> Any:
+            from helion.autotuner.effort_profile import get_effort_profile
+
             own, profile = autotuner.LFBOTreeSearch, get_effort_profile(self.settings.autotune_effort)
             options, names = own.get_kwargs_from_profile(profile, self.settings), inspect.signature(own).parameters
             return own(self.kernel, self.args, **{name: value for name, value in options.items() if name in names})
 
     autotuner.search_algorithms[NAME] = SmarttuneSearch
+    for module, owner in (("_compiler.backend", "Backend"), ("autotuner.base_cache", "AutotuneCacheBase")):
+        # Either is enough for all but `autotune_handoff`.
+        with contextlib.suppress(*PRIVATE_API_ERRORS):
+            found = getattr(importlib.import_module(f"helion.{module}"), owner)
+            _hooks.enter_context(hooked(found, "autotune", _catching_defaults))
 
 
 def in_helions_cache(bound: Any, args: Sequence[Any]) -> Any:
     """The registered autotuner for this kernel, inside the cache that Helion would put around its own."""
+    from helion.runtime.settings import default_autotuner_fn
 
-    def make() -> Any:
-        return autotuner.search_algorithms[NAME](bound, args)
-
-    return autotuner.cache_classes[bound.settings.autotune_cache](make(), autotuner_factory=make)
+    thread = threading.get_ident()
+    with _naming_ours(lambda named: NAME if threading.get_ident() == thread else named):
+        return default_autotuner_fn(bound, args)
 
 
 def as_default_autotuner() -> contextlib.AbstractContextManager[None]:
     """Meanwhile, Helion takes the registered autotuner unless a kernel or HELION_AUTOTUNER names another."""
-    check_release()
+    return _naming_ours(lambda named: named or NAME)
 
-    def read_with_default(read: Callable[[str, str], str], name: str, default: str) -> str:
-        return read(name, NAME if name == _VARIABLE else default)
 
-    return hooked(settings_module, "_env_get_str", read_with_default)
+def _naming_ours(choose: Callable[[str], str]) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile, Helion takes the autotuner whose name `choose` makes of HELION_AUTOTUNER."""
+    from helion.runtime import settings
+
+    def read_variable(read: Callable[..., str], /, *args: Any, **kwargs: Any) -> str:
+        value = read(*args, **kwargs)
+        return choose(value) if args[:1] == (_VARIABLE,) else value
+
+    return hooked(settings, "_env_get_str", read_variable)

@@ -100,7 +100,7 @@ class GeneratedTunable(KernelTunable):
 
 
 def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:
-    """Entering it raises `UnsupportedError` on an unknown release of torch."""
+    """Entering it raises `UnsupportedError` if this torch lacks the hook."""
     tuner = InductorTuner(takeover)
     return in_place_of_descent(tuner.tune, tuner.compile_ahead)
 

@@ -12,7 +12,7 @@ from torch._inductor.runtime import coordinate_descent_tuner, triton_heuristics
 from triton import JITFunction
 
 from smarttune.core.config import Config
-from smarttune.integrations.takeover import Untimed, check_torch_release, hooked
+from smarttune.integrations.takeover import PRIVATE_API_ERRORS, Untimed, hooked
 from smarttune.triton_compat.compiler import Specialisation
 
 # Inductor runs no descent on these kinds of kernel.
@@ -75,11 +75,15 @@ class GeneratedKernel:
 class _Answer:
     """A stand-in for Inductor's descent, which knows the winner already."""
 
-    def __init__(self, winner: triton.Config) -> None:
+    def __init__(self, descent: object, winner: triton.Config) -> None:
+        self._descent = descent
         self._winner = winner
 
-    def autotune(self, *_: object) -> triton.Config:
+    def autotune(self, *_: object, **__: object) -> triton.Config:
         return self._winner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._descent, name)
 
 
 # Gives the kernel when called. That may fail, and the callee decides what to do then.
@@ -93,15 +97,20 @@ def in_place_of_descent(
     """Meanwhile, `tune` gets each kernel's name and arguments where the descent would run. None leaves it to that.
 
     `foresee` hears of such a kernel once Inductor has compiled it, from each config that the descent may start at.
+    Entering it raises `UnsupportedError` if this torch has no descent to replace.
     """
-    check_torch_release(torch.__version__)
 
-    def descend(inductors_descent: Callable[..., Any], autotuner: Any, launcher: Any, *args: Any, **kwargs: Any) -> Any:
-        opener = functools.partial(GeneratedKernel, autotuner, launcher.config)
+    def descend(inductors_descent: Callable[..., Any], autotuner: Any, /, *call: Any, **kwargs: Any) -> Any:
         try:
-            if _is_candidate(autotuner):
+            launcher, *args = call
+            name, opener = autotuner.fn.__name__, functools.partial(GeneratedKernel, autotuner, launcher.config)
+            is_candidate = _is_candidate(autotuner)
+        except PRIVATE_API_ERRORS:
+            return inductors_descent(autotuner, *call, **kwargs)
+        try:
+            if is_candidate:
                 raise Untimed
-            winner = None if kwargs else tune(autotuner.fn.__name__, opener, args)
+            winner = None if kwargs else tune(name, opener, tuple(args))
         except Untimed:
             launcher.config.found_by_coordesc = True  # Or Inductor would ask again at each launch.
             return launcher
@@ -109,7 +118,7 @@ def in_place_of_descent(
             return inductors_descent(autotuner, launcher, *args, **kwargs)
         # Inductor's own code loads the winner's binary, and puts the winner into its caches.
         descent = autotuner.coordesc_tuner
-        autotuner.coordesc_tuner = _Answer(launcher.config if winner == launcher.config else winner)
+        autotuner.coordesc_tuner = _Answer(descent, launcher.config if winner == launcher.config else winner)
         try:
             return inductors_descent(autotuner, launcher, *args)
         finally:
@@ -117,47 +126,61 @@ def in_place_of_descent(
 
     def precompile(inductors_precompile: Callable[..., Any], autotuner: Any, *args: Any, **kwargs: Any) -> Any:
         answer = inductors_precompile(autotuner, *args, **kwargs)
-        configs = [launcher.config for launcher in autotuner.launchers]
-        if configs and _will_descend(autotuner, configs):
-            foresee([functools.partial(GeneratedKernel, autotuner, config) for config in configs])
+        with _if_this_torch_allows():
+            configs = [launcher.config for launcher in autotuner.launchers]
+            if configs and _will_descend(autotuner, configs):
+                foresee([functools.partial(GeneratedKernel, autotuner, config) for config in configs])
         return answer
 
     owner = triton_heuristics.CachingAutotuner
-    with (
-        hooked(owner, "_coordinate_descent_tuning", descend),
-        hooked(owner, "precompile", precompile),
-        hooked(owner, "recheck_autotune_cache", _recheck),
-    ):
+    with hooked(owner, "_coordinate_descent_tuning", descend), contextlib.ExitStack() as others:
+        for name, hook in (("precompile", precompile), ("recheck_autotune_cache", _recheck)):
+            with _if_this_torch_allows():
+                others.enter_context(hooked(owner, name, hook))
         yield
 
 
-def before_generating(get_ready: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def before_generating(get_ready: Callable[[], None]) -> Iterator[None]:
     """Meanwhile, `get_ready` is called whenever Inductor prepares to generate kernels with the descent turned on.
 
     That does not happen for a graph from its cache.
     """
-    check_torch_release(torch.__version__)
-    # Inductor may be in the middle of importing this when it imports `triton_heuristics`.
-    from torch._inductor.codegen.triton import TritonScheduling
 
     def init(inductors_init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         inductors_init(*args, **kwargs)
-        if torch._inductor.config.coordinate_descent_tuning:
-            get_ready()
+        with _if_this_torch_allows():
+            if torch._inductor.config.coordinate_descent_tuning:
+                get_ready()
 
-    return hooked(TritonScheduling, "__init__", init)
+    with contextlib.ExitStack() as stack:
+        with _if_this_torch_allows():
+            # Inductor may be in the middle of importing this when it imports `triton_heuristics`.
+            from torch._inductor.codegen.triton import TritonScheduling
+
+            stack.enter_context(hooked(TritonScheduling, "__init__", init))
+        yield
 
 
-def _recheck(inductors_recheck: Callable[..., None], autotuner: Any, reload_kernel_from_src: Callable[[], Any]) -> None:
+def _if_this_torch_allows() -> contextlib.AbstractContextManager[None]:
+    """Around work that only saves time. The search does without it if the private API has changed."""
+    return contextlib.suppress(*PRIVATE_API_ERRORS)
+
+
+def _recheck(inductors_recheck: Callable[..., None], autotuner: Any, *args: Any, **kwargs: Any) -> None:
     """For a kernel from the cache of graphs, torch 2.11 often overlooks the winner, and would tune again."""
-    own = [result.config for result in autotuner.compile_results]
-    stored = triton_heuristics.check_autotune_cache(own, autotuner.filename, autotuner.inductor_meta)[0][0]
-    inductors_recheck(autotuner, reload_kernel_from_src)
+    stored = None
+    with _if_this_torch_allows():
+        own = [result.config for result in autotuner.compile_results]
+        stored = triton_heuristics.check_autotune_cache(own, autotuner.filename, autotuner.inductor_meta)[0][0]
+    inductors_recheck(autotuner, *args, **kwargs)
     if getattr(stored, "found_by_coordesc", False):
-        if [result.config for result in autotuner.compile_results] != [stored]:
-            autotuner.fn = reload_kernel_from_src().fn
-            autotuner.compile_results = [autotuner._precompile_config(stored)]
-        autotuner.compile_results[0].config.found_by_coordesc = True
+        with _if_this_torch_allows():
+            if [result.config for result in autotuner.compile_results] != [stored]:
+                (reload_kernel,) = *args, *kwargs.values()
+                autotuner.fn = reload_kernel().fn
+                autotuner.compile_results = [autotuner._precompile_config(stored)]
+            autotuner.compile_results[0].config.found_by_coordesc = True
 
 
 def _will_descend(autotuner: Any, configs: Sequence[triton.Config]) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,21 +12,17 @@ from smarttune.core.errors import UnsupportedError
 
 # What a hook meets in a release whose private API has changed.
 PRIVATE_API_ERRORS = (ImportError, AttributeError, LookupError, TypeError, ValueError, UnsupportedError)
-# Those in which the hooks into torch's private API have been read and run.
-TORCH_RELEASES = ("2.11", "2.12", "2.13", "2.14")
-
-
-def check_torch_release(version: str) -> None:
-    if ".".join(version.split(".")[:2]) not in TORCH_RELEASES:
-        raise UnsupportedError(
-            f"smarttune knows torch {TORCH_RELEASES[0]} to {TORCH_RELEASES[-1]}, and this is {version}"
-        )
 
 
 @contextlib.contextmanager
 def hooked(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile, calls of the owner's function go to `hook`, which gets that function as its first argument."""
-    original, is_active = vars(owner)[name], True
+    """Meanwhile, calls of the owner's function go to `hook`, which gets that function as its first argument.
+
+    Entering it raises `UnsupportedError` if the owner has no such function.
+    """
+    original, is_active = vars(owner).get(name), True
+    if not inspect.isfunction(original):
+        raise UnsupportedError(f"{getattr(owner, '__name__', owner)} has no function {name} in this release")
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,14 @@
 """All of torch's private API by which a launch that `torch.compile` has traced still reaches smarttune's tuner.
 
 torch traces a stand-in: a plain autotuner over a copy of the kernel, whose source ends with a comment that names the
-launch. The code that Inductor generates is therefore ordinary, and runs in any process. Where the name is known, the
-kernel is not compiled when that code is loaded, and its launches go to the tuner.
+launch. The code that Inductor generates for it is ordinary, has the grids of many configs, and lists only the first
+config. It runs in any process, and times nothing. Where the name is known, the kernel is not compiled when that code is
+loaded, and its launches go to the tuner.
+
+A hook that is missing or fails costs only the search: torch then has one config to launch.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -16,21 +20,23 @@ from typing import Any
 
 import torch
 import triton
-from torch._guards import TracingContext
 from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
 from triton import JITFunction
 from triton.runtime import Autotuner, Heuristics
 
 from smarttune.core.config import CONFIG_OPTIONS
-from smarttune.core.errors import UnsupportedError, warn_or_log
+from smarttune.core.errors import UnsupportedError, describe, warn_once, warn_or_log
+from smarttune.dispatch.keys import Keys
 from smarttune.dispatch.request import TunerOptions
 from smarttune.dispatch.shortlist import is_torch_compiling
 from smarttune.dispatch.traced import CallForm, Place, TableLauncher, TracedLaunch, names_read_by
-from smarttune.integrations.takeover import check_torch_release
+from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
 from smarttune.triton_compat.autotuner import keep_dynamo_out
 from smarttune.triton_compat.functions import innermost
 
 _COMMENT = "# smarttune launch "
+# The list of configs in the code that Inductor generates.
+_CONFIGS = re.compile(r"^( *configs=\[\{.*\}\]),$", re.MULTILINE)
 # The attribute with the names of the launches in one compilation.
 _NAMES = "smarttune_launches"
 # With these settings Inductor needs the kernel's binary while it compiles, or rewrites the kernel.
@@ -42,43 +48,58 @@ _NEED_THE_BINARY = (
 )
 # By name, each launch and its copy of the kernel. They stay for good, as the kernels in torch's own table do.
 _launches: dict[str, tuple[TracedLaunch, JITFunction]] = {}
+# The hooks stay for good too.
+_hooks = contextlib.ExitStack()
 
 
-@functools.cache
 def hook_tracing(options_of: Callable[[object], TunerOptions | None]) -> None:
     """From now on, torch traces a stand-in for each kernel for which `options_of` has an answer."""
-    try:
-        check_torch_release(torch.__version__)
-    except UnsupportedError as error:
-        warn_or_log(f"under torch.compile, torch picks among a few of a tuner's configs: {error}")
-        return
-    torchs_call = TritonHOPifier.call_triton_kernel
 
-    @functools.wraps(torchs_call)
-    def call(tracer: Any, variable: Any, args: Sequence[Any], kwargs: dict[str, Any], tx: Any) -> Any:
-        if (options := options_of(variable.kernel)) is not None and _may_stand_in(variable.kernel, options, kwargs, tx):
-            traced = _trace(tracer, variable, options, args, kwargs)
-            variable = copy.copy(variable)
-            tracer.init_variable(variable, _stand_in_for(traced), None, variable.grid)
+    def call(torchs_call: Callable[..., Any], tracer: Any, /, *passed: Any, **more: Any) -> Any:
+        try:
+            variable, args, kwargs, tx = passed[:4]
+            tuner, options = variable.kernel, options_of(variable.kernel)
+            launch = _eager_launch(variable, kwargs, tx) if options is not None else None
+        except PRIVATE_API_ERRORS as error:
+            _report(error)
+            return torchs_call(tracer, *passed, **more)
+        if launch is not None:
+            launch(*args, **kwargs)
+            return None
+        if options is not None and _has_choice(tuner, options):
+            variable = _with_stand_in(tracer, variable, options, args, kwargs, tx)
         # To apply heuristics, options or a pruner, torch makes a new autotuner, and comes here again.
-        if type(variable.kernel) is Autotuner and _name_in(innermost(variable.kernel).src):
-            variable.kernel.__class__ = _StandIn
-        return torchs_call(tracer, variable, args, kwargs, tx)
+        kernel = variable.kernel
+        if type(kernel) is Autotuner and (name := _name_in(innermost(kernel).src)):
+            kernel.__class__ = _StandIn
+            if not (kernel.early_config_prune or kernel.perf_model):
+                kernel.configs = _launches[name][0].for_graph(kernel.configs)
+        return torchs_call(tracer, variable, *passed[1:], **more)
 
-    TritonHOPifier.call_triton_kernel = call
+    _hooks.enter_context(hooked(TritonHOPifier, "call_triton_kernel", call))
 
 
-def _may_stand_in(tuner: Autotuner, options: TunerOptions, kwargs: Mapping[str, Any], tx: Any) -> bool:
-    if not is_torch_compiling() or torch.compiler.is_exporting():
-        return False
+def _report(error: Exception) -> None:
+    message = f"a hook does not fit this torch, so a kernel may get one config under torch.compile: {describe(error)}"
+    warn_once("torch's hooks", message, warn_or_log)
+
+
+def _eager_launch(variable: Any, kwargs: Mapping[str, Any], tx: Any) -> Callable[..., Any] | None:
+    """The tuner's own launch, if `wrap_triton` is called while nothing is being traced."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    is_traced = tx is not None or is_torch_compiling() or get_proxy_mode() or torch._C._len_torch_dispatch_stack()
+    if is_traced or variable.grid is None or CONFIG_OPTIONS.keys() & kwargs.keys():
+        return None
+    return functools.partial(variable.kernel.run, grid=variable.grid, warmup=False)
+
+
+def _has_choice(tuner: Autotuner, options: TunerOptions) -> bool:
     kernel = tuner.fn
     while isinstance(kernel, Heuristics):
         kernel = kernel.fn
-    has_choice = options.configs is None or len(options.configs) > 1 or options.baseline is not None
-    # torch lets a launch override a config's options, which a tuner refuses.
-    tuned = CONFIG_OPTIONS.keys() if options.space is None else options.space.space.labels.keys()
-    settings: Mapping[str, Any] = getattr(tx and tx.output.compiler_fn, "get_compiler_config", dict)()
-    return isinstance(kernel, JITFunction) and has_choice and not tuned & kwargs.keys() and not _needs_binary(settings)
+    has_several = options.configs is None or len(options.configs) > 1 or options.baseline is not None
+    return isinstance(kernel, JITFunction) and has_several
 
 
 def _needs_binary(settings: Mapping[str, Any]) -> bool:
@@ -87,30 +108,68 @@ def _needs_binary(settings: Mapping[str, Any]) -> bool:
     return any(settings.get(name) or present.get(name) for name in _NEED_THE_BINARY)
 
 
-def _trace(
-    tracer: Any, variable: Any, options: TunerOptions, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> TracedLaunch:
-    tuner, grid = variable.kernel, variable.grid
+def _with_stand_in(
+    tracer: Any, variable: Any, options: TunerOptions, args: Sequence[Any], kwargs: Mapping[str, Any], tx: Any
+) -> Any:
+    """A copy of torch's variable that holds a stand-in, or the variable itself if this torch does not allow that."""
+    tuner, twin = variable.kernel, copy.copy(variable)
+    try:
+        examples = {
+            name: _example(value) for name, value in (dict(zip(tuner.arg_names, args, strict=False)) | kwargs).items()
+        }
+        settings: Mapping[str, Any] = getattr(tx and tx.output.compiler_fn, "get_compiler_config", dict)()
+        has_tuner = _hook_inductor() and not _needs_binary(settings)
+        key = None
+        if not has_tuner or torch.compiler.is_exporting():
+            key = Keys(tuner.arg_names, tuner.keys, options.strategies, in_call_order=False).named(examples)
+        form, read = _call_form(tracer, tuner, args, kwargs), _read_by_grid(tracer, variable.grid)
+        traced = TracedLaunch(tuner, options, form, read, key, has_tuner=has_tuner)
+        tensors = [name for name, value in examples.items() if isinstance(value, torch.Tensor)]
+        tuner.has_stand_in = True
+        tracer.init_variable(twin, _stand_in_for(traced, tensors), None, variable.grid)
+    except PRIVATE_API_ERRORS as error:
+        tuner.has_stand_in = False
+        _report(error)
+        return variable
+    if not has_tuner:
+        traced.warn_unless_checked()
+    return twin
+
+
+def _example(value: Any) -> Any:
+    """A traced argument as it is in the call that is being traced. A tensor has no memory."""
+    if isinstance(value, torch._dynamo.variables.VariableTracker):
+        if value.is_python_constant():
+            return value.as_python_constant()
+        node = getattr(getattr(value.realize(), "proxy", None), "node", None)
+        value = node and node.meta.get("example_value")
+    if isinstance(value, torch.Tensor):
+        return torch.empty([_example(size) or 0 for size in value.shape], dtype=value.dtype, device="meta")
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
+def _call_form(tracer: Any, tuner: Autotuner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallForm:
     named = [name for name in kwargs if name in tuner.arg_names and name not in CONFIG_OPTIONS]
     launch_options = {name: tracer.get_value(value) for name, value in kwargs.items() if name not in named}
-    form = CallForm((*tuner.arg_names[: len(args)], *named), len(args), launch_options)
+    return CallForm((*tuner.arg_names[: len(args)], *named), len(args), launch_options)
+
+
+def _read_by_grid(tracer: Any, grid: Any) -> set[str] | None:
     if not tracer.is_callable(grid):
-        return TracedLaunch(tuner, options, form, set())
+        return set()
     is_method = isinstance(grid, torch._dynamo.variables.UserMethodVariable)
     code = grid.__code__ if inspect.isfunction(grid) else getattr(grid, "get_code", lambda: None)()
-    return TracedLaunch(tuner, options, form, None if is_method or code is None else names_read_by(code))
+    return None if is_method or code is None else names_read_by(code)
 
 
-def _stand_in_for(traced: TracedLaunch) -> Autotuner:
-    _hook_inductor()
+def _stand_in_for(traced: TracedLaunch, tensors: Sequence[str]) -> Autotuner:
+    """If some torch gets past all hooks and times the configs, it does so on copies of the `tensors`."""
     tuner, inner, marked = traced.tuner, innermost(traced.tuner), _marked_kernel(traced)
 
     def around_marked(kernel: Any) -> Any:
         return Heuristics(around_marked(kernel.fn), kernel.arg_names, kernel.values) if kernel is not inner else marked
 
-    made = Autotuner(
-        around_marked(tuner.fn), tuner.arg_names, traced.to_show(), [], tuner.reset_to_zero, tuner.restore_value
-    )
+    made = Autotuner(around_marked(tuner.fn), tuner.arg_names, traced.to_show(), [], tuner.reset_to_zero, tensors)
     for name in ("early_config_prune", "perf_model", "configs_top_k"):
         setattr(made, name, getattr(tuner, name))
     return made
@@ -128,9 +187,13 @@ def _marked_kernel(traced: TracedLaunch) -> JITFunction:
         marked.fn = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
         marked.fn.__defaults__, marked.fn.__annotations__ = function.__defaults__, function.__annotations__
         _launches[name] = traced, marked
-    if (context := TracingContext.try_get()) is not None:
+    if (context := _tracing_context()) is not None:
         vars(context).setdefault(_NAMES, set()).add(name)
     return _launches[name][1]
+
+
+def _tracing_context() -> Any:
+    return torch._guards.TracingContext.try_get()
 
 
 def _name_in(source: str) -> str | None:
@@ -147,7 +210,10 @@ class _StandIn(Autotuner):  # type: ignore[misc]
         def grid_of(place: Place) -> Sequence[int]:
             return tuple(grid(launcher.table[place]) if callable(grid) else grid)
 
-        return launcher.launch(dict(zip(self.arg_names, args, strict=False)) | kwargs, grid_of)
+        launched = launcher.launch(dict(zip(self.arg_names, args, strict=False)) | kwargs, grid_of)
+        # torch reads this when it saves an exported program.
+        self.best_config = launcher.best_config
+        return launched
 
     @functools.cached_property
     def _launcher(self) -> TableLauncher:
@@ -158,9 +224,11 @@ class _StandIn(Autotuner):  # type: ignore[misc]
 class _InductorKernel:
     """What Inductor's code launches, in place of the `autotuner` that it has defined."""
 
-    def __init__(self, traced: TracedLaunch, autotuner: Any) -> None:
+    def __init__(self, traced: TracedLaunch, autotuner: Any, compile_own: Callable[[], Any]) -> None:
+        """`compile_own` gives what Inductor would have launched."""
         from torch._inductor.runtime import triton_heuristics
 
+        self._autotuner, self._compile_own = autotuner, compile_own
         meta, constants = autotuner.inductor_meta, autotuner.triton_meta["constants"]
         rows = meta.get("precomputed_grids") or [{"config": triton_heuristics.config_to_dict(autotuner.configs[0])}]
         self._launcher = TableLauncher(traced, [row["config"] for row in rows])
@@ -177,9 +245,24 @@ class _InductorKernel:
             return tuple(triton_heuristics.GridExpr.from_meta(meta, config).eval_slow(named))
 
         self._grid_of = grid_of
+        self._count = len(self._passed) + len(meta["extra_launcher_args"])
+        # If the private API has changed, this fails now and not at a launch.
+        grid_of((1,) * len(meta["extra_launcher_args"]), next(iter(self._launcher.table)))
 
-    def run(self, *args: Any, stream: int) -> None:
-        """The `stream` is torch's current one, which Triton takes too."""
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._autotuner, name)
+
+    @functools.cached_property
+    def _inductors_own(self) -> Any:
+        _report(UnsupportedError("Inductor passes other arguments than expected"))
+        own = self._compile_own()
+        return own.result() if hasattr(own, "result") else own
+
+    def run(self, *args: Any, **options: Any) -> None:
+        """The only option is the `stream`. That is torch's current one, which Triton takes too."""
+        if len(args) != self._count or len(options) != 1:
+            self._inductors_own.run(*args, **options)
+            return
         # Dynamo drops the traced code's own call of this, since Inductor makes one before each launch.
         triton.set_allocator(self._allocate)
         arguments = dict(zip(self._passed, args, strict=False)) | self._fixed
@@ -191,29 +274,55 @@ def _allocate(device: str, size: int, alignment: int, stream: int | None) -> tor
 
 
 @functools.cache
-def _hook_inductor() -> None:
-    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
-    from torch._inductor.async_compile import AsyncCompile
-    from torch._inductor.codecache import PyCodeCache
+def _hook_inductor() -> bool:
+    """Whether all hooks are in place that let a graph have more than one config."""
+    try:
+        from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
+        from torch._inductor.async_compile import AsyncCompile
+        from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
-    inductors_compile, make_key = AsyncCompile.triton, AOTAutogradCacheDetails.__init__
+        _hooks.enter_context(hooked(AOTAutogradCacheDetails, "__init__", _make_key_with_names))
+        _hooks.enter_context(hooked(PythonWrapperCodegen, "define_kernel", _define_with_one_config))
+        # Newer releases hand a kernel's source to this first.
+        if hasattr(PythonWrapperCodegen, name := "emit_triton_kernel_definition"):
+            _hooks.enter_context(hooked(PythonWrapperCodegen, name, _define_with_one_config))
+        _hooks.enter_context(hooked(AsyncCompile, "triton", _compile_or_route))
+    except PRIVATE_API_ERRORS as error:
+        _report(error)
+        return False
+    return True
 
-    @functools.wraps(make_key)
-    def make_key_with_names(details: Any, *args: Any, **kwargs: Any) -> None:
-        """Of a `triton_op`'s kernel, this key has only the source. It would find the graph of an earlier tuner."""
-        make_key(details, *args, **kwargs)
-        if names := getattr(TracingContext.try_get(), _NAMES, None):
+
+def _make_key_with_names(make_key: Callable[..., None], details: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Of a `triton_op`'s kernel, this key has only the source. It would find the graph of an earlier tuner."""
+    make_key(details, *args, **kwargs)
+    with contextlib.suppress(AttributeError):
+        if names := getattr(_tracing_context(), _NAMES, None):
             setattr(details, _NAMES, sorted(names))
 
-    @functools.wraps(inductors_compile)
-    def compile_or_route(compiler: Any, kernel_name: str, source_code: str, *args: Any, **kwargs: Any) -> Any:
-        if (name := _name_in(source_code)) is not None and not _needs_binary({}):
-            autotuner = getattr(PyCodeCache.load(source_code), kernel_name)
-            if autotuner.device_props.type in ("cuda", "hip"):
-                return _InductorKernel(_launches[name][0], autotuner)
-        return inductors_compile(compiler, kernel_name, source_code, *args, **kwargs)
 
-    AsyncCompile.triton, AOTAutogradCacheDetails.__init__ = compile_or_route, make_key_with_names
+def _define_with_one_config(define: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def with_one_config(value: Any) -> Any:
+        if not isinstance(value, str) or (name := _name_in(value)) is None:
+            return value
+        if _needs_binary({}):
+            _launches[name][0].warn_unless_checked()
+        return _CONFIGS.sub(r"\1[:1],", value, count=1)
+
+    return define(*map(with_one_config, args), **{name: with_one_config(value) for name, value in kwargs.items()})
+
+
+def _compile_or_route(inductors_compile: Callable[..., Any], compiler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    compile_own = functools.partial(inductors_compile, compiler, *args, **kwargs)
+    try:
+        kernel_name, source_code = args[:2]
+        if (name := _name_in(source_code)) is not None and not _needs_binary({}):
+            autotuner = getattr(torch._inductor.codecache.PyCodeCache.load(source_code), kernel_name)
+            if autotuner.device_props.type in ("cuda", "hip"):
+                return _InductorKernel(_launches[name][0], autotuner, compile_own)
+    except PRIVATE_API_ERRORS as error:
+        _report(error)
+    return compile_own()
 
 
 keep_dynamo_out(_StandIn.run, _InductorKernel.run)

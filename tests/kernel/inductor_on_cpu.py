@@ -30,12 +30,14 @@ def forget_compilations():
 
 def interpreting_launcher(result):
     function = FUNCTIONS.setdefault(result.kernel.hash, result.kernel.src.fn)
+    constants = {name: value for name, value in result.compile_meta["constants"].items() if name in function.arg_names}
 
     def launcher(*args, stream):
         passed = [param.name for param in function.params if not param.is_constexpr]
-        named = dict(zip(passed, args, strict=True))
-        grid = triton_heuristics.GridExpr.from_meta(result.inductor_meta, result.config).eval_slow(named)
-        stand_in_launcher(function).launch(result.kernel, (), named | result.config.kwargs, grid)
+        named = dict(zip(passed, args, strict=False))
+        sizes = dict(zip(result.inductor_meta.get("extra_launcher_args", ()), args[len(passed) :], strict=True))
+        grid = triton_heuristics.GridExpr.from_meta(result.inductor_meta, result.config).eval_slow(named | sizes)
+        stand_in_launcher(function).launch(result.kernel, (), named | constants | result.config.kwargs, grid)
 
     vars(launcher).update(config=result.config, cache_hash=result.kernel.hash, store_cubin=False)
     vars(launcher).update(n_regs=0, n_spills=0, shared=0)

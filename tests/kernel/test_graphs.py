@@ -54,19 +54,16 @@ def test_torch_compile(options):
     assert torch.equal(function(x), 2 * x + 1)
 
 
-@pytest.mark.parametrize(
-    ("options", "shown"),
-    [({"configs": blocks()}, 3), ({"space": LARGE_SPACE}, 8), ({"configs": blocks(*range(1, 50))}, 8)],
-)
-def test_torch_compile_is_never_shown_a_long_list(options, shown):
+@pytest.mark.parametrize("options", [{"configs": blocks()}, {"space": LARGE_SPACE}, {"configs": blocks(*range(1, 50))}])
+def test_torch_finds_no_choice_in_the_tuner_itself(options):
     tuner = autotuned(plain_double, **options)
     with torch._guards.tracing(torch._guards.TracingContext(None)):
-        assert len(tuner.configs) == shown
+        assert len(tuner.configs) == 1
 
 
 @pytest.mark.parametrize("options", [{"configs": blocks()}, {"space": LARGE_SPACE}])
 def test_dynamos_guards_hold_when_a_winner_arrives(launch_device, options, monkeypatch):
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
     torch._dynamo.reset()
     pruning = {"early_config_prune": lambda configs, named, **_: configs[:2]}
     function, graphs = through(autotuned(plain_double, prune_configs_by=pruning, **options)), []
@@ -100,7 +97,7 @@ def as_triton_op(tuner, x):
 
 
 def after_a_graph_break(tuner, x):
-    torch.utils._triton.has_triton = lambda: False  # So torch leaves the launch to Python.
+    torch.utils._triton.has_triton = lambda **_: False  # So torch leaves the launch to Python.
     return torch.compile(through(tuner), backend="aot_eager")(x)
 
 
@@ -131,7 +128,7 @@ KINDS = {
 def test_every_path_through_torch_launches_a_config_with_its_own_grid(launch_device, path, kind, mode, monkeypatch):
     if (path, launch_device) == ("inductor", "cpu"):
         pytest.skip("Inductor needs a GPU for Triton kernels")
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
     torch._dynamo.reset()
     tuner = autotuned(plain_double, policy=block_of_n, **KINDS[kind])
     assert doubles(tuner, launch_device, 1024).kwargs["BLOCK"] == 256
@@ -152,7 +149,7 @@ def test_dynamo_never_traces_the_dispatcher(launch_device, decorator, monkeypatc
 
     dispatchers_run = Dispatcher.run
     monkeypatch.setattr(Dispatcher, "run", run)
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: False)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: False)
     torch._dynamo.reset()
     TRACED.clear()
     x = torch.rand(300, device=launch_device)
@@ -160,18 +157,3 @@ def test_dynamo_never_traces_the_dispatcher(launch_device, decorator, monkeypatc
         tuner = decorator(blocks(), key=["n"])(plain_double)
         assert torch.equal(after_a_graph_break(tuner, x), 2 * x + 1)
     assert not TRACED
-
-
-@triton.jit
-def add_in_place(x, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(x + at, tl.load(x + at, at < n) + 1, at < n)
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_inductors_own_trials_honour_restore_value():
-    torch._dynamo.reset()
-    tuner, x = autotuned(add_in_place, space=BLOCKS, restore_value=["x"]), torch.zeros(5000, device="cuda")
-    torch.compile(lambda x: tuner[over_n](x, len(x)), fullgraph=True)(x)
-    assert x.unique().tolist() == [1]

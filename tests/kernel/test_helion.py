@@ -1,11 +1,12 @@
 """smarttune as the tuner of real Helion kernels."""
 
+import functools
 import importlib.metadata
 import itertools
 import os
 import sys
 import traceback
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import optuna
 import pytest
@@ -15,6 +16,7 @@ import smarttune
 from smarttune.bench.machine import Machine
 from smarttune.cli import main
 from smarttune.core.timeline import GPU_LANE
+from smarttune.integrations.helion_settings import unhonoured_settings
 from smarttune.integrations.helion_source import HostFunction
 from smarttune.report.dashboard import Mirror
 from smarttune.session.session import SESSION
@@ -22,16 +24,13 @@ from smarttune.store.study_reader import StudyReader
 from smarttune.tunables.function import FunctionTunable
 from tests.kernel.parts import run_script
 
-helion = pytest.importorskip("helion")
-hl = pytest.importorskip("helion.language")
-hooks = pytest.importorskip("smarttune.integrations.helion_hooks")
-integration = pytest.importorskip("smarttune.integrations.helion")
+# Helion itself may be missing. If it is there, a hook that does not fit it fails these tests.
+helion = pytest.importorskip("helion", exc_type=ModuleNotFoundError)
+hl = importlib.import_module("helion.language")
+hooks = importlib.import_module("smarttune.integrations.helion_hooks")
+integration = importlib.import_module("smarttune.integrations.helion")
 
-pytestmark = [
-    pytest.mark.skipif(not hooks.VERSION.startswith(hooks.RELEASES), reason="this Helion is unknown"),
-    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
-    pytest.mark.any_triton,
-]
+pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.any_triton]
 OFFSET = 3.0
 # With these fixed, a block size and the warps are left.
 PINNED = {"pid_type": "flat", "indexing": "pointer", "load_eviction_policies": [""], "num_stages": 1}
@@ -303,12 +302,51 @@ def test_frozen_mode_takes_the_default_and_stores_nothing_and_undoing_restores_h
     assert helions_own == ["bump"]
 
 
-def test_an_unknown_helion_keeps_its_tuner(x, helions_own, monkeypatch):
-    monkeypatch.setattr(hooks, "VERSION", "1.50.0")
-    with pytest.warns(smarttune.TuningWarning, match="Helion keeps its own tuner.*1.50.0"):
-        installation = smarttune.install(helion=True)
-    with installation:
-        kernel_of(bump).autotune((x,))
+@pytest.mark.parametrize("settings", [{"autotune_best_of_k": 3}, {"autotune_handoff": True}])
+@pytest.mark.parametrize("way", [{}, {"autotuner_fn": smarttune.helion_autotuner}])
+def test_frozen_mode_times_and_caches_nothing_whatever_helion_would_do_next(x, tmp_path, monkeypatch, settings, way):
+    for method in ("benchmark", "benchmark_batch", "_prepare"):
+        monkeypatch.setattr(hooks.BaseSearch, method, lambda *_, **__: pytest.fail("Helion times"))
+    agent = {"autotune_handoff_agent": print} if hasattr(helion.Settings(), "autotune_handoff_agent") else {}
+    with smarttune.install("frozen", helion=not way):
+        kernel = kernel_of(bump, **settings, **way, **agent)
+        assert kernel.autotune((x,), force=False) == kernel.bind((x,)).config_spec.default_config()
+    assert not list(tmp_path.rglob("*.best_config"))
+
+
+def test_only_the_settings_that_ask_for_helions_own_tuner_are_found(monkeypatch):
+    @dataclass
+    class Newer:
+        autotune_effort: str = "quick"
+        autotune_telepathy: int = field(default_factory=functools.partial(os.getenv, "HELION_MIND", 1))
+
+    honoured = helion.Settings(autotune_effort="quick", autotune_baseline_atol=0.1, static_shapes=False)
+    assert unhonoured_settings(honoured) == unhonoured_settings(Newer()) == []
+    assert unhonoured_settings(helion.Settings(autotune_max_generations=2)) == ["autotune_max_generations"]
+    for name, value in {"MIND": "2", "AUTOTUNE_BEST_OF_K": "2", "AUTOTUNE_L2_FLUSH": "off"}.items():
+        monkeypatch.setenv(f"HELION_{name}", value)
+    assert unhonoured_settings(helion.Settings()) == ["autotune_best_of_k", "HELION_AUTOTUNE_L2_FLUSH"]
+    assert unhonoured_settings(Newer())[0] == "autotune_telepathy"
+
+
+def test_a_kernel_that_is_to_be_timed_fused_is_left_to_helion(x, helions_own, monkeypatch):
+    from helion._compiler._inductor.template_buffer import _FusionAutotuneAdapter
+
+    monkeypatch.setattr("smarttune.core.errors._warned", set())
+    bound = kernel_of(bump, autotune_with_torch_compile_fusion=True).bind((x,))
+    with smarttune.install(helion=True), pytest.warns(smarttune.TuningWarning, match="timed inside other code"):
+        bound.env.backend.autotune(_FusionAutotuneAdapter(bound, None, "an epilogue"), (x,))
+    assert helions_own == ["bump"]
+
+
+@pytest.mark.parametrize("way", [{}, {"autotuner_fn": smarttune.helion_autotuner}])
+def test_a_helion_without_the_hook_keeps_its_tuner(x, helions_own, monkeypatch, way):
+    monkeypatch.setattr("smarttune.core.errors._warned", set())
+    settings = sys.modules["helion.runtime.settings"]
+    # Helion can still call this, but it is no function to hook.
+    monkeypatch.setattr(settings, "_env_get_str", functools.partial(settings._env_get_str))
+    with pytest.warns(smarttune.TuningWarning, match="Helion keeps its own tuner"), smarttune.install(helion=not way):
+        kernel_of(bump, **way).autotune((x,))
     assert helions_own == ["bump"]
 
 

@@ -1,6 +1,7 @@
 """`install(inductor=True)`, under the real torch.compile."""
 
 import contextlib
+import functools
 import itertools
 import types
 
@@ -13,14 +14,13 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 import smarttune
 from smarttune.bench.machine import Machine
 from smarttune.integrations import inductor, inductor_hooks
-from smarttune.integrations.takeover import TORCH_RELEASES, hooked
+from smarttune.integrations.takeover import hooked
 from smarttune.session.events import Listener
 from smarttune.session.session import SESSION
 from tests.kernel.inductor_on_cpu import forget_compilations
 from tests.kernel.parts import run_script
 
 pytestmark = [
-    pytest.mark.skipif(not torch.__version__.startswith(TORCH_RELEASES), reason="this torch is unknown"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     pytest.mark.any_triton,
 ]
@@ -193,7 +193,7 @@ def test_kernels_that_cannot_be_taken_get_the_descent_with_one_warning(x, monkey
     assert (len(installation.left_to_inductor), installation.kernels) == (2, [])
 
 
-def test_an_unknown_torch_keeps_its_descent_and_undoing_restores_it(monkeypatch):
+def test_a_torch_without_the_hook_keeps_its_descent_and_undoing_restores_it(monkeypatch):
     def methods():
         return dict(vars(CachingAutotuner)), dict(vars(TritonScheduling))
 
@@ -201,14 +201,26 @@ def test_an_unknown_torch_keeps_its_descent_and_undoing_restores_it(monkeypatch)
     with smarttune.install(inductor=True):
         assert [now == then for now, then in zip(methods(), before, strict=True)] == [False, False]
     assert methods() == before
-    monkeypatch.setattr(torch, "__version__", "2.110.0")
-    with pytest.warns(smarttune.TuningWarning, match="Inductor keeps its own tuner.*2.110.0") as caught:
+    monkeypatch.delattr(CachingAutotuner, "_coordinate_descent_tuning")
+    before = methods()
+    with pytest.warns(
+        smarttune.TuningWarning, match="Inductor keeps its own tuner.*no function _coordinate_descent_tuning"
+    ) as caught:
         installation = smarttune.install(inductor=True)
         smarttune.install(inductor=True)
-    with installation:
-        assert (len(caught), methods()) == (1, before)
+    assert (len(caught), methods()) == (1, before)
+    installation.undo()
     with pytest.raises(smarttune.TuningError, match="inductor must be True or False"):
         smarttune.install(inductor="yes")
+
+
+@pytest.mark.parametrize("name", ["precompile", "recheck_autotune_cache"])
+def test_the_search_does_without_a_hook_that_only_saves_time(x, results, monkeypatch, name):
+    # torch can still call this, but it is no function to hook.
+    monkeypatch.setattr(CachingAutotuner, name, functools.partialmethod(getattr(CachingAutotuner, name)))
+    with smarttune.install(inductor=True):
+        assert torch.equal(compiled(twice)(x), 2 * x)
+    assert (len(results), descent_has_run()) == (1, False)
 
 
 def test_the_command_reaches_an_inductor_that_is_imported_later(tmp_path):

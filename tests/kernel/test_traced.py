@@ -7,22 +7,18 @@ import torch
 import triton
 import triton.language as tl
 from torch._dynamo.utils import counters
-from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier, kernel_side_table
 
 import smarttune
 from smarttune.dispatch import traced
 from smarttune.integrations import tracing_hooks
-from smarttune.integrations.takeover import TORCH_RELEASES
 from tests.kernel.inductor_on_cpu import forget_compilations
 from tests.kernel.parts import BLOCKS, autotuned, block_of_n, blocks, over_n
 
 pytestmark = [
-    pytest.mark.skipif(not torch.__version__.startswith(TORCH_RELEASES), reason="this torch is unknown"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     pytest.mark.any_triton,
 ]
 BACKENDS = ("inductor", "aot_eager")
-# More than torch is shown without the hooks.
 SIZES = {"BLOCK": [32, 64, 128, 256], "num_warps": [1, 2, 4]}
 NUMBERS = itertools.count()
 
@@ -35,7 +31,7 @@ def bump(x, n, BLOCK: tl.constexpr, STEP: tl.constexpr = 1):
 
 @pytest.fixture
 def x(inductor_device, monkeypatch):
-    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
     return torch.zeros(600, device=inductor_device)
 
 
@@ -107,13 +103,6 @@ def test_an_operators_cached_graph_serves_only_the_configs_that_it_was_traced_fo
         assert (x.unique().tolist(), counters["aot_autograd"]["autograd_cache_hit"]) == ([calls], hits)
         assert {block for block, _ in tried(searches[-1])} == set(sizes)
         assert tuner.best_config.kwargs["BLOCK"] in sizes
-
-
-def test_the_generated_code_runs_where_its_tuner_is_unknown(x, searches, monkeypatch):
-    tuner = autotuned(bump, space=BLOCKS, restore_value=["x"])
-    monkeypatch.setattr(tracing_hooks, "_name_in", lambda source: None)
-    compiled(bumping(tuner, STEP=1))(x)
-    assert (x.unique().tolist(), searches) == ([1], [])
 
 
 def test_two_tuners_of_one_kernel_in_one_graph_keep_their_own_configs(x, searches):
@@ -196,29 +185,25 @@ def test_a_config_that_the_user_adds_later_is_not_launched_with_anothers_grid(x)
     assert x.unique().tolist() == [4]
 
 
-def shown_in(graph):
-    (index,) = (node.kwargs["kernel_idx"] for node in graph.graph.nodes if "kernel_idx" in node.kwargs)
-    return kernel_side_table.get_kernel(index)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("options", [{"space": SIZES}, {"configs": blocks(32, 64, 128, 256)}])
+def test_a_launch_that_overrides_a_tuned_option_is_searched_with_that_value(x, searches, backend, options):
+    compiled(bumping(autotuned(bump, **options), num_warps=2), backend)(x)
+    assert x.unique().tolist() == [1]
+    assert tried(searches[0]) == {(block, 2) for block in SIZES["BLOCK"]}
 
 
-@pytest.mark.parametrize(("settings", "options"), [({"cpp_wrapper": True}, {}), ({}, {"num_warps": 2})])
-def test_what_needs_inductors_own_launch_keeps_the_shortlist(x, settings, options, monkeypatch):
-    def backend(_, graph, inputs, **__):
-        seen.append(shown_in(graph))
-        return lambda *_: ()
+def test_an_exported_program_and_a_bare_wrap_triton_search_the_whole_space(x, searches):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            torch.library.wrap_triton(tuner)[over_n](x, x.numel())
+            return x
 
-    seen = []
-    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", backend)
-    compiled(bumping(autotuned(bump, space=SIZES), **options), options=settings)(x)
-    assert (len(seen[0].configs), "smarttune" in seen[0].fn.src) == (8, False)
-
-
-def test_an_unknown_torch_is_not_hooked(monkeypatch):
-    before = TritonHOPifier.call_triton_kernel
-    monkeypatch.setattr(torch, "__version__", "2.110.0")
-    with pytest.warns(smarttune.TuningWarning, match="torch picks among a few.*2.110.0"):
-        tracing_hooks.hook_tracing(lambda kernel: None)
-    assert TritonHOPifier.call_triton_kernel is before
+    tuner = autotuned(bump, space=SIZES)
+    torch.export.export(Model(), (x,), strict=False).module()(x)
+    Model()(shorter := x.new_zeros(300))
+    assert (x.unique().tolist(), shorter.unique().tolist()) == ([1], [1])
+    assert [tried(each) for each in searches] == [set(itertools.product(*SIZES.values()))] * 2
 
 
 @pytest.mark.parametrize(
