@@ -221,7 +221,8 @@ def _export(options: Namespace) -> None:
             raise InputError("a table has one winner for each size, so it cannot take --all; select with --where")
     elif options.by is not None:
         raise InputError("--by names the keys of a table: add --format table")
-    export(options.file, options.format, options.kernel, options.where, by=options.by, with_superseded=options.all)
+    by = options.by or ""
+    export(options.file, options.format, options.kernel, options.where, by=by, with_superseded=options.all)
 
 
 def _clean(options: Namespace) -> None:

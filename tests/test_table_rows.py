@@ -139,7 +139,7 @@ PADDING = 5_000_000
         ("M,N\n1,2", ",", "3", "has over 131,072 characters"),
         ("M,N\n1,2", ',"\n"', "", "has over 131,072 characters"),
         ('{"M": 1, "N": 2}', "\n", '{"M": 1, "N": 2}', None),
-        ("[", "[],", "[1, 2]]", "limit of 4,000,000 values"),
+        ("[", "[],", "[1, 2]]", "limit of 2,000,000 values"),
     ],
 )
 def test_padding_takes_no_more_memory_than_its_text(tmp_path, monkeypatch, start, padding, end, error):

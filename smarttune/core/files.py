@@ -52,11 +52,11 @@ def read_user_file(path: Path) -> bytes:
     return content
 
 
-def check_json_size(path: Path, content: str | bytes) -> None:
+def check_json_size(path: Path, content: str | bytes, limit: int = MAX_JSON_VALUES) -> None:
     """Refuse JSON that would fill the memory. A list or an object counts as two values, since it takes more."""
     commas, lists, objects = map(content.count, ",[{") if isinstance(content, str) else map(content.count, b",[{")
-    if commas + 2 * (lists + objects) > MAX_JSON_VALUES:
-        raise InputError(f"{path} has more than the limit of {MAX_JSON_VALUES:,} values: split it into smaller files")
+    if commas + 2 * (lists + objects) > limit:
+        raise InputError(f"{path} has more than the limit of {limit:,} values: split it into smaller files")
 
 
 def has_content(path: Path) -> bool:

@@ -95,7 +95,7 @@ def _check_winners(target: Target, known: Sequence[Winner], kernel: str, where: 
     filters = list(map(Where.parse, where))
     of_kernel = [winner for winner in target.winners if fnmatch.fnmatchcase(winner.kernel, kernel)]
     selected = [winner for winner in of_kernel if all(each.matches(winner) for each in filters)]
-    places = {place for winner in known for place in _places(winner)}
+    places = {place for winner in known for place in _places(winner)} if selected else set()
     if lost := [winner for winner in selected if not _places(winner) & places]:
         raise InputError(
             f"{target.path} has {count_of(len(lost))} that this export would lose: {listed(map(_named, lost), 3)}. "

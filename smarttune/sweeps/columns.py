@@ -57,6 +57,8 @@ class Columns:
         """Each column's parameter, or None for a column that is ignored."""
         if tuple(headings) in self._matches:
             return self._matches[tuple(headings)]
+        if len(headings) + len(self._ignored) + len(self._matches) > _MAX_HEADINGS:
+            raise ValueError(f"the rows have over {_MAX_HEADINGS:,} different columns or orders: give all the same few")
         names = [self._match(heading) for heading in headings]
         for name, count in Counter(filter(None, names)).items():
             if count > 1:
@@ -67,8 +69,6 @@ class Columns:
             for close in difflib.get_close_matches(column_name(heading), missing, 1, 0.7):
                 raise ValueError(f"{heading!r} is no parameter of {self}; did you mean {missing[close]!r}?")
         self.complete(dict.fromkeys(filter(None, names)), "there is no column for")
-        if len(self._ignored) + len(self._matches) > _MAX_HEADINGS:
-            raise ValueError(f"the rows have over {_MAX_HEADINGS:,} different columns or orders: give all the same")
         if self.warns and (news := [heading for heading in unused if heading not in self._ignored]):
             self._ignored.update(news)
             warn(f"the sweep passes over the column {', '.join(map(repr, news))}, which {self} does not take")

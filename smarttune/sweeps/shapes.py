@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from smarttune.core.config import config_key, python_value
 from smarttune.core.errors import InputError, warn
-from smarttune.core.files import MAX_JSON_VALUES, check_json_size
+from smarttune.core.files import check_json_size
 from smarttune.core.tables import Table, read_text, tables_in, text_lines
 from smarttune.sweeps.columns import Columns, Shape, TableRow
 from smarttune.sweeps.summary_rows import SummaryRows
@@ -21,6 +21,7 @@ MAX_SHAPES = 10_000
 # Parsed JSON takes twenty times the size of its text, so the rows of a longer text are first counted one by one.
 _LONG_JSON = 1 << 18
 _MAX_JSON_COLUMNS = 100
+_MAX_JSON_VALUES = 2_000_000
 _MAX_WARNINGS = 20
 
 
@@ -119,7 +120,7 @@ def _from_file(path: Path, columns: Columns) -> Iterator[TableRow]:
     text = read_text(path)
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\{|\[[{\[\n\r ])", text):
         if len(text) > _LONG_JSON:
-            check_json_size(path, text)
+            check_json_size(path, text, _MAX_JSON_VALUES)
             _refuse_long_json(str(path), text, Columns(columns.function, warns=False))
         yield from _from_data(str(path), _parse_json(path, text), columns, is_typed=False)
         return
@@ -200,10 +201,10 @@ def _parse_json(path: Path, text: str) -> object:
             raise InputError(f"{path}, line {error.lineno}: this is no valid JSON: {error.msg}, at {found}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
-    rows = []
+    rows: list[object] = []
     for number, start, end in text_lines(text):
-        if len(rows) >= MAX_JSON_VALUES:
-            raise InputError(f"{path} has more than the limit of {MAX_JSON_VALUES:,} lines: split it")
+        if len(rows) >= _MAX_JSON_VALUES:
+            raise InputError(f"{path} has more than the limit of {_MAX_JSON_VALUES:,} lines: split it")
         try:
             rows.append(json.loads(text[start:end], object_pairs_hook=_without_repeats))
         except (ValueError, RecursionError) as error:
