@@ -9,6 +9,7 @@ import torch
 from smarttune.core.config import Plain, plain, python_value
 from smarttune.core.errors import InputError
 from smarttune.session.session import SESSION
+from smarttune.tunables.reachable import inner_tensors
 
 # A function from a key argument to its bucket. Calls in one bucket share a winner.
 Strategy = Callable[[Any], Any]
@@ -179,7 +180,10 @@ class Keys:
 def _bucket(value: Any, strategy: Strategy | None) -> Any:
     if hasattr(value, "data_ptr"):
         # A tensor counts by its shape. As itself, each would be a new key, and would be kept alive.
-        value = tuple(getattr(value, "shape", ()))
+        tensor, value = value, tuple(getattr(value, "shape", ()))
+        if type(tensor) is not torch.Tensor and isinstance(tensor, torch.Tensor):
+            # The kernels of a sharded or packed tensor work on its parts.
+            value += tuple(tuple(part.shape) for part in inner_tensors(tensor).values() if part.shape != value)
     elif isinstance(value, list) or (type(value) is tuple and any(hasattr(item, "data_ptr") for item in value)):
         value = tuple(_bucket(item, None) for item in value)
     return value if strategy is None else strategy(value)

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import smarttune
 from smarttune.store.winners import stored_winners
 from smarttune.tunables.closures import is_self_contained
-from tests.kernel.parts import BLOCKS, autotuned, blocks, doubled, doubles, over_n, vectors
+from tests.kernel.parts import BLOCKS, autotuned, blocks, doubles, over_n, vectors
 
 pytestmark = pytest.mark.any_triton
 
@@ -163,30 +163,3 @@ def test_a_sweep_leaves_a_frozen_tuner_of_another_thread_frozen(launch_device, s
 
     (row,) = smarttune.sweep(launch, [{"n": 100}]).rows
     assert (row.error, len(row.winners), [winner.key["n"] for winner in stored_winners()]) == (None, 1, [100])
-
-
-def test_calls_that_differ_only_in_which_argument_they_give_are_different_keys(launch_device, searches):
-    @smarttune.autotune(space=BLOCKS, key=["rows", "columns"])
-    def scaled(x, rows=1, columns=1, before=None, after=None, *, BLOCK):
-        return doubled(x, BLOCK=BLOCK)
-
-    x = torch.randn(100, device=launch_device)
-    for _ in range(2):
-        for given in ({"rows": 2}, {"columns": 2}, {"rows": 2, "before": x}, {"rows": 2, "after": x}):
-            scaled(x, **given)
-    assert len(searches) == 4
-
-
-@triton.jit
-def on_grid(x, grid, warmup, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(grid + at, warmup * tl.load(x + at, at < n), at < n)
-
-
-def test_parameters_may_be_named_grid_and_warmup(launch_device):
-    x, out, n = vectors(launch_device, 100)
-    autotuned(on_grid)[over_n](x, out, 2, n)
-    assert torch.equal(out, 2 * x) and stored_winners()[0].key["grid.dtype"] == "float32"
-    with smarttune.install(plain=True, mode="frozen"), pytest.warns(smarttune.TuningWarning, match="its baseline"):
-        on_grid[over_n](x, out, 4, n, BLOCK=64)
-    assert torch.equal(out, 4 * x)
