@@ -100,6 +100,16 @@ def test_a_functions_strings_stay_out_of_the_store_and_its_study_resumes(empty_s
     )
 
 
+def test_a_concealed_string_still_selects_its_winner(tmp_path, capsys):
+    for block, mode in enumerate(("causal", "full")):
+        publish(described(M=64, mode=mode), block, search="optimize")
+    assert main(["export", "--where", "mode=full"]) == 0
+    assert [each["config"] for each in json.loads(capsys.readouterr().out)["winners"]] == [{"BLOCK": 1}]
+    assert main(["export", str(tmp_path / "tuned.py"), "--format", "python"]) == 0
+    select = runpy.run_path(str(tmp_path / "tuned.py"))["select"]
+    assert [select("matmul", M=64, mode=mode)["BLOCK"] for mode in ("causal", "full")] == [0, 1]
+
+
 @pytest.fixture
 def program(tmp_path, monkeypatch):
     if torch.cuda.is_available():

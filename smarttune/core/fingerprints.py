@@ -35,7 +35,7 @@ _PRINTED = {"triton", "torch", "numpy", "pathlib", "decimal", "fractions", "date
 _SCALARS = {type(None), bool, int, float, str, bytes, range}
 _MAPPINGS = (dict, types.MappingProxyType, collections.UserDict, collections.ChainMap)
 _MUTABLE = (list, set, collections.deque, collections.UserList, bytearray, array.array, *_MAPPINGS)
-_CONTAINERS = (tuple, frozenset, type({}.keys()), type({}.values()), type({}.items()), *_MUTABLE)
+_CONTAINERS: tuple[type, ...] = (tuple, frozenset, type({}.keys()), type({}.values()), type({}.items()), *_MUTABLE)
 # Class attributes that Python or pickle adds, or that change when the class is merely moved.
 _CLASS_NOISE = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__qualname__"}
 # From Python 3.14 on, a class has one of these functions for its annotations, which count by themselves.
@@ -129,8 +129,11 @@ class Walk:
             return type(value).__name__
         if id(value) in self._digests:
             return self._digests[id(value)][0]
-        # A copy is taken at once, since another thread may be changing it.
-        parts = list(value.items() if isinstance(value, _MAPPINGS) else value)
+        if isinstance(value, bytearray | array.array):
+            parts: list[object] = [getattr(value, "typecode", ""), hashlib.sha256(value).hexdigest()]
+        else:
+            # A copy is taken at once, since another thread may be changing it.
+            parts = list(value.items() if isinstance(value, _MAPPINGS) else value)
         self._items += len(parts) if len(parts) <= _LONG else _MAX_SPELLED_OUT
         items = [repr(item) if type(item) in _SCALARS else self.outline(item, depth) for item in parts]
         kind = self.outline(type(value), depth)

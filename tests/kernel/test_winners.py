@@ -40,11 +40,9 @@ def test_two_overlapping_lists_keep_their_winners_and_both_are_exported(launch_d
     def last(bench, configs, args, kwargs):
         return configs[-1], bench.many(configs)
 
+    lists = blocks(64, 128), blocks(64, 128, 256)
     for _ in range(2):
-        assert [block(launch_device, configs=blocks(*sizes), policy=last) for sizes in ((64, 128), (64, 128, 256))] == [
-            128,
-            256,
-        ]
+        assert [block(launch_device, configs=configs, policy=last) for configs in lists] == [128, 256]
     assert len(searches) == 2
     assert main(["export"]) == 0
     assert sorted(each["config"]["BLOCK"] for each in json.loads(capsys.readouterr().out)["winners"]) == [128, 256]
