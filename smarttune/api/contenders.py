@@ -12,7 +12,7 @@ from triton.runtime import Autotuner
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.core.backend import Binary
 from smarttune.core.config import Config, digest
-from smarttune.core.function_names import function_name
+from smarttune.core.function_names import name_with_data
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
@@ -76,11 +76,11 @@ def kernel_contender(kernel: TritonImplementation, inputs: Inputs, settings: Set
 def external_contender(implementation: Implementation, inputs: Inputs, settings: Settings) -> Contender:
     name, version, machine = implementation.name, implementation._version, inputs.machine
     compile_, load = implementation._compile, implementation._load
-    built_by = digest(function_name(compile_, with_values=True), version, machine.gpu and machine.target.name)
+    built_by = digest(name_with_data(compile_), version, machine.gpu and machine.target.name)
     kept = None if version is None else kept_binaries(name, built_by, may_write=not SESSION.only_checks)
     writable = (None if SESSION.only_checks else kept) or Binaries(implementation._own_folder.path / built_by)
     tools = Toolchain(compile_, load, writable, implementation._precision)
-    key = study_key_for(inputs, name, digest(built_by, function_name(load, with_values=True)), "its own compiler")
+    key = study_key_for(inputs, name, digest(built_by, name_with_data(load)), "its own compiler")
     tunable = ExternalTunable(key, implementation._config_set, inputs, tools)
     seconds = _min_compile_seconds(key, implementation._compile_seconds)
     # Triton's prior knows nothing of this compiler. With no guess either, the first compilations are free to try.

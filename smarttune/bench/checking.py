@@ -1,17 +1,17 @@
 """Checking a launch's outputs: against `expected`, against reference configs, and against its own repeats."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from smarttune.bench.compare import TOLERANCE, Comparer, Difference, Operands, coarsest
+from smarttune.bench.compare import TOLERANCE, Comparer, Difference, Operands, limits_for
 from smarttune.bench.copies import allocate_anywhere
-from smarttune.bench.false_alarms import FalseAlarms
+from smarttune.bench.false_alarms import FalseAlarms, differ_by_quantisation
 from smarttune.bench.function_calls import FunctionFailed
-from smarttune.bench.launch import Launch, Output, Problem, Source, host_bytes
+from smarttune.bench.launch import Launch, Output, Problem, RandomInputs, Source
+from smarttune.bench.references import Reference, References
 from smarttune.bench.runner import Run, Runner
 from smarttune.bench.tally import tally
-from smarttune.core.backend import Measurement, Outlines
+from smarttune.core.backend import Glimpse, Measurement, Outlines
 
 # If a user's function compares an output, repeated launches send at most this many distinct results to the caller.
 MAX_CONTENTS = 4
@@ -25,7 +25,7 @@ class _Comparison:
     # Where the values to compare with start. This is the output's first element, not its region's.
     address: int
     # The config that produced those values. None for expected values, and for the launch's own first result.
-    reference: Launch | None = None
+    reference: Reference | None = None
     # Whether a zero counts as an element left unwritten, and not as a wrong value.
     counts_holes: bool = False
 
@@ -36,68 +36,68 @@ class Checker:
     def __init__(self, problem: Problem, runner: Runner, comparer: Comparer) -> None:
         self._problem, self._runner, self._comparer = problem, runner, comparer
         self._device, self._copies = runner.device, runner.copies
-        self._false_alarms = FalseAlarms(runner, comparer, problem.contents)
         self._expected = {output: self._load(values, output.size) for output, values in problem.expected.items()}
+        # The regions that hold the result, going by what the user expects.
+        self._results = {output.region for output in self._expected}
         everything = (*problem.contents, *problem.outputs, *self._expected)
         self._masks = {each: self._load(each.mask, each.count) if each.mask else 0 for each in everything}
-        # By reference config: the addresses of its saved outputs by region, and the regions that it changed.
-        self._reference_outputs: dict[str, dict[int, int]] = {}
-        self._changed_by: dict[str, set[int]] = {}
-        self._returned_by: dict[str, Outlines] = {}
+        self._false_alarms = FalseAlarms(runner, comparer, problem.contents, self._masks)
+        compared = {each: self._masks[each] for each in (*problem.outputs, *self._expected)}
+        self._references = References(runner, comparer, compared)
         self._has_launched = False
+
+    def for_inputs(self, inputs: RandomInputs) -> "Checker":
+        """A checker for launches on random inputs."""
+        problem = replace(
+            self._problem, outputs=inputs.outputs, expected=inputs.expected, reduced=inputs.reduced, expected_shapes={}
+        )
+        other = Checker(problem, self._runner, self._comparer)
+        other._results, other._has_launched = self._results, True
+        return other
+
+    def free(self) -> None:
+        self._references.keep_only(())
+        for address in filter(None, [*self._expected.values(), *self._masks.values()]):
+            self._device.free(address)
 
     def warm_up(self) -> None:
         outputs = {each.start.dtype: each for each in (*self._problem.outputs, *self._expected) if each.count}
         for dtype in outputs.keys() & TOLERANCE.keys():
             address = self._copies[outputs[dtype].region].address + outputs[dtype].start.offset
-            self._comparer.compare(Operands(address, address, address), 1, dtype, dtype)
+            self._comparer.compare(Operands(address, address, address), 1, dtype, limits_for(dtype, ()))
 
-    def check(self, launch: Launch, references: Sequence[Launch], timeout: float) -> tuple[Run, Measurement]:
-        """Launch once. The copies are left as that launch leaves them."""
-        self._save_reference_outputs(references, timeout)
-        run = self.launch(launch, timeout)
-        returned = run.observed.returned
-        contents = {each.name: [self._read(each)] for each in self._problem.reduced if self._is_given(each, returned)}
-        misshapen = {
-            name: f"{name} is not as expected: it is {_outline(returned, name)}, and not of shape {list(shape)}"
-            for name, shape in self._problem.expected_shapes.items()
-            if name not in returned or returned[name][1] != shape
-        }
-        expected = [
-            # Elements that no config of a kernel writes are allowed. Not so for a function, which could do nothing.
-            _Comparison(output, values, None, self._copies[output.region].content == "zeros" and not launch.is_function)
-            for output, values in self._expected.items()
-            if output.name not in misshapen
-        ]
-        voted = {reference.key: self._comparisons_with(reference, run) for reference in references}
-        found = self._differences(run, [*expected, *itertools.chain(*voted.values())])
-        faults = [
-            f"{each.output.name} is not as expected: {found[each].fault}" for each in expected if found[each].fault
-        ]
-        faults += misshapen.values()
-        if launch.binary.artifact is not None and self._problem.is_checked and not (run.changes or expected):
-            faults = ["it changed no argument; it must write its result into one that does not hold it yet"]
-        anomalies = {}
-        for each in expected:
-            name, shown = each.output.name, self._copies[each.output.region].region.shown
-            start, end = run.changes.get(each.output.region, shown)
-            anomalies[f"leaves elements of {name} unwritten"] = found[each].holes
-            anomalies[f"writes outside {name}"] = start < shown[0] or end > shown[1]
-        differences = {
-            key: {each.output.name: fault for each in comparisons if (fault := found[each].fault)}
-            for key, comparisons in voted.items()
-        }
-        names = [output.name for output in self._problem.outputs]
-        for key in differences:
-            theirs = self._returned_by[key]
-            for name in (name for name in names if returned.get(name) != theirs.get(name)):
-                one, other = sorted([_outline(returned, name), _outline(theirs, name)])
-                differences[key][name] = f"it is {one} on one side and {other} on the other"
-        to_vote_on = any(output.region in run.changes for output in self._problem.outputs)
-        no_vote = bool(expected or run.changes) and not to_vote_on
-        mismatch = "; ".join(faults) or None
-        measurement = Measurement(run.ms, mismatch, differences, anomalies, needs_no_vote=no_vote, contents=contents)
-        return run, replace(measurement, returned=returned, has_outputs=bool(run.changes or returned or expected))
+    def check(
+        self, launch: Launch, references: Sequence[Launch], timeout: float, *, only_likely: bool = False
+    ) -> tuple[Run, Measurement]:
+        """Launch once. The copies are left as that launch leaves them.
+
+        With `only_likely`, a long list of references is cut to those whose outputs may be like this launch's.
+        """
+
+        def run_once(each: Launch) -> Run:
+            return self.launch(each, timeout)
+
+        chosen = self._references.likeliest(launch, references, run_once) if only_likely else references
+        saved = self._references.saved(chosen, run_once)
+        run = run_once(launch)
+        measurement, unconfirmed = self._check_alone(run)
+        to_vote_on = [*self._problem.outputs, *unconfirmed]
+        differences = self._compare_with(saved, run, to_vote_on)
+        uncompared = [each.key for each in references if each.key not in differences]
+        for key in uncompared:
+            differences[key] = dict.fromkeys(differences[references[0].key], "the values differ")
+        needs_vote = unconfirmed or any(output.region in run.changes for output in self._problem.outputs)
+        no_vote = bool(self._expected or run.changes) and not needs_vote
+        return run, replace(measurement, differences=differences, uncompared=uncompared, needs_no_vote=no_vote)
+
+    def glimpse(self, run: Run) -> Glimpse:
+        runner, problem = self._runner, self._problem
+        written = {*run.changes, *runner.regions_at(run.observed.written)}
+        if run.launch.binary.access is not None:
+            written |= runner.regions(run.launch, "writes")
+        outputs = (each for each in (*problem.outputs, *self._expected, *problem.reduced) if each.region in run.changes)
+        samples = [(each.start.dtype, runner.sample(each, run.changes[each.region])) for each in outputs]
+        return Glimpse(frozenset(runner.regions(run.launch, "reads")), frozenset(written), tuple(samples))
 
     def check_repeats(self, run: Run, first: Measurement, count: int) -> Measurement:
         """Repeat a checked launch `count` times, and compare each result with the first."""
@@ -110,7 +110,7 @@ class Checker:
                 self._runner.run_again(run)
                 for output in (each for each in self._problem.reduced if each.name in contents):
                     seen = contents[output.name]
-                    if len(seen) < MAX_CONTENTS and (content := self._read(output)) not in seen:
+                    if len(seen) < MAX_CONTENTS and (content := self._runner.read(output)) not in seen:
                         seen.append(content)
                 found = self._differences(run, [each for each in comparisons if each.output.name not in unstable])
                 unstable |= {each.output.name: how.fault for each, how in found.items() if how.fault}
@@ -143,7 +143,7 @@ class Checker:
             self._runner.cleared = set()
         contents = (each for each in self._problem.contents if each.region == index and run.launch.kernels is not None)
         comparisons = (_Comparison(each, copy.original + each.start.offset, counts_holes=True) for each in contents)
-        return not any(self._compare(run, each).fault for each in comparisons)
+        return not any(self._compare(each, {run.launch.binary.precision}).fault for each in comparisons)
 
     def _is_given(self, output: Output, returned: Outlines) -> bool:
         return output.name in returned or not self._copies[output.region].region.is_returned
@@ -163,87 +163,136 @@ class Checker:
             comparisons = [_Comparison(each, values) for each, values in self._expected.items() if each.region == index]
             contents = (each for each in self._problem.contents if each.region == index)
             comparisons = comparisons or [_Comparison(each, copy.address + each.start.offset) for each in contents]
-            if comparisons and not any(self._compare(run, each, copy.initial).fault for each in comparisons):
+            found = (self._compare(each, {launch.binary.precision}, copy.initial) for each in comparisons)
+            if comparisons and not any(each.fault for each in found):
                 stale.add(index)
         return stale
 
-    def _comparisons_with(self, reference: Launch, run: Run) -> list[_Comparison]:
-        saved, changed = self._reference_outputs[reference.key], self._changed_by[reference.key]
-        regions = run.changes.keys() | changed
-        if reference.is_other_winner and any(each.region in changed for each in self._expected):
-            # `expected` covers the result, and each implementation may have a workspace that the other leaves alone.
-            regions = run.changes.keys() & changed
-        return [
-            _Comparison(each, saved.get(each.region, self._copies[each.region].original) + each.start.offset, reference)
-            for each in self._problem.outputs
-            if each.region in regions
-            and run.observed.returned.get(each.name) == self._returned_by[reference.key].get(each.name)
+    def _check_alone(self, run: Run) -> tuple[Measurement, list[Output]]:
+        """What needs no other config. Also gives the outputs that `expected` has and does not confirm."""
+        launch, returned, problem = run.launch, run.observed.returned, self._problem
+        reduced = [each for each in problem.reduced if self._is_given(each, returned)]
+        misshapen = {
+            name: f"{name} is not as expected: it is {_outline(returned, name)}, and not of shape {list(shape)}"
+            for name, shape in problem.expected_shapes.items()
+            if name not in returned or returned[name][1] != shape
+        }
+        comparisons = [
+            # Elements that no config of a kernel writes are allowed. Not so for a function, which could do nothing.
+            _Comparison(output, values, None, self._copies[output.region].content == "zeros" and not launch.is_function)
+            for output, values in self._expected.items()
+            if output.name not in misshapen
         ]
+        faults, anomalies, unconfirmed = list(misshapen.values()), {}, []
+        for each, found in self._differences(run, comparisons).items():
+            name, shown = each.output.name, self._copies[each.output.region].region.shown
+            if found.is_close:
+                anomalies[inaccuracy(name)] = 0
+            elif found.fault:
+                unconfirmed.append(each.output)
+                # The expected values may have been computed in any type that the kernel has.
+                types = {launch.binary.precision, *self._runner.roundings(run)(each.output.region)}
+                found = self._compare(each, types)
+                if found.fault:
+                    faults.append(f"{name} is not as expected: {found.fault}")
+                else:
+                    anomalies[inaccuracy(name)] = 1
+            start, end = run.changes.get(each.output.region, shown)
+            anomalies[f"leaves elements of {name} unwritten"] = found.holes
+            anomalies[f"writes outside {name}"] = start < shown[0] or end > shown[1]
+        if launch.binary.artifact is not None and problem.is_checked and not (run.changes or self._results):
+            faults = ["it changed no argument; it must write its result into one that does not hold it yet"]
+        measurement = Measurement(
+            run.ms,
+            "; ".join(faults) or None,
+            anomalies=anomalies,
+            contents={each.name: [self._runner.read(each)] for each in reduced},
+            roundings={each.name: self._runner.roundings(run)(each.region) for each in reduced},
+            returned=returned,
+            has_outputs=bool(run.changes or returned or comparisons or self._runner.regions_at(run.observed.written)),
+            glimpse=self.glimpse(run),
+        )
+        return measurement, unconfirmed
+
+    def _compare_with(
+        self, references: Sequence[Reference], run: Run, outputs: Sequence[Output]
+    ) -> dict[str, dict[str, str]]:
+        """By the key of each reference: the outputs that differ from its, and how."""
+        differences: dict[str, dict[str, str]] = {}
+        comparisons = []
+        for reference in references:
+            differences[reference.launch.key] = {}
+            regions = run.changes.keys() | reference.changed
+            if reference.launch.is_other_winner and self._results & reference.changed:
+                # `expected` covers the result, and each implementation may have a workspace of its own.
+                regions = run.changes.keys() & reference.changed | self._results
+            for output in outputs:
+                sides = run.observed.returned, reference.returned
+                one, other = sorted(_outline(side, output.name) for side in sides)
+                if one != other:
+                    differences[reference.launch.key][output.name] = f"it is {one} on one side and {other} on the other"
+                elif output.region in regions:
+                    comparisons.append(_Comparison(output, self._references.address_of(reference, output), reference))
+        for each, found in self._differences(run, comparisons).items():
+            if found.fault and each.reference is not None:
+                differences[each.reference.launch.key][each.output.name] = found.fault
+        return differences
 
     def _differences(self, run: Run, comparisons: Sequence[_Comparison]) -> dict[_Comparison, Difference]:
-        found = {each: self._compare(run, each) for each in comparisons}
-        disputed = [each for each in comparisons if found[each].fault and each.output.tolerance is None]
-        if not disputed:
-            return found
-        # Measuring noise perturbs the inputs, which must never be done to the caller's own tensors.
-        if not any(region.in_place for region in self._problem.regions):
-            outputs = list(dict.fromkeys(each.output for each in disputed))
-            noise = self._false_alarms.rounding_noise(run, outputs, self._masks)
-            self._runner.run(run.launch, run.timeout)
-            found |= {
-                each: self._compare(run, each, noise=noise[each.output]) for each in disputed if each.output in noise
-            }
-        for each in disputed:
-            if found[each].fault and each.reference is not None:
-                pair = run.launch, each.reference
-                if self._false_alarms.are_partial_sums(pair, each.output, self._masks[each.output], run.timeout):
-                    found[each] = Difference(None)
-        self._runner.run(run.launch, run.timeout)
+        """Compare within the tolerance of each output's dtype, and look for a harmless cause of what exceeds that."""
+        found = {each: self._compare(each, ()) for each in comparisons}
+        roundings = self._runner.roundings(run)
+        for each in comparisons:
+            if found[each].fault and each.output.tolerance is None:
+                found[each] = self._compare_with_excuses(run, each, roundings, found[each])
         return found
 
-    def _compare(self, run: Run, comparison: _Comparison, region: int | None = None, noise: float = 0.0) -> Difference:
+    def _compare_with_excuses(
+        self, run: Run, comparison: _Comparison, roundings: Callable[[int], set[str]], found: Difference
+    ) -> Difference:
+        output, reference, alarms = comparison.output, comparison.reference, self._false_alarms
+        types = roundings(output.region) | (reference.roundings(output.region) if reference else set())
+        if limits_for(output.start.dtype, types) != limits_for(output.start.dtype, ()):
+            found = self._compare(comparison, types)
+        if not found.fault or differ_by_quantisation(self._comparer, self._operands(comparison), output, types):
+            return replace(found, fault=None)
+        other = reference.launch if reference else None
+        if noise := alarms.rounding_noise(run, other, output, types):
+            found = self._compare(comparison, types, noise=noise)
+        if found.fault and other and alarms.are_partial_sums(run, other, output, comparison.address, types):
+            return Difference(None)
+        return found
+
+    def _operands(self, comparison: _Comparison, region: int | None = None) -> Operands:
         """`region` is the address to compare, if it is not the working memory."""
         output, copy = comparison.output, self._copies[comparison.output.region]
-        offset, dtype, mask = output.start.offset, output.start.dtype, self._masks[output]
-        operands = Operands((region or copy.address) + offset, comparison.address, copy.initial + offset, mask)
-        if self._device.changed_range(operands.actual, operands.reference, output.size) is None:
-            return Difference(None)
-        if (limits := output.tolerance) is not None:
-            excess = tally(self._comparer, operands, output.count, dtype, limits).excess
-            return Difference(
-                f"an error of {excess:.3g}, with atol={limits.atol:g} and rtol={limits.rtol:g}" if excess else None
-            )
-        precision = coarsest(run.launch.binary.precision, (comparison.reference or run.launch).binary.precision)
-        cleared = comparison.counts_holes
-        return self._comparer.compare(operands, output.count, dtype, precision, cleared=cleared, noise=noise)
+        offset = output.start.offset
+        return Operands(
+            (region or copy.address) + offset, comparison.address, copy.initial + offset, self._masks[output]
+        )
 
-    def _save_reference_outputs(self, references: Sequence[Launch], timeout: float) -> None:
-        for key in self._reference_outputs.keys() - {reference.key for reference in references}:
-            for address in self._reference_outputs.pop(key).values():
-                self._device.free(address)
-        compared = {output.region for output in self._problem.outputs}
-        for reference in references:
-            if reference.key not in self._reference_outputs:
-                run = self.launch(reference, timeout)
-                changed = self._changed_by[reference.key] = set(run.changes)
-                self._returned_by[reference.key] = run.observed.returned
-                patched = {index for index, copy in enumerate(self._copies) if copy.content != copy.region.source}
-                self._reference_outputs[reference.key] = {
-                    at: self._runner.snapshot(at) for at in (changed | patched) & compared
-                }
+    def _compare(
+        self, comparison: _Comparison, roundings: Collection[str], region: int | None = None, noise: float = 0.0
+    ) -> Difference:
+        output, dtype, operands = comparison.output, comparison.output.start.dtype, self._operands(comparison, region)
+        if self._device.changed_range(operands.actual, operands.reference, output.size) is None:
+            return Difference(None, is_close=True)
+        if (rule := output.tolerance) is not None:
+            excess = tally(self._comparer, operands, output.count, dtype, rule).excess
+            fault = f"an error of {excess:.3g}, with atol={rule.atol:g} and rtol={rule.rtol:g}"
+            return Difference(fault if excess else None)
+        limits, cleared = limits_for(dtype, roundings), comparison.counts_holes
+        return self._comparer.compare(operands, output.count, dtype, limits, cleared=cleared, noise=noise)
 
     def _load(self, source: Source, size: int) -> int:
         address = allocate_anywhere(self._device, size)
         self._device.load(address, source, size)
         return address
 
-    def _read(self, output: Output) -> bytes:
-        address = self._device.allocate(output.size, on_host=True)
-        self._device.copy(address, self._copies[output.region].address + output.start.offset, output.size)
-        self._device.synchronize()
-        content = host_bytes(address, output.size).tobytes()
-        self._device.free(address)
-        return content
+
+def inaccuracy(name: str) -> str:
+    """The anomaly of an output that meets `expected` only within the tolerance of a type that it was not rounded to."""
+    return f"{name} is not as expected: another config is much closer, and rounding does not explain that"
 
 
 def _outline(returned: Outlines, name: str) -> str:

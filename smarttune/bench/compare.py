@@ -1,7 +1,7 @@
 """Comparing outputs on the device. Copying them to the host would cost more than timing a config does."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ TOLERANCE = {"float64": 1e-9, "float32": 2e-4, "float16": 1e-2, "bfloat16": 4e-2
 _SMALLEST_STEP = {"float64": 0.0, "float32": 1.2e-38, "float16": 6e-8, "bfloat16": 1.2e-38}
 # Mantissa bits and exponent bias.
 _EIGHT_BIT = {"float8_e4m3fn": (3, 7), "float8_e4m3fnuz": (3, 8), "float8_e5m2": (2, 15), "float8_e5m2fnuz": (2, 16)}
+# The share of a value by which it jumps, if an error in its last bits makes it round the other way to such a type.
+_QUANTISATION_STEP = {name: 2.0**-bits for name, (bits, _) in _EIGHT_BIT.items()} | {"int8": 1 / 8, "uint8": 1 / 8}
 _MAX_PROGRAMS = 1024
 _FIELDS = 16
 POINTERS = ("actual", "reference", "initial", "mask", "report")
@@ -39,6 +41,13 @@ def decode(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         shift: tl.constexpr = KIND // 100 + KIND % 100
         exponent, mantissa = (bits.to(tl.int32) & 127) // steps, bits.to(tl.int32) % steps
         value = tl.where(exponent > 0, mantissa + steps, 2 * mantissa) * tl.exp2(exponent - 1.0 * shift)
+        magnitude = bits.to(tl.int32) & 127
+        if KIND == 307:  # e4m3fn has no infinity.
+            value = tl.where(magnitude == 127, float("nan"), value)
+        elif KIND == 215:  # e5m2 follows IEEE 754.
+            value = tl.where(magnitude > 124, float("nan"), tl.where(magnitude == 124, float("inf"), value))
+        else:  # The "fnuz" formats have one NaN, in place of a negative zero.
+            value = tl.where(bits == 128, float("nan"), value)
         value = tl.where(bits >= 128, -value, value)
     return value.to(tl.float64)
 
@@ -130,6 +139,16 @@ class Difference:
     fault: str | None
     # How many elements of a cleared output are still zero, though the reference is not.
     holes: int = 0
+    # Whether the values agree with much room to spare.
+    is_close: bool = False
+
+
+class Limits(NamedTuple):
+    """The relative errors within which floats agree. Both are 0 for values that must be equal."""
+
+    element: float
+    # For the root mean square of all errors.
+    overall: float
 
 
 def float_kind(dtype: str) -> str | int | None:
@@ -139,11 +158,16 @@ def float_kind(dtype: str) -> str | int | None:
     return dtype if dtype in TOLERANCE else None
 
 
-def tolerance_for(dtype: str, precision: str) -> float:
-    """The tolerance for an output of a kernel whose coarsest float type is `precision`, or 0 if it must be exact."""
+def limits_for(dtype: str, roundings: Collection[str]) -> Limits:
+    """The limits for an output whose values were rounded to these types on the way."""
     if dtype in _EIGHT_BIT:
-        return 2.0 ** -_EIGHT_BIT[dtype][0]
-    return max(TOLERANCE[dtype], TOLERANCE[precision]) if dtype in TOLERANCE else 0.0
+        return Limits(_QUANTISATION_STEP[dtype], _QUANTISATION_STEP[dtype] / 2)
+    if dtype not in TOLERANCE:
+        return Limits(0.0, 0.0)
+    tolerance = TOLERANCE[coarsest(dtype, *roundings)]
+    # Where a value is quantised and then used, a share of about `tolerance / step` of its elements jump by a step.
+    step = max((_QUANTISATION_STEP.get(name, 0.0) for name in roundings), default=0.0)
+    return Limits(max(tolerance, 2 * step), max(tolerance / 2, 0.4 * math.sqrt(tolerance * step)))
 
 
 def coarsest(*dtypes: str) -> str:
@@ -164,17 +188,18 @@ class Comparer:
         return (start, end) if end else None
 
     def compare(
-        self, operands: Operands, count: int, dtype: str, precision: str, *, cleared: bool = False, noise: float = 0.0
+        self, operands: Operands, count: int, dtype: str, limits: Limits, *, cleared: bool = False, noise: float = 0.0
     ) -> Difference:
-        """Floats agree if each error is within the tolerance of the value plus the typical value, and if all errors
-        together are within half of it. NaN agrees with NaN. The first `noise` of each error does not count."""
-        tolerance, step = tolerance_for(dtype, precision) or 1.0, _SMALLEST_STEP.get(dtype, 0.0)
+        """Floats agree if each error is within its limit, as a share of the value plus the typical value, and if all
+        errors together are within theirs. NaN agrees with NaN. The first `noise` of each error does not count."""
+        tolerance, step = limits.element or 1.0, _SMALLEST_STEP.get(dtype, 0.0)
         if dtype in _EIGHT_BIT:
             step = 2.0 ** (1 - sum(_EIGHT_BIT[dtype]))
         rest = tolerance, step + noise, float_kind(dtype) or "bytes", bool(operands.mask), cleared
         report = self.run(_compare, f"uint{8 * item_bytes(dtype)}", count, operands, *rest)
         worst, (errors, squares, counted, holes) = report[:, 2].max(), report[:, 3:7].sum(axis=0)
         typical = math.sqrt(squares / counted) if counted else 0.0
+        overall = math.sqrt(errors / squares) * tolerance if squares else 0.0
         fault = None
         if report[:, 1].max():
             fault = f"the values differ, first at byte {int(report[:, 0].min())}"
@@ -182,9 +207,9 @@ class Comparer:
             fault = "NaN or infinity on one side only"
         elif worst > typical:
             fault = f"errors of {worst * tolerance:.3g} and more where a typical value is {typical:.3g}"
-        elif errors > squares / 4 > 0:
-            fault = f"a relative error of {math.sqrt(errors / squares) * tolerance:.2g}, over {tolerance / 2:.2g}"
-        return Difference(fault, int(holes))
+        elif overall > limits.overall:
+            fault = f"a relative error of {overall:.2g}, over {limits.overall:.2g}"
+        return Difference(fault, int(holes), is_close=fault is None and 4 * overall <= limits.overall)
 
     def run(
         self, kernel: triton.JITFunction, bits: str, count: int, operands: Operands, *rest: object

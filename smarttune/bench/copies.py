@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 
-from smarttune.bench.launch import POISON, Address, Content, Device, FileSource, Region, Span
+from smarttune.bench.launch import POISON, Address, Content, Device, FileSource, Fill, Region, Span
 
 # Each copy has this many guard bytes on either side. They reveal a write just out of bounds, which a GPU ignores.
 GUARD_BYTES = 1 << 18
@@ -95,6 +95,11 @@ class Copy:
 
     def _load(self, address: int, content: Content) -> int:
         device, size = self._device, self.region.size
+        if isinstance(content, tuple):
+            device.copy(address - self._guard, self.original - self._guard, size + 2 * self._guard)
+            for fill in content:
+                self._repeat(address, fill)
+            return address
         if self._guard:
             device.fill(address - self._guard, self._guard_byte, self._guard)
             device.fill(address + size, self._guard_byte, self._guard)
@@ -111,3 +116,11 @@ class Copy:
                 device.copy(address + offset, ctypes.addressof(words) + 8 * index, 8)
             device.synchronize()
         return address
+
+    def _repeat(self, address: int, fill: Fill) -> None:
+        start, size = address + fill.span[0], fill.span[1] - fill.span[0]
+        done = min(fill.pattern.size, size)
+        self._device.load(start, fill.pattern, done)
+        while done < size:
+            self._device.copy(start + done, start, min(done, size - done))
+            done *= 2

@@ -1,104 +1,200 @@
-"""Two harmless reasons for outputs to disagree: rounding noise where terms cancel, and per-block partial sums.
+"""Harmless reasons for outputs to disagree: quantisation, rounding noise where terms cancel, and partial sums.
 
-Both take further launches, so they are tested only after a plain comparison has failed. The tests alter the copies,
-and the next `Runner.run` restores them.
+They are tested only after a plain comparison has failed. Each needs evidence that a wrong config cannot give by itself.
 """
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from smarttune.bench.compare import TOLERANCE, Comparer, Operands, coarsest, tolerance_for
+from smarttune.bench.compare import TOLERANCE, Comparer, Operands, coarsest, limits_for
 from smarttune.bench.launch import POISON, Launch, Output
 from smarttune.bench.runner import Run, Runner
 from smarttune.bench.tally import Tally, perturb, tally
 
+MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 # An output is near zero if its typical value is this far below the largest input.
 NEAR_ZERO = 1 / 256
-# By input type: how many low bits rounding may spoil, and how many more a probe flips so that its effect is clear.
-NOISE_BITS = {"float64": 8, "float32": 6, "float16": 1, "bfloat16": 1}
-HEADROOM_BITS = {"float64": 22, "float32": 10, "float16": 1, "bfloat16": 1}
-# One probe is not enough, because a scalar output may by chance hardly move.
-PROBES = 3
+# By type: how many leading bits rounding leaves intact, and how many a probe does, so that its effect is clear.
+SOUND_BITS = {"float64": 44, "float32": 17, "float16": 9, "bfloat16": 6}
+UNPROBED_BITS = {"float64": 22, "float32": 7, "float16": 8, "bfloat16": 5}
+# One probe is not enough, because a sum may by chance hardly move.
+PROBES = 4
+# At most this share of a quantised output may round the other way. Truncating in place of rounding changes half.
+MAX_OFF_BY_ONE = 0.2
+
+
+def differ_by_quantisation(comparer: Comparer, operands: Operands, output: Output, roundings: Collection[str]) -> bool:
+    """Whether 8-bit integers that were rounded from floats are off by one, and no more often than rounding explains."""
+    if output.start.dtype not in ("int8", "uint8") or not {"int8", "uint8"} & set(roundings):
+        return False
+    found = tally(comparer, operands, output.count, output.start.dtype)
+    swapped = tally(
+        comparer,
+        operands._replace(actual=operands.reference, reference=operands.actual),
+        output.count,
+        output.start.dtype,
+    )
+    # An element rounds the other way about as often as its float's error is large.
+    likely = TOLERANCE[coarsest("float32", *roundings)] / 2 * math.sqrt(found.written * found.squares)
+    return found.excess <= 1 and max(found.gap_squares, swapped.gap_squares) <= min(
+        2 + likely, MAX_OFF_BY_ONE * found.written
+    )
 
 
 class FalseAlarms:
-    """The tests that tell a harmless disagreement from a wrong result."""
+    """The tests that take further launches. Each leaves the copies as the launch in question leaves them."""
 
-    def __init__(self, runner: Runner, comparer: Comparer, contents: Sequence[Output]) -> None:
+    def __init__(
+        self, runner: Runner, comparer: Comparer, contents: Sequence[Output], masks: Mapping[Output, int]
+    ) -> None:
         """`contents` covers all regions, whether they are compared or not."""
-        self._runner, self._comparer, self._contents = runner, comparer, contents
+        self._runner, self._comparer, self._contents, self._masks = runner, comparer, contents, masks
+        # By config key and output: its move for each share by which the inputs move, or 0 unless its terms cancel.
+        self._sensitivities: dict[tuple[str, Output], float] = {}
+        self._totals_follow_inputs: dict[tuple[str, Output], bool] = {}
 
-    def rounding_noise(self, run: Run, outputs: Sequence[Output], masks: Mapping[Output, int]) -> dict[Output, float]:
-        """The error that rounding may cause, for each output that is near zero because its terms cancel.
+    def rounding_noise(self, run: Run, other: Launch | None, output: Output, roundings: Collection[str]) -> float:
+        """The error that rounding may cause in an output that is near zero because its terms cancel, or else 0.
 
         A small output need not be noise, so the launch is repeated on inputs whose last bits are flipped. If that moves
-        the output by more than its own size, terms have cancelled, and the move shows how large they were.
+        the output by more than its own size, terms have cancelled, and the move shows how large they were. The other
+        config's output must show the same, since a wrong config's may be small and erratic on its own.
         """
-        runner, read = self._runner, self._runner.regions(run.launch, "reads")
-        inputs = [each for each in self._contents if each.region in read and each.start.dtype in TOLERANCE]
-        floats = [each for each in outputs if each.start.dtype in TOLERANCE and each.tolerance is None]
-        if not (inputs and floats):
-            return {}
-        largest = max(self._tally(each, *[runner.copies[each.region].initial] * 3).largest for each in inputs)
-        small = []
-        for output in floats:
-            copy = runner.copies[output.region]
-            found = self._tally(output, copy.address, copy.address, copy.initial, masks[output])
-            if found.squares <= found.written * (NEAR_ZERO * largest) ** 2:
-                small.append(output)
-        headroom = min(HEADROOM_BITS[each.start.dtype] for each in inputs)
-        probes: dict[Output, list[Tally]] = {output: [] for output in small}
-        regions = {output.region for output in small}
-        with runner.snapshots(regions) as results:
-            for seed in range(PROBES if small else 0):
-                runner.reset(run.launch)
-                for each in inputs:
-                    address, dtype = runner.copies[each.region].address + each.start.offset, each.start.dtype
-                    perturb(self._comparer, address, each.count, dtype, NOISE_BITS[dtype] + headroom, seed)
-                with runner.snapshots(regions) as before:
-                    runner.device.first_launch(run.call, run.timeout)
-                    for output, moves in probes.items():
-                        index = output.region
-                        places = runner.copies[index].address, results[index], before[index]
-                        moves.append(self._tally(output, *places, masks[output]))
-        return {
-            output: max(move.largest_gap for move in moves) / 2**headroom
-            for output, moves in probes.items()
-            if 4 * sum(move.reference_squares for move in moves) < sum(move.gap_squares for move in moves) < math.inf
-        }
+        inputs, dtype = self._float_inputs(run.launch), output.start.dtype
+        if dtype not in TOLERANCE or not inputs:
+            return 0.0
+        copies = self._runner.copies
+        largest = max(self._tally(each, *[copies[each.region].initial] * 3).largest for each in inputs)
+        copy = copies[output.region]
+        found = self._tally(output, copy.address, copy.address, copy.initial)
+        if not found.squares <= found.written * (NEAR_ZERO * largest) ** 2:
+            return 0.0
+        launches = [run.launch, *filter(None, [other])]
+        if unknown := [each for each in launches if (each.key, output) not in self._sensitivities]:
+            for each in unknown:
+                self._sensitivities[each.key, output] = self._sensitivity(each, output, run.timeout)
+            self._runner.run(run.launch, run.timeout)
+        kinds = coarsest(dtype, *roundings), coarsest(*(each.start.dtype for each in inputs))
+        sensitivity = min(self._sensitivities[each.key, output] for each in launches)
+        return sensitivity * 2.0 ** -max(SOUND_BITS[kind] for kind in kinds)
 
-    def are_partial_sums(self, launches: tuple[Launch, Launch], output: Output, mask: int, timeout: float) -> bool:
-        """Whether the two launches write different numbers of elements that add up to the same total.
+    def are_partial_sums(self, run: Run, other: Launch, output: Output, saved: int, roundings: Collection[str]) -> bool:
+        """Whether the two launches write different numbers of elements that are the parts of one sum.
 
-        A config that skips a few elements has nearly the same total too, but it agrees on the elements that both write.
+        Their totals must be the same. But a config that skips a few elements has nearly the same total too, so they
+        must not simply agree where both write. And a normalised output, such as a softmax, has the same total whatever
+        it covers, so the total must follow the inputs. `saved` is the address of the other launch's output.
         """
-        runner, index, copy = self._runner, output.region, self._runner.copies[output.region]
-        # Poison shows what is written, even if that is what the memory held already.
-        is_read = any(index in runner.regions(launch, "reads") for launch in launches)
-        with contextlib.ExitStack() as stack:
-            before, after = [], []
-            for launch in launches:
-                run = runner.run(launch, timeout)
-                runner.reset(launch)
-                if not is_read:
-                    runner.device.fill(copy.address, POISON, copy.region.size)
-                before.append(stack.enter_context(runner.snapshots({index}))[index])
-                runner.device.first_launch(run.call, timeout)
-                after.append(stack.enter_context(runner.snapshots({index}))[index])
-            ours = self._tally(output, after[0], after[1], before[0], mask)
-            theirs = self._tally(output, after[1], after[0], before[1], mask)
-        tolerance = tolerance_for(output.start.dtype, coarsest(*(launch.binary.precision for launch in launches)))
-        is_part_of_other = ours.shared_gap_squares <= tolerance**2 * ours.shared_squares
-        if ours.written == theirs.written or not (ours.written and theirs.written) or is_part_of_other:
+        copy = self._runner.copies[output.region]
+        regions = copy.address, saved - output.start.offset
+        if len({self._tally(output, region, region, copy.initial).written for region in regions}) == 1:
             return False
-        noise = tolerance / 4 * math.sqrt(max(ours.squares, theirs.squares)) + tolerance / 8 * abs(theirs.total)
-        stored = ours.total - theirs.total
-        added = stored - (ours.total_before - theirs.total_before)
-        return noise < math.inf and (abs(stored) <= noise or (is_read and abs(added) <= noise))
+        tolerance = 2 * limits_for(output.start.dtype, roundings).overall
+        is_read = any(output.region in self._runner.regions(launch, "reads") for launch in (run.launch, other))
+        ours, theirs = self._tally_both((run.launch, other), output, run.timeout, ())
+        is_part_of_other = ours.shared_gap_squares <= tolerance**2 * ours.shared_squares
+        verdict = not is_part_of_other and _have_same_total(ours, theirs, tolerance, is_read=is_read)
+        inputs = [each for each in self._float_inputs(other) if each.region != output.region]
+        if verdict and inputs and output.start.dtype in TOLERANCE:
+            verdict = self._total_follows(inputs, other, output, tolerance, run.timeout) and _have_same_total(
+                *self._tally_both((run.launch, other), output, run.timeout, inputs), tolerance, is_read=is_read
+            )
+        elif verdict:
+            # A count's total is fixed, and integer inputs cannot be changed. Each program must write its own share.
+            programs = math.prod(run.launch.grid), math.prod(other.grid)
+            verdict = programs[0] != programs[1] and (ours.written - theirs.written) * (programs[0] - programs[1]) > 0
+        self._runner.run(run.launch, run.timeout)
+        return verdict
 
-    def _tally(self, output: Output, actual: int, reference: int, initial: int, mask: int = 0) -> Tally:
+    def _float_inputs(self, launch: Launch) -> list[Output]:
+        """Those that a test may change, which the caller's own tensors never are."""
+        if any(copy.region.in_place for copy in self._runner.copies):
+            return []
+        read = self._runner.regions(launch, "reads")
+        return [each for each in self._contents if each.region in read and each.start.dtype in TOLERANCE]
+
+    def _sensitivity(self, launch: Launch, output: Output, timeout: float) -> float:
+        inputs = self._float_inputs(launch)
+        kept_bits = min((UNPROBED_BITS[each.start.dtype] for each in inputs), default=0)
+        run, moves = self._runner.run(launch, timeout), []
+        with self._runner.snapshots({output.region}) as results:
+            for seed in range(PROBES):
+                with self._outcome(run, output, self._perturbing(inputs, kept_bits, seed)) as (before, after):
+                    moves.append(self._tally(output, after, results[output.region], before))
+        cancels = 4 * sum(move.reference_squares for move in moves) < sum(move.gap_squares for move in moves) < math.inf
+        return max(move.largest_gap for move in moves) * 2.0**kept_bits if cancels else 0.0
+
+    def _total_follows(
+        self, inputs: Sequence[Output], launch: Launch, output: Output, tolerance: float, timeout: float
+    ) -> bool:
+        """Whether some input moves the elements, and each that does so moves their total too."""
+        if (launch.key, output) in self._totals_follow_inputs:
+            return self._totals_follow_inputs[launch.key, output]
+        run, findings = self._runner.run(launch, timeout), []
+        with self._outcome(run, output, lambda: None) as (start, result):
+            usual = self._tally(output, result, result, start)
+            for each in inputs:
+                for seed in range(PROBES):
+                    with self._outcome(run, output, self._perturbing([each], 0, seed)) as (before, after):
+                        found = self._tally(output, after, result, before)
+                    if found.gap_squares <= tolerance**2 * usual.squares:
+                        break
+                    if (
+                        follows := 16 * abs(found.total - usual.total) > math.sqrt(found.gap_squares)
+                    ) or seed == PROBES - 1:
+                        findings.append(follows)
+                        break
+        return self._totals_follow_inputs.setdefault((launch.key, output), bool(findings) and all(findings))
+
+    def _tally_both(
+        self, launches: tuple[Launch, Launch], output: Output, timeout: float, perturbed: Sequence[Output]
+    ) -> tuple[Tally, Tally]:
+        """Each launch's output, measured against the other's."""
+        with contextlib.ExitStack() as stack:
+            runs = (self._runner.run(launch, timeout) for launch in launches)
+            ours, theirs = (
+                stack.enter_context(self._outcome(run, output, self._perturbing(perturbed, 0, 0))) for run in runs
+            )
+            return self._tally(output, ours[1], theirs[1], ours[0]), self._tally(output, theirs[1], ours[1], theirs[0])
+
+    def _perturbing(self, inputs: Sequence[Output], kept_bits: int, seed: int) -> Callable[[], None]:
+        """A function that changes all but the leading bits of each float. With none kept, it shrinks by up to half."""
+
+        def change() -> None:
+            for each in inputs:
+                address, dtype = self._runner.copies[each.region].address + each.start.offset, each.start.dtype
+                bits = MANTISSA_BITS[dtype] - kept_bits
+                perturb(self._comparer, address, each.count, dtype, bits, seed, shrinks=not kept_bits)
+
+        return change
+
+    @contextlib.contextmanager
+    def _outcome(self, run: Run, output: Output, change: Callable[[], None]) -> Iterator[tuple[int, int]]:
+        """Launch again after a `change` to the inputs. Gives snapshots of the output's region from before and after."""
+        runner, index = self._runner, output.region
+        runner.reset(run.launch)
+        if index not in runner.regions(run.launch, "reads"):
+            # Poison shows what is written, even if that is what the memory held already.
+            runner.device.fill(runner.copies[index].address, POISON, runner.copies[index].region.size)
+        change()
+        with runner.snapshots({index}) as before:
+            runner.device.first_launch(run.call, run.timeout)
+            with runner.snapshots({index}) as after:
+                yield before[index], after[index]
+
+    def _tally(self, output: Output, actual: int, reference: int, initial: int) -> Tally:
         """The addresses are those of whole regions."""
         offset = output.start.offset
-        operands = Operands(actual + offset, reference + offset, initial + offset, mask)
+        operands = Operands(actual + offset, reference + offset, initial + offset, self._masks[output])
         return tally(self._comparer, operands, output.count, output.start.dtype)
+
+
+def _have_same_total(ours: Tally, theirs: Tally, tolerance: float, *, is_read: bool) -> bool:
+    """An output that `is_read` may be one that the launches add to."""
+    if ours.written == theirs.written or not (ours.written and theirs.written):
+        return False
+    noise = tolerance / 4 * math.sqrt(max(ours.squares, theirs.squares)) + tolerance / 8 * abs(theirs.total)
+    stored = ours.total - theirs.total
+    added = stored - (ours.total_before - theirs.total_before)
+    return noise < math.inf and (abs(stored) <= noise or (is_read and abs(added) <= noise))

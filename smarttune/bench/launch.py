@@ -38,11 +38,22 @@ class DeviceSource:
 
 
 Source = FileSource | DeviceSource
-# What a region holds before a launch. Zeros follow a file that is shorter than the region.
-Content = Source | Literal["zeros", "poison"]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A range of a region's bytes, and the pattern that is repeated to fill it."""
+
+    span: Span
+    pattern: FileSource
+
+
+# What a region holds before a launch. Zeros follow a file that is shorter than the region. Fills lie over the original.
+Content = Source | tuple[Fill, ...] | Literal["zeros", "poison"]
 # No kernel stores this byte pattern by chance: it is -2.6e36 as a float32.
 POISON = 0xFB
 _FLOAT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+INTEGER_BYTES = {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
 
 
 def item_bytes(dtype: str) -> int:
@@ -152,6 +163,19 @@ class Problem:
     load_function: "Callable[[Device, Callable[[Pointer], int]], TunedFunction] | None" = None
     # The shapes that `expected` has for what that function returns.
     expected_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RandomInputs:
+    """Random values in place of inputs that hide errors, with how outputs are checked on them."""
+
+    id: str
+    # By region.
+    fills: Mapping[int, tuple[Fill, ...]]
+    # These take the place of the problem's.
+    outputs: tuple[Output, ...] = ()
+    expected: Mapping[Output, Source] = field(default_factory=dict)
+    reduced: tuple[Output, ...] = ()
 
 
 @dataclass(frozen=True)

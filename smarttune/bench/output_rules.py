@@ -1,13 +1,14 @@
 """What the user has said about outputs with `expected=` and `check=`, and comparing them by the user's functions."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from smarttune.bench.compare import coarsest, tolerance_for
+from smarttune.bench.checking import inaccuracy
+from smarttune.bench.compare import limits_for
 from smarttune.bench.tensors import dtype_name, named_tensors, unwrap
 from smarttune.core.backend import Measurement
 from smarttune.core.checks import Checks
@@ -30,7 +31,8 @@ class Reduced:
     """The results of the user's check functions for one launch, by argument name."""
 
     values: Mapping[str, list[torch.Tensor]]
-    precision: str
+    # The types that each argument's values were rounded to.
+    roundings: Mapping[str, Collection[str]]
 
 
 class Reducer:
@@ -47,37 +49,44 @@ class Reducer:
         views: Mapping[str, torch.Tensor],
         references: Mapping[str, Reduced],
     ) -> tuple[Measurement, Reduced]:
-        """Add the functions' findings to a measurement. `views` has tensors that this config's hooks have resized."""
+        """Add the functions' findings to a measurement. `views` has tensors that this config's hooks have resized.
+
+        `precision` is the coarsest type that the launch has, in which the expected values may have been computed.
+        """
+        anomalies = dict(measurement.anomalies)
         faults, unstable, values = [measurement.mismatch], dict(measurement.unstable), {}
         differences = {key: dict(found) for key, found in measurement.differences.items()}
         for name, contents in measurement.contents.items():
             reduction = self._reductions[name]
             view = views.get(name, reduction.view)
-            dtype = coarsest(precision, dtype_name(view))
+            types = {dtype_name(view), *measurement.roundings[name]}
             device = reduction.view.device
             first, *repeats = (self._reduce(name, _as_tensor(each, view, device), config) for each in contents)
             values[name] = first
-            for how in filter(None, (_difference(each, first, dtype) for each in repeats)):
+            for how in filter(None, (_difference(each, first, types) for each in repeats)):
                 unstable[name] = how
             if reduction.expected is None:
                 for key, theirs in ((key, each) for key, each in references.items() if name in each.values):
-                    if gap := _difference(first, theirs.values[name], coarsest(dtype, theirs.precision)):
+                    if gap := _difference(first, theirs.values[name], {*types, *theirs.roundings[name]}):
                         differences[key][name] = gap
                 continue
             known = reduction.expected
             wanted = self._reduce(name, known.clone(), config) if known.shape == view.shape else _numbers(known)
-            missed = filter(None, (_difference(each, wanted, dtype) for each in (first, *repeats)))
+            if (is_far := bool(_difference(first, wanted, types))) or not _difference(first, wanted, types, share=0.25):
+                anomalies[inaccuracy(name)] = int(is_far)
+            missed = filter(None, (_difference(each, wanted, {*types, precision}) for each in (first, *repeats)))
             faults += [f"{name} is not as expected: {how}" for how in list(missed)[:1]]
         needs_vote = any(self._reductions[name].expected is None for name in values)
         completed = replace(
             measurement,
             mismatch="; ".join(filter(None, faults)) or None,
             differences=differences,
+            anomalies=anomalies,
             unstable=unstable,
             needs_no_vote=measurement.needs_no_vote and not needs_vote,
             contents={},
         )
-        return completed, Reduced(values, precision)
+        return completed, Reduced(values, measurement.roundings)
 
     def _reduce(self, name: str, tensor: torch.Tensor, config: Config) -> list[torch.Tensor]:
         try:
@@ -103,20 +112,23 @@ def _numbers(result: object) -> list[torch.Tensor]:
     return [torch.as_tensor(result, dtype=torch.float64 if isinstance(result, float) else None).detach().cpu()]
 
 
-def _difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor], precision: str) -> str | None:
-    """How two results differ, by the same rule as `Comparer.compare`, or None if they agree."""
+def _difference(
+    ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor], roundings: Collection[str], share: float = 1.0
+) -> str | None:
+    """How two results differ by the rule of `Comparer.compare`, with this share of its limits. None if they agree."""
     shapes = [[tuple(each.squeeze().shape) for each in side] for side in (ours, theirs)]
     if shapes[0] != shapes[1]:
         return f"its check gives the shapes {shapes[0]} and {shapes[1]}"
     for actual, reference in zip(ours, theirs, strict=True):
-        tolerance = max(tolerance_for(dtype_name(each), precision) for each in (actual, reference))
+        limits = max(limits_for(dtype_name(each), roundings) for each in (actual, reference))
+        tolerance = share * limits.element
         x, y = (each.flatten().double() if tolerance else each.flatten() for each in (actual, reference))
         is_wrong = x != y
         if tolerance:
             sizes = torch.where(y.abs() < 1e18, y.abs(), 0.0)
             errors = torch.where(is_wrong & ~(x.isnan() & y.isnan()), (x - y).abs().nan_to_num(math.inf), 0.0)
             is_wrong = errors > tolerance * (y.abs().nan_to_num(0.0, 0.0) + sizes.square().mean().sqrt())
-            if errors.norm() > tolerance / 2 * sizes.norm() > 0:
+            if errors.norm() > share * limits.overall * sizes.norm() > 0:
                 is_wrong = errors == errors.max()
         if is_wrong.any():
             at = int(is_wrong.nonzero()[0])
@@ -146,6 +158,10 @@ class OutputRules:
             if callable(rule)
         }
         return cls({name: values for name, values in known.items() if rules[name] is not False}, checks, reductions)
+
+    def with_expected(self, expected: Mapping[str, torch.Tensor]) -> "OutputRules":
+        reductions = {name: replace(each, expected=expected.get(name)) for name, each in self.reductions.items()}
+        return OutputRules(expected, self.checks, reductions)
 
     def without_functions(self) -> "OutputRules":
         expected = {name: values for name, values in self.expected.items() if name not in self.reductions}

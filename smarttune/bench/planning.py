@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +13,11 @@ from smarttune.bench.launch import (
     Content,
     DeviceSource,
     FileSource,
+    Fill,
     Output,
     Pointer,
     Problem,
+    RandomInputs,
     Region,
     Source,
     item_bytes,
@@ -76,21 +78,8 @@ class Planner:
         self._expected_values: dict[Output, Source] = {}
 
     def problem(self, gpu: bytes | None, timer: str, environment: Environment, *, has_functions: bool) -> Problem:
-        regions, contents, workspaces = [], [], self._layout.workspaces
-        for index in sorted({*range(len(self._layout.blocks)), *workspaces}):
-            workspace = workspaces.get(index)
-            regions.append(self._region(index, workspace))
-            if workspace is None:
-                contents += self._layout.outputs(index)
-                self._plan_block(index, self._layout.blocks[index])
-                continue
-            count = workspace.size // item_bytes(workspace.dtype)
-            whole = Output(workspace.name, Pointer(index, 0, workspace.dtype), count)
-            contents.append(whole)
-            if workspace.is_returned and workspace.name in self._expected:
-                self._plan_expected_return(whole)
-            elif workspace.is_argument:
-                self._plan(whole)
+        contents, workspaces = self._plan_outputs(), self._layout.workspaces
+        regions = [self._region(index, workspaces.get(index)) for index in self._region_indices]
         return Problem(
             id=uuid.uuid4().hex,
             regions=tuple(regions),
@@ -105,6 +94,38 @@ class Planner:
             has_functions=has_functions,
             environment=environment,
         )
+
+    def random_inputs(self, name: str, fills: Mapping[int, tuple[Fill, ...]]) -> RandomInputs:
+        """In place of `problem`: the checks for launches on these values."""
+        self._plan_outputs()
+        return RandomInputs(name, fills, tuple(self._voted), self._expected_values, tuple(self._reduced))
+
+    def fill(self, content: torch.Tensor, index: int, pattern: torch.Tensor) -> Fill:
+        """`content` has the bytes of that block which the pattern is to replace."""
+        start = content.data_ptr() - self._layout.blocks[index].start
+        return Fill((start, start + len(content)), self._staging.write(pattern))
+
+    @property
+    def _region_indices(self) -> list[int]:
+        return sorted({*range(len(self._layout.blocks)), *self._layout.workspaces})
+
+    def _plan_outputs(self) -> list[Output]:
+        """Gives everything in the regions, whether it is checked or not."""
+        contents = []
+        for index in self._region_indices:
+            workspace = self._layout.workspaces.get(index)
+            if workspace is None:
+                contents += self._layout.outputs(index)
+                self._plan_block(index, self._layout.blocks[index])
+                continue
+            count = workspace.size // item_bytes(workspace.dtype)
+            whole = Output(workspace.name, Pointer(index, 0, workspace.dtype), count)
+            contents.append(whole)
+            if workspace.is_returned and workspace.name in self._expected:
+                self._plan_expected_return(whole)
+            elif workspace.is_argument:
+                self._plan(whole)
+        return contents
 
     def _region(self, index: int, workspace: Workspace | None) -> Region:
         layout = self._layout

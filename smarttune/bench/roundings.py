@@ -1,6 +1,6 @@
 """The types to which a launch has rounded the values of each output. They set that output's tolerance.
 
-The answer is worked out only when it is asked for, which is when two outputs differ by more than their own dtype allows.
+They are worked out only when two outputs differ by more than their own dtype allows.
 """
 
 import functools

@@ -5,26 +5,37 @@ import functools
 import pickle
 import signal
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+import numpy as np
 
 from smarttune.bench.compare import coarsest
 from smarttune.bench.copies import Copy, allocate_anywhere
 from smarttune.bench.function_calls import Observed
 from smarttune.bench.launch import (
+    INTEGER_BYTES,
     Address,
+    Content,
     Device,
+    Fill,
     Launch,
     Memory,
     OutOfBounds,
+    Output,
     Pointer,
     Problem,
     Span,
     TimedLaunch,
     View,
+    item_bytes,
     map_leaves,
 )
+from smarttune.bench.roundings import UNKNOWN, Found, Roundings
+
+# A sample of an output has three runs of so many elements.
+SAMPLE_ELEMENTS = 256
 
 
 def load_function(load: Callable[[Any], Any], artifact: bytes) -> Callable[..., Any]:
@@ -115,6 +126,8 @@ class Runner:
         }
         # Regions that held the answer before any launch. They start from zeros, for launches that do not read them.
         self.cleared: set[int] = set()
+        # By region, the random values that launches start from at present.
+        self.fills: Mapping[int, tuple[Fill, ...]] = {}
 
     def run(self, launch: Launch, timeout: float) -> Run:
         """Restore the copies, launch once, and find what has changed. Raises `OutOfBounds` or `Unready`."""
@@ -186,6 +199,42 @@ class Runner:
         spans = ((copy.address, copy.address + copy.region.size) for copy in self.copies)
         return {index for index, (start, end) in enumerate(spans) if any(start <= at < end for at in addresses)}
 
+    def roundings(self, run: Run) -> Callable[[int], set[str]]:
+        """A function that gives, for a region, the types to which the run has rounded its values."""
+        launch, record = run.launch, run.observed.roundings or Roundings()
+        if not launch.is_function:
+            addresses = [0 if index is None else self.copies[index].address for index in launch.regions]
+            record.note_kernel(launch.binary, [(address, Found(address, "")) for address in addresses])
+
+        @functools.cache
+        def types_in(index: int) -> set[str]:
+            types = record.types_in(lambda at: index in self.regions_at([at]), lambda at: bool(self.regions_at([at])))
+            return types | {launch.binary.precision} if UNKNOWN in types else types
+
+        return types_in
+
+    def read(self, output: Output) -> bytes:
+        return self._read([(self.copies[output.region].address + output.start.offset, output.size)])
+
+    def sample(self, output: Output, changed: Span) -> bytes:
+        """Some of an output's elements, from the start, the middle and the end of the bytes that have changed."""
+        size = INTEGER_BYTES.get(output.start.dtype) or item_bytes(output.start.dtype)
+        first = max(changed[0] - output.start.offset, 0) // size
+        end = -(-min(changed[1] - output.start.offset, output.size) // size)
+        count = min(max(end - first, 0), SAMPLE_ELEMENTS)
+        starts = dict.fromkeys([first, (first + end - count) // 2, end - count] if count else [])
+        address = self.copies[output.region].address + output.start.offset
+        return self._read([(address + start * size, count * size) for start in starts])
+
+    def _read(self, pieces: Sequence[tuple[int, int]]) -> bytes:
+        """The bytes at these addresses, with these sizes."""
+        content, offset = np.empty(sum(size for _, size in pieces), np.uint8), 0
+        for address, size in pieces:
+            self.device.copy(content.ctypes.data + offset, address, size)
+            offset += size
+        self.device.synchronize()
+        return content.tobytes()
+
     def snapshot(self, index: int) -> int:
         """A new allocation with what the region holds now."""
         copy = self.copies[index]
@@ -231,7 +280,8 @@ class Runner:
         # What a user's function reads is not known. We assume that it does not read the cleared regions.
         cleared = self.cleared if launch.is_function else self.cleared - self.regions(launch, "reads")
         for index, copy in enumerate(self.copies):
-            copy.use(patches.get(index) or ("zeros" if index in cleared else copy.region.source))
+            usual: Content = "zeros" if index in cleared else copy.region.source
+            copy.use(patches.get(index) or self.fills.get(index) or usual)
 
     def _locate(self, address: Address) -> int:
         return self.copies[address.region].address + address.offset

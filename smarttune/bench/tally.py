@@ -9,10 +9,8 @@ import triton
 import triton.language as tl
 
 from smarttune.bench.compare import POINTERS, Comparer, Operands, decode, float_kind
-from smarttune.bench.launch import item_bytes
+from smarttune.bench.launch import INTEGER_BYTES, item_bytes
 from smarttune.core.checks import Tolerance
-
-_INTEGER_BYTES = {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
 
 
 @triton.jit(do_not_specialize=[*POINTERS, "count"])
@@ -34,6 +32,7 @@ def _tally(
     written = tl.zeros((), tl.float64)
     total, total_before, squares, reference_squares, gap_squares = written, written, written, written, written
     shared_squares, shared_gap_squares, largest, largest_gap, excess = written, written, written, written, written
+    weighted = written
     for start in range(tl.program_id(0).to(tl.int64) * ROWS * 128, count, tl.num_programs(0) * ROWS * 128):
         at = tl.arange(0, ROWS * 128).to(tl.int64) + start
         inside = at < count
@@ -59,6 +58,8 @@ def _tally(
         gap_squares += tl.sum(tl.where(is_ours, gap * gap, 0.0))
         shared_squares += tl.sum(tl.where(is_shared, y * y, 0.0))
         shared_gap_squares += tl.sum(tl.where(is_shared, gap * gap, 0.0))
+        weight = (((at + 1) * 2654435761 >> 11) & 1023).to(tl.float64) - 511.5
+        weighted += tl.sum(tl.where(is_ours & (tl.abs(x) < 1e18), x * weight, 0.0))
         largest = tl.maximum(largest, tl.max(tl.where(tl.abs(x) < 1e18, tl.abs(x), 0.0)))
         largest_gap = tl.maximum(largest_gap, tl.max(tl.where(is_ours, gap, 0.0)))
         allowed = atol + rtol * tl.where(tl.abs(y) < float("inf"), tl.abs(y), 0.0)
@@ -72,9 +73,10 @@ def _tally(
     tl.store(report + 5, gap_squares)
     tl.store(report + 6, shared_squares)
     tl.store(report + 7, shared_gap_squares)
-    tl.store(report + 8, largest)
-    tl.store(report + 9, largest_gap)
-    tl.store(report + 10, excess)
+    tl.store(report + 8, weighted)
+    tl.store(report + 9, largest)
+    tl.store(report + 10, largest_gap)
+    tl.store(report + 11, excess)
 
 
 @triton.jit(do_not_specialize=[*POINTERS, "count"])
@@ -86,21 +88,24 @@ def _perturb(
     report: tl.tensor,
     count: tl.int64,
     seed: tl.float32,
-    unused: tl.float32,
+    shrinks: tl.float32,
     KIND: tl.constexpr,
     MASKED: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Flips the lowest bits of each float at random. Zeros, infinities and NaN stay as they are."""
+    """Flips the lowest bits of each float at random, or subtracts them. Zeros, infinities and NaN stay as they are."""
     for start in range(tl.program_id(0).to(tl.int64) * ROWS * 128, count, tl.num_programs(0) * ROWS * 128):
         at = tl.arange(0, ROWS * 128).to(tl.int64) + start
         bits = tl.load(actual + at, at < count, 0)
         size = tl.abs(decode(bits, KIND))
         mixed = (at + 1 + count * (seed + 0.0 * size).to(tl.int64)) * 0x2545F4914F6CDD1D
         mixed = (mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D
-        flips = ((mixed >> 32) & (2**BITS - 1)).to(bits.dtype)
-        tl.store(actual + at, bits ^ flips, (at < count) & (size > 0) & (size < float("inf")))
+        flips = (((mixed ^ (mixed >> 32)) >> 8) & (2**BITS - 1)).to(bits.dtype)
+        changed = tl.where(shrinks > 0, bits - flips, bits ^ flips)
+        # A subtraction from the smallest numbers would reach the sign.
+        is_valid = (size > 0) & (size < float("inf")) & (tl.abs(decode(changed, KIND)) <= 2 * size)
+        tl.store(actual + at, changed, (at < count) & is_valid)
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,8 @@ class Tally:
     # The same, only where the reference is written too.
     shared_squares: float
     shared_gap_squares: float
+    # A total with a pseudorandom weight for each place, which tells most outputs apart.
+    weighted: float
     # The largest of all elements, written or not, other than sentinels such as -1e30.
     largest: float
     largest_gap: float
@@ -126,13 +133,13 @@ class Tally:
 
 def tally(comparer: Comparer, operands: Operands, count: int, dtype: str, tolerance: Tolerance | None = None) -> Tally:
     kind, limits = float_kind(dtype), tolerance or Tolerance()
-    step = _INTEGER_BYTES.get(dtype, 1)
-    bits = dtype if dtype in _INTEGER_BYTES else f"uint{8 * item_bytes(dtype)}"
+    step = INTEGER_BYTES.get(dtype, 1)
+    bits = dtype if dtype in INTEGER_BYTES else f"uint{8 * item_bytes(dtype)}"
     rest = limits.atol, limits.rtol, kind or "integer", bool(operands.mask), step
     report = comparer.run(_tally, bits, count // step, operands, *rest)
-    return Tally(*report[:, :8].sum(axis=0).tolist(), *report[:, 8:11].max(axis=0).tolist())
+    return Tally(*report[:, :9].sum(axis=0).tolist(), *report[:, 9:12].max(axis=0).tolist())
 
 
-def perturb(comparer: Comparer, address: int, count: int, dtype: str, bits: int, seed: int) -> None:
+def perturb(comparer: Comparer, address: int, count: int, dtype: str, bits: int, seed: int, *, shrinks: bool) -> None:
     words = f"uint{8 * item_bytes(dtype)}"
-    comparer.run(_perturb, words, count, Operands(address), float(seed), 0.0, dtype, False, bits)
+    comparer.run(_perturb, words, count, Operands(address), float(seed), float(shrinks), dtype, False, bits)

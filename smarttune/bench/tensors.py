@@ -22,7 +22,12 @@ Named = tuple[str, Any]
 _ADDRESSES = (1 << 40, 1 << 48)
 # Tables of addresses are short. Longer int64 tensors are taken for data.
 _MAX_ADDRESSES = 1 << 16
-_TRITON_FP8 = {"fp8e4nv": "float8_e4m3fn", "fp8e4b8": "float8_e4m3fnuz", "fp8e5": "float8_e5m2"}
+_TRITON_FP8 = {
+    "fp8e4nv": "float8_e4m3fn",
+    "fp8e4b8": "float8_e4m3fnuz",
+    "fp8e5": "float8_e5m2",
+    "fp8e5b16": "float8_e5m2fnuz",
+}
 _TRITON_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", **_TRITON_FP8}
 # Looking through all of a process's objects takes a tenth of a second, so what was found is remembered.
 _owners: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()

@@ -5,7 +5,7 @@ import gc
 import importlib
 import statistics
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -18,9 +18,9 @@ from smarttune.bench.compare import Comparer
 from smarttune.bench.function_calls import FunctionFailed, Unready
 from smarttune.bench.gpu import Gpu, enter_gpu, enter_gpu_with_torch
 from smarttune.bench.interpreter import Interpreter, enter_interpreter
-from smarttune.bench.launch import Device, Launch, OutOfBounds, Problem
+from smarttune.bench.launch import Device, Launch, OutOfBounds, Problem, RandomInputs
 from smarttune.bench.runner import Runner
-from smarttune.core.backend import Failure, Measurement, Role, Task, Timing
+from smarttune.core.backend import Failure, Glimpse, Measurement, Role, Task, Timing
 from smarttune.core.errors import RunTimeout, describe, picklable_copy
 from smarttune.core.host import NON_BLOCKING
 from smarttune.core.threads import in_thread
@@ -47,6 +47,8 @@ class Bench:
         self._search_rounds, self._final_rounds = (1, 3) if is_rough else (SEARCH_ROUNDS, FINAL_ROUNDS)
         self.runner = Runner(problem, device)
         self._checker = Checker(problem, self.runner, comparer)
+        # The checker for the latest random inputs, by their id.
+        self._random_checkers: dict[str, Checker] = {}
 
     def warm_up(self, *, floats_too: bool) -> None:
         """Compile the comparisons while the first configs compile."""
@@ -56,7 +58,7 @@ class Bench:
             self._checker.warm_up()
 
     def trial(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
-        run, measurement = self._checker.check(launch, references, timeout)
+        run, measurement = self._checker.check(launch, references, timeout, only_likely=True)
         timed = self.runner.timed(run, [run])
         # A function's checked call says nothing of its time: the host was busy watching it.
         ms = run.ms if launch.kernels is None else self._device.time([timed], timeout)[0]
@@ -67,9 +69,32 @@ class Bench:
         return replace(measurement, ms=_middle_mean(times))
 
     def repeats(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
-        run, measurement = self._checker.check(launch, references, timeout)
-        count = _rounds(SEARCH_BUDGET_MS, run.ms, MIN_REPEATS, MAX_REPEATS)
-        return self._checker.check_repeats(run, measurement, count)
+        return _repeats(self._checker, launch, references, timeout)
+
+    def glimpse_on(self, inputs: RandomInputs, launch: Launch, timeout: float) -> Glimpse:
+        with self._starting_from(inputs):
+            return self._checker.glimpse(self.runner.run(launch, timeout))
+
+    def check_on(
+        self, inputs: RandomInputs, launch: Launch, references: Sequence[Launch], timeout: float, *, repeats: bool
+    ) -> Measurement:
+        if inputs.id not in self._random_checkers:
+            for earlier in self._random_checkers.values():
+                earlier.free()
+            self._random_checkers = {inputs.id: self._checker.for_inputs(inputs)}
+        checker = self._random_checkers[inputs.id]
+        with self._starting_from(inputs):
+            if repeats:
+                return _repeats(checker, launch, references, timeout)
+            return checker.check(launch, references, timeout, only_likely=True)[1]
+
+    @contextlib.contextmanager
+    def _starting_from(self, inputs: RandomInputs) -> Iterator[None]:
+        self.runner.fills = inputs.fills
+        try:
+            yield
+        finally:
+            self.runner.fills = {}
 
     def finals(self, launches: Sequence[Launch], timeout: float, *, has_baseline: bool) -> list[Timing]:
         runs = [self._checker.launch(launch, timeout) for launch in launches]
@@ -86,6 +111,11 @@ class Bench:
         series = ([ms for index, ms in counted if index == own] for own in range(len(timed)))
         on_host = self.problem.gpu is None or self.problem.timer == "wall"
         return [_timing(own, "wall clock" if on_host else each.method) for own, each in zip(series, timed, strict=True)]
+
+
+def _repeats(checker: Checker, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
+    run, measurement = checker.check(launch, references, timeout)
+    return checker.check_repeats(run, measurement, _rounds(SEARCH_BUDGET_MS, run.ms, MIN_REPEATS, MAX_REPEATS))
 
 
 def _rounds(budget_ms: float, launch_ms: float, fewest: int, most: int) -> int:
@@ -160,6 +190,16 @@ def check_repeats(
     problem: Problem, launch: Launch, references: Sequence[Launch], timeout: float
 ) -> Measurement | Failure:
     return _on_bench(problem, lambda bench: bench.repeats(launch, references, timeout))
+
+
+def try_random_inputs(problem: Problem, inputs: RandomInputs, launch: Launch, timeout: float) -> Glimpse | Failure:
+    return _on_bench(problem, lambda bench: bench.glimpse_on(inputs, launch, timeout))
+
+
+def check_on_random_inputs(
+    problem: Problem, inputs: RandomInputs, launch: Launch, references: Sequence[Launch], timeout: float, repeats: bool
+) -> Measurement | Failure:
+    return _on_bench(problem, lambda bench: bench.check_on(inputs, launch, references, timeout, repeats=repeats))
 
 
 def time_finals(

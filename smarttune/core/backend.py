@@ -1,6 +1,6 @@
 """What the scheduler asks of a backend, and what comes back from its workers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +16,10 @@ class Task:
     args: tuple[Any, ...] = ()
     in_caller: bool = False
     # Completes any answer but a `Failure` in the caller's process, which alone has the user's functions.
+    # For a timing task it may give another task, whose answer then counts in this one's place.
     then: Callable[[Any], Any] | None = None
+    # The same for a timing task's `Failure`. After a fatal one it gives no task.
+    otherwise: Callable[["Failure"], Any] | None = None
 
     def __call__(self) -> Any:
         return self.function(*self.args)
@@ -105,6 +108,16 @@ class Incomplete:
 Outlines = Mapping[str, tuple[str, tuple[int, ...]]]
 
 
+class Glimpse(NamedTuple):
+    """What a launch did with the memory, as far as is needed to tell whether its inputs hide errors."""
+
+    # The regions that it may have read, and those that it has written.
+    read: frozenset[int] = frozenset()
+    written: frozenset[int] = frozenset()
+    # For each compared output that it has changed: the dtype, and the bytes of some of the elements.
+    samples: tuple[tuple[str, bytes], ...] = ()
+
+
 @dataclass(frozen=True)
 class Measurement:
     """The answer to a timing task."""
@@ -127,6 +140,11 @@ class Measurement:
     returned: Outlines = field(default_factory=dict)
     # Whether it has changed or returned anything, or was compared with expected values.
     has_outputs: bool = True
+    # The references that its output is unlike, going by a few sums. Their `differences` are inferred from the first's.
+    uncompared: Collection[str] = ()
+    # For outputs that a user's function compares: the types that their values were rounded to.
+    roundings: Mapping[str, Collection[str]] = field(default_factory=dict)
+    glimpse: Glimpse = field(default_factory=Glimpse)
 
 
 class Timing(NamedTuple):
@@ -172,6 +190,10 @@ class Launches:
     def are_unchanged(self, sources: Mapping[str, str]) -> bool:
         """Whether what `sources_of` gave in an earlier run still holds."""
         return True
+
+    def doubt_about(self, config: Config) -> str:
+        """Why the checks of a finalist's output say little, or nothing if they are informative."""
+        return ""
 
     def on_result(self, trial: Trial) -> None:
         return
@@ -228,7 +250,7 @@ class Binary:
     signature: dict[str, Any]
     # None if the kernel may read and write any tensor.
     access: Access | None
-    # The coarsest float type that the kernel computes in, which sets the tolerance for its outputs.
+    # The coarsest float type in the kernel. It sets the tolerance where nothing finer is known of an output.
     precision: str
     # In place of the files: a pickle of what a user's compile function returned.
     artifact: bytes | None = None

@@ -46,7 +46,9 @@ def search(request: Request, how: SearchOptions) -> tuple[Winner, list[Trial]]:
         from optuna.samplers import RandomSampler
 
         sampler = RandomSampler()
-    tunable = request.tunable(functools.partial(_expected, request))
+    compute_expected = functools.partial(_expected, request)
+    tunable = request.tunable(compute_expected)
+    tunable.compute_expected = compute_expected
     rerank = None
     if how.priority is not None:
         # Both would launch in this process, between the caller's own kernels.
@@ -68,7 +70,7 @@ def search(request: Request, how: SearchOptions) -> tuple[Winner, list[Trial]]:
     winner = Winner.of(request.key, outcome.winner, trials, config_set.digest, name, tunable.study_key)
     winner = outcome.with_findings(winner)
     traits = request.traits_of(winner.config) | tunable.kernel_traits
-    has_hook = getattr(request.live(winner.config), "pre_hook", None) is not None
+    has_hook = request.has_hook(winner.config)
     return replace(
         winner, traits=traits, effort=settings.effort, has_hook=has_hook, is_pruned=request.is_pruned
     ), trials

@@ -17,7 +17,7 @@ def report_compile_errors(kernel: str, trials: Sequence[Trial], *, warns: bool) 
 
 
 def warn_about_results(kernel: str, trials: Sequence[Trial], doubt: str, disputed: Sequence[str]) -> None:
-    """`doubt` is why the check cannot vouch for the winner, and `disputed` has the outputs that no vote could settle."""
+    """`doubt` is why the check cannot vouch for the winner, and `disputed` has the outputs that are at issue."""
 
     def count(some: Sequence[Trial]) -> str:
         return f"{len(some)} of {len(trials)} configs of {kernel}"

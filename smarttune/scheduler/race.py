@@ -25,7 +25,7 @@ class Race:
         if favourite is not None and favourite.status is Status.SKIPPED and favourite.error is None:
             return
         # A trial that an earlier run has stored counts only once it has been launched on this call's inputs.
-        valid = [trial for trial in trials if trial.status is Status.OK and vote.has_output(trial)]
+        valid = [trial for trial in trials if trial.status is Status.OK and vote.is_flawless(trial)]
         usable = [trial for trial in valid if vote.needs_no_vote(trial)] or vote.supported(valid)
         if usable:
             self.is_over = True

@@ -28,7 +28,7 @@ class TimingQueue:
         # Whether the timing worker has loaded this search's copies.
         self.is_open = False
         self._limit = self._began = 0.0
-        self._failed_opens = 0
+        self._failed_opens = self._configs = 0
         self._task: Task | None = None
         # When the task in the worker is given up, or infinity if there is none.
         self.deadline = math.inf
@@ -148,7 +148,7 @@ class TimingQueue:
             yield from self._workers.wait(self.deadline)
 
     def _submit(self, task: Task, configs: int) -> None:
-        self._began, self._task = self._workers.now(), task
+        self._began, self._task, self._configs = self._workers.now(), task, configs
         self._slot.submit(task)
         self.deadline = self._workers.now() + SPARE_SECONDS + LAUNCHES_PER_CONFIG * configs * self._limit
 
@@ -164,11 +164,18 @@ class TimingQueue:
         else:
             return False, None
         self.deadline = math.inf
-        if not isinstance(answer, Failure) and self._task is not None and self._task.then is not None:
-            answer = self._task.then(answer)
-        if isinstance(answer, Failure | Incomplete) and answer.fatal:
+        assert self._task is not None
+        is_fatal = isinstance(answer, Failure) and answer.fatal
+        if complete := self._task.otherwise if isinstance(answer, Failure) else self._task.then:
+            answer = complete(answer)
+        if is_fatal or (isinstance(answer, Failure | Incomplete) and answer.fatal):
             self._slot.kill()
             self.is_open = False
+        if isinstance(answer, Task):
+            began = self._began
+            self._submit(answer, self._configs)
+            self._began = began
+            return False, None
         return True, answer
 
     def _fail(self, trial: Trial, failure: Failure) -> None:

@@ -109,6 +109,10 @@ class OutputVote:
     def has_output(self, trial: Trial) -> bool:
         return trial in self._measurements
 
+    def is_flawless(self, trial: Trial) -> bool:
+        """Whether it has given an output, without an anomaly that a better config would turn into a fault."""
+        return trial in self._measurements and not any(self._measurements[trial].anomalies.values())
+
     def needs_no_vote(self, trial: Trial) -> bool:
         """Whether an output that has not been rejected is right, whatever other configs may give."""
         return self.is_proven(trial) or not (self.is_open or self.lacks_quorum)
@@ -131,10 +135,10 @@ class OutputVote:
         if trial in self._distinct:
             return  # It was timed again after trouble with the host, and others have been judged by its first output.
         self._measurements[trial] = measurement
-        self._disputed = sorted(set(self._disputed).union(*measurement.differences.values()))
         if measurement.mismatch is not None:
             self.remove_voter(trial)
             return
+        self._disputed = sorted(set(self._disputed).union(*measurement.differences.values()))
         for anomaly, count in measurement.anomalies.items():
             self._fewest_anomalies[anomaly] = min(count, self._fewest_anomalies.get(anomaly, count))
         self.is_open = self.lacks_quorum
@@ -179,15 +183,13 @@ class OutputVote:
 
     def is_final(self, trial: Trial) -> bool:
         """Whether `verdict` can no longer change."""
-        measurement = self._measurements.get(trial)
-        if measurement is None or self.verdict(trial) is not None:
+        if trial not in self._measurements or self.verdict(trial) is not None:
             return True
-        return not (self.lacks_quorum or any(measurement.anomalies.values()))
+        return not self.lacks_quorum and self.is_flawless(trial)
 
     def is_proven(self, trial: Trial) -> bool:
         """Whether the config has passed a check that needs no vote, so that its result may be stored already."""
-        measurement = self._measurements[trial]
-        return measurement.needs_no_vote and not any(measurement.anomalies.values())
+        return self.is_flawless(trial) and self._measurements[trial].needs_no_vote
 
     def verdict(self, trial: Trial) -> Verdict | None:
         if self._kept is not None and trial is not self._kept:
@@ -284,8 +286,9 @@ class OutputVote:
         if self._group(trial, name) is reference:
             return None
         for first, second in ((trial, reference), (reference, trial)):
-            if second.key in self._measurements[first].differences:
-                return self._measurements[first].differences[second.key].get(name)
+            seen = self._measurements[first]
+            if second.key in seen.differences and second.key not in seen.uncompared:
+                return seen.differences[second.key].get(name)
         # The trial was timed first and agreed with an earlier reference, from which this one differs.
         return "the values differ"
 

@@ -59,6 +59,8 @@ class Axis:
         forms = (*enumerate(map(exact, self.values)), *enumerate(self.labels))
         self._indices = {repr(form): index for index, form in forms}
         self._by_identity = {id(value): index for index, value in enumerate(self.values)}
+        # The indices of the values, in the order in which they were given.
+        self.as_given = [self._by_identity[id(value)] for value in distinct]
 
     def __len__(self) -> int:
         return len(self.values)
@@ -140,7 +142,7 @@ class Space:
             space = copy.copy(self)
             space.baseline = point
             return space
-        known = {axis.name: axis.values for axis in self.axes}
+        known = {axis.name: [axis.values[at] for at in axis.as_given] for axis in self.axes}
         axes = [Axis(name, [*known.get(name, [ABSENT]), baseline.get(name, ABSENT)]) for name in {**known, **baseline}]
 
         def point_of(config: Config) -> Point:
@@ -183,6 +185,14 @@ class Space:
         point = tuple(index for index in indices if index is not None)
         known = len(point) == len(indices) and config.keys() <= {axis.name for axis in self.axes}
         return point if known and self.allows(point) else None
+
+    def position(self, config: Config) -> tuple[int, ...]:
+        """What sorts configs as the user wrote them: by the list's order, or by that of each parameter's values."""
+        point = self.point(config)
+        assert point is not None
+        if self.is_list and self.points is not None:
+            return (self.points.index(point),)
+        return tuple(axis.as_given.index(at) for axis, at in zip(self.axes, point, strict=True))
 
     def find(self, config: Mapping[str, object]) -> Config | None:
         """The space's own config for one in plain form."""

@@ -24,7 +24,6 @@ from smarttune.search.compile_model import load_prior
 from smarttune.search.libraries import load_regressor
 from smarttune.search.policy_search import PolicySearch
 from smarttune.search.search import PriorKnowledge, Search
-from smarttune.search.space import Space
 from smarttune.session.events import log_trial
 from smarttune.session.options import SearchOptions
 from smarttune.session.result import Outcome, Result
@@ -56,11 +55,6 @@ def _starting_points(store: Store, tunable: Tunable) -> list[Config]:
     for mismatch in filter(None, dict.fromkeys(winner.mismatch(key) for winner in found.values())):
         LOGGER.debug("%s", printable(f"{tunable.name} starts its search from winners that were tuned with {mismatch}"))
     return [dict(winner.config) for winner in found.values()]
-
-
-def _position(space: Space, config: Config) -> tuple[int, ...]:
-    point = space.point(config) or ()
-    return (space.points.index(point),) if space.is_list and space.points else point
 
 
 class SearchRun:
@@ -120,7 +114,7 @@ class SearchRun:
             rejected_before=rejected,
             trusts_baseline=not tunable.has_expected,
             race=options.on_usable and Race(options.on_usable, next(map(config_key, options.first), None)),
-            position=functools.partial(_position, space),
+            position=space.position,
         )
         self.breakdown = self._scheduler.stopwatch.seconds
         self._finalists: list[Trial] = []
@@ -188,7 +182,7 @@ class SearchRun:
 
     @property
     def _doubt(self) -> str:
-        return self._scheduler.vote.doubt
+        return self._scheduler.vote.doubt or self._tunable.doubt_about(self._finalists[0].config)
 
     def _store_and_report(self, log: StudyLog) -> None:
         trials, name, vote = self.trials, self._tunable.name, self._scheduler.vote

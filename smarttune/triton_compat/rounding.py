@@ -137,6 +137,9 @@ class _Graph:
         if op.name.startswith("tt.dot"):
             return {own, self._product_type(self._dtype(op.operands[0]))}
         if own == "int8":
+            # A float may be rounded to a wider integer first.
+            wide = self._makers.get(op.operands[0]) if op.name == "arith.trunci" else None
+            given |= {self._dtype(operand) for operand in wide.operands} - {""} if wide else set()
             return {own} if given - {own} else set()
         is_widening = op.name == "tt.fp_to_fp" and all(each.startswith("float8") for each in given)
         return set() if is_widening or self._is_fixed_scalar(value) else {own}

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from smarttune.bench import driver, timing_worker
 from smarttune.bench.compare import coarsest
 from smarttune.bench.launch import Launch, Problem
 from smarttune.bench.machine import Machine
-from smarttune.bench.output_rules import OutputRules, Reduced, Reducer
+from smarttune.bench.output_rules import OutputRules
 from smarttune.bench.planning import Planner, Staging
 from smarttune.bench.tensors import Layout, Workspace, dtype_name, named_tensors
 from smarttune.core.backend import CompiledConfig, Measurement, Role, Task
@@ -22,15 +23,8 @@ from smarttune.core.host import Environment
 from smarttune.core.keys import StudyKey
 from smarttune.triton_compat.compile_worker import COMPILER
 from smarttune.tunables.base import Tunable
+from smarttune.tunables.checks_on_copies import Check, OtherWinner, OutputChecks
 from smarttune.tunables.config_set import ConfigSet
-
-
-@dataclass(frozen=True)
-class OtherWinner:
-    """The winner of another implementation, whose outputs stand in for `expected`."""
-
-    launch: Launch
-    reduced: Reduced | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +53,8 @@ class DeviceTunable(Tunable):
     specialises_in_worker = False
     # Whether trials move to the caller's process and its tensors, if no timing worker can take them.
     may_run_in_caller = True
+    # If `expected` is a function: what calls it again, so that outputs can be checked on other inputs too.
+    compute_expected: Callable[[], Any] | None = None
 
     def __init__(self, study_key: StudyKey, config_set: ConfigSet, inputs: Inputs) -> None:
         super().__init__(study_key, config_set.space)
@@ -71,9 +67,7 @@ class DeviceTunable(Tunable):
         self.other_winner: OtherWinner | None = None
         # What a winner has to store of the kernels that were launched, and that the study's key does not cover.
         self.kernel_traits: dict[str, str] = {}
-        # What the user's check functions made of the references' and the finalists' outputs, by config key.
-        self._reduced: dict[str, Reduced] = {}
-        self._finalists: set[str] = set()
+        self._checks = OutputChecks(self._layout)
         # The workspaces that the problem was planned with. If a hook grows one, it is planned again.
         self._workspaces: dict[int, Workspace] = {}
         self._environment = Environment.capture()
@@ -93,8 +87,10 @@ class DeviceTunable(Tunable):
         return {}
 
     def as_other_winner(self, compiled: CompiledConfig, name: str) -> OtherWinner:
-        launch = replace(self.launch_of(compiled), key=name, is_other_winner=True)
-        return OtherWinner(launch, self._reduced.get(config_key(compiled.config)))
+        return self._checks.as_other_winner(self.launch_of(compiled), name)
+
+    def doubt_about(self, config: Config) -> str:
+        return self._checks.doubts.get(config_key(config), "")
 
     @property
     def votes(self) -> bool:
@@ -134,7 +130,7 @@ class DeviceTunable(Tunable):
 
     def open_task(self) -> Task:
         signature = self._signature if self.machine.target.backend == "cuda" else None
-        return self._timing_task(timing_worker.open_problem, signature)
+        return self.timing_task(timing_worker.open_problem, signature)
 
     def cannot_open(self, reason: str) -> None:
         if self.machine.gpu is None or self._in_caller or not self.may_run_in_caller:
@@ -146,22 +142,17 @@ class DeviceTunable(Tunable):
         self._move_to_caller(range(len(self._layout.blocks)))
 
     def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
-        needed = self._finalists | {config_key(reference.config) for reference in references}
-        self._reduced = {key: reduced for key, reduced in self._reduced.items() if key in needed}
-        return self._checking_task(
-            timing_worker.time_trial, compiled, self._trial_launch(compiled), references, timeout
-        )
+        return self._checking_task(compiled, references, timeout, repeats=False)
 
     def repeat_task(
         self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
     ) -> Task | None:
         if not self.rules.checks.is_on:
             return None
-        self._finalists.add(config_key(compiled.config))
-        return self._checking_task(timing_worker.check_repeats, compiled, self.launch_of(compiled), references, timeout)
+        return self._checking_task(compiled, references, timeout, repeats=True)
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
-        return self._timing_task(
+        return self.timing_task(
             timing_worker.time_finals, list(map(self.launch_of, finalists)), timeout, self.space.baseline is not None
         )
 
@@ -169,11 +160,25 @@ class DeviceTunable(Tunable):
         return Task(timing_worker.close_problem, in_caller=self._in_caller)
 
     @property
+    def problem(self) -> Problem:
+        if self._problem is None or self._workspaces != self._layout.workspaces:
+            self._workspaces, self._problem = dict(self._layout.workspaces), self._plan()
+        return self._problem
+
+    def timing_task(self, function: Callable[..., Any], *args: Any) -> Task:
+        """A task whose function takes the problem and these arguments."""
+        return Task(function, (self.problem, *args), in_caller=self._in_caller)
+
+    def planner(self, rules: OutputRules) -> Planner:
+        assert self._staging is not None
+        return Planner(self._layout, rules, self._staging, self._in_place)
+
+    @property
     def _in_caller(self) -> bool:
         return self._in_place is not None
 
     def _move_to_caller(self, in_place: Collection[int]) -> None:
-        self._in_place, self._problem = in_place, None
+        self._in_place, self._problem, self._checks.fixed_regions = in_place, None, in_place
 
     def _close_in_caller(self) -> None:
         if self._in_caller:
@@ -189,57 +194,25 @@ class DeviceTunable(Tunable):
         return self.launch_of(compiled)
 
     def _checking_task(
-        self,
-        function: Callable[..., Any],
-        compiled: CompiledConfig,
-        launch: Launch,
-        references: Sequence[CompiledConfig],
-        timeout: float,
+        self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float, *, repeats: bool
     ) -> Task:
-        other_winner = self.other_winner
+        other_winner, launch = self.other_winner, self.launch_of(compiled)
         others = [other_winner.launch] if other_winner else list(map(self.launch_of, references))
-
-        def complete(measurement: Measurement) -> Measurement:
-            if measurement.contents:
-                known = {other_winner.launch.key: other_winner.reduced} if other_winner else self._reduced
-                theirs = {other.key: found for other in others if (found := known.get(other.key))}
-                measurement, self._reduced[launch.key] = Reducer(self.rules.reductions).complete(
-                    measurement,
-                    compiled.config,
-                    launch.binary.precision,
-                    self.shapes_of(compiled.config, measurement),
-                    theirs,
-                )
-            return _judged_by(other_winner.launch.key, measurement) if other_winner else measurement
-
-        return replace(self._timing_task(function, launch, others, timeout), then=complete)
-
-    def _timing_task(self, function: Callable[..., Any], *args: Any) -> Task:
-        if self._problem is None or self._workspaces != self._layout.workspaces:
-            self._workspaces, self._problem = dict(self._layout.workspaces), self._plan()
-        return Task(function, (self._problem, *args), in_caller=self._in_caller)
+        if repeats:
+            task = self.timing_task(timing_worker.check_repeats, launch, others, timeout)
+        else:
+            task = self.timing_task(timing_worker.time_trial, self._trial_launch(compiled), others, timeout)
+        check = Check(compiled.config, launch, others, timeout, repeats, other_winner)
+        return replace(task, then=functools.partial(self._checks.complete, self, check))
 
     def _plan(self) -> Problem:
-        assert self._staging is not None
-        planner = Planner(self._layout, self.rules, self._staging, self._in_place)
+        planner = self.planner(self.rules)
         return planner.problem(self.machine.gpu, self._timer, self._environment, has_functions=self.has_functions)
 
 
 def timing_role_on(machine: Machine, *, has_functions: bool = False, specialises: bool = False) -> Role:
     with_torch = has_functions or (machine.gpu is not None and machine.target.backend == "hip")
     return timing_worker.timing_role(machine.place, machine.gpu, with_torch=with_torch, specialises=specialises)
-
-
-def _judged_by(other_winner: str, measurement: Measurement) -> Measurement:
-    differences = measurement.differences[other_winner]
-    faults = "; ".join(f"{name} differs from {other_winner}'s: {how}" for name, how in differences.items())
-    return replace(
-        measurement,
-        mismatch="; ".join(filter(None, [measurement.mismatch, faults])) or None,
-        unlike_other_winner=() if measurement.mismatch else tuple(differences),
-        differences={},
-        needs_no_vote=True,
-    )
 
 
 def coarsest_float(arguments: Mapping[str, Any]) -> str:

@@ -24,6 +24,8 @@ class WinnersTunable(DeviceTunable):
         super().__init__(replace(first.study_key, kernel="the winners"), config_set, inputs)
         self.has_functions = any(tunable.has_functions for tunable, _ in winners.values())
         self.other_winner = first.as_other_winner(compiled, name)
+        # Each winner has been compared with the first on random inputs already, if those were needed.
+        self._checks.has_chosen = True
 
     def compile_task(self, config: Config) -> Task | Failure | Incomplete:
         tunable, compiled = self._winners[config[NAME]]
