@@ -52,4 +52,4 @@ def test_a_wrapped_tensor_in_the_key_counts_by_its_parts_too():
             raise NotImplementedError
 
     keys = Keys(["x"], ["x"], {}, in_call_order=False)
-    assert [keys.named({"x": sharded(torch.ones(n))})["x"] for n in (8, 4)] == ["(8,)", "(8, (4,))"]
+    assert [keys.named({"x": sharded(torch.ones(n))})["x"] for n in (8, 4)] == ["(8)", "(8, (4))"]
