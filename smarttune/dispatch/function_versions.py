@@ -1,54 +1,68 @@
 """Noticing that something which a tuned function reads has changed, quickly enough to do it at every call."""
 
+import collections
 import contextlib
+import copy
 import functools
 import threading
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from smarttune.core.errors import warn
-from smarttune.tunables.function_identity import FunctionSource, settings_of
-from smarttune.tunables.function_variables import SCALARS, Reach, is_library_module
+from smarttune.core.syntax import instructions
+from smarttune.tunables.function_identity import FunctionSource, call_traits, settings_of, state_in
+from smarttune.tunables.function_variables import SCALARS, Reach, attributes_of, is_library_module
 
 # A program may switch between a few versions, and their guards are kept.
 _KEPT_GUARDS = 8
 MANY_VERSIONS = 16
+# Comparing a larger NumPy array would take longer than a launch, so that counts only as the same object.
+_MAX_ARRAY_BYTES = 4096
 _MODULE_INTERNALS = {"_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl"}
+
+
+class _Test(NamedTuple):
+    """One comparison in a guard."""
+
+    variable: str
+    expression: str
+    # Whether it is about what a container or an array holds.
+    is_of_content: bool = False
 
 
 class Guard:
     """A test of whether all that a function reads is still as it was when the guard was made."""
 
-    def __init__(self, roots: Iterable[object], source: FunctionSource, ignored: Collection[str]) -> None:
+    def __init__(self, roots: Sequence[object], source: FunctionSource, ignored: Collection[str]) -> None:
         """The `ignored` variables are not tested, and nor is what they hold."""
         self._scope: dict[str, Any] = {}
-        # Each test is an expression, and comes with the name of its variable.
-        self._tests = list(self._of_settings(source))
-        reach = Reach(*roots, enters_packages=False, ignored={*ignored, *source.state, *_MODULE_INTERNALS})
-        self._tests += self._of_variables(reach)
+        state = state_in(Reach(*roots, enters_packages=False))
+        reach = Reach(*roots, enters_packages=False, ignored={*ignored, *state, *_MODULE_INTERNALS})
+        self._tests = [*self._of_settings(source), *self._of_variables(reach), *self._of_contents(reach)]
         # One expression takes a fraction of the time that a loop would.
-        self.holds = self._function(" and ".join(test for _, test in self._tests))
+        self.holds = self._function(" and ".join(test.expression for test in self._tests))
 
-    def changed(self) -> set[str]:
-        return {name for name, test in self._tests if not self._function(test)()}
+    def failed_tests(self) -> list[_Test]:
+        return [test for test in self._tests if not self._function(test.expression)()]
 
-    def _function(self, test: str) -> Callable[[], bool]:
+    def _function(self, expression: str) -> Callable[[], bool]:
         made: dict[str, Callable[[], bool]] = {}
-        body = f"try: return True if {test} else False\n except Exception: return False"
+        body = f"try: return True if {expression} else False\n except Exception: return False"
         exec(f"def holds():\n {body}", self._scope, made)
         return made["holds"]
 
-    def _of_settings(self, source: FunctionSource) -> Iterator[tuple[str, str]]:
+    def _of_settings(self, source: FunctionSource) -> Iterator[_Test]:
         getters = [torch._C._get_deterministic_algorithms]
         if "tf32" in settings_of(source):
             getters.append(functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"))
         for getter in getters:
-            yield "a setting of torch", self._same(f"{self._name(getter)}()", getter())
+            yield _Test("a setting of torch", self._same(f"{self._name(getter)}()", getter()))
 
-    def _of_variables(self, reach: Reach) -> Iterator[tuple[str, str]]:
+    def _of_variables(self, reach: Reach) -> Iterator[_Test]:
         for variable, value in reach.variables:
             if isinstance(value, types.ModuleType) and is_library_module(value.__name__):
                 continue
@@ -57,19 +71,36 @@ class Guard:
                 place = f"{self._name(members)}[{variable.name!r}]"
             else:
                 place = f"{self._name(variable.owner)}.{variable.attribute}"
-            yield variable.name, self._same(place, value)
+            yield _Test(variable.name, self._same(place, value))
+        # An object may yet get its own value for what it now has from its class.
+        defaults = [each for each, value in reach.variables if isinstance(each.owner, type) and not callable(value)]
+        for each in reach.objects:
+            members = attributes_of(each)
+            for name in {name for kind, name in defaults if kind in type(each).__mro__} - members.keys():
+                yield _Test(name, f"{name!r} not in {self._name(members)}")
+
+    def _of_contents(self, reach: Reach) -> Iterator[_Test]:
+        holders = collections.defaultdict(set)
+        for variable, value in reach.variables:
+            holders[id(value)].add(variable.name)
+            if type(value) is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES:
+                yield _Test(variable.name, f"{self._name(value)}.tobytes() == {self._name(value.tobytes())}", True)
         for name, container in reach.containers:
             if name and not isinstance(container, tuple | frozenset):
-                yield from ((name, test) for test in self._of_container(container))
+                keys = _keys_read(reach, holders[id(container)]) if type(container) is dict else None
+                yield from (_Test(name, each, True) for each in self._of_container(container, keys))
 
-    def _of_container(self, container: Any) -> Iterator[str]:
+    def _of_container(self, container: Any, keys: set[Any] | None) -> Iterator[str]:
         name = self._name(container)
         items = dict(container) if isinstance(container, dict) else dict(enumerate(container))
-        if isinstance(container, set) or all(type(item) in SCALARS for item in items.values()):
-            yield f"{name} == {self._name(items if isinstance(container, dict) else container.copy())}"
+        if keys is not None and keys <= items.keys():
+            items = {key: items[key] for key in keys}
+        elif isinstance(container, set) or all(type(item) in SCALARS for item in items.values()):
+            yield f"{name} == {self._name(items if isinstance(container, dict) else copy.copy(container))}"
+            return
         else:
             yield f"len({name}) == {len(items)}"
-            yield from (self._same(f"{name}[{self._name(key)}]", item) for key, item in items.items())
+        yield from (self._same(f"{name}[{self._name(key)}]", item) for key, item in items.items())
 
     def _same(self, place: str, value: Any) -> str:
         """A tensor counts only as being one, and is not kept alive."""
@@ -82,6 +113,19 @@ class Guard:
         name = f"_{len(self._scope)}"
         self._scope[name] = value
         return name
+
+
+def _keys_read(reach: Reach, names: set[str]) -> set[Any] | None:
+    """The keys of a dict that the code reads, if it only ever writes `NAME["key"]`. The other items may change."""
+    keys = set()
+    for steps in (instructions(function.__code__) for function in reach.functions):
+        for place, step in enumerate(steps):
+            if isinstance(step.argval, str) and step.argval in names and step.opname.startswith("LOAD"):
+                key, use = steps[place + 1], steps[min(place + 2, len(steps) - 1)]
+                if key.opname != "LOAD_CONST" or not (use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"):
+                    return None
+                keys.add(key.argval)
+    return keys or None
 
 
 class Versions:
@@ -127,8 +171,9 @@ class Versions:
         yield number
         with self._lock:
             guard, present = self._guards[0]
-            if present == number and not guard.holds():
-                self._state |= guard.changed()
+            failed = [] if present != number or guard.holds() else guard.failed_tests()
+            if failed and all(test.is_of_content for test in failed):
+                self._state |= {test.variable for test in failed}
                 self._renew_guard()
             self._calls_to_watch -= 1
             if self._calls_to_watch <= 0 and present == number:
@@ -143,12 +188,12 @@ class Versions:
                 self._renew_guard()
 
     def _begin_version(self) -> None:
-        source, known = FunctionSource(tuple(self._roots)), len(set(self._numbers.values()))
-        number = self._numbers.setdefault(f"{source.digest} {settings_of(source)}", known)
-        self._calls_to_watch = 16**known if number == known and known < 4 else max(self._calls_to_watch, 1)
-        changed = sorted(self._guards[0][0].changed()) if number == known == MANY_VERSIONS else []
-        self._guards = [(Guard(self._roots, source, self._state), number), *self._guards][:_KEPT_GUARDS]
-        if changed:
+        known = len(set(self._numbers.values()))
+        self._guards = [self._new_guard(known), *self._guards][:_KEPT_GUARDS]
+        # If the function changes something only now and then, a longer watch will see it.
+        self._calls_to_watch = 8 ** min(known, 4)
+        if self._guards[0][1] == known == MANY_VERSIONS and len(self._guards) > 1:
+            changed = sorted({test.variable for test in self._guards[1][0].failed_tests()})
             warn(
                 f"{self._name} has now been tuned for {MANY_VERSIONS} values of {', '.join(changed)}. "
                 "Pass a value that keeps changing as an argument, which counts only if it is in key=."
@@ -156,6 +201,11 @@ class Versions:
 
     def _renew_guard(self) -> None:
         if self._guards:
-            source, number = FunctionSource(tuple(self._roots)), self._guards[0][1]
-            self._numbers.setdefault(f"{source.digest} {settings_of(source)}", number)
-            self._guards = [(Guard(self._roots, source, self._state), number)]
+            number = self._guards[0][1]
+            self._guards = [(self._new_guard(number)[0], number)]
+
+    def _new_guard(self, number: int) -> tuple[Guard, int]:
+        """A guard for the present state, with its version's number. That is `number`, if the state is a new one."""
+        source = FunctionSource(tuple(self._roots))
+        name = f"{source.digest} {settings_of(source)} {call_traits(self._roots, source)}"
+        return Guard(self._roots, source, self._state), self._numbers.setdefault(name, number)

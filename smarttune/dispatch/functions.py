@@ -23,7 +23,7 @@ from smarttune.triton_compat.cpu_launch import InterpretingRoute, has_accelerato
 from smarttune.tunables.config_set import ConfigSet
 from smarttune.tunables.function import FunctionTunable, function_conditions
 from smarttune.tunables.function_call import FunctionCall, classes_with_code
-from smarttune.tunables.function_identity import are_kernels_unchanged, settings_of
+from smarttune.tunables.function_identity import are_kernels_unchanged, call_traits
 from smarttune.tunables.function_packing import PackedCall
 from smarttune.tunables.identity import compiler_name, describe_arguments
 
@@ -50,7 +50,7 @@ class FunctionRequest(Request):
 
     # A function that fails at its second kernel has run its first, which must not happen twice.
     misfits = ()
-    why_stale = "a kernel that it launches was edited, or it reads a setting of torch that has changed"
+    why_stale = "a kernel that it launches was edited, or a setting or an attribute that it reads has changed"
     _packed: PackedCall | None = None
 
     @functools.cached_property
@@ -114,7 +114,7 @@ class FunctionRequest(Request):
         snapshot = Snapshot(layout, {}, keeps_grad=True)
         twin = self._twin(snapshot)
         twin.key, twin.call = self.key, self.call.on_copies(snapshot.counterpart)
-        twin._tf32 = self._tf32
+        twin._traits = self._traits
         twin.args, twin.kwargs = twin.call.args, twin.call.kwargs
         return twin
 
@@ -122,11 +122,11 @@ class FunctionRequest(Request):
         return super().still_holds(winner, but_for) and are_kernels_unchanged(winner.traits)
 
     def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
-        return super().traits_of(config) | self._tf32
+        return super().traits_of(config) | self._traits
 
     @functools.cached_property
-    def _tf32(self) -> dict[str, str]:
-        return {name: value for name, value in settings_of(self.call.source).items() if name == "tf32"}
+    def _traits(self) -> dict[str, str]:
+        return call_traits(self.call.roots, self.call.source)
 
     def _make_live(self, config: Config) -> FunctionConfig:
         return FunctionConfig(config)
@@ -177,9 +177,9 @@ class FunctionDispatcher(Dispatcher):
             self._launcher, self._has_launcher = None if has_accelerator() else InterpretingRoute().call, True
         tuner.best_config, token = config, IN_TUNED_FUNCTION.set(True)
         try:
-            if self._launcher is None:
-                return tuner.__wrapped__(*args, **kwargs, **config)
-            return self._launcher(lambda: tuner.__wrapped__(*args, **kwargs, **config))
+            if self._launcher is not None:
+                return self._launcher(functools.partial(tuner.__wrapped__, *args, **kwargs, **config))
+            return tuner.__wrapped__(*args, **kwargs, **config)
         finally:
             IN_TUNED_FUNCTION.reset(token)
 

@@ -102,7 +102,8 @@ class FunctionCall:
         self.function, self.parameters = function, Parameters(function)
         self.name, self.given = self.parameters.name, self.parameters.bind(args, {} if kwargs is None else kwargs)
         self.args, self.kwargs = tuple(args), dict(kwargs or {})
-        self.source = FunctionSource((function, *classes_with_code(self.given.values())))
+        self.roots = (function, *classes_with_code(self.given.values()))
+        self.source = FunctionSource(self.roots)
         found = [each for name, value in self.given.items() for each in reachable(value, name)]
         captured = [each._replace(is_replaceable=False) for each in reachable(function, "self")]
         self._on_gpu = any(each.value.is_cuda for each in found + captured)

@@ -14,7 +14,7 @@ import re
 import sys
 import tokenize
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from smarttune.core.syntax import parse, tree_digest
 from smarttune.triton_compat.functions import innermost, is_jit
 from smarttune.triton_compat.packing import is_users_file
 from smarttune.triton_compat.sources import Source
+from smarttune.tunables.function_variables import CONSTRUCTORS, Reach, assigned_by
 from smarttune.tunables.identity import file_digest
 from smarttune.tunables.reachable import NAMESPACES, is_tuned_function, is_users_function, named_by
 
@@ -54,7 +55,7 @@ class FunctionSource(Walk):
         self.digest = stable_digest(self.outline(function, _DEPTH))
 
     @property
-    def state(self) -> set[str]:
+    def left_out(self) -> set[str]:
         """The names of the variables and attributes that do not count."""
         return self._assigned
 
@@ -107,6 +108,24 @@ def settings_of(source: FunctionSource) -> dict[str, str]:
     if source.names & _TF32_SETTINGS:
         found["tf32"] = "on" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "off"
     return found
+
+
+def state_in(reach: Reach) -> set[str]:
+    """The names of the variables and attributes that the user's part of the code assigns or fills."""
+    users = (each for each in filter(is_users_function, reach.functions) if each.__name__ not in CONSTRUCTORS)
+    return {name for each in users for name in (*assigned_by(each, "GLOBAL", "DEREF", "ATTR"), *filled_by(each))}
+
+
+def call_traits(roots: Sequence[object], source: FunctionSource) -> dict[str, str]:
+    """What a winner depends on, though its key does not.
+
+    A source's digest leaves out an attribute that any method assigns, even a setter that the function never calls.
+    """
+    traits = {name: value for name, value in settings_of(source).items() if name == "tf32"}
+    reach = Reach(*roots, enters_packages=False)
+    names = source.left_out - state_in(reach)
+    values = [(each.name, FunctionSource(value).digest) for each, value in reach.variables if each.name in names]
+    return traits | ({"attributes": stable_digest(sorted(values))} if values else {})
 
 
 def filled_by(function: types.FunctionType) -> set[str]:

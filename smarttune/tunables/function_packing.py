@@ -25,8 +25,9 @@ from smarttune.triton_compat.packing import dump, users_modules
 from smarttune.triton_compat.prebuilt import programs_allocator
 from smarttune.triton_compat.shipping import by_value
 from smarttune.tunables.function_call import FunctionCall
+from smarttune.tunables.function_identity import state_in
 from smarttune.tunables.function_packages import PackageVariable, read_packages
-from smarttune.tunables.function_variables import is_compiled, is_users_module
+from smarttune.tunables.function_variables import SCALARS, Reach, is_compiled, is_users_module
 from smarttune.tunables.reachable import LRU_CACHE, Reached, is_users_function
 
 # What stands in for the tensors, by name, and for the kernels, by number, while a pickle is loaded.
@@ -69,9 +70,13 @@ class PackedCall:
                 with contextlib.suppress(Exception):
                     allocator = packer.dump_of_package(given, "Triton's allocator")
         settings, environment = read_settings(), Environment.capture()
+        # A key leaves out the attributes that have a setter.
+        own = Reach(call.function, call.args, call.kwargs, enters_packages=False)
+        plain, state = [(each, value) for each, value in own.variables if type(value) in SCALARS], state_in(own)
         conditions = stable_digest(
             [(name, str(value)) for name, value in settings.items() if name != "threads"],
             sorted((str(each), each.digest or "") for each in packages if not each.is_cache),
+            sorted((each.name, repr(value)) for each, value in plain if each.name not in state),
             sorted((name, value) for name, value in environment.variables.items() if name in reach.names),
         )
         return cls(*pickles, error, packages, allocator, settings, environment, reach.uses_torch_compile, conditions)

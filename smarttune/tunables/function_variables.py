@@ -29,7 +29,7 @@ _IMPLIED = {
     *("forward", "backward", "setup_context", "_modules", "_forward_hooks", "_forward_pre_hooks"),
     *("_compiled_call_impl", "__wrapped__", "__getattr__"),
 }
-_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
 
 class Variable(NamedTuple):
@@ -101,6 +101,8 @@ class Reach:
         self.functions: list[types.FunctionType] = []
         # Each with the name of the variable that holds it, if one does.
         self.containers: list[tuple[str, Any]] = []
+        # The objects whose attributes count.
+        self.objects: list[Any] = []
         # Each variable with its value.
         self.variables: list[tuple[Variable, Any]] = []
         self.uses_torch_compile = False
@@ -130,7 +132,7 @@ class Reach:
                 self._add_members(vars(value))
         elif issubclass(kind, type):
             self._visit_class(value)
-            self._queue += [("", map(vars(each).get, _CONSTRUCTORS)) for each in value.__mro__]
+            self._queue += [("", map(vars(each).get, CONSTRUCTORS)) for each in value.__mro__]
         elif issubclass(kind, torch.Tensor):
             self._visit_class(kind)
         elif (inner := wrapped_by(value)) is not None:
@@ -146,6 +148,7 @@ class Reach:
             self.containers.append((name, value))
             self._queue.append((name, list(dict.values(value) if issubclass(kind, dict) else value)))
         if issubclass(kind, (torch.nn.Module, *NAMESPACES)) or not is_library_module(kind.__module__):
+            self.objects.append(value)
             self._add_members(attributes_of(value))
             for slot in slots_of(value):
                 self._add_member(Variable(value, slot))
@@ -173,7 +176,7 @@ class Reach:
                 for name, member in list(vars(each).items()):
                     if not name.startswith("__"):
                         self._add_member(Variable(each, name))
-                    elif inspect.isfunction(member) and name not in _CONSTRUCTORS:
+                    elif inspect.isfunction(member) and name not in CONSTRUCTORS:
                         self._add(Variable(each, name))
 
     def _add_members(self, members: dict[str, Any]) -> None:

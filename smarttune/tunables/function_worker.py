@@ -50,7 +50,7 @@ from smarttune.tunables.reachable import Reached, as_tensor
 
 # A dry run ends after so many launches, in case its loop waits for a result that never comes.
 MAX_DRY_LAUNCHES = 1000
-# In a new worker, a config that has run before gets so much more time, for the imports and libraries that it starts.
+# In a new worker, a config that has run before or that uses torch.compile gets so much more time for its imports.
 WARM_UP_SECONDS = 60.0
 MAX_FRAMES = 8
 _NO_OPERATOR = re.compile(r"'_OpNamespace' '(\w+)' object has no attribute")
@@ -129,7 +129,7 @@ class LoadedFunction:
         instance = earlier.instance if earlier else self._new_instance()
         self._checked = checked = _CheckedCall(launch, instance, watch, OutsideEffects(self._stop_if_dry))
         del instance
-        if not (launch.is_first_call or self._is_warm):
+        if not self._is_warm and (self._compiled or not launch.is_first_call):
             timeout, self._is_warm = timeout + WARM_UP_SECONDS, True
         try:
             with self._time_limit(timeout), self._state.seeded(), self._finding_lacks(checked):
