@@ -24,7 +24,7 @@ _EXACT = {
 }
 _STORES = ("tt.store", "tt.atomic_", "tt.descriptor_store", "tt.descriptor_scatter", "tt.descriptor_reduce")
 # Values are not followed through these.
-_OPAQUE = ("cf.", "tt.call", "tt.int_to_ptr")
+_OPAQUE = ("tt.call", "tt.int_to_ptr")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,10 @@ class _Operation:
 @functools.lru_cache(maxsize=256)
 def find_flows(path: str) -> tuple[Flow, ...] | None:
     """The flow into each tensor of the kernel in this TTIR file, or None if its values cannot be followed."""
-    graph = _Graph(Path(path))
+    try:
+        graph = _Graph(Path(path))
+    except (OSError, RuntimeError):
+        return None  # The cache was cleared, or the IR has a vendor's own operations.
     if any(operation.name.startswith(_OPAQUE) for operation in graph.operations):
         return None
     return tuple(map(graph.flow_into, graph.tensors))
@@ -63,7 +66,10 @@ class _Graph:
     def __init__(self, path: Path) -> None:
         self.operations: list[_Operation] = []
         self._types: dict[int, str] = {}
+        self._blocks: set[int] = set()
         self._arguments: dict[int, list[int]] = {}
+        # The arguments of the blocks that an early return makes, which branches jump to.
+        self._jumped_to: set[int] = set()
         self._sources: dict[int, set[int]] = defaultdict(set)
         self._stored: dict[int, set[int]] = defaultdict(set)
         context = ir.context()
@@ -92,8 +98,11 @@ class _Graph:
         if (block := op.get_block()) is None:
             return
         region = block.get_parent().id()
-        if region not in self._arguments:
-            self._arguments[region] = self._ids(map(block.get_argument, range(block.get_num_arguments())))
+        if block.id() not in self._blocks:
+            self._blocks.add(block.id())
+            arguments = self._ids(map(block.get_argument, range(block.get_num_arguments())))
+            if self._arguments.setdefault(region, arguments) is not arguments:
+                self._jumped_to.update(arguments)
         operands = [op.get_operand(index).id() for index in range(op.get_num_operands())]
         results = self._ids(map(op.get_result, range(op.get_num_results())))
         regions = [op.get_region(index).id() for index in range(op.get_num_regions())]
@@ -113,6 +122,8 @@ class _Graph:
         elif op.name == "scf.yield" and owner is not None and owner.name in ("scf.for", "scf.if"):
             targets = self._arguments[op.region][1:] if owner.name == "scf.for" else owner.results
             pairs = list(zip(op.operands, targets, strict=True))
+        elif op.name.startswith("cf."):
+            pairs = [(operand, target) for operand in op.operands for target in self._jumped_to]
         else:
             whole = owner if owner is not None and op.name.endswith((".yield", ".return", ".condition")) else op
             inner = [value for region in whole.inner_regions for value in self._arguments.get(region, ())]
