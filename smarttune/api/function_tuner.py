@@ -35,7 +35,7 @@ class FunctionTuner:
         dispatcher = self._dispatcher
         if dispatcher.versions.is_settled():
             return dispatcher.run(self, args, kwargs, None)
-        return dispatcher.run_new_version(self, args, kwargs)
+        return dispatcher.run_present_version(self, args, kwargs)
 
     def __get__(self, owner: object, _: type | None = None) -> Any:
         return self if owner is None else types.MethodType(self, owner)

@@ -164,7 +164,7 @@ class FunctionDispatcher(Dispatcher):
         self.versions = Versions(tuner.__wrapped__, self.name)
         self._keys_by_version = {0: self.keys}
 
-    def run_new_version(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_present_version(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`run`, for a call at which something that the function reads may have changed."""
         with self.versions.around_call() as version:
             if version not in self._keys_by_version:

@@ -10,7 +10,7 @@ from triton import JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
 from smarttune.triton_compat.autotuner import keep_dynamo_out
-from smarttune.triton_compat.patches import PATCH_LOCK, patch
+from smarttune.triton_compat.patches import PATCH_LOCK
 
 
 class Route(Protocol):
@@ -31,14 +31,15 @@ class _Routes:
     def __init__(self) -> None:
         # By thread, or under None for all threads that have no entry. An entry of None is a thread without a route.
         self.by_thread: dict[int | None, Route | None] = {}
-        self._undo = contextlib.ExitStack()
+        self._tritons_runs: dict[type[Any], Callable[..., Any]] = {}
 
     @contextlib.contextmanager
     def entry(self, thread: int | None, route: Route | None) -> Iterator[None]:
         with PATCH_LOCK:
             if not self.by_thread:
-                for kind in (JITFunction, InterpretedFunction):
-                    patch(self._undo, kind, "run", _through_route(kind.run))
+                self._tritons_runs = {JITFunction: JITFunction.run, InterpretedFunction: InterpretedFunction.run}
+                for kind, run in self._tritons_runs.items():
+                    kind.run = _through_route(run)
             before = {thread: self.by_thread[thread]} if thread in self.by_thread else {}
             self.by_thread[thread] = route
         try:
@@ -48,7 +49,8 @@ class _Routes:
                 del self.by_thread[thread]
                 self.by_thread |= before
                 if not self.by_thread:
-                    self._undo.close()
+                    for kind, run in self._tritons_runs.items():
+                        kind.run = run
 
 
 _ROUTES = _Routes()

@@ -61,7 +61,6 @@ class FunctionTunable(DeviceTunable):
         """`prepare` runs in the timing worker before the function does. A call may have been `packed` earlier."""
         call.check_space(config_set.space)
         self._call, self._prepare, self._packed = call, prepare, packed or PackedCall.of(call)
-        self._has_rules = bool(checks.rules)
         inputs = call.read_inputs(timer, expected, checks)
         key, specialisation, sizes = describe_arguments(call.keyed_arguments(), (), inputs.layout.as_address)
         conditions = function_conditions(call.source)
@@ -90,7 +89,6 @@ class FunctionTunable(DeviceTunable):
         self._imports: dict[str, list[str]] = {}
         # The modules that the function imports, and that need the program's state first.
         self._stateful: list[str] = []
-        self._has_compared = self._has_launched = False
         self._configs: dict[str, bytes] = {}
         # By config key: the kernels that it has launched, and that the function's code does not name.
         self._unnamed: dict[str, set[Place]] = {}
@@ -122,15 +120,6 @@ class FunctionTunable(DeviceTunable):
             return task.then and task.then(answer)
 
         return replace(task, then=complete)
-
-    def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
-        if self._has_launched and not self._has_compared and self.rules.checks.is_on and not self._has_rules:
-            message = (
-                f"{self.name} returns no tensor or number and changes no tensor that it is given, so nothing checks "
-                "its configs. Return its result, or pass check=False."
-            )
-            warn_once((self.name, self.study_key.source, "unchecked"), message)
-        return super().finals_task(finalists, timeout)
 
     def shapes_of(self, config: Config, measurement: Measurement) -> Mapping[str, Any]:
         reductions = self.rules.reductions
@@ -177,8 +166,6 @@ class FunctionTunable(DeviceTunable):
 
     def _note(self, compiled: CompiledConfig, measurement: Measurement) -> None:
         self._is_primed = True
-        self._has_launched |= bool(compiled.binary)
-        self._has_compared |= measurement.has_outputs
         for name, tensor in self._call.tensors.items():
             if not tensor.is_leaf and f"{name}.grad" in measurement.returned:
                 message = (
