@@ -48,8 +48,10 @@ _LONG = 256
 _MAX_SPELLED_OUT = 1 << 18
 
 
-def fingerprint(value: object, *, by_bytecode: bool = False) -> str:
-    return note_alias(*(walk(by_bytecode=by_bytecode).digest_of(value) for walk in (Walk, WalkAsWritten)))
+def fingerprint(value: object, *, by_bytecode: bool = False, is_timer: bool = False) -> str:
+    """A digest of the value. A timer cannot make a result wrong, so if it keeps a log, none of its containers count."""
+    walks = (walk(by_bytecode=by_bytecode, is_timer=is_timer) for walk in (Walk, WalkAsWritten))
+    return note_alias(*(walk.digest_of(value) for walk in walks))
 
 
 def exact(value: object) -> Plain:
@@ -69,7 +71,8 @@ def inexact_values(values: Mapping[str, object]) -> dict[str, Plain]:
 class Walk:
     """A traversal that outlines an object by its code and constants. It skips what the code mutates, such as logs."""
 
-    def __init__(self, *, by_bytecode: bool) -> None:
+    def __init__(self, *, by_bytecode: bool, is_timer: bool = False) -> None:
+        self._is_timer = is_timer
         # Bytecode tells apart lambdas whose source does not, but differs between releases of Python.
         self._by_bytecode = by_bytecode
         # By `id`, each object's number. The object is kept, so that its `id` stays its own.
@@ -196,7 +199,7 @@ class Walk:
             self._assigned |= {step.argval for step in steps if step.opname in stores} - set(code.co_cellvars)
             filled = filled_names(code)
             self._filled |= filled or set()
-            self._fills_containers |= filled is None
+            self._fills_containers |= filled is None or (self._is_timer and bool(filled))
         text = source or self._text(code) or _bytecode(code)
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
         return [text, self.outline(defaults, depth), self._named(self._variables(function), depth)]

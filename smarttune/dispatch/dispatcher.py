@@ -12,6 +12,7 @@ from typing import Any
 import triton
 from triton.runtime import Autotuner
 
+from smarttune.bench.blank_inputs import ON_BLANK_INPUTS
 from smarttune.bench.unobserved import unobserved
 from smarttune.core.config import Plain, config_key, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once, warn_or_log
@@ -29,10 +30,13 @@ from smarttune.session.events import EMPTY_GRID, GUESSES, Decision, is_logging, 
 from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
 from smarttune.store.usage import note_use
+from smarttune.store.winner import Winner
 from smarttune.triton_compat.cpu_launch import is_in_trial, stand_in_launcher
 
 # After this many searches of one kernel, its key is probably too fine.
 MANY_KEYS = 16
+# A key whose winner was checked on blank inputs has its tensors looked at in so many calls, and then ever more rarely.
+WATCHED_CALLS = 64
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _UNSEEN: tuple[None, Kwargs] = None, {}
@@ -50,6 +54,8 @@ class Dispatcher:
         self._lists = PrunedLists(tuner.arg_names, self.keys.exact)
         # The keys that have been launched, and whose config has been withdrawn since.
         self._withdrawn: set[CacheKey] = set()
+        # The keys whose winners were checked on blank inputs, each with its calls since then.
+        self._unchecked: dict[CacheKey, tuple[Winner, int]] = {}
         self._guesser = Guesser()
         # In background mode: the keys without a winner yet, and those whose guess has raised an error.
         self._pending: dict[CacheKey, PendingKey] = {}
@@ -89,6 +95,8 @@ class Dispatcher:
         key = self.keys.quick(args, kwargs)
         known = self._lists.known(key, args, kwargs) if self._lists.varies else key
         if known is not None:
+            if self._unchecked and known in self._unchecked:
+                self._look_for_real_inputs(self._request(tuner, args, kwargs), known)
             config = self._in_memory(tuner, known)
             if config is not None and not (SESSION.rechecks_keys and self._is_wanted(known)):
                 return self._launch(tuner, config, args, kwargs)
@@ -96,6 +104,15 @@ class Dispatcher:
                 return self._launch_pending(pending, tuner, known, args, kwargs)
         request = self._request(tuner, args, kwargs)
         return self._run_new(request, self._with_list(request, key) if request.is_pruned else key)
+
+    def _look_for_real_inputs(self, request: Request, key: CacheKey) -> None:
+        """Have the key searched again, if this call can show errors that the inputs of its search could not."""
+        with SESSION.lock_for(self), unobserved():
+            winner, calls = self._unchecked.get(key, (None, 0))
+            if winner is not None:
+                self._unchecked[key] = winner, calls + 1
+                if (calls < WATCHED_CALLS or calls.bit_count() == 1) and request.can_check_better(winner):
+                    self._withdraw(request.tuner, key[0])
 
     def _with_list(self, request: Request, key: CacheKey) -> CacheKey:
         """The key of the call's pruned list. It takes over the winner of another list, if it has that config too."""
@@ -269,6 +286,9 @@ class Dispatcher:
             self._variants[key[0]] = {**earlier, key[1]: pick.config}
             tuner.cache[key[0]], tuner.bench_time = pick.config, seconds
             self._withdrawn.discard(key)
+            self._unchecked.pop(key, None)
+            if pick.winner is not None and pick.winner.doubt.startswith(ON_BLANK_INPUTS) and self.mode != "frozen":
+                self._unchecked[key] = pick.winner, 0
         self._pending.pop(key, None)
         self._announce(request, key, pick, seconds)
         if pick.winner is not None and pick.origin not in GUESSES:
@@ -288,10 +308,16 @@ class Dispatcher:
         """Have the buckets looked up again whose winners a search has just rejected at another size."""
         for place, variants in list(self._variants.items()):
             if any(request.usual_key(config_key(each.all_kwargs())) in rejected for each in variants.values()):
-                if id(request.tuner.cache.get(place)) in map(id, variants.values()):
-                    del request.tuner.cache[place]
-                    self._withdrawn.update((place, rest) for rest in variants)
-                del self._variants[place]
+                self._withdraw(request.tuner, place)
+
+    def _withdraw(self, tuner: Autotuner, place: Key) -> None:
+        """Forget the winners under one key of `.cache`. What a user has put there stays."""
+        variants = self._variants.pop(place, {})
+        if id(tuner.cache.get(place)) in map(id, variants.values()):
+            del tuner.cache[place]
+            self._withdrawn.update((place, rest) for rest in variants)
+        for rest in variants:
+            self._unchecked.pop((place, rest), None)
 
     def _launch_untuned(self, request: Request, key: CacheKey, *, is_empty: bool = False) -> Any:
         """Launch as in frozen mode, and leave the key for a later call to tune."""

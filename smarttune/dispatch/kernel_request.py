@@ -156,7 +156,7 @@ class KernelRequest(Request):
         keys, call, space = self.keys, self.call, self.config_set.space
         conditions = conditions_of(call, keys.values(self.arguments))
         if self.do_bench is not None:
-            conditions["timer"] = fingerprint(self.do_bench)
+            conditions["timer"] = fingerprint(self.do_bench, is_timer=True)
         # A smaller space needs no such condition, because its digest covers exactly the allowed configs.
         if space.points is None and space.constraint is not None:
             conditions["constraint"] = fingerprint(space.constraint)

@@ -58,6 +58,8 @@ def _picks(request: Request, mode: str, otherwise: Otherwise) -> Iterator[Pick]:
     files, tried = SESSION.store.winners_of(request.key), []
     if mode != "retune":
         for winner in _exported(request):
+            if mode != "frozen" and request.can_check_better(winner):
+                continue
             tried.append(winner)
             yield from _if_trusted(request, winner, "export")
         for winner in _stored(request, files, mode):
@@ -104,14 +106,16 @@ def searched(request: Request, tried: list[Winner], how: SearchOptions) -> Itera
             fresh = next(filter(request.is_current, untried), None)
             if fresh is None:
                 otherwise = request.why_stale
-                if tried:
+                if any(map(request.can_check_better, files.winners())):
+                    otherwise = "the stored winner was checked only on inputs that hide errors"
+                elif tried:
                     is_trusted = all(map(request.trusted, tried))
                     otherwise = f"the stored winner {'does not fit this call' if is_trusted else 'was found wrong'}"
                 name, mode = request.search_name + request.budget, "retune" if is_retune else "tune"
                 reason = why_searched(SESSION.store, key, space, name, otherwise, mode, request.effort)
                 found, trials = _search(request, how)
-                rivals = (each for each in files.winners() if each.holds_under(key) and each.has_space(space))
-                is_stale = not all(map(request.still_holds, rivals))
+                rivals = [each for each in files.winners() if each.holds_under(key) and each.has_space(space)]
+                is_stale = not all(map(request.still_holds, rivals)) or any(map(request.can_check_better, rivals))
                 winner = SESSION.publish(key, found, trials, replace=is_retune or bool(tried) or is_stale)
                 break
         tried.append(fresh)

@@ -118,7 +118,8 @@ class PendingKey(Job):
         is_wary = request.options.expected is not None or not self._may_guess or self._guesser.has_seen_fault
         for pick in () if self._needs_caller else self._guesser.hurried_picks(request):
             # The winner of an earlier source has never run with this one.
-            if request.may_guess and (is_wary or request.rejections or is_of_edited_source(request, pick.winner)):
+            is_unproven = is_of_edited_source(request, pick.winner) or bool(pick.winner and pick.winner.doubt)
+            if request.may_guess and (is_wary or request.rejections or is_unproven):
                 favourite, self._first = pick, [json.loads(request.key_of(pick.config))]
                 break
             yield pick

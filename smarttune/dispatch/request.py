@@ -15,6 +15,7 @@ import triton
 from torch.utils._pytree import tree_leaves
 from triton.runtime import Autotuner
 
+from smarttune.bench.blank_inputs import can_be_checked_better
 from smarttune.bench.machine import Machine
 from smarttune.bench.snapshot import Snapshot
 from smarttune.bench.tensors import Layout
@@ -241,7 +242,17 @@ class Request(abc.ABC):
         keys = self.config_set.keys
         covers = winner.has_space(self.config_set.digest) or (keys is not None and keys <= winner.timings.keys())
         had_budget = winner.has_search(self.search_name) or winner.has_search(self.search_name + self.budget)
-        return covers and had_budget and winner.suffices_for(self.effort, keys) and self.still_holds(winner)
+        is_enough = covers and had_budget and winner.suffices_for(self.effort, keys)
+        return is_enough and self.still_holds(winner) and not self.can_check_better(winner)
+
+    def can_check_better(self, winner: Winner) -> bool:
+        """Whether the winner was checked on inputs that hide errors, and this call has real ones."""
+        return bool(winner.doubt) and self.can_search and can_be_checked_better(winner.doubt, self.inputs)
+
+    @property
+    def inputs(self) -> Mapping[str, Any]:
+        """The arguments, under the names that the output check has for their tensors."""
+        return self.given
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
         """Whether the winner's config is still in the list, and would be compiled and timed as it was when it won."""

@@ -55,42 +55,48 @@ def is_self_contained(callback: object, is_copy: Callable[[torch.Tensor], bool])
 
     Through any other object, a late call could read what has changed since, or write to what the program uses now.
     """
-    seen: set[tuple[int, frozenset[str]]] = set()
-
-    def all_are(values: Iterable[object], names: frozenset[str]) -> bool:
-        return all(is_contained(value, names) for value in values)
-
-    def is_contained(value: Any, names: frozenset[str]) -> bool:
-        """`names` are those in the code that uses the value, and so the attributes that it may read."""
+    # Each value comes with the names in the code that uses it, which are the attributes that may be read of it.
+    waiting: list[tuple[Any, frozenset[str]]] = [(callback, frozenset())]
+    seen: dict[tuple[int, frozenset[str]], object] = {}
+    while waiting:
+        value, names = waiting.pop()
         if isinstance(value, _CONSTANTS) or (id(value), names) in seen:
-            return True
-        seen.add((id(value), names))
+            continue
+        seen[id(value), names] = value
         if isinstance(value, torch.Tensor):
-            return is_copy(value)
-        if isinstance(value, tuple | frozenset):
-            return all_are(value, names)
-        if isinstance(value, functools.partial):
-            return all_are([value.func, *value.args, *value.keywords.values()], names)
-        if isinstance(value, types.BuiltinFunctionType):
-            return isinstance(value.__self__, types.ModuleType | None)
-        if isinstance(value, types.ModuleType | type):
-            home = value.__module__ if isinstance(value, type) else value.__name__
-            return _is_of_library(home) or all_are((getattr(value, name, None) for name in names), names)
-        if hasattr(value, "cache_info"):
-            return is_contained(value.__wrapped__, names)
-        if not isinstance(value, types.FunctionType):
+            reached: Iterable[object] | None = () if is_copy(value) else None
+        else:
+            names = frozenset(names_in(value.__code__)) if isinstance(value, types.FunctionType) else names
+            reached = _reached_through(value, names)
+        if reached is None:
             return False
-        if _is_of_library(value.__module__):
-            return True
-        read = _globals_read_by(value.__code__)
-        if read is None:
-            return False
-        variables = [value.__globals__.get(name) for name in read]
-        variables += [cell.cell_contents for cell in value.__closure__ or () if not _is_empty(cell)]
-        variables += [value.__defaults__, *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
-        return all_are(variables, frozenset(names_in(value.__code__)))
+        waiting += [(each, names) for each in reached]
+    return True
 
-    return is_contained(callback, frozenset())
+
+def _reached_through(value: Any, names: frozenset[str]) -> Iterable[object] | None:
+    """What code with these names can get from the value, or None if the value is itself open to change."""
+    if isinstance(value, tuple | frozenset):
+        return value
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, types.BuiltinFunctionType):
+        return () if isinstance(value.__self__, types.ModuleType | None) else None
+    if isinstance(value, types.ModuleType | type):
+        home = value.__module__ if isinstance(value, type) else value.__name__
+        return () if _is_of_library(home) else [getattr(value, name, None) for name in names]
+    if hasattr(value, "cache_info"):
+        return [value.__wrapped__]
+    if not isinstance(value, types.FunctionType):
+        return None
+    if _is_of_library(value.__module__):
+        return ()
+    read = _globals_read_by(value.__code__)
+    if read is None:
+        return None
+    variables = [value.__globals__.get(name) for name in read]
+    variables += [cell.cell_contents for cell in value.__closure__ or () if not _is_empty(cell)]
+    return [*variables, value.__defaults__, *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
 
 
 @functools.lru_cache(maxsize=1024)

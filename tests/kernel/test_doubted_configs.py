@@ -178,3 +178,31 @@ def test_after_a_sign_of_a_race_the_authors_warps_stay_at_every_key(monkeypatch)
         assert (warps(1 << 23), warps(1 << 24), warps(1 << 25)) == (32, 32, 32)
     with smarttune.install(plain=True, mode="frozen"):
         assert (warps(1 << 23), warps(1 << 24)) == (32, 32)
+
+
+@triton.jit
+def sum_of_first(x, lengths, out, BLOCK: tl.constexpr):
+    """Right only if no length exceeds BLOCK."""
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    tl.store(out + row, tl.sum(tl.load(x + 64 * row + at, at < tl.load(lengths + row), 0.0)))
+
+
+@pytest.mark.filterwarnings("ignore:.* constant or uninitialised", "ignore:the policy of")
+@pytest.mark.parametrize("is_new_process", [False, True])
+def test_a_winner_of_a_warm_up_on_zero_lengths_is_checked_again_on_real_ones(launch_device, searches, is_new_process):
+    def first_valid(bench, configs, args, kwargs):
+        return largest_valid(bench, configs[:1], args, kwargs)[0], bench.many(configs)
+
+    def expected(x, lengths):
+        return {"out": (x * (torch.arange(64, device=x.device) < lengths[:, None])).sum(1)}
+
+    def new_tuner():
+        return autotuned(sum_of_first, configs=blocks(16, 64), key=[], expected=expected, policy=first_valid)
+
+    live, x = new_tuner(), torch.randn(4, 64, device=launch_device)
+    for lengths in [[0] * 4] * 3 + [[60, 3, 17, 40]] * 2:
+        live = new_tuner() if is_new_process else live
+        lengths, out = torch.tensor(lengths, device=launch_device), torch.zeros(4, device=launch_device)
+        live[(4,)](x, lengths, out)
+        torch.testing.assert_close(out, expected(x, lengths)["out"])
+    assert len(searches) == 2
