@@ -128,9 +128,11 @@ class Keys:
                 inner.append(place)
                 continue
             if type(value) is not int:
-                key.append(_bucket(value, strategy))
-            else:
-                key.append(value if strategy is None else strategy(value))
+                if type(value) is not torch.Tensor:
+                    key.append(_bucket(value, strategy))
+                    continue
+                value = tuple(value.shape)
+            key.append(value if strategy is None else strategy(value))
         for name, value in zip(self._names, args):  # noqa: B905
             if (kind := type(value)) not in _WITHOUT_DTYPE:
                 inner.append(name)
@@ -140,7 +142,7 @@ class Keys:
                     _add_dtypes(value, key, inner)
         if count > named:
             _add_dtypes(tuple(args[named:]), inner, inner)
-        for name in kwargs if self._in_call_order else self._names[count:]:
+        for name in kwargs if self._in_call_order or not kwargs else self._names[count:]:
             value = kwargs.get(name, 0)
             if (kind := type(value)) not in _WITHOUT_DTYPE and name in self._known:
                 inner.append(name)
