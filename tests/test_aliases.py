@@ -199,8 +199,8 @@ def test_old_studies_resume_with_their_timings(start, old_store, tmp_path):
     assert len(stored_winners()) == len(json.loads((SAMPLE / "export.json").read_text())["winners"])
 
 
-def test_an_old_choice_resumes_and_leaves_its_binaries_alone(start, old_store, searches):
+def test_an_old_choice_resumes_with_its_binaries(start, old_store, searches):
     binaries = files_in(old_store / "binaries")
     start().choose()
     assert [trial.resumed for trial in searches[0].trials] == [True, True]
-    assert binaries.items() <= files_in(old_store / "binaries").items()
+    assert files_in(old_store / "binaries") == binaries

@@ -91,9 +91,11 @@ def test_a_config_that_was_rejected_at_its_own_key(blocks, is_cleared, block):
 
 
 @pytest.mark.parametrize(
-    ("fields", "beyond"), [({}, 64), ({"is_pruned": None}, None), ({"search": "optimize"}, None)], ids=str
+    ("fields", "beyond"),
+    [({}, 64), ({"is_pruned": None}, 64), ({"search": "optimize"}, 64), ({"rejected": rejecting(16)}, None)],
+    ids=["autotune", "earlier release", "optimize", "rejected"],
 )
-def test_only_a_list_that_is_meant_for_all_sizes_serves_larger_ones(blocks, fields, beyond):
+def test_larger_sizes_are_served_unless_a_config_was_rejected(blocks, fields, beyond):
     publish({"M": 64, "N": 8}, 64, **fields)
     assert blocks({"M": 50, "N": 8}, {"M": 65, "N": 8}, {"M": 50, "N": 9}) == [64, beyond, beyond]
 

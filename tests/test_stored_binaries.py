@@ -1,10 +1,8 @@
-"""A stored binary of a user's compiler is used only if this user built it, and it is whole."""
+"""A stored binary of a user's compiler is used only if nobody else could have written it, and it is whole."""
 
 import grp
 import os
 import pickle
-import shutil
-import stat
 
 import pytest
 import torch
@@ -17,7 +15,6 @@ CONFIG = {"TILE": 64}
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
@@ -74,15 +71,27 @@ def test_a_file_that_compile_wrote_elsewhere_is_checked_too(tmp_path):
     assert binaries().read(CONFIG) is None
 
 
-def test_what_someone_else_built_is_not_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [".", ".artifact.pickle", "lib", "lib/gemm.so"])
+def test_what_someone_else_could_have_written_is_not_read(name):
     build()
-    theirs = binaries()
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another home"))
-    assert binaries().is_empty()
-    shutil.copytree(theirs.root, binaries().root, dirs_exist_ok=True)
+    (binaries().folder_of(CONFIG) / name).chmod(0o777)
     assert binaries().has_record(CONFIG) and binaries().read(CONFIG) is None
-    build()
-    assert theirs.read(CONFIG)
+    assert build() and binaries().read(CONFIG)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_what_someone_else_owns_is_not_read():
+    os.chown(build(), 12345, -1)
+    assert binaries().read(CONFIG) is None
+
+
+@pytest.mark.parametrize("name", [".artifact.pickle", "lib/gemm.so"])
+def test_an_earlier_releases_binary_is_read_unless_it_is_empty(name):
+    library, folder = build(), binaries().folder_of(CONFIG)
+    (folder / ".digests.json").unlink()
+    assert pickle.loads(binaries().read(CONFIG)) == library
+    (folder / name).write_bytes(b"")
+    assert binaries().read(CONFIG) is None
 
 
 def test_a_link_to_another_configs_binary_is_replaced_and_not_followed():
@@ -115,11 +124,10 @@ def test_a_link_out_of_the_store_counts_as_where_it_leads(open_store, tmp_path):
     assert build().is_relative_to(tmp_path / "cache")
 
 
-def test_the_secret_is_private_and_a_check_makes_none(tmp_path, empty_store):
+def test_a_check_makes_no_folder(empty_store):
     assert kept_binaries("gemm", "its compiler", may_write=False) is None
-    assert not (tmp_path / "state").exists() and not empty_store.exists()
+    assert not empty_store.exists()
     build()
-    assert stat.S_IMODE((tmp_path / "state" / "smarttune").stat().st_mode) == 0o700
     assert kept_binaries("gemm", "its compiler", may_write=False).read(CONFIG)
 
 

@@ -1,41 +1,41 @@
-"""What a user's compiler has built. It is used again only if this user built it, and it has not changed since.
+"""What a user's compiler has built. It is used again only if nobody else could have written it, and it is whole.
 
-Loading a binary runs its code, and so does unpickling what `compile` returned. Each config's record is therefore signed
-with a secret that lies outside the store. Permissions alone would not do: an unpacked archive has ordinary ones.
+Loading a binary runs its code, and so does unpickling what `compile` returned.
 """
 
 import contextlib
 import grp
 import hashlib
-import hmac
 import json
 import os
+import pickletools
 import pwd
-import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import cloudpickle
-from platformdirs import user_cache_path, user_state_path
+from platformdirs import user_cache_path
 
-from smarttune.core.config import Config, config_key, digest, stable_digest
+from smarttune.core.aliases import former_forms
+from smarttune.core.config import Config, config_key, digest
 from smarttune.core.errors import warn_once
 from smarttune.core.files import write_atomically
 from smarttune.store.format import store_root
 
-# It has a line with the signature of the rest, a line with the files' digests as JSON, and then the pickle.
+# The pickle of what `compile` returned. It is written last, so a folder without it is a compilation that was cut short.
 _RECORD = ".artifact.pickle"
+# The digests of the record and of the binary's files, by their paths. Earlier releases wrote none.
+_DIGESTS = ".digests.json"
 
 
 @dataclass(frozen=True)
 class Binaries:
-    """The binaries of one compiler, with a folder for each config. A private temporary folder needs no secret."""
+    """The binaries of one compiler, with a folder for each config."""
 
     root: Path
-    secret: bytes = field(default=b"", repr=False)
 
     def folder_of(self, config: Config) -> Path:
         return self.root / digest(config_key(config))
@@ -50,12 +50,10 @@ class Binaries:
     def read(self, config: Config) -> bytes | None:
         """The pickle of what `compile` returned, or None if the config has to be built."""
         folder = self.folder_of(config)
-        with contextlib.suppress(OSError):
-            signature, _, signed = (folder / _RECORD).read_bytes().partition(b"\n")
-            if hmac.compare_digest(signature, self._signature(folder, signed)):
-                files, _, artifact = signed.partition(b"\n")
-                if all(_file_digest(Path(path)) == known for path, known in json.loads(files).items()):
-                    return artifact
+        with contextlib.suppress(OSError, ValueError):
+            if not folder.is_symlink() and all(_is_private(path.resolve()) for path in [folder, *folder.rglob("*")]):
+                artifact = (folder / _RECORD).read_bytes()
+                return artifact if _is_whole(folder, artifact) else None
         return None
 
     def build(self, config: Config, compile_in: Callable[[Path], object]) -> bytes:
@@ -64,17 +62,26 @@ class Binaries:
         if folder.is_symlink():
             folder.unlink()
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+        folder.mkdir(mode=0o755, parents=True)
         result = compile_in(folder)
         artifact: bytes = cloudpickle.dumps(result)
         files = {str(path): _file_digest(path) for path in [*folder.rglob("*"), *_paths_in(result)] if _is_file(path)}
-        signed = json.dumps(files).encode() + b"\n" + artifact
-        write_atomically(folder / _RECORD, self._signature(folder, signed) + b"\n" + signed)
+        write_atomically(folder / _DIGESTS, json.dumps([hashlib.sha256(artifact).hexdigest(), files]))
+        write_atomically(folder / _RECORD, artifact)
+        for path in folder.rglob("*"):
+            if not path.is_symlink():
+                path.chmod(path.stat().st_mode & ~(stat.S_IWGRP | stat.S_IWOTH))
         return artifact
 
-    def _signature(self, folder: Path, signed: bytes) -> bytes:
-        """It covers the folder too, so a record that was moved, or copied to another config, does not pass."""
-        return hmac.digest(self.secret, bytes(folder) + b"\0" + signed, "sha256").hex().encode()
+
+def _is_whole(folder: Path, artifact: bytes) -> bool:
+    """Raises `ValueError` or `OSError` for some kinds of damage."""
+    if not (folder / _DIGESTS).exists():
+        # A pickle that was cut off cannot be parsed to its end, and a power failure leaves files empty.
+        return bool(list(pickletools.genops(artifact))) and all(path.stat().st_size for path in folder.rglob("*.so"))
+    own, files = json.loads((folder / _DIGESTS).read_bytes())
+    is_same = own == hashlib.sha256(artifact).hexdigest()
+    return is_same and all(_file_digest(Path(path)) == known for path, known in files.items())
 
 
 def kept_binaries(name: str, built_by: str, *, may_write: bool = True) -> Binaries | None:
@@ -82,48 +89,34 @@ def kept_binaries(name: str, built_by: str, *, may_write: bool = True) -> Binari
 
     They are in the store, unless others can write to that: they could swap a file between its check and its use.
     """
-    try:
-        secret = _secret(may_write)
-    except OSError as error:
-        if may_write:
-            warn_once("secret", f"binaries cannot be signed, so they are not kept; set XDG_STATE_HOME. {error}")
-        return None
-    # Each secret has its own folder, so that nobody rebuilds a binary that someone else is about to load.
-    place = f"{name[:80]}-{stable_digest(built_by, secret.hex())}"
+    place = f"{name[:80]}-{built_by}"
     for root in (store_root(), user_cache_path("smarttune")):
         with contextlib.suppress(OSError):
-            folder = (root / "binaries" / place).resolve()
+            own, *former = ((root / "binaries" / each).resolve() for each in (place, *former_forms(place)))
+            folder = next((each for each in former if os.access(each, os.W_OK)), own)
             if may_write and _is_private(folder):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                folder.mkdir(mode=0o755, parents=True, exist_ok=True)
             # The folders that were just made have the permissions that the umask leaves.
             if _is_private(folder) and os.access(folder, os.W_OK if may_write else os.R_OK):
-                return Binaries(folder, secret)
+                return Binaries(folder)
     if may_write:
         warn_once("binaries", f"binaries are not kept: they need a folder that only you can write, unlike {root}")
     return None
 
 
-def _secret(may_write: bool) -> bytes:
-    path = user_state_path("smarttune") / "binaries.key"
-    if may_write and not (path.exists() and path.stat().st_size):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            # A power failure can leave an empty file.
-            write_atomically(path, secrets.token_hex(), replace=path.exists() and not path.stat().st_size)
-    return path.read_bytes()
-
-
-def _is_private(folder: Path) -> bool:
-    """Whether only this user and root can change what the resolved path leads to."""
-    for path in filter(Path.exists, [*reversed(folder.parents), folder]):
+def _is_private(resolved: Path) -> bool:
+    """Whether only this user and root can change what the path leads to, or could where it was copied from."""
+    is_reachable = True
+    for path in filter(Path.exists, [*reversed(resolved.parents), resolved]):
         found = path.stat()
-        is_shared = found.st_mode & stat.S_IWOTH or (found.st_mode & stat.S_IWGRP and not _is_own_group(found.st_gid))
+        # A umask of 002 opens every file to the group, which is harmless below a folder that the group cannot enter.
+        is_open_to_group = is_reachable and found.st_mode & stat.S_IWGRP and not _is_own_group(found.st_gid)
         # In a sticky folder, such as /tmp, others cannot rename what is not theirs.
-        is_sticky = found.st_mode & stat.S_ISVTX and path != folder
-        if found.st_uid not in (0, os.geteuid()) or (is_shared and not is_sticky):
+        is_sticky = found.st_mode & stat.S_ISVTX and path != resolved
+        is_shared = (found.st_mode & stat.S_IWOTH or is_open_to_group) and not is_sticky
+        if is_shared or found.st_uid not in (0, os.geteuid()):
             return False
-        if not found.st_mode & (stat.S_IXGRP | stat.S_IXOTH):
-            return True  # Nobody else can reach anything below.
+        is_reachable &= bool(found.st_mode & (stat.S_IXGRP | stat.S_IXOTH))
     return True
 
 

@@ -85,16 +85,6 @@ def are_pruned(winners: Sequence[Winner]) -> bool:
     return any(winner.is_pruned for winner in winners) or len({winner.space for winner in unrecorded}) > 1
 
 
-def may_not_scale(winner: Winner, rejections: RejectedConfigs) -> bool:
-    """Whether it may be wrong above the largest size that was tuned.
-
-    An autotuner's list is meant for all sizes, unless rejections show otherwise. That of `optimize` is for one call.
-    """
-    # An export does not name the entry point, but only an autotuner's keys have entries for dtypes.
-    is_autotuned = tuned_by(winner) == "autotune" if winner.search else any(".dtype" in name for name in winner.key)
-    return winner.is_pruned is None or not is_autotuned or rejections.of_any_config(winner)
-
-
 def timed_key(winner: Winner) -> dict[str, Plain]:
     """Its key, with the sizes that were timed in place of a strategy's buckets."""
     key = dict(winner.key)

@@ -11,7 +11,7 @@ from typing import Any
 
 from smarttune.core.config import key_text
 from smarttune.store import python_template
-from smarttune.store.doubts import RejectedConfigs, are_pruned, has_numbered_hook, may_not_scale, needs_hook, timed_key
+from smarttune.store.doubts import RejectedConfigs, are_pruned, has_numbered_hook, needs_hook, timed_key
 from smarttune.store.python_template import DIGEST, TRITON_DTYPE, Named, tuple_items
 from smarttune.store.selection import count_of, listed, note
 from smarttune.store.superseded import Source, grouped, sources_by_kernel, tuned_by, variables_of
@@ -63,7 +63,7 @@ def _set_lines(winners: Sequence[Winner], rejections: RejectedConfigs) -> Iterat
     is_pruned = are_pruned(winners)
     if is_pruned:
         yield '    "serves": "tuned keys",'
-    elif any(may_not_scale(winner, rejections) for winner in winners):
+    elif any(map(rejections.of_any_config, winners)):
         yield '    "serves": "up to the tuned sizes",'
     marked = {"rejected": list(filter(rejections.at_any_key, winners)), "has_hook": list(filter(needs_hook, winners))}
     for mark in filter(marked.get, marked):
