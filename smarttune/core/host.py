@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,6 +84,15 @@ def _count(*names: str, default: int = 1) -> int:
         if counts := re.findall(r"(?:^|,)([1-9]\d*)", os.environ.get(name, "").strip()):
             return max(map(int, counts))
     return default
+
+
+@dataclass(frozen=True)
+class NeedsFork:
+    """A worker's answer to a task for which it differs too much from the caller. A fork of the caller then does it."""
+
+    reason: str
+    # What the caller does first, so that no fork has to.
+    prepare: Callable[[], object]
 
 
 @dataclass(frozen=True)

@@ -114,9 +114,8 @@ def _with_stand_in(
     """A copy of torch's variable that holds a stand-in, or the variable itself if this torch does not allow that."""
     tuner, twin = variable.kernel, copy.copy(variable)
     try:
-        examples = {
-            name: _example(value) for name, value in (dict(zip(tuner.arg_names, args, strict=False)) | kwargs).items()
-        }
+        given = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
+        examples = {name: _example(value) for name, value in given.items()}
         settings: Mapping[str, Any] = getattr(tx and tx.output.compiler_fn, "get_compiler_config", dict)()
         has_tuner = _hook_inductor() and not _needs_binary(settings)
         key = None

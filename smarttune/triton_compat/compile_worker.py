@@ -10,20 +10,21 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from triton import JITFunction
+from triton import JITFunction, knobs
 from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from smarttune.core.backend import Binary, Compiled, Dropped, Failure, IrForecast, Role, Task
 from smarttune.core.errors import describe, picklable_copy
-from smarttune.core.host import Environment
+from smarttune.core.host import Environment, NeedsFork
 from smarttune.core.trial import Status
-from smarttune.triton_compat import compiler
+from smarttune.triton_compat import compiler, installation, shipping
 from smarttune.triton_compat.access import find_access
 from smarttune.triton_compat.compiler import Specialisation
 from smarttune.triton_compat.ir_features import ir_features
 from smarttune.triton_compat.ir_model import load_ir_model
 from smarttune.triton_compat.loading import build_launcher, warm_up_compiler
+from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.targets import Target
 
 # The first pattern found in a kernel's IR gives the float type whose tolerance applies. Products of fp8 inputs are
@@ -45,9 +46,15 @@ class CompileJob:
     environment: Environment
     # The caller's, whatever the worker's own would be.
     backend_hash: str = field(init=False)
+    # What the caller's Triton consists of. Under TRITON_INTERPRET it is no compiler, and any worker will do.
+    installation: dict[str, str] = field(init=False)
+    # Only the caller and its forks have this value.
+    caller: str = field(init=False, default_factory=lambda: shipping.THIS_IMPORT)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "backend_hash", compiler.backend_hash(self.target))
+        with PATCH_LOCK:
+            object.__setattr__(self, "installation", {} if knobs.runtime.interpret else installation.digests())
 
 
 class _TooSlow(Exception):
@@ -56,6 +63,7 @@ class _TooSlow(Exception):
 
 def warm_up() -> None:
     warm_up_compiler()
+    installation.survey()
     gc.freeze()
 
 
@@ -63,15 +71,23 @@ _ENVIRONMENT = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBL
 COMPILER = Role("compile", Task(warm_up), _ENVIRONMENT, forks=True)
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=1)
 def unpack(shipped: bytes) -> Any:
+    """Only the latest is kept, since unpickling a class again changes the members of its earlier copy."""
     return pickle.loads(shipped)
 
 
-def compile_job(job: CompileJob, limit: float = math.inf) -> Compiled | Dropped | Failure:
-    """`limit` is that of a `DroppableTask`."""
+def compile_job(job: CompileJob, limit: float = math.inf) -> Compiled | Dropped | Failure | NeedsFork:
+    """`limit` is that of a `DroppableTask`. A worker compiles only what it is sure to compile as the caller would."""
     job.environment.apply()
-    kernel, spec = unpack(job.kernel), pickle.loads(job.specialisation)
+    if job.caller == shipping.THIS_IMPORT:
+        kernel, spec = map(shipping.load_originals, (job.kernel, job.specialisation))
+    elif isinstance(job.kernel, shipping.Partial) or isinstance(job.specialisation, shipping.Partial):
+        return NeedsFork("a kernel uses something that cannot be sent to them whole", warm_up_compiler)
+    elif job.installation and (changed := installation.modules_unlike(job.installation)):
+        return NeedsFork(f"this program has changed {', '.join(changed)}", warm_up_compiler)
+    else:
+        kernel, spec = unpack(job.kernel), pickle.loads(job.specialisation)
     compiler.follow_callers_knobs(spec)
     # Triton keys its cache by how constants print. One that prints its address is ambiguous, as addresses get reused.
     salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""

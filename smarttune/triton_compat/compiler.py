@@ -25,9 +25,12 @@ from triton.runtime.errors import OutOfResources
 
 from smarttune.core.config import digest
 from smarttune.core.fingerprints import exact
+from smarttune.triton_compat import installation
 from smarttune.triton_compat.access import Operation, Program
+from smarttune.triton_compat.cache_keys import renew_hash
+from smarttune.triton_compat.damaged_cache import checking_cache_manager
 from smarttune.triton_compat.equal_programs import EqualPrograms
-from smarttune.triton_compat.functions import as_call
+from smarttune.triton_compat.functions import as_call, is_jit
 from smarttune.triton_compat.patches import in_this_thread, patch, patching, stand_in_driver
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
 
@@ -164,15 +167,18 @@ def compile_kernel(
 
     `before_llvm` gets the TTGIR if the later stages have to run, and may end the compilation by raising.
     """
-    backend = make_backend(target.for_triton())
+    for function in filter(is_jit, (kernel, *spec.constexprs.values())):
+        renew_hash(function)
+    backend = compiler_module.make_backend(target.for_triton())
+    later_stages = installation.digest_of_stages(backend)
     if callers_backend_hash:
         backend.hash = lambda: callers_backend_hash
     add_stages, lowered, equals = backend.add_stages, [], list[EqualPrograms]()
 
     def add_checked_stages(stages: dict[str, Any], options: Any, *rest: Any) -> None:
         lowered.append(True)
-        if EqualPrograms.are_allowed(options) and not compiler_hooks():
-            equals.append(EqualPrograms(backend, options))
+        if EqualPrograms.are_allowed(options) and later_stages and not compiler_hooks():
+            equals.append(EqualPrograms(backend, options, later_stages))
         add_stages(stages, equals[0].watched_options if equals else options, *rest)
         lower = stages["llir"]
 
@@ -191,11 +197,12 @@ def compile_kernel(
     # Triton's own stage hook would change the cache key.
     backend.add_stages = add_checked_stages
     with patching() as undo, stand_in_driver(target):
-        patch(undo, compiler_module, "make_backend", in_this_thread(lambda _: backend, make_backend))
+        patch(undo, compiler_module, "make_backend", in_this_thread(lambda _: backend, compiler_module.make_backend))
+        patch(undo, compiler_module, "get_cache_manager", in_this_thread(checking_cache_manager, get_cache_manager))
         source = _source_of(kernel, spec)
         if salt:
             source.hash = functools.partial(str, source.hash() + salt)
-        compiled = triton.compile(source, target=target.for_triton(), options=spec.options)
+        compiled = triton.compiler.compile(source, target=target.for_triton(), options=spec.options)
     for each in equals:
         each.leave_note(compiled)
     return Compilation(compiled, not lowered, sum(each.saved_seconds for each in equals))
@@ -206,12 +213,14 @@ def is_cached(kernel: JITFunction, spec: Specialisation, target: Target) -> bool
     source, backend = _source_of(kernel, spec), make_backend(target.for_triton())
     options = backend.parse_options(spec.options | source.parse_options())
     key = get_cache_key(source, backend, options, env_vars=get_cache_invalidating_env_vars())
-    return bool(get_cache_manager(hashlib.sha256(key.encode()).hexdigest()).get_group(f"{source.name[:150]}.json"))
+    return bool(checking_cache_manager(hashlib.sha256(key.encode()).hexdigest()).get_group(f"{source.name[:150]}.json"))
 
 
 def _source_of(kernel: JITFunction, spec: Specialisation) -> ASTSource:
     kind = (
-        importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource if kernel.is_gluon() else ASTSource
+        importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
+        if kernel.is_gluon()
+        else triton.compiler.ASTSource
     )
     return kind(kernel, spec.signature, spec.constexprs, spec.attrs)
 

@@ -27,8 +27,9 @@ _NOTE = "smarttune-program"
 class EqualPrograms:
     """One compilation's look for an equal program, and the note that it leaves for others."""
 
-    def __init__(self, backend: Any, options: Any) -> None:
-        self._backend, self._options = backend, options
+    def __init__(self, backend: Any, options: Any, stages_digest: str) -> None:
+        """Only compilations with the same `stages_digest` copy from each other."""
+        self._backend, self._options, self._stages_digest = backend, options, stages_digest
         # The stages must get this in place of the options. It shows whether the later ones read `num_stages`.
         self.watched_options = _Watched(options)
         # What the copied stages took when they were compiled.
@@ -75,7 +76,7 @@ class EqualPrograms:
 
     def _look_up(self, module: ir.module, metadata: dict[str, Any]) -> None:
         # This is Triton's own key, with the TTGIR and its line numbers in place of the source.
-        program = types.SimpleNamespace(hash=lambda: str(module))
+        program = types.SimpleNamespace(hash=lambda: f"{module}{self._stages_digest}")
         options = dataclasses.replace(self._options, num_stages=1)
         key = get_cache_key(program, self._backend, options, env_vars=get_cache_invalidating_env_vars())
         self._notes = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())

@@ -11,6 +11,8 @@ from triton import knobs
 from triton.runtime import Autotuner, jit
 from triton.runtime.jit import JITFunction as JITFunction
 
+# The global of a shipped function that has, for the interpreter, what its sender has replaced in Triton's language.
+REPLACED_MEMBERS = "__replaced_members__"
 # The parameters of Triton's `run`. A kernel's own parameter with one of these names can only be passed by position.
 _NAMES_OF_RUN = ("self", "grid", "warmup")
 
@@ -73,6 +75,11 @@ def jit_recipe(function: JITFunction) -> tuple[type, dict[str, Any]]:
         return kind, {}
     names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
     return kind, {"repr": function._repr, **{name: getattr(function, name) for name in names}}
+
+
+def is_edited(lines: Sequence[str], source: str) -> bool:
+    """Whether a jit function's `src` has been replaced, so that it is no longer what its `lines` say."""
+    return not "".join("".join(lines).split()).endswith("".join(source.split()))
 
 
 def make_jit(kind: type, function: object, options: Mapping[str, Any], source: str, pinned_hash: str | None) -> Any:

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
+import pickle
 import traceback
 import types
 from collections.abc import Iterator, Mapping
@@ -13,8 +15,11 @@ import triton
 from triton import JITFunction, knobs
 
 from smarttune.core.errors import TuningError, root_cause
-from smarttune.triton_compat.functions import as_call, is_interpreted, variadic_name
+from smarttune.triton_compat.functions import REPLACED_MEMBERS, as_call, is_interpreted, variadic_name
 from smarttune.triton_compat.patches import patch, patching
+
+# What will undo each `interpreting` that is in force.
+_interpreting: list[contextlib.ExitStack] = []
 
 
 def interpret_on_bare_addresses(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -50,6 +55,8 @@ def interpreting() -> Iterator[None]:
         return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
 
     with patching() as undo:
+        _interpreting.append(undo)
+        undo.callback(_interpreting.pop)
         patch(undo, interpreter, "_patch_lang", patch_and_remember)
         patch(undo, JITFunction, "__call__", call)
         patch(undo, JITFunction, "__get__", _as_method)
@@ -94,6 +101,20 @@ def _gpu_only_feature(error: BaseException, files: Mapping[str, str]) -> str | N
     return None
 
 
+@contextlib.contextmanager
+def _as_in_the_caller(replaced: bytes | str | None) -> Iterator[None]:
+    """Meanwhile, the language has the members that the caller has replaced. A text says why they were not sent."""
+    if isinstance(replaced, str):
+        raise TuningError(f"this program has changed Triton in a way that cannot reach its interpreter: {replaced}")
+    with patching() if replaced else contextlib.ExitStack() as own:
+        # The interpreter patches these members in turn, which has to be undone first.
+        undo = _interpreting[-1] if _interpreting else own
+        for (module, qualifier, name), value in pickle.loads(replaced).items() if replaced else ():
+            owner = importlib.import_module(module)
+            patch(undo, getattr(owner, qualifier) if qualifier else owner, name, value)
+        yield
+
+
 class _ByKeyword:
     """An adapter for a kernel with `*args`, because the interpreter passes every argument by keyword."""
 
@@ -126,6 +147,7 @@ def patch_interpreter() -> None:
             return handle
         return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
+    @functools.wraps(to_tensor := interpreter.TritonSemantic.to_tensor)
     def unwrap_then_convert(self: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         # On 3.9, a global constexpr times a tensor gives a constexpr that holds a tensor, which is then refused.
         holds_tensor = isinstance(value, tl.constexpr) and isinstance(value.value, tl.tensor)
@@ -140,9 +162,10 @@ def patch_interpreter() -> None:
     def launch_with_builtins(self: interpreter.GridExecutor, *args: Any, **kwargs: Any) -> Any:
         if inspect.isfunction(self.fn) and variadic_name(self) is not None:
             self.fn = _ByKeyword(self.fn)
-        return launch(self, *map(callable_here, args), **{name: callable_here(v) for name, v in kwargs.items()})
+        with _as_in_the_caller(self.fn.__globals__.get(REPLACED_MEMBERS)):
+            return launch(self, *map(callable_here, args), **{name: callable_here(v) for name, v in kwargs.items()})
 
-    to_tensor, launch = interpreter.TritonSemantic.to_tensor, interpreter.GridExecutor.__call__
+    launch = interpreter.GridExecutor.__call__
     interpreter.GridExecutor.__call__ = launch_with_builtins
     # Without this, an aggregate's methods get no `self`.
     interpreter.InterpretedFunction.__get__ = _as_method

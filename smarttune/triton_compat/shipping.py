@@ -10,44 +10,89 @@ import functools
 import io
 import linecache
 import os
+import pickle
 import sys
+import threading
 import types
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import triton.language as tl
-from triton import JITFunction
+from triton import JITFunction, knobs
 
+from smarttune.core.errors import describe
 from smarttune.core.threads import fork_safe_lock
-from smarttune.triton_compat.functions import as_compilable, is_interpreted, is_jit, jit_recipe, make_jit
+from smarttune.triton_compat.cache_keys import MEANINGS, renew_hash
+from smarttune.triton_compat.functions import (
+    REPLACED_MEMBERS,
+    as_compilable,
+    is_edited,
+    is_interpreted,
+    is_jit,
+    jit_recipe,
+    make_jit,
+)
+from smarttune.triton_compat.installation import survey
 from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.sources import is_installed, used_names
 
 # Held while modules are registered with cloudpickle, whose registry all threads share.
 _registry_lock = fork_safe_lock()
-_THIS_IMPORT = uuid.uuid4().hex
+# A fork has the same value.
+THIS_IMPORT = uuid.uuid4().hex
 _BY_NAME = ("smarttune", "torch", "cloudpickle")
+# What counts of a jit function's class only when it is launched.
+_OF_LAUNCHES = ("run", "warmup", "_do_compile")
+# By their ids, the jit functions that this process has shipped.
+_originals: "weakref.WeakValueDictionary[int, JITFunction]" = weakref.WeakValueDictionary()
+_thread = threading.local()
+
+
+class Partial(bytes):
+    """A pickle that leaves part of its value for the reader to import, where it may not be as in the sender."""
+
+
+class _Sender(NamedTuple):
+    """Where a jit function comes from."""
+
+    process: str
+    original: int
+    # What that process has replaced in Triton's language, and what the process had that sent the function to it.
+    replaced_members: bytes | str | None
+    earlier_members: bytes | str | None
 
 
 def ship(value: object) -> bytes:
     """A pickle of a value that may hold jit functions. `pickle.loads` reads it."""
     buffer = io.BytesIO()
     try:
-        _ByValuePickler(buffer).dump(value)
+        (pickler := _ByValuePickler(buffer)).dump(value)
     except Exception:
         # A class or a function holds something that does not pickle, so the worker has to import its module.
         buffer = io.BytesIO()
         JitPickler(buffer).dump(value)
-    return buffer.getvalue()
+        return Partial(buffer.getvalue())
+    return Partial(buffer.getvalue()) if pickler.is_partial else buffer.getvalue()
 
 
 def ship_kernel(kernel: JITFunction) -> bytes:
     """Its hash is computed first and travels with it, so that a worker's binary gets the caller's cache key."""
     with PATCH_LOCK:
+        renew_hash(kernel)
         kernel.cache_key  # noqa: B018
         return ship(kernel)
+
+
+def load_originals(shipped: bytes) -> Any:
+    """`pickle.loads` in a fork of the sender, where jit functions need no copies."""
+    _thread.wants_originals = True
+    try:
+        return pickle.loads(shipped)
+    finally:
+        _thread.wants_originals = False
 
 
 @contextlib.contextmanager
@@ -65,9 +110,23 @@ def by_value(modules: Iterable[types.ModuleType]) -> Iterator[None]:
 class JitPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A pickler that sends jit functions by value."""
 
+    @functools.cached_property
+    def replaced_members(self) -> bytes | str | None:
+        """A pickle of what this process has replaced in Triton's language, or else the reason why there is none."""
+        members = {place: each for place, each in survey().replaced.items() if place[0].startswith("triton.language")}
+        if not members:
+            return None
+        pickler = _ByValuePickler(buffer := io.BytesIO())
+        pickler.replaced_members = None
+        try:
+            pickler.dump(members)
+        except Exception as error:
+            return describe(error)
+        return buffer.getvalue()
+
     def reducer_override(self, value: Any) -> Any:
         if is_jit(value):
-            return _reduce_jit(value)
+            return _reduce_jit(value, self.replaced_members)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
             return *reduced[:5], functools.partial(_fill_class, reduced[5], _this_process())
@@ -77,8 +136,12 @@ class JitPickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _ByValuePickler(JitPickler):
     """A pickler that also sends by value the classes and plain functions that a kernel uses."""
 
+    is_partial = False
+
     def reducer_override(self, value: Any) -> Any:
-        name = value.__module__ if isinstance(value, type | types.FunctionType) else None
+        name = value.__module__ if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType) else None
+        # torch's objects read its settings, and a subclass of a jit function's class travels as Triton's own.
+        self.is_partial |= str(name).partition(".")[0] == "torch" or (is_jit(value) and _is_customised(value))
         module = sys.modules.get(name or "")
         is_source = module is not None and module.__name__ == name and str(vars(module).get("__file__")).endswith(".py")
         if module is None or not is_source or is_installed(name) or str(name).partition(".")[0] in _BY_NAME:
@@ -88,7 +151,7 @@ class _ByValuePickler(JitPickler):
 
 
 def _this_process() -> tuple[str, int]:
-    return _THIS_IMPORT, os.getpid()
+    return THIS_IMPORT, os.getpid()
 
 
 def _fill_class(fill: Callable[..., object], sender: tuple[str, int], made: type, state: object) -> None:
@@ -97,11 +160,30 @@ def _fill_class(fill: Callable[..., object], sender: tuple[str, int], made: type
         fill(made, state)
 
 
-def _reduce_jit(value: JITFunction) -> tuple[Any, ...]:
+def _is_customised(function: JITFunction) -> bool:
+    kind = jit_recipe(function)[0]
+    owners = function, *type(function).__mro__[: type(function).__mro__.index(kind)]
+    own = (item for owner in owners for item in vars(owner).items() if item[0] not in _OF_LAUNCHES)
+    # Inductor leaves a function's own method among its attributes.
+    return any(
+        not name.startswith("__")
+        and hasattr(kind, name)
+        and getattr(value, "__func__", value) is not getattr(kind, name)
+        for name, value in own
+    )
+
+
+def _reduce_jit(value: JITFunction, replaced_members: bytes | str | None) -> tuple[Any, ...]:
     raw = value.fn
-    if is_installed(raw.__module__) and getattr(sys.modules[raw.__module__], raw.__name__, None) is value:
+    is_in_place = is_installed(raw.__module__) and getattr(sys.modules[raw.__module__], raw.__name__, None) is value
+    if is_in_place and (is_interpreted(value) or not is_edited(value.raw_src, value.src)):
         return getattr, (sys.modules[raw.__module__], raw.__name__)
     function = as_compilable(value)
+    if function.hash is not None:
+        # If it cannot be hashed, it has no hash afterwards, and whoever compiles it meets the error.
+        with contextlib.suppress(Exception):
+            renew_hash(function)
+    _originals[id(function)] = function
     kind, options = jit_recipe(function)
     details = {
         name: getattr(raw, name)
@@ -110,9 +192,11 @@ def _reduce_jit(value: JITFunction) -> tuple[Any, ...]:
     lines = function.starting_line_number, function.raw_src
     # cloudpickle drops the file's name, which profilers read from the binary.
     code = raw.__code__, raw.__code__.co_filename
-    arguments = kind, options, code, details, lines, function.src, function.hash
+    sender = _Sender(THIS_IMPORT, id(function), replaced_members, raw.__globals__.get(REPLACED_MEMBERS))
+    arguments = kind, options, code, details, lines, function.src, function.hash, sender
+    meanings = {key: code for key, code in vars(function).get(MEANINGS, {}).items() if key == function.hash}
     # The names follow as state, so that functions may refer to each other.
-    return _rebuild, arguments, used_names(function), None, None, _bind_names
+    return _rebuild, arguments, (used_names(function), meanings), None, None, _bind_names
 
 
 def _rebuild(
@@ -123,20 +207,31 @@ def _rebuild(
     lines: tuple[int, list[str]],
     source: str,
     pinned_hash: str | None,
+    sender: _Sender,
 ) -> JITFunction:
+    is_from_here = sender.process == THIS_IMPORT
+    if is_from_here and getattr(_thread, "wants_originals", False) and sender.original in _originals:
+        return _originals[sender.original]
     code = code_and_file[0].replace(co_filename=code_and_file[1])
     # The interpreter looks for `triton.language` among the globals, under any name.
     scope = {"__builtins__": builtins, "__name__": details["__module__"], "__triton_language__": tl}
+    scope[REPLACED_MEMBERS] = sender.earlier_members or (None if is_from_here else sender.replaced_members)
     function = types.FunctionType(code, scope, closure=tuple(types.CellType(None) for _ in code.co_freevars))
     for name, detail in details.items():
         setattr(function, name, detail)
+    if knobs.runtime.interpret and is_edited(lines[1], source):
+        # The interpreter reads the lines, and never `src`.
+        lines = lines[0], source.splitlines(keepends=True)
     function.__dict__["source_lines"] = lines
     _publish_source(function)
     return make_jit(kind, function, options, source, pinned_hash)
 
 
-def _bind_names(made: JITFunction, names: dict[str, Any]) -> None:
-    function = made.fn
+def _bind_names(made: JITFunction, state: tuple[dict[str, Any], dict[str, str]]) -> None:
+    if _originals.get(id(made)) is made:
+        return
+    function, (names, meanings) = made.fn, state
+    setattr(made, MEANINGS, meanings)
     # Closure variables go into the globals too: the interpreter compiles the source anew, without its closure.
     function.__globals__.update(names)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

@@ -103,14 +103,25 @@ class ModulePart:
 
     def __init__(self, module: types.ModuleType, attributes: set[str], parents: tuple[object, ...] = ()) -> None:
         self.name = module.__name__
+        self._module, self._attributes = module, attributes
         self.members = {
             name: _narrow(item, attributes, (*parents, module))
             for name, item in ((name, vars(module)[name]) for name in sorted(attributes & vars(module).keys()))
             if not any(item is parent for parent in (*parents, module))
         }
 
+    def with_computed_members(self) -> dict[str, Any]:
+        """The members, and the constants that the module only computes, as `torch.backends.cudnn` does its flags."""
+        found = dict(self.members)
+        for name in sorted(self._attributes - vars(self._module).keys()):
+            with contextlib.suppress(Exception):
+                value = getattr(self._module, name)
+                if isinstance(value, int | float | str | tl.constexpr | tl.dtype | None) or is_jit(value):
+                    found[name] = value
+        return found
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return types.ModuleType, (self.name,), self.members
+        return types.ModuleType, (self.name,), self.with_computed_members()
 
 
 def _narrow(value: object, attributes: set[str], parents: tuple[object, ...] = ()) -> Any:
@@ -128,6 +139,10 @@ def used_names(function: JITFunction) -> dict[str, Any]:
     names = found.variables - {*code.co_varnames, *code.co_cellvars}
     scope = collections.ChainMap(captured, function.fn.__globals__)
     return {name: _narrow(scope[name], found.attributes) for name in sorted(names) if name in scope}
+
+
+def named_attributes(function: JITFunction) -> set[str]:
+    return _names_in(function.src).attributes
 
 
 class _Names(NamedTuple):

@@ -15,8 +15,8 @@ from multiprocessing import connection
 import cloudpickle
 
 from smarttune.core.backend import Task
-from smarttune.core.errors import describe
-from smarttune.core.host import is_host_trouble
+from smarttune.core.errors import LOGGER, describe, warn_once
+from smarttune.core.host import NeedsFork, is_host_trouble
 from smarttune.workers.interface import TaskResult
 from smarttune.workers.spawning import MAX_RESTARTS, Forked, Spawned, Spawner
 from smarttune.workers.worker_loop import OUTPUT_FILE
@@ -79,6 +79,9 @@ class ProcessSlot:
     def __init__(self, spawner: Spawner, on_news: Callable[[], None]) -> None:
         self._role, self._spawner, self._on_news = spawner.role, spawner, on_news
         self._worker: _Worker | None = None
+        # The submitted task, and the fork of the caller that has taken it over from the worker.
+        self._task: Task | None = None
+        self._fork: _Worker | None = None
         self.busy = self._is_starting = False
         self._start_failure: str | None = None
         self._restarts = 0
@@ -119,6 +122,7 @@ class ProcessSlot:
             with contextlib.suppress(OSError):
                 os.truncate(self._worker.folder / OUTPUT_FILE, 0)
             self._worker.send(task)
+            self._task = task
         else:
             self._on_news()
         self.busy = True
@@ -128,16 +132,33 @@ class ProcessSlot:
             return None
         if self._worker is None or self._start_failure is not None:
             done, self._start_failure = TaskResult(crash=self._start_failure, started=False), None
-        elif self._worker.done is None:
+        elif (answered := (self._fork or self._worker).done) is None:
+            return None
+        elif isinstance(answered.answer, NeedsFork):
+            self._hand_to_fork(answered.answer)
             return None
         else:
-            done = self._worker.done
+            done = answered
         self.busy = False
+        self._end_task()
         if done.crash is not None:
             self.kill()
         return done
 
+    def _hand_to_fork(self, need: NeedsFork) -> None:
+        assert self._task is not None and self._fork is None, "a fork has all that the caller has"
+        warn_once(need.reason, f"forks of this process stand in for the workers, since {need.reason}", LOGGER.info)
+        need.prepare()
+        self._fork = _Worker(self._spawner.fork_caller(), self._on_news)
+        self._fork.send(self._task)
+
+    def _end_task(self) -> None:
+        fork, self._fork, self._task = self._fork, None, None
+        if fork is not None:
+            fork.kill()
+
     def kill(self) -> None:
+        self._end_task()
         worker, self._worker = self._worker, None
         self.busy = self._is_starting = False
         if worker is not None:

@@ -10,8 +10,8 @@ from smarttune.core.backend import Role, Simulated, Task
 from smarttune.workers.interface import Steps, TaskResult
 from smarttune.workers.pool import Pool
 
-# The measured time from a kill until a new worker is ready to compile, if it is spawned and not forked.
-RESTART_SECONDS = 0.8
+# The measured time from a kill until a forked worker has answered its next task.
+RESTART_SECONDS = 0.02
 
 
 class SimulatedSlot:

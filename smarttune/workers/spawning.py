@@ -11,6 +11,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from multiprocessing import connection, reduction
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from joblib.externals.loky.backend.process import LokyProcess
 from smarttune.core.backend import Role
 from smarttune.core.host import working_folder
 from smarttune.core.threads import fork_safe_lock
-from smarttune.workers.worker_loop import LIFELINE_FILE, OUTPUT_FILE, serve, serve_forks
+from smarttune.workers.worker_loop import LIFELINE_FILE, OUTPUT_FILE, serve, serve_as_fork, serve_forks
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 # loky starts Python with -m or -c, which would let a random.py in the working directory hide the standard library's.
@@ -172,6 +173,10 @@ class Spawner:
             if self._server is None or not self._server.is_alive:
                 self._server = ForkServer(self.role, self._home)
             return Forked(self._server, self._home)
+
+    def fork_caller(self) -> Spawned:
+        """A process with the caller's objects as they are now."""
+        return Spawned(replace(self.role, forks=False, inherits=True), self._home, serve_as_fork)
 
     def close(self) -> None:
         server, self._server = self._server, None

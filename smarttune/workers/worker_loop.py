@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import os
 import pickle
 import resource
@@ -41,6 +42,12 @@ def serve(pipe: Connection, folder: str, lifeline: str) -> None:
         except BaseException as error:
             reply = pickle.dumps(TaskResult(crash=describe(error)))
         pipe.send_bytes(reply)
+
+
+def serve_as_fork(pipe: Connection, folder: str, lifeline: str) -> None:
+    """The collector must leave the caller's garbage alone, since freeing a tensor or a graph would call CUDA."""
+    gc.freeze()
+    serve(pipe, folder, lifeline)
 
 
 def serve_forks(pipe: Connection, folder: str, lifeline: str) -> None:

@@ -73,6 +73,7 @@ def test_a_search_replaces_the_descent_and_inductors_cache_keeps_its_winner(x, r
 
     monkeypatch.setattr(CachingAutotuner, "run", watched)
     monkeypatch.setattr("smarttune.session.search_run.load_regressor", lambda wait: pytest.fail("it is slow to import"))
+    monkeypatch.delattr("smarttune.workers.spawning.Spawner.fork_caller")
     expected = x.clone()
     with smarttune.install(inductor=True) as installation:
         for _ in range(2):
