@@ -171,11 +171,11 @@ def test_during_a_race_background_searches_take_all_workers_but_the_waiters():
     pool.close()
 
 
-def race_of(outputs, *, favourite=None):
+def race_of(outputs, now=0.0, *, favourite=None, is_timing=False):
     """The config that a race accepts after trials with these outputs, of which the first is the fastest."""
     vote, trials, accepted = OutputVote(votes=True, max_voters=12), [], []
     for number, output in enumerate(outputs):
-        trial = Trial({"number": number}, blind=True)
+        trial = Trial({"number": number}, blind=True, compile_s=2.0, timed_s=0.0)
         trials.append(trial)
         vote.add_voter(trial)
         if output is not None:
@@ -185,16 +185,18 @@ def race_of(outputs, *, favourite=None):
             vote.record(trial, Measurement(trial.ms, differences=differences, needs_no_vote=output == "expected"))
     race = Race(accepted.append, None if favourite is None else trials[favourite].key)
     for _ in range(2):
-        race.update(trials, vote)
+        race.update(trials, vote, now, is_timing=is_timing)
     return [trial.config["number"] for trial in accepted]
 
 
 def test_the_race_takes_an_output_only_once_something_has_confirmed_it():
     assert race_of([None, "expected"]) == [1]
     assert race_of(["a", "a", None]) == [0]
-    assert race_of(["wrong", "a", None]) == []
+    assert race_of(["wrong", "a", None], now=100) == []
     assert race_of(["wrong", "a", "a"]) == [1]
-    assert race_of(["a", None]) == race_of(["a", None], favourite=0) == []
+    assert race_of(["a", None], now=19) == race_of(["a", None], now=19, favourite=0) == []
+    assert race_of(["a", None], now=21, is_timing=True) == []
+    assert race_of(["a", None], now=21) == [0]
     assert race_of(["a", "b", "c", None]) == race_of(["a", "a", "b", "b", None]) == []
 
 

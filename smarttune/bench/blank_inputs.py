@@ -18,7 +18,7 @@ from smarttune.bench.launch import INTEGER_BYTES, item_bytes
 from smarttune.bench.tensors import Layout, dtype_name, has_memory, named_tensors, span_bytes, storage_bytes, unwrap
 from smarttune.core.backend import Glimpse
 
-# The start of a winner's doubt. The names of the inputs follow.
+# A winner's doubt may end with this and the names of the inputs.
 ON_BLANK_INPUTS = "its output was checked only on constant or uninitialised values of "
 # An input is judged by so many of its first bytes. If those may repeat, all are compared, in pieces of the second size.
 _SAMPLE_BYTES, _PIECE_BYTES = 1 << 12, 1 << 22
@@ -133,7 +133,7 @@ def can_be_checked_better(doubt: str, arguments: Mapping[str, Any]) -> bool:
 
     For such a doubt it reads the tensors, and so waits for the GPU.
     """
-    names = doubt.removeprefix(ON_BLANK_INPUTS).split(", ") if doubt.startswith(ON_BLANK_INPUTS) else []
+    names = doubt.partition(ON_BLANK_INPUTS)[2].split(", ")
     tensors = ((name, each) for name, each in named_tensors(arguments) if name in names)
     return any(has_memory(unwrap(each)) and not Input(name, each).is_blank for name, each in tensors)
 

@@ -251,10 +251,16 @@ class Checker:
         self, run: Run, comparison: _Comparison, roundings: Callable[[int], set[str]], found: Difference
     ) -> Difference:
         output, reference, alarms = comparison.output, comparison.reference, self._false_alarms
-        types = roundings(output.region) | (reference.roundings(output.region) if reference else set())
-        if limits_for(output.start.dtype, types) != limits_for(output.start.dtype, ()):
-            found = self._compare(comparison, types)
-        if not found.fault or differ_by_quantisation(self._comparer, self._operands(comparison), output, types):
+        dtype, types = output.start.dtype, set[str]()
+        # The reference's types are known already, and mostly enough. Finding this launch's means reading its IR.
+        for side in [reference.roundings, roundings] if reference else [roundings]:
+            earlier, types = types, types | side(output.region)
+            if (
+                limits_for(dtype, types) != limits_for(dtype, earlier)
+                and not (found := self._compare(comparison, types)).fault
+            ):
+                return found
+        if differ_by_quantisation(self._comparer, self._operands(comparison), output, types):
             return replace(found, fault=None)
         other = reference.launch if reference else None
         if noise := alarms.rounding_noise(run, other, output, types):

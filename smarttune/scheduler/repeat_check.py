@@ -70,7 +70,7 @@ class RepeatCheck:
     def _keep_one(self) -> None:
         vote, unchecked = self._recorder.vote, list(self._search.ranking())
         outputs = {name for verdict in self._unstable.values() for name in verdict.outputs}
-        kept = vote.keep_one([*self._unstable, *unchecked], outputs)
+        kept = vote.keep_one([*self._unstable, *filter(vote.has_output, unchecked)], outputs)
         self._recorder.reinstated(kept)
         for trial in (*self._unstable, *unchecked):
             if trial is not kept and (verdict := vote.verdict(trial)) is not None:

@@ -127,7 +127,8 @@ class Scheduler:
             timing.queue = [each for each in timing.queue if not self.recorder.share_result(each, self._workers.now())]
             self._deferred += compiling.kill_overdue()
             if self._race is not None:
-                self._race.update(self._search.trials, self.vote)
+                is_timing = bool(timing.queue or timing.running)
+                self._race.update(self._search.trials, self.vote, self._workers.now(), is_timing=is_timing)
                 if self._race.is_over:
                     self._race = None
                     self._search.end_race()
@@ -295,5 +296,5 @@ class Scheduler:
         budget = self._settings.max_seconds or math.inf
         self.stopwatch.charge("sampler")
         until = min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
-        yield from self._workers.wait(until)
+        yield from self._workers.wait(min(until, self._race.next_check) if self._race else until)
         self.stopwatch.charge(phase)

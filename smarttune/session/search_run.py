@@ -182,7 +182,8 @@ class SearchRun:
 
     @property
     def _doubt(self) -> str:
-        return self._scheduler.vote.doubt or self._tunable.doubt_about(self._finalists[0].config)
+        doubts = self._scheduler.vote.doubt, self._tunable.doubt_about(self._finalists[0].config)
+        return ", and ".join(filter(None, doubts))
 
     def _store_and_report(self, log: StudyLog) -> None:
         trials, name, vote = self.trials, self._tunable.name, self._scheduler.vote

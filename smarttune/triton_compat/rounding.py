@@ -88,10 +88,11 @@ class _Graph:
         for store in (each for each in self.operations if each.name.startswith(_STORES)):
             for tensor in self._ancestors(store.operands[:1], only_pointers=True):
                 self._stored[tensor].update(store.operands[1:], store.results)
+        self._rounded_to = {value: self._roundings(value) for value in self._types}
 
     def flow_into(self, tensor: int) -> Flow:
         values = self._ancestors([tensor])
-        types = frozenset(name for value in values for name in self._roundings(value))
+        types = frozenset(name for value in values for name in self._rounded_to[value])
         return Flow(types, frozenset(at for at, each in enumerate(self.tensors) if each in values and each != tensor))
 
     def _read(self, op: ir.operation) -> None:
@@ -153,7 +154,7 @@ class _Graph:
             given |= {self._dtype(operand) for operand in wide.operands} - {""} if wide else set()
             return {own} if given - {own} else set()
         is_widening = op.name == "tt.fp_to_fp" and all(each.startswith("float8") for each in given)
-        return set() if is_widening or self._is_fixed_scalar(value) else {own}
+        return set() if is_widening or (own.endswith("16") and self._is_fixed_scalar(value)) else {own}
 
     def _product_type(self, factor: str) -> str:
         """Tensor cores truncate as they add, and for fp8 they keep only about 13 bits."""
@@ -171,8 +172,13 @@ class _Graph:
         return "!tt." in self._types[value]
 
     def _dtype(self, value: int) -> str:
-        """The type of the value's elements, if a float can be rounded to it."""
-        element = (_ELEMENT.findall(self._types[value]) or [""])[0]
-        if element.startswith("f8"):
-            return "float8_e5m2" if "E5M2" in element else "float8_e4m3fn"
-        return _TYPES.get(element, "")
+        return _element_type(self._types[value])
+
+
+@functools.cache
+def _element_type(kind: str) -> str:
+    """The dtype of an IR type's elements, if a float can be rounded to it."""
+    element = (_ELEMENT.findall(kind) or [""])[0]
+    if element.startswith("f8"):
+        return "float8_e5m2" if "E5M2" in element else "float8_e4m3fn"
+    return _TYPES.get(element, "")

@@ -244,12 +244,21 @@ class OutputChecks:
         if is_informative(glimpse) and not (floats and all(each.is_blank for each in floats)):
             return ""
         if random is not None and is_informative(random.glimpse):
-            return f"{self._where}, {random.mismatch}" if random.mismatch else ""
+            if random.mismatch:
+                return f"{self._where}, {random.mismatch}"
+            # A warm-up's indices and lengths are as blank as its data, and have stayed so.
+            indices = [each for each in sources if each.dtype in ("int32", "int64") and each.count > 1]
+            return _about_blank(indices)
         if not glimpse.samples and False in rules.checks.rules.values():
             return ""
-        if blank := dict.fromkeys(each.name for each in sources if each.is_blank):
-            return ON_BLANK_INPUTS + ", ".join(blank)
+        if doubt := _about_blank(sources):
+            return doubt
         return "its output is all zero or unchanged, so no error could show" if sources and is_all_zero(glimpse) else ""
+
+
+def _about_blank(inputs: Sequence[Input]) -> str:
+    names = dict.fromkeys(each.name for each in inputs if each.is_blank)
+    return ON_BLANK_INPUTS + ", ".join(names) if names else ""
 
 
 def _resume(steps: Steps, answer: object) -> Task | Measurement | Failure:

@@ -142,3 +142,12 @@ def test_integers_are_not_made_up_and_the_doubt_is_stored(device, empty_store):
     winner = latest_winner(empty_store)
     assert not can_be_checked_better(winner.doubt, {"x": x, "scales": scales})
     assert can_be_checked_better(winner.doubt, {"x": x.random_(9), "scales": scales})
+
+
+def test_a_warm_ups_indices_leave_a_doubt_though_its_floats_were_replaced(device):
+    def gather(table, rows, *, BLOCK):
+        return table[rows]
+
+    args = torch.zeros(8, 4, device=device), torch.zeros(6, dtype=torch.int64, device=device)
+    with pytest.warns(smarttune.TuningWarning, match="uninitialised values of rows$"):
+        assert statuses(smarttune.optimize(gather, args, space={"BLOCK": [1, 2]})) == ["ok"] * 2
