@@ -70,7 +70,8 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, getattr(operator, "_schema", None)
-        if schema is None:
+        # DTensor works out shapes on fake tensors.
+        if schema is None or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return operator(*args, **kwargs)
         if any(map(is_wrapper, types)):
             # The wrapper goes first, and its operations on the tensors inside come back here.

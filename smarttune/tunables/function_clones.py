@@ -219,7 +219,7 @@ def _blank(value: Any) -> Any:
     """An empty object of the same class. None if the object is more than its items and attributes."""
     kind, base = type(value), _base_of(type(value))
     is_plain = (
-        base is not object or not is_library_module(kind.__module__) or kind.__module__.startswith(_PLAIN_MODULES)
+        base is not object or not is_library_module(kind.__module__) or str(kind.__module__).startswith(_PLAIN_MODULES)
     )
     # A copy's finaliser would close what it shares with the original, and compiled code is bound to its own module.
     is_bound = hasattr(kind, "__del__") or attributes_of(value).get("_compiled_call_impl") is not None

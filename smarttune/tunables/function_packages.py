@@ -92,8 +92,9 @@ def read_packages(reach: Reach, dump: Callable[[Any, str], bytes]) -> list[Packa
     """The variables that the code can reach. `dump` pickles a value, and is told its name."""
     found: list[PackageVariable] = []
     pickles: dict[int, bytes | str] = {}
+    reached = set(reach.functions)
     for module, variables in _by_module(reach).items():
-        caches = _caches(module, variables, reach)
+        caches = _caches(module, variables, reached)
         # A flag says that something was set up, and a worker has to do that itself. So it does with kept buffers.
         is_stuck = any(type(value) is bool or _digest(value) is None for _, value in caches.values())
         packed = []
@@ -181,8 +182,8 @@ def _by_module(reach: Reach) -> Mapping[str, list[tuple[Variable, Any]]]:
     found = collections.defaultdict(list)
     imported = {module.__name__ for function in reach.functions for module in imported_by(function)}
     for variable, value in reach.variables:
-        name = None if isinstance(value, KernelInterface | types.ModuleType) else _module_of(variable)
-        if name and (name in imported or not is_users_module(name)) and not variable.name.startswith("__"):
+        name = _module_of(variable)
+        if name and (name in imported or not is_users_module(name)) and _may_be_set(name, variable.name, value):
             found[name].append((variable, value))
     if reach.uses_torch_compile or "config" in reach.names:
         for name, module in list(sys.modules.items()):
@@ -192,6 +193,22 @@ def _by_module(reach: Reach) -> Mapping[str, list[tuple[Variable, Any]]]:
     if reach.uses_torch_compile and (frames := sys.modules.get("torch._dynamo.eval_frame")):
         found[frames.__name__].append((Variable(vars(frames), "_stance"), frames._stance))
     return found
+
+
+def _may_be_set(module: str, name: str, value: Any) -> bool:
+    """Code is taken to be the package's own if it has the variable's name, and is not the user's."""
+    if name.startswith("__") or issubclass(type(value), KernelInterface | types.ModuleType):
+        return False
+    if type(value) is LRU_CACHE:
+        return _singleton_of(value) is not UNSET
+    code = (wrapped_by(value) or [value])[0]
+    if not issubclass(type(code), type | types.FunctionType | types.BuiltinFunctionType):
+        return not hasattr(type(value), "__get__")
+    home = code.__globals__.get("__name__") if type(code) is types.FunctionType else code.__module__
+    is_patch = home != module and home is not None and is_users_module(home)
+    # One package may replace a method of another's class with one of the same name.
+    is_foreign_method = "." in code.__qualname__ and str(code.__module__).split(".")[0] != module.split(".")[0]
+    return is_patch or code.__name__ != name or (is_foreign_method and not is_library_module(code.__module__))
 
 
 def _module_of(variable: Variable) -> str | None:
@@ -213,25 +230,29 @@ def _is_config(module: object) -> bool:
     return type(module).__name__ == "ConfigModuleInstance"
 
 
-def _caches(module: str, variables: list[tuple[Variable, Any]], reach: Reach) -> dict[object, tuple[Variable, Any]]:
+def _caches(
+    module: str, variables: list[tuple[Variable, Any]], reached: set[types.FunctionType]
+) -> dict[object, tuple[Variable, Any]]:
     """Those variables that the function's code writes, and that no other code of the module does."""
-    scope, reached = vars(sys.modules[module]), set(reach.functions)
-    functions = {*_functions_in(scope), *(each for each in reached if each.__globals__ is scope)}
+    scope = vars(sys.modules[module])
+    data = [(variable, value) for variable, value in variables if not (callable(value) or wrapped_by(value))]
+    functions = {each for each in (*_functions_in(scope), *reached) if each.__globals__ is scope} if data else set()
     found: dict[object, tuple[Variable, Any]] = {}
-    for variable, value in variables:
-        writers = set() if callable(value) else {each for each in functions if _writes(each, variable.name, value)}
+    for variable, value in data:
+        writers = {each for each in functions if _writes(each, variable.name, value)}
         if writers and writers <= reached:
             found[variable.key] = variable, value
     return found
 
 
-def _functions_in(scope: Mapping[str, Any], depth: int = 1) -> Iterator[types.FunctionType]:
-    for value in list(scope.values()):
-        if issubclass(type(value), type):
-            yield from _functions_in(vars(value), depth - 1) if depth else ()
+def _functions_in(scope: Mapping[str, Any]) -> Iterator[types.FunctionType]:
+    """A module's functions and methods, also those under a decorator."""
+    values = list(scope.values())
+    classes = [each for each in values if issubclass(type(each), type) and each.__module__ == scope["__name__"]]
+    for value in [*values, *(member for each in classes for member in vars(each).values())]:
         for each in wrapped_by(value) or [value]:
             if type(each) is types.FunctionType:
-                yield inspect.unwrap(each) if inspect.isfunction(inspect.unwrap(each)) else each
+                yield from filter(inspect.isfunction, (each, inspect.unwrap(each)))
 
 
 def _writes(function: types.FunctionType, name: str, value: Any) -> bool:

@@ -29,6 +29,8 @@ _IMPLIED = {
     *("forward", "backward", "setup_context", "_modules", "_forward_hooks", "_forward_pre_hooks"),
     *("_compiled_call_impl", "__wrapped__", "__getattr__"),
 }
+# Names alone lead from one function of a large package to nearly all the others. So many are followed, nearest first.
+MAX_PACKAGE_FUNCTIONS = 1500
 CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
 
@@ -108,9 +110,10 @@ class Reach:
         self.uses_torch_compile = False
         self._unnamed: dict[str, list[Variable]] = collections.defaultdict(list)
         self._seen: dict[object, object] = {}
-        self._queue: list[tuple[str, Iterable[Any]]] = [("", roots)]
+        self._packages_functions = 0
+        self._queue = collections.deque[tuple[str, Iterable[Any]]]([("", roots)])
         while self._queue:
-            name, values = self._queue.pop()
+            name, values = self._queue.popleft()
             for value in values:
                 if type(value) not in SCALARS and self._is_new(id(value), value):
                     self._visit(value, name)
@@ -159,8 +162,13 @@ class Reach:
         self._add_members(vars(function))
         if not self._enters(scope.get("__name__")):
             return
-        self.functions.append(function)
         names, strings = words_in(code)
+        if not is_users_module(scope.get("__name__")):
+            self._packages_functions += 1
+            if self._packages_functions > MAX_PACKAGE_FUNCTIONS:
+                return
+            strings = strings if "getattr" in names or "environ" in names or "getenv" in names else frozenset()
+        self.functions.append(function)
         self.uses_torch_compile |= {"torch", "compile"} <= names
         for name in (names | strings) - self.names:
             self.names.add(name)

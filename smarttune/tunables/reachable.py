@@ -118,7 +118,7 @@ def is_users_function(function: types.FunctionType) -> bool:
 
 def is_tuned_function(value: object) -> bool:
     """Whether it is what `smarttune.autotune` makes of a plain function, which is its `__wrapped__`."""
-    return type(value).__module__.startswith("smarttune.") and hasattr(value, "__wrapped__")
+    return str(type(value).__module__).startswith("smarttune.") and hasattr(value, "__wrapped__")
 
 
 def _is_container(value: object) -> bool:
@@ -134,7 +134,7 @@ def _parts(value: Any, name: str) -> list[tuple[str, Any, Any]]:
     if callable(value) and (inner := _inside_callable(value, name)) is not None:
         return [(part, item, None) for part, item in inner]
     kind = value if isinstance(value, type) else type(value)
-    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
     if isinstance(value, KernelInterface) or (is_standard and not isinstance(value, NAMESPACES)):
         return []
     own_classes = [
