@@ -14,7 +14,7 @@ from smarttune.core.trial import has_new_results
 from smarttune.integrations import helion_hooks
 from smarttune.integrations.helion_hooks import HelionKernel
 from smarttune.integrations.helion_tunable import HelionTunable
-from smarttune.integrations.takeover import Takeover, Untimed
+from smarttune.integrations.takeover import Takeover, Untimed, trial_to_keep
 from smarttune.search.constants import HIGH_DIMENSIONAL
 from smarttune.session.events import Decision, Origin
 from smarttune.session.options import SearchOptions
@@ -65,12 +65,13 @@ def _search(kernel: HelionKernel, takeover: Takeover, *, resume: bool) -> helion
     with outside_route(), searching_in(SESSION.store.folder_of(tunable.study_key)), tunable.generating():
         outcome = SESSION.submit(tunable, settings, options).result()
     tunable.confirm(outcome.compiled)
-    winner, seconds = outcome.winner.config, time.perf_counter() - began
+    kept = trial_to_keep(outcome.result.trials, outcome.winner, outcome.doubt)
+    winner, seconds = kept.config, time.perf_counter() - began
     origin: Origin = "search" if has_new_results(outcome.result.trials) else "store"
     reason = "Helion's cache has no winner for it"
     key = tunable.study_key.key
     SESSION.announce(Decision(kernel.name, key, plain_config(winner), origin, seconds=seconds, reason=reason))
-    takeover.searched.append((kernel.name, outcome.result.speedup or 1.0))
+    takeover.searched.append((kernel.name, (kept is outcome.winner and outcome.result.speedup) or 1.0))
     return kernel.as_own(winner)
 
 

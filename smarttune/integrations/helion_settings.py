@@ -10,7 +10,7 @@ from typing import Any
 # These take effect in smarttune's search, or in the parts of Helion that stay around it.
 _HONOURED = (
     *("effort", "budget_seconds", "compile_timeout", "precompile_jobs", "random_seed", "seed_configs"),
-    *("config_overrides", "config_filter", "force_persistent", "search_acf", "cache", "ignore_errors"),
+    *("config_overrides", "config_filter", "force_persistent", "search_acf", "cache"),
     *("accuracy_check", "baseline_fn", "baseline_atol", "baseline_rtol", "overlap_compilation"),
     # This one counts only for a kernel that is fused, which is left to Helion anyway.
     "with_torch_compile_fusion",
@@ -18,7 +18,7 @@ _HONOURED = (
 # These are about Helion's own processes and display, or count only beside `autotune_handoff`.
 _WITHOUT_EFFECT = (
     *("precompile", "benchmark_subprocess", "worker_start_timeout", "log_level", "progress_bar"),
-    *("handoff_agent", "handoff_budget_seconds"),
+    *("handoff_agent", "handoff_budget_seconds", "ignore_errors"),
 )
 _KNOWN = {f"autotune_{name}" for name in (*_HONOURED, *_WITHOUT_EFFECT)}
 _KNOWN |= {"autotuner_fn", "force_autotune", "disable_autotuner_heuristics"}

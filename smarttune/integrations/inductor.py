@@ -23,7 +23,7 @@ from smarttune.core.errors import SettingError, describe, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.settings import resolve_settings
 from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, before_generating, in_place_of_descent
-from smarttune.integrations.takeover import Takeover, Untimed
+from smarttune.integrations.takeover import Takeover, Untimed, trial_to_keep
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import steps_from
 from smarttune.search.space import Space
@@ -150,10 +150,11 @@ class InductorTuner:
         options = SearchOptions(began=began, past_searches=(), first=tunable.neighbours, constants=CONSTANTS)
         with outside_route():
             outcome = SESSION.submit(tunable, settings, options).result()
-        winner, seconds = outcome.winner.config, time.perf_counter() - began
+        kept = trial_to_keep(outcome.result.trials, outcome.winner, outcome.doubt)
+        winner, seconds = kept.config, time.perf_counter() - began
         reason = "Inductor has no winner for it"
         SESSION.announce(Decision(kernel.name, {}, plain_config(winner), "search", seconds=seconds, reason=reason))
-        self._takeover.searched.append((kernel.name, outcome.result.speedup or 1.0))
+        self._takeover.searched.append((kernel.name, (kept is outcome.winner and outcome.result.speedup) or 1.0))
         return winner
 
     def compile_ahead(self, openers: Sequence[Opener]) -> None:

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.errors import UnsupportedError
+from smarttune.core.trial import Status, Trial
 
 # What a hook meets in a release whose private API has changed.
 PRIVATE_API_ERRORS = (ImportError, AttributeError, LookupError, TypeError, ValueError, UnsupportedError)
@@ -36,6 +37,12 @@ def hooked(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]
         # If a library has wrapped ours meanwhile, it has to stay. It then passes all calls on.
         if vars(owner)[name] is call:
             setattr(owner, name, original)
+
+
+def trial_to_keep(trials: Sequence[Trial], winner: Trial, doubt: str) -> Trial:
+    """Another compiler's cache has no place for a doubt, so a doubted winner gives way to that compiler's config."""
+    baselines = (trial for trial in trials if trial.is_baseline and trial.status is Status.OK)
+    return next(baselines, winner) if doubt else winner
 
 
 class Untimed(Exception):

@@ -30,7 +30,7 @@ hl = importlib.import_module("helion.language")
 hooks = importlib.import_module("smarttune.integrations.helion_hooks")
 integration = importlib.import_module("smarttune.integrations.helion")
 
-pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.any_triton]
+pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 OFFSET = 3.0
 # With these fixed, a block size and the warps are left.
 PINNED = {"pid_type": "flat", "indexing": "pointer", "load_eviction_policies": [""], "num_stages": 1}
@@ -302,14 +302,18 @@ def test_frozen_mode_takes_the_default_and_stores_nothing_and_undoing_restores_h
     assert helions_own == ["bump"]
 
 
-@pytest.mark.parametrize("settings", [{"autotune_best_of_k": 3}, {"autotune_handoff": True}])
+HANDOFF = {"autotune_handoff": True, "autotune_handoff_agent": print}
+
+
+@pytest.mark.parametrize("settings", [{"autotune_best_of_k": 3}, HANDOFF])
 @pytest.mark.parametrize("way", [{}, {"autotuner_fn": smarttune.helion_autotuner}])
 def test_frozen_mode_times_and_caches_nothing_whatever_helion_would_do_next(x, tmp_path, monkeypatch, settings, way):
     for method in ("benchmark", "benchmark_batch", "_prepare"):
         monkeypatch.setattr(hooks.BaseSearch, method, lambda *_, **__: pytest.fail("Helion times"))
-    agent = {"autotune_handoff_agent": print} if hasattr(helion.Settings(), "autotune_handoff_agent") else {}
+    if not all(hasattr(helion.Settings(), name) for name in settings):
+        pytest.skip("this Helion lacks the setting")
     with smarttune.install("frozen", helion=not way):
-        kernel = kernel_of(bump, **settings, **way, **agent)
+        kernel = kernel_of(bump, **settings, **way)
         assert kernel.autotune((x,), force=False) == kernel.bind((x,)).config_spec.default_config()
     assert not list(tmp_path.rglob("*.best_config"))
 
@@ -330,12 +334,12 @@ def test_only_the_settings_that_ask_for_helions_own_tuner_are_found(monkeypatch)
 
 
 def test_a_kernel_that_is_to_be_timed_fused_is_left_to_helion(x, helions_own, monkeypatch):
-    from helion._compiler._inductor.template_buffer import _FusionAutotuneAdapter
-
+    # Helion cannot fuse on an older torch.
+    fusion = pytest.importorskip("helion._compiler._inductor.template_buffer", exc_type=ImportError)
     monkeypatch.setattr("smarttune.core.errors._warned", set())
     bound = kernel_of(bump, autotune_with_torch_compile_fusion=True).bind((x,))
     with smarttune.install(helion=True), pytest.warns(smarttune.TuningWarning, match="timed inside other code"):
-        bound.env.backend.autotune(_FusionAutotuneAdapter(bound, None, "an epilogue"), (x,))
+        bound.env.backend.autotune(fusion._FusionAutotuneAdapter(bound, None, "an epilogue"), (x,))
     assert helions_own == ["bump"]
 
 

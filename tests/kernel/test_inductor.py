@@ -13,8 +13,9 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import smarttune
 from smarttune.bench.machine import Machine
+from smarttune.core.trial import Status
 from smarttune.integrations import inductor, inductor_hooks
-from smarttune.integrations.takeover import hooked
+from smarttune.integrations.takeover import hooked, trial_to_keep
 from smarttune.session.events import Listener
 from smarttune.session.session import SESSION
 from tests.kernel.inductor_on_cpu import forget_compilations
@@ -22,7 +23,6 @@ from tests.kernel.parts import run_script
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
-    pytest.mark.any_triton,
 ]
 
 
@@ -130,6 +130,13 @@ def test_workers_start_before_a_new_graphs_kernels_are_compiled_and_only_if_a_se
     assert not started_before_compiling("tune", twice)
     assert not started_before_compiling("frozen", torch.neg)
     assert not started_before_compiling("tune", torch.neg, descends=False)
+
+
+def test_a_doubted_winner_gives_way_to_the_compilers_own_config_unless_that_has_failed():
+    own, fastest = (types.SimpleNamespace(is_baseline=is_own, status=Status.OK) for is_own in (True, False))
+    assert [trial_to_keep([own, fastest], fastest, doubt) for doubt in ("", "its inputs are zeros")] == [fastest, own]
+    own.status = Status.WRONG_RESULT
+    assert trial_to_keep([own, fastest], fastest, "its inputs are zeros") is fastest
 
 
 def test_a_hook_that_a_library_has_wrapped_stays_and_passes_calls_on():

@@ -16,7 +16,6 @@ from tests.kernel.parts import BLOCKS, autotuned, block_of_n, blocks, over_n
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
-    pytest.mark.any_triton,
 ]
 BACKENDS = ("inductor", "aot_eager")
 SIZES = {"BLOCK": [32, 64, 128, 256], "num_warps": [1, 2, 4]}

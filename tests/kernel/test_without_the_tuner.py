@@ -21,7 +21,6 @@ from tests.kernel.test_traced import all_but_256, bump, bumping, compiled, x  # 
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:the output of 1 of"),
-    pytest.mark.any_triton,
 ]
 # The first of these gives a wrong result.
 ONE_WRONG = [triton.Config({"BLOCK": 512, "STEP": 2}), *(triton.Config({"BLOCK": n, "STEP": 1}) for n in (64, 128))]
@@ -121,7 +120,8 @@ def test_inductors_own_launch_changes_a_tensor_once(setting, tmp_path, monkeypat
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     tuner, tensor = autotuned(bump, configs=ONE_WRONG), torch.zeros(600, device="cuda")
     tuner[over_n](tensor, 600)
-    compiled(bumping(tuner), options={setting: True})(tensor)
+    # With compile workers, torch's `fx_wrapper` loses a kernel's Python function.
+    compiled(bumping(tuner), options={setting: True, "compile_threads": 1})(tensor)
     assert tensor.unique().tolist() == [2]
 
 
