@@ -72,6 +72,9 @@ class Guard:
             else:
                 place = f"{self._name(variable.owner)}.{variable.attribute}"
             yield _Test(variable.name, self._same(place, value))
+        # A notebook's autoreload changes a helper in place.
+        for function in reach.functions[1:]:
+            yield _Test(function.__name__, self._same(f"{self._name(function)}.__code__", function.__code__))
         # An object may yet get its own value for what it now has from its class.
         defaults = [each for each, value in reach.variables if isinstance(each.owner, type) and not callable(value)]
         for each in reach.objects:

@@ -66,13 +66,18 @@ class FunctionRequest(Request):
         return self.call.given
 
     @property
+    def inputs(self) -> Mapping[str, Any]:
+        return self.call.tensors
+
+    @property
     def keywords(self) -> dict[str, Any]:
         return self.kwargs
 
     @functools.cached_property
     def config_set(self) -> ConfigSet:
         assert self.options.space is not None
-        self.call.check_space(self.options.space.space)
+        if not self.is_abstract:
+            self.call.check_space(self.options.space.space)
         return self.options.space
 
     @functools.cached_property

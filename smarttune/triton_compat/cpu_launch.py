@@ -53,6 +53,7 @@ class Interpreted:
     def __init__(self, kernel: KernelInterface) -> None:
         self._kernel, self._function = kernel, innermost(kernel)
         self._compiled: dict[str, CompiledKernel] = {}
+        self._hash: str | None = None
 
     def __call__(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         with contextlib.nullcontext() if current_route() else intercepted(self._function, self.run):
@@ -62,8 +63,13 @@ class Interpreted:
         """Stands in for the jit function's own `run`."""
         target = stated_target()
         spec = Specialiser(self._function, target).of_call(args, kwargs)
+        if self._function.hash != self._hash:
+            # The kernel, or a global or a helper of it, has been edited.
+            self._compiled.clear()
+            vars(self).pop("_twin", None)
         if repr(spec) not in self._compiled:
             self._compiled[repr(spec)] = compile_kernel(self._function, spec, target)[0]
+            self._hash = self._function.hash
         compiled = self._compiled[repr(spec)]
         return compiled if warmup else self.launch(compiled, args, kwargs, grid)
 

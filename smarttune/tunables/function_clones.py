@@ -4,11 +4,13 @@ Locks, files and whatever else cannot be copied are shared with the program.
 """
 
 import array
+import ast
 import collections
 import contextlib
 import copy
 import enum
 import functools
+import io
 import itertools
 import random
 import types
@@ -37,9 +39,10 @@ from smarttune.tunables.function_variables import (
 )
 from smarttune.tunables.reachable import LRU_CACHE, is_users_function
 
-_COPIED_WHOLE = (
-    *(bytearray, array.array, itertools.count, type(iter(range(0))), type(iter([])), type(iter(()))),
-    *(random.Random, np.random.RandomState, np.random.Generator),
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_FLAT: tuple[type, ...] = (
+    *(bytearray, array.array, io.StringIO, io.BytesIO),
+    *(type(iter(range(0))), type(iter([])), type(iter(()))),
 )
 # Of a library's objects, only those of these modules are plain state.
 _PLAIN_MODULES = ("collections", "types", "argparse", "queue", "torch.nn", "torch.optim")
@@ -84,13 +87,16 @@ class Cloner:
             return self._stand_in(value)
         if issubclass(kind, np.ndarray):
             return self._array(value)
-        if issubclass(kind, _COPIED_WHOLE):
-            with contextlib.suppress(TypeError, NotImplementedError):
+        # A closed file cannot be copied, and nor can the system's random numbers or a counter of fractions.
+        with contextlib.suppress(ValueError, NotImplementedError):
+            if kind in _FLAT:
+                return copy.copy(value)
+            if issubclass(kind, _GENERATORS):
                 return copy.deepcopy(value)
+            if kind is itertools.count:
+                return itertools.count(*ast.literal_eval(f"[{repr(value).removeprefix('count')[1:-1]}]"))
         if kind is torch.Generator:
             return value.clone_state()
-        if issubclass(kind, types.GeneratorType | itertools.count):
-            return _unusable(value)
         if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
             return tuple.__new__(kind, map(self.of, value))
         if kind is functools.partial:
@@ -98,7 +104,7 @@ class Cloner:
         if kind is types.MethodType:
             self._share(value.__func__)
             return types.MethodType(value.__func__, self.of(value.__self__))
-        if kind is types.BuiltinMethodType and type(value.__self__) in _BASES:
+        if kind is types.BuiltinMethodType and isinstance(value.__self__, (*_BASES, *_GENERATORS)):
             return getattr(self.of(value.__self__), value.__name__)
         if kind is LRU_CACHE and is_users_module(getattr(value, "__module__", None)):
             return functools.lru_cache(**value.cache_parameters())(self.of(value.__wrapped__))
@@ -106,6 +112,8 @@ class Cloner:
             return self._function(value)
         if (twin := _blank(value)) is not None:
             return self._fill(self._keep(value, twin), value)
+        if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not hasattr(kind, "read"):
+            return _unusable(value)
         self._share(self._keep(value, value))
         return value
 
@@ -143,7 +151,8 @@ class Cloner:
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         """It gets new code too, to which Dynamo ties what it compiles for these globals."""
         scope, cells = dict(function.__globals__), tuple(types.CellType() for _ in function.__closure__ or ())
-        twin = self._keep(function, types.FunctionType(function.__code__.replace(), scope, None, None, cells))
+        twin = types.FunctionType(function.__code__.replace(), scope, None, None, cells)
+        self._keep(function, twin)
         for ours, theirs in zip(variables_named_by(twin), variables_named_by(function), strict=True):
             value = theirs.read()
             if value is not UNSET:
@@ -182,6 +191,9 @@ class Cloner:
                 self._share(each)
         elif isinstance(value, torch.nn.Module) or is_users_module(type(value).__module__):
             self._share(type(value))
+            # Its compiled code may be bound to the modules inside it.
+            for child in attributes_of(value).get("_modules", {}).values():
+                self._share(self._keep(child, child))
             variables = self._members(attributes_of(value))
         for variable in variables:
             self._overlay(variable)

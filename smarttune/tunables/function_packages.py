@@ -215,7 +215,7 @@ def _module_of(variable: Variable) -> str | None:
     """The module through which another process finds the variable, if there is one."""
     owner = variable.owner
     if isinstance(owner, type):
-        found = sys.modules.get(owner.__module__)
+        found: object = sys.modules.get(owner.__module__)
         for part in owner.__qualname__.split("."):
             found = getattr(found, part, None)
         # The members of an enum cannot be assigned.

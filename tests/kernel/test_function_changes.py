@@ -60,6 +60,7 @@ CHANGES = {
     "a helper's global": lambda program: program.monkeypatch.setitem(globals(), "WIDTH", 2),
     "a closure variable": lambda program: program.assign("scale", 2),
     "a helper": lambda program: program.assign("helper", lambda: 2),
+    "a helper's code": lambda program: setattr(program.helper, "__code__", (lambda: 2).__code__),
     "a class's attribute": lambda program: program.monkeypatch.setattr(Options, "width", 2),
     "an attribute that hides the class's": lambda program: setattr(program.options, "width", 2),
     "an attribute with a setter": lambda program: program.options.set_height(2),
