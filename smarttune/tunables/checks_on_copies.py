@@ -251,9 +251,11 @@ class OutputChecks:
             return _about_blank(indices)
         if not glimpse.samples and False in rules.checks.rules.values():
             return ""
-        if doubt := _about_blank(sources):
+        replaced = self._replacement.inputs if self._replacement else ()
+        if doubt := _about_blank([each for each in sources if each not in replaced]):
             return doubt
-        return "its output is all zero or unchanged, so no error could show" if sources and is_all_zero(glimpse) else ""
+        shows_nothing = bool(sources) and is_all_zero((random or real).glimpse)
+        return "its output is all zero or unchanged, so no error could show" if shows_nothing else ""
 
 
 def _about_blank(inputs: Sequence[Input]) -> str:
