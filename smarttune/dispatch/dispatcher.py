@@ -287,7 +287,7 @@ class Dispatcher:
             tuner.cache[key[0]], tuner.bench_time = pick.config, seconds
             self._withdrawn.discard(key)
             self._unchecked.pop(key, None)
-            if pick.winner is not None and pick.winner.doubt.startswith(ON_BLANK_INPUTS) and self.mode != "frozen":
+            if pick.winner is not None and ON_BLANK_INPUTS in pick.winner.doubt and self.mode != "frozen":
                 self._unchecked[key] = pick.winner, 0
         self._pending.pop(key, None)
         self._announce(request, key, pick, seconds)
