@@ -35,6 +35,7 @@ MATMUL_SHAPES = HERE / "models" / "matmul_shapes.csv"
 SAMPLED_SHAPES = 12
 LANDSCAPES = sorted((HERE / "models" / "landscapes").glob("*.csv"))
 LAUNCH_TURNS = 20
+LIST_ROUNDS = 4
 
 
 def empty_caches(folder: Path) -> None:
@@ -195,6 +196,39 @@ def measure_launch(run: int, folder: Path) -> Iterator[Row]:
         yield {"jobs": [f"a million launches of a known key, under {how}"], "seconds": 1e6 * statistics.median(batches)}
 
 
+def measure_list(run: int, folder: Path) -> Iterator[Row]:
+    """A list is tried in full, so both checkouts do the same work, which they do not where a sampler chooses."""
+    import triton
+
+    import smarttune
+    from experiments.kernels import PROBLEMS
+    from experiments.list_benchmark import CONFIGS, KEY, SHAPES, first_call_seconds
+
+    def as_function(kernel: Any, grid: Any) -> Callable[..., None]:
+        def function(*args: Any, **config: int) -> None:
+            kernel[grid](*args, **config)
+
+        return function
+
+    problem = PROBLEMS["matmul"]
+    for turn in range(LIST_ROUNDS + 1):
+        # The first round starts the workers.
+        workers = "warm workers" if turn else "a process's first"
+        empty_caches(folder / f"kernel {turn}")
+        tuner = smarttune.autotune(CONFIGS, KEY)(triton.jit(problem.kernel.fn))
+        for shape, job in zip(SHAPES, (f"a list of 24, {workers}", "a list of 24, a further shape"), strict=False):
+            wait_for_turn()
+            yield {"jobs": [job], "seconds": first_call_seconds(tuner, "matmul", shape)}
+        empty_caches(folder / f"function {turn}")
+        launch, configs = problem.launch(SHAPES[0], "cuda"), [config.all_kwargs() for config in CONFIGS]
+        function = as_function(triton.jit(problem.kernel.fn), launch.grid)
+        wait_for_turn()
+        began = time.perf_counter()
+        result = smarttune.optimize(function, launch.args, configs=configs)
+        seconds = time.perf_counter() - began
+        yield {"jobs": [f"a function with 24 configs, {workers}"], "seconds": seconds, "phases": result.breakdown}
+
+
 def measure_replay(run: int, folder: Path) -> Iterator[Row]:
     from smarttune.cli import main
 
@@ -217,6 +251,7 @@ JOBS = {
     "winners": Job(measure_winners, SAMPLED_SHAPES),
     "sweep": Job(measure_sweep, 1),
     "fla": Job(measure_fla, 1),
+    "list": Job(measure_list, 3 * (LIST_ROUNDS + 1)),
     "launch": Job(measure_launch, LAUNCH_TURNS),
     "replay": Job(measure_replay, len(LANDSCAPES)),
 }
