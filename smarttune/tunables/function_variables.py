@@ -105,6 +105,7 @@ class Reach:
         self.containers: list[tuple[str, Any]] = []
         # The objects whose attributes count.
         self.objects: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
         # Each variable with its value.
         self.variables: list[tuple[Variable, Any]] = []
         self.uses_torch_compile = False
@@ -137,6 +138,7 @@ class Reach:
             self._visit_class(value)
             self._queue += [("", map(vars(each).get, CONSTRUCTORS)) for each in value.__mro__]
         elif issubclass(kind, torch.Tensor):
+            self.tensors.append(value)
             self._visit_class(kind)
         elif (inner := wrapped_by(value)) is not None:
             self._queue.append((name, inner))

@@ -46,6 +46,7 @@ from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import Target
 from smarttune.tunables.function_identity import place_of
 from smarttune.tunables.function_instance import Instance
+from smarttune.tunables.function_variables import Reach
 from smarttune.tunables.reachable import Reached, as_tensor
 
 # A dry run ends after so many launches, in case its loop waits for a result that never comes.
@@ -247,13 +248,18 @@ class LoadedFunction:
         name = prebuilt.name_of(spec := prebuilt.specialise(args, kwargs))
         if name in (launch.kernels or ()) or name in checked.missing:
             return name
-        # A call that was given up would leave its file half written.
-        if launch.if_missing == "compile" or (checked.outside.has_begun_file and not checked.missing):
+        if launch.if_missing == "compile" or (not checked.missing and self._must_go_on(checked)):
             self._find(prebuilt, spec)
         else:
             checked.missing[name] = MissingBinary(prebuilt.shipped, ship(spec), place_of(kernel))
             self._build_launcher(spec)
         return name
+
+    def _must_go_on(self, checked: _CheckedCall) -> bool:
+        """Whether giving up would leave a half-written file, or an unfilled tensor in a package of the program's."""
+        instance = checked.instance if self._context.in_caller else None
+        held = Reach(instance.function, instance.args, instance.kwargs).tensors if instance else ()
+        return checked.outside.has_begun_file or any(map(checked.watch.has_allocated, held))
 
     def _call_checked(self, checked: _CheckedCall, regions: Mapping[str, Memory]) -> Outlines:
         assert checked.instance is not None

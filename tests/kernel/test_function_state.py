@@ -17,11 +17,19 @@ pytestmark = pytest.mark.any_triton
 CONFIGS = [{"BLOCK": 64}, {"BLOCK": 128}, {"BLOCK": 256}, {"BLOCK": 512, "FAULT": "skips"}]
 LIBRARY = """
 import functools, torch
-from tests.kernel.parts import doubled
+from tests.kernel.parts import double, doubled, over_n
 
 @functools.cache
 def table(device, block):
     return doubled(torch.arange(200.0, device=device), BLOCK=block)
+
+TABLES = {}
+
+def kept_before_it_is_filled(x):
+    if not TABLES:
+        TABLES[0] = torch.empty_like(x)
+        double[over_n](x, TABLES[0], len(x), BLOCK=256)
+    return TABLES[0]
 
 @functools.cache
 def workspace(device):
@@ -85,6 +93,14 @@ def test_in_the_callers_process_no_cache_is_left_half_filled_and_no_tensor_repla
         result = smarttune.optimize(layer, (x,), space=BLOCKS, expected={"return": 3 * x})
     assert statuses(result) == ["ok"] * 3 and not (layer.mean.any() or Layer.calls.any())
     assert layer.tables == {}
+
+
+@pytest.mark.parametrize("library", ["site-packages"], indirect=True)
+def test_in_the_callers_process_a_packages_cache_is_not_left_unfilled(device, library):
+    x, lock = torch.randn(64, device=device), threading.Lock()
+    with pytest.warns(TuningWarning, match="runs in this process"):
+        smarttune.optimize(lambda x, A: lock and library.kept_before_it_is_filled(x) + x, (x,), space={"A": [1]})
+    assert torch.equal(library.TABLES[0], 2 * x)
 
 
 def test_a_module_that_cannot_be_sent_is_not_imported_anew(tmp_path, monkeypatch):
@@ -160,7 +176,7 @@ def test_what_cannot_be_checked_or_tuned_is_said():
     def backward_only(y, *, BLOCK):
         y.backward(torch.ones_like(y), retain_graph=True)
 
-    x = torch.ones(8, requires_grad=True)
+    x = torch.randn(8, requires_grad=True)
     with pytest.warns(TuningWarning, match="nothing checks its configs"):
         smarttune.optimize(discarding, (x,), space={"BLOCK": [64]})
     with pytest.warns(TuningWarning, match="the backward pass stops at y"):
