@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from smarttune.bench.compare import TOLERANCE, Comparer, Difference, Operands, limits_for
+from smarttune.bench.compare import TOLERANCE, Comparer, Difference, Operands, coarsest_stored, limits_for
 from smarttune.bench.copies import allocate_anywhere
 from smarttune.bench.false_alarms import FalseAlarms, differ_by_quantisation
 from smarttune.bench.function_calls import FunctionFailed
@@ -190,9 +190,9 @@ class Checker:
                 anomalies[inaccuracy(name)] = 0
             elif found.fault:
                 unconfirmed.append(each.output)
-                # The expected values may have been computed in any type that the kernel has.
-                types = {launch.binary.precision, *self._runner.roundings(run)(each.output.region)}
-                found = self._compare(each, types)
+                # The expected values may have been computed in the type of any tensor that is more than a scalar.
+                precision = coarsest_stored(content.start.dtype for content in problem.contents if content.count > 1)
+                found = self._compare(each, {precision, *self._runner.roundings(run)(each.output.region)})
                 if found.fault:
                     faults.append(f"{name} is not as expected: {found.fault}")
                 else:

@@ -1,7 +1,7 @@
 """Comparing outputs on the device. Copying them to the host would cost more than timing a config does."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -172,6 +172,11 @@ def limits_for(dtype: str, roundings: Collection[str]) -> Limits:
 
 def coarsest(*dtypes: str) -> str:
     return max((name for name in dtypes if name in TOLERANCE), key=TOLERANCE.__getitem__)
+
+
+def coarsest_stored(dtypes: Iterable[str]) -> str:
+    """The type that code may compute in if it has tensors of these dtypes. fp8 is multiplied about as bfloat16 is."""
+    return coarsest("float64", *("bfloat16" if name.startswith("float8") else name for name in dtypes))
 
 
 class Comparer:

@@ -101,9 +101,8 @@ class FalseAlarms:
                 *self._tally_both((run.launch, other), output, run.timeout, inputs), tolerance, is_read=is_read
             )
         elif verdict:
-            # A count's total is fixed, and integer inputs cannot be changed. Each program must write its own share.
-            programs = math.prod(run.launch.grid), math.prod(other.grid)
-            verdict = programs[0] != programs[1] and (ours.written - theirs.written) * (programs[0] - programs[1]) > 0
+            # A count's total is fixed, and integer inputs cannot be changed. Each program must write equally many.
+            verdict = ours.written * math.prod(other.grid) == theirs.written * math.prod(run.launch.grid)
         self._runner.run(run.launch, run.timeout)
         return verdict
 

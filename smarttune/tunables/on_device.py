@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from smarttune.bench import driver, timing_worker
-from smarttune.bench.compare import coarsest
+from smarttune.bench.compare import coarsest_stored
 from smarttune.bench.launch import Launch, Problem
 from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import OutputRules
@@ -216,6 +216,5 @@ def timing_role_on(machine: Machine, *, has_functions: bool = False, specialises
 
 
 def coarsest_float(arguments: Mapping[str, Any]) -> str:
-    """The tolerance that the arguments set, for code without IR. fp8 counts as it does in a Triton kernel."""
-    names = (dtype_name(tensor) for _, tensor in named_tensors(arguments))
-    return coarsest("float64", *("bfloat16" if name.startswith("float8") else name for name in names))
+    """The tolerance that the arguments set, for code without IR."""
+    return coarsest_stored(dtype_name(tensor) for _, tensor in named_tensors(arguments))

@@ -151,3 +151,38 @@ def test_a_warm_ups_indices_leave_a_doubt_though_its_floats_were_replaced(device
     args = torch.zeros(8, 4, device=device), torch.zeros(6, dtype=torch.int64, device=device)
     with pytest.warns(smarttune.TuningWarning, match="uninitialised values of rows$"):
         assert statuses(smarttune.optimize(gather, args, space={"BLOCK": [1, 2]})) == ["ok"] * 2
+
+
+def test_implementations_are_compared_on_random_values(device):
+    offered = [
+        smarttune.TritonImplementation(name, scale_groups, grid, configs=blocks(size))
+        for name, size in (("first", 8), ("second", 16), ("third", 256))
+    ]
+    x, scales = torch.zeros(N, device=device), torch.rand(N // GROUP, device=device)
+    with pytest.warns(smarttune.TuningWarning, match="third is left out") as caught:
+        choice = smarttune.choose(offered, {"x": x, "scales": scales, "out": torch.empty_like(x), "n": N})
+    assert (sorted(choice.times), len(caught)) == (["first", "second"], 1)
+
+
+@pytest.mark.parametrize(
+    "check", [None, {"return": lambda tensor, config: tensor.sort().values}], ids=["whole", "sorted"]
+)
+def test_a_functions_expected_is_called_on_random_values(launch_device, check):
+    @smarttune.autotune(
+        space={"BLOCK": [64, 32, 16]}, key=[], expected=lambda x, s: {"return": scaled(x, s)}, check=check
+    )
+    def scale(x, s, *, BLOCK):
+        return (x.view(-1, BLOCK) * s[:: BLOCK // GROUP, None]).flatten()
+
+    with pytest.warns(smarttune.TuningWarning, match="2 of 3"):
+        scale(torch.randn(N, device=launch_device), torch.ones(N // GROUP, device=launch_device))
+    assert scale.best_config == {"BLOCK": 16}
+
+
+def test_a_function_that_refuses_random_values_keeps_its_configs(device):
+    def masked(x, mask, *, BLOCK):
+        assert ((mask == 0) | (mask == 1)).all()
+        return x * mask
+
+    args = torch.randn(N, device=device), torch.ones(N, device=device)
+    assert statuses(smarttune.optimize(masked, args, space={"BLOCK": [1, 2]})) == ["ok"] * 2

@@ -110,6 +110,15 @@ def test_a_functions_tolerance_follows_what_each_result_was_rounded_to(device):
     assert rejected(result, "CHUNK") == [8]
 
 
+def test_a_bfloat16_scalar_does_not_excuse_an_error_that_every_config_has(device):
+    def weighted_sum(x, weight, *, BLOCK):
+        return x[:, :BLOCK].sum(1) * weight
+
+    x, weight = torch.rand(4, 129, device=device) + 1, torch.tensor([2.0], dtype=torch.bfloat16, device=device)
+    with pytest.raises(smarttune.TuningError, match="return is not as expected"):
+        smarttune.optimize(weighted_sum, (x, weight), space={"BLOCK": [127, 128]}, expected={"return": 2 * x.sum(1)})
+
+
 def two_layers(x, first, second, kind, *, CHUNK, FAULT=1.0):
     """The hidden values are quantised with a scale for each token, after sums whose rounding depends on the config."""
     pairs = zip(x.split(CHUNK, 1), first.split(CHUNK), strict=True)
