@@ -1,9 +1,8 @@
 """torch's settings that hold for a whole process, such as the precision of matmuls and the backends of attention."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -36,16 +35,6 @@ def apply_settings(values: Mapping[str, Any]) -> None:
         value = values[name]
         if not isinstance(value, RuntimeError) and _read(setting) != value:
             setting.write(*value) if isinstance(value, tuple) else setting.write(value)
-
-
-@contextlib.contextmanager
-def keeping_settings() -> Iterator[None]:
-    """Undo the changes that are made inside."""
-    before = read_settings()
-    try:
-        yield
-    finally:
-        apply_settings(before)
 
 
 def _read(setting: _Setting) -> Any:

@@ -99,7 +99,6 @@ class FunctionLoader:
             tensors = self._stand_ins(copies)
             if not isinstance(call, PackedCall):
                 return _in_caller(call, self.names, tensors)
-            apply_settings(call.settings)
             function, args, kwargs = load(call.call, tensors, kernels)
             overlay = packages.overlay(functools.partial(load, tensors=tensors))
             return Instance(function, args, kwargs, self.names, tensors, overlay)

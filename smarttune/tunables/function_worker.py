@@ -28,7 +28,7 @@ from smarttune.bench.launch import Device, Launch, Memory, Method, View
 from smarttune.bench.outside_effects import OutsideEffects
 from smarttune.bench.runner import dying_after
 from smarttune.bench.tensors import dtype_name, named_tensors, tensor_at, unwrap
-from smarttune.bench.torch_settings import keeping_settings
+from smarttune.bench.torch_settings import apply_settings, read_settings
 from smarttune.bench.torch_state import TorchState
 from smarttune.bench.watching import Use, Watch
 from smarttune.core.backend import Access, Binary, Compiled, Failure, Outlines
@@ -115,17 +115,22 @@ class LoadedFunction:
         # A capture that fails can leave torch in a bad state, which the caller's process must be spared.
         self._graphs = GraphRecorder() if self._on_gpu and not context.in_caller else None
         self._compiled = CompiledCode() if context.uses_torch_compile else None
-        self._at_close = contextlib.ExitStack()
+        # A config may change torch's settings, which neither the next one nor the program must find.
+        self._settings, self._at_close = read_settings(), contextlib.ExitStack()
+        self._at_close.callback(apply_settings, self._settings)
         if self._compiled is not None:
             self._at_close.callback(self._compiled.close)
         if context.in_caller:
             self._at_close.enter_context(context.collectives.intercepting())
+            self._at_close.enter_context(self._state.seeded())
 
     def call(
         self, launch: Launch, returned: Mapping[str, Memory], timeout: float, earlier: Observed | None
     ) -> Observed:
         assert self._new_instance is not None
         self._binaries |= launch.kernels or {}
+        if earlier is None:
+            apply_settings(self._settings)
         watch = Watch(self._state.device, self._stop_if_dry, self._context.collectives.check_operator)
         instance = earlier.instance if earlier else self._new_instance()
         self._checked = checked = _CheckedCall(launch, instance, watch, OutsideEffects(self._stop_if_dry))
@@ -152,10 +157,7 @@ class LoadedFunction:
         config = pickle.loads(launch.arguments)
 
         def call() -> None:
-            with (
-                self._time_limit(timeout),
-                self._state.seeded() if self._context.in_caller else contextlib.nullcontext(),
-            ):
+            with self._time_limit(timeout):
                 self._call(observed.instance, config, None)
 
         if observed.reads_on_host or self._context.timer == "wall":
@@ -295,7 +297,6 @@ class LoadedFunction:
         context = self._context
         with contextlib.ExitStack() as stack:
             if context.in_caller:
-                stack.enter_context(keeping_settings())
                 stack.enter_context(context.collectives.around_call(keeps_sent=watching is not None))
             stack.enter_context(self._state.in_this_thread())
             stack.enter_context(routed(self, all_threads=not context.in_caller))

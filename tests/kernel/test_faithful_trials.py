@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import smarttune
 from smarttune import TuningWarning
-from smarttune.bench.torch_settings import keeping_settings
+from smarttune.bench.torch_settings import apply_settings, read_settings
 from smarttune.triton_compat.prebuilt import programs_allocator
 from tests.kernel.parts import double, doubled, faulty, over_n, statuses
 
@@ -86,7 +86,9 @@ def test_trials_have_torchs_settings_as_they_are_at_each_search(device):
 
     x = torch.ones(1, device=device)
     usual = settings(x, A=1)
-    with keeping_settings(), sdpa_kernel(SDPBackend.MATH), torch.autocast("cpu"):
+    with contextlib.ExitStack() as stack, torch.autocast("cpu"):
+        stack.callback(apply_settings, read_settings())
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         torch._C._set_deterministic_algorithms(True)
         torch.set_float32_matmul_precision("medium")
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
