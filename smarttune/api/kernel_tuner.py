@@ -96,11 +96,10 @@ class Tuner(Autotuner):  # type: ignore[misc]
         return bool(vars(self)["early_config_prune"] or self.perf_model)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if (
-            self._shown is not None
-            and _is_called_by("torch._higher_order_ops.")
-            and self._shown != self._options.configs
-        ):
+        if self._shown is not None and _is_called_by("torch.") and self._shown != self._options.configs:
+            # What `wrap_triton` gives has the user's own grid. Any other part of torch has the grid that it traced.
+            if sys._getframe(1).f_code.co_name == "__call__":
+                return functools.partial(self.run, grid=grid, warmup=False)
             return functools.partial(self._run_shown, grid=grid, warmup=False)
         launch: Callable[..., Any] = super().__getitem__(grid)
         return launch

@@ -74,7 +74,8 @@ def after_import(name: str, then: Callable[[], object]) -> Iterator[None]:
     try:
         yield
     finally:
-        if finder in sys.meta_path:
+        # Python has no list of finders once it is shutting down.
+        if finder in (sys.meta_path or ()):
             sys.meta_path.remove(finder)
 
 

@@ -192,6 +192,17 @@ def test_a_launch_that_overrides_a_tuned_option_is_searched_with_that_value(x, s
     assert tried(searches[0]) == {(block, 2) for block in SIZES["BLOCK"]}
 
 
+def test_an_eager_operator_searches_a_kernel_that_was_wrapped_outside_it(x, searches):
+    wrapped = torch.library.wrap_triton(autotuned(bump))
+
+    @torch.library.triton_op(f"smarttune_traced::op{next(NUMBERS)}", mutates_args=("x",))
+    def operation(x: torch.Tensor) -> None:
+        wrapped[over_n](x, x.numel())
+
+    operation(x)
+    assert (x.unique().tolist(), len(tried(searches[0]))) == ([1], 3)
+
+
 def test_an_exported_program_and_a_bare_wrap_triton_search_the_whole_space(x, searches):
     class Model(torch.nn.Module):
         def forward(self, x):
