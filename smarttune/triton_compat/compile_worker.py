@@ -7,8 +7,9 @@ import math
 import pickle
 import re
 import time
+import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton import JITFunction, knobs
 from triton.compiler import CompiledKernel
@@ -36,6 +37,20 @@ _PRECISIONS = (
 )
 
 
+class _Caller(NamedTuple):
+    """The process that a binary is for."""
+
+    # Only that process and its forks have this value.
+    token: str
+    # Its own, whatever a worker's would be.
+    backend_hash: str
+    # What its Triton consists of. Under TRITON_INTERPRET that is no compiler, and any worker will do.
+    installation: dict[str, str]
+
+
+_callers: dict[tuple[int, Target], _Caller] = {}
+
+
 @dataclass(frozen=True)
 class CompileJob:
     """One config to compile. The kernel and its specialisation are pickled."""
@@ -44,17 +59,17 @@ class CompileJob:
     specialisation: bytes
     target: Target
     environment: Environment
-    # The caller's, whatever the worker's own would be.
-    backend_hash: str = field(init=False)
-    # What the caller's Triton consists of. Under TRITON_INTERPRET it is no compiler, and any worker will do.
-    installation: dict[str, str] = field(init=False)
-    # Only the caller and its forks have this value.
-    caller: str = field(init=False, default_factory=lambda: shipping.THIS_IMPORT)
+    caller: _Caller = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "backend_hash", compiler.backend_hash(self.target))
-        with PATCH_LOCK:
-            object.__setattr__(self, "installation", {} if knobs.runtime.interpret else installation.digests())
+        # A search has one environment. Describing the caller takes milliseconds, so all its jobs share the result.
+        place = id(self.environment), self.target
+        if place not in _callers:
+            with PATCH_LOCK:
+                members = {} if knobs.runtime.interpret else installation.digests()
+            _callers[place] = _Caller(shipping.THIS_IMPORT, compiler.backend_hash(self.target), members)
+            weakref.finalize(self.environment, _callers.pop, place, None)
+        object.__setattr__(self, "caller", _callers[place])
 
 
 class _TooSlow(Exception):
@@ -63,7 +78,7 @@ class _TooSlow(Exception):
 
 def warm_up() -> None:
     warm_up_compiler()
-    installation.survey()
+    installation.survey().is_final = True
     gc.freeze()
 
 
@@ -80,18 +95,18 @@ def unpack(shipped: bytes) -> Any:
 def compile_job(job: CompileJob, limit: float = math.inf) -> Compiled | Dropped | Failure | NeedsFork:
     """`limit` is that of a `DroppableTask`. A worker compiles only what it is sure to compile as the caller would."""
     job.environment.apply()
-    if job.caller == shipping.THIS_IMPORT:
+    if job.caller.token == shipping.THIS_IMPORT:
         kernel, spec = map(shipping.load_originals, (job.kernel, job.specialisation))
     elif isinstance(job.kernel, shipping.Partial) or isinstance(job.specialisation, shipping.Partial):
         return NeedsFork("a kernel uses something that cannot be sent to them whole", warm_up_compiler)
-    elif job.installation and (changed := installation.modules_unlike(job.installation)):
+    elif changed := installation.modules_unlike(job.caller.installation):
         return NeedsFork(f"this program has changed {', '.join(changed)}", warm_up_compiler)
     else:
         kernel, spec = unpack(job.kernel), pickle.loads(job.specialisation)
     compiler.follow_callers_knobs(spec)
     # Triton keys its cache by how constants print. One that prints its address is ambiguous, as addresses get reused.
     salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
-    return compile_here(kernel, spec, job.target, salt, limit, job.backend_hash)
+    return compile_here(kernel, spec, job.target, salt, limit, job.caller.backend_hash)
 
 
 def launcher_job(signature: dict[str, Any], environment: Environment) -> None:

@@ -13,6 +13,8 @@ from triton.runtime.jit import JITFunction as JITFunction
 
 # The global of a shipped function that has, for the interpreter, what its sender has replaced in Triton's language.
 REPLACED_MEMBERS = "__replaced_members__"
+# The interpreter copies its own globals into the module of a function that it runs. These are the modules and names.
+LEFT_BY_INTERPRETER: set[tuple[str, str]] = set()
 # The parameters of Triton's `run`. A kernel's own parameter with one of these names can only be passed by position.
 _NAMES_OF_RUN = ("self", "grid", "warmup")
 

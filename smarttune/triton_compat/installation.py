@@ -25,7 +25,7 @@ import triton.language as tl
 from triton import knobs
 from triton.runtime.jit import JITCallable
 
-from smarttune.triton_compat.functions import is_edited, is_interpreted
+from smarttune.triton_compat.functions import LEFT_BY_INTERPRETER, is_edited, is_interpreted
 from smarttune.triton_compat.patches import PATCH_LOCK
 
 _COMPILER_MODULE = re.compile(
@@ -58,6 +58,8 @@ class Survey:
 
     def __init__(self, modules: Mapping[str, types.ModuleType]) -> None:
         self._modules = modules
+        # Whether this is a worker, in which no program can change Triton.
+        self.is_final = False
         # What has been described. It shows in a millisecond whether anything has changed since.
         self._containers: list[Any] = []
         self._functions: list[types.FunctionType] = []
@@ -86,6 +88,8 @@ class Survey:
             if name in _WITHOUT_EFFECT or (
                 name[:2] == "__" and not hasattr(type(value), "__get__") and not callable(value)
             ):
+                continue
+            if not qualifier and (module, name) in LEFT_BY_INTERPRETER:
                 continue
             if isinstance(value, types.ModuleType) and value.__name__ == f"{module}.{name}":
                 continue  # It is there once something has imported it.
@@ -172,6 +176,8 @@ _latest: list[Survey] = []
 
 def survey() -> Survey:
     """Triton as it is now, without the patches that smarttune makes for a moment."""
+    if _latest and _latest[0].is_final:
+        return _latest[0]
     with PATCH_LOCK:
         loaded = ((name, each) for name, each in sys.modules.copy().items() if name.startswith("triton"))
         modules = {name: each for name, each in loaded if _COMPILER_MODULE.match(name) and each is not None}
@@ -201,12 +207,14 @@ def digests() -> dict[str, str]:
 
 
 def modules_unlike(theirs: Mapping[str, str]) -> list[str]:
-    """The modules in which this process differs from the one whose `digests` these are."""
+    """The modules in which this worker differs from the process whose `digests` these are."""
     for name in theirs.keys() - sys.modules.keys():
         try:
             importlib.import_module(name)
         except ImportError:
             return [name]
+        _latest.clear()
+        survey().is_final = True
     ours = digests()
     return [name for name, digest in theirs.items() if ours.get(name) != digest]
 

@@ -15,7 +15,13 @@ import triton
 from triton import JITFunction, knobs
 
 from smarttune.core.errors import TuningError, root_cause
-from smarttune.triton_compat.functions import REPLACED_MEMBERS, as_call, is_interpreted, variadic_name
+from smarttune.triton_compat.functions import (
+    LEFT_BY_INTERPRETER,
+    REPLACED_MEMBERS,
+    as_call,
+    is_interpreted,
+    variadic_name,
+)
 from smarttune.triton_compat.patches import patch, patching
 
 # What will undo each `interpreting` that is in force.
@@ -52,7 +58,12 @@ def interpreting() -> Iterator[None]:
         return types.SimpleNamespace(restore=lambda: None)
 
     def call(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
-        return interpreter.InterpretedFunction(function.fn)(*args, **kwargs)
+        made, scope = interpreter.InterpretedFunction(function.fn), function.fn.__globals__
+        if function.fn not in made.rewritten_fn:
+            before = set(scope)
+            made.rewrite()
+            LEFT_BY_INTERPRETER.update((scope.get("__name__"), name) for name in scope.keys() - before)
+        return made(*args, **kwargs)
 
     with patching() as undo:
         _interpreting.append(undo)

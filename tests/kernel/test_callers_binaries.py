@@ -210,6 +210,11 @@ def test_a_function_is_tuned_with_the_binaries_of_a_patched_triton(load, monkeyp
     assert ["math.ceil" in path.read_text() for path in empty_cache.glob("*/kernel.ttir")] == [True] * 2
 
 
+@triton.jit
+def total(x, n, BLOCK: tl.constexpr):
+    tl.store(x, tl.sum(tl.full([64], 1.0, tl.float32)))
+
+
 def test_the_usual_libraries_leave_triton_as_the_workers_have_it(launch_device, tmp_path):
     script = f"""
         import contextlib, torch, torch._inductor.compile_fx
@@ -218,7 +223,10 @@ def test_the_usual_libraries_leave_triton_as_the_workers_have_it(launch_device, 
         from smarttune.triton_compat.installation import survey
         from smarttune.workers.spawning import Spawner
         from tests.kernel.parts import autotuned, doubles
+        from tests.kernel.test_callers_binaries import total
         del Spawner.fork_caller
+        # With no GPU, this interprets one of Triton's own jit functions.
+        autotuned(total)[(1,)](torch.ones(100, device={launch_device!r}), 100)
         for n in (100, 200):
             doubles(autotuned(), {launch_device!r}, n)
         print([place for place in survey().replaced if place[0].startswith("triton.language")])
