@@ -67,9 +67,10 @@ class PrebuiltKernel:
 
 
 def programs_allocator() -> Callable[..., Any] | None:
-    """What this thread has given to `triton.set_allocator`."""
+    """What this thread has given to `triton.set_allocator`. Inductor sets its own at each launch, which is left out."""
     allocator = _allocation._allocator.get()
-    return None if isinstance(allocator, _allocation.NullAllocator) else allocator
+    is_inductors = str(getattr(allocator, "__module__", "")).startswith("torch._inductor.")
+    return None if is_inductors or isinstance(allocator, _allocation.NullAllocator) else allocator
 
 
 def is_triton_timing() -> bool:

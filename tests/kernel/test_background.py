@@ -259,9 +259,8 @@ def double_whole_blocks(x, out, n, BLOCK: tl.constexpr):
 @pytest.mark.any_triton
 @pytest.mark.filterwarnings("ignore:.* cannot win")
 def test_a_guess_that_fails_its_trial_is_replaced_with_a_warning(launch_device):
-    options = {"kernel": double_whole_blocks, "configs": blocks(16, 32, 64, 256), "policy": block_of_n}
-    assert doubles(autotuned(**options), launch_device, 1024).kwargs == {"BLOCK": 256}
-    tuner = behind(**options | {"policy": None})
+    doubles(autotuned(double_whole_blocks, configs=blocks(256, 512)), launch_device, 1024)
+    tuner = behind(kernel=double_whole_blocks, configs=blocks(16, 32, 64, 256))
     with pytest.warns(smarttune.TuningWarning, match="BLOCK=256.* failed its trial .* results may be wrong"):
         tuner[over_n](*vectors(launch_device, 1088))
         assert smarttune.wait()

@@ -181,7 +181,7 @@ def test_a_kernel_under_inductor_cannot_find_another_configs_answer():
     @torch.compile(dynamic=False)
     def fused(x, BLOCK, FAULT):
         out = torch.empty_like(x)
-        double[(triton.cdiv(len(x), BLOCK),)](x, out, len(x) - 8 * (FAULT == "skips"), BLOCK=BLOCK)
+        double[(triton.cdiv(len(x), BLOCK),)](x, out, len(x) - 8 * (FAULT == "skips"), BLOCK=BLOCK, FAULT="")
         return out
 
     x, configs = torch.randn(1000, device="cuda"), [{"BLOCK": 64}, {"BLOCK": 128}, {"BLOCK": 256, "FAULT": "skips"}]
@@ -190,6 +190,13 @@ def test_a_kernel_under_inductor_cannot_find_another_configs_answer():
             lambda x, BLOCK, FAULT=None: fused(x, BLOCK, FAULT), (x,), configs=configs, expected={"return": 2 * x}
         )
     assert statuses(result) == ["ok", "ok", "wrong_result"]
+
+
+def test_a_function_still_goes_to_the_worker_after_inductor_has_launched_a_kernel(inductor_device):
+    x = torch.randn(100, device=inductor_device)
+    torch.compile(lambda x: x.sin() + 1)(x)
+    assert triton.runtime._allocation._allocator.get().__module__.startswith("torch.")
+    assert statuses(smarttune.optimize(doubled, (x,), space={"BLOCK": [64, 128]})) == ["ok", "ok"]
 
 
 def test_the_tensors_inside_a_wrapper_are_copied_and_checked(device):
