@@ -241,9 +241,9 @@ class Checker:
     def _differences(self, run: Run, comparisons: Sequence[_Comparison]) -> dict[_Comparison, Difference]:
         """Compare within the tolerance of each output's dtype, and look for a harmless cause of what exceeds that."""
         found = {each: self._compare(each, ()) for each in comparisons}
-        roundings = self._runner.roundings(run)
-        for each in comparisons:
-            if found[each].fault and each.output.tolerance is None:
+        if faulty := [each for each in comparisons if found[each].fault and each.output.tolerance is None]:
+            roundings = self._runner.roundings(run)
+            for each in faulty:
                 found[each] = self._compare_with_excuses(run, each, roundings, found[each])
         return found
 

@@ -40,18 +40,10 @@ class TorchState:
                 stack.enter_context(self.default_device)
             yield
 
-    @contextlib.contextmanager
-    def seeded(self) -> Iterator[None]:
-        """Give each call the same random numbers, and leave the generators as they were."""
-        generators = [torch.default_generator]
+    def seed(self) -> None:
+        """Give the next call the same random numbers as every other."""
+        torch.default_generator.manual_seed(0)
         if self.device.type == "cuda":
-            generators.append(torch.cuda.default_generators[self.device.index])
-        with contextlib.ExitStack() as stack:
-            for generator in generators:
-                stack.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(0)
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
-            random.seed(0)
-            np.random.seed(0)
-            yield
+            torch.cuda.default_generators[self.device.index].manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)

@@ -151,6 +151,7 @@ class Session:
                 count = settings.workers if self.pool.has_workers() else min(settings.workers, tunable.space.size)
                 roles = tunable.compile_role, count, tunable.timing_role()
                 workers = stack.enter_context(self.pool.lease(*roles, options.began, tunable.device, options.priority))
+                tunable.warm_up()
                 # Optuna is imported only now, while the workers start.
                 import_in_thread("smarttune.session.search_run")
                 from smarttune.session.search_run import SearchRun

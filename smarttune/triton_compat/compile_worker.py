@@ -51,6 +51,17 @@ class _Caller(NamedTuple):
 _callers: dict[tuple[int, Target], _Caller] = {}
 
 
+def describe_caller(environment: Environment, target: Target) -> _Caller:
+    """This takes milliseconds, and at first runs ptxas. A search has one environment, so its jobs share the result."""
+    place = id(environment), target
+    if place not in _callers:
+        with PATCH_LOCK:
+            members = {} if knobs.runtime.interpret else installation.digests()
+        _callers[place] = _Caller(shipping.THIS_IMPORT, compiler.backend_hash(target), members)
+        weakref.finalize(environment, _callers.pop, place, None)
+    return _callers[place]
+
+
 @dataclass(frozen=True)
 class CompileJob:
     """One config to compile. The kernel and its specialisation are pickled."""
@@ -62,14 +73,7 @@ class CompileJob:
     caller: _Caller = field(init=False)
 
     def __post_init__(self) -> None:
-        # A search has one environment. Describing the caller takes milliseconds, so all its jobs share the result.
-        place = id(self.environment), self.target
-        if place not in _callers:
-            with PATCH_LOCK:
-                members = {} if knobs.runtime.interpret else installation.digests()
-            _callers[place] = _Caller(shipping.THIS_IMPORT, compiler.backend_hash(self.target), members)
-            weakref.finalize(self.environment, _callers.pop, place, None)
-        object.__setattr__(self, "caller", _callers[place])
+        object.__setattr__(self, "caller", describe_caller(self.environment, self.target))
 
 
 class _TooSlow(Exception):

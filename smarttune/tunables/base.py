@@ -53,6 +53,10 @@ class Tunable(Launches, Backend, abc.ABC):
     def check(self) -> None:
         """Raise if no config can be launched, whatever its binary."""
 
+    def warm_up(self) -> None:
+        """Do what the first compile task would have to do, while the workers are still starting."""
+        return
+
     def lack_of_room(self) -> str | None:
         """Why the device has no room for copies of the inputs, or None if it has."""
         return None

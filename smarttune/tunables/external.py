@@ -40,6 +40,9 @@ class ExternalTunable(DeviceTunable):
         detached = {name: map_leaves(value, self._detach, name) for name, value in inputs.arguments.items()}
         self._arguments = pack(detached, "args")
 
+    def warm_up(self) -> None:
+        """Triton compiles nothing here."""
+
     def compile_task(self, config: Config) -> Task:
         return Task(build, (BuildJob(self._compile, config, self._binaries, self._precision, self._environment),))
 

@@ -29,13 +29,18 @@ class Instance:
     overlay: Overlay = field(default_factory=Overlay)
     # In the caller's process: the tensors in objects, which a call must not leave replaced.
     captured: Sequence[Reached] = ()
+    # Whether the function can reach a tensor that wraps others, such as a `DTensor`.
+    has_wrappers: bool = True
+
+    def find_wrappers(self) -> dict[str, torch.Tensor]:
+        holders = [*zip(self.names, self.args, strict=True), *self.kwargs.items(), ("self", self.function)]
+        found = (each for name, value in holders for each in reachable(value, name))
+        return {each.name: each.value for each in found if is_wrapper(type(each.value))}
 
     @functools.cached_property
     def _leaves(self) -> dict[str, torch.Tensor]:
         """The tensors in which a backward pass may leave gradients. A wrapper has its own."""
-        holders = [*zip(self.names, self.args, strict=True), *self.kwargs.items(), ("self", self.function)]
-        found = (each for name, value in holders for each in reachable(value, name))
-        wrappers = {each.name: each.value for each in found if is_wrapper(type(each.value))}
+        wrappers = self.find_wrappers() if self.has_wrappers else {}
         return {name: tensor for name, tensor in {**wrappers, **self.tensors}.items() if tensor.is_leaf}
 
     def call(self, config: Config, watching: contextlib.AbstractContextManager[None] | None) -> list[Reached]:
@@ -56,7 +61,8 @@ class Instance:
             if watching is None:
                 return []
             returned = reachable(result, "return", is_result=True)
-            made = [each for name, leaf in leaves.items() for each in reachable(leaf.grad, f"{name}.grad")]
+            gradients = {f"{name}.grad": leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+            made = [each for name, gradient in gradients.items() for each in reachable(gradient, name)]
             # A function that returns nothing may have assigned its result to an item or an attribute of an argument.
             for name, value in () if returned else [*zip(self.names, args, strict=True), *kwargs.items()]:
                 made += [each for each in reachable(value, name) if "._" not in each.name]

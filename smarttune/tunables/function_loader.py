@@ -7,7 +7,7 @@ import importlib
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -104,9 +104,11 @@ class FunctionLoader:
             return Instance(function, args, kwargs, self.names, tensors, overlay)
 
         # If the function cannot be loaded here, that is no config's fault.
-        instance()
+        has_wrappers = bool(instance().find_wrappers())
         storages = [(each.data_ptr(), StorageWeakRef(each.untyped_storage())) for each in copies.values()]
-        return LoadedFunction(self.context, device, instance, storages, find_lack)
+        return LoadedFunction(
+            self.context, device, lambda: replace(instance(), has_wrappers=has_wrappers), storages, find_lack
+        )
 
     def _prepare_worker(self, call: PackedCall, copies: Mapping[str, torch.Tensor]) -> None:
         apply_settings(call.settings)

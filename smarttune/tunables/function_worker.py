@@ -30,6 +30,7 @@ from smarttune.bench.runner import dying_after
 from smarttune.bench.tensors import dtype_name, named_tensors, tensor_at, unwrap
 from smarttune.bench.torch_settings import apply_settings, read_settings
 from smarttune.bench.torch_state import TorchState
+from smarttune.bench.unobserved import keeping_random_state
 from smarttune.bench.watching import Use, Watch
 from smarttune.core.backend import Access, Binary, Compiled, Failure, Outlines
 from smarttune.core.checks import Checks
@@ -122,7 +123,7 @@ class LoadedFunction:
             self._at_close.callback(self._compiled.close)
         if context.in_caller:
             self._at_close.enter_context(context.collectives.intercepting())
-            self._at_close.enter_context(self._state.seeded())
+            self._at_close.enter_context(keeping_random_state())
 
     def call(
         self, launch: Launch, returned: Mapping[str, Memory], timeout: float, earlier: Observed | None
@@ -137,8 +138,9 @@ class LoadedFunction:
         del instance
         if not self._is_warm and (self._compiled or not launch.is_first_call):
             timeout, self._is_warm = timeout + WARM_UP_SECONDS, True
+        self._state.seed()
         try:
-            with self._time_limit(timeout), self._state.seeded(), self._finding_lacks(checked):
+            with self._time_limit(timeout), self._finding_lacks(checked):
                 outlines = self._call_checked(checked, returned)
         except (_Stop, Exception):
             # After a missing binary, the function has met values that no kernel computed.

@@ -190,8 +190,10 @@ class KernelTunable(DeviceTunable):
     def _after_pre_hooks(self, config: Config) -> Iterator[dict[str, Any]]:
         """Meanwhile, the user's callbacks reach only copies of the tensors."""
         call, pre_hook, sandbox = self._call, self._pre_hooks.get(config_key(config)), self._fresh_sandbox()
-        given = sandbox.arguments(call.given) if pre_hook or call.has_hooks else call.given
-        with self.machine.as_triton_target(), keeping_random_state(), sandbox.redirecting():
+        has_hooks = pre_hook is not None or call.has_hooks
+        given = sandbox.arguments(call.given) if has_hooks else call.given
+        random_state = keeping_random_state() if has_hooks else contextlib.nullcontext()
+        with self.machine.as_triton_target(), random_state, sandbox.redirecting():
             yield call.after_pre_hooks(config, given, pre_hook)
 
     def _prepare(self, config: Config) -> _Prepared:

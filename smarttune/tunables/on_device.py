@@ -21,7 +21,7 @@ from smarttune.core.config import Config, config_key
 from smarttune.core.errors import TuningError, warn, warn_once, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.keys import StudyKey
-from smarttune.triton_compat.compile_worker import COMPILER
+from smarttune.triton_compat.compile_worker import COMPILER, describe_caller
 from smarttune.tunables.base import Tunable
 from smarttune.tunables.checks_on_copies import Check, OtherWinner, OutputChecks
 from smarttune.tunables.config_set import ConfigSet
@@ -108,6 +108,9 @@ class DeviceTunable(Tunable):
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         return self.machine.current()
+
+    def warm_up(self) -> None:
+        describe_caller(self._environment, self.machine.target)
 
     def lack_of_room(self) -> str | None:
         return self.machine.lack_of_room(2 * sum(block.size for block in self._layout.blocks))

@@ -17,8 +17,6 @@ from smarttune.bench.torch_settings import apply_settings, read_settings
 from smarttune.triton_compat.prebuilt import programs_allocator
 from tests.kernel.parts import double, doubled, faulty, over_n, statuses
 
-pytestmark = pytest.mark.any_triton
-
 PACKAGE = """
 import contextvars, functools, threading, types, torch
 

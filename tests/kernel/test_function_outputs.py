@@ -9,8 +9,6 @@ import smarttune
 from smarttune import TuningError, TuningWarning
 from tests.kernel.parts import BLOCKS, double, doubled, faulty, over_n, statuses
 
-pytestmark = pytest.mark.any_triton
-
 
 def with_faults(*faults):
     return [*({"BLOCK": size} for size in BLOCKS["BLOCK"]), *({"BLOCK": 1024, "FAULT": fault} for fault in faults)]

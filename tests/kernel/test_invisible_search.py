@@ -18,8 +18,6 @@ from smarttune.store.winners import stored_winners
 from smarttune.tunables.closures import is_self_contained
 from tests.kernel.parts import BLOCKS, autotuned, blocks, doubles, over_n, vectors
 
-pytestmark = pytest.mark.any_triton
-
 
 def by_matmul(x):
     return {"out": (x[:, None] @ torch.full((1, 1), 2.0, device=x.device))[:, 0]}

@@ -16,8 +16,6 @@ import smarttune
 from smarttune import TuningError, TuningWarning
 from tests.kernel.parts import double, doubled, over_n, start_script
 
-pytestmark = pytest.mark.any_triton
-
 CALLS, SEEN = 0, []
 TWO_CONFIGS = {"space": {"A": [1, 2]}}
 
