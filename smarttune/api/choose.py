@@ -12,7 +12,7 @@ from smarttune.api.checking import check_choice, with_effort, with_traits
 from smarttune.api.contenders import Contender, external_contender, identify_choice, kernel_contender
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.bench.tensors import named_tensors, unwrap
-from smarttune.bench.unobserved import unobserved
+from smarttune.bench.unobserved import require_data, unobserved
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError, TuningError, printable, warn
 from smarttune.core.settings import Settings, checked_positive, read_mode, resolve_settings
@@ -135,6 +135,7 @@ def choose(
     >>> choice.launch(a, b, c)
     """
     began = time.perf_counter()
+    require_data(args, "an implementation")
     settings = resolve_settings(
         workers=workers,
         overlap=overlap,

@@ -12,7 +12,7 @@ import triton
 from smarttune.api.checking import check_optimize, with_effort, with_traits
 from smarttune.api.function_tuner import FunctionTuner
 from smarttune.api.install import install
-from smarttune.bench.unobserved import unobserved
+from smarttune.bench.unobserved import require_data, unobserved
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
@@ -130,6 +130,7 @@ def optimize(
         For bad input, before any worker starts, and if no config is valid.
     """
     began = time.perf_counter()
+    require_data((args, kwargs), "the kernel" if grid is not None else "the function")
     settings = resolve_settings(
         workers=workers,
         overlap=overlap,

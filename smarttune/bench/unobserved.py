@@ -3,14 +3,16 @@
 import contextlib
 import random
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
+from smarttune.core.errors import InputError, UnsupportedError
 from smarttune.core.threads import SEARCH_THREAD
 
 
@@ -69,7 +71,20 @@ def keeping_random_state() -> Iterator[None]:
         yield
 
 
-def has_no_data(tensors: Iterable[object]) -> bool:
-    """Whether the call is only being traced or measured: on fake or meta tensors, or in a mode that makes them."""
+def has_no_data(arguments: object, name: str) -> bool:
+    """Whether a call is only being traced or measured: on fake or meta tensors, or in a mode that makes them.
+
+    Raises for the tensors of a transform such as `torch.vmap`, which have data that cannot be copied.
+    """
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
     is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    return is_faking or any(isinstance(each, torch.Tensor) and (each.is_meta or is_fake(each)) for each in tensors)
+    if is_faking or any(tensor.is_meta or is_fake(tensor) for tensor in tensors):
+        return True
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
+        raise UnsupportedError(f"{name} cannot be tuned inside a transform of torch.func: call it once outside first")
+    return False
+
+
+def require_data(arguments: object, name: str) -> None:
+    if has_no_data(arguments, name):
+        raise InputError(f"{name} cannot be tuned on fake or meta tensors, since trials need their values")

@@ -20,23 +20,21 @@ from smarttune.core.settings import say_mode
 from smarttune.dispatch.checking import explained
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.kernel_request import KernelRequest
-from smarttune.dispatch.keys import CacheKey, Key, Keys
+from smarttune.dispatch.keys import CacheKey, Keys
 from smarttune.dispatch.lookup import picks, searched
+from smarttune.dispatch.memory import Memory
 from smarttune.dispatch.pending import PendingKey
-from smarttune.dispatch.pruning import PrunedLists, without_list
+from smarttune.dispatch.pruning import PrunedLists
 from smarttune.dispatch.request import Pick, Request, TunerOptions
 from smarttune.dispatch.shortlist import launchable
 from smarttune.session.events import EMPTY_GRID, GUESSES, Decision, is_logging, log_decision
 from smarttune.session.options import SearchOptions
 from smarttune.session.session import SESSION
 from smarttune.store.usage import note_use
-from smarttune.store.winner import Winner
 from smarttune.triton_compat.cpu_launch import is_in_trial, stand_in_launcher
 
 # After this many searches of one kernel, its key is probably too fine.
 MANY_KEYS = 16
-# A key whose winner was checked on blank inputs has its tensors looked at in so many calls, and then ever more rarely.
-WATCHED_CALLS = 64
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _UNSEEN: tuple[None, Kwargs] = None, {}
@@ -49,13 +47,8 @@ class Dispatcher:
         self.options, self.name = options, str(tuner.base_fn.__name__)
         self.keys = Keys(tuner.arg_names, tuner.keys or (), options.strategies, in_call_order=options.is_foreign)
         self._searched_keys: list[Mapping[str, Plain]] = []
-        # Calls with one key in `.cache` may differ in the rest of their `CacheKey`. Each has a winner.
-        self._variants: dict[Key, dict[Key, triton.Config]] = {}
+        self._memory = Memory()
         self._lists = PrunedLists(tuner.arg_names, self.keys.exact)
-        # The keys that have been launched, and whose config has been withdrawn since.
-        self._withdrawn: set[CacheKey] = set()
-        # The keys whose winners were checked on blank inputs, each with its calls since then.
-        self._unchecked: dict[CacheKey, tuple[Winner, int]] = {}
         self._guesser = Guesser()
         # In background mode: the keys without a winner yet, and those whose guess has raised an error.
         self._pending: dict[CacheKey, PendingKey] = {}
@@ -95,9 +88,9 @@ class Dispatcher:
         key = self.keys.quick(args, kwargs)
         known = self._lists.known(key, args, kwargs) if self._lists.varies else key
         if known is not None:
-            if self._unchecked and known in self._unchecked:
+            if self._memory.unchecked and known in self._memory.unchecked:
                 self._look_for_real_inputs(self._request(tuner, args, kwargs), known)
-            config = self._in_memory(tuner, known)
+            config = self._memory.get(tuner.cache, known)
             if config is not None and not (SESSION.rechecks_keys and self._is_wanted(known)):
                 return self._launch(tuner, config, args, kwargs)
             if (pending := self._open_search(tuner, known)) is not None:
@@ -108,35 +101,27 @@ class Dispatcher:
     def _look_for_real_inputs(self, request: Request, key: CacheKey) -> None:
         """Have the key searched again, if this call can show errors that the inputs of its search could not."""
         with SESSION.lock_for(self), unobserved():
-            winner, calls = self._unchecked.get(key, (None, 0))
-            if winner is not None:
-                self._unchecked[key] = winner, calls + 1
-                if (calls < WATCHED_CALLS or calls.bit_count() == 1) and request.can_check_better(winner):
-                    self._withdraw(request.tuner, key[0])
+            self._memory.watch(request.tuner.cache, key, request.can_check_better)
 
     def _with_list(self, request: Request, key: CacheKey) -> CacheKey:
-        """The key of the call's pruned list. It takes over the winner of another list, if it has that config too."""
+        """Prune for this call, and give the key of the list that is left."""
         with unobserved():
             pruned = request.pruned
         marked = self._lists.learn(key, request.args, request.kwargs, pruned)
         with SESSION.lock_for(self):
-            variants = self._variants.get(key[0], {})
-            if marked[1] not in variants and key[0] in request.tuner.cache:
-                others = (config for rest, config in variants.items() if without_list((key[0], rest)) == key)
-                if (shared := next((config for config in others if config in pruned.configs), None)) is not None:
-                    self._variants[key[0]] = {**variants, marked[1]: shared}
+            self._memory.share_among_lists(request.tuner.cache, marked, pruned.configs)
         return marked
 
     def _run_new(self, request: Request, key: CacheKey) -> Any:
         """Launch a call for which no config was at hand."""
         tuner, args, kwargs, mode = request.tuner, request.args, request.kwargs, self.mode
         if not request.can_search:
-            if (config := self._in_memory(tuner, key)) is not None:
+            if (config := self._memory.get(tuner.cache, key)) is not None:
                 return self._launch(tuner, config, args, kwargs)
             return self._launch_untuned(request, key)
         with SESSION.lock_for((self, key)), contextlib.suppress(EmptyLaunch):
             # Another thread may have settled the key while this one waited for the lock.
-            if (config := self._in_memory(tuner, key)) is not None and not self._is_wanted(key):
+            if (config := self._memory.get(tuner.cache, key)) is not None and not self._is_wanted(key):
                 return self._launch(tuner, config, args, kwargs)
             if (pending := self._open_search(tuner, key)) is not None:
                 return self._launch_pending(pending, tuner, key, args, kwargs)
@@ -172,13 +157,6 @@ class Dispatcher:
             asked.add(config)
             return [times.get(config, math.inf)] * 3
 
-    def _in_memory(self, tuner: Autotuner, key: CacheKey) -> triton.Config | None:
-        """What a user has put into `.cache`, or has taken out, holds for all variants of the key."""
-        config, variants = tuner.cache.get(key[0]), self._variants.get(key[0])
-        if variants is None or (own := variants.get(key[1])) is config:
-            return config
-        return own if id(config) in map(id, variants.values()) else config
-
     def _is_wanted(self, key: CacheKey) -> bool:
         """Whether a sweep wants the key looked up again. It leaves a tuner alone that serves in another thread."""
         if not SESSION.is_sweeping() and self.mode in ("frozen", "background"):
@@ -213,7 +191,7 @@ class Dispatcher:
 
     def _is_first(self, key: CacheKey) -> bool:
         """Whether this is the key's first call, on which `reset_to_zero` acts."""
-        return key not in self._withdrawn
+        return key not in self._memory.withdrawn
 
     def _settle_later(self, request: Request, key: CacheKey) -> Any:
         """A key's first call in background mode: launch its winner, or else a guess while a search goes on."""
@@ -246,7 +224,7 @@ class Dispatcher:
 
     def _end_search(self, key: CacheKey, choices: list[object], request: Request, pick: Pick, seconds: float) -> None:
         """A background search's winner gives way to what a user has put into `.configs` or `.cache` meanwhile."""
-        if self._choices(request.tuner) == choices and self._in_memory(request.tuner, key) is None:
+        if self._choices(request.tuner) == choices and self._memory.get(request.tuner.cache, key) is None:
             self._remember(key, request, pick, seconds)
         else:
             self._pending.pop(key, None)
@@ -258,7 +236,7 @@ class Dispatcher:
         if pending is None or not pending.is_open or (SESSION.rechecks_keys and SESSION.is_sweeping()):
             return None
         if pending.needs_new_start:
-            self._withdrawn.add(key)
+            self._memory.withdrawn.add(key)
             pending.abandon()
             return None
         if pending.choices != self._choices(tuner):
@@ -282,13 +260,9 @@ class Dispatcher:
                 rejected = set(map(request.usual_key, pick.winner.rejected)) - request.rejections.keys()
                 if rejected:
                     self._withdraw_doubted(request, rejected)
-            earlier = self._variants.get(key[0], {}) if key[0] in tuner.cache else {}
-            self._variants[key[0]] = {**earlier, key[1]: pick.config}
-            tuner.cache[key[0]], tuner.bench_time = pick.config, seconds
-            self._withdrawn.discard(key)
-            self._unchecked.pop(key, None)
-            if pick.winner is not None and ON_BLANK_INPUTS in pick.winner.doubt and self.mode != "frozen":
-                self._unchecked[key] = pick.winner, 0
+            is_unchecked = pick.winner is not None and ON_BLANK_INPUTS in pick.winner.doubt and self.mode != "frozen"
+            self._memory.put(tuner.cache, key, pick.config, pick.winner if is_unchecked else None)
+            tuner.bench_time = seconds
         self._pending.pop(key, None)
         self._announce(request, key, pick, seconds)
         if pick.winner is not None and pick.origin not in GUESSES:
@@ -306,18 +280,9 @@ class Dispatcher:
 
     def _withdraw_doubted(self, request: Request, rejected: Set[str]) -> None:
         """Have the buckets looked up again whose winners a search has just rejected at another size."""
-        for place, variants in list(self._variants.items()):
-            if any(request.usual_key(config_key(each.all_kwargs())) in rejected for each in variants.values()):
-                self._withdraw(request.tuner, place)
-
-    def _withdraw(self, tuner: Autotuner, place: Key) -> None:
-        """Forget the winners under one key of `.cache`. What a user has put there stays."""
-        variants = self._variants.pop(place, {})
-        if id(tuner.cache.get(place)) in map(id, variants.values()):
-            del tuner.cache[place]
-            self._withdrawn.update((place, rest) for rest in variants)
-        for rest in variants:
-            self._unchecked.pop((place, rest), None)
+        self._memory.withdraw_if(
+            request.tuner.cache, lambda config: request.usual_key(config_key(config.all_kwargs())) in rejected
+        )
 
     def _launch_untuned(self, request: Request, key: CacheKey, *, is_empty: bool = False) -> Any:
         """Launch as in frozen mode, and leave the key for a later call to tune."""

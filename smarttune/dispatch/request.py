@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 import triton
-from torch.utils._pytree import tree_leaves
 from triton.runtime import Autotuner
 
 from smarttune.bench.blank_inputs import can_be_checked_better
@@ -190,7 +189,7 @@ class Request(abc.ABC):
     @functools.cached_property
     def is_abstract(self) -> bool:
         """Whether the call is on tensors without data, as in a memory estimate or a trace."""
-        return has_no_data(tree_leaves((self.args, self.kwargs)))
+        return has_no_data((self.args, self.kwargs), self.name)
 
     @property
     def triton_can_take_over(self) -> bool:

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import smarttune
 from smarttune.store.winners import stored_winners
 from smarttune.tunables.closures import is_self_contained
-from tests.kernel.parts import BLOCKS, autotuned, blocks, doubles, over_n, vectors
+from tests.kernel.parts import BLOCKS, autotuned, blocks, doubled, doubles, over_n, vectors
 
 
 def by_matmul(x):
@@ -93,6 +93,19 @@ def test_tensors_without_data_start_no_search_and_leave_the_key_open(launch_devi
     assert (searches, stored_winners(), tuner.cache) == ([], [], {})
     tuner(torch.randn(100, device=launch_device))
     assert len(searches) == 1
+
+
+def test_tensors_that_cannot_be_copied_get_a_clear_error(launch_device):
+    with pytest.raises(smarttune.TuningError, match="fake or meta tensors"):
+        smarttune.optimize(doubled, (torch.empty(8, device="meta"),), space=BLOCKS)
+    tuner, x = (
+        smarttune.autotune(space=BLOCKS, key=["x"])(lambda x, BLOCK: 2 * x),
+        torch.randn(3, 8, device=launch_device),
+    )
+    with pytest.raises(smarttune.TuningError, match="call it once outside first"):
+        torch.vmap(tuner)(x)
+    tuner(x[0])
+    assert torch.equal(torch.vmap(tuner)(x), 2 * x)
 
 
 @triton.jit
