@@ -25,5 +25,5 @@ def test_a_compile_worker_builds_a_gemm_for_hoppers_tensor_cores_that_loads():
     assert isinstance(done.answer, Compiled), done
     assert callable(contender.launcher(config, done.answer.binary))
     assert contender.tunable.is_compiled(config)
-    (library,) = contender.tunable._folder(config).glob("*.so")
+    (library,) = contender.tunable._binaries.folder_of(config).glob("*.so")
     assert b"sm_90a" in library.read_bytes() and b"MainloopSm90TmaGmmaWarpSpecialized" in library.read_bytes()
