@@ -135,7 +135,7 @@ def choose(
     >>> choice.launch(a, b, c)
     """
     began = time.perf_counter()
-    require_data(args, "an implementation")
+    require_data(args)
     settings = resolve_settings(
         workers=workers,
         overlap=overlap,

@@ -130,7 +130,7 @@ def optimize(
         For bad input, before any worker starts, and if no config is valid.
     """
     began = time.perf_counter()
-    require_data((args, kwargs), "the kernel" if grid is not None else "the function")
+    require_data((args, kwargs))
     settings = resolve_settings(
         workers=workers,
         overlap=overlap,

@@ -77,9 +77,13 @@ class Checker:
         def run_once(each: Launch) -> Run:
             return self.launch(each, timeout)
 
+        self._references.forget_if_outdated()
         chosen = self._references.likeliest(launch, references, run_once) if only_likely else references
         saved = self._references.saved(chosen, run_once)
         run = run_once(launch)
+        if saved and (stale := self._left_unchanged(run, saved)):
+            self._runner.cleared |= stale
+            return self.check(launch, references, timeout, only_likely=only_likely)
         measurement, unconfirmed = self._check_alone(run)
         to_vote_on = [*self._problem.outputs, *unconfirmed]
         differences = self._compare_with(saved, run, to_vote_on)
@@ -130,6 +134,15 @@ class Checker:
             stale = {index for index in stale if self._fills_again(run, index)}
         self._runner.cleared = stale
         return self._runner.run(run.launch, timeout)
+
+    def _left_unchanged(self, run: Run, references: Sequence[Reference]) -> set[int]:
+        """The outputs that may hold the answer already, which a wrong first launch has not shown."""
+        launch, runner = run.launch, self._runner
+        stale = {index for each in references for index in each.changed} - run.changes.keys() - runner.cleared
+        if not stale or launch.is_function or runner.fills:
+            return set()
+        only_written = runner.regions(launch, "writes") - runner.regions(launch, "reads")
+        return stale & only_written - self._results - dict(launch.patches).keys()
 
     def _fills_again(self, run: Run, index: int) -> bool:
         """Whether a function writes its answer into a cleared region. An input holds its answer too, but stays zero."""

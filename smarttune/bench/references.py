@@ -37,6 +37,15 @@ class References:
         self._runner, self._comparer, self._masks = runner, comparer, masks
         self._saved: dict[str, Reference] = {}
         self._sums: dict[str, Sums] = {}
+        # The regions that launches started from zeros when these were saved.
+        self._cleared: frozenset[int] = frozenset()
+
+    def forget_if_outdated(self) -> None:
+        """Outputs can be compared only if their launches started from the same memory."""
+        if self._cleared != self._runner.cleared:
+            self.keep_only(())
+            self._sums.clear()
+            self._cleared = frozenset(self._runner.cleared)
 
     def likeliest(self, launch: Launch, references: Sequence[Launch], run: Callable[[Launch], Run]) -> Sequence[Launch]:
         """The first reference, and for each output those whose sums are nearest to the launch's."""

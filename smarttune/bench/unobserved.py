@@ -85,6 +85,9 @@ def has_no_data(arguments: object, name: str) -> bool:
     return False
 
 
-def require_data(arguments: object, name: str) -> None:
-    if has_no_data(arguments, name):
-        raise InputError(f"{name} cannot be tuned on fake or meta tensors, since trials need their values")
+def require_data(arguments: object) -> None:
+    """Refuse what looks like a tensor on the CPU or a GPU, and has no values to copy."""
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    is_all_meta = bool(tensors) and all(tensor.is_meta for tensor in tensors)
+    if has_no_data(tensors, "this call") and (is_all_meta or any(map(is_fake, tensors))):
+        raise InputError("nothing can be tuned on fake or meta tensors, since trials need their values")

@@ -37,7 +37,7 @@ def test_the_largest_group_or_the_first_config_wins_and_the_doubt_is_stored(shif
         winner = latest_winner(empty_store)
         assert winner.doubt == "the configs disagree on return with no clear majority"
         assert len(winner.rejected) == len(shifts) - len(winners)
-    advice = str(caught[0].message)
+    advice = str(caught.pop(smarttune.TuningWarning).message)
     assert advice.index("expected=") < advice.index("rtol") < advice.index("False")
 
 

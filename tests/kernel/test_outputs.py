@@ -7,7 +7,7 @@ import triton.language as tl
 
 import smarttune
 from smarttune.demo import matmul
-from tests.kernel.parts import BLOCKS, faulty, over_n, statuses, tune_double, vectors, with_faults
+from tests.kernel.parts import BLOCKS, autotuned, blocks, faulty, over_n, statuses, tune_double, vectors, with_faults
 
 both_checks = pytest.mark.parametrize("checked", [True, False], ids=["expected", "vote"])
 
@@ -77,6 +77,17 @@ def test_nan_in_the_answer_and_garbage_where_nothing_is_stored(device, checked, 
     with pytest.warns(smarttune.TuningWarning, match="1 of 4"):
         result = tune_double(args, configs=with_faults("one wrong"), expected={"out": answer} if checked else None)
     assert faulty(result)["one wrong"].status == "wrong_result"
+
+
+def test_an_output_that_holds_the_answer_is_cleared_even_if_the_first_config_is_wrong(launch_device, searches):
+    def in_order(bench, configs, args, kwargs):
+        return configs[1], {config: bench(config) for config in configs}
+
+    x, _, n = vectors(launch_device)
+    wrong, skips = with_faults("one wrong", "skips")[-2:]
+    with pytest.warns(smarttune.TuningWarning, match="2 of 6"):
+        autotuned(configs=[wrong, *blocks(32, 64, 128, 256), skips], policy=in_order)[over_n](x, 2 * x, n)
+    assert [trial.status for trial in faulty(searches[0]).values()] == ["wrong_result"] * 2
 
 
 @triton.jit
