@@ -142,7 +142,9 @@ class Keys:
                     _add_dtypes(value, key, inner)
         if count > named:
             _add_dtypes(tuple(args[named:]), inner, inner)
-        for name in kwargs if self._in_call_order or not kwargs else self._names[count:]:
+        if self._known.isdisjoint(kwargs):
+            return tuple(key), tuple(inner)
+        for name in kwargs if self._in_call_order else self._names[count:]:
             value = kwargs.get(name, 0)
             if (kind := type(value)) not in _WITHOUT_DTYPE and name in self._known:
                 inner.append(name)

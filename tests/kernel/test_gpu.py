@@ -33,9 +33,11 @@ def free_bytes():
 def test_a_nearly_full_gpu_and_a_huge_read_only_argument(left):
     SESSION.pool.close()
     out = torch.ones(1 << 20, device="cuda")
-    answer = out + 2
+    terms = torch.randint_like(out, 100)
+    answer = out + terms
     torch.cuda.empty_cache()
     table = torch.full(((free_bytes() - left) // 4,), 2.0, device="cuda")
+    table[: len(out)] = terms
     args = table, out, len(out)
     try:
         accumulate[over_n](table, out.clone(), len(out), BLOCK=64)
@@ -47,7 +49,7 @@ def test_a_nearly_full_gpu_and_a_huge_read_only_argument(left):
         assert statuses(result) == ["ok"] * 3
         assert free_bytes() >= before[0] - 8 * MIB
         assert torch.cuda.memory_allocated() == before[1]
-        assert torch.equal(out, answer - 2)
+        assert torch.equal(out, answer - terms)
     finally:
         del table, args
         torch.cuda.empty_cache()
