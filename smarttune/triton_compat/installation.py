@@ -36,6 +36,8 @@ _WITHOUT_EFFECT = {
     # These are about making, launching or printing kernels.
     *("autotune", "heuristics", "Config", "jit", "run", "warmup", "__getitem__", "__get__"),
     *("specialize_impl", "get_arg_specialization", "_triton_jit_function_registry", "__repr__"),
+    # Triton sets these itself when it first needs them: a flag of AMD's backend, and a class of its native bindings.
+    *("_torch_available", "iterator"),
     # A worker is handed these with each job, or needs its own.
     *("debug", "instrumentation_mode", "interpret", "listener"),
 }

@@ -9,6 +9,7 @@ from smarttune.bench import compare
 from smarttune.bench.launch import Memory
 from smarttune.core import errors
 from smarttune.demo import matmul
+from smarttune.triton_compat import installation
 from smarttune.triton_compat.compiler import lacking_options
 from smarttune.triton_compat.patches import stand_in_driver
 from smarttune.triton_compat.targets import TARGETS
@@ -16,6 +17,14 @@ from tests.kernel.parts import autotuned, doubles, statuses, tune_double, vector
 from tests.kernel.test_compiling import NoMisses, compile_here
 
 BOTH_VENDORS = {"BLOCK": [64, 128], "waves_per_eu": [1, 2], "maxnreg": [None, 128]}
+
+
+@pytest.fixture(autouse=True)
+def triton_stays_as_the_workers_have_it():
+    """Otherwise forks of this process would compile from then on."""
+    before = installation.digests()
+    yield
+    assert installation.modules_unlike(before) == []
 
 
 @pytest.fixture(autouse=True)
