@@ -25,7 +25,6 @@ import numpy as np
 from smarttune.core.aliases import note_alias, note_value
 from smarttune.core.concealing import slots_of
 from smarttune.core.config import Plain, plain, python_value, stable_digest
-from smarttune.core.syntax import MUTATING_METHODS as MUTATING_METHODS
 from smarttune.core.syntax import code_digests, filled_names, instructions, text_digest
 
 # Functions and classes of these libraries count by name only: their version is recorded elsewhere, or does not matter.

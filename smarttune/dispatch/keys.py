@@ -19,7 +19,7 @@ Key = tuple[Any, ...]
 # Triton's own key, and what that leaves out: which arguments its dtypes belong to, which of its arguments were omitted,
 # and the dtypes inside tuples and descriptors. A plain tuple is quickest.
 CacheKey = tuple[Key, Key]
-_WITHOUT_DTYPE = frozenset({int, float, bool, str, type(None)})
+SCALARS = frozenset({int, float, bool, str, type(None)})
 _dtype_texts = {value: str(value) for value in vars(torch).values() if type(value) is torch.dtype}
 
 
@@ -134,7 +134,7 @@ class Keys:
                 value = tuple(value.shape)
             key.append(value if strategy is None else strategy(value))
         for name, value in zip(self._names, args):  # noqa: B905
-            if (kind := type(value)) not in _WITHOUT_DTYPE:
+            if (kind := type(value)) not in SCALARS:
                 inner.append(name)
                 if kind is torch.Tensor:
                     key.append(_dtype_texts[value.dtype])
@@ -146,7 +146,7 @@ class Keys:
             return tuple(key), tuple(inner)
         for name in kwargs if self._in_call_order else self._names[count:]:
             value = kwargs.get(name, 0)
-            if (kind := type(value)) not in _WITHOUT_DTYPE and name in self._known:
+            if (kind := type(value)) not in SCALARS and name in self._known:
                 inner.append(name)
                 if kind is torch.Tensor:
                     key.append(_dtype_texts[value.dtype])

@@ -20,10 +20,9 @@ from triton.runtime import Autotuner
 from smarttune.bench.launch import is_descriptor
 from smarttune.bench.sandbox import METADATA, Redirect
 from smarttune.bench.tensors import is_tensor
-from smarttune.dispatch.keys import CacheKey
+from smarttune.dispatch.keys import SCALARS, CacheKey
 
 MAX_REMEMBERED = 1 << 14
-_SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 class Pruned(NamedTuple):
@@ -105,7 +104,7 @@ class PrunedLists:
     def learn(self, key: CacheKey, args: Sequence[Any], kwargs: Mapping[str, Any], pruned: Pruned) -> CacheKey:
         """The key, with a mark for its pruned list if the key alone does not settle that."""
         given = {**kwargs, **dict(zip(self._names, args, strict=False))}
-        unsettled = {name for name in pruned.read if name not in self._exact or type(given.get(name)) not in _SCALARS}
+        unsettled = {name for name in pruned.read if name not in self._exact or type(given.get(name)) not in SCALARS}
         if added := unsettled - dict(self._watched).keys():
             places = {name: place for place, name in enumerate(self._names)}
             self._watched += tuple((name, places.get(name, sys.maxsize)) for name in sorted(added))
@@ -124,7 +123,7 @@ class PrunedLists:
         count = len(args)
         for name, place in self._watched:
             value = args[place] if place < count else kwargs.get(name)
-            found.append(value if type(value) in _SCALARS else _outline(value))
+            found.append(value if type(value) in SCALARS else _outline(value))
         return tuple(found)
 
 

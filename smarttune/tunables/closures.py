@@ -12,7 +12,8 @@ import torch
 import triton.language as tl
 from triton.runtime.jit import JITCallable
 
-from smarttune.core.fingerprints import LIBRARIES, names_in
+from smarttune.core.fingerprints import names_in
+from smarttune.tunables.function_variables import is_library_module
 
 _CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, range, enum.Enum, np.generic),
@@ -37,7 +38,7 @@ def with_present_variables(value: Any, counterpart: Callable[[torch.Tensor], tor
         return tuple(map(kept, value))
     if not isinstance(value, types.FunctionType):
         return counterpart(value) if isinstance(value, torch.Tensor) else value
-    if _is_of_library(value.__module__):
+    if is_library_module(value.__module__):
         return value
     names = {*names_in(value.__code__), "__builtins__", "__name__", "__package__"}
     scope = {name: kept(value.__globals__[name]) for name in names if name in value.__globals__}
@@ -84,12 +85,12 @@ def _reached_through(value: Any, names: frozenset[str]) -> Iterable[object] | No
         return () if isinstance(value.__self__, types.ModuleType | None) else None
     if isinstance(value, types.ModuleType | type):
         home = value.__module__ if isinstance(value, type) else value.__name__
-        return () if _is_of_library(home) else [getattr(value, name, None) for name in names]
+        return () if is_library_module(home) else [getattr(value, name, None) for name in names]
     if hasattr(value, "cache_info"):
         return [value.__wrapped__]
     if not isinstance(value, types.FunctionType):
         return None
-    if _is_of_library(value.__module__):
+    if is_library_module(value.__module__):
         return ()
     read = _globals_read_by(value.__code__)
     if read is None:
@@ -114,10 +115,6 @@ def _globals_read_by(code: types.CodeType) -> frozenset[str] | None:
                 return None
             names |= more
     return frozenset(names)
-
-
-def _is_of_library(module: object) -> bool:
-    return str(module).partition(".")[0] in LIBRARIES
 
 
 def _is_empty(cell: types.CellType) -> bool:

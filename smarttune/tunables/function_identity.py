@@ -22,8 +22,8 @@ import torch
 from triton.runtime import Autotuner, Heuristics
 
 from smarttune.core.config import stable_digest
-from smarttune.core.fingerprints import LIBRARIES, MUTATING_METHODS, Walk
-from smarttune.core.syntax import parse, tree_digest
+from smarttune.core.fingerprints import LIBRARIES, Walk
+from smarttune.core.syntax import MUTATING_METHODS, parse, tree_digest
 from smarttune.triton_compat.functions import innermost, is_jit
 from smarttune.triton_compat.packing import is_users_file
 from smarttune.triton_compat.sources import Source
