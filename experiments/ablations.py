@@ -8,9 +8,9 @@ import optuna
 
 from experiments.landscapes import with_ir
 from smarttune.api.replay import Replay
+from smarttune.calls.landscape import Landscape
 from smarttune.core.settings import Settings, resolve_settings
 from smarttune.search.constants import SearchConstants
-from smarttune.tunables.landscape import Landscape
 
 SETTINGS = Settings(workers=15)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from smarttune.calls.landscape import PROCESSORS, Landscape, Row
 from smarttune.core.config import Config, config_key
 from smarttune.core.trial import Status
-from smarttune.tunables.landscape import PROCESSORS, Landscape, Row
 
 LAUNCH_MS = 0.004
 # The standard deviation of the logarithm of a time, and of a config's own fixed factor.

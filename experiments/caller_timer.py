@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from experiments.kernels import Launch
+from smarttune.calls.kernel import KernelTunable
 from smarttune.core.backend import CompiledConfig, Measurement, Task, Timing
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
-from smarttune.tunables.kernel import KernelTunable
 
 FINAL_ROUNDS = 3
 Timer = Callable[[Callable[[], Any]], float]

@@ -22,8 +22,8 @@ import torch
 from experiments.helion_kernels import HELION_PROBLEMS
 from experiments.helion_timing import host, one_search_by_smarttune, time_configs, time_tuning
 from experiments.processes import run_part
-from smarttune.session.events import Listener
-from smarttune.session.session import SESSION
+from smarttune.engine.events import Listener
+from smarttune.engine.session import SESSION
 
 # Helion's own winners and tuning times, by kernel and effort.
 RECORDED = Path(__file__).with_name("helion_runs.json")

@@ -24,9 +24,9 @@ from torch.nn import functional
 import smarttune
 from experiments.graph_timer import relative_error
 from experiments.processes import run_part
-from smarttune.session.events import Listener
-from smarttune.session.result import Result
-from smarttune.session.session import SESSION
+from smarttune.engine.events import Listener
+from smarttune.engine.result import Result
+from smarttune.engine.session import SESSION
 
 TUNERS = ("none", "smarttune", "again", "descent")
 BATCH, TOKENS, WIDTH, HEAD, VOCABULARY, LAYERS = 4, 1024, 2048, 128, 32_000, 2

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median
 
 from models.train_ir import HELD_OUT, config_text, fit_without, read_compilations
+from smarttune.calls.landscape import Landscape, Row, read_landscape
 from smarttune.core.backend import IrForecast
 from smarttune.core.trial import Status
-from smarttune.tunables.landscape import Landscape, Row, read_landscape
 
 FOLDER = Path(__file__).parent.parent / "models" / "landscapes"
 # Here the differences between configs are near the timer's noise.

@@ -34,9 +34,9 @@ import smarttune
 from experiments.graph_timer import relative_error
 from experiments.moe import BATCH_SIZES, CONFIGS, SPACE, Layer, brief, moe, reference, time_configs
 from experiments.processes import cache_variables
-from smarttune.session.events import Listener
-from smarttune.session.result import Result
-from smarttune.session.session import SESSION
+from smarttune.engine.events import Listener
+from smarttune.engine.result import Result
+from smarttune.engine.session import SESSION
 
 REPLAYS = 20
 # Rounding to bfloat16 between the steps gives a relative error of about 0.004.

@@ -14,9 +14,9 @@ from typing import Any
 
 import smarttune
 from experiments.processes import cache_variables
-from smarttune.session.events import Listener
-from smarttune.session.result import Result
-from smarttune.session.session import SESSION
+from smarttune.engine.events import Listener
+from smarttune.engine.result import Result
+from smarttune.engine.session import SESSION
 
 Record = dict[str, Any]
 Point = tuple[int, ...]

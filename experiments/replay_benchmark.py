@@ -21,7 +21,7 @@ from experiments.ablations import THOROUGH, VARIANTS, WHOLE
 from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
 from models.train import OBSERVATIONS, leave_one_kernel_out, read_recordings
 from smarttune.api.replay import Run
-from smarttune.tunables.landscape import Landscape
+from smarttune.calls.landscape import Landscape
 
 Scored = list[tuple[Landscape, Run]]
 # A run on these ends either near the optimum or far from it, so their mean needs many seeds.

@@ -25,7 +25,7 @@ import torch
 import smarttune
 from experiments.processes import cache_variables
 from smarttune.demo.matmul import SPACE, grid, matmul
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.store.winners import stored_winners
 
 LAUNCHES, STEPS_PER_KEY = 32, 4

@@ -23,12 +23,12 @@ import torch
 import triton
 from triton.testing import do_bench
 
+from smarttune.calls.kernel import KernelTunable
+from smarttune.calls.on_device import Inputs
 from smarttune.core.checks import Checks
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import SESSION
 from smarttune.search.constants import DEFAULT_CONSTANTS
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import SESSION
-from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.on_device import Inputs
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -37,13 +37,13 @@ from experiments.bias_report import ARMS, CONTROL, REFERENCE, TRUTH_BY, Run
 from experiments.caller_timer import CallerTimed
 from experiments.kernels import PROBLEMS, Launch
 from smarttune import Result
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.kernel_arguments import Call, triton_config
 from smarttune.core.config import TRITON_OPTIONS, format_config
 from smarttune.core.settings import resolve_settings
-from smarttune.core.timeline import GPU_LANE
+from smarttune.core.trial import GPU_LANE
 from smarttune.dispatch.request import fallback_configs
 from smarttune.search.space import Space
-from smarttune.tunables.call import Call, triton_config
-from smarttune.tunables.config_set import ConfigSet
 
 KERNELS = ("matmul", "layernorm", "rmsnorm", "softmax", "cross_entropy")
 SMALL, LARGE = 16, 4096

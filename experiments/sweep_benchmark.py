@@ -18,8 +18,8 @@ import torch
 import smarttune
 from experiments.kernels import PROBLEMS, check_output
 from experiments.processes import cache_variables
+from smarttune.calls.kernel_arguments import triton_config
 from smarttune.demo.matmul import SPACE, matmul
-from smarttune.tunables.call import triton_config
 
 SHAPES = Path(__file__).with_name("server_shapes.csv")
 tuned_matmul = smarttune.autotune(space=SPACE, key=["M", "N", "K"])(matmul)

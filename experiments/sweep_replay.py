@@ -19,12 +19,12 @@ import numpy as np
 import smarttune
 from experiments.landscapes import FOLDER, recorded
 from experiments.processes import run_part
+from smarttune.calls.landscape import Landscape, LandscapeTunable, Row
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
-from smarttune.session.events import Decision
-from smarttune.session.session import SESSION, Session
+from smarttune.engine.events import Decision
+from smarttune.engine.session import SESSION, Session
 from smarttune.store.winners import Winner
-from smarttune.tunables.landscape import Landscape, LandscapeTunable, Row
 from smarttune.workers.simulation import SimulatedPool
 
 SMALL, LARGE, SHAPE = "16x4096x4096", "4096x4096x4096", "any"

@@ -17,9 +17,9 @@ from statistics import geometric_mean, median
 from experiments import analytic_kernels
 from experiments.landscapes import FOLDER, recorded
 from smarttune.api.replay import Replay, Run, nearest_runs
+from smarttune.calls.landscape import Landscape, sizes_in
 from smarttune.core.config import Config
 from smarttune.core.settings import Settings
-from smarttune.tunables.landscape import Landscape, sizes_in
 
 Grid = Callable[..., tuple[int, ...]]
 RULES = ("the dispatcher", "with grids", "the nearest key", "the next size up")

@@ -16,7 +16,7 @@ from triton.runtime.jit import MockTensor
 from models.kernels import RECIPES, Recipe
 from smarttune.core.backend import Compiled, Task
 from smarttune.core.host import Environment
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile_job
 from smarttune.triton_compat.compiler import Specialiser
 from smarttune.triton_compat.shipping import ship

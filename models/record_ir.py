@@ -20,6 +20,7 @@ from models import corpus
 from models.ir_worker import compile_and_watch
 from models.record import run_task
 from models.train_ir import config_text
+from smarttune.calls.landscape import read_landscape
 from smarttune.core.backend import Task
 from smarttune.core.host import Environment
 from smarttune.core.trial import Status
@@ -28,7 +29,6 @@ from smarttune.triton_compat.compiler import Specialiser
 from smarttune.triton_compat.ir_features import FEATURES, ir_features
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import TARGETS
-from smarttune.tunables.landscape import read_landscape
 
 MODELS = Path(__file__).parent
 SOURCES = ("own", "fla", "liger", "generated", "landscape")

@@ -12,13 +12,13 @@ from scipy.stats import spearmanr
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
+from smarttune.calls.landscape import read_landscape
 from smarttune.core.trial import Status
 from smarttune.search.compile_model import CompileModel, Observation, Prior, Ramp
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import Encoder, Floats
 from smarttune.search.libraries import load_regressor
 from smarttune.search.space import Point, Space
-from smarttune.tunables.landscape import read_landscape
 
 MODELS = Path(__file__).parent
 PRIOR_FILE = MODELS.parent / "smarttune" / "search" / "prior.json"

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from smarttune.api.wait import wait
     from smarttune.dispatch.keys import register_strategy
     from smarttune.dispatch.policies import Policy, register_policy
+    from smarttune.engine.result import Result
     from smarttune.integrations.helion_entry import helion_autotuner
-    from smarttune.session.result import Result
     from smarttune.sweeps.result import SweepResult
     from smarttune.sweeps.sweep import sweep
 
@@ -55,7 +55,7 @@ _LAZY = {
     "Choice": "smarttune.api.choose",
     "Implementation": "smarttune.api.implementation",
     "Policy": "smarttune.dispatch.policies",
-    "Result": "smarttune.session.result",
+    "Result": "smarttune.engine.result",
     "SweepResult": "smarttune.sweeps.result",
     "TritonImplementation": "smarttune.api.implementation",
     "autotune": "smarttune.api.decorator",

@@ -212,7 +212,7 @@ def _dashboard(options: Namespace) -> None:
 
 
 def _export(options: Namespace) -> None:
-    from smarttune.store.exporting import export
+    from smarttune.export.command import export
 
     if options.format == "table":
         if not options.by:
@@ -245,8 +245,8 @@ def _clean(options: Namespace) -> None:
 
 def _replay(options: Namespace) -> None:
     from smarttune.api.replay import Replay
+    from smarttune.calls.landscape import read_landscape
     from smarttune.report.listing import ReplayRow, print_predictions, print_replays
-    from smarttune.tunables.landscape import read_landscape
 
     if options.seeds < 1:
         raise InputError(f"--seeds must be at least 1, got {options.seeds}")

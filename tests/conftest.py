@@ -2,8 +2,8 @@ import importlib.util
 
 import pytest
 
-from smarttune.session.events import Listener
-from smarttune.session.session import SESSION
+from smarttune.engine.events import Listener
+from smarttune.engine.session import SESSION
 
 # GPU machines without it can still run the kernel tests.
 if importlib.util.find_spec("hypothesis"):

@@ -6,10 +6,10 @@ import math
 import numpy as np
 
 from smarttune.api.replay import Replay
+from smarttune.calls.landscape import Landscape, Row
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.tunables.landscape import Landscape, Row
 from smarttune.workers.simulation import SimulatedWorkers
 
 SHAPE = "64"

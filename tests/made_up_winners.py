@@ -5,8 +5,7 @@ import time
 
 from smarttune.core.config import digest
 from smarttune.core.keys import StoreKey
-from smarttune.store.store import Store
-from smarttune.store.usage import note_use
+from smarttune.store.store import Store, note_use
 from smarttune.store.winners import Winner
 
 FIELDS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from smarttune.core.backend import Role, Task
-from smarttune.session import ahead
+from smarttune.engine import ahead
 from smarttune.workers.pool import Pool
 
 ROLE = Role("compile", Task(int), forks=True)

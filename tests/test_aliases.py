@@ -19,8 +19,8 @@ import triton
 import smarttune
 from smarttune.cli import main
 from smarttune.core import aliases
-from smarttune.session.events import Listener, why_not_current
-from smarttune.session.session import SESSION
+from smarttune.engine.events import Listener, why_not_current
+from smarttune.engine.session import SESSION
 from smarttune.store import former_names
 from smarttune.store.winners import stored_winners
 from smarttune.triton_compat.sources import Source

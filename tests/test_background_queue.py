@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from smarttune.core.backend import Measurement, Role, Task
 from smarttune.core.trial import Status, Trial
-from smarttune.scheduler.race import Race
-from smarttune.scheduler.vote import OutputVote
-from smarttune.session import background
-from smarttune.session.background import Background, Job
+from smarttune.engine import background
+from smarttune.engine.background import Background, Job
+from smarttune.engine.scheduler import Race
+from smarttune.engine.vote import OutputVote
 from smarttune.workers import priority as priorities
 from smarttune.workers.pool import Pool
 from smarttune.workers.priority import Allowance, Cancelled, Priority

@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from smarttune.calls.landscape import LandscapeTunable
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
-from smarttune.scheduler.baseline import with_ties_to_baseline
-from smarttune.scheduler.scheduler import Scheduler
+from smarttune.engine.scheduler import Scheduler, with_ties_to_baseline
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
-from smarttune.tunables.landscape import LandscapeTunable
 from tests.made_up import SHAPE, VALUES, exact_workers, finish, landscape, rough, row
 
 CONFIGS = st.fixed_dictionaries(

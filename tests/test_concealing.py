@@ -16,15 +16,15 @@ import torch
 import triton
 
 import smarttune
+from smarttune.calls.identity import describe_arguments
 from smarttune.cli import main
 from smarttune.core.backend import Launches
 from smarttune.core.trial import Status, Trial
-from smarttune.session.events import Listener
-from smarttune.session.session import SESSION
-from smarttune.store.past_searches import save_past_search
+from smarttune.engine.events import Listener
+from smarttune.engine.session import SESSION
+from smarttune.store.store import save_past_search
 from smarttune.store.studies import StudyLog
 from smarttune.store.winners import Winner, stored_winners
-from smarttune.tunables.identity import describe_arguments
 from tests.made_up_winners import key_of, publish
 from tests.test_store import STUDY, timed
 

@@ -6,12 +6,12 @@ import torch
 
 from experiments import cutlass_gemm
 from smarttune.api.contenders import external_contender
+from smarttune.calls.on_device import Inputs
 from smarttune.core.backend import Compiled
 from smarttune.core.checks import Checks
 from smarttune.core.settings import resolve_settings
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.triton_compat.compile_worker import COMPILER
-from smarttune.tunables.on_device import Inputs
 
 
 @pytest.mark.skipif(not (cutlass_gemm.headers() and shutil.which("nvcc")), reason="needs nvcc and nvidia-cutlass")

@@ -14,13 +14,13 @@ import psutil
 import pytest
 
 from experiments.landscapes import FOLDER, recorded
+from smarttune.calls.landscape import LandscapeTunable
 from smarttune.cli import main
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import Session
 from smarttune.search.libraries import load_regressor
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import Session
-from smarttune.tunables.landscape import LandscapeTunable
 from smarttune.workers.simulation import SimulatedPool
 from tests.made_up import ExactReplay
 

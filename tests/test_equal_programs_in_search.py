@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from smarttune.calls.landscape import LandscapeTunable
 from smarttune.core.backend import Failure, Measurement, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.scheduler.repeat_check import MAX_UNSTABLE
-from smarttune.scheduler.scheduler import Scheduler
+from smarttune.engine.scheduler import Scheduler
+from smarttune.engine.timing_queue import MAX_UNSTABLE
 from smarttune.search.search import PriorKnowledge, Search
-from smarttune.tunables.landscape import LandscapeTunable
 from tests.made_up import SHAPE, exact_workers, finish, landscape, row
 
 PROGRAMS, FORMS, BASELINE = 6, MAX_UNSTABLE + 1, 3

@@ -12,10 +12,9 @@ import types
 import numpy as np
 import pytest
 
-from smarttune.core.fingerprints import Walk, fingerprint
-from smarttune.core.function_names import name_with_data
-from smarttune.tunables.function_identity import FunctionSource
-from smarttune.tunables.identity import describe_arguments
+from smarttune.calls.function_identity import FunctionSource
+from smarttune.calls.identity import describe_arguments
+from smarttune.core.fingerprints import Walk, fingerprint, name_with_data
 
 
 @dataclasses.dataclass

@@ -13,9 +13,9 @@ import pytest
 from experiments.processes import fork_servers, workers
 from smarttune.core.backend import Role, Task
 from smarttune.core.host import is_host_trouble
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.workers.pool import Pool
-from smarttune.workers.spawning import ForkServer
+from smarttune.workers.process import ForkServer
 from smarttune.workers.worker_loop import LIFELINE_FILE
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")

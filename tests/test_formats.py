@@ -12,9 +12,9 @@ import triton.language as tl
 import smarttune
 from smarttune.cli import main
 from smarttune.core.keys import StudyKey
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.store.exports import read_export
-from smarttune.store.past_searches import load_past_searches
+from smarttune.store.store import load_past_searches
 from tests.kernel.parts import blocks, over_n, vectors
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from smarttune.tunables.function_call import FunctionCall
+from smarttune.calls.function_arguments import FunctionCall
 
 SOURCE = """
 import argparse, functools, torch

@@ -10,7 +10,7 @@ import pytest
 import smarttune
 from smarttune.cli import main
 from smarttune.core.config import config_key, key_text
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.store import folders
 from smarttune.store.winners import stored_winners
 from tests.made_up_winners import folder_of, key_of, publish

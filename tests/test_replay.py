@@ -5,11 +5,11 @@ import pytest
 
 from experiments.landscapes import FOLDER
 from experiments.moe import CONFIGS
+from smarttune.calls.landscape import read_landscape
 from smarttune.cli import main
 from smarttune.core.config import config_key
 from smarttune.core.errors import InputError
 from smarttune.core.settings import Settings
-from smarttune.tunables.landscape import read_landscape
 from tests.made_up import ExactReplay
 
 SOFTMAX = str(FOLDER / "softmax.csv")

@@ -7,16 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import smarttune
+from smarttune.calls.landscape import LandscapeTunable
 from smarttune.core.backend import Failure, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.scheduler.deadlines import Deadlines
-from smarttune.scheduler.race import Race
-from smarttune.scheduler.scheduler import Scheduler
+from smarttune.engine.deadlines import Deadlines
+from smarttune.engine.scheduler import Race, Scheduler
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
-from smarttune.tunables.landscape import LandscapeTunable
 from tests.made_up import (
     SHAPE,
     VALUES,

@@ -5,15 +5,14 @@ import math
 import numpy as np
 import pytest
 
+from smarttune.calls.landscape import Landscape, LandscapeTunable, Row
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import Session
 from smarttune.search.constants import HIGH_DIMENSIONAL
-from smarttune.search.seeded_space import SeededSpace
-from smarttune.search.space import Axis
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import Session
-from smarttune.tunables.landscape import Landscape, LandscapeTunable, Row
+from smarttune.search.space import Axis, SeededSpace
 from smarttune.workers.simulation import SimulatedPool
 
 SEED = {"ROWS": 16, "COLUMNS": 16, "num_warps": 4} | {f"minor{at}": 0 for at in range(18)}

@@ -6,12 +6,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from smarttune.calls.landscape import LandscapeTunable
 from smarttune.core.backend import Compiled, Failure, Incomplete, Simulated, Task
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.scheduler.scheduler import Scheduler
+from smarttune.engine.scheduler import Scheduler
 from smarttune.search.search import PriorKnowledge, Search
-from smarttune.tunables.landscape import LandscapeTunable
 from tests.made_up import SHAPE, exact_workers, finish, rough
 
 

@@ -16,11 +16,12 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 
 import smarttune
 from smarttune.cli import main
-from smarttune.store import chronology, locks, usage
-from smarttune.store.journal import appending
+from smarttune.store import chronology, locks
+from smarttune.store import store as store_module
 from smarttune.store.listing import Listing
 from smarttune.store.remote import RemoteStore, apply_changes
 from smarttune.store.store import Store
+from smarttune.store.studies import appending
 from smarttune.store.superseded import superseded_ids
 from smarttune.store.winners import stored_winners
 from smarttune.sweeps import cluster_worker
@@ -39,7 +40,7 @@ def current():
 
 
 def new_process():
-    usage._used_here.clear()
+    store_module._used_here.clear()
 
 
 def skew(monkeypatch, seconds, now=time.time):
@@ -78,7 +79,7 @@ def test_sources_that_one_function_has_in_one_process_are_both_in_use():
     function = defined(AT)
     for block, source in enumerate("ab"):
         winner = publish({"M": 1}, block, source=source * 16)
-        usage.note_use(Store(), key_of(winner), winner, function, is_new=True)
+        store_module.note_use(Store(), key_of(winner), winner, function, is_new=True)
     assert current() == [0, 1]
 
 

@@ -13,14 +13,11 @@ import smarttune
 from smarttune.core.backend import Launches
 from smarttune.core.config import plain
 from smarttune.core.keys import StudyKey
-from smarttune.core.timeline import Span, Timeline
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import Span, Status, Timeline, Trial
 from smarttune.store.format import to_record
-from smarttune.store.journal import open_journal
-from smarttune.store.past_searches import MAX_PAST_SEARCHES, load_past_searches, save_past_search
 from smarttune.store.remote import RemoteStore, apply_changes, files_for
-from smarttune.store.store import Store
-from smarttune.store.studies import StudyLog
+from smarttune.store.store import MAX_PAST_SEARCHES, Store, load_past_searches, save_past_search
+from smarttune.store.studies import StudyLog, open_journal
 
 STUDY = StudyKey("kernel", "source", "a GPU", "triton 3.6.0", "device", {"n": 1024}, "specialisation", (1024,))
 STORE = Store()

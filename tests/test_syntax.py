@@ -7,8 +7,7 @@ import textwrap
 
 import pytest
 
-from smarttune.core.fingerprints import fingerprint
-from smarttune.core.function_names import function_name
+from smarttune.core.fingerprints import fingerprint, function_name
 from smarttune.core.syntax import text_digest
 
 FUNCTION = """\

@@ -8,9 +8,9 @@ import pytest
 
 import smarttune
 from smarttune import TuningError, TuningWarning
+from smarttune.calls.landscape import read_landscape
 from smarttune.core import files
 from smarttune.sweeps.shapes import read_shapes
-from smarttune.tunables.landscape import read_landscape
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:the sweep passes over the column")
 

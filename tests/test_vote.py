@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from smarttune.core.backend import Measurement
 from smarttune.core.trial import Trial
-from smarttune.scheduler.vote import OutputVote
+from smarttune.engine.vote import OutputVote
 
 
 def hold_vote(blind, chosen=""):

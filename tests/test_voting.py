@@ -5,16 +5,16 @@ from dataclasses import replace
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from smarttune.calls.landscape import LandscapeTunable
 from smarttune.core.backend import Failure, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.scheduler.scheduler import Scheduler
-from smarttune.scheduler.vote import QUORUM, lost_dispute
+from smarttune.engine.scheduler import Scheduler
+from smarttune.engine.vote import QUORUM, lost_dispute
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from smarttune.store.format import from_record, to_record
-from smarttune.tunables.landscape import LandscapeTunable
 from tests.made_up import SHAPE, exact_workers, finish, landscape, row
 
 FAST = 30

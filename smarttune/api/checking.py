@@ -6,19 +6,19 @@ from dataclasses import replace
 from typing import Any, cast
 
 from smarttune.api.contenders import Contender, identify_choice
+from smarttune.calls.function_identity import are_kernels_unchanged
+from smarttune.calls.on_device import DeviceTunable, Inputs
+from smarttune.calls.winners import NAME
 from smarttune.core.config import config_key, digest, plain_config
 from smarttune.core.errors import TuningError
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.keys import StoreKey
 from smarttune.core.settings import read_effort, read_mode
-from smarttune.core.timeline import Timeline
-from smarttune.session.events import EMPTY_GRID, Decision, why_not_current
-from smarttune.session.result import Result
-from smarttune.session.session import SESSION
+from smarttune.core.trial import Timeline
+from smarttune.engine.events import EMPTY_GRID, Decision, why_not_current
+from smarttune.engine.result import Result
+from smarttune.engine.session import SESSION
 from smarttune.store.winners import Winner
-from smarttune.tunables.function_identity import are_kernels_unchanged
-from smarttune.tunables.on_device import DeviceTunable, Inputs
-from smarttune.tunables.winners import NAME
 
 
 class NoCurrentWinner(TuningError):

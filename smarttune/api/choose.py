@@ -12,23 +12,22 @@ from smarttune.api.checking import check_choice, with_effort, with_traits
 from smarttune.api.contenders import Contender, external_contender, identify_choice, kernel_contender
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.bench.tensors import named_tensors, unwrap
-from smarttune.bench.unobserved import require_data, unobserved
+from smarttune.calls.on_device import Inputs
+from smarttune.calls.winners import NAME, WinnersTunable
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError, TuningError, printable, warn
 from smarttune.core.settings import Settings, checked_positive, read_mode, resolve_settings
-from smarttune.core.timeline import PHASES
-from smarttune.core.trial import Status, Trial, has_new_results
+from smarttune.core.trial import PHASES, Status, Trial, has_new_results
+from smarttune.engine.deadlines import Payback
+from smarttune.engine.events import Decision, why_searched
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import NoValidConfigError, Outcome, Result
+from smarttune.engine.session import SESSION
 from smarttune.report.progress import is_terminal
 from smarttune.report.summary import failures_by_cause, time_by_phase
-from smarttune.scheduler.deadlines import Payback
-from smarttune.session.events import Decision, why_searched
-from smarttune.session.options import SearchOptions
-from smarttune.session.result import NoValidConfigError, Outcome, Result
-from smarttune.session.session import SESSION
 from smarttune.store.locks import searching_in
 from smarttune.store.winners import Winner
-from smarttune.tunables.on_device import Inputs
-from smarttune.tunables.winners import NAME, WinnersTunable
+from smarttune.torch_compat.state import require_data, unobserved
 
 # The default `compile_timeout` of a compiler that may take minutes.
 SLOW_COMPILE_TIMEOUT = 1800.0

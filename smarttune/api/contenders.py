@@ -10,24 +10,24 @@ import triton
 from triton.runtime import Autotuner
 
 from smarttune.api.implementation import Implementation, TritonImplementation
+from smarttune.calls.external import ExternalTunable, Toolchain
+from smarttune.calls.external_worker import compile_into
+from smarttune.calls.identity import describe_arguments
+from smarttune.calls.kernel import KernelTunable
+from smarttune.calls.kernel_arguments import Call
+from smarttune.calls.on_device import DeviceTunable, Inputs
 from smarttune.core.backend import Binary
 from smarttune.core.config import Config, digest
-from smarttune.core.function_names import name_with_data
+from smarttune.core.fingerprints import name_with_data
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
+from smarttune.engine.session import SESSION
 from smarttune.search.compile_model import Prior
 from smarttune.search.constants import DEFAULT_CONSTANTS
-from smarttune.session.session import SESSION
 from smarttune.store.binaries import Binaries, kept_binaries
-from smarttune.store.past_searches import load_past_searches
+from smarttune.store.store import load_past_searches
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
-from smarttune.tunables.call import Call
-from smarttune.tunables.external import ExternalTunable, Toolchain
-from smarttune.tunables.external_worker import compile_into
-from smarttune.tunables.identity import describe_arguments
-from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.on_device import DeviceTunable, Inputs
 
 
 @dataclass

@@ -1,20 +1,56 @@
-"""`smarttune.autotune`."""
+"""`smarttune.autotune`, and what it makes of a plain function."""
 
+import functools
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import triton
 
-from smarttune.api.function_tuner import FunctionTuner
+from smarttune.api.install import install
 from smarttune.api.kernel_tuner import Tuner
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.function_arguments import Parameters
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.settings import checked_mode, resolve_settings
+from smarttune.dispatch.functions import FunctionConfig, FunctionDispatcher
 from smarttune.dispatch.keys import resolve_strategies
 from smarttune.dispatch.policies import resolve_policy
 from smarttune.dispatch.request import TunerOptions
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.function_call import Parameters
+from smarttune.triton_compat.autotuner import keep_dynamo_out
+
+
+class FunctionTuner:
+    """A function that is called without its tuned arguments. Like an `Autotuner`, it has `best_config` and `cache`."""
+
+    __wrapped__: Callable[..., Any]
+    # In the timing worker, the tuners inside the function get smarttune's search, which compiles in other processes.
+    prepare = staticmethod(install)
+
+    def __init__(self, function: Callable[..., Any], key: Sequence[str], options: TunerOptions) -> None:
+        functools.update_wrapper(self, function, updated=())
+        parameters = Parameters(function)
+        self.__name__, self.base_fn = parameters.name, self
+        self.keys = list(key)
+        self.arg_names = parameters.names + [
+            name for name in key if parameters.takes_any and name not in parameters.names
+        ]
+        self.cache: dict[Any, FunctionConfig] = {}
+        self.best_config: FunctionConfig | None = None
+        self._dispatcher = FunctionDispatcher(self, options, parameters.variadic)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        dispatcher = self._dispatcher
+        if dispatcher.versions.is_settled():
+            return dispatcher.run(self, args, kwargs, None)
+        return dispatcher.run_present_version(self, args, kwargs)
+
+    def __get__(self, owner: object, _: type | None = None) -> Any:
+        return self if owner is None else types.MethodType(self, owner)
+
+
+keep_dynamo_out(FunctionTuner.__call__)
 
 
 def autotune(

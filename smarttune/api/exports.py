@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from smarttune.core.errors import InputError
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.store.exports import read_export
 
 

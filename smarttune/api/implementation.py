@@ -8,12 +8,12 @@ import triton
 
 from smarttune.bench.compare import TOLERANCE
 from smarttune.bench.runner import load_function
+from smarttune.calls.config_set import ConfigSet
 from smarttune.core.backend import Binary
 from smarttune.core.errors import InputError
 from smarttune.core.files import ScratchFolder
 from smarttune.core.settings import checked_positive
 from smarttune.search.space import Space
-from smarttune.tunables.config_set import ConfigSet
 
 Predicate = Callable[[dict[str, Any]], bool]
 

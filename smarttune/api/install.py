@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from smarttune.dispatch.dispatcher import Dispatcher
     from smarttune.dispatch.plain import PlainKernel
-    from smarttune.session.events import Decision
+    from smarttune.engine.events import Decision
     from smarttune.store.winners import Winner
 
 _ATTRIBUTE = "_smarttune_dispatcher"
@@ -275,8 +275,8 @@ class Installation:
         return found
 
     def _listen(self) -> None:
-        from smarttune.session.events import Listener
-        from smarttune.session.session import SESSION
+        from smarttune.engine.events import Listener
+        from smarttune.engine.session import SESSION
 
         keep_dynamo_out()  # torch may have been imported after Triton.
         with SESSION.lock_for(self):
@@ -312,8 +312,8 @@ def _mode_of(requests: list[_Request]) -> str | None:
 
 def _fails_check(tuner: "Autotuner") -> bool:
     """Whether `sweep --check` is running. If so, it is told that this kernel has no winner."""
-    from smarttune.session.events import Decision
-    from smarttune.session.session import SESSION
+    from smarttune.engine.events import Decision
+    from smarttune.engine.session import SESSION
 
     if SESSION.only_checks:
         SESSION.announce(
@@ -396,7 +396,7 @@ def install(
 def _start_compiler_early() -> None:
     """With nothing stored, the first kernel will wait for a race. Triton can be imported for it in the meantime."""
     if read_mode() == "background":
-        from smarttune.session.session import SESSION
+        from smarttune.engine.session import SESSION
         from smarttune.triton_compat.compile_worker import COMPILER
 
         if SESSION.mode_of() == "background" and SESSION.store.is_empty():

@@ -10,14 +10,14 @@ from typing import Any
 import triton
 from triton.runtime import Autotuner, KernelInterface
 
+from smarttune.calls.config_set import ConfigSet
 from smarttune.core.errors import InputError, describe, warn_or_log
 from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.dispatch.request import TunerOptions
-from smarttune.dispatch.shortlist import baseline_of, for_torch, is_torch_compiling, shortlist
+from smarttune.dispatch.traced import baseline_of, for_torch, is_torch_compiling, shortlist
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS
 from smarttune.search.space import Axis, Space
 from smarttune.triton_compat.autotuner import interception, keep_dynamo_out
-from smarttune.tunables.config_set import ConfigSet
 
 
 class _Shortlist(list[triton.Config]):

@@ -10,29 +10,29 @@ from typing import TYPE_CHECKING, Any
 import triton
 
 from smarttune.api.checking import check_optimize, with_effort, with_traits
-from smarttune.api.function_tuner import FunctionTuner
+from smarttune.api.decorator import FunctionTuner
 from smarttune.api.install import install
-from smarttune.bench.unobserved import require_data, unobserved
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.function import FunctionTunable
+from smarttune.calls.function_arguments import FunctionCall, is_plain_function
+from smarttune.calls.kernel import KernelTunable
+from smarttune.calls.kernel_arguments import Call
+from smarttune.calls.on_device import Inputs
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import read_mode, resolve_settings
 from smarttune.core.trial import has_new_results
+from smarttune.engine.events import Decision, Origin, why_searched
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import Result
+from smarttune.engine.session import SESSION
 from smarttune.report.progress import is_terminal
-from smarttune.session.events import Decision, Origin, why_searched
-from smarttune.session.options import SearchOptions
-from smarttune.session.result import Result
-from smarttune.session.session import SESSION
 from smarttune.store.locks import searching_in
-from smarttune.store.usage import note_use
+from smarttune.store.store import note_use
 from smarttune.store.winners import Winner
+from smarttune.torch_compat.state import require_data, unobserved
 from smarttune.triton_compat.routing import outside_route
-from smarttune.tunables.call import Call
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.function import FunctionTunable
-from smarttune.tunables.function_call import FunctionCall, is_plain_function
-from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.on_device import Inputs
 
 if TYPE_CHECKING:
     import optuna

@@ -8,20 +8,20 @@ from typing import Any
 
 import optuna
 
+from smarttune.calls.landscape import PROCESSORS, Landscape, LandscapeTunable, sizes_in
 from smarttune.core.config import Config, config_key, plain_config
 from smarttune.core.errors import InputError
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import Session
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.libraries import load_regressor
 from smarttune.search.prediction import rank_configs
-from smarttune.search.timed_shapes import TimedShape, by_position
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import Session
-from smarttune.store.past_searches import MAX_PAST_SEARCHES
-from smarttune.tunables.landscape import PROCESSORS, Landscape, LandscapeTunable, sizes_in
+from smarttune.search.tiling import TimedShape, by_position
+from smarttune.store.store import MAX_PAST_SEARCHES
 from smarttune.workers.simulation import SimulatedPool
 
 # Gives a config's grid at a shape.
@@ -90,7 +90,7 @@ class Replay:
         self.landscape, self.settings, self._constants = landscape, settings, constants
         # Imports are not charged to the replay clock.
         load_regressor(wait=True)
-        import_in_thread("smarttune.session.search_run")
+        import_in_thread("smarttune.engine.search_run")
 
     def sampler(self, seed: int) -> optuna.samplers.BaseSampler | None:
         return None

@@ -4,7 +4,7 @@ import numbers
 import threading
 
 from smarttune.core.errors import InputError, TuningError
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 
 
 def wait(timeout: float | None = None) -> bool:

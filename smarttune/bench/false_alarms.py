@@ -7,10 +7,9 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from smarttune.bench.compare import TOLERANCE, Comparer, Operands, coarsest, limits_for
+from smarttune.bench.compare import TOLERANCE, Comparer, Operands, Tally, coarsest, limits_for, perturb, tally
 from smarttune.bench.launch import POISON, Launch, Output
 from smarttune.bench.runner import Run, Runner
-from smarttune.bench.tally import Tally, perturb, tally
 
 MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 # An output is near zero if its typical value is this far below the largest input.

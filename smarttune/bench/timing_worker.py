@@ -15,10 +15,9 @@ from triton.runtime.errors import OutOfResources
 from smarttune.bench import driver
 from smarttune.bench.checking import Checker
 from smarttune.bench.compare import Comparer
-from smarttune.bench.function_calls import FunctionFailed, Unready
 from smarttune.bench.gpu import Gpu, enter_gpu, enter_gpu_with_torch
 from smarttune.bench.interpreter import Interpreter, enter_interpreter
-from smarttune.bench.launch import Device, Launch, OutOfBounds, Problem, RandomInputs
+from smarttune.bench.launch import Device, FunctionFailed, Launch, OutOfBounds, Problem, RandomInputs, Unready
 from smarttune.bench.runner import Runner
 from smarttune.core.backend import Failure, Glimpse, Measurement, Role, Task, Timing
 from smarttune.core.errors import RunTimeout, describe, picklable_copy

@@ -8,18 +8,18 @@ from pathlib import Path
 import torch
 
 from smarttune.api.optimize import optimize
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.kernel import KernelTunable
+from smarttune.calls.kernel_arguments import Call
+from smarttune.calls.landscape import LandscapeTunable, read_landscape
+from smarttune.calls.on_device import Inputs
 from smarttune.core.backend import CompiledConfig, Task
 from smarttune.core.checks import Checks
 from smarttune.core.settings import resolve_settings
 from smarttune.demo.matmul import SPACE, grid, matmul
+from smarttune.engine.session import SESSION
 from smarttune.report.progress import is_terminal
 from smarttune.search.space import Space
-from smarttune.session.session import SESSION
-from smarttune.tunables.call import Call
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.landscape import LandscapeTunable, read_landscape
-from smarttune.tunables.on_device import Inputs
 
 SIZE = 2048
 SHAPE = f"{SIZE}x{SIZE}x{SIZE}"

@@ -13,24 +13,23 @@ import triton
 from triton.runtime import Autotuner
 
 from smarttune.bench.blank_inputs import ON_BLANK_INPUTS
-from smarttune.bench.unobserved import unobserved
 from smarttune.core.config import Plain, config_key, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once, warn_or_log
 from smarttune.core.settings import say_mode
-from smarttune.dispatch.checking import explained
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.kernel_request import KernelRequest
 from smarttune.dispatch.keys import CacheKey, Keys
-from smarttune.dispatch.lookup import picks, searched
+from smarttune.dispatch.lookup import explained, picks, searched
 from smarttune.dispatch.memory import Memory
 from smarttune.dispatch.pending import PendingKey
 from smarttune.dispatch.pruning import PrunedLists
 from smarttune.dispatch.request import Pick, Request, TunerOptions
-from smarttune.dispatch.shortlist import launchable
-from smarttune.session.events import EMPTY_GRID, GUESSES, Decision, is_logging, log_decision
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import SESSION
-from smarttune.store.usage import note_use
+from smarttune.dispatch.traced import launchable
+from smarttune.engine.events import EMPTY_GRID, GUESSES, Decision, is_logging, log_decision
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import SESSION
+from smarttune.store.store import note_use
+from smarttune.torch_compat.state import unobserved
 from smarttune.triton_compat.cpu_launch import is_in_trial, stand_in_launcher
 
 # After this many searches of one kernel, its key is probably too fine.

@@ -7,10 +7,10 @@ import time
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from smarttune.core.config import config_key
-from smarttune.core.key_shapes import KeyShape
+from smarttune.core.keys import KeyShape
 from smarttune.dispatch.request import Pick, Request
+from smarttune.engine.session import SESSION
 from smarttune.search.prediction import MAX_KNOWN_SHAPES, TimedShape, rank_configs
-from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
 
 # For a caller who must not wait, so many of the best guesses are looked up in Triton's cache, at some 0.4 ms each.

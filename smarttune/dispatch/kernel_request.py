@@ -11,24 +11,12 @@ import triton
 from triton.runtime import Autotuner
 
 from smarttune.bench.machine import Machine
-from smarttune.bench.snapshot import Snapshot
+from smarttune.bench.sandbox import Snapshot
 from smarttune.bench.tensors import Layout, launch_device, may_be_address, named_tensors, unwrap
-from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, config_key, digest
-from smarttune.core.errors import EmptyLaunch, InputError, UnsupportedError
-from smarttune.core.fingerprints import fingerprint, inexact_values
-from smarttune.core.function_names import function_name
-from smarttune.core.keys import DispatchKey
-from smarttune.dispatch.keys import Keys
-from smarttune.dispatch.pruning import Pruned, prune_by_model, prune_early, prunes_early
-from smarttune.dispatch.request import Request, TunerOptions, listed
-from smarttune.triton_compat.compiler import Specialiser, is_cached
-from smarttune.triton_compat.cpu_launch import wraps_interpreted
-from smarttune.triton_compat.functions import by_name, innermost, tell_listener, users_do_bench
-from smarttune.tunables.call import Call, triton_config
-from smarttune.tunables.closures import is_self_contained, with_present_variables
-from smarttune.tunables.config_set import ConfigSet, with_default_options
-from smarttune.tunables.grids import GridTable, final_arguments
-from smarttune.tunables.identity import (
+from smarttune.calls.closures import is_self_contained, with_present_variables
+from smarttune.calls.config_set import ConfigSet, with_default_options
+from smarttune.calls.grids import GridTable, final_arguments
+from smarttune.calls.identity import (
     compiler_name,
     conditions_of,
     describe_arguments,
@@ -37,8 +25,19 @@ from smarttune.tunables.identity import (
     ordered_arguments,
     outline_digest,
 )
-from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.on_device import Inputs
+from smarttune.calls.kernel import KernelTunable
+from smarttune.calls.kernel_arguments import Call, triton_config
+from smarttune.calls.on_device import Inputs
+from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, config_key, digest
+from smarttune.core.errors import EmptyLaunch, InputError, UnsupportedError
+from smarttune.core.fingerprints import fingerprint, function_name, inexact_values
+from smarttune.core.keys import DispatchKey
+from smarttune.dispatch.keys import Keys
+from smarttune.dispatch.pruning import Pruned, prune_by_model, prune_early, prunes_early
+from smarttune.dispatch.request import Request, TunerOptions, listed
+from smarttune.triton_compat.compiler import Specialiser, is_cached
+from smarttune.triton_compat.cpu_launch import wraps_interpreted
+from smarttune.triton_compat.functions import by_name, innermost, tell_listener, users_do_bench
 
 
 class KernelRequest(Request):

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from smarttune.bench.unobserved import unobserved
+import triton
+
 from smarttune.core.config import config_key
 from smarttune.core.errors import (
     EmptyLaunch,
@@ -16,14 +17,16 @@ from smarttune.core.errors import (
     describe,
 )
 from smarttune.core.trial import FAULTS, Trial
+from smarttune.dispatch.kernel_request import KernelRequest
 from smarttune.dispatch.request import Pick, Request
 from smarttune.dispatch.searching import search
-from smarttune.session.events import Origin, why_searched
-from smarttune.session.options import SearchOptions
-from smarttune.session.result import NoValidConfigError
-from smarttune.session.session import SESSION
+from smarttune.engine.events import EMPTY_GRID, Decision, Origin, why_not_current, why_searched
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import NoValidConfigError
+from smarttune.engine.session import SESSION
 from smarttune.store.locks import exclusive
 from smarttune.store.winners import Winner, WinnerFiles
+from smarttune.torch_compat.state import unobserved
 from smarttune.triton_compat.routing import outside_route
 
 # Gives the picks for a key without a winner. It takes the request, and the stored winners that did not fit it.
@@ -156,3 +159,14 @@ def _turn_to_search(request: Request, files: WinnerFiles, how: SearchOptions) ->
         with exclusive(files.lock_path, purpose, gives_up=lambda: priority.is_awaited or priority.is_cancelled):
             priority.raise_if_cancelled()
             yield
+
+
+def explained(request: Request, config: triton.Config, guess: Decision) -> Decision:
+    """The guess, with the reason why `tune` would search. An empty launch needs no winner, and never gets one."""
+    if isinstance(request, KernelRequest):
+        _, grid = request.call.resolve({**request.given, **config.all_kwargs()})
+        if 0 in grid:
+            return replace(guess, origin="only", winner=None, notes=(EMPTY_GRID,))
+    space, search = request.config_set.digest, request.search_name + request.budget
+    reason = why_not_current(SESSION.store, request.key, space, search, request.why_stale, request.effort)
+    return replace(guess, reason=reason)

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 import torch
 import triton
 
-from smarttune.bench.torch_state import TorchState
-from smarttune.bench.unobserved import unobserved
 from smarttune.core.config import Config, format_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn_once, warn_or_log
 from smarttune.core.settings import snapshot_cap
@@ -20,12 +18,13 @@ from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.dispatch.guessing import Guesser, is_of_edited_source
 from smarttune.dispatch.lookup import note_faults, searched
 from smarttune.dispatch.request import Pick, Request
+from smarttune.engine.background import Job
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import NoValidConfigError
+from smarttune.engine.session import SESSION
 from smarttune.search.constants import DEFAULT_CONSTANTS
-from smarttune.session.background import Job
-from smarttune.session.options import SearchOptions
-from smarttune.session.result import NoValidConfigError
-from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
+from smarttune.torch_compat.state import TorchState, unobserved
 from smarttune.workers.priority import Cancelled, Priority
 
 # A key is left alone for so long after the GPU had no room for its copies, or its grid turned out to be empty.

@@ -4,38 +4,45 @@ import ast
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
+import torch
 import triton
 from triton import JITFunction
 from triton.runtime import Autotuner
 
+from smarttune.bench.launch import is_descriptor
+from smarttune.bench.tensors import is_tensor
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.kernel import KernelTunable
+from smarttune.calls.kernel_arguments import Call, triton_config
 from smarttune.core.checks import Checks
-from smarttune.core.config import CONFIG_OPTIONS, Config, config_key
+from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, config_key, plain
 from smarttune.core.errors import NothingLaunched
 from smarttune.core.settings import Settings
 from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.dispatch.functions import IN_TUNED_FUNCTION
 from smarttune.dispatch.kernel_request import KernelRequest
-from smarttune.dispatch.keys import Key
-from smarttune.dispatch.plain_keys import PlainKeys
+from smarttune.dispatch.keys import CacheKey, Key, Keys
 from smarttune.dispatch.request import Request, TunerOptions
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import SESSION
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.space import Space
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import SESSION
 from smarttune.store.winner import Winner
 from smarttune.triton_compat.compiler import lacking_options, option_defaults
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
-from smarttune.triton_compat.functions import as_compilable, is_jit
+from smarttune.triton_compat.functions import as_compilable, is_jit, variadic_name
 from smarttune.triton_compat.routing import current_route
 from smarttune.triton_compat.sources import ModulePart, used_names
-from smarttune.tunables.call import Call, triton_config
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.kernel import KernelTunable
 
+# What `_bucket` gives, with its commonest cases written out.
+_INLINE_BUCKET = (
+    "({0}.dtype, ({0}.numel() - 1).bit_length()) if _type({0}) is _Tensor "
+    "else (({0} - 1).bit_length(), {0} % 16 == 0) if _type({0}) is _int else None if {0} is None else _bucket({0})"
+)
 # The values that are tried, besides the caller's own.
 VALUES: Mapping[str, Sequence[int | None]] = {
     "num_warps": (1, 2, 4, 8, 16, 32),
@@ -49,6 +56,74 @@ MAX_REFUSALS = 3
 # Nobody has picked these configs, so some compile very slowly. Even a small space therefore gets relative deadlines,
 # and short ones: a config that takes far longer than the author's has too few warps for its tiles.
 _CONSTANTS = replace(DEFAULT_CONSTANTS, always_exhaustive=0, exhaustive_per_worker=0, max_deadline_factor=5.0)
+
+
+class PlainKeys(Keys):
+    """The keys of a kernel whose author named none: its constexprs, its dtypes and its sizes in powers of two.
+
+    Whether an integer is a multiple of 16 counts too, because Triton compiles another binary for those.
+    """
+
+    has_buckets = True
+
+    def __init__(self, function: JITFunction, options: Mapping[str, Any]) -> None:
+        """`options` are the launch options that the caller passes."""
+        self._options, self._names = options, tuple(function.arg_names)
+        params = as_compilable(function).params
+        self._constants = frozenset(param.name for param in params if param.is_constexpr)
+        self.of_call = _key_function(function, self._constants)
+
+    def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CacheKey:
+        passed = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+        return self.of_call(*args, **passed), ()
+
+    def values(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: arguments[name] for name in self._names if name in self._constants and name in arguments}
+
+    def named(self, arguments: Mapping[str, Any]) -> dict[str, Plain]:
+        found = {name: _describe(_bucket(arguments[name])) for name in self._names if name in arguments}
+        return {name: plain(value) for name, value in (found | self.values(arguments) | dict(self._options)).items()}
+
+
+def _key_function(function: JITFunction, constants: Collection[str]) -> Callable[..., Key]:
+    """A function with the kernel's parameters that gives the key.
+
+    Every launch of the program calls it, so it is generated as Triton's binder is, with no loop and few calls.
+    """
+    names, variadic = function.arg_names, variadic_name(function)
+    parameters = "".join(f"*{name}, " if name == variadic else f"{name}=None, " for name in names)
+    items = "".join(f"{name if name in constants else _INLINE_BUCKET.format(name)}, " for name in names)
+    source = f"lambda {parameters}**_options: ({items}*_options.items(),)"
+    made: Callable[..., Key] = eval(source, {"_type": type, "_int": int, "_Tensor": torch.Tensor, "_bucket": _bucket})
+    return made
+
+
+def _bucket(value: Any) -> Any:
+    if type(value) is float:
+        return "float"
+    if value is None or isinstance(value, bool | str):
+        return value
+    if type(value) is int:
+        return (value - 1).bit_length(), value % 16 == 0
+    if isinstance(value, torch.Tensor):
+        return value.dtype, (value.numel() - 1).bit_length()
+    if isinstance(value, tuple):
+        return "tuple", *map(_bucket, value)
+    if is_descriptor(value):
+        return "tuple", _bucket(value.base), str(value.block_shape)
+    if is_tensor(value):
+        return str(value.dtype)
+    return type(value).__name__
+
+
+def _describe(bucket: Any) -> Any:
+    if not isinstance(bucket, tuple):
+        return bucket
+    if bucket[0] == "tuple":
+        return tuple(map(_describe, bucket[1:]))
+    if isinstance(bucket[0], torch.dtype):
+        return f"{str(bucket[0]).removeprefix('torch.')}[up to {2 ** bucket[1]}]"
+    return f"up to {2 ** bucket[0]}" + " in steps of 16" * bucket[1]
 
 
 class PlainRequest(KernelRequest):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from smarttune.core.errors import InputError
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 
 # Presets of the sampler.
 BUILT_IN = ("bayesian", "exhaustive", "random")

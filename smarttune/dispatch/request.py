@@ -16,29 +16,28 @@ from triton.runtime import Autotuner
 
 from smarttune.bench.blank_inputs import can_be_checked_better
 from smarttune.bench.machine import Machine
-from smarttune.bench.snapshot import Snapshot
+from smarttune.bench.sandbox import Snapshot
 from smarttune.bench.tensors import Layout
-from smarttune.bench.unobserved import has_no_data
+from smarttune.calls.closures import with_present_variables
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.on_device import DeviceTunable
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, Plain, config_key, digest, key_text, plain_config
 from smarttune.core.errors import InputError
-from smarttune.core.fingerprints import inexact_values
-from smarttune.core.function_names import function_name
+from smarttune.core.fingerprints import function_name, inexact_values
 from smarttune.core.keys import DispatchKey
 from smarttune.core.settings import Settings, read_effort
 from smarttune.dispatch.keys import Keys, Strategy
 from smarttune.dispatch.pruning import Pruned
+from smarttune.engine.events import Decision, Origin
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import SESSION
 from smarttune.search.compile_model import load_prior
 from smarttune.search.features import Encoder
 from smarttune.search.space import MAX_LISTED, Space
-from smarttune.session.events import Decision, Origin
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import SESSION
 from smarttune.store.winners import Winner
+from smarttune.torch_compat.state import has_no_data
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT
-from smarttune.tunables.closures import with_present_variables
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.on_device import DeviceTunable
 
 # How many configs of a space are tried for one that fits.
 MAX_FALLBACKS = 64

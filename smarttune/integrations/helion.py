@@ -1,33 +1,173 @@
-"""Searching in place of Helion's own autotuner."""
+"""Searching in place of Helion's own autotuner. A Helion kernel is a function whose source depends on the config."""
 
 import contextlib
+import pickle
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import helion
+import torch
+from triton import knobs
 
-from smarttune.core.config import plain_config
-from smarttune.core.errors import SettingError, describe, warn_once, warn_or_log
+from smarttune.bench.launch import Launch
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.function import FunctionTunable
+from smarttune.calls.function_arguments import FunctionCall
+from smarttune.calls.function_variables import reachable
+from smarttune.core.backend import Compiled, CompiledConfig, DroppableTask, Incomplete, Role, Task
+from smarttune.core.checks import Checks
+from smarttune.core.config import Config, config_key, digest, plain_config
+from smarttune.core.errors import LOGGER, SettingError, UnsupportedError, describe, warn_once, warn_or_log
 from smarttune.core.settings import read_flag, resolve_settings
+from smarttune.core.syntax import text_digest
 from smarttune.core.trial import has_new_results
-from smarttune.integrations import helion_hooks
-from smarttune.integrations.helion_hooks import HelionKernel
-from smarttune.integrations.helion_tunable import HelionTunable
+from smarttune.engine.events import Decision, Origin
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import SESSION
+from smarttune.integrations import helion_hooks, helion_worker
+from smarttune.integrations.helion_hooks import RUNTIME, VERSION, HelionKernel
+from smarttune.integrations.helion_source import HostFunction
+from smarttune.integrations.helion_worker import Generated, Generator
 from smarttune.integrations.takeover import Takeover, Untimed, trial_to_keep
 from smarttune.search.constants import HIGH_DIMENSIONAL
-from smarttune.session.events import Decision, Origin
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import SESSION
+from smarttune.search.space import Axis, SeededSpace, Space
 from smarttune.store.locks import searching_in
+from smarttune.triton_compat.compile_worker import COMPILER
 from smarttune.triton_compat.routing import outside_route
 
+# A fork that has not generated the first source by then has met a lock that another thread held.
+FORK_SECONDS = 20.0
 # What Helion's effort "quick" changes.
 QUICK = replace(HIGH_DIMENSIONAL, blind_sample=15, min_patience=15, longest_patience=1.5, progress=0.03, tie=0.02)
 
 
 # That of the installation, while there is one.
 _takeovers: list[Takeover] = []
+
+
+def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
+    """The space, with Helion's default as its baseline if the user's filter allows that, and what to try first."""
+    default, starts = kernel.normalise(kernel.default), [kernel.default, *kernel.seeds]
+    seeds = [config for config in map(kernel.normalise, kernel.seeds) if config is not None]
+    known = [*starts, *seeds, *filter(None, [default])]
+    axes = []
+    for name, values in kernel.values.items():
+        axis = Axis(name, [*values, *(config[name] for config in known)])
+        axis.is_size, axis.is_minor = axis.is_size and name in kernel.sizes, name not in kernel.major
+        axes.append(axis)
+    space = SeededSpace(axes, known, kernel.normalise, kernel.joint_steps)
+    if default is None:
+        return space, seeds
+    start = space.point(default)
+    assert start is not None, "the axes have the default's values"
+    # The blind sample changes one minor parameter at a time, so it cannot show the model what pays only together.
+    return space.with_baseline(default), [*seeds, *map(space.config, space.joint_neighbours(start))]
+
+
+class HelionTunable(FunctionTunable):
+    """One call of a Helion kernel. Each trial runs the whole host function, as generated for its config."""
+
+    # A config that hangs must not take the program with it. Helion's own tuner can contain that too.
+    may_run_in_caller = False
+    kind_of_compilation = DroppableTask
+    is_users_space = False
+
+    def __init__(self, kernel: HelionKernel, timer: str, checks: Checks) -> None:
+        """The user's `checks` come before Helion's tolerances."""
+        space, self.first = space_of(kernel)
+        self._kernel, self._id, self._example = kernel, uuid.uuid4().hex, kernel.source(kernel.default)
+        self._host = HostFunction(kernel.name, kernel.arg_names, self._example, RUNTIME)
+        call = FunctionCall(self._host, kernel.args, None)
+        checks = _with_helions_checks(checks, kernel, call)
+        expected = _expected(kernel, call) if checks.is_on else None
+        super().__init__(call, ConfigSet(space, {}), timer, expected, checks, RUNTIME.load)
+        # The generated source covers all else that a time depends on, such as helpers, globals and settings.
+        conditions = {**self.study_key.conditions, "helion": digest(VERSION, self._example)}
+        self.study_key = replace(self.study_key, source=text_digest(kernel.text), conditions=conditions)
+        self._generates_in_workers = False
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Around the search. A bound kernel cannot be pickled, so the compile workers are forks of this process."""
+        if timer := self.timing_role():
+            SESSION.pool.start_early(timer)
+        role = Role(f"compile {self._id}", Task(helion_worker.prepare_fork, (self._id,)), forks=True, inherits=True)
+        kernel = self._kernel
+        helion_worker.GENERATORS[self._id] = Generator(kernel.source, self._host, kernel.args, self._layout.device)
+        try:
+            # Triton cannot compile in a process that it has set up for its interpreter.
+            self._generates_in_workers = not knobs.runtime.interpret and self._works_in_a_fork(role)
+            self.compile_role = role if self._generates_in_workers else COMPILER
+            yield
+        finally:
+            del helion_worker.GENERATORS[self._id]
+            SESSION.pool.retire(role)
+
+    def compile_task(self, config: Config) -> Incomplete:
+        if self._generates_in_workers:
+            task = DroppableTask(helion_worker.build, (self._id, config, self.machine.target))
+            return Incomplete({_source_name(config): task}, is_whole=True)
+        return Incomplete({_source_name(config): Task(helion_worker.generate, (self._id, config), in_caller=True)})
+
+    def launch_of(self, compiled: CompiledConfig) -> Launch:
+        kernels = dict(compiled.binary)
+        generated: Generated = kernels.pop(_source_name(compiled.config))
+        launch = super().launch_of(CompiledConfig(compiled.config, {**generated.kernels, **kernels}))
+        return replace(launch, arguments=pickle.dumps({"source": generated.source}))
+
+    def sources_of(self, config: Config) -> Mapping[str, str]:
+        return {}
+
+    def confirm(self, winner: CompiledConfig) -> None:
+        """Raise unless Helion, in this process, generates the very source that was checked."""
+        if self._kernel.source(winner.config) != _generated(winner).source:
+            raise UnsupportedError("its source for the winner differs from one process to another")
+
+    def _works_in_a_fork(self, role: Role) -> bool:
+        helion_worker.remember_gpus()
+        task = Task(helion_worker.generate, (self._id, self._kernel.default, self.machine.target))
+        with SESSION.pool.lease(role, 1, None, time.perf_counter(), role.name) as lease:
+            done = lease.run(lease.compilers[0], task, FORK_SECONDS)
+        if isinstance(done.answer, Compiled) and done.answer.binary.source == self._example:
+            return True
+        reason = done.crash or getattr(done.answer, "error", "they generate another source")
+        LOGGER.info("%s has its sources generated one by one, because workers cannot: %s", self.name, reason)
+        return False
+
+
+def _source_name(config: Config) -> str:
+    return f"the source of {config_key(config)}"
+
+
+def _generated(compiled: CompiledConfig) -> Generated:
+    found: Generated = compiled.binary[_source_name(compiled.config)]
+    return found
+
+
+def _with_helions_checks(checks: Checks, kernel: HelionKernel, call: FunctionCall) -> Checks:
+    helions = Checks.read(dict.fromkeys(["return", *call.tensors], kernel.tolerance) if kernel.tolerance else None)
+    return Checks({**helions.rules, **checks.rules}, checks.is_on and kernel.is_checked)
+
+
+def _expected(kernel: HelionKernel, call: FunctionCall) -> dict[str, Any] | None:
+    """What the user's baseline function returns, and the arguments that it changes."""
+    if (outputs := kernel.baseline_outputs()) is None:
+        return None
+    returned, copies = outputs
+    after = (each for name, value in zip(kernel.arg_names, copies, strict=True) for each in reachable(value, name))
+    changed = {
+        each.name: each.value
+        for each in after
+        if each.name in call.tensors and not torch.equal(_bytes(each.value), _bytes(call.tensors[each.name]))
+    }
+    return changed | ({"return": returned} if reachable(returned, "return", is_result=True) else {})
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().contiguous().flatten().view(torch.uint8)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from triton import JITFunction
 
+from smarttune.calls.function_variables import with_tensors
 from smarttune.core.backend import Binary, Compiled, Dropped, Failure
 from smarttune.core.config import Config
 from smarttune.core.errors import describe
@@ -28,12 +29,11 @@ from smarttune.core.trial import Status
 from smarttune.integrations.helion_source import HostFunction
 from smarttune.triton_compat.compile_worker import compile_here, warm_up
 from smarttune.triton_compat.compiler import Specialisation
+from smarttune.triton_compat.cpu_launch import PrebuiltKernel
 from smarttune.triton_compat.loading import build_launcher
 from smarttune.triton_compat.patches import stand_in_driver
-from smarttune.triton_compat.prebuilt import PrebuiltKernel
 from smarttune.triton_compat.routing import routed
 from smarttune.triton_compat.targets import Target
-from smarttune.tunables.reachable import with_tensors
 
 # Triton specialises a pointer on its remainder by this many bytes.
 _ALIGNMENT = 16

@@ -16,27 +16,27 @@ from typing import Any
 import triton
 
 from smarttune.bench.machine import Machine
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.kernel import KernelTunable
+from smarttune.calls.kernel_arguments import Call
+from smarttune.calls.on_device import Inputs, timing_role_on
 from smarttune.core.backend import Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, plain_config
 from smarttune.core.errors import SettingError, describe, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.settings import resolve_settings
+from smarttune.engine.events import Decision
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import SESSION
 from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, before_generating, in_place_of_descent
 from smarttune.integrations.takeover import Takeover, Untimed, trial_to_keep
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import steps_from
 from smarttune.search.space import Space
-from smarttune.session.events import Decision
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import SESSION
 from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile_job, launcher_job
 from smarttune.triton_compat.routing import outside_route
 from smarttune.triton_compat.shipping import ship, ship_kernel
-from smarttune.tunables.call import Call
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.on_device import Inputs, timing_role_on
 
 # A block size or the number of warps may be doubled or halved so many times.
 STEPS = 4

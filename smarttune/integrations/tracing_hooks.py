@@ -28,8 +28,7 @@ from smarttune.core.config import CONFIG_OPTIONS
 from smarttune.core.errors import UnsupportedError, describe, warn_once, warn_or_log
 from smarttune.dispatch.keys import Keys
 from smarttune.dispatch.request import TunerOptions
-from smarttune.dispatch.shortlist import is_torch_compiling
-from smarttune.dispatch.traced import CallForm, Place, TableLauncher, TracedLaunch, names_read_by
+from smarttune.dispatch.traced import CallForm, Place, TableLauncher, TracedLaunch, is_torch_compiling, names_read_by
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
 from smarttune.triton_compat.autotuner import keep_dynamo_out
 from smarttune.triton_compat.functions import innermost

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_extra
-from smarttune.core.timeline import GPU_LANE, Timeline
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import GPU_LANE, Status, Timeline, Trial
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,4 +1,10 @@
-"""Ranking configs for a shape that was never tuned, from the timings at other shapes.
+"""Ranking configs for a shape that was never tuned, for a guess or a warm start, from the timings at other shapes.
+
+Its target is the logarithm of the time. A launch's inputs are its config, its sizes after padding to whole tiles, and
+its waves. So 130 rows in tiles of 128 look like 256 rows, and in tiles of 16 like 144.
+
+A call has no time to fit hyperparameters. These were fitted once, to the slowdown of the first guess on the data that
+`docs/performance.md` names, and rounded.
 
 This runs while a caller waits for a launch, so it must not import scikit-learn, SciPy or Optuna.
 """
@@ -7,13 +13,17 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from smarttune.core.config import Config
+from smarttune.core.keys import PastSearch, StudyKey
+from smarttune.search.features import Floats, Rows
 from smarttune.search.libraries import one_blas_thread
-from smarttune.search.shape_model import predict_times
-from smarttune.search.tiling import Processors, geometry_of
-from smarttune.search.timed_shapes import LaunchTable, TimedShape
+from smarttune.search.space import Point, Space
+from smarttune.search.tiling import Geometry, LaunchTable, Processors, TimedShape, by_position, geometry_of
+from smarttune.workers.priority import give_way
 
 __all__ = ["MAX_KNOWN_SHAPES", "TimedShape", "rank_configs"]
 
@@ -37,6 +47,88 @@ BINARY_MARGIN = 0.05
 MAX_BINARY_CHECKS = 4
 # For a caller who does not know the GPU's. An A100 has 108, and an H100 has 132.
 TYPICAL_PROCESSORS = Processors(128, is_exact=False)
+
+
+class _Term(NamedTuple):
+    """A Matern 3/2 term of the covariance: its standard deviation, and an inverse length scale for each input."""
+
+    std: float
+    # These three are per doubling.
+    sizes: float
+    waves: float
+    parameters: float
+    # Per doubling of the time that a last wave wastes by not being full.
+    tail: float
+    # The distance between any two configs, since similar ones may still compile to very different code.
+    identity: float
+
+
+_TERMS = (
+    _Term(std=0.8, sizes=0.11, waves=0.13, parameters=0.1, tail=0.0, identity=0.15),
+    _Term(std=0.2, sizes=0.12, waves=0.3, parameters=0.23, tail=0.7, identity=0.45),
+)
+# The noise of a time, and how it grows with the slowness. Slow configs are erratic, and matter little.
+NOISE, NOISE_PER_SLOWNESS = 0.03, 0.15
+# All times of a shape may be off together, as with another clock rate or dtype, or a size that is not known.
+SHAPE_STD = 0.3
+# The prior mean: the time grows with this power of the padded work, and of the share of the GPU that is idle.
+WASTE_POWER = 0.35
+# The most timings that are used. The time grows with their cube, and 220 gave no better guesses.
+MAX_OBSERVATIONS = 180
+# In choosing the nearest timings, a doubling of the blocks counts as so many doublings of a size.
+BLOCKS_WEIGHT = 2.0
+
+
+def predict_times(table: LaunchTable, geometry: Geometry, processors: Processors) -> tuple[Floats, Floats]:
+    """Each config's log time at the new shape, up to a constant: the posterior mean and its standard deviation."""
+    padded = np.log2(table.sizes)[table.shape] + geometry.grid_padding / np.log(2)
+    observed = _nearest_timings(table, padded, geometry.blocks)
+    count, rows = len(observed), np.append(observed, np.arange(len(table.log_ms), len(table.shape)))
+    padded, blocks, config, shape = padded[rows], geometry.blocks[rows], table.config[rows], table.shape[rows]
+    waves = processors.waves(blocks)
+    tail = np.log2(waves * processors.number / blocks) * (waves > 1)
+
+    # The constant 1 stands for the unknown level of all times.
+    covariance = (shape[:, None] == shape) * np.float32(SHAPE_STD**2) + np.float32(1)
+    for term in _TERMS:
+        of_configs = np.hstack([table.inputs * term.parameters, np.eye(len(table.inputs)) * term.identity * 0.5**0.5])
+        inputs = np.column_stack(
+            [padded * term.sizes, np.log2(waves) * term.waves, tail * term.tail, of_configs[config]]
+        )
+        covariance += _matern(inputs, term.std)
+
+    waste = (padded.sum(axis=1) + tail) * np.log(2) + geometry.loop_padding[rows] + np.log1p(processors.number / blocks)
+    prior = WASTE_POWER * waste
+    targets = table.log_ms[observed] - prior[:count]
+    covariance[range(count), range(count)] += NOISE**2 + (NOISE_PER_SLOWNESS * table.slowness[observed]) ** 2
+    weights = np.linalg.solve(covariance[:count, :count], covariance[:count, count:])
+    posterior = covariance[count:, count:] - covariance[count:, :count] @ weights
+    # What all configs have in common cannot change their order, so it is no part of the uncertainty.
+    variance = posterior.diagonal() - 2 * posterior.mean(axis=1) + posterior.mean()
+    return prior[count:] + (targets - targets.mean()) @ weights, np.sqrt(np.maximum(variance, 0))
+
+
+def _nearest_timings(table: LaunchTable, padded: Floats, blocks: Floats) -> Rows:
+    """The timed launches that are most like their own config's launch at the new shape."""
+    count = len(table.log_ms)
+    places = np.column_stack([padded, BLOCKS_WEIGHT * np.log2(blocks)])
+    distances = np.linalg.norm(places[:count] - places[count:][table.config[:count]], axis=1)
+    # Rounding leaves ties to the order of the shapes.
+    return np.argsort(distances.round(2), kind="stable")[:MAX_OBSERVATIONS]
+
+
+def _matern(inputs: Floats, std: float) -> Floats:
+    """In single precision and in place, for speed. Centring keeps the rounding errors far below the noise."""
+    centred = (inputs - inputs.mean(axis=0)).astype(np.float32)
+    norms = np.square(centred).sum(axis=1)
+    r = centred @ (-2 * centred.T)
+    r += norms
+    r += norms[:, None]
+    np.sqrt(np.abs(r, out=r), out=r)
+    decay = np.exp(np.float32(2 * np.log(std)) - r)
+    r += 1
+    r *= decay
+    return np.asarray(r)
 
 
 def rank_configs(
@@ -118,3 +210,31 @@ def _in_order(costs: Mapping[str, float], has_binary: Callable[[str], bool]) -> 
     leaders = [key for key in keys[:MAX_BINARY_CHECKS] if costs[key] <= costs[keys[0]] + BINARY_MARGIN]
     first = next(filter(has_binary, leaders), keys[0]) if len(leaders) > 1 else keys[0]
     return [first, *(key for key in keys if key != first)]
+
+
+def predicted_fastest(
+    space: Space,
+    study_key: StudyKey,
+    past_searches: Sequence[PastSearch],
+    grid_of: Callable[[Config], Sequence[int] | None],
+    processors: int | None,
+) -> list[Point]:
+    """The dispatcher's ranking of the configs that those searches found valid, for this search's shape."""
+    known: list[TimedShape] = []
+    points: dict[str, Point | None] = {}
+    for past in sorted(past_searches, key=study_key.distance):
+        give_way()
+        if timed := [trial for trial in past.trials if trial.ms]:
+            winner = min(timed, key=lambda trial: (trial.final_ms is None, trial.final_ms or trial.ms))
+            known.append(TimedShape.of(past.sizes, past.trials, winner))
+            points |= {trial.key: space.point(trial.config) for trial in timed if trial.key not in points}
+    allowed = {key: point for key, point in points.items() if point is not None}
+    ranking = rank_configs(
+        known,
+        by_position(study_key.sizes),
+        is_allowed=allowed.__contains__,
+        grid_of=lambda key: grid_of(space.config(allowed[key])),
+        has_binary=lambda key: False,
+        processors=processors,
+    )
+    return [allowed[key] for key in ranking]

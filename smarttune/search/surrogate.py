@@ -1,24 +1,166 @@
-"""The surrogate: each config's expected improvement and predicted compile time, given the history."""
+"""The surrogate: each config's expected improvement, compile time and resources, given the history so far."""
 
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.trial import Status, Trial
 from smarttune.search.compile_model import CompileModel
 from smarttune.search.constants import SearchConstants
-from smarttune.search.features import Floats, Rows, steps_from
-from smarttune.search.gaussian_process import GaussianProcess, Posterior, expected_improvement
-from smarttune.search.history import History
-from smarttune.search.resources import ResourceModel
-from smarttune.search.space import Point
+from smarttune.search.features import TILE_FEATURES, Features, Floats, Rows, steps_from
+from smarttune.search.gaussian_process import GaussianProcess, Posterior, expected_improvement, normal_cdf
+from smarttune.search.space import Point, Space
 from smarttune.workers.priority import give_way
 
+# On both vendors' GPUs, a block's warps share this many registers for each of their lanes.
+REGISTERS_PER_LANE = 2048
+_TILE_PER_WARP, _WARPS = TILE_FEATURES.index("tile_per_warp"), TILE_FEATURES.index("warps")
 # The columns that a new result makes stale.
 _FROM_RESULTS = "posterior", "improvement", "resource_probability", "success_probability", "next_to_best", "last_steps"
+
+
+class NearbyShape(NamedTuple):
+    """The times that an earlier search of the kernel measured at another shape."""
+
+    distance: float
+    ms: dict[Point, float]
+
+    def fastest(self, count: int) -> list[Point]:
+        return sorted(self.ms, key=self.ms.__getitem__)[:count]
+
+
+class History:
+    """This search's trials, and what earlier searches of the kernel left."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.trials: dict[Point, Trial] = {}
+        self.points: dict[Trial, Point] = {}
+        self.passed_over: set[Point] = set()  # Proposals that were not in their normal form, or have none.
+        self.in_flight: set[Trial] = set()  # Trials that are being compiled, or wait to be timed.
+        self.results: list[Trial] = []  # Trials with a result, in the order in which the results came.
+        self.binaries: dict[Point, Trial] = {}  # What compiling gave at other shapes that share this one's binaries.
+        self._shares_binaries = True
+        self.nearby_shapes: list[NearbyShape] = []  # The nearest comes first.
+        self.version = 0  # Grows with every change that the models should see.
+        self._ranking: tuple[int, list[Trial]] = (0, [])
+
+    def add(self, point: Point, trial: Trial) -> None:
+        self.trials[point], self.points[trial] = trial, point
+
+    def is_spent(self, point: Point) -> bool:
+        return point in self.trials or point in self.passed_over
+
+    def ranking(self) -> list[Trial]:
+        """The valid configs, the fastest first."""
+        if self._ranking[0] != self.version:
+            valid = (trial for trial in self.results if trial.status is Status.OK)
+            self._ranking = self.version, sorted(valid, key=lambda trial: trial.ms or 0.0)
+        return self._ranking[1]
+
+    def best(self) -> Trial | None:
+        return next(iter(self.ranking()), None)
+
+    def first_as_fast(self, tie: float) -> Trial | None:
+        """The earliest result that is within this share of the best."""
+        best = self.best()
+        limit = (1 + tie) * (best.ms or 0.0) if best else 0.0
+        return next((trial for trial in self.results if trial.ms and trial.ms <= limit), None) if tie else best
+
+    def recall(self, study_key: StudyKey, past_searches: Sequence[PastSearch], *, shares_binaries: bool) -> None:
+        """Without `shares_binaries`, a search of the same specialisation is only likely to have had the same ones."""
+        self._shares_binaries = shares_binaries
+        for past in sorted(past_searches, key=study_key.distance, reverse=True):
+            give_way()
+            inside = {point: t for t in past.trials if (point := self.space.point(t.config)) is not None}
+            if past.specialisation == study_key.specialisation:
+                ended = {at: trial for at, trial in inside.items() if trial.is_instructive}
+                self.binaries |= {at: trial for at, trial in ended.items() if not self.is_compiled(at)}
+            times = {point: trial.ms for point, trial in inside.items() if trial.ms}
+            if times:
+                self.nearby_shapes.insert(0, NearbyShape(study_key.distance(past), times))
+
+    def is_compiled(self, point: Point) -> bool:
+        return point in self.binaries and self.binaries[point].built
+
+    def is_too_large(self, point: Point) -> bool:
+        known = self.binaries.get(point) if self._shares_binaries else None
+        return known is not None and not known.built and known.status is Status.OUT_OF_RESOURCES
+
+
+class Estimate(NamedTuple):
+    """A regression's prediction of log2 of a resource for each row of the table, and its typical error."""
+
+    mean: Floats
+    std: float
+
+
+class ResourceModel:
+    """Ridge regressions of registers and shared memory over a table of configs, of which `trials` are at `rows`.
+
+    Each starts from the guess that the two largest sizes fill the resource, and learns every parameter's share from
+    there, so it blames whichever size does cause the pressure.
+    """
+
+    def __init__(self, table: Features, rows: list[int], trials: Sequence[Trial], constants: SearchConstants) -> None:
+        self._table, self._constants = table, constants
+        self._observed = list(zip(rows, trials, strict=True))
+
+    def registers(self) -> Estimate | None:
+        """The registers that each config's tiles need, spilled ones included. None until a binary has reported any."""
+        constants = self._constants
+        known = [(row, t.registers + (t.spills or 0)) for row, t in self._observed if t.registers is not None]
+        if not known:
+            return None
+        needed = np.log2([max(count - constants.base_registers, constants.min_tile_registers) for _, count in known])
+        least, most = constants.register_weight_range
+        weights = np.clip(needed - constants.register_weight_offset, least, most) / most
+        tile = self._table.tiles[:, _TILE_PER_WARP]
+        return self._regress(tile, constants.register_slope, [row for row, _ in known], needed, weights)
+
+    def spill_probability(self, max_registers: int) -> Floats:
+        constants, tiles, needed = self._constants, self._table.tiles, self.registers()
+        probability = np.zeros(len(tiles))
+        if needed is not None:
+            limit = np.minimum(max_registers, REGISTERS_PER_LANE / 2 ** tiles[:, _WARPS])
+            available = np.log2(np.maximum(limit - constants.base_registers, constants.min_tile_registers))
+            probability = normal_cdf((needed.mean - available) / needed.std)
+        for row, trial in self._observed:
+            if trial.spills is not None:
+                probability[row] = float(trial.spills > 0)
+        return probability
+
+    def overflow_probability(self) -> Floats:
+        """The probability of needing too much shared memory, whose limit lies between what fitted and what did not."""
+        constants, tiles = self._constants, self._table.tiles
+        known = [(row, trial) for row, trial in self._observed if trial.shared_bytes]
+        over = [math.log2(t.shared_bytes or 1) for _, t in known if t.status is Status.OUT_OF_RESOURCES and not t.built]
+        if not over:
+            return np.zeros(len(tiles))
+        sizes = np.log2([trial.shared_bytes or 1 for _, trial in known])
+        limit = (min(over) + max(sizes[sizes < min(over)], default=min(over) - 1)) / 2
+        tile = tiles[:, _TILE_PER_WARP] + tiles[:, _WARPS]
+        needed = self._regress(
+            tile, constants.shared_memory_slope, [row for row, _ in known], sizes, np.ones(len(sizes))
+        )
+        return normal_cdf((needed.mean - limit) / needed.std)
+
+    def _regress(self, tile: Floats, slope: float, rows: list[int], targets: Floats, weights: Floats) -> Estimate:
+        """Weighted ridge regression of what the guess `slope * tile` leaves unexplained."""
+        basis, guess = np.column_stack([tile, self._table.logs]), slope * tile
+        errors = targets - guess[rows]
+        level, centre = np.average(errors, weights=weights), np.average(basis[rows], axis=0, weights=weights)
+        known = basis[rows] - centre
+        gram = known.T @ (known * weights[:, None]) + self._constants.resource_ridge * np.eye(basis.shape[1])
+        slopes = np.linalg.solve(gram, known.T @ (weights * (errors - level)))
+        residuals, imagined = errors - level - known @ slopes, self._constants.pseudo_residuals
+        std = math.sqrt((weights @ residuals**2 + imagined) / (weights.sum() + imagined))
+        return Estimate(guess + level + (basis - centre) @ slopes, std)
 
 
 class _ShapeModel(NamedTuple):

@@ -13,8 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from smarttune.core.config import stable_digest
-from smarttune.store.clock import store_time
 from smarttune.store.folders import UNREADABLE, USE_SUFFIX, kernel_folder, subfolders
+from smarttune.store.format import store_time
 from smarttune.store.winner import Winner
 
 # Earlier releases kept all uses of a folder in this one file. It is still read.

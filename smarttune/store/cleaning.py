@@ -13,12 +13,11 @@ from pathlib import Path
 
 from smarttune.core.errors import InputError
 from smarttune.store.chronology import USAGE_FILE, USE_NAME
-from smarttune.store.clock import store_time
-from smarttune.store.format import FORMAT, store_root
+from smarttune.store.format import FORMAT, store_root, store_time
 from smarttune.store.former_names import ALIAS_NAME, ALIASES_SUFFIX, load_all_aliases
 from smarttune.store.locks import AbandonedLocks, remove_if_empty
-from smarttune.store.rejections import REJECTED_SUFFIX
 from smarttune.store.superseded import superseded_ids, tuned_by
+from smarttune.store.winner import REJECTED_SUFFIX
 from smarttune.store.winners import SUFFIX, Winner
 
 # A temporary file is renamed within milliseconds, unless its process was killed.

@@ -17,13 +17,11 @@ from typing import Any
 from smarttune.core.config import config_key
 from smarttune.core.errors import warn_once
 from smarttune.core.host import is_host_trouble
-from smarttune.core.key_shapes import KeyShape
+from smarttune.core.keys import KeyShape
 from smarttune.core.trial import FAULTS
-from smarttune.store.catalog import Catalog
+from smarttune.store.catalog import Catalog, Neighbour, ShapeTable
 from smarttune.store.listing import Listing
-from smarttune.store.rejections import REJECTED_SUFFIX, Rejection
-from smarttune.store.shape_table import Neighbour, ShapeTable
-from smarttune.store.winner import Provenance, Winner, stored_config_key
+from smarttune.store.winner import REJECTED_SUFFIX, Provenance, Rejection, Winner, stored_config_key
 
 SUFFIX = ".winner.json"
 PAST_SUFFIX = ".jsonl"

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -83,3 +85,12 @@ def from_record(record: Any) -> Trial | None:
     if trial.status is Status.OK:
         trial.ms = trial.reading_ms
     return trial if trial.status is not Status.OK or (trial.ms or 0) > 0 else None
+
+
+def store_time(folder: Path) -> float:
+    """The time that a new file in the folder gets, or this host's time if none can be made there."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, prefix=".") as file:
+            return os.fstat(file.fileno()).st_mtime
+    except OSError:
+        return time.time()

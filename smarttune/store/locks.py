@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from smarttune.core.config import stable_digest
 from smarttune.core.errors import warn_or_log
-from smarttune.store.clock import store_time
+from smarttune.store.format import store_time
 
 HEARTBEAT_SECONDS = 1.0
 ANNOUNCE_SECONDS = 10.0

@@ -15,9 +15,8 @@ from smarttune.store.chronology import stamped
 from smarttune.store.folders import kernel_folder
 from smarttune.store.format import FORMAT, kernel_place, study_id
 from smarttune.store.former_names import ALIASES_SUFFIX, alias_folder, former_keys
-from smarttune.store.past_searches import nearest_past_searches
-from smarttune.store.rejections import REJECTED_SUFFIX
-from smarttune.store.store import Store
+from smarttune.store.store import Store, nearest_past_searches
+from smarttune.store.winner import REJECTED_SUFFIX
 from smarttune.store.winners import SUFFIX, Winner, as_text
 
 # By a file's path in the store.
@@ -74,7 +73,7 @@ def _restamped(path: Path, content: bytes) -> bytes:
 
 def _append_new_lines(journal: Path, content: bytes) -> None:
     """Each line of a journal names its writer, so those that are new can follow whatever others have appended."""
-    from smarttune.store.journal import appending
+    from smarttune.store.studies import appending
 
     journal.parent.mkdir(parents=True, exist_ok=True)
     with appending(journal) as file:

@@ -1,14 +1,23 @@
 """The store as a session sees it."""
 
+import contextlib
+import functools
+import inspect
 import itertools
+import json
 import os
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from smarttune.core.aliases import stands_for
+from smarttune.core.aliases import renamed, stands_for
+from smarttune.core.concealing import Redactor
 from smarttune.core.config import Plain, key_text
 from smarttune.core.errors import InputError, SettingError
-from smarttune.core.keys import StoreKey
+from smarttune.core.files import write_atomically
+from smarttune.core.host import is_host_trouble
+from smarttune.core.keys import PastSearch, StoreKey, StudyKey
+from smarttune.core.trial import Status, Trial
 from smarttune.store.catalog import (
     Catalog,
     ExportCatalog,
@@ -17,13 +26,20 @@ from smarttune.store.catalog import (
     merged_rejections,
     nearest_winners,
 )
+from smarttune.store.chronology import Usage, definition_name, stamp_after, stamps_of_other_sources, winner_id
 from smarttune.store.exports import paths_in_variable, read_export
-from smarttune.store.folders import kernel_folder, subfolders
-from smarttune.store.format import FORMAT, kernel_place, store_root, warn_unwritable
-from smarttune.store.former_names import alias_folder, folders_of, remember_key
-from smarttune.store.rejections import write_rejection
-from smarttune.store.winner import Provenance
+from smarttune.store.folders import PAST_SUFFIX, UNREADABLE, kernel_folder, past_shape, subfolders
+from smarttune.store.format import FORMAT, from_record, kernel_place, store_root, to_record, warn_unwritable
+from smarttune.store.former_names import alias_folder, folders_of, remember_key, study_file
+from smarttune.store.winner import Provenance, write_rejection
 from smarttune.store.winners import Winner, WinnerFiles
+
+# The `winner_id` of each winner that this process has used.
+_used_here: set[str] = set()
+# By function, the folders of the sources that it has had in this process, as when a global constant is switched.
+_variants_here: weakref.WeakKeyDictionary[object, set[Path]] = weakref.WeakKeyDictionary()
+# Only the nearest shapes are read, so that time and memory do not grow with the store.
+MAX_PAST_SEARCHES = 8
 
 
 class Store:
@@ -126,3 +142,81 @@ class Store:
             except InputError as error:
                 raise SettingError(f"SMARTTUNE_WINNERS: {error}") from None
         return self._export_catalogs.of([self._by_variable[names], *self.exports.values()])
+
+
+def note_use(store: Store, key: StoreKey, winner: Winner, function: object, *, is_new: bool) -> None:
+    """Record that a winner of `function` was just stored, or was read from the store.
+
+    A read is recorded only if the winner could otherwise be taken for superseded, so most reads write nothing.
+    """
+    folder, rivals = store.folder_of(key), store.winners_of(key).winners()
+    stored, usage = _as_stored(winner, rivals), Usage(folder)
+    _used_here.add(winner_id(stored))
+    with contextlib.suppress(OSError):
+        latest = max((each.published for each in rivals), default=0.0)
+        for each in rivals:
+            # A process that has used several winners of one key has several tuners for it, and needs them all.
+            if winner_id(each) in _used_here and usage.last_use_of(each) < latest:
+                usage.record(winner_id(each), stamp_after(folder, [latest]) if each is stored else latest)
+        definition = definition_name(_definition(function))
+        others = stamps_of_other_sources(folder, stored, reads_all=False)
+        is_overtaken = any(stamp >= usage.used for stamp in others)
+        is_defined_elsewhere = usage.definitions and definition not in usage.definitions
+        if (is_new and folder.is_dir()) or is_overtaken or is_defined_elsewhere:
+            usage.record(definition, stamp_after(folder, [usage.used, latest, *others]))
+        if inspect.isfunction(function):
+            variants = _variants_here.setdefault(function, set())
+            variants.add(folder)
+            for other in variants - {folder}:
+                if other.parent == folder.parent and other.is_dir() and (theirs := Usage(other)).used < latest:
+                    theirs.record(definition, latest)
+
+
+def _as_stored(winner: Winner, rivals: list[Winner]) -> Winner:
+    """The store may have given a new winner another stamp."""
+    marks = winner.identity, winner.space, winner.search, winner.conditions
+    return next((each for each in rivals if (each.identity, each.space, each.search, each.conditions) == marks), winner)
+
+
+def _definition(function: object) -> str:
+    """A script counts by its file's name, since every script's module is `__main__`."""
+    unwrapped = inspect.unwrap(function) if callable(function) else function
+    inner = unwrapped.func if isinstance(unwrapped, functools.partial) else unwrapped
+    named = inner if hasattr(inner, "__qualname__") else type(inner)
+    module = getattr(named, "__module__", None)
+    if module == "__main__":
+        module = Path(getattr(named, "__globals__", {}).get("__file__") or module).stem
+    return f"{module}:{named.__qualname__}" + ".<object>" * (not inspect.isfunction(unwrapped))
+
+
+def nearest_past_searches(folder: Path, study_key: StudyKey) -> list[Path]:
+    shape = past_shape(study_key.specialisation, study_key.sizes)
+    indexes = map(kernel_folder, folders_of(folder, study_key))
+    near = [(each, index.path) for index in indexes for each in index.past_searches(shape, MAX_PAST_SEARCHES)]
+    return [path / each.name for each, path in sorted(near)[:MAX_PAST_SEARCHES]]
+
+
+def load_past_searches(folder: Path, study_key: StudyKey) -> list[PastSearch]:
+    """The nearest comes first. A file that cannot be read is passed over: it would only have saved time."""
+    past_searches = []
+    for path in nearest_past_searches(folder, study_key):
+        with contextlib.suppress(*UNREADABLE):
+            head, *records = map(json.loads, path.read_text().splitlines())
+            trials = [each for each in map(from_record, records) if each and not is_host_trouble(each.error)]
+            specialisation = renamed(str(head["specialisation"]))
+            past_searches.append(PastSearch(specialisation, tuple(map(int, head["sizes"])), trials))
+    return past_searches
+
+
+def save_past_search(folder: Path, study_key: StudyKey, trials: Sequence[Trial]) -> None:
+    """Configs that only earlier runs of the study have tried are kept. Raises `OSError`."""
+    path, found = study_file(folder, study_key, PAST_SUFFIX), {}
+    with contextlib.suppress(*UNREADABLE):
+        first, *records = map(json.loads, path.read_text().splitlines())
+        if renamed(first["specialisation"]) == study_key.specialisation:
+            found = {trial.key: trial for trial in map(from_record, records) if trial}
+    for trial in map(Redactor(study_key.key).trial, trials):
+        if trial.status is not Status.SKIPPED or (trial.built and trial.key not in found):
+            found[trial.key] = trial
+    head = {"format": FORMAT, "specialisation": study_key.specialisation, "sizes": study_key.sizes}
+    write_atomically(path, "".join(json.dumps(line) + "\n" for line in [head, *map(to_record, found.values())]))

@@ -14,8 +14,7 @@ from optuna.trial import FrozenTrial
 from smarttune.core.aliases import renamed
 from smarttune.core.config import config_key
 from smarttune.core.errors import InputError, describe, warn_once
-from smarttune.core.timeline import Timeline
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import Status, Timeline, Trial
 from smarttune.store.format import FORMAT, from_record, store_root
 from smarttune.store.former_names import load_all_aliases
 from smarttune.store.studies import resolve_storage

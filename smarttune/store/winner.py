@@ -4,7 +4,7 @@ import functools
 import json
 import sys
 import time
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from smarttune.core.aliases import digests_in, renamed, renamed_values, stands_for
 from smarttune.core.concealing import revealed
 from smarttune.core.config import Plain, config_key, key_text, plain_config, stable_digest
-from smarttune.core.key_shapes import KeyShape
-from smarttune.core.keys import StoreKey
+from smarttune.core.files import write_atomically
+from smarttune.core.keys import KeyShape, StoreKey
 from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.store.architectures import architecture_of
-from smarttune.store.format import study_id
+from smarttune.store.format import FORMAT, study_id
 
 _EXPORTED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
 _EXPORTED_IF_SET = ("traits", "architecture", "doubt", "has_hook", "is_cleared")
@@ -24,6 +24,7 @@ _RENAMED_TEXTS = ("source", "timer", "space")
 # The keys of so many stored configs are kept, by the configs' reprs.
 _MAX_KEYS = 1 << 14
 _keys: dict[str, str] = {}
+REJECTED_SUFFIX = ".rejected.json"
 
 
 def stored_config_key(config: Mapping[str, object]) -> str:
@@ -290,3 +291,28 @@ class Winner:
         ]
         variables = str((self.conditions or {}).get("variables", ""))
         return self.kernel, self.device, self.compiler, self.source, self.timer, variables, key, self.space, self.ms
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """The configs that gave a wrong result, crashed or hung at one key."""
+
+    provenance: Provenance
+    key: Mapping[str, Plain]
+    # The configs' keys.
+    configs: frozenset[str]
+
+    @classmethod
+    def read(cls, path: Path) -> "Rejection":
+        data = json.loads(path.read_bytes())
+        provenance = Provenance.of(*(str(data[name]) for name in Provenance._fields))
+        configs = frozenset(config_key(dict(config)) for config in data["rejected"])
+        return cls(provenance, dict(data["key"]), configs)
+
+
+def write_rejection(folder: Path, key: StoreKey, configs: Iterable[str]) -> None:
+    """Store a record of these configs' keys. Each set of configs has its own file, so writers need no lock."""
+    rejected = [json.loads(config) for config in sorted(set(configs))]
+    about = {name: getattr(key, name) for name in (*Provenance._fields, "timer", "key")}
+    path = folder / f"{study_id(key)}-{stable_digest(rejected)}{REJECTED_SUFFIX}"
+    write_atomically(path, json.dumps({"format": FORMAT, **about, "rejected": rejected}) + "\n")

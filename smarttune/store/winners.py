@@ -19,7 +19,7 @@ from smarttune.store.folders import SUFFIX as SUFFIX
 from smarttune.store.folders import UNREADABLE, kernel_folder, read_winner, subfolders
 from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
 from smarttune.store.former_names import alias_folder, load_all_aliases, places_of
-from smarttune.store.rejections import REJECTED_SUFFIX, Rejection, write_rejection
+from smarttune.store.winner import REJECTED_SUFFIX, Rejection, write_rejection
 from smarttune.store.winner import Winner as Winner
 
 

@@ -13,13 +13,13 @@ from typing import Any
 from smarttune.core.errors import InputError, TuningError, describe, warn
 from smarttune.core.libraries import import_extra
 from smarttune.core.settings import read_effort, read_mode
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.store.format import store_root
 from smarttune.store.remote import apply_changes, files_for
 from smarttune.sweeps.cluster_worker import SweepJob, poll, tune_remotely
 from smarttune.sweeps.columns import Shape
 from smarttune.sweeps.result import Row
-from smarttune.triton_compat.packing import pack, pack_each
+from smarttune.triton_compat.shipping import pack, pack_each
 
 CONNECT_SECONDS = 20
 _LOST = "the sweep has lost the cluster. Finished shapes are stored, and running it again resumes"

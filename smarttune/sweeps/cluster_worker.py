@@ -17,7 +17,7 @@ from smarttune.bench.machine import Machine, current_device
 from smarttune.core.errors import TuningError, TuningWarning
 from smarttune.core.files import ScratchFolder
 from smarttune.core.settings import default_workers, sweeping_with
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.store.remote import RemoteStore
 from smarttune.store.winners import Winner
 from smarttune.sweeps.every_tuner import reaching_every_tuner

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from smarttune.api.install import install, is_installed
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 
 
 @contextlib.contextmanager

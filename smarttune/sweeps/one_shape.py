@@ -13,20 +13,20 @@ import torch
 from triton.runtime import Autotuner
 
 from smarttune.api.checking import NoCurrentWinner
-from smarttune.api.function_tuner import FunctionTuner
+from smarttune.api.decorator import FunctionTuner
 from smarttune.api.optimize import optimize
 from smarttune.bench.machine import current_device, on_device
 from smarttune.core.backend import Role, Task
 from smarttune.core.errors import InputError, SettingError, TuningError, describe
 from smarttune.core.host import Environment
 from smarttune.core.settings import read_effort, sweeping_with
-from smarttune.session.events import GUESSES, Decision, Listener
-from smarttune.session.session import SESSION
+from smarttune.engine.events import GUESSES, Decision, Listener
+from smarttune.engine.session import SESSION
 from smarttune.sweeps.columns import DEVICE, Columns, Shape
 from smarttune.sweeps.every_tuner import reaching_every_tuner
 from smarttune.sweeps.result import OWN_PHASE, Missing, Row, TunedKernel
 from smarttune.triton_compat.compile_worker import COMPILER, unpack
-from smarttune.triton_compat.packing import pack
+from smarttune.triton_compat.shipping import pack
 
 _NOTHING_TUNED = (
     "the function launched no autotuned kernel that has several configs, and gave neither a function that does nor a "

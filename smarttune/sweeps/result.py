@@ -7,7 +7,7 @@ from typing import Any
 
 from smarttune.core.config import Plain, format_config
 from smarttune.core.errors import printable
-from smarttune.core.timeline import PHASES
+from smarttune.core.trial import PHASES
 from smarttune.report.summary import brief_config, time_by_phase
 
 OWN_PHASE = "launch"

@@ -1,10 +1,15 @@
-"""Triton's compiler: specialising a launch, compiling it for any target, and reading the binary."""
+"""Triton's compiler: specialising a launch, compiling it for any target, and reading the binary.
+
+Triton would fail on such an entry for ever, and a search would take that for the config's own fault.
+"""
 
 import copy
 import functools
 import hashlib
 import importlib
+import json
 import re
+import struct
 import subprocess
 import sys
 import tempfile
@@ -12,6 +17,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
@@ -20,21 +26,54 @@ from triton._C.libtriton import get_cache_invalidating_env_vars, ir, passes
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler import compiler as compiler_module
 from triton.runtime import jit
-from triton.runtime.cache import get_cache_key, get_cache_manager
+from triton.runtime.cache import CacheManager, get_cache_key, get_cache_manager
 from triton.runtime.errors import OutOfResources
 
 from smarttune.core.config import digest
 from smarttune.core.fingerprints import exact
 from smarttune.triton_compat import installation
 from smarttune.triton_compat.access import Operation, Program
-from smarttune.triton_compat.cache_keys import renew_hash
-from smarttune.triton_compat.damaged_cache import checking_cache_manager
 from smarttune.triton_compat.equal_programs import EqualPrograms
 from smarttune.triton_compat.functions import as_call, is_jit
 from smarttune.triton_compat.patches import in_this_thread, patch, patching, stand_in_driver
+from smarttune.triton_compat.sources import renew_hash
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
 
+# The parts of a 64-bit ELF header that locate its two tables, which end the file.
+_ELF_HEADER = struct.Struct("<4s28xQQ6xHHHH")
 _POINTER_TYPE = re.compile(r"!tt\.(ptr|tensordesc)")
+
+
+def checking_cache_manager(key: str) -> CacheManager:
+    """Triton's own manager, to which a damaged entry is a missing one. Compiling then overwrites it."""
+    manager = get_cache_manager(key)
+    get_group = manager.get_group
+
+    def get_whole_group(name: str) -> dict[str, str] | None:
+        try:
+            group: dict[str, str] | None = get_group(name)
+            return group if group and _is_whole([Path(path) for path in group.values()]) else None
+        except (OSError, ValueError, struct.error):
+            return None
+
+    manager.get_group = get_whole_group
+    return manager
+
+
+def _is_whole(files: list[Path]) -> bool:
+    for path in files:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+    binaries = [path for path in files if path.suffix in (".cubin", ".hsaco")]
+    return bool(binaries) and all(map(_is_whole_elf, binaries)) and all(path.stat().st_size for path in files)
+
+
+def _is_whole_elf(path: Path) -> bool:
+    with path.open("rb") as file:
+        header = _ELF_HEADER.unpack(file.read(_ELF_HEADER.size))
+    magic, segments_at, sections_at, segment_size, segments, section_size, sections = header
+    end: int = max(segments_at + segments * segment_size, sections_at + sections * section_size)
+    return magic == b"\x7fELF" and end <= path.stat().st_size
 
 
 @dataclass(frozen=True)

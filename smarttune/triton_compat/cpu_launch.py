@@ -1,28 +1,33 @@
-"""Launching a kernel in the caller's process when there is no GPU, through Triton's interpreter."""
+"""Launching a kernel without Triton's own launch: in the interpreter, or with binaries that were built elsewhere."""
 
 import contextlib
+import copy
 import functools
+import inspect
 import linecache
 import pickle
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from triton import JITFunction
 from triton.compiler import CompilationError, CompiledKernel
-from triton.runtime import KernelInterface
+from triton.runtime import Autotuner, KernelInterface, _allocation
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from smarttune.triton_compat.compiler import Specialiser, compile_kernel
-from smarttune.triton_compat.functions import by_name, innermost, is_interpreted
+from smarttune.triton_compat.compiler import Specialisation, Specialiser, compile_kernel
+from smarttune.triton_compat.functions import as_compilable, by_name, innermost, is_interpreted
 from smarttune.triton_compat.interpreter import explaining_limits, interpreting, patch_interpreter
 from smarttune.triton_compat.patches import PATCH_LOCK, intercepted
 from smarttune.triton_compat.routing import current_route, routed
 from smarttune.triton_compat.shipping import ship
-from smarttune.triton_compat.targets import stated_target
+from smarttune.triton_compat.sources import Source
+from smarttune.triton_compat.targets import Target, stated_target
 
 # Raised before a launch, by a config that does not suit these arguments or this GPU.
 DOES_NOT_FIT = (OutOfResources, CompilationError, PTXASError)
+Find = Callable[["PrebuiltKernel", Specialisation], CompiledKernel]
 
 
 def stand_in_launcher(kernel: KernelInterface) -> Callable[..., Any] | None:
@@ -118,3 +123,62 @@ class InterpretingRoute:
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+
+class PrebuiltKernel:
+    """A jit function that asks `find` for a binary where it would compile one. Its own cache is left alone."""
+
+    def __init__(self, kernel: JITFunction, target: Target, find: Find, *, on_gpu: bool) -> None:
+        self.function, self._find = as_compilable(kernel), find
+        if self.function is not kernel:
+            # Triton cannot hash interpreted helpers.
+            self.function.hash = Source.of(kernel).as_written
+        with PATCH_LOCK:
+            self._hash = self.function.cache_key
+        self._specialiser = Specialiser(self.function, target, remembers=True)
+        self._interpreted = None if on_gpu else Interpreted(kernel)
+        # A copy takes Triton's own path, so that a launch costs the host what it will cost later.
+        self._twin = copy.copy(self.function)
+        self._twin.device_caches, self._twin._do_compile = (
+            defaultdict(self._twin.create_binder),
+            self._instead_of_compiling,
+        )
+
+    @functools.cached_property
+    def shipped(self) -> bytes:
+        return ship(self.function)
+
+    def specialise(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Specialisation:
+        return self._specialiser.of_call(args, kwargs)
+
+    def name_of(self, spec: Specialisation) -> str:
+        """Launches with the same name have the same binary."""
+        return f"{self._hash} {spec.digest}"
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool) -> CompiledKernel:
+        if self._interpreted is None:
+            return JITFunction.run(self._twin, *args, grid=grid, warmup=warmup, **kwargs)
+        compiled = self._find(self, self.specialise(args, kwargs))
+        return compiled if warmup else self._interpreted.launch(compiled, args, kwargs, grid)
+
+    def _instead_of_compiling(
+        self, key: str, signature: Any, device: int, constexprs: Any, options: Any, attrs: Any, warmup: bool
+    ) -> CompiledKernel:
+        compiled = self._find(self, Specialisation(signature, constexprs, attrs, dict(vars(options))))
+        self._twin.device_caches[device][0][key] = compiled
+        return compiled
+
+
+def programs_allocator() -> Callable[..., Any] | None:
+    """What this thread has given to `triton.set_allocator`. Inductor sets its own at each launch, which is left out."""
+    allocator = _allocation._allocator.get()
+    is_inductors = str(getattr(allocator, "__module__", "")).startswith("torch._inductor.")
+    return None if is_inductors or isinstance(allocator, _allocation.NullAllocator) else allocator
+
+
+def is_triton_timing() -> bool:
+    """Whether this thread is inside Triton's own tuner, which is timing a config."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not inspect.unwrap(Autotuner._bench).__code__:
+        frame = frame.f_back
+    return frame is not None

@@ -13,8 +13,7 @@ from smarttune.core.backend import Role
 from smarttune.core.files import ScratchFolder
 from smarttune.workers.lease import WORKERS_FOR_WAITER, Lease, Sharing
 from smarttune.workers.priority import Priority
-from smarttune.workers.process import ProcessSlot
-from smarttune.workers.spawning import Spawner, start_resource_trackers
+from smarttune.workers.process import ProcessSlot, Spawner, start_resource_trackers
 from smarttune.workers.worker_loop import LIFELINE_FILE, is_worker
 
 # A CUDA context takes about half a gigabyte that the caller's job may come to need.

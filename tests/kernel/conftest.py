@@ -26,7 +26,7 @@ def triton_cache(shared_cache, monkeypatch):
 @pytest.fixture(autouse=True)
 def time_for_slow_launches(monkeypatch):
     """An interpreted launch can take seconds on a busy host. A test of a hang gives its own `run_timeout`."""
-    monkeypatch.setattr("smarttune.scheduler.deadlines.MIN_RUN_SECONDS", 60.0)
+    monkeypatch.setattr("smarttune.engine.deadlines.MIN_RUN_SECONDS", 60.0)
 
 
 @pytest.fixture

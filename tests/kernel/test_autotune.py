@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import smarttune
 from smarttune.demo import matmul
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from tests.kernel.parts import (
     BLOCKS,
     autotuned,

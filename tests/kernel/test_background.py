@@ -13,7 +13,7 @@ import triton.language as tl
 
 import smarttune
 from smarttune.dispatch.searching import search
-from smarttune.session import background
+from smarttune.engine import background
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import autotuned, block_of_n, blocks, double, doubled, doubles, over_n, vectors, with_faults
 
@@ -95,8 +95,8 @@ def test_a_list_that_is_replaced_during_a_search_is_launched_no_more(launch_devi
 
 
 def test_the_first_call_waits_only_for_the_first_usable_config(launch_device, monkeypatch):
-    monkeypatch.setattr("smarttune.scheduler.race.MIN_OUTLIER_SECONDS", 1.0)
-    monkeypatch.setattr("smarttune.scheduler.race.OUTLIER_FACTOR", 0.0)
+    monkeypatch.setattr("smarttune.engine.scheduler.MIN_OUTLIER_SECONDS", 1.0)
+    monkeypatch.setattr("smarttune.engine.scheduler.OUTLIER_FACTOR", 0.0)
     monkeypatch.setenv("SMARTTUNE_MODE", "background")
     slow = triton.Config({"BLOCK": 2048, "FAULT": "endless"})
     crashing = triton.Config({"BLOCK": 16, "FAULT": "overruns"})
@@ -291,8 +291,8 @@ def test_a_function_is_tuned_on_a_snapshot(launch_device, searches):
 
 
 def test_install_takes_a_mode_for_tuners_and_plain_launches(launch_device, monkeypatch):
-    monkeypatch.setattr("smarttune.scheduler.race.MIN_OUTLIER_SECONDS", 1.0)
-    monkeypatch.setattr("smarttune.scheduler.race.OUTLIER_FACTOR", 0.0)
+    monkeypatch.setattr("smarttune.engine.scheduler.MIN_OUTLIER_SECONDS", 1.0)
+    monkeypatch.setattr("smarttune.engine.scheduler.OUTLIER_FACTOR", 0.0)
     monkeypatch.setenv("SMARTTUNE_MODE", "frozen")
     tuner = triton.autotune([*blocks(64), with_faults("endless")[-1]], ["n"])(double)
     with smarttune.install("background", plain=True) as installation:

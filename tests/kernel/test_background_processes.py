@@ -7,7 +7,7 @@ import torch
 
 import smarttune
 from experiments.processes import fork_servers
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import LARGE_SPACE, autotuned, blocks, doubles, over_n, run_script, tune_double, vectors
 

@@ -3,7 +3,7 @@ import torch
 import triton
 
 import smarttune
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from tests.kernel.parts import BLOCKS, double, over_n, vectors, workers
 
 X, OUT, N = vectors("cpu")

@@ -15,7 +15,7 @@ import smarttune
 from smarttune.triton_compat.compiler import Specialiser, is_cached
 from smarttune.triton_compat.patches import stand_in_driver
 from smarttune.triton_compat.targets import DEFAULT_TARGET
-from smarttune.workers.spawning import Spawner
+from smarttune.workers.process import Spawner
 from tests.kernel.parts import run_script, statuses
 
 NUMBERS = itertools.count()
@@ -221,7 +221,7 @@ def test_the_usual_libraries_leave_triton_as_the_workers_have_it(launch_device, 
         with contextlib.suppress(ModuleNotFoundError):
             import helion.language
         from smarttune.triton_compat.installation import survey
-        from smarttune.workers.spawning import Spawner
+        from smarttune.workers.process import Spawner
         from tests.kernel.parts import autotuned, doubles
         from tests.kernel.test_callers_binaries import total
         del Spawner.fork_caller

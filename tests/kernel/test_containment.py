@@ -11,7 +11,7 @@ import triton
 
 import smarttune
 from smarttune.demo import matmul
-from smarttune.store.journal import open_journal
+from smarttune.store.studies import open_journal
 from tests.kernel.parts import (
     double,
     faulty,

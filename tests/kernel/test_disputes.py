@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import smarttune
-from smarttune.bench.references import MAX_COMPARED
+from smarttune.bench.checking import MAX_COMPARED
 from tests.kernel.stored import latest_winner
 
 LAUNCHES = itertools.count()

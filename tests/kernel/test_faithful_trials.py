@@ -13,8 +13,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import smarttune
 from smarttune import TuningWarning
-from smarttune.bench.torch_settings import apply_settings, read_settings
-from smarttune.triton_compat.prebuilt import programs_allocator
+from smarttune.torch_compat.state import apply_settings, read_settings
+from smarttune.triton_compat.cpu_launch import programs_allocator
 from tests.kernel.parts import double, doubled, faulty, over_n, statuses
 
 PACKAGE = """

@@ -8,7 +8,7 @@ import torch
 
 import smarttune
 from smarttune import TuningWarning
-from smarttune.dispatch.function_versions import MANY_VERSIONS, Versions
+from smarttune.dispatch.functions import MANY_VERSIONS, Versions
 
 pytestmark = pytest.mark.any_triton
 

@@ -10,7 +10,7 @@ from smarttune.bench import driver
 from smarttune.bench.gpu import Gpu
 from smarttune.bench.launch import TimedLaunch
 from smarttune.bench.machine import Machine
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from tests.kernel.parts import BLOCKS, over_n, run_script, statuses, tune_double, vectors, with_faults, workers
 from tests.kernel.test_copies import total_and_scale
 

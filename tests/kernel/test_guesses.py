@@ -8,16 +8,16 @@ import triton
 import triton.language as tl
 
 import smarttune
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.grids import GridTable
+from smarttune.calls.kernel_arguments import Call
 from smarttune.cli import main
 from smarttune.core.config import config_key
 from smarttune.dispatch import guessing
 from smarttune.dispatch.dispatcher import Dispatcher
+from smarttune.engine import background
 from smarttune.search.space import Space
-from smarttune.session import background
 from smarttune.store.winners import stored_winners
-from smarttune.tunables.call import Call
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.grids import GridTable
 from tests.kernel.parts import LARGE_SPACE, autotuned, block_of_n, blocks, double, doubles, over_n, tune_double, vectors
 
 

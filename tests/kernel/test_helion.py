@@ -14,14 +14,14 @@ import torch
 
 import smarttune
 from smarttune.bench.machine import Machine
+from smarttune.calls.function import FunctionTunable
 from smarttune.cli import main
-from smarttune.core.timeline import GPU_LANE
-from smarttune.integrations.helion_settings import unhonoured_settings
+from smarttune.core.trial import GPU_LANE
+from smarttune.engine.session import SESSION
+from smarttune.integrations.helion_hooks import unhonoured_settings
 from smarttune.integrations.helion_source import HostFunction
 from smarttune.report.dashboard import Mirror
-from smarttune.session.session import SESSION
 from smarttune.store.study_reader import StudyReader
-from smarttune.tunables.function import FunctionTunable
 from tests.kernel.parts import run_script
 
 # Helion itself may be missing. If it is there, a hook that does not fit it fails these tests.

@@ -14,10 +14,10 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 import smarttune
 from smarttune.bench.machine import Machine
 from smarttune.core.trial import Status
+from smarttune.engine.events import Listener
+from smarttune.engine.session import SESSION
 from smarttune.integrations import inductor, inductor_hooks
 from smarttune.integrations.takeover import hooked, trial_to_keep
-from smarttune.session.events import Listener
-from smarttune.session.session import SESSION
 from tests.kernel.inductor_on_cpu import forget_compilations
 from tests.kernel.parts import run_script
 
@@ -72,8 +72,8 @@ def test_a_search_replaces_the_descent_and_inductors_cache_keeps_its_winner(x, r
         launched.append(autotuner.launchers[0].config.all_kwargs())
 
     monkeypatch.setattr(CachingAutotuner, "run", watched)
-    monkeypatch.setattr("smarttune.session.search_run.load_regressor", lambda wait: pytest.fail("it is slow to import"))
-    monkeypatch.delattr("smarttune.workers.spawning.Spawner.fork_caller")
+    monkeypatch.setattr("smarttune.engine.search_run.load_regressor", lambda wait: pytest.fail("it is slow to import"))
+    monkeypatch.delattr("smarttune.workers.process.Spawner.fork_caller")
     expected = x.clone()
     with smarttune.install(inductor=True) as installation:
         for _ in range(2):
@@ -95,7 +95,7 @@ def test_a_cached_graph_finds_its_winner_even_if_that_is_inductors_only_config(
 ):
     configure("triton.autotune_pointwise", has_several)
     for name in () if may_gain else ("LEAST_GAIN", "LEAST_GAIN_ON_HOST"):
-        monkeypatch.setattr(f"smarttune.session.search_run.{name}", 1.0)
+        monkeypatch.setattr(f"smarttune.engine.search_run.{name}", 1.0)
     with smarttune.install(inductor=True):
         for _ in range(2):
             assert torch.equal(compiled(twice)(x), 2 * x)

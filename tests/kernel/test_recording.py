@@ -7,7 +7,7 @@ import pytest
 
 from experiments.hard_kernels import HARD_PROBLEMS
 from experiments.kernel_landscape import record
-from smarttune.tunables.landscape import read_landscape
+from smarttune.calls.landscape import read_landscape
 
 pytestmark = pytest.mark.any_triton
 

@@ -13,15 +13,15 @@ import triton
 import triton.language as tl
 
 import smarttune
+from smarttune.calls.config_set import ConfigSet
+from smarttune.calls.kernel import KernelTunable
+from smarttune.calls.kernel_arguments import Call
+from smarttune.calls.on_device import Inputs
 from smarttune.core.checks import Checks
 from smarttune.core.settings import resolve_settings
-from smarttune.core.timeline import GPU_LANE
-from smarttune.session.options import SearchOptions
-from smarttune.session.session import SESSION
-from smarttune.tunables.call import Call
-from smarttune.tunables.config_set import ConfigSet
-from smarttune.tunables.kernel import KernelTunable
-from smarttune.tunables.on_device import Inputs
+from smarttune.core.trial import GPU_LANE
+from smarttune.engine.options import SearchOptions
+from smarttune.engine.session import SESSION
 from tests.kernel.parts import blocks, double, faulty, over_n, statuses, tune_double, vectors, with_faults, workers
 
 pytestmark = pytest.mark.any_triton

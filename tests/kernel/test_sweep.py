@@ -14,7 +14,7 @@ import smarttune
 from smarttune.api.install import is_installed
 from smarttune.cli import main
 from smarttune.core.trial import Trial
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import (
     BLOCKS,

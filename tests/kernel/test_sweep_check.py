@@ -13,7 +13,7 @@ from triton.runtime import Autotuner
 
 import smarttune
 from smarttune.cli import main
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import ROOT, autotuned, blocks, double, doubles, over_n, tune_double, vectors
 

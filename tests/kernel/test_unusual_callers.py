@@ -10,7 +10,7 @@ import triton.language as tl
 import smarttune
 from smarttune.api.install import is_installed
 from smarttune.core.settings import read_mode
-from smarttune.session.session import SESSION
+from smarttune.engine.session import SESSION
 from tests.kernel.parts import autotuned, blocks, double, doubles, statuses
 
 pytestmark = pytest.mark.any_triton

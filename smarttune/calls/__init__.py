@@ -1,0 +1,1 @@
+"""The calls that can be tuned, with a module for each kind."""

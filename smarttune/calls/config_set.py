@@ -1,0 +1,168 @@
+"""What may be tried: a space, and the `triton.Config` that stands for each of its points."""
+
+import copy
+import functools
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import triton
+
+from smarttune.calls.kernel_arguments import python_values, read_configs, triton_config
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest, set_digest
+from smarttune.core.errors import InputError, warn_once
+from smarttune.core.fingerprints import exact
+from smarttune.search.space import ABSENT, Space
+from smarttune.triton_compat.compiler import lacking_options
+from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
+
+# A list of up to so many configs is read anew for each key.
+SHORT_LIST = 32
+MAX_KEPT_LISTS = 32
+_lists: "dict[tuple[int, ...], tuple[list[dict[str, Any]], list[triton.Config], ConfigSet]]" = {}
+
+
+class ConfigSet:
+    """A `space=` or a `configs=` of the user's, as a `Space` with a digest for the store."""
+
+    def __init__(self, space: Space, listed: dict[str, triton.Config]) -> None:
+        """`listed` has a list's own `triton.Config`s by their keys, and is empty for a space of values."""
+        self.space, self.listed = space, listed
+        self.notes: tuple[str, ...] = ()
+        self._left_out: tuple[str, ...] = ()
+        self._fitted: dict[tuple[str, ...], ConfigSet] = {}
+        self._alike: dict[str, Config | None] = {}
+        # The last call of `with_baseline`, as text, and what it gave.
+        self._extended: tuple[str, ConfigSet] | None = None
+
+    @property
+    def baseline(self) -> Config | None:
+        return None if self.space.baseline is None else self.space.config(self.space.baseline)
+
+    @classmethod
+    def read(cls, space: Any = None, configs: Any = None, constraint: Any = None) -> "ConfigSet":
+        if (space is None) == (configs is None):
+            raise InputError("give one of space= and configs=" + ("" if space is None else ", not both"))
+        if configs is None:
+            return cls(Space.of_values(space, constraint), {})
+        pairs = read_configs(configs)
+        points = Space.of_configs([config for config, _ in pairs], constraint)
+        return cls(points, {config_key(points.labelled(config)): own for config, own in pairs})
+
+    @classmethod
+    def of_list(cls, configs: list[triton.Config], constraint: Any) -> "ConfigSet":
+        """`read` for a tuner's pruned list. A long one takes 0.1 s to read, and is mostly the same at the next key."""
+        if len(configs) <= SHORT_LIST or not all(isinstance(config, triton.Config) for config in configs):
+            return cls.read(configs=configs, constraint=constraint)
+        place, contents = (id(constraint), *map(id, configs)), list(map(vars, configs))
+        if (known := _lists.get(place)) is None or known[0] != contents:
+            if len(_lists) >= MAX_KEPT_LISTS:
+                _lists.clear()
+            # A pruner may change its configs in place. The configs themselves are kept, so that their ids stay theirs.
+            copies = [each | {"kwargs": dict(each["kwargs"])} for each in contents]
+            known = _lists[place] = copies, list(configs), cls.read(configs=configs, constraint=constraint)
+        return known[2]
+
+    def alike(self, key: str) -> Config | None:
+        """The config with this key, whether or not the two spell out the launch options that have their defaults."""
+        if key not in self._alike:
+            config = json.loads(key)
+            tuned = {axis.name: axis for axis in self.space.axes}
+            for name, default in CONFIG_OPTIONS.items():
+                if config.get(name, default) == default:
+                    config.pop(name, None)
+                    config |= {name: default} if name in tuned and tuned[name].index(default) is not None else {}
+            self._alike[key] = self.space.find(config) or self.space.find(json.loads(key))
+        return self._alike[key]
+
+    @functools.cached_property
+    def has_pre_hooks(self) -> bool:
+        return any(config.pre_hook is not None for config in self.listed.values())
+
+    @property
+    def uneven_options(self) -> list[str]:
+        """Its launch options that some target lacks. Every `triton.Config` has `num_ctas=1`, which all take."""
+        axes = (axis for axis in self.space.axes if (axis.name, axis.values) != ("num_ctas", (1,)))
+        return [axis.name for axis in axes if axis.name in UNEVEN_OPTIONS]
+
+    def for_target(self, target: Target, kernel: str, parameters: Collection[str]) -> "ConfigSet":
+        """Without the options that the target lacks. Configs that differ only in those become one."""
+        names = tuple(
+            name for name in self.uneven_options if name not in parameters and name in lacking_options(target)
+        )
+        if not names:
+            return self
+        if names not in self._fitted:
+            if self.listed:
+                owns = (self.listed[config_key(config)] for config in self.configs or ())
+                self._fitted[names] = ConfigSet.read(configs=[_without(own, names) for own in owns])
+            else:
+                self._fitted[names] = ConfigSet(self.space.without(names), {})
+        fitted = self._fitted[names]
+        fitted._left_out = names
+        note = f"{target.name} has no {' or '.join(names)}, so {kernel} is tuned without"
+        fitted.notes = (f"{note}: {fitted.space.size:,} configs in place of {self.space.size:,}",)
+        warn_once(note, fitted.notes[0])
+        return fitted
+
+    def with_baseline(self, baseline: object, defaults: Mapping[str, Any]) -> "ConfigSet":
+        """`defaults` has the values that apply where a config names none. The baseline may be None."""
+        if baseline is None:
+            return self
+        own = baseline if isinstance(baseline, triton.Config) else None
+        named = baseline if own is None else own.all_kwargs()
+        if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
+            raise InputError(f'baseline must be a config, such as {{"BLOCK": 64, "num_warps": 4}}; got {baseline!r}')
+        if own is not None and own.pre_hook is not None and not self.listed:
+            raise InputError("a baseline can have a pre_hook only beside configs=")
+        # What the target lacks is left out of the space, and so of the baseline.
+        config = {name: value for name, value in python_values(named).items() if name not in self._left_out}
+        axes = {axis.name: axis for axis in self.space.axes}
+        config = {
+            name: v for name, v in config.items() if name in axes or exact(v) != exact(defaults.get(name, ABSENT))
+        }
+        for name in (name for name, axis in axes.items() if name not in config and axis.index(ABSENT) is None):
+            if name not in defaults:
+                raise InputError(f"baseline has no value for {name}, which is tuned")
+            config[name] = defaults[name]
+        asked = repr((sorted((name, exact(value)) for name, value in config.items()), id(own)))
+        if (known := self._extended) is not None and known[0] == asked:
+            return known[1]
+        space, listed = self.space.with_baseline(config), dict(self.listed)
+        extended = ConfigSet(space, listed)
+        if listed:
+            listed.setdefault(config_key(extended.baseline or {}), own or triton_config(config))
+        extended.notes, self._extended = self.notes, (asked, extended)
+        return extended
+
+    @functools.cached_property
+    def configs(self) -> list[Config] | None:
+        """None for a space too large to list."""
+        return None if self.space.points is None else [self.space.config(point) for point in self.space.points]
+
+    @functools.cached_property
+    def keys(self) -> set[str] | None:
+        return None if self.configs is None else set(map(config_key, self.configs))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        if self.keys is None:
+            return digest({axis.name: axis.labels for axis in self.space.axes})
+        return set_digest(self.keys)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def with_default_options(key: str) -> str:
+    """A kernel config's key as it would be for a `triton.Config`, which always names warps, stages and CTAs."""
+    config = CONFIG_OPTIONS | json.loads(key)
+    return config_key(
+        {name: value for name, value in config.items() if name not in CONFIG_OPTIONS or value is not None}
+    )
+
+
+def _without(config: triton.Config, names: Collection[str]) -> triton.Config:
+    twin = copy.copy(config)
+    twin.kwargs = {name: value for name, value in config.kwargs.items() if name not in names}
+    for name in CONFIG_OPTIONS.keys() & set(names):
+        setattr(twin, name, CONFIG_OPTIONS[name])
+    return config if twin == config else twin

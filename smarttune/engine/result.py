@@ -1,0 +1,131 @@
+"""What a search gives back."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from smarttune.core.backend import CompiledConfig
+from smarttune.core.errors import TuningError
+from smarttune.core.trial import Status, Timeline, Trial
+from smarttune.report.sheet import draw_sheet
+from smarttune.report.summary import data_frame, failures_by_cause, line_to_paste, result_html, summary
+from smarttune.store.winners import Winner
+
+if TYPE_CHECKING:
+    import optuna
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    """The winner of a search and how it was found. `print(result)` gives a summary.
+
+    Attributes
+    ----------
+    best_config : triton.Config
+        The winner. Launch it with `kernel[grid](*args, **best_config.all_kwargs())`. For a function, a dict.
+    best_ms : float
+        Its time in the finals, in milliseconds.
+    baseline_ms, speedup : float or None
+        The baseline's time in the finals, and that divided by `best_ms`. None without a valid baseline.
+    timed_by : str
+        How `best_ms` was measured: "CUDA graph", "GPU events", "GPU events with host gaps" or "wall clock".
+    trials : list of Trial
+        Every config that was proposed, each once, those of earlier runs of the same study included.
+    breakdown : dict of str to float
+        The elapsed seconds, by phase.
+    study : optuna.Study
+        The stored study.
+    device : str
+        What the kernel ran on.
+    is_gpu_timing : bool
+        False if the launches were interpreted on the CPU, which says nothing about speed on a GPU.
+    """
+
+    best_config: Any
+    best_ms: float
+    baseline_ms: float | None = None
+    timed_by: str = field(default="", repr=False)
+    trials: list[Trial] = field(repr=False)
+    breakdown: dict[str, float] = field(repr=False)
+    study: "optuna.Study" = field(repr=False)
+    device: str
+    is_gpu_timing: bool
+    _kernel: str = field(repr=False)
+    _timeline: Timeline = field(repr=False)
+    _notes: Sequence[str] = field(default=(), repr=False)
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_ms / self.best_ms if self.baseline_ms and self.best_ms else None
+
+    def plot(self, path: "str | os.PathLike[str] | None" = None) -> Any:
+        """One sheet, as a matplotlib figure: the best time so far, what each worker did, and the compile times.
+
+        It is also saved, if a `path` is given. Needs the extra `plots`.
+        """
+        return draw_sheet(self._title, self._timeline, self.trials, path)
+
+    def to_dataframe(self) -> Any:
+        """The trials as a pandas data frame, with a column for each parameter. Needs the extra `plots`."""
+        return data_frame(self.trials)
+
+    def __str__(self) -> str:
+        timed_by = [f"timed by: {self.timed_by}"] if isinstance(self.best_config, dict) and self.timed_by else []
+        notes = [*self._gain, *timed_by, *self._notes]
+        return summary(self._kernel, self._where, self._line, self.best_ms, self.trials, self.breakdown, notes)
+
+    def _repr_html_(self) -> str:
+        return result_html("; ".join([self._title, *self._gain]), self._line, self.trials, self.breakdown)
+
+    @property
+    def _line(self) -> str:
+        config = self.best_config
+        return repr(config) if isinstance(config, dict) else line_to_paste(config.all_kwargs())
+
+    @property
+    def _gain(self) -> list[str]:
+        if self.speedup is None:
+            return []
+        kept = ", which is kept: no config is clearly faster" if self.speedup == 1 else ""
+        return [f"speedup {self.speedup:.2f}x over the baseline's {self.baseline_ms:.4g} ms{kept}"]
+
+    @property
+    def _where(self) -> str:
+        return self.device if self.is_gpu_timing else f"{self.device}, which is no GPU timing"
+
+    @property
+    def _title(self) -> str:
+        return f"{self._kernel}: {self.best_ms:.4g} ms on {self._where}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A result, with what the entry points need of the winner besides: its trial and its binary."""
+
+    result: Result
+    winner: Trial
+    compiled: CompiledConfig
+    # Why the output check cannot vouch for the winner. Empty if it can.
+    doubt: str = ""
+    # The keys of the configs that an earlier run of the study found at fault, and that this one has not cleared.
+    rejected_before: frozenset[str] = frozenset()
+
+    def with_findings(self, winner: Winner) -> Winner:
+        """The winner's record, with what the output check has found."""
+        return replace(winner, doubt=self.doubt, rejected=winner.rejected | self.rejected_before)
+
+
+class NoValidConfigError(TuningError):
+    """The error of a search in which no config works. It has the trials, and counts their causes."""
+
+    def __init__(self, kernel: str, trials: Sequence[Trial], breakdown: Mapping[str, float] | None = None) -> None:
+        super().__init__(kernel, list(trials))
+        self.kernel, self.trials, self.breakdown = kernel, list(trials), breakdown or {}
+        if trials and all(trial.status is Status.LAUNCH_ERROR for trial in trials):
+            self.__cause__ = trials[0].exception
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [f"no config of {self.kernel} works; {len(self.trials)} tried:", *failures_by_cause(self.trials)]
+        )

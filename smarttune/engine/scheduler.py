@@ -1,0 +1,348 @@
+"""One search's plan: which config compiles next, which is timed next, when it ends, and who wins the finals."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from smarttune.core.backend import Backend
+from smarttune.core.config import Config
+from smarttune.core.settings import Settings
+from smarttune.core.trial import Status, Stopwatch, Trial
+from smarttune.engine.compile_queue import CompileQueue
+from smarttune.engine.deadlines import Deadlines, Payback
+from smarttune.engine.recorder import TrialRecorder
+from smarttune.engine.timing_queue import RepeatCheck, TimingQueue
+from smarttune.engine.vote import OutputVote, lost_dispute
+from smarttune.search.libraries import one_blas_thread
+from smarttune.search.search import Search
+from smarttune.workers.interface import Steps, Workers
+from smarttune.workers.priority import give_way
+
+# Two copies of one binary can differ by this share on a GPU, however steady each is.
+LEAST_GAIN = 0.01
+# The same for times that the host's clock has taken.
+LEAST_GAIN_ON_HOST = 0.1
+# The only config that has run is taken once the others have had so many times its compile time, and at least so many
+# seconds. They count as unable to run then.
+OUTLIER_FACTOR, MIN_OUTLIER_SECONDS = 10.0, 10.0
+# How often configs that met trouble with the host are tried again, each time after all the others.
+HOST_RETRIES = 2
+_WORTH_LAUNCHING = (Status.SKIPPED, Status.OK, Status.WRONG_RESULT, Status.COMPILE_TIMEOUT)
+
+
+def with_ties_to_baseline(finalists: Sequence[Trial], least_gain: float) -> list[Trial]:
+    """The finalists in their order, but with the baseline first if the fastest gains no more than the noise."""
+    fastest, baseline = finalists[0], next((trial for trial in finalists if trial.is_baseline), finalists[0])
+    baseline_ms = baseline.final_ms or 0.0
+    noise_ms = max(baseline.noise_ms + fastest.noise_ms, least_gain * baseline_ms)
+    is_tie = baseline_ms - (fastest.final_ms or 0.0) <= noise_ms
+    return list(dict.fromkeys([baseline, *finalists] if is_tie else finalists))
+
+
+class Race:
+    """The watch for a config that has run on copies without a fault, and whose output something has confirmed.
+
+    That is `expected`, the baseline, or a clear majority of the configs that have run so far. If none of these comes,
+    the caller waits for the vote to close, for the search's winner, or until no other config can be expected to run.
+    """
+
+    def __init__(self, on_usable: Callable[[Trial], None], favourite: str | None = None) -> None:
+        """`favourite` is the key of a config that is worth waiting for, as the winner of an earlier source is."""
+        self._on_usable, self._favourite = on_usable, favourite
+        self.is_over = False
+        # When the race has to be looked at again, even without news.
+        self.next_check = math.inf
+
+    def update(self, trials: Sequence[Trial], vote: OutputVote, now: float, *, is_timing: bool) -> None:
+        """`is_timing` says whether some binary is being launched, or waits for that."""
+        self.next_check = math.inf
+        if self.is_over:
+            return
+        favourite = next((trial for trial in trials if trial.key == self._favourite), None)
+        if favourite is not None and favourite.status is Status.SKIPPED and favourite.error is None:
+            return
+        # A trial that an earlier run has stored counts only once it has been launched on this call's inputs.
+        valid = [trial for trial in trials if trial.status is Status.OK and vote.is_flawless(trial)]
+        usable = [trial for trial in valid if vote.needs_no_vote(trial)] or vote.supported(valid)
+        if not usable and len({trial.program or trial for trial in valid}) == 1 and not vote.was_rejected(valid[0]):
+            end = (valid[0].timed_s or 0.0) + max(OUTLIER_FACTOR * (valid[0].compile_s or 0.0), MIN_OUTLIER_SECONDS)
+            self.next_check = end if now < end else math.inf
+            has_rival = any(trial.status is Status.OK and trial not in valid for trial in trials)
+            usable = [] if now < end or is_timing or has_rival else valid
+        if usable:
+            self.is_over = True
+            self._on_usable(min(usable, key=lambda trial: (trial is not favourite, trial.ms)))
+
+
+class Scheduler:
+    """The driver of one search: it hands configs to the compile workers and binaries to the GPU, and runs the finals.
+
+    It never blocks. `run` is a generator that yields whenever the search has to wait, and a session resumes it.
+    """
+
+    def __init__(
+        self,
+        search: Search,
+        backend: Backend,
+        workers: Workers,
+        settings: Settings,
+        *,
+        on_result: Callable[[Trial], None] = lambda trial: None,
+        payback: Payback | None = None,
+        rejected_before: Mapping[str, str] | None = None,
+        trusts_baseline: bool = True,
+        race: Race | None = None,
+        position: Callable[[Config], tuple[int, ...]] = lambda config: (),
+    ) -> None:
+        """`rejected_before` has, by config key, why earlier runs rejected the outputs of configs not resumed.
+
+        With `trusts_baseline`, the output of the space's baseline is the reference output. `position` sorts the
+        configs as the user wrote them.
+        """
+        self._search, self._workers, self._settings, self._race = search, workers, settings, race
+        self._deadlines = Deadlines(search, settings, payback)
+        rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
+        max_voters = search.size if search.is_exhaustive else search.constants.max_voters
+        all_rejected = {**(rejected_before or {}), **rejected}
+        self.vote = OutputVote(
+            votes=backend.votes, max_voters=max_voters, rejected_before=all_rejected, position=position
+        )
+        self.recorder = TrialRecorder(search, self.vote, on_result)
+        self._compiling = CompileQueue(backend, workers, self.recorder, self._deadlines)
+        self._timing = TimingQueue(backend, workers, self.recorder, self._deadlines)
+        self._repeats = RepeatCheck(search, self._timing, self.recorder)
+        self.stopwatch = Stopwatch(workers.now)
+        self.baseline = search.baseline_trial()
+        # The baseline goes first, whatever the budget and the deadlines. An earlier run's failure to launch stands.
+        first = [self.baseline] if self.baseline and self.baseline.status in _WORTH_LAUNCHING else []
+        if first and trusts_baseline:
+            self.vote.follow(first[0])
+        # Configs that were killed, or are predicted to compile slowly. They wait until they promise enough.
+        self._deferred = [
+            trial for trial in search.trials if trial.status is Status.COMPILE_TIMEOUT and trial not in first
+        ]
+        # Trials to launch again. A study stores no outputs, so resumed voters and finalists have to run once more.
+        self._reruns: list[Trial] = []
+        if backend.votes:
+            self._reruns = [trial for trial in self._unchecked_voters() if trial.blind][:max_voters]
+            self._reruns += self._call_for_quorum()
+        if search.is_exhaustive:
+            self._reruns += [trial for trial in search.trials if trial.key in rejected and trial.reading_ms]
+        self._reruns = list(dict.fromkeys(first + self._reruns))
+        # The search cannot end while one of these is in flight.
+        self._needed = set(first)
+        # The trials that count against `max_trials`.
+        self._started = set(search.trials)
+        self._batch = self._unpaying = self._host_retries = 0
+
+    def run(self, policy: Callable[[], None] | None = None) -> Steps[list[Trial]]:
+        """Gives the finalists with the winner first, or none if no config is valid.
+
+        A user's `policy` runs first. It asks the search for configs, and has `run_trials` measure them.
+        """
+        self.stopwatch.charge("setup")
+        try:
+            if policy is not None:
+                policy()
+            with one_blas_thread():
+                while True:
+                    yield from self.run_trials()
+                    finalists = [] if self._deadlines.should_fall_back() else self._finalists()
+                    self.stopwatch.charge("sampler")
+                    chosen = [trial for trial in self._search.chosen if trial.status is Status.OK]
+                    is_done = not finalists or (
+                        (yield from self._repeats.all_pass([*finalists, *chosen]))
+                        and (yield from self._timing.finals(finalists))
+                    )
+                    self.stopwatch.charge("finals")
+                    if is_done:
+                        break
+            yield from self._timing.close()
+        finally:
+            # After Ctrl-C too, every result is kept.
+            self.recorder.close()
+        return sorted(finalists, key=lambda trial: trial.final_ms or 0.0)
+
+    def run_trials(self) -> Steps[None]:
+        """Compile and time until the search asks for no more."""
+        compiling, timing = self._compiling, self._timing
+        while True:
+            give_way()
+            if incomplete := timing.collect():
+                compiling.add(*incomplete)
+            timing.queue += compiling.collect()
+            more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_blind_sample())
+            self.recorder.judge(more_voters=more_voters)
+            timing.queue = [each for each in timing.queue if not self.recorder.share_result(each, self._workers.now())]
+            self._deferred += compiling.kill_overdue()
+            if self._race is not None:
+                is_timing = bool(timing.queue or timing.running)
+                self._race.update(self._search.trials, self.vote, self._workers.now(), is_timing=is_timing)
+                if self._race.is_over:
+                    self._race = None
+                    self._search.end_race()
+            if (self._deadlines.should_fall_back() and not timing.running) or self._is_over():
+                break
+            if self._settings.overlap or not (timing.queue or timing.running):
+                compiling.feed()
+            self._feed_timer()
+            self.recorder.report()
+            if not self._feed_compiler():
+                yield from self._wait()
+        compiling.abandon()
+        while timing.queue:
+            self.recorder.skipped(timing.queue.pop(), "the search ended before it was timed")
+        self.recorder.report()
+
+    def _finalists(self) -> list[Trial]:
+        """The baseline and the fastest configs. Of those that are one program, the first stands for all."""
+        ranking = self._search.ranking()
+        first = {trial.program or trial: trial for trial in reversed(ranking)}
+        first |= {trial.program or trial: trial for trial in ranking if trial.is_baseline}
+        distinct = (trial for trial in ranking if first[trial.program or trial] is trial)
+        return [trial for at, trial in enumerate(distinct) if at < self._settings.top_k or trial.is_baseline]
+
+    def _feed_timer(self) -> None:
+        timing, count = self._timing, len(self._workers.compilers)
+        # With nothing to time, the GPU is taken only to load the copies while the first configs compile.
+        if not ((timing.queue or not timing.is_open) and timing.can_start() and timing.queue):
+            return
+        if not self._settings.overlap:
+            if self._compiling.is_busy or (self._batch < count and self._has_more_to_start()):
+                return
+            self._batch = count
+        # A launch that finds binaries is short, and gives the compile workers their work.
+        urgent = self._compiling.needs_launch, lambda trial: trial.is_baseline, self.vote.awaits
+        trial = next((trial for is_urgent in urgent for trial in timing.queue if is_urgent(trial)), None)
+        trial = trial or max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
+        self.stopwatch.charge("sampler")
+        timing.start(trial)
+        self.stopwatch.charge("timing")
+
+    def _feed_compiler(self) -> bool:
+        """Start at most one config, so that the GPU is fed between two proposals. Says whether to look again."""
+        timing, count = self._timing, len(self._workers.compilers)
+        if not self._settings.overlap:
+            if not (self._compiling.running or timing.queue or timing.running):
+                self._batch = 0
+            if self._batch >= count:
+                return False
+        elif len(timing.queue) >= self._backlog() and not self._search.is_exhaustive:
+            return False
+        at_timer = [*timing.queue, *filter(None, [timing.running])]
+        if not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
+            return False
+        # This comes last, because finding an idle worker takes it away from other searches.
+        slot = self._compiling.idle_slot()
+        if slot is None:
+            return False
+        trial = self._next_trial()
+        if trial is not None:
+            self._batch += 1
+            self._started.add(trial)
+            self._compiling.start(slot, trial)
+        return True
+
+    def _backlog(self) -> float:
+        """How many binaries may wait for the GPU."""
+        constants = self._search.constants
+        usual = max(constants.backlog_per_worker * len(self._workers.compilers), constants.min_backlog)
+        return usual if self._timing.is_open or self._search.ranking() else max(usual, constants.first_backlog)
+
+    def _next_trial(self) -> Trial | None:
+        if self._reruns:
+            return self._reruns.pop(0)
+        trial = self._due_deferred()
+        if trial is not None:
+            self._deferred.remove(trial)
+            return trial
+        trial = self._search.ask()
+        if trial is None or self._deadlines.is_affordable(trial):
+            self._unpaying = 0
+            return trial
+        objection = self._deadlines.cannot_pay(trial)
+        self._unpaying += objection is not None and not self._search.is_exhaustive
+        self._deferred.append(trial)
+        too_slow = f"predicted to compile for {trial.predicted_compile_s:.3g} s, and unlikely to be faster"
+        self.recorder.skipped(trial, objection or too_slow)
+        return None
+
+    def _due_deferred(self) -> Trial | None:
+        """A deferred or killed config whose expected improvement now justifies its cost."""
+        if self._is_out_of_time():
+            return None
+        may_spend = self._may_ask()
+        due = (trial for trial in self._deferred if may_spend or trial in self._started)
+        return next((t for t in due if self._deadlines.is_affordable(t) and self._search.is_worth_waiting_for(t)), None)
+
+    def _has_more_to_start(self) -> bool:
+        asks = self._may_ask() and not self._search.is_settled()
+        return asks or bool(self._reruns) or self._due_deferred() is not None
+
+    def _may_ask(self) -> bool:
+        has_budget = len(self._started) < (self._settings.max_trials or math.inf)
+        return has_budget and self._unpaying < self._search.constants.max_unpaying and not self._is_out_of_time()
+
+    def _is_out_of_time(self) -> bool:
+        """A search with no valid config yet goes on: a late answer is of more use than none."""
+        return self._workers.now() >= (self._settings.max_seconds or math.inf) and bool(self._search.ranking())
+
+    def _is_over(self) -> bool:
+        compiling, queue = self._compiling.running, self._timing.queue
+        if self._timing.running or self._has_more_to_start():
+            return False
+        if any(trial in self._needed for trial in (*compiling, *queue)):
+            return False
+        if self._is_out_of_time():
+            if any(map(self.vote.awaits, queue)):
+                return False
+        elif queue or any(self.vote.awaits(trial) or self._search.is_worth_waiting_for(trial) for trial in compiling):
+            return False
+        troubled = [trial for trial in self._search.trials if trial.had_host_trouble]
+        if troubled and self._host_retries < HOST_RETRIES and not self._is_out_of_time():
+            self._host_retries += 1
+            return self._rerun(troubled)
+        if self._search.awaits_policy:
+            return True
+        if voters := self._call_for_quorum():
+            return self._rerun(voters)
+        if self.vote.is_open:
+            # The vote may reject the best config so far, and the search then goes on.
+            self.vote.close()
+            self.recorder.judge(more_voters=False)
+            return self._is_over()
+        # Stored times are trusted. Outputs are checked again, because the data or `expected` may have changed.
+        timed = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.vote.has_output(t)))
+        fastest = sorted(timed, key=lambda trial: trial.reading_ms or 0.0)[: self._settings.top_k]
+        contenders = dict.fromkeys([*fastest, *(trial for trial in self._search.chosen if trial.reading_ms)])
+        return self._rerun([trial for trial in contenders if not self.vote.has_output(trial)])
+
+    def _rerun(self, trials: list[Trial]) -> bool:
+        """Have these compiled and launched before the search ends. Says whether there are none."""
+        busy = {*self._compiling.running, *self._timing.queue}
+        self._reruns, self._needed = [trial for trial in trials if trial not in busy], set(trials)
+        return not trials
+
+    def _unchecked_voters(self) -> list[Trial]:
+        resumed = (trial for trial in self._search.trials if trial.status is Status.OK or lost_dispute(trial))
+        return [trial for trial in resumed if not (self.vote.has_output(trial) or self.vote.was_rejected(trial))]
+
+    def _call_for_quorum(self) -> list[Trial]:
+        """Pick resumed trials to complete the vote. The slowest are taken, since wrong configs are often fast."""
+        needed = max(self.vote.votes_needed() - len(self._reruns), 0)
+        others = (trial for trial in self._unchecked_voters() if trial not in self._reruns)
+        called = sorted(others, key=lambda trial: trial.reading_ms or 0.0, reverse=True)[:needed]
+        for trial in called:
+            self.vote.add_voter(trial, for_quorum=True)
+        return called
+
+    def _wait(self) -> Steps[None]:
+        timing, now = self._timing, self._workers.now()
+        if self._compiling.is_busy and (timing.is_open or not timing.queue):
+            phase = "compile"
+        else:
+            phase = "timing" if timing.running else "start"
+        budget = self._settings.max_seconds or math.inf
+        self.stopwatch.charge("sampler")
+        until = min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
+        yield from self._workers.wait(min(until, self._race.next_check) if self._race else until)
+        self.stopwatch.charge(phase)

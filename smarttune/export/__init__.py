@@ -1,0 +1,1 @@
+"""`smarttune export`: winners as JSON, as a table, or as a Python module."""

@@ -1,0 +1,221 @@
+"""`smarttune export`. It writes the winners of the store, of loaded exports and of the file that it replaces."""
+
+import ast
+import contextlib
+import fnmatch
+import inspect
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from smarttune.core.aliases import renamed
+from smarttune.core.config import format_config, key_text
+from smarttune.core.errors import InputError, SettingError
+from smarttune.core.files import MAX_JSON_VALUES, has_content, is_standard_output, read_user_file
+from smarttune.export import python_template
+from smarttune.export.python import module_text
+from smarttune.export.selection import RejectedConfigs, Where, count_of, listed, note, timed_key, winners_to_export
+from smarttune.export.table import size_of, table_rows, table_text
+from smarttune.store.exports import paths_in_variable, read_export, read_json, to_json, write_export
+from smarttune.store.superseded import grouped, variables_of
+from smarttune.store.winners import Winner, stored_winners
+
+# A syntax tree takes several times the memory of parsed JSON.
+_MAX_MODULE_VALUES = MAX_JSON_VALUES // 10
+_ADVICE = "Name another file, or remove this one first"
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where an export goes, and what is there now."""
+
+    # None for standard output.
+    path: Path | None
+    # That of the present content, as `--format` names it. None if that is no export.
+    format: str | None = None
+    # Of a Python module's winners, only the kernel, where it was tuned and the key are known.
+    winners: list[Winner] = field(default_factory=list)
+    # A table's config for each size.
+    rows: dict[int, Any] = field(default_factory=dict)
+    # Why it must not be replaced, if it is no export.
+    objection: str = ""
+
+    @classmethod
+    def read(cls, file: str | None) -> "Target":
+        if file is None or file == "-" or is_standard_output(Path(file)):
+            return cls(None)
+        path = Path(file)
+        if not has_content(path):
+            return cls(path)
+        content = read_user_file(path)
+        if (winners := _module_winners(content)) is not None:
+            return cls(path, "python", winners)
+        with contextlib.suppress(InputError):
+            if (rows := _table_rows(read_json(path))) is not None:
+                return cls(path, "table", rows=rows)
+        try:
+            return cls(path, "json", read_export(path))
+        except InputError as error:
+            cause = f" ({error})" if b'"winners"' in content and b"WINNERS" not in content else ""
+            return cls(path, objection=f"{path} is no export, or was changed by hand, so it is left alone{cause}")
+
+
+def _table_rows(data: object) -> dict[int, Any] | None:
+    if not (isinstance(data, dict) and data and all(re.fullmatch(r"-?\d{1,30}", size) for size in data)):
+        return None
+    if not all(isinstance(config, dict) for config in data.values()):
+        return None
+    is_flat = not any(isinstance(value, dict | list) for config in data.values() for value in config.values())
+    return {int(size): config for size, config in data.items()} if is_flat else None
+
+
+def _module_winners(content: bytes) -> list[Winner] | None:
+    """The winners of an exported module, which is parsed and never run. None if it has any code of the user's."""
+    if b"smarttune export --format python" not in content or content.count(b",") > _MAX_MODULE_VALUES:
+        return None
+    try:
+        statements = {_subject(each): each for each in ast.parse(content).body}
+        template = set(map(_subject, ast.parse(inspect.getsource(python_template)).body))
+        assignment = statements.get("WINNERS")
+        if not (statements.keys() <= template and isinstance(assignment, ast.AnnAssign) and assignment.value):
+            return None
+        kernels = ast.literal_eval(_WithoutCalls().visit(assignment.value))
+        return [_outline(name, about, key) for name, sets in kernels.items() for about in sets for key in _keys(about)]
+    except (SyntaxError, ValueError, TypeError, LookupError, AttributeError, RecursionError, MemoryError):
+        return None
+
+
+def _subject(statement: ast.stmt) -> str:
+    """What a statement at a module's top level defines. It is the same in every release's module."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return statement.name
+    if isinstance(statement, ast.Assign | ast.AnnAssign):
+        return ast.unparse(statement.targets[0] if isinstance(statement, ast.Assign) else statement.target)
+    is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return "__doc__" if is_docstring else ast.unparse(statement)
+
+
+class _WithoutCalls(ast.NodeTransformer):
+    """Turns `Named("relu")` and `float("inf")` into their texts, which `literal_eval` can read."""
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        return node.args[0]
+
+
+def _keys(about: dict[str, Any]) -> list[dict[str, Any]]:
+    return [dict(key) for key, _ in about["winners"]]
+
+
+def _outline(kernel: str, about: dict[str, Any], key: dict[str, Any]) -> Winner:
+    fields = {name: about[name] for name in ("source", "device", "compiler", "timer")}
+    return Winner.from_json({"kernel": kernel, **fields, "key": key, "config": {}, "ms": 0.0, "space": ""})
+
+
+def export(
+    file: str | None, form: str, kernel: str, where: Sequence[str], *, by: str = "", with_superseded: bool = False
+) -> None:
+    """`form` is "json", "python" or "table", and `by` names a table's size."""
+    target = Target.read(file)
+    known = _known_winners(target, form)
+    of_kernel = [winner for winner in known if fnmatch.fnmatchcase(winner.kernel, kernel)]
+    if form == "table":
+        rows = table_rows(of_kernel, kernel, where, by)
+        text, winners = table_text(rows), list(rows.values())
+        _check_rows(target, rows, of_kernel, by)
+    else:
+        winners = winners_to_export(of_kernel, kernel, where, with_superseded=with_superseded)
+        if form == "python":
+            text, winners = module_text(winners, RejectedConfigs(of_kernel))
+        else:
+            text = to_json(winners)
+    if target.objection:
+        raise InputError(f"{target.objection}. {_ADVICE}")
+    if target.format == "table" and form != "table":
+        raise InputError(f"{target.path} is a table, whose rows --format {form} would lose. {_ADVICE}")
+    _check_winners(target, known, kernel, where)
+    _note_doubts(winners)
+    write_export(text, len(winners), target.path)
+
+
+def _known_winners(target: Target, form: str) -> list[Winner]:
+    """Of winners that were chosen for the same call from the same configs, the store's comes first."""
+    exports = {}
+    for path in paths_in_variable():
+        # The target may not exist yet. If it does, it counts only where the new export keeps all of each winner.
+        if target.path is None or path.resolve() != target.path.resolve():
+            try:
+                exports[path] = read_export(path)
+            except InputError as error:
+                raise SettingError(f"SMARTTUNE_WINNERS: {error}") from None
+    if target.path and target.format == form == "json":
+        exports[target.path] = target.winners
+    known = stored_winners()
+    for path, winners in exports.items():
+        identities = set(map(_identity, known))
+        choices = {_choice(winner, winner.conditions) for winner in known}
+        # An earlier release's winner, which has no conditions, was found under the ordinary ones.
+        choices |= {_choice(winner, None) for winner in known if not variables_of(winner)}
+        lacking = [winner for winner in winners if _identity(winner) not in identities]
+        added = [winner for winner in lacking if _choice(winner, winner.conditions) not in choices]
+        if added:
+            note(f"found {count_of(len(added))} in {path} that the store does not have")
+        if count := len(lacking) - len(added):
+            note(f"left out {count_of(count)} of {path} whose keys were tuned again")
+        known += added
+    return sorted(known, key=Winner.order)
+
+
+def _identity(winner: Winner) -> Hashable:
+    return winner.with_present_digests().identity
+
+
+def _choice(winner: Winner, conditions: Mapping[str, str] | None) -> Hashable:
+    """The call that a winner was chosen for, and the configs that it was chosen from."""
+    present = winner.with_present_digests()
+    under = None if conditions is None else renamed(key_text(conditions))
+    return present.provenance[:4], present.timer, key_text(present.key), present.space, under
+
+
+def _places(winner: Winner) -> set[Hashable]:
+    """Where a winner applies, in each form in which a module may name that. The source may have been edited since."""
+    compiler = f"{winner.compiler} {variables_of(winner)}".strip()
+    keys = (renamed(key_text(key)) for key in (winner.key, timed_key(winner)))
+    return {(winner.kernel, winner.device, compiler, renamed(winner.timer), key) for key in keys}
+
+
+def _check_winners(target: Target, known: Sequence[Winner], kernel: str, where: Sequence[str]) -> None:
+    """Refuse to replace a file whose winners could not be carried over, and exist nowhere else."""
+    filters = list(map(Where.parse, where))
+    of_kernel = [winner for winner in target.winners if fnmatch.fnmatchcase(winner.kernel, kernel)]
+    selected = [winner for winner in of_kernel if all(each.matches(winner) for each in filters)]
+    places = {place for winner in known for place in _places(winner)} if selected else set()
+    if lost := [winner for winner in selected if not _places(winner) & places]:
+        raise InputError(
+            f"{target.path} has {count_of(len(lost))} that this export would lose: {listed(map(_named, lost), 3)}. "
+            f"{_ADVICE}, or set SMARTTUNE_WINNERS to another JSON export that has them"
+        )
+    if count := len(target.winners) - len(selected):
+        note(f"left out {count_of(count)} of {target.path} that --kernel and --where do not select")
+
+
+def _check_rows(target: Target, rows: dict[int, Winner], known: Sequence[Winner], by: str) -> None:
+    """A table does not say what it was tuned on, so its rows cannot be carried over."""
+    dropped = sorted(target.rows.keys() - rows.keys())
+    sizes = {size_of(winner, by) for winner in known}
+    if lost := [size for size in dropped if size not in sizes]:
+        raise InputError(f"{target.path} has rows that this export would lose, for {by} = {listed(lost)}. {_ADVICE}")
+    if dropped:
+        note(f"{target.path} no longer has rows for {by} = {listed(dropped)}")
+    if changed := [size for size in rows if target.rows.get(size, rows[size].config) != rows[size].config]:
+        note(f"{target.path} gets other configs for {by} = {listed(changed)}")
+
+
+def _note_doubts(winners: Sequence[Winner]) -> None:
+    for alike in grouped((winner for winner in winners if winner.doubt), lambda winner: winner.doubt):
+        note(f"the output check could not vouch for {listed(map(_named, alike), 3)}: {alike[0].doubt}")
+
+
+def _named(winner: Winner) -> str:
+    return f"{winner.kernel}({format_config(winner.key)})"

@@ -1,0 +1,198 @@
+"""Selecting the winners to export, and saying where one may be wrong, since an export cannot check that at a call."""
+
+import contextlib
+import fnmatch
+import functools
+import glob
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from smarttune.core.aliases import renamed
+from smarttune.core.concealing import text_digest_of
+from smarttune.core.config import CONFIG_OPTIONS, Plain, key_text, plain
+from smarttune.core.errors import InputError, printable
+from smarttune.core.trial import FAULTS
+from smarttune.store.folders import PAST_SUFFIX, UNREADABLE
+from smarttune.store.format import FORMAT, from_record, store_root
+from smarttune.store.superseded import superseded_ids, tuned_by, variables_of
+from smarttune.store.winner import REJECTED_SUFFIX, Rejection
+from smarttune.store.winners import Winner
+
+# The fields that `--where` can name, besides the entries of a key.
+_SELECTABLE = ("device", "compiler", "timer", "source")
+
+
+@dataclass(frozen=True)
+class Where:
+    """One `--where NAME=VALUE`. In the value, `*` stands for any text, and all else for itself."""
+
+    name: str
+    value: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Where":
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise InputError(f"--where takes NAME=VALUE, as in --where N=768; got {text!r}")
+        return cls(name, value)
+
+    def matches(self, winner: Winner) -> bool:
+        """An argument may be named like a field, such as `device`. Then either of the two may match."""
+        pattern = "*".join(map(glob.escape, self.value.split("*")))
+        entry = winner.key.get(self.name)
+        texts = [] if entry is None else [str(entry)]
+        if entry == text_digest_of(self.value):
+            return True
+        if self.name == "source":
+            if fnmatch.fnmatchcase(winner.source, f"{pattern}*"):
+                return True
+        elif self.name in _SELECTABLE:
+            texts += [getattr(winner, self.name), _shown_field(winner, self.name)]
+        # An argument that is None leaves no dtype in a key, so a missing entry counts as None.
+        is_missing = entry is None and self.value == "None"
+        return is_missing or any(fnmatch.fnmatchcase(text, pattern) for text in texts)
+
+
+def _shown_field(winner: Winner, name: str) -> str:
+    """The field as `smarttune show` prints it."""
+    if name == "compiler":
+        return f"{winner.compiler} {variables_of(winner)}".strip()
+    return winner.source[:8] if name == "source" else str(getattr(winner, name))
+
+
+def listed(values: Iterable[object], limit: int = 12) -> str:
+    """The distinct values for a message, cut short if there are many."""
+    texts = list(dict.fromkeys(map(str, values)))
+    separator = "; " if any("," in text for text in texts) else ", "
+    return separator.join([*texts[:limit], *["..."] * (len(texts) > limit)])
+
+
+def count_of(winners: int) -> str:
+    return f"{winners} winner{'s' * (winners != 1)}"
+
+
+def note(text: str) -> None:
+    print(printable(f"smarttune: {text}"), file=sys.stderr)
+
+
+def winners_to_export(known: list[Winner], kernel: str, where: Sequence[str], *, with_superseded: bool) -> list[Winner]:
+    """Says on standard error how many are left out. There is at least one winner."""
+    selected = select_winners(known, kernel, where)
+    if with_superseded:
+        return selected
+    # A source that is asked for by name is not replaced by the others.
+    by_source = [each for each in map(Where.parse, where) if each.name == "source"]
+    # Nothing is known of when an export's winner was last used, so only the store's can be superseded.
+    stored = [winner for winner in known if winner.published]
+    superseded = superseded_ids(winner for winner in stored if all(each.matches(winner) for each in by_source))
+    current = [winner for winner in selected if id(winner) not in superseded]
+    if not current:
+        raise InputError(f"only superseded winners match --where {' and '.join(where)}; add --all to export them")
+    if count := len(selected) - len(current):
+        note(f"left out {count} superseded winner{'s' * (count != 1)}; --all includes {'them' if count > 1 else 'it'}")
+    return current
+
+
+def select_winners(winners: list[Winner], kernel: str, where: Sequence[str]) -> list[Winner]:
+    """Of the winners of `--kernel`, those that every `--where` matches. There is at least one."""
+    filters = list(map(Where.parse, where))
+    if not winners:
+        raise InputError(f"no winners{'' if kernel == '*' else f' of {kernel}'} are stored in {store_root()}")
+    names = [*sorted({name for winner in winners for name in winner.key}), *_SELECTABLE]
+    for index, each in enumerate(filters):
+        problem = f"no winner matches --where {' and '.join(where[: index + 1])}"
+        if each.name not in names:
+            raise InputError(f"{problem}: none has {each.name!r}. The names are {listed(names, len(names))}")
+        matching = list(filter(each.matches, winners))
+        if not matching:
+            is_field = each.name in _SELECTABLE
+            values = [_shown_field(one, each.name) if is_field else one.key.get(each.name) for one in winners]
+            raise InputError(f"{problem}. The values of {each.name} are {listed(values)}")
+        winners = matching
+    return winners
+
+
+class RejectedConfigs:
+    """The configs that were found wrong, or that faulted, at any key of a kernel's source."""
+
+    def __init__(self, winners: Iterable[Winner]) -> None:
+        # By kernel and source, and then by config, the device and the key of each rejection.
+        self._found: dict[tuple[str, str], dict[str, set[tuple[str, str]]]] = defaultdict(lambda: defaultdict(set))
+        for winner in winners:
+            self._add(Rejection(winner.provenance, winner.key, winner.rejected | self._unrecorded(winner)))
+        for path in store_root().glob(f"v{FORMAT}/*/*{REJECTED_SUFFIX}"):
+            with contextlib.suppress(*UNREADABLE):
+                self._add(Rejection.read(path))
+
+    def of_any_config(self, winner: Winner) -> bool:
+        return bool(self._of_source(winner))
+
+    def at_any_key(self, winner: Winner) -> bool:
+        return bool(self._places(winner))
+
+    def at_own_key(self, winner: Winner) -> bool:
+        """Whether another search of the winner's key has rejected its config."""
+        return (winner.device, key_text(winner.key)) in self._places(winner)
+
+    def _places(self, winner: Winner) -> set[tuple[str, str]]:
+        cleared = {(winner.device, key_text(winner.key))} if winner.is_cleared else set()
+        return self._of_source(winner).get(_without_defaults(winner.config), set()) - cleared
+
+    def _of_source(self, winner: Winner) -> Mapping[str, set[tuple[str, str]]]:
+        return self._found[winner.kernel, renamed(winner.source)]
+
+    def _add(self, rejection: Rejection) -> None:
+        kernel, source, device, *_ = rejection.provenance
+        for config in map(json.loads, rejection.configs):
+            self._found[kernel, renamed(source)][_without_defaults(config)].add((device, key_text(rejection.key)))
+
+    def _unrecorded(self, winner: Winner) -> set[str]:
+        """An earlier release's winner does not say why a config failed, but the record of its search does."""
+        if not winner.rejected and None in winner.timings.values():
+            with contextlib.suppress(*UNREADABLE):
+                records = map(json.loads, self._past_searches[winner.study].read_bytes().splitlines()[1:])
+                trials = filter(None, map(from_record, records))
+                return {trial.key for trial in trials if trial.status in FAULTS and not trial.had_host_trouble}
+        return set()
+
+    @functools.cached_property
+    def _past_searches(self) -> dict[str, Path]:
+        return {path.stem: path for path in store_root().glob(f"v{FORMAT}/*/*{PAST_SUFFIX}")}
+
+
+def _without_defaults(config: Mapping[str, Plain]) -> str:
+    """A list's configs spell out Triton's default options, and those of a space do not."""
+    return key_text({name: value for name, value in config.items() if (name, value) not in CONFIG_OPTIONS.items()})
+
+
+def has_numbered_hook(winner: Winner) -> bool:
+    """Configs of a list that differ only in their `pre_hook` are stored with its number, which no kernel takes."""
+    return type(winner.config.get("pre_hook")) is int and "num_warps" in winner.config
+
+
+def needs_hook(winner: Winner) -> bool:
+    return winner.has_hook or has_numbered_hook(winner)
+
+
+def are_pruned(winners: Sequence[Winner]) -> bool:
+    """Whether their tuner prunes. An earlier release did not record that, but pruning leaves keys different lists."""
+    unrecorded = [winner for winner in winners if winner.is_pruned is None and tuned_by(winner) == "autotune"]
+    return any(winner.is_pruned for winner in winners) or len({winner.space for winner in unrecorded}) > 1
+
+
+def timed_key(winner: Winner) -> dict[str, Plain]:
+    """Its key, with the sizes that were timed in place of a strategy's buckets."""
+    key = dict(winner.key)
+    for name, value in winner.key.items():
+        timed = winner.arguments.get(name)
+        is_tensor = isinstance(timed, str) and "[" in timed and f"{name}.dtype" in key
+        items = [item for inner, item in winner.arguments.items() if inner.startswith(f"{name}[")]
+        if type(timed) is int or is_tensor:
+            key[name] = timed
+        elif items and all(type(item) is int for item in items) and str(value).count("(") == 1:
+            key[name] = plain(tuple(items))
+    return key

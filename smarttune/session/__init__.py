@@ -1,1 +1,0 @@
-"""Running searches, publishing their winners, and telling listeners about both."""

@@ -1,0 +1,1 @@
+"""The adapters for the private API of torch."""

@@ -1,1 +1,0 @@
-"""The things that can be tuned, with a module for each kind."""
