@@ -140,7 +140,8 @@ def _run(options: Namespace) -> None:
     from smarttune.api.install import install
 
     installation = install(mode=options.mode, plain=options.plain, helion=options.helion, inductor=options.inductor)
-    target, sys.argv = options.command[0], options.command
+    target = options.command[0]
+    sys.argv = options.command
     sys.path.insert(0, str(Path.cwd() if options.is_module else Path(target).resolve().parent))
     try:
         if options.is_module:

@@ -41,7 +41,8 @@ def with_effort(winner: Winner, key: StoreKey, effort: str) -> Winner:
 
 def check_optimize(tunable: DeviceTunable, *, has_storage: bool, effort: str) -> Result:
     """What `optimize` does in place of a search."""
-    key, configs = tunable.study_key, tunable.config_set
+    key = tunable.study_key
+    configs = tunable.config_set
     if empty := _result_if_empty(tunable):
         return empty
     if has_storage:
@@ -57,7 +58,8 @@ def check_choice(contenders: Sequence[Contender], inputs: Inputs) -> tuple[Conte
     for contender in contenders:
         if empty := _result_if_empty(contender.tunable):
             return contender, empty
-    by_name, (key, space) = {each.name: each for each in contenders}, identify_choice(contenders, inputs)
+    by_name = {each.name: each for each in contenders}
+    (key, space) = identify_choice(contenders, inputs)
     listed = {name: each.tunable.config_set.configs for name, each in by_name.items()}
     keys = {config_key({NAME: name, **config}) for name, configs in listed.items() for config in configs or ()}
 

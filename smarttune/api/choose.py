@@ -201,7 +201,9 @@ class _Race:
         self, contenders: list[Contender], inputs: Inputs, settings: Settings, skipped: dict[str, str]
     ) -> None:
         self._contenders = {contender.name: contender for contender in contenders}
-        self._inputs, self._settings, self._skipped = inputs, settings, skipped
+        self._inputs = inputs
+        self._settings = settings
+        self._skipped = skipped
         self._outcomes: dict[str, Outcome] = {}
         # The trials of the implementations that have no winner, or lost it in the finals.
         self._unfinished: list[Trial] = []
@@ -270,9 +272,11 @@ class _Race:
         finals = SESSION.submit(WinnersTunable(winners, self._inputs), settings, SearchOptions(past_searches=()))
         try:
             result = finals.result().result
-            trials, breakdown = result.trials, result.breakdown
+            trials = result.trials
+            breakdown = result.breakdown
         except NoValidConfigError as error:
-            trials, breakdown = error.trials, dict(error.breakdown)
+            trials = error.trials
+            breakdown = dict(error.breakdown)
         self._charge(breakdown)
         for trial in trials:
             if trial.final_ms is None:
@@ -295,7 +299,8 @@ class _Race:
         tried = [(name, trial) for name, outcome in self._outcomes.items() for trial in outcome.result.trials]
         named = [Trial({NAME: name, **t.config}, t.status, t.ms, t.final_ms) for name, t in tried]
         chosen = self._contenders[best.config[NAME]].tunable
-        winner, trials = Winner.of(key, best, named, space, "choose", chosen.study_key), [trial for _, trial in tried]
+        winner = Winner.of(key, best, named, space, "choose", chosen.study_key)
+        trials = [trial for _, trial in tried]
         winner = with_effort(with_traits(winner, chosen, best.config), key, self._settings.effort)
         outcome = self._outcomes[best.config[NAME]]
         # All later implementations were compared with the first one's winner, and so share its doubt.

@@ -74,8 +74,11 @@ def kernel_contender(kernel: TritonImplementation, inputs: Inputs, settings: Set
 
 
 def external_contender(implementation: Implementation, inputs: Inputs, settings: Settings) -> Contender:
-    name, version, machine = implementation.name, implementation._version, inputs.machine
-    compile_, load = implementation._compile, implementation._load
+    name = implementation.name
+    version = implementation._version
+    machine = inputs.machine
+    compile_ = implementation._compile
+    load = implementation._load
     built_by = digest(name_with_data(compile_), version, machine.gpu and machine.target.name)
     kept = None if version is None else kept_binaries(name, built_by, may_write=not SESSION.only_checks)
     writable = (None if SESSION.only_checks else kept) or Binaries(implementation._own_folder.path / built_by)

@@ -31,7 +31,8 @@ class FunctionTuner:
     def __init__(self, function: Callable[..., Any], key: Sequence[str], options: TunerOptions) -> None:
         functools.update_wrapper(self, function, updated=())
         parameters = Parameters(function)
-        self.__name__, self.base_fn = parameters.name, self
+        self.__name__ = parameters.name
+        self.base_fn = self
         self.keys = list(key)
         self.arg_names = parameters.names + [
             name for name in key if parameters.takes_any and name not in parameters.names

@@ -26,8 +26,10 @@ class Entry:
             raise InputError(f"an implementation's name must be a string without a slash, got {name!r}")
         if not (when is None or callable(when)):
             raise InputError(f"when must be a function of the arguments, got {when!r}")
-        self.name, self._config_set = name, config_set
-        self._min_size, self._when = checked_positive("min_size", min_size), when
+        self.name = name
+        self._config_set = config_set
+        self._min_size = checked_positive("min_size", min_size)
+        self._when = when
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -95,7 +97,9 @@ class Implementation(Entry):
         if precision is not None and self._precision not in TOLERANCE:
             raise InputError(f"precision must be one of {', '.join(TOLERANCE)}, got {precision!r}")
         super().__init__(name, ConfigSet(_read_space(space, configs, constraint), {}), min_size, when)
-        self._compile, self._load, self._version = compile, load, version
+        self._compile = compile
+        self._load = load
+        self._version = version
         self._compile_seconds = checked_positive("compile_seconds", compile_seconds, "a number of seconds")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -144,7 +148,9 @@ class TritonImplementation(Entry):
         if not (isinstance(kwargs, Mapping | None) or callable(kwargs)):
             raise InputError(f"kwargs must be a dict or a function that gives one, got {type(kwargs).__name__}")
         super().__init__(name, ConfigSet.read(space, configs, constraint), min_size, when)
-        self._kernel, self._grid, self._kwargs = kernel, grid, kwargs
+        self._kernel = kernel
+        self._grid = grid
+        self._kwargs = kwargs
 
     def _kernel_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         further = self._kwargs(dict(arguments)) if callable(self._kwargs) else self._kwargs

@@ -76,12 +76,14 @@ class Installation:
         self._mode = contextlib.ExitStack()
         self._switches: dict[str, contextlib.ExitStack] = {}
         self._unhookable: set[str] = set()
-        self.left_to_helion, self.left_to_inductor = self._takeovers["Helion"].left, self._takeovers["Inductor"].left
+        self.left_to_helion = self._takeovers["Helion"].left
+        self.left_to_inductor = self._takeovers["Inductor"].left
         self._tuned: dict[Dispatcher, None] = {}
         self._origins: Counter[str] = Counter()
         # The keys that are launched with a guess until their background search ends.
         self._pending: set[tuple[object, object]] = set()
-        self._undoing, self._is_listening = contextlib.ExitStack(), False
+        self._undoing = contextlib.ExitStack()
+        self._is_listening = False
         self._refused: set[Dispatcher] = set()
         # With `plain`: what is kept for each jit function without a tuner, by its id.
         self._plain: dict[int, PlainKernel] | None = None
@@ -109,7 +111,8 @@ class Installation:
     def __enter__(self) -> "Installation":
         with _lock:
             if (request := self._latest_request(has_block=False)) is not None:
-                request.has_block, request.thread = True, threading.get_ident()
+                request.has_block = True
+                request.thread = threading.get_ident()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -125,7 +128,8 @@ class Installation:
                 self.undo()
 
     def __str__(self) -> str:
-        count, stored = len(self.kernels), self._origins["store"] + self._origins["export"]
+        count = len(self.kernels)
+        stored = self._origins["store"] + self._origins["export"]
         text = f"smarttune tuned {count} kernel{'s' * (count != 1)}: {self.searches} searched, {stored} from the store"
         if guessed := self._origins["nearest"] + self._origins["fallback"]:
             text += f", {guessed} without a stored winner"
@@ -182,7 +186,8 @@ class Installation:
             warn_or_log(f"{compiler} keeps its own tuner: {error}")
 
     def _patch(self) -> None:
-        owner, diverted = sys.modules[TUNER_MODULE].Autotuner, interception()
+        owner = sys.modules[TUNER_MODULE].Autotuner
+        diverted = interception()
         tritons_bench = owner._bench
 
         @functools.wraps(tritons_bench, updated=())
@@ -205,7 +210,8 @@ class Installation:
             if vars(owner).get("_bench") is bench:
                 owner._bench = tritons_bench
 
-        owner._bench, diverted.installed = bench, self._run
+        owner._bench = bench
+        diverted.installed = self._run
         self._undoing.callback(unpatch)
         diverted.begin()
         keep_dynamo_out(bench, Installation._run)
@@ -325,7 +331,8 @@ def _fails_check(tuner: "Autotuner") -> bool:
 def _gain(winners: list["Winner"]) -> str:
     speedups = [winner.speedup or 1.0 for winner in winners]
     best = winners[speedups.index(max(speedups))]
-    low, high = f"{min(speedups):.2f}x", f"{max(speedups):.2f}x"
+    low = f"{min(speedups):.2f}x"
+    high = f"{max(speedups):.2f}x"
     keys = f" over {len(winners)} keys" if len(winners) > 1 else ""
     how = "keeps its options" if max(speedups) == 1 else f"{'at best ' * bool(keys)}with {format_config(best.config)}"
     return f"{high if low == high else f'{low} to {high}'}{keys}, {how}"

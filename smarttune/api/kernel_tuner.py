@@ -25,7 +25,8 @@ class _Shortlist(list[triton.Config]):
 
     def __init__(self, configs: list[triton.Config], options: TunerOptions) -> None:
         super().__init__(configs)
-        self.space, self.own = options.space, options.configs
+        self.space = options.space
+        self.own = options.configs
 
     def stands_for(self, options: TunerOptions) -> bool:
         return self.space is options.space and self.own is options.configs
@@ -38,7 +39,8 @@ class Tuner(Autotuner):  # type: ignore[misc]
         for argument in ("reset_to_zero", "restore_value"):
             for name in set(tritons[argument] or ()) - set(fn.arg_names):
                 raise InputError(f"{argument} names {name!r}, but the kernel's arguments are {', '.join(fn.arg_names)}")
-        self._options, space = options, options.space
+        self._options = options
+        space = options.space
         # What torch has been shown, and a tuner for just those configs.
         self._shown: _Shortlist | None = None
         self._for_torch: Tuner | None = None
@@ -48,14 +50,16 @@ class Tuner(Autotuner):  # type: ignore[misc]
         # Newer releases of Triton refuse a key that is no argument. Here it costs a warning.
         super().__init__(fn, fn.arg_names, options.configs, [name for name in key if name in fn.arg_names], **tritons)
         if space is not None:
-            options.space, options.configs = space, None
+            options.space = space
+            options.configs = None
         self.keys = list(key)
         self._dispatcher = Dispatcher(self, options)
 
     @property
     def configs(self) -> list[triton.Config]:
         """torch would time every config that it finds here on the caller's tensors, so it is left no choice."""
-        options, is_torch = self._options, is_torch_compiling() or _is_called_by("torch.")
+        options = self._options
+        is_torch = is_torch_compiling() or _is_called_by("torch.")
         if is_torch:
             # torch reads this just before it traces a launch. Other programs are spared the hook and its imports.
             _hook_torch()
@@ -71,7 +75,8 @@ class Tuner(Autotuner):  # type: ignore[misc]
             self._for_pruner = made
         elif is_torch:
             # torch computes its grid, and reads it again in later stages and at every call.
-            self._shown, self._for_torch = made, None
+            self._shown = made
+            self._for_torch = None
         return made
 
     @configs.setter
@@ -126,7 +131,9 @@ class Tuner(Autotuner):  # type: ignore[misc]
 
     def among(self, is_allowed: Callable[[Mapping[str, Any]], bool]) -> "Tuner":
         """A tuner with only the allowed ones of this one's configs. What torch has been shown must include some."""
-        options, shown, prune = self._options, list(self._for_pruner or ()), self.early_config_prune
+        options = self._options
+        shown = list(self._for_pruner or ())
+        prune = self.early_config_prune
 
         def constraint(config: Mapping[str, Any]) -> bool:
             return is_allowed(config) and (options.constraint is None or bool(options.constraint(config)))
@@ -162,7 +169,8 @@ class Tuner(Autotuner):  # type: ignore[misc]
 
     def _twin(self, **changes: Any) -> "Tuner":
         twin = copy.copy(self)
-        twin._options, twin.cache = replace(self._options, **changes), {}
+        twin._options = replace(self._options, **changes)
+        twin.cache = {}
         twin._dispatcher = Dispatcher(twin, twin._options)
         return twin
 

@@ -150,13 +150,15 @@ def optimize(
         config_set = function.parameters.read_configs(space, configs, constraint, baseline)
         tunable = FunctionTunable(function, config_set, settings.timer, expected, Checks.read(check), install)
     else:
-        call, config_set = Call(kernel, args, kwargs, grid), ConfigSet.read(space, configs, constraint)
+        call = Call(kernel, args, kwargs, grid)
+        config_set = ConfigSet.read(space, configs, constraint)
         inputs = Inputs.read(call.given, settings.timer, expected, Checks.read(check))
         tunable = KernelTunable(call, config_set, inputs, baseline)
     resolved = _check_optuna_arguments(sampler, storage)
     if SESSION.only_checks:
         return check_optimize(tunable, has_storage=storage is not None, effort=settings.effort)
-    key, digest = tunable.study_key, tunable.config_set.digest
+    key = tunable.study_key
+    digest = tunable.config_set.digest
     reason = why_searched(SESSION.store, key, digest, "optimize", "the study had configs left to try")
     options = SearchOptions(began=began, sampler=sampler, storage=resolved, resume=read_mode() != "retune")
     with outside_route(), searching_in(SESSION.store.folder_of(key)):

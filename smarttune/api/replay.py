@@ -87,7 +87,9 @@ class Replay:
     ) -> None:
         if not landscape.shapes:
             raise InputError(f"{landscape.name} has no run times: a landscape needs a column named ms@SHAPE")
-        self.landscape, self.settings, self._constants = landscape, settings, constants
+        self.landscape = landscape
+        self.settings = settings
+        self._constants = constants
         # Imports are not charged to the replay clock.
         load_regressor(wait=True)
         import_in_thread("smarttune.engine.search_run")
@@ -125,7 +127,8 @@ class Replay:
     def predict(self, shapes: Sequence[str], runs: Sequence[Run], grid_of: GridOf = _no_grid) -> list[Prediction]:
         """What the dispatcher makes of these searches' results."""
         known = {run.shape: TimedShape.of(sizes_in(run.shape), run.trials, run.winner) for run in runs}
-        binaries, rows = _binaries_of(runs), self.landscape.rows
+        binaries = _binaries_of(runs)
+        rows = self.landscape.rows
 
         def predicted(shape: str) -> Prediction:
             ranking = rank_configs(
@@ -144,16 +147,19 @@ class Replay:
         # The store gives a search only the nearest shapes, but the compiler's cache has every binary.
         past = [run.as_past_search() for run in nearest_runs(earlier, shape)[:MAX_PAST_SEARCHES]]
         binaries = _binaries_of(earlier)
-        tunable, session = LandscapeTunable(self.landscape, shape, binaries), Session(SimulatedPool(self.real_clock))
+        tunable = LandscapeTunable(self.landscape, shape, binaries)
+        session = Session(SimulatedPool(self.real_clock))
         options = SearchOptions(sampler=self.sampler(seed), past_searches=past, first=first, constants=self._constants)
         outcome = session.submit(tunable, replace(self.settings, seed=seed), options).result()
-        result, slowdown = outcome.result, self.landscape.slowdown(outcome.winner.config, shape)
+        result = outcome.result
+        slowdown = self.landscape.slowdown(outcome.winner.config, shape)
         return Run(
             shape, seed, sum(result.breakdown.values()), outcome.winner, slowdown, result.trials, result.breakdown
         )
 
     def _find(self, name: str) -> str:
-        shape, shapes = name.strip().lower(), self.landscape.shapes
+        shape = name.strip().lower()
+        shapes = self.landscape.shapes
         if shape not in shapes:
             raise InputError(f"{self.landscape.name} has no shape {shape!r}; it has {', '.join(shapes)}")
         return shape

@@ -21,7 +21,8 @@ from smarttune.core.backend import Glimpse
 # A winner's doubt may end with this and the names of the inputs.
 ON_BLANK_INPUTS = "its output was checked only on constant or uninitialised values of "
 # An input is judged by so many of its first bytes. If those may repeat, all are compared, in pieces of the second size.
-_SAMPLE_BYTES, _PIECE_BYTES = 1 << 12, 1 << 22
+_SAMPLE_BYTES = 1 << 12
+_PIECE_BYTES = 1 << 22
 # Real data lies between this and its inverse, or is zero.
 _TINY = 1e-18
 # The size of the values that replace zeros. Long sums and products of these stay within float16.
@@ -38,7 +39,10 @@ class Input:
     """A tensor that a launch gets. Its values are looked at when they are first asked about."""
 
     def __init__(self, name: str, tensor: Any, region: int = 0) -> None:
-        self.name, self.tensor, self.region, self.dtype = name, unwrap(tensor), region, dtype_name(tensor)
+        self.name = name
+        self.tensor = unwrap(tensor)
+        self.region = region
+        self.dtype = dtype_name(tensor)
         self.is_float = float_kind(self.dtype) is not None
         self._item_bytes = INTEGER_BYTES.get(self.dtype) or item_bytes(self.dtype)
         self.count = span_bytes(self.tensor) // self._item_bytes
@@ -63,7 +67,8 @@ class Input:
         generator = np.random.default_rng([self.region, self.tensor.storage_offset()])
         values = generator.uniform(lowest_share, 1.0, min(self.count, _PERIOD))
         if not self.is_float:
-            values, size = np.abs(values) if self.dtype == "uint8" else values, 16
+            values = np.abs(values) if self.dtype == "uint8" else values
+            size = 16
         return torch.from_numpy(values * size).to(getattr(torch, self.dtype)).view(torch.uint8)
 
     def bytes_in(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -76,7 +81,8 @@ class Input:
         return _values(self.dtype, _to_host(self.bytes_in(self.tensor)[:_SAMPLE_BYTES]))
 
     def _repeats(self) -> bool:
-        tensor, content = self.tensor, self.bytes_in(self.tensor)
+        tensor = self.tensor
+        content = self.bytes_in(self.tensor)
         has_rows = tensor.is_contiguous() and tensor.dim() > 1 and tensor.numel() >= 4 * tensor.shape[-1]
         width = tensor.element_size() * (tensor.shape[-1] if has_rows else 1)
         rows = content.view(-1, math.lcm(width, self._item_bytes))
@@ -184,7 +190,8 @@ def choose_replacement(inputs: Sequence[Input], real: Glimpse) -> Trying:
 
 def _first_sound(inputs: Sequence[Input], real: Glimpse) -> Trying:
     """The first range of values that causes no more NaN or infinity than the call's own inputs do."""
-    is_real_informative, usable = is_informative(real), []
+    is_real_informative = is_informative(real)
+    usable = []
     for replacement in (Replacement(tuple(inputs), share) for share in _LOWEST_SHARES if inputs):
         if (glimpse := (yield replacement)) is not None:
             if _share_not_finite(glimpse) <= _share_not_finite(real) * is_real_informative:

@@ -36,7 +36,9 @@ class References:
 
     def __init__(self, runner: Runner, comparer: Comparer, masks: Mapping[Output, int]) -> None:
         """`masks` has each output that may be compared, with the address of its mask or 0."""
-        self._runner, self._comparer, self._masks = runner, comparer, masks
+        self._runner = runner
+        self._comparer = comparer
+        self._masks = masks
         self._saved: dict[str, Reference] = {}
         self._sums: dict[str, Sums] = {}
         # The regions that launches started from zeros when these were saved.
@@ -96,7 +98,8 @@ class References:
     def _sums_of(self, run: Run) -> Sums:
         sums = dict.fromkeys(self._masks, (0.0, 0.0))
         for output in (each for each in self._masks if each.region in run.changes):
-            copy, offset = self._runner.copies[output.region], output.start.offset
+            copy = self._runner.copies[output.region]
+            offset = output.start.offset
             operands = Operands(
                 copy.address + offset, copy.address + offset, copy.initial + offset, self._masks[output]
             )
@@ -122,8 +125,11 @@ class Checker:
     """The output checks of one search. It keeps the expected values and the reference outputs on the device."""
 
     def __init__(self, problem: Problem, runner: Runner, comparer: Comparer) -> None:
-        self._problem, self._runner, self._comparer = problem, runner, comparer
-        self._device, self._copies = runner.device, runner.copies
+        self._problem = problem
+        self._runner = runner
+        self._comparer = comparer
+        self._device = runner.device
+        self._copies = runner.copies
         self._expected = {output: self._load(values, output.size) for output, values in problem.expected.items()}
         # The regions that hold the result, going by what the user expects.
         self._results = {output.region for output in self._expected}
@@ -140,7 +146,8 @@ class Checker:
             self._problem, outputs=inputs.outputs, expected=inputs.expected, reduced=inputs.reduced, expected_shapes={}
         )
         other = Checker(problem, self._runner, self._comparer)
-        other._results, other._has_launched = self._results, True
+        other._results = self._results
+        other._has_launched = True
         return other
 
     def free(self) -> None:
@@ -183,7 +190,8 @@ class Checker:
         return run, replace(measurement, differences=differences, uncompared=uncompared, needs_no_vote=no_vote)
 
     def glimpse(self, run: Run) -> Glimpse:
-        runner, problem = self._runner, self._problem
+        runner = self._runner
+        problem = self._problem
         written = {*run.changes, *runner.regions_at(run.observed.written)}
         if run.launch.binary.access is not None:
             written |= runner.regions(run.launch, "writes")
@@ -225,7 +233,8 @@ class Checker:
 
     def _left_unchanged(self, run: Run, references: Sequence[Reference]) -> set[int]:
         """The outputs that may hold the answer already, which a wrong first launch has not shown."""
-        launch, runner = run.launch, self._runner
+        launch = run.launch
+        runner = self._runner
         stale = {index for each in references for index in each.changed} - run.changes.keys() - runner.cleared
         if not stale or launch.is_function or runner.fills:
             return set()
@@ -234,7 +243,8 @@ class Checker:
 
     def _fills_again(self, run: Run, index: int) -> bool:
         """Whether a function writes its answer into a cleared region. An input holds its answer too, but stays zero."""
-        self._runner.cleared, copy = {index}, self._copies[index]
+        self._runner.cleared = {index}
+        copy = self._copies[index]
         try:
             if index not in self._runner.run(run.launch, run.timeout).changes:
                 return False
@@ -251,7 +261,8 @@ class Checker:
 
     def _find_stale(self, run: Run) -> set[int]:
         """The regions that already held the answer, where a config that skips some elements would look right."""
-        launch, runner = run.launch, self._runner
+        launch = run.launch
+        runner = self._runner
         if launch.kernels is not None:
             only_written = runner.regions_at(run.observed.written)
         elif launch.is_function:
@@ -271,7 +282,9 @@ class Checker:
 
     def _check_alone(self, run: Run) -> tuple[Measurement, list[Output]]:
         """What needs no other config. Also gives the outputs that `expected` has and does not confirm."""
-        launch, returned, problem = run.launch, run.observed.returned, self._problem
+        launch = run.launch
+        returned = run.observed.returned
+        problem = self._problem
         reduced = [each for each in problem.reduced if self._is_given(each, returned)]
         misshapen = {
             name: f"{name} is not as expected: it is {_outline(returned, name)}, and not of shape {list(shape)}"
@@ -284,9 +297,12 @@ class Checker:
             for output, values in self._expected.items()
             if output.name not in misshapen
         ]
-        faults, anomalies, unconfirmed = list(misshapen.values()), {}, []
+        faults = list(misshapen.values())
+        anomalies = {}
+        unconfirmed = []
         for each, found in self._differences(run, comparisons).items():
-            name, shown = each.output.name, self._copies[each.output.region].region.shown
+            name = each.output.name
+            shown = self._copies[each.output.region].region.shown
             if found.is_close:
                 anomalies[inaccuracy(name)] = 0
             elif found.fault:
@@ -351,8 +367,11 @@ class Checker:
     def _compare_with_excuses(
         self, run: Run, comparison: _Comparison, roundings: Callable[[int], set[str]], found: Difference
     ) -> Difference:
-        output, reference, alarms = comparison.output, comparison.reference, self._false_alarms
-        dtype, types = output.start.dtype, set[str]()
+        output = comparison.output
+        reference = comparison.reference
+        alarms = self._false_alarms
+        dtype = output.start.dtype
+        types = set[str]()
         # The reference's types are known already, and mostly enough. Finding this launch's means reading its IR.
         for side in [reference.roundings, roundings] if reference else [roundings]:
             earlier, types = types, types | side(output.region)
@@ -372,7 +391,8 @@ class Checker:
 
     def _operands(self, comparison: _Comparison, region: int | None = None) -> Operands:
         """`region` is the address to compare, if it is not the working memory."""
-        output, copy = comparison.output, self._copies[comparison.output.region]
+        output = comparison.output
+        copy = self._copies[comparison.output.region]
         offset = output.start.offset
         return Operands(
             (region or copy.address) + offset, comparison.address, copy.initial + offset, self._masks[output]
@@ -381,14 +401,17 @@ class Checker:
     def _compare(
         self, comparison: _Comparison, roundings: Collection[str], region: int | None = None, noise: float = 0.0
     ) -> Difference:
-        output, dtype, operands = comparison.output, comparison.output.start.dtype, self._operands(comparison, region)
+        output = comparison.output
+        dtype = comparison.output.start.dtype
+        operands = self._operands(comparison, region)
         if self._device.changed_range(operands.actual, operands.reference, output.size) is None:
             return Difference(None, is_close=True)
         if (rule := output.tolerance) is not None:
             excess = tally(self._comparer, operands, output.count, dtype, rule).excess
             fault = f"an error of {excess:.3g}, with atol={rule.atol:g} and rtol={rule.rtol:g}"
             return Difference(fault if excess else None)
-        limits, cleared = limits_for(dtype, roundings), comparison.counts_holes
+        limits = limits_for(dtype, roundings)
+        cleared = comparison.counts_holes
         return self._comparer.compare(operands, output.count, dtype, limits, cleared=cleared, noise=noise)
 
     def _load(self, source: Source, size: int) -> int:

@@ -43,7 +43,8 @@ def decode(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         # KIND is 100 times the mantissa's bits, plus the bias: newer Tritons cannot compare a tuple with a string.
         steps: tl.constexpr = 2 ** (KIND // 100)
         shift: tl.constexpr = KIND // 100 + KIND % 100
-        exponent, mantissa = (bits.to(tl.int32) & 127) // steps, bits.to(tl.int32) % steps
+        exponent = (bits.to(tl.int32) & 127) // steps
+        mantissa = bits.to(tl.int32) % steps
         value = tl.where(exponent > 0, mantissa + steps, 2 * mantissa) * tl.exp2(exponent - 1.0 * shift)
         magnitude = bits.to(tl.int32) & 127
         if KIND == 307:  # e4m3fn has no infinity.
@@ -72,16 +73,21 @@ def _compare(
     ROWS: tl.constexpr,
 ) -> None:
     """One kernel for floats and bytes, because Triton 3.6 spends 0.35 s in gcc on each signature."""
-    first, last = count, count * 0
+    first = count
+    last = count * 0
     worst = tl.zeros((ROWS,), tl.float64)
-    errors, squares, counted, holes = worst, worst, worst, worst
+    errors = worst
+    squares = worst
+    counted = worst
+    holes = worst
     for start in range(tl.program_id(0).to(tl.int64) * ROWS * 128, count, tl.num_programs(0) * ROWS * 128):
         place = tl.arange(0, ROWS)[:, None] * 128 + tl.arange(0, 128)[None, :]
         at = place.to(tl.int64) + start
         inside = at < count
         if MASKED:
             inside = inside & (tl.load(mask + at, inside, 0) != 0)
-        ours, theirs = tl.load(actual + at, inside, 0), tl.load(reference + at, inside, 0)
+        ours = tl.load(actual + at, inside, 0)
+        theirs = tl.load(reference + at, inside, 0)
         differ = ours != theirs
         if KIND == "bytes":
             if CLEARED:
@@ -91,7 +97,8 @@ def _compare(
                 first = tl.minimum(first, tl.min(tl.where(differ, at, count)))
                 last = tl.maximum(last, tl.max(tl.where(differ, at + 1, 0)))
         else:
-            x, y = decode(ours, KIND), decode(theirs, KIND)
+            x = decode(ours, KIND)
+            y = decode(theirs, KIND)
             differ = differ & (x != y) & ((x == x) | (y == y))
             error = tl.where(differ, tl.maximum(tl.abs(x - y) - step, 0.0) / tolerance, 0.0)
             error = tl.where(differ & ~(tl.abs(x - y) < float("inf")), float("inf"), error)
@@ -106,7 +113,8 @@ def _compare(
             if CLEARED:
                 hole = (ours == 0) & differ
                 holes += tl.sum((hole & (excess > 0)).to(tl.int32), 1)
-                error, excess = tl.where(hole, 0.0, error), tl.where(hole, 0.0, excess)
+                error = tl.where(hole, 0.0, error)
+                excess = tl.where(hole, 0.0, excess)
             worst = tl.maximum(worst, tl.max(excess, 1))
             errors += tl.sum(tl.where(telling, error * error, 0.0), 1)
             squares += row_squares
@@ -188,12 +196,15 @@ class Comparer:
 
     def __init__(self, device: Device, rows: int, launch: Callable[..., object]) -> None:
         """`launch` takes a kernel, its grid and its arguments."""
-        self._device, self._rows, self._launch = device, rows, launch
+        self._device = device
+        self._rows = rows
+        self._launch = launch
         self._report = device.allocate(_MAX_PROGRAMS * _FIELDS * 8, on_host=True)
 
     def changed_range(self, first: int, second: int, size: int) -> Span | None:
         report = self.run(_compare, "uint8", size, Operands(first, second), 1.0, 0.0, "bytes", False, False)
-        start, end = int(report[:, 0].min()), int(report[:, 1].max())
+        start = int(report[:, 0].min())
+        end = int(report[:, 1].max())
         return (start, end) if end else None
 
     def compare(
@@ -201,12 +212,14 @@ class Comparer:
     ) -> Difference:
         """Floats agree if each error is within its limit, as a share of the value plus the typical value, and if all
         errors together are within theirs. NaN agrees with NaN. The first `noise` of each error does not count."""
-        tolerance, step = limits.element or 1.0, _SMALLEST_STEP.get(dtype, 0.0)
+        tolerance = limits.element or 1.0
+        step = _SMALLEST_STEP.get(dtype, 0.0)
         if dtype in _EIGHT_BIT:
             step = 2.0 ** (1 - sum(_EIGHT_BIT[dtype]))
         rest = tolerance, step + noise, float_kind(dtype) or "bytes", bool(operands.mask), cleared
         report = self.run(_compare, f"uint{8 * item_bytes(dtype)}", count, operands, *rest)
-        worst, (errors, squares, counted, holes) = report[:, 2].max(), report[:, 3:7].sum(axis=0)
+        worst = report[:, 2].max()
+        (errors, squares, counted, holes) = report[:, 3:7].sum(axis=0)
         typical = math.sqrt(squares / counted) if counted else 0.0
         overall = math.sqrt(errors / squares) * tolerance if squares else 0.0
         fault = None
@@ -249,22 +262,35 @@ def _tally(
 ) -> None:
     """Reports the fields of `Tally`, in their order."""
     written = tl.zeros((), tl.float64)
-    total, total_before, squares, reference_squares, gap_squares = written, written, written, written, written
-    shared_squares, shared_gap_squares, largest, largest_gap, excess = written, written, written, written, written
+    total = written
+    total_before = written
+    squares = written
+    reference_squares = written
+    gap_squares = written
+    shared_squares = written
+    shared_gap_squares = written
+    largest = written
+    largest_gap = written
+    excess = written
     weighted = written
     for start in range(tl.program_id(0).to(tl.int64) * ROWS * 128, count, tl.num_programs(0) * ROWS * 128):
         at = tl.arange(0, ROWS * 128).to(tl.int64) + start
         inside = at < count
         if MASKED:
             inside = inside & (tl.load(mask + at * MASK_STEP, inside, 0) != 0)
-        ours, theirs = tl.load(actual + at, inside, 0), tl.load(reference + at, inside, 0)
+        ours = tl.load(actual + at, inside, 0)
+        theirs = tl.load(reference + at, inside, 0)
         before = tl.load(initial + at, inside, 0)
         if KIND == "integer":
-            x, y, z = ours.to(tl.float64), theirs.to(tl.float64), before.to(tl.float64)
+            x = ours.to(tl.float64)
+            y = theirs.to(tl.float64)
+            z = before.to(tl.float64)
             # Large integers may differ and still be one float.
             gap = tl.where(ours != theirs, tl.maximum(tl.abs(x - y), 1.0), 0.0)
         else:
-            x, y, z = decode(ours, KIND), decode(theirs, KIND), decode(before, KIND)
+            x = decode(ours, KIND)
+            y = decode(theirs, KIND)
+            z = decode(before, KIND)
             gap = tl.where(tl.abs(x - y) < float("inf"), tl.abs(x - y), float("inf"))
             gap = tl.where((x == y) | ((x != x) & (y != y)), 0.0, gap)
         is_ours = ours != before
@@ -351,7 +377,8 @@ class Tally:
 
 
 def tally(comparer: Comparer, operands: Operands, count: int, dtype: str, tolerance: Tolerance | None = None) -> Tally:
-    kind, limits = float_kind(dtype), tolerance or Tolerance()
+    kind = float_kind(dtype)
+    limits = tolerance or Tolerance()
     step = INTEGER_BYTES.get(dtype, 1)
     bits = dtype if dtype in INTEGER_BYTES else f"uint{8 * item_bytes(dtype)}"
     rest = limits.atol, limits.rtol, kind or "integer", bool(operands.mask), step

@@ -27,7 +27,8 @@ class CompiledCode:
     @contextlib.contextmanager
     def around_call(self, pause: Pause) -> Iterator[None]:
         """Compile each config as if it were the program's only one. `pause` is entered around each compilation."""
-        dynamo, thread = self._dynamo, threading.get_ident()
+        dynamo = self._dynamo
+        thread = threading.get_ident()
 
         def note(code: types.CodeType, _: types.CodeType) -> None:
             if threading.get_ident() == thread:
@@ -42,7 +43,8 @@ class CompiledCode:
             stack.enter_context(_without_history(dynamo.pgo.get_code_state()))
             stack.enter_context(_during_compilations(dynamo.callback_handler, pause))
             for device in ("cpu", "cuda"):
-                guards, name = torch._C._dynamo.guards, f"_empty_strided_{device}"
+                guards = torch._C._dynamo.guards
+                name = f"_empty_strided_{device}"
                 patch(stack, guards, name, _watched_allocator(getattr(guards, name), device))
             yield
 
@@ -66,7 +68,8 @@ def _without_history(history: dict[Any, Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _during_compilations(handler: Any, pause: Pause) -> Iterator[None]:
-    paused, thread = contextlib.ExitStack(), threading.get_ident()
+    paused = contextlib.ExitStack()
+    thread = threading.get_ident()
 
     def begin(*_: object) -> None:
         if threading.get_ident() == thread:

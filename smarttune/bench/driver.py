@@ -11,8 +11,12 @@ from collections.abc import Iterator
 from ctypes import byref, c_char, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
-_OUT_OF_MEMORY, _NOT_READY = 2, 600
-_L2_BYTES, _MAJOR, _MINOR, _SHARED_OPT_IN = 38, 75, 76, 97
+_OUT_OF_MEMORY = 2
+_NOT_READY = 600
+_L2_BYTES = 38
+_MAJOR = 75
+_MINOR = 76
+_SHARED_OPT_IN = 97
 _MPS_ENABLED = 133
 _STACK_LIMIT = 0
 # The HIP functions that take the same arguments as CUDA's.
@@ -205,7 +209,8 @@ def free_pinned(address: int) -> None:
 
 
 def copy(target: int, source: int, size: int, stream: int) -> None:
-    places, infer_direction = (c_uint64(target), c_uint64(source), c_size_t(size)), 4
+    places = (c_uint64(target), c_uint64(source), c_size_t(size))
+    infer_direction = 4
     if _hip_path:
         _call("hipMemcpyAsync", *places, infer_direction, c_void_p(stream))
     else:
@@ -281,7 +286,8 @@ def free_flag(flag: int) -> None:
 
 def hold_stream(stream: int, flag: int, value: int) -> None:
     """Nothing queued after this starts until the 32 bits at `flag` reach `value`."""
-    condition, all_bits = (c_void_p(stream), c_uint64(flag), c_uint(value), c_uint(0)), c_uint(0xFFFFFFFF)
+    condition = (c_void_p(stream), c_uint64(flag), c_uint(value), c_uint(0))
+    all_bits = c_uint(0xFFFFFFFF)
     if _hip_path:
         _call("hipStreamWaitValue32", *condition, all_bits)
     else:

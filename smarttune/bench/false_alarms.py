@@ -48,7 +48,10 @@ class FalseAlarms:
         self, runner: Runner, comparer: Comparer, contents: Sequence[Output], masks: Mapping[Output, int]
     ) -> None:
         """`contents` covers all regions, whether they are compared or not."""
-        self._runner, self._comparer, self._contents, self._masks = runner, comparer, contents, masks
+        self._runner = runner
+        self._comparer = comparer
+        self._contents = contents
+        self._masks = masks
         # By config key and output: its move for each share by which the inputs move, or 0 unless its terms cancel.
         self._sensitivities: dict[tuple[str, Output], float] = {}
         self._totals_follow_inputs: dict[tuple[str, Output], bool] = {}
@@ -60,7 +63,8 @@ class FalseAlarms:
         the output by more than its own size, terms have cancelled, and the move shows how large they were. The other
         config's output must show the same, since a wrong config's may be small and erratic on its own.
         """
-        inputs, dtype = self._float_inputs(run.launch), output.start.dtype
+        inputs = self._float_inputs(run.launch)
+        dtype = output.start.dtype
         if dtype not in TOLERANCE or not inputs:
             return 0.0
         copies = self._runner.copies
@@ -115,7 +119,8 @@ class FalseAlarms:
     def _sensitivity(self, launch: Launch, output: Output, timeout: float) -> float:
         inputs = self._float_inputs(launch)
         kept_bits = min((UNPROBED_BITS[each.start.dtype] for each in inputs), default=0)
-        run, moves = self._runner.run(launch, timeout), []
+        run = self._runner.run(launch, timeout)
+        moves = []
         with self._runner.snapshots({output.region}) as results:
             for seed in range(PROBES):
                 with self._outcome(run, output, self._perturbing(inputs, kept_bits, seed)) as (before, after):
@@ -129,7 +134,8 @@ class FalseAlarms:
         """Whether some input moves the elements, and each that does so moves their total too."""
         if (launch.key, output) in self._totals_follow_inputs:
             return self._totals_follow_inputs[launch.key, output]
-        run, findings = self._runner.run(launch, timeout), []
+        run = self._runner.run(launch, timeout)
+        findings = []
         with self._outcome(run, output, lambda: None) as (start, result):
             usual = self._tally(output, result, result, start)
             for each in inputs:
@@ -161,7 +167,8 @@ class FalseAlarms:
 
         def change() -> None:
             for each in inputs:
-                address, dtype = self._runner.copies[each.region].address + each.start.offset, each.start.dtype
+                address = self._runner.copies[each.region].address + each.start.offset
+                dtype = each.start.dtype
                 bits = MANTISSA_BITS[dtype] - kept_bits
                 perturb(self._comparer, address, each.count, dtype, bits, seed, shrinks=not kept_bits)
 
@@ -170,7 +177,8 @@ class FalseAlarms:
     @contextlib.contextmanager
     def _outcome(self, run: Run, output: Output, change: Callable[[], None]) -> Iterator[tuple[int, int]]:
         """Launch again after a `change` to the inputs. Gives snapshots of the output's region from before and after."""
-        runner, index = self._runner, output.region
+        runner = self._runner
+        index = output.region
         runner.reset(run.launch)
         if index not in runner.regions(run.launch, "reads"):
             # Poison shows what is written, even if that is what the memory held already.

@@ -35,7 +35,8 @@ def enter_gpu(uuid: bytes) -> None:
         return index, driver.retain_context(index)
 
     with ThreadPoolExecutor(3) as threads:
-        created, utilities = threads.submit(create_context), threads.submit(loading.build_cuda_utilities)
+        created = threads.submit(create_context)
+        utilities = threads.submit(loading.build_cuda_utilities)
         threads.submit(loading.build_launcher, SIGNATURE)
         loading.keep_torch_out()
         loading.warm_up_compiler()
@@ -67,7 +68,8 @@ class Gate:
         Where streams cannot wait, as on some virtual GPUs, the gate stays open. Clearing the cache before each launch
         then keeps the GPU busy while the launch is queued.
         """
-        self._passed, self._hold = ctypes.c_uint32.from_address(flag) if flag else ctypes.c_uint32(), hold
+        self._passed = ctypes.c_uint32.from_address(flag) if flag else ctypes.c_uint32()
+        self._hold = hold
         self._is_supported = bool(flag)
         self._passed.value = self._ticket = 0
         self.is_stuck = False
@@ -75,14 +77,16 @@ class Gate:
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         """Watch a series of launches. If the gate gets stuck, it is opened for the rest of the series."""
-        self.is_stuck, over = False, threading.Event()
+        self.is_stuck = False
+        over = threading.Event()
 
         def watch() -> None:
             seen = None
             while not over.wait(STUCK_SECONDS):
                 ticket = self._ticket
                 if ticket == seen != self._passed.value:
-                    self.is_stuck, self._passed.value = True, ticket
+                    self.is_stuck = True
+                    self._passed.value = ticket
                 seen = ticket
 
         watcher = threading.Thread(target=watch)

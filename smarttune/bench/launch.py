@@ -277,7 +277,9 @@ def map_leaves(value: Any, convert: Callable[[Any, str], Any], name: str) -> Any
     if is_descriptor(value):
         twin = object.__new__(type(value))
         vars(twin).update(vars(value), base=convert(value.base, name))
-        twin.shape, twin.strides, twin.block_shape = list(value.shape), list(value.strides), list(value.block_shape)
+        twin.shape = list(value.shape)
+        twin.strides = list(value.strides)
+        twin.block_shape = list(value.block_shape)
         return twin
     return convert(value, name)
 

@@ -78,7 +78,8 @@ class Machine:
     @classmethod
     def of(cls, device: torch.device) -> "Machine":
         if device.type == "cpu":
-            target, number = stated_target(), _thread.interpreter
+            target = stated_target()
+            number = _thread.interpreter
             return cls(f"Triton's interpreter (compiled for {target.name})", target, f"interpreter {number}")
         if torch.version.hip is not None:
             driver.use_hip(hip_library())

@@ -54,7 +54,9 @@ class Reducer:
         `precision` is the coarsest type that the launch has, in which the expected values may have been computed.
         """
         anomalies = dict(measurement.anomalies)
-        faults, unstable, values = [measurement.mismatch], dict(measurement.unstable), {}
+        faults = [measurement.mismatch]
+        unstable = dict(measurement.unstable)
+        values = {}
         differences = {key: dict(found) for key, found in measurement.differences.items()}
         for name, contents in measurement.contents.items():
             reduction = self._reductions[name]

@@ -70,15 +70,19 @@ class Planner:
 
     def __init__(self, layout: Layout, rules: OutputRules, staging: Staging, in_place: Collection[int] | None) -> None:
         """In the caller's process, `in_place` has the blocks that are not copied. For a worker it is None."""
-        self._layout, self._staging, self._in_place = layout, staging, in_place or ()
+        self._layout = layout
+        self._staging = staging
+        self._in_place = in_place or ()
         self._in_caller = in_place is not None
-        self._checks, self._expected = rules.checks, rules.expected
+        self._checks = rules.checks
+        self._expected = rules.expected
         self._voted: list[Output] = []
         self._reduced: list[Output] = []
         self._expected_values: dict[Output, Source] = {}
 
     def problem(self, gpu: bytes | None, timer: str, environment: Environment, *, has_functions: bool) -> Problem:
-        contents, workspaces = self._plan_outputs(), self._layout.workspaces
+        contents = self._plan_outputs()
+        workspaces = self._layout.workspaces
         regions = [self._region(index, workspaces.get(index)) for index in self._region_indices]
         return Problem(
             id=uuid.uuid4().hex,
@@ -137,7 +141,8 @@ class Planner:
         if workspace is not None:
             source = self._staging.write(block.content())
             return Region(block.name, workspace.size, block.start, source, (0, workspace.size), is_workspace=True)
-        in_place, on_host = index in self._in_place, block.device != layout.device
+        in_place = index in self._in_place
+        on_host = block.device != layout.device
         shared = DeviceSource(block.start) if in_place else self._share(block.content())
         addresses = layout.addresses_in(index)
         return Region(block.name, block.size, block.start, shared, block.shown, on_host, addresses, in_place=in_place)
@@ -184,7 +189,8 @@ class Planner:
 
     def _plan_expected_return(self, whole: Output) -> None:
         """The region holds the returned elements in order, so it is compared as a contiguous tensor is."""
-        values, dtype = self._expected[whole.name], getattr(torch, whole.start.dtype)
+        values = self._expected[whole.name]
+        dtype = getattr(torch, whole.start.dtype)
         view = torch.empty(values.shape, dtype=dtype, device="meta")
         if callable(self._checks.rule_for(whole.name)):
             self._plan(whole)

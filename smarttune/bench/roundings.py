@@ -60,7 +60,8 @@ class Roundings:
     def types_in(self, is_inside: Callable[[int], bool], is_argument: Callable[[int], bool]) -> set[str]:
         """The types that the values were rounded to, in all memory whose address `is_inside`."""
         pending = [origin for address, origin in self._latest.values() if is_inside(address)]
-        types, seen = set() if pending else {UNKNOWN}, set()
+        types = set() if pending else {UNKNOWN}
+        seen = set()
         pending += self.read_by_host
         while pending:
             if (origin := pending.pop()) in seen:

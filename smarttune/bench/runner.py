@@ -59,7 +59,9 @@ class Copy:
 
     def __init__(self, device: Device, region: Region, index: int) -> None:
         in_place = region.in_place
-        self.region, self._device, self._in_place = region, device, in_place
+        self.region = region
+        self._device = device
+        self._in_place = in_place
         self._guard = 0 if in_place else GUARD_BYTES
         # These bytes read as small finite numbers in every float type, and differ from one region to the next.
         self._guard_byte = 0x81 + index % 24
@@ -128,7 +130,8 @@ class Copy:
         return address + (self.region.address - address) % ALIGNMENT
 
     def _load(self, address: int, content: Content) -> int:
-        device, size = self._device, self.region.size
+        device = self._device
+        size = self.region.size
         if isinstance(content, tuple):
             device.copy(address - self._guard, self.original - self._guard, size + 2 * self._guard)
             for fill in content:
@@ -152,7 +155,8 @@ class Copy:
         return address
 
     def _repeat(self, address: int, fill: Fill) -> None:
-        start, size = address + fill.span[0], fill.span[1] - fill.span[0]
+        start = address + fill.span[0]
+        size = fill.span[1] - fill.span[0]
         done = min(fill.pattern.size, size)
         self._device.load(start, fill.pattern, done)
         while done < size:
@@ -171,7 +175,8 @@ class _UserFunctions:
     """The launch functions that come from a user's compiler. Each is loaded once."""
 
     def __init__(self, *, on_gpu: bool, can_abandon: bool) -> None:
-        self._on_gpu, self._can_abandon = on_gpu, can_abandon
+        self._on_gpu = on_gpu
+        self._can_abandon = can_abandon
         self._loaded: dict[str, Callable[..., Any]] = {}
 
     def bind(self, launch: Launch, arguments: dict[str, Any], timeout: float) -> Callable[[], None]:
@@ -258,10 +263,12 @@ class Runner:
             self.copies[index].protect()
         self.reset(launch)
         if (function := self._function) is None:
-            call, observed = self._bind(launch, timeout), Observed()
+            call = self._bind(launch, timeout)
+            observed = Observed()
             ms = self.device.first_launch(call, timeout)
         else:
-            began, observed = time.perf_counter(), function.call(launch, self._returned, timeout, None)
+            began = time.perf_counter()
+            observed = function.call(launch, self._returned, timeout, None)
             ms = (time.perf_counter() - began) * 1e3
             binary = replace(launch.binary, precision=coarsest(launch.binary.precision, observed.precision))
             launch = replace(launch, binary=binary, is_first_call=False, if_missing="compile")
@@ -323,7 +330,8 @@ class Runner:
 
     def roundings(self, run: Run) -> Callable[[int], set[str]]:
         """A function that gives, for a region, the types to which the run has rounded its values."""
-        launch, record = run.launch, run.observed.roundings or Roundings()
+        launch = run.launch
+        record = run.observed.roundings or Roundings()
         if not launch.is_function:
             addresses = [0 if index is None else self.copies[index].address for index in launch.regions]
             record.note_kernel(launch.binary, [(address, Found(address, "")) for address in addresses])
@@ -350,7 +358,8 @@ class Runner:
 
     def _read(self, pieces: Sequence[tuple[int, int]]) -> bytes:
         """The bytes at these addresses, with these sizes."""
-        content, offset = np.empty(sum(size for _, size in pieces), np.uint8), 0
+        content = np.empty(sum(size for _, size in pieces), np.uint8)
+        offset = 0
         for address, size in pieces:
             self.device.copy(content.ctypes.data + offset, address, size)
             offset += size

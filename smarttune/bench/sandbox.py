@@ -50,7 +50,9 @@ class Sandbox:
         self, layout: Layout, staging: Staging, counterpart: Callable[[torch.Tensor], torch.Tensor] | None = None
     ) -> None:
         """If the layout is that of a snapshot, `counterpart` leads there from the caller's own tensors."""
-        self._layout, self._staging, self._counterpart = layout, staging, counterpart
+        self._layout = layout
+        self._staging = staging
+        self._counterpart = counterpart
         self._copies: dict[int, torch.Tensor] = {}
         self._last_patches: dict[int, tuple[torch.Tensor, FileSource]] = {}
         # For the current config: the blocks in use, and each original tensor with its stand-in, by the original's id.
@@ -67,7 +69,10 @@ class Sandbox:
         for index in self._used:
             if self._has_grown(index):
                 del self._copies[index]
-        self._used, self._stand_ins, self._sizes, self._made = set(), {}, {}, {}
+        self._used = set()
+        self._stand_ins = {}
+        self._sizes = {}
+        self._made = {}
 
     def arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {name: map_leaves(value, self._stand_in_leaf, name) for name, value in arguments.items()}
@@ -88,7 +93,9 @@ class Sandbox:
 
     def pointer(self, tensor: Any, name: str, *, is_argument: bool) -> Pointer:
         """The tensor's place among the timing worker's copies, which get room for whatever a callback has grown."""
-        view, dtype, layout = unwrap(tensor), dtype_name(tensor), self._layout
+        view = unwrap(tensor)
+        dtype = dtype_name(tensor)
+        layout = self._layout
         storage = view.untyped_storage()
         for index in self._used:
             if self._copies[index].untyped_storage().data_ptr() == storage.data_ptr() and view.numel():
@@ -106,9 +113,11 @@ class Sandbox:
 
     def patches(self) -> dict[int, FileSource]:
         """The regions that the callbacks have changed, once `pointer` has seen all tensors of the launch."""
-        found, sizes = dict(self._made.values()), self._sizes
+        found = dict(self._made.values())
+        sizes = self._sizes
         for index in self._used:
-            copy, block = self._copies[index], self._layout.blocks[index]
+            copy = self._copies[index]
+            block = self._layout.blocks[index]
             if sizes.get(index, 0) > block.size:
                 found[index] = self._staging.write(storage_bytes(copy)[copy.storage_offset() :][: sizes[index]])
             elif not _equal(copy, block.content()):
@@ -148,7 +157,8 @@ class Sandbox:
 
     def _has_grown(self, index: int) -> bool:
         copy = self._copies[index]
-        storage, end = copy.untyped_storage().data_ptr(), copy.data_ptr() + copy.numel()
+        storage = copy.untyped_storage().data_ptr()
+        end = copy.data_ptr() + copy.numel()
         views = (view for _, view in self._stand_ins.values() if view.untyped_storage().data_ptr() == storage)
         return any(view.data_ptr() + span_bytes(view) > end for view in views)
 
@@ -161,9 +171,11 @@ class Sandbox:
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of the copy, of the tensor's own class and with its attributes."""
         if id(tensor) not in self._stand_ins:
-            index, place = self._layout.block_of(tensor), None
+            index = self._layout.block_of(tensor)
+            place = None
             if index is not None:
-                copy, offset = self._copy(index), tensor.untyped_storage().data_ptr() - self._layout.blocks[index].start
+                copy = self._copy(index)
+                offset = tensor.untyped_storage().data_ptr() - self._layout.blocks[index].start
                 place = copy.untyped_storage(), copy.storage_offset() + offset
             stand_in = view_like(tensor, place, requires_grad=tensor.requires_grad and tensor.is_leaf)
             self._stand_ins[id(tensor)] = tensor, stand_in
@@ -209,7 +221,9 @@ class PointerStandIn:
     """A stand-in for a pointer argument that is not a tensor, with the original's attributes and the copy's memory."""
 
     def __init__(self, original: Any, tensor: torch.Tensor) -> None:
-        self._original, self.base, self.dtype = original, tensor, original.dtype
+        self._original = original
+        self.base = tensor
+        self.dtype = original.dtype
 
     def data_ptr(self) -> int:
         return int(self.base.data_ptr())
@@ -284,7 +298,8 @@ class Snapshot:
 
     def _copy_block(self, layout: Layout, index: int) -> torch.Tensor:
         block = layout.blocks[index]
-        padding, is_pinned = block.start % _SNAPSHOT_ALIGNMENT, block.device != layout.device
+        padding = block.start % _SNAPSHOT_ALIGNMENT
+        is_pinned = block.device != layout.device
         room = _allocate(padding + block.size, block.device, is_pinned=is_pinned)
         if padding:
             room[:padding].zero_()

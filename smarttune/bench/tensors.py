@@ -182,7 +182,8 @@ class Block:
     @property
     def shown(self) -> Span:
         bases = [unwrap(view) for _, view in self.views]
-        first, last = min(base.data_ptr() for base in bases), max(base.data_ptr() + span_bytes(base) for base in bases)
+        first = min(base.data_ptr() for base in bases)
+        last = max(base.data_ptr() + span_bytes(base) for base in bases)
         return first - self.start, last - self.start
 
     def content(self) -> torch.Tensor:
@@ -290,7 +291,9 @@ class Layout:
         """Grouped kernels take tables of `data_ptr()`s. What those point to is copied too, and the copied tables
         point to the copies."""
         wanted = [(name, value) for name, value in scalars if _ADDRESSES[0] <= value < _ADDRESSES[1]]
-        unread, reached, live = list(views), {}, None
+        unread = list(views)
+        reached = {}
+        live = None
         while unread or wanted:
             for name, view in unread if self._reads_tables else ():
                 table = _possible_addresses(unwrap(view))
@@ -331,7 +334,8 @@ def _merge(views: list[Named]) -> list[Block]:
     blocks: list[Block] = []
     for name, view in sorted(views, key=lambda named: unwrap(named[1]).untyped_storage().data_ptr()):
         storage = unwrap(view).untyped_storage()
-        start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        start = storage.data_ptr()
+        end = storage.data_ptr() + storage.nbytes()
         if start == end:
             continue
         if not blocks or start >= blocks[-1].end:

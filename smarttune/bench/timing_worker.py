@@ -28,19 +28,24 @@ from smarttune.triton_compat.loading import build_launcher
 
 T = TypeVar("T")
 # The most launches in one measurement, in the search and in the finals, and the GPU time that they may take.
-SEARCH_ROUNDS, FINAL_ROUNDS = 11, 101
-SEARCH_BUDGET_MS, FINALS_BUDGET_MS = 40.0, 125.0
+SEARCH_ROUNDS = 11
+FINAL_ROUNDS = 101
+SEARCH_BUDGET_MS = 40.0
+FINALS_BUDGET_MS = 125.0
 # Telling a gain over the baseline from noise takes so many rounds, if they fit this time.
-BASELINE_ROUNDS, BASELINE_BUDGET_MS = 15, 1000.0
+BASELINE_ROUNDS = 15
+BASELINE_BUDGET_MS = 1000.0
 # A finalist's output is checked on as many more launches as fit the search's budget, within these limits.
-MAX_REPEATS, MIN_REPEATS = 16, 3
+MAX_REPEATS = 16
+MIN_REPEATS = 3
 
 
 class Bench:
     """The trials of one search: for each config, one launch whose output is checked, then timed launches."""
 
     def __init__(self, problem: Problem, device: Device, comparer: Comparer) -> None:
-        self.problem, self._device = problem, device
+        self.problem = problem
+        self._device = device
         # The interpreter's times mean little. A user's function runs natively, so it is timed with care even on a CPU.
         is_rough = problem.gpu is None and not problem.has_functions
         self._search_rounds, self._final_rounds = (1, 3) if is_rough else (SEARCH_ROUNDS, FINAL_ROUNDS)

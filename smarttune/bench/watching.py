@@ -43,7 +43,8 @@ class TorchRoundings(Roundings):
         self, name: str, given: Sequence[torch.Tensor], results: Sequence[torch.Tensor], *, writes: bool
     ) -> None:
         """`name` has a namespace unless it is ATen's. `results` has the tensors that it changes or returns."""
-        name, sources = name.removesuffix("_"), list(map(self._origin, given))
+        name = name.removesuffix("_")
+        sources = list(map(self._origin, given))
         if name == "_local_scalar_dense":
             self.read_by_host += sources
         if "empty" in name or name.startswith(("resize", "set")):
@@ -51,9 +52,11 @@ class TorchRoundings(Roundings):
         memories = set(map(_memory, given))
         made = [each for each in results if writes or _memory(each) not in memories]
         if name.startswith(_CONSTANT):
-            given, sources = (), []
+            given = ()
+            sources = []
         elif name == "copy":
-            given, sources = given[1:], sources[1:]
+            given = given[1:]
+            sources = sources[1:]
         types = _rounded_to(name, given, made) if made else set()
         if all(each.numel() == 1 for each in given) and all(isinstance(each, Found) for each in sources):
             types = set()  # Every config rounds a scalar argument alike.
@@ -120,9 +123,12 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
     ) -> None:
         """`on_operator` gets the name of each operator that is not ATen's."""
         super().__init__()
-        self._device, self._on_host_read, self._on_operator = device, on_host_read, on_operator
+        self._device = device
+        self._on_host_read = on_host_read
+        self._on_operator = on_operator
         self.written: set[int] = set()
-        self.precision, self.reads_on_host = "float64", False
+        self.precision = "float64"
+        self.reads_on_host = False
         self.roundings = TorchRoundings()
         self._allocated: set[StorageWeakRef] = set()
         # The bytes that kernels have had so far, as the first address and the end.
@@ -141,7 +147,8 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         return True
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, schema = kwargs or {}, getattr(operator, "_schema", None)
+        kwargs = kwargs or {}
+        schema = getattr(operator, "_schema", None)
         # DTensor works out shapes on fake tensors.
         if schema is None or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return operator(*args, **kwargs)

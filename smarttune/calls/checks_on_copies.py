@@ -109,7 +109,8 @@ class OutputChecks:
         return inputs_of(self._layout)
 
     def _steps(self, harness: Harness, check: Check, measurement: Measurement) -> Steps:
-        real, random = self._reduce(harness, harness.rules, check, measurement, is_random=False), None
+        real = self._reduce(harness, harness.rules, check, measurement, is_random=False)
+        random = None
         is_exempt = real.needs_no_vote and not (real.glimpse.samples or harness.rules.expected)
         is_checked = harness.rules.checks.is_on and not is_exempt and 0 not in check.launch.grid
         if is_checked and real.mismatch is None:
@@ -125,7 +126,8 @@ class OutputChecks:
 
     def _choose(self, harness: Harness, check: Check, real: Glimpse) -> Generator[Task, Any, bool]:
         """Choose the random inputs. Says whether the worker has survived that."""
-        self.has_chosen, answer = True, None
+        self.has_chosen = True
+        answer = None
         fixed = {*self.fixed_regions, *self._layout.workspaces}
         # The gaps of a strided tensor may hold another's indices.
         mixed = {at for at, block in enumerate(self._layout.blocks) if len({each.dtype for _, each in block.views}) > 1}
@@ -143,7 +145,8 @@ class OutputChecks:
             found = end.value[0]
         # Implementations may read the same data from different arguments, which random values would set apart.
         if found is not None and (check.other_winner is None or check.other_winner.random_regions == found.regions):
-            self._replacement, self._in_place = found, found.regions & real.written
+            self._replacement = found
+            self._in_place = found.regions & real.written
         return True
 
     def _check_on_random(
@@ -165,7 +168,8 @@ class OutputChecks:
         if self._replacement is None or not (regions := self._replacement.regions & set(written) - self._in_place):
             return False
         inputs = tuple(each for each in self._replacement.inputs if each.region not in regions)
-        self._replacement, self._planned = replace(self._replacement, inputs=inputs) if inputs else None, None
+        self._replacement = replace(self._replacement, inputs=inputs) if inputs else None
+        self._planned = None
         self._reduced[1].clear()
         return True
 
@@ -178,7 +182,8 @@ class OutputChecks:
         return self._planned[:2]
 
     def _fills(self, harness: Harness, replacement: Replacement) -> dict[int, tuple[Fill, ...]]:
-        planner, fills = harness.planner(harness.rules), dict[int, tuple[Fill, ...]]()
+        planner = harness.planner(harness.rules)
+        fills = dict[int, tuple[Fill, ...]]()
         for each in replacement.inputs:
             fill = planner.fill(each.bytes_in(each.tensor), each.region, each.random_bytes(replacement.lowest_share))
             fills[each.region] = (*fills.get(each.region, ()), fill)
@@ -198,10 +203,8 @@ class OutputChecks:
         try:
             snapshot = Snapshot(self._layout, {}, keeps_grad=True)
             for each in replacement.inputs:
-                content, pattern = (
-                    each.bytes_in(snapshot.counterpart(each.tensor)),
-                    each.random_bytes(replacement.lowest_share),
-                )
+                content = each.bytes_in(snapshot.counterpart(each.tensor))
+                pattern = each.random_bytes(replacement.lowest_share)
                 content.copy_(pattern.to(content.device).repeat(-(-len(content) // len(pattern)))[: len(content)])
             with Redirect(redirect):
                 found = harness.compute_expected()
@@ -221,7 +224,8 @@ class OutputChecks:
         other = check.other_winner
         known = {other.launch.key: other.reduced[is_random]} if other else self._reduced[is_random]
         theirs = {each.key: found for each in check.references if (found := known.get(each.key))}
-        shapes, precision = harness.shapes_of(check.config, measurement), check.launch.binary.precision
+        shapes = harness.shapes_of(check.config, measurement)
+        precision = check.launch.binary.precision
         completed, reduced = Reducer(rules.reductions).complete(measurement, check.config, precision, shapes, theirs)
         self._reduced[is_random][check.launch.key] = reduced
         return completed

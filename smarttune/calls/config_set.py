@@ -27,7 +27,8 @@ class ConfigSet:
 
     def __init__(self, space: Space, listed: dict[str, triton.Config]) -> None:
         """`listed` has a list's own `triton.Config`s by their keys, and is empty for a space of values."""
-        self.space, self.listed = space, listed
+        self.space = space
+        self.listed = listed
         self.notes: tuple[str, ...] = ()
         self._left_out: tuple[str, ...] = ()
         self._fitted: dict[tuple[str, ...], ConfigSet] = {}
@@ -54,7 +55,8 @@ class ConfigSet:
         """`read` for a tuner's pruned list. A long one takes 0.1 s to read, and is mostly the same at the next key."""
         if len(configs) <= SHORT_LIST or not all(isinstance(config, triton.Config) for config in configs):
             return cls.read(configs=configs, constraint=constraint)
-        place, contents = (id(constraint), *map(id, configs)), list(map(vars, configs))
+        place = (id(constraint), *map(id, configs))
+        contents = list(map(vars, configs))
         if (known := _lists.get(place)) is None or known[0] != contents:
             if len(_lists) >= MAX_KEPT_LISTS:
                 _lists.clear()
@@ -128,11 +130,13 @@ class ConfigSet:
         asked = repr((sorted((name, exact(value)) for name, value in config.items()), id(own)))
         if (known := self._extended) is not None and known[0] == asked:
             return known[1]
-        space, listed = self.space.with_baseline(config), dict(self.listed)
+        space = self.space.with_baseline(config)
+        listed = dict(self.listed)
         extended = ConfigSet(space, listed)
         if listed:
             listed.setdefault(config_key(extended.baseline or {}), own or triton_config(config))
-        extended.notes, self._extended = self.notes, (asked, extended)
+        extended.notes = self.notes
+        self._extended = (asked, extended)
         return extended
 
     @functools.cached_property

@@ -36,7 +36,8 @@ class ExternalTunable(DeviceTunable):
         super().__init__(study_key, config_set, inputs)
         self._compile = pack(tools.compile, f"{self.name}'s compile")
         self._load = pack(tools.load, f"{self.name}'s load")
-        self._binaries, self._precision = tools.binaries, tools.precision or coarsest_float(inputs.arguments)
+        self._binaries = tools.binaries
+        self._precision = tools.precision or coarsest_float(inputs.arguments)
         detached = {name: map_leaves(value, self._detach, name) for name, value in inputs.arguments.items()}
         self._arguments = pack(detached, "args")
 

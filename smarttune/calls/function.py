@@ -58,7 +58,9 @@ class FunctionTunable(DeviceTunable):
     ) -> None:
         """`prepare` runs in the timing worker before the function does. A call may have been `packed` earlier."""
         call.check_space(config_set.space)
-        self._call, self._prepare, self._packed = call, prepare, packed or PackedCall.of(call)
+        self._call = call
+        self._prepare = prepare
+        self._packed = packed or PackedCall.of(call)
         inputs = call.read_inputs(timer, expected, checks)
         key, specialisation, sizes = describe_arguments(call.keyed_arguments(), (), inputs.layout.as_address)
         conditions = function_conditions(call.source)
@@ -82,7 +84,8 @@ class FunctionTunable(DeviceTunable):
         # A dry run that has ruined the worker's context once would do so for every config.
         self._may_go_dry = True
         # How often an unfinished call has left garbage in the worker, and whether a whole call has run since.
-        self._times_spoiled, self._is_primed = 0, True
+        self._times_spoiled = 0
+        self._is_primed = True
         # The namespaces of `torch.ops` that the worker has lacked, with the modules that it now imports for each.
         self._imports: dict[str, list[str]] = {}
         # The modules that the function imports, and that need the program's state first.
@@ -103,7 +106,8 @@ class FunctionTunable(DeviceTunable):
     def launch_of(self, compiled: CompiledConfig) -> Launch:
         kernels: Mapping[str, Binary] = compiled.binary
         whole = Binary({}, "", {}, None, coarsest(self._precision, *(binary.precision for binary in kernels.values())))
-        key, config = config_key(compiled.config), dict(compiled.config)
+        key = config_key(compiled.config)
+        config = dict(compiled.config)
         if key not in self._configs:
             self._configs[key] = pickle.dumps(config) if _is_plain(config) else pack(config, "a config")
         return Launch(key, whole, (1, 1, 1), self._configs[key], (), kernels=kernels)
@@ -177,14 +181,17 @@ class FunctionTunable(DeviceTunable):
         if unready.needs_caller:
             self.cannot_open(unready.needs_caller)
         if unready.lacks_state_of:
-            self._stateful, self._problem = [*self._stateful, *unready.lacks_state_of], None
+            self._stateful = [*self._stateful, *unready.lacks_state_of]
+            self._problem = None
         self._may_go_dry &= not unready.has_ruined_context
         if unready.has_left_garbage:
-            self._times_spoiled, self._is_primed = self._times_spoiled + 1, False
+            self._times_spoiled = self._times_spoiled + 1
+            self._is_primed = False
         if (namespace := unready.lacks_operators) in self._imports:
             self.cannot_open(f"no other process has its operator in torch.ops.{namespace}")
         elif namespace:
-            self._imports[namespace], self._problem = modules_with_operators(namespace), None
+            self._imports[namespace] = modules_with_operators(namespace)
+            self._problem = None
         places = {each.place for each in unready.missing.values()} - self._call.source.places
         self._unnamed.setdefault(config_key(config), set()).update(places)
         self.kernel_traits |= kernel_traits(places)
@@ -210,7 +217,8 @@ class FunctionTunable(DeviceTunable):
             self.rules = replace(self.rules, reductions={**self.rules.reductions, name: reduction})
 
     def _plan(self) -> Problem:
-        call, checks = self._call, self.rules.checks
+        call = self._call
+        checks = self.rules.checks
         exemptions = Checks(
             {name: False if rule is False else None for name, rule in checks.rules.items()}, checks.is_on
         )

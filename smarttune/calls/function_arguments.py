@@ -98,9 +98,11 @@ class FunctionCall:
     """A user's call of a function with the config left open: `function(*args, **kwargs, **config)`."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self.function, self.parameters = function, Parameters(function)
+        self.function = function
+        self.parameters = Parameters(function)
         self.name, self.given = self.parameters.name, self.parameters.bind(args, {} if kwargs is None else kwargs)
-        self.args, self.kwargs = tuple(args), dict(kwargs or {})
+        self.args = tuple(args)
+        self.kwargs = dict(kwargs or {})
         self.roots = (function, *classes_with_code(self.given.values()))
         self.source = FunctionSource(self.roots)
         found = [each for name, value in self.given.items() for each in reachable(value, name)]
@@ -126,7 +128,8 @@ class FunctionCall:
 
     @property
     def positional_names(self) -> list[str]:
-        names, variadic = self.parameters.names, self.parameters.variadic
+        names = self.parameters.names
+        variadic = self.parameters.variadic
         first = names[: names.index(variadic)] if variadic else names
         return [first[at] if at < len(first) else f"{variadic}[{at - len(first)}]" for at in range(len(self.args))]
 

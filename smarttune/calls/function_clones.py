@@ -54,7 +54,8 @@ class Cloner:
     """The maker of one trial's copies. An object that is reached twice is copied once."""
 
     def __init__(self, reach: Reach, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._names, self._stand_in = reach.names, stand_in
+        self._names = reach.names
+        self._stand_in = stand_in
         users = list(filter(is_users_function, reach.functions))
         self._rebound = {name for function in users for name in assigned_by(function, "GLOBAL", "DEREF")}
         self._assigned = {name for function in users for name in assigned_by(function, "ATTR")}
@@ -151,7 +152,8 @@ class Cloner:
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         """It gets new code too, to which Dynamo ties what it compiles for these globals."""
-        scope, cells = dict(function.__globals__), tuple(types.CellType() for _ in function.__closure__ or ())
+        scope = dict(function.__globals__)
+        cells = tuple(types.CellType() for _ in function.__closure__ or ())
         twin = types.FunctionType(function.__code__.replace(), scope, None, None, cells)
         self._keep(function, twin)
         for ours, theirs in zip(variables_named_by(twin), variables_named_by(function), strict=True):
@@ -230,7 +232,8 @@ def _base_of(kind: type) -> Any:
 
 def _blank(value: Any) -> Any:
     """An empty object of the same class. None if the object is more than its items and attributes."""
-    kind, base = type(value), _base_of(type(value))
+    kind = type(value)
+    base = _base_of(type(value))
     is_plain = (
         base is not object or not is_library_module(kind.__module__) or str(kind.__module__).startswith(_PLAIN_MODULES)
     )

@@ -172,7 +172,9 @@ def _read_definition(source: str) -> _Definition:
     definition = next((node for node in parse(source) if isinstance(node, ast.FunctionDef)), None)
     if definition is None:
         raise SyntaxError(source)
-    definition.decorator_list, changed, imports = [], [], []
+    definition.decorator_list = []
+    changed = []
+    imports = []
     for node in ast.walk(definition):
         if (isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)) or (
             isinstance(node, ast.Attribute) and node.attr in MUTATING_METHODS
@@ -244,7 +246,8 @@ def _file_of(module: str) -> str | None:
     """Nothing is imported, because the name may come from a stored file."""
     if module in sys.modules:
         return getattr(sys.modules[module], "__file__", None)
-    path, spec = None, None
+    path = None
+    spec = None
     for part in module.split("."):
         spec = importlib.machinery.PathFinder.find_spec(part, path)
         path = list((spec and spec.submodule_search_locations) or ())

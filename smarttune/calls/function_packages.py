@@ -100,7 +100,8 @@ def read_packages(reach: Reach, dump: Callable[[Any, str], bytes]) -> list[Packa
         is_stuck = any(type(value) is bool or _digest(value) is None for _, value in caches.values())
         packed = []
         for variable, value in variables:
-            is_cache, digest = variable.key in caches, _digest(value)
+            is_cache = variable.key in caches
+            digest = _digest(value)
             if (is_cache and is_stuck) or (isinstance(value, LRU_CACHE) and digest is None):
                 continue
             if id(value) not in pickles:

@@ -73,8 +73,11 @@ class PackedCall:
 
         The user's modules always go by value. Imported anew, they would lack what the program has put into them.
         """
-        packer, reach = _Packer(call), call.reach
-        pickles, error, allocator = (b"", b""), "", None
+        packer = _Packer(call)
+        reach = call.reach
+        pickles = (b"", b"")
+        error = ""
+        allocator = None
         with by_value(users_modules()):
             try:
                 pickles = packer.dump_call()
@@ -84,10 +87,12 @@ class PackedCall:
             if (given := programs_allocator()) is not None:
                 with contextlib.suppress(Exception):
                     allocator = packer.dump_of_package(given, "Triton's allocator")
-        settings, environment = read_settings(), Environment.capture()
+        settings = read_settings()
+        environment = Environment.capture()
         # A key leaves out the attributes that have a setter.
         own = Reach(call.function, call.args, call.kwargs, enters_packages=False)
-        plain, state = [(each, value) for each, value in own.variables if type(value) in SCALARS], state_in(own)
+        plain = [(each, value) for each, value in own.variables if type(value) in SCALARS]
+        state = state_in(own)
         conditions = stable_digest(
             [(name, str(value)) for name, value in settings.items() if name != "threads"],
             sorted((str(each), each.digest or "") for each in packages if not each.is_cache),
@@ -108,7 +113,8 @@ class _Packer:
         self._names = {id(tensor): name for name, tensor in reversed(call.tensors.items())}
 
     def dump_call(self) -> tuple[bytes, bytes]:
-        call, kernels = self._call, list[object]()
+        call = self._call
+        kernels = list[object]()
 
         def reduce(value: object) -> tuple[Any, ...] | None:
             if not (isinstance(value, KernelInterface) or is_jit(value)):
@@ -210,7 +216,8 @@ class _UsersImports:
     """A worker's guard against modules that it imported for one search, and that the user edited before the next."""
 
     def __init__(self) -> None:
-        self._import_path, self._seen = list(sys.path), set(sys.modules)
+        self._import_path = list(sys.path)
+        self._seen = set(sys.modules)
         # By module: its file, and that file's stamp when it was imported.
         self._stamps: dict[str, tuple[str, object]] = {}
 
@@ -225,7 +232,8 @@ class _UsersImports:
         if sys.path != self._import_path or any(_stamp(file) != stamp for file, stamp in self._stamps.values()):
             for name in self._stamps:
                 sys.modules.pop(name, None)
-            self._seen, self._stamps = set(sys.modules), {}
+            self._seen = set(sys.modules)
+            self._stamps = {}
             importlib.invalidate_caches()
         self._import_path = list(sys.path)
 
@@ -267,10 +275,12 @@ class FunctionLoader:
         with torch.inference_mode(False):
             copies = {name: _tensor(place.pointer, address_of(place.pointer)) for name, place in self.places.items()}
             _share_storages([each for each in copies.values() if each.is_cpu and each.numel()])
-        call, find_lack = self.call, None
+        call = self.call
+        find_lack = None
         if isinstance(call, PackedCall):
             self._prepare_worker(call, copies)
-            kernels, packages = call.load_kernels(self._stand_ins(copies)), WorkersPackages(call.packages)
+            kernels = call.load_kernels(self._stand_ins(copies))
+            packages = WorkersPackages(call.packages)
             find_lack = functools.partial(_lack_of_state, packages)
 
         def instance() -> Instance:
@@ -334,7 +344,8 @@ def _lack_of_state(packages: WorkersPackages) -> Unready | None:
 
 def _in_caller(call: FunctionCall, names: Sequence[str], tensors: dict[str, torch.Tensor]) -> Instance:
     """A copy of the caller's function, with copies as its arguments. Captured tensors stay the originals."""
-    captured, copies = {id(each.value) for each in call.captured}, dict[int, torch.Tensor]()
+    captured = {id(each.value) for each in call.captured}
+    copies = dict[int, torch.Tensor]()
     for name, original in call.tensors.items():
         if id(original) in captured:
             tensors[name] = original

@@ -27,7 +27,8 @@ _CONTAINERS = (tuple, list, dict)
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 LRU_CACHE = type(functools.cache(int))
 # How far the search goes into objects, and into packages.
-_DEPTH, _MODULE_DEPTH = 12, 4
+_DEPTH = 12
+_MODULE_DEPTH = 4
 # The value of a variable that does not exist.
 UNSET: Any = object()
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -117,7 +118,8 @@ def named_by(function: types.FunctionType, also: Callable[[object], bool] = lamb
 
     Of an installed package's members, those count that `also` accepts.
     """
-    found, names = variables_of(function), names_in(function.__code__)
+    found = variables_of(function)
+    names = names_in(function.__code__)
     modules = [(name, each) for name, each in found.items() if isinstance(each, types.ModuleType)]
     for name, module in modules:
         if module.__name__.partition(".")[0] not in LIBRARIES and name.count(".") < _MODULE_DEPTH:
@@ -255,7 +257,8 @@ class Reach:
     """
 
     def __init__(self, *roots: object, enters_packages: bool = True, ignored: Collection[str] = ()) -> None:
-        self._enters_packages, self._ignored = enters_packages, ignored
+        self._enters_packages = enters_packages
+        self._ignored = ignored
         # The names and the strings in the code.
         self.names: set[str] = set(_IMPLIED)
         self.functions: list[types.FunctionType] = []
@@ -317,7 +320,8 @@ class Reach:
                 self._add_member(Variable(value, slot))
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        code, scope = function.__code__, function.__globals__
+        code = function.__code__
+        scope = function.__globals__
         self.uses_torch_compile |= function is torch.compile or is_compiled(function)
         self._add_members(vars(function))
         if not self._enters(scope.get("__name__")):
@@ -434,7 +438,8 @@ def imported_by(function: types.FunctionType) -> list[types.ModuleType]:
     """The modules that its body imports, as far as the program has imported them already."""
     if not _has_imports(function.__code__):
         return []
-    found, steps = [], [step for step in instructions(function.__code__) if step.opname != "EXTENDED_ARG"]
+    found = []
+    steps = [step for step in instructions(function.__code__) if step.opname != "EXTENDED_ARG"]
     for place, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
             with contextlib.suppress(ImportError):

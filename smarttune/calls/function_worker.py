@@ -167,9 +167,12 @@ class LoadedFunction:
     ) -> None:
         """`storages` are those of the copies, each with its address. `find_lack` is asked after first calls."""
         self._find_lack = find_lack
-        self._context, self._device, self._storages = context, device, storages
+        self._context = context
+        self._device = device
+        self._storages = storages
         self._new_instance: Callable[[], Instance] | None = new_instance
-        self._state, self._on_gpu = context.state, context.state.device.type == "cuda"
+        self._state = context.state
+        self._on_gpu = context.state.device.type == "cuda"
         self._kernels: dict[int, tuple[JITFunction, PrebuiltKernel]] = {}
         self._binaries: dict[str, Binary] = {}
         self._signatures: set[str] = set()
@@ -179,7 +182,8 @@ class LoadedFunction:
         self._graphs = GraphRecorder() if self._on_gpu and not context.in_caller else None
         self._compiled = CompiledCode() if context.uses_torch_compile else None
         # A config may change torch's settings, which neither the next one nor the program must find.
-        self._settings, self._at_close = read_settings(), contextlib.ExitStack()
+        self._settings = read_settings()
+        self._at_close = contextlib.ExitStack()
         self._at_close.callback(apply_settings, self._settings)
         if self._compiled is not None:
             self._at_close.callback(self._compiled.close)
@@ -199,7 +203,8 @@ class LoadedFunction:
         self._checked = checked = _CheckedCall(launch, instance, watch, OutsideEffects(self._stop_if_dry))
         del instance
         if not self._is_warm and (self._compiled or not launch.is_first_call):
-            timeout, self._is_warm = timeout + WARM_UP_SECONDS, True
+            timeout = timeout + WARM_UP_SECONDS
+            self._is_warm = True
         self._state.seed()
         try:
             with self._time_limit(timeout), self._finding_lacks(checked):
@@ -235,7 +240,9 @@ class LoadedFunction:
         return replay, "CUDA graph"
 
     def close(self) -> list[int]:
-        self._graphs, self._new_instance, self._kernels = None, None, {}
+        self._graphs = None
+        self._new_instance = None
+        self._kernels = {}
         self._at_close.close()
         if not self._context.in_caller:
             if self._on_gpu:
@@ -285,7 +292,8 @@ class LoadedFunction:
     @contextlib.contextmanager
     def _finding_lacks(self, checked: _CheckedCall) -> Iterator[None]:
         """However a config's first call ends, it does not count if it has missed something that the program has."""
-        context, uses_ranks = self._context, list[bool]()
+        context = self._context
+        uses_ranks = list[bool]()
         lacks_ranks = context.is_distributed and not context.in_caller
         try:
             with noting_use_of_ranks(uses_ranks) if lacks_ranks else contextlib.nullcontext():
@@ -310,7 +318,8 @@ class LoadedFunction:
         self, checked: _CheckedCall, kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str:
         """The name of the launch's binary. It is at hand afterwards, or else noted as missing."""
-        prebuilt, launch = self._prebuilt(kernel), checked.launch
+        prebuilt = self._prebuilt(kernel)
+        launch = checked.launch
         name = prebuilt.name_of(spec := prebuilt.specialise(args, kwargs))
         if name in (launch.kernels or ()) or name in checked.missing:
             return name

@@ -44,7 +44,10 @@ class _Arguments(Mapping[str, Any]):
 
     def __init__(self, call: Call, values: Mapping[str, Any], read: set[str], heuristics: int) -> None:
         """Only the first so many `heuristics` have run."""
-        self._call, self._values, self._read, self._heuristics = call, values, read, call.heuristics[:heuristics]
+        self._call = call
+        self._values = values
+        self._read = read
+        self._heuristics = call.heuristics[:heuristics]
 
     def __getitem__(self, name: str) -> Any:
         for place, (sets, heuristic) in reversed(list(enumerate(self._heuristics))):
@@ -79,15 +82,18 @@ class GridTable:
             read = set(self._names)
             grid = self._evaluate(self._call, config, read)
             if (names := tuple(axis.name for axis in self._space.axes if axis.name in read)) != self._names:
-                self._names, self._grids = names, {}
+                self._names = names
+                self._grids = {}
             self._grids[self._place(config)] = grid
         return self._grids.get(self._place(config))
 
     def fill(self) -> bool:
         """Work out all grids. Says whether every config has one."""
-        names, is_whole = None, False
+        names = None
+        is_whole = False
         while self._call is not None and names != self._names:
-            names, configs = self._names, _one_of_each(self._space, self._names)
+            names = self._names
+            configs = _one_of_each(self._space, self._names)
             is_whole = configs is not None and all(self.of(config) for config in configs if names == self._names)
         return is_whole
 
@@ -99,7 +105,9 @@ class GridTable:
     def detached(self) -> "GridTable":
         """The grids so far, without the call and its tensors."""
         twin = copy.copy(self)
-        twin._call, twin._untuned, twin._grids = None, {}, dict(self._grids)
+        twin._call = None
+        twin._untuned = {}
+        twin._grids = dict(self._grids)
         return twin
 
     def _place(self, config: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -66,7 +66,8 @@ def describe_arguments(
 
     def note(leaf: Any, name: str, *, constant: bool) -> None:
         if is_tensor(leaf):
-            view, aligned = unwrap(leaf), leaf.data_ptr() % 16 == 0
+            view = unwrap(leaf)
+            aligned = leaf.data_ptr() % 16 == 0
             strides = "" if view.is_contiguous() else f" strides {list(view.stride())}"
             key[name] = f"{dtype_name(leaf)}{list(view.shape)}{strides}{'' if aligned else ' unaligned'}"
             traits[name] = dtype_name(leaf), aligned

@@ -65,13 +65,15 @@ class KernelTunable(DeviceTunable):
         config_set = config_set.for_target(machine.target, call.name, call.parameters).with_baseline(
             baseline, call.defaults
         )
-        axes, listed = config_set.space.axes, config_set.listed
+        axes = config_set.space.axes
+        listed = config_set.listed
         values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in axes}
         always = [axis.name for axis in axes if len(values[axis.name]) == len(axis)]
         call.check_space(values, always, option_defaults(machine.target), is_list=bool(listed))
         super().__init__(identify(call, inputs.layout, machine, inputs.timer), config_set, inputs)
         self._pre_hooks = {key: config.pre_hook for key, config in listed.items()}
-        self._call, self._tensors = call, dict(named_tensors(call.given))
+        self._call = call
+        self._tensors = dict(named_tensors(call.given))
         try:
             self._kernel = ship_kernel(call.function)
         except Exception as error:
@@ -84,7 +86,8 @@ class KernelTunable(DeviceTunable):
 
     def check(self) -> None:
         """If none of the first configs can be launched, the fault is in the grid, the hooks or the arguments."""
-        failures, self.launches_nothing = [], False
+        failures = []
+        self.launches_nothing = False
         points = itertools.islice(itertools.chain(self.space.examples, self.space.points or ()), MAX_CHECKED)
         for config in map(self.space.config, points):
             try:
@@ -146,7 +149,8 @@ class KernelTunable(DeviceTunable):
         return Task(compile_here, (self._call.function, prepared.specialisation, self.machine.target), in_caller=True)
 
     def launch_of(self, compiled: CompiledConfig) -> Launch:
-        ready, key = self._prepare(compiled.config), config_key(compiled.config)
+        ready = self._prepare(compiled.config)
+        key = config_key(compiled.config)
         code = self._kernel if self.machine.gpu is None else b""
         return Launch(key, compiled.binary, ready.grid, ready.arguments, ready.regions, ready.patches, code)
 
@@ -164,7 +168,9 @@ class KernelTunable(DeviceTunable):
     @contextlib.contextmanager
     def scratch_arguments(self) -> Iterator[dict[str, Any] | None]:
         """Arguments on which the caller's process may launch, or None if the GPU has no room for them."""
-        given, blocks, sandbox = self._call.given, self._layout.blocks, self._fresh_sandbox()
+        given = self._call.given
+        blocks = self._layout.blocks
+        sandbox = self._fresh_sandbox()
         if self._in_caller or not sandbox.is_beside_originals():
             yield None
         elif self._layout.holds_addresses(given) or any(block.device != self._layout.device for block in blocks):
@@ -183,13 +189,16 @@ class KernelTunable(DeviceTunable):
         return self._sandbox
 
     def _release(self) -> None:
-        self._sandbox, self._prepared = None, {}
+        self._sandbox = None
+        self._prepared = {}
         super()._release()
 
     @contextlib.contextmanager
     def _after_pre_hooks(self, config: Config) -> Iterator[dict[str, Any]]:
         """Meanwhile, the user's callbacks reach only copies of the tensors."""
-        call, pre_hook, sandbox = self._call, self._pre_hooks.get(config_key(config)), self._fresh_sandbox()
+        call = self._call
+        pre_hook = self._pre_hooks.get(config_key(config))
+        sandbox = self._fresh_sandbox()
         has_hooks = pre_hook is not None or call.has_hooks
         given = sandbox.arguments(call.given) if has_hooks else call.given
         random_state = keeping_random_state() if has_hooks else contextlib.nullcontext()
@@ -230,7 +239,8 @@ class KernelTunable(DeviceTunable):
         self, sandbox: Sandbox, arguments: Mapping[str, Any], passed: Mapping[str, Any], grid: tuple[int, int, int]
     ) -> _Prepared:
         pointers: list[Pointer] = []
-        resized, derived = {}, {}
+        resized = {}
+        derived = {}
 
         def detach(leaf: Any, name: str) -> Any:
             if not is_tensor(leaf):
@@ -251,5 +261,6 @@ class KernelTunable(DeviceTunable):
         specialisation = self._specialise(current)
         self._signature = specialisation.plain_signature
         detached = ship({name: map_leaves(value, detach, name) for name, value in self._call.bound(current).items()})
-        regions, patches = tuple(pointer.region for pointer in pointers), tuple(sandbox.patches().items())
+        regions = tuple(pointer.region for pointer in pointers)
+        patches = tuple(sandbox.patches().items())
         return _Prepared(specialisation, grid, detached, regions, patches, derived, resized)

@@ -153,7 +153,8 @@ class Call:
 
     def resolve(self, passed: Mapping[str, Any], known_grid: Grid | None = None) -> tuple[dict[str, Any], Grid]:
         """Apply the heuristics, any wrapper and the jit function's hooks. Returns the final arguments and the grid."""
-        arguments, grid = dict(passed), known_grid or self.grid
+        arguments = dict(passed)
+        grid = known_grid or self.grid
         for name, heuristic in self.heuristics:
             arguments[name] = heuristic(dict(arguments))
         args, kwargs = self.split(arguments)

@@ -79,7 +79,8 @@ class Landscape:
 class LandscapeTunable(Tunable):
     """One shape of a landscape. Its tasks answer at once, with the time that they stand for."""
 
-    votes, processors = False, PROCESSORS
+    votes = False
+    processors = PROCESSORS
 
     def __init__(
         self, landscape: Landscape, shape: str, binaries: Collection[str] = (), study_key: StudyKey | None = None
@@ -88,7 +89,9 @@ class LandscapeTunable(Tunable):
         super().__init__(
             study_key or StudyKey(landscape.name, "", "", "", "", {}, "", sizes_in(shape)), landscape.space
         )
-        self._rows, self._shape, self._binaries = landscape.rows, shape, binaries
+        self._rows = landscape.rows
+        self._shape = shape
+        self._binaries = binaries
         self.prior = load_prior(for_replay=True)
 
     def compile_task(self, config: Config) -> Task | Failure:
@@ -124,7 +127,8 @@ class LandscapeTunable(Tunable):
         return Task(Simulated, (0.0, None))
 
     def _compile(self, key: str, limit: float = math.inf) -> Simulated:
-        row, cached = self._rows[key], key in self._binaries
+        row = self._rows[key]
+        cached = key in self._binaries
         forecast = None if cached else row.forecast
         if forecast is not None and forecast.model_seconds > limit:
             return Simulated(forecast.seconds_so_far + SHARED_MEMORY_CHECK, Dropped(forecast))
@@ -151,7 +155,8 @@ def read_landscape(path: str | Path, unread: Collection[str] = ()) -> Landscape:
     table = next(tables, None)
     if table is None:
         raise InputError(f"{path} is no landscape: no line names the parameters, 'status' and 'compile_s'")
-    header, decimal_comma = table.header, table.decimal_comma
+    header = table.header
+    decimal_comma = table.decimal_comma
     columns = [re.sub(r"\s*@\s*", "@", column_name(name)) for name in header]
     for name in columns:
         if name and columns.count(name) > 1:

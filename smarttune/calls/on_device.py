@@ -39,7 +39,8 @@ class Inputs:
 
     @classmethod
     def read(cls, arguments: Mapping[str, Any], timer: str, expected: object, checks: Checks) -> "Inputs":
-        layout, rules = Layout(arguments), OutputRules.read(arguments, expected, checks)
+        layout = Layout(arguments)
+        rules = OutputRules.read(arguments, expected, checks)
         return cls(arguments, layout, Machine.of(layout.device), rules, timer)
 
 
@@ -58,12 +59,17 @@ class DeviceTunable(Tunable):
 
     def __init__(self, study_key: StudyKey, config_set: ConfigSet, inputs: Inputs) -> None:
         super().__init__(study_key, config_set.space)
-        self.config_set, self.notes = config_set, config_set.notes
-        self.machine, self.rules = inputs.machine, inputs.rules
-        self.device, self.max_registers = self.machine.place, self.machine.target.max_registers
+        self.config_set = config_set
+        self.notes = config_set.notes
+        self.machine = inputs.machine
+        self.rules = inputs.rules
+        self.device = self.machine.place
+        self.max_registers = self.machine.target.max_registers
         self.processors = self.machine.processors
-        self.has_expected, self.is_gpu_timing = bool(self.rules.expected), self.machine.gpu is not None
-        self._layout, self._timer = inputs.layout, inputs.timer
+        self.has_expected = bool(self.rules.expected)
+        self.is_gpu_timing = self.machine.gpu is not None
+        self._layout = inputs.layout
+        self._timer = inputs.timer
         self.other_winner: OtherWinner | None = None
         # What a winner has to store of the kernels that were launched, and that the study's key does not cover.
         self.kernel_traits: dict[str, str] = {}
@@ -119,7 +125,8 @@ class DeviceTunable(Tunable):
         return self.machine.is_crowded()
 
     def timing_role(self) -> Role | None:
-        machine, shortage = self.machine, self.lack_of_room()
+        machine = self.machine
+        shortage = self.lack_of_room()
         if shortage is not None:
             self.cannot_open(shortage)
             return None
@@ -181,7 +188,9 @@ class DeviceTunable(Tunable):
         return self._in_place is not None
 
     def _move_to_caller(self, in_place: Collection[int]) -> None:
-        self._in_place, self._problem, self._checks.fixed_regions = in_place, None, in_place
+        self._in_place = in_place
+        self._problem = None
+        self._checks.fixed_regions = in_place
 
     def _close_in_caller(self) -> None:
         if self._in_caller:
@@ -199,7 +208,8 @@ class DeviceTunable(Tunable):
     def _checking_task(
         self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float, *, repeats: bool
     ) -> Task:
-        other_winner, launch = self.other_winner, self.launch_of(compiled)
+        other_winner = self.other_winner
+        launch = self.launch_of(compiled)
         others = [other_winner.launch] if other_winner else list(map(self.launch_of, references))
         if repeats:
             task = self.timing_task(timing_worker.check_repeats, launch, others, timeout)

@@ -17,7 +17,8 @@ class WinnersTunable(DeviceTunable):
     """A tunable whose configs are the implementations' names. Each implementation must still be `opened`."""
 
     def __init__(self, winners: Mapping[str, tuple[DeviceTunable, CompiledConfig]], inputs: Inputs) -> None:
-        self._winners, (name, (first, compiled)) = winners, next(iter(winners.items()))
+        self._winners = winners
+        (name, (first, compiled)) = next(iter(winners.items()))
         config_set = ConfigSet(Space.of_values({NAME: list(winners)}), {})
         # The user's check functions take real configs, and have passed each winner already.
         inputs = replace(inputs, rules=inputs.rules.without_functions())

@@ -38,7 +38,8 @@ class Concealed(str):
 
     def __new__(cls, text: str, *, former: str | None = None, strings: Iterable[str] = ()) -> "Concealed":
         made = super().__new__(cls, text)
-        made.former, made.strings = text if former is None else former, tuple(strings)
+        made.former = text if former is None else former
+        made.strings = tuple(strings)
         return made
 
 
@@ -62,7 +63,8 @@ def revealed(values: Mapping[str, Plain]) -> dict[str, Plain]:
 def strings_in(value: object) -> set[str]:
     """The strings, bytes and paths in a value, at any depth, with the keys of its dicts."""
     found: set[str] = set()
-    seen, waiting = dict[int, object](), [value]
+    seen = dict[int, object]()
+    waiting = [value]
     while waiting:
         each = waiting.pop()
         if isinstance(each, bytes | bytearray):

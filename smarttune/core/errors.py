@@ -50,9 +50,11 @@ class TuningWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `TuningWarning` that points at the user's line."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back is not None and is_library(frame.f_code.co_filename):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(printable(message), TuningWarning, stacklevel=level)
 
 

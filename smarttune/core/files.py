@@ -89,7 +89,8 @@ def write_user_file(path: Path, content: bytes) -> None:
 def _rewrite(path: Path, content: bytes) -> None:
     """Replace the file atomically if a new one can be just like it, and else write into it."""
     with path.open("r+b") as file:
-        old, draft = os.fstat(file.fileno()), path.with_name(f".{uuid.uuid4().hex}.tmp")
+        old = os.fstat(file.fileno())
+        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
         if old.st_nlink == 1:
             try:
                 draft.touch(0o600)

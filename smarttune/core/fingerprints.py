@@ -100,7 +100,9 @@ class Walk:
         """The value as data that JSON can hold. The time that this takes is linear in the value's size."""
         if self._deeper is not None:
             return self._value(value, depth, self._deeper)
-        self._deeper, self._digests, self._items = [], {}, 0
+        self._deeper = []
+        self._digests = {}
+        self._items = 0
         found = self.outline(value, depth)
         if not all(map(self._is_known_code, self._deeper)):
             self._items = _MAX_SPELLED_OUT
@@ -345,9 +347,11 @@ def function_name(function: object, *, with_values: bool = False) -> str:
 
 def name_with_data(function: object) -> str:
     """The name with its values, and a digest of any data that those leave out, such as a set or a deep table."""
-    inner, left_out = function, list[object]()
+    inner = function
+    left_out = list[object]()
     if isinstance(function, functools.partial):
-        inner, left_out = function.func, [*function.args, *function.keywords.values()]
+        inner = function.func
+        left_out = [*function.args, *function.keywords.values()]
     _values(inner, _NAME_DEPTH, _without_comments, left_out)
     data = [each for each in left_out if isinstance(each, _DATA) or dataclasses.is_dataclass(type(each))]
     return function_name(function, with_values=True) + "".join(sorted(f"#{fingerprint(each)}" for each in data))

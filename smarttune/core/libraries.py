@@ -103,7 +103,9 @@ class _AfterImport(importlib.abc.MetaPathFinder):
     """An import hook that calls a function once, as soon as a module has been imported."""
 
     def __init__(self, name: str, then: Callable[[], object]) -> None:
-        self._name, self._then, self._is_looking = name, then, False
+        self._name = name
+        self._then = then
+        self._is_looking = False
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
         if name != self._name or self._is_looking:

@@ -14,7 +14,8 @@ MODES = ("tune", "background", "frozen", "retune")
 EFFORTS = ("default", "thorough")
 TIMERS = ("device", "wall")
 DEFAULT_COMPILE_TIMEOUT = 120.0
-DEFAULT_TOP_K, THOROUGH_TOP_K = 5, 10
+DEFAULT_TOP_K = 5
+THOROUGH_TOP_K = 10
 # By default, snapshots may take this share of a device's memory.
 SNAPSHOT_SHARE = 0.1
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -59,7 +60,8 @@ def resolve_settings(
     effort: str | None = None,
 ) -> Settings:
     """Arguments come first, then the environment, then the defaults."""
-    timer, effort = "device" if timer is None else timer, read_effort(effort)
+    timer = "device" if timer is None else timer
+    effort = read_effort(effort)
     if timer not in TIMERS:
         raise InputError(f"timer must be one of {TIMERS}, got {timer!r}")
     if overlap is None:

@@ -68,7 +68,8 @@ def filled_names(code: types.CodeType) -> frozenset[str] | None:
 
     A container that it has just made does not count.
     """
-    steps, names = instructions(code), set()
+    steps = instructions(code)
+    names = set()
     stores = [(step.argval, before.opname) for before, step in itertools.pairwise(steps) if step.opname == "STORE_FAST"]
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     others = {*parameters, *(name for name, source in stores if source not in ("BUILD_LIST", "BUILD_MAP"))}

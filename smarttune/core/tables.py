@@ -109,7 +109,8 @@ def read_text(path: Path) -> str:
 
 def tables_in(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> Iterator[Table]:
     """A table for each delimiter and each line that could be the header. Lines above the header are ignored."""
-    has_header, trouble = False, None
+    has_header = False
+    trouble = None
     for delimiter in ",;\t|":
         try:
             for number, cells in itertools.islice(_lines(text, delimiter), MAX_TITLE_LINES):
@@ -124,7 +125,8 @@ def tables_in(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> 
 
 def text_lines(text: str) -> Iterator[tuple[int, int, int]]:
     """The number, the start and the end of each line that has more than spaces and delimiters. Nothing is copied."""
-    number, end = 1, 0
+    number = 1
+    end = 0
     for found in _REST_OF_LINE.finditer(text):
         start = max(end - 1, *(text.rfind(ending, end, found.start()) for ending in "\r\n")) + 1
         number += text.count("\n", end, start) + text.count("\r", end, start) - text.count("\r\n", end, start)
@@ -134,7 +136,8 @@ def text_lines(text: str) -> Iterator[tuple[int, int, int]]:
 
 def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The first line's number and the cells of each record, without comments and without empty cells at the end."""
-    first_line, length = 0, 0
+    first_line = 0
+    length = 0
 
     def without_padding() -> Iterator[str]:
         nonlocal first_line, length
@@ -151,7 +154,8 @@ def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             yield stripped + "\n"
 
     for record in csv.reader(without_padding(), delimiter=delimiter, skipinitialspace=True):
-        cells, length = [cell.strip() for cell in record], 0
+        cells = [cell.strip() for cell in record]
+        length = 0
         while cells and not cells[-1]:
             cells.pop()
         # A spreadsheet puts quotes around a comment that has a delimiter.

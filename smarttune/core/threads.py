@@ -16,7 +16,8 @@ def fork_safe_lock(wait_seconds: float = 1.0) -> "threading.RLock":
 
     A fork first waits up to `wait_seconds` for the holder, so that the child seldom sees its work half done.
     """
-    lock, forking = threading.RLock(), threading.local()
+    lock = threading.RLock()
+    forking = threading.local()
 
     def before() -> None:
         forking.holds = lock.acquire(timeout=wait_seconds)

@@ -89,7 +89,10 @@ class Trial:
         return self.built or self.status is not Status.SKIPPED
 
     def fail(self, status: Status, error: str | None) -> None:
-        self.status, self.error, self.ms, self.final_ms = status, error, None, None
+        self.status = status
+        self.error = error
+        self.ms = None
+        self.final_ms = None
 
 
 def has_new_results(trials: Iterable[Trial]) -> bool:
@@ -101,7 +104,8 @@ class Stopwatch:
     """A clock that divides a search's elapsed time among the `PHASES`."""
 
     def __init__(self, now: Callable[[], float]) -> None:
-        self._now, self._mark = now, 0.0
+        self._now = now
+        self._mark = 0.0
         self.seconds = dict.fromkeys(PHASES, 0.0)
 
     def charge(self, phase: str) -> None:

@@ -33,7 +33,8 @@ class _RecordedTimes(KernelTunable):
 
     def __init__(self, call: Call) -> None:
         super().__init__(call, ConfigSet.read(SPACE), Inputs.read(call.given, "device", None, Checks()))
-        self.study_key, self.is_gpu_timing = replace(self.study_key, device=RECORDED), True
+        self.study_key = replace(self.study_key, device=RECORDED)
+        self.is_gpu_timing = True
         self._recorded = LandscapeTunable(read_landscape(Path(__file__).with_name("matmul.csv")), SHAPE)
 
     def timing_role(self) -> None:

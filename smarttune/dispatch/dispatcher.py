@@ -43,7 +43,8 @@ class Dispatcher:
     """What smarttune keeps for one autotuner. It holds nothing of a call, so threads may share it."""
 
     def __init__(self, tuner: Autotuner, options: TunerOptions) -> None:
-        self.options, self.name = options, str(tuner.base_fn.__name__)
+        self.options = options
+        self.name = str(tuner.base_fn.__name__)
         self.keys = Keys(tuner.arg_names, tuner.keys or (), options.strategies, in_call_order=options.is_foreign)
         self._searched_keys: list[Mapping[str, Plain]] = []
         self._memory = Memory()
@@ -113,7 +114,10 @@ class Dispatcher:
 
     def _run_new(self, request: Request, key: CacheKey) -> Any:
         """Launch a call for which no config was at hand."""
-        tuner, args, kwargs, mode = request.tuner, request.args, request.kwargs, self.mode
+        tuner = request.tuner
+        args = request.args
+        kwargs = request.kwargs
+        mode = self.mode
         if not request.can_search:
             if (config := self._memory.get(tuner.cache, key)) is not None:
                 return self._launch(tuner, config, args, kwargs)
@@ -142,7 +146,8 @@ class Dispatcher:
         with contextlib.nullcontext() if SESSION.is_searching() else SESSION.lock_for((self, key)):
             # A config that is asked about again starts a new round, perhaps on a list that was pruned otherwise.
             if key not in self._answers or config in self._answers[key][1]:
-                request, began = self._request(tuner, args, kwargs), time.perf_counter()
+                request = self._request(tuner, args, kwargs)
+                began = time.perf_counter()
                 try:
                     pick = next(self._picks(request, self.mode if request.can_search else "frozen"))
                 except EmptyLaunch:
@@ -194,7 +199,8 @@ class Dispatcher:
 
     def _settle_later(self, request: Request, key: CacheKey) -> Any:
         """A key's first call in background mode: launch its winner, or else a guess while a search goes on."""
-        began, choices = time.perf_counter(), self._choices(request.tuner)
+        began = time.perf_counter()
+        choices = self._choices(request.tuner)
         on_end = functools.partial(self._end_search, key, choices)
         pending = PendingKey(self._guesser, choices, on_end, may_guess=key not in self._misguessed)
         try:
@@ -342,7 +348,8 @@ class Dispatcher:
         return (self._launcher or tuner.fn.run)(*args, **kwargs, **tuned)
 
     def _find_launcher(self, tuner: Autotuner) -> None:
-        self._launcher, self._has_launcher = stand_in_launcher(tuner.fn), True
+        self._launcher = stand_in_launcher(tuner.fn)
+        self._has_launcher = True
 
     def _request(self, tuner: Autotuner, args: Args, kwargs: Kwargs) -> Request:
         if not self._has_launcher:

@@ -144,7 +144,8 @@ def _keys_read(reach: Reach, names: set[str]) -> set[Any] | None:
     for steps in (instructions(function.__code__) for function in reach.functions):
         for place, step in enumerate(steps):
             if isinstance(step.argval, str) and step.argval in names and step.opname.startswith("LOAD"):
-                key, use = steps[place + 1], steps[min(place + 2, len(steps) - 1)]
+                key = steps[place + 1]
+                use = steps[min(place + 2, len(steps) - 1)]
                 if key.opname != "LOAD_CONST" or not (use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"):
                     return None
                 keys.add(key.argval)
@@ -285,7 +286,9 @@ class FunctionRequest(Request):
 
     @functools.cached_property
     def key(self) -> DispatchKey:
-        call, space, conditions = self.call, self.config_set.space, function_conditions(self.call.source)
+        call = self.call
+        space = self.config_set.space
+        conditions = function_conditions(self.call.source)
         if inexact := inexact_values(self.keys.values(call.given)):
             conditions["constants"] = digest(inexact)
         if space.points is None and self.options.constraint is not None:
@@ -304,7 +307,8 @@ class FunctionRequest(Request):
         return describe_arguments(self.call.keyed_arguments(), (), may_be_address)
 
     def tunable(self, expected: Callable[[], object]) -> FunctionTunable:
-        checks, prepare = self.options.checks, self.tuner.prepare
+        checks = self.options.checks
+        prepare = self.tuner.prepare
         # Only the rank that searches calls `expected`, so that must not wait for the others.
         collectives = Collectives(f"the `expected` of {self.name}", ", though only one rank may call it")
         with collectives.intercepting(), collectives.around_call():
@@ -323,7 +327,8 @@ class FunctionRequest(Request):
         twin = self._twin(snapshot)
         twin.key, twin.call = self.key, self.call.on_copies(snapshot.counterpart)
         twin._traits = self._traits
-        twin.args, twin.kwargs = twin.call.args, twin.call.kwargs
+        twin.args = twin.call.args
+        twin.kwargs = twin.call.kwargs
         return twin
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
@@ -382,8 +387,10 @@ class FunctionDispatcher(Dispatcher):
 
     def _launch(self, tuner: Any, config: FunctionConfig, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._has_launcher:
-            self._launcher, self._has_launcher = None if has_accelerator() else InterpretingRoute().call, True
-        tuner.best_config, token = config, IN_TUNED_FUNCTION.set(True)
+            self._launcher = None if has_accelerator() else InterpretingRoute().call
+            self._has_launcher = True
+        tuner.best_config = config
+        token = IN_TUNED_FUNCTION.set(True)
         try:
             if self._launcher is not None:
                 return self._launcher(functools.partial(tuner.__wrapped__, *args, **kwargs, **config))

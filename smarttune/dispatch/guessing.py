@@ -67,7 +67,8 @@ class Guesser:
         """Configs that have worked before, and the baseline. Those that are compiled come first, even if slower."""
         if not request.may_guess:
             return self.picks(request)
-        ranked, used = self._recently_ranked(request), self._used
+        ranked = self._recently_ranked(request)
+        used = self._used
         best = itertools.islice(ranked, MAX_LOOKED_UP)
         likely = itertools.chain(best, filter(set(used).__contains__, ranked), used)
         ready = filter(functools.partial(self._has_binary, request), likely)
@@ -79,7 +80,8 @@ class Guesser:
 
     def _recently_ranked(self, request: Request) -> dict[str, Winner]:
         """A prediction is half of a new key's time, so a shape takes over that of one which rounds to the same."""
-        key, now = request.key, time.monotonic()
+        key = request.key
+        now = time.monotonic()
         shape = KeyShape.of({**key.key, **request.described_arguments})
         sizes = {name: _rounded_up(size) for name, size in shape.sizes.items()}
         place = _kernel_of(request), request.config_set.digest, repr((sizes, shape.others))
@@ -111,7 +113,8 @@ class Guesser:
         yield from picks_of(edited=True)
 
     def _has_binary(self, request: Request, key: str) -> bool:
-        place, now = (_kernel_of(request), key, request.specialisation_of(key)), time.monotonic()
+        place = (_kernel_of(request), key, request.specialisation_of(key))
+        now = time.monotonic()
         looked, known = self._binaries.get(place, (-math.inf, None))
         if now > looked + (MEMORY_SECONDS if known else MISSING_SECONDS):
             if len(self._binaries) >= MAX_REMEMBERED:
@@ -153,7 +156,8 @@ class Guesser:
 
     def _read(self, winner: Winner, request: Request) -> tuple[Winner, KeyShape, TimedShape]:
         if (found := self._shapes.get(id(winner))) is None:
-            shape, usual = winner.shape, request.usual_key
+            shape = winner.shape
+            usual = request.usual_key
             best = usual(config_key(winner.config))
             ms = {usual(key): each for key, each in winner.timings.items()} | {best: winner.ms}
             timed = TimedShape(shape.sizes, best, ms, {usual(key): grid for key, grid in winner.grids.items()})

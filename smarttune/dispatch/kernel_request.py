@@ -54,7 +54,8 @@ class KernelRequest(Request):
     ) -> None:
         """`launcher` launches the kernel below the tuner."""
         super().__init__(tuner, args, kwargs, options, keys)
-        self.launcher, self.is_warmup = launcher, bool(kwargs.get("warmup"))
+        self.launcher = launcher
+        self.is_warmup = bool(kwargs.get("warmup"))
         self.is_pruned = prunes_early(tuner)
 
     @functools.cached_property
@@ -87,7 +88,8 @@ class KernelRequest(Request):
 
     @functools.cached_property
     def config_set(self) -> ConfigSet:
-        found, baseline = self._pruned_set(), self.options.baseline
+        found = self._pruned_set()
+        baseline = self.options.baseline
         if found.uneven_options:
             found = found.for_target(self.machine.target, self.name, self.tuner.arg_names)
         if baseline is None or not self._allows_baseline(baseline):
@@ -108,7 +110,8 @@ class KernelRequest(Request):
         return self.tuner.configs if self.options.configs is None else self.options.configs
 
     def _pruned_set(self) -> ConfigSet:
-        tuner, space = self.tuner, self.options.space
+        tuner = self.tuner
+        space = self.options.space
         if space is not None and not (self.is_pruned or tuner.perf_model):
             return space
         left = prune_by_model(tuner, self.pruned.configs, self.args, self.kwargs)
@@ -147,12 +150,15 @@ class KernelRequest(Request):
 
     @functools.cached_property
     def key(self) -> DispatchKey:
-        tuner, timer = self.tuner, self.timer
+        tuner = self.tuner
+        timer = self.timer
         if (tuner.num_warmups, tuner.num_reps, tuner.use_cuda_graph) != (None, None, False):
             timer += f", then warmup={tuner.num_warmups} rep={tuner.num_reps} use_cuda_graph={tuner.use_cuda_graph}"
         elif self.do_bench is not None:
             timer += f", then {function_name(self.do_bench)}"
-        keys, call, space = self.keys, self.call, self.config_set.space
+        keys = self.keys
+        call = self.call
+        space = self.config_set.space
         conditions = conditions_of(call, keys.values(self.arguments))
         if self.do_bench is not None:
             conditions["timer"] = fingerprint(self.do_bench, is_timer=True)
@@ -177,7 +183,8 @@ class KernelRequest(Request):
         return describe_arguments(*ordered_arguments(self.call), may_be_address)
 
     def specialisation_of(self, key: str) -> str:
-        call, config = self.call, self.config_set.alike(key)
+        call = self.call
+        config = self.config_set.alike(key)
         arguments = final_arguments(call, config) if call.heuristics and config is not None else None
         derived = outline_digest({name: arguments[name] for name, _ in call.heuristics}) if arguments else ""
         return self.description[1] + derived
@@ -189,19 +196,25 @@ class KernelRequest(Request):
 
     def on_snapshot(self, layout: Layout) -> "KernelRequest":
         snapshot = Snapshot(layout, self.call.given)
-        twin, call = self._twin(snapshot), copy.copy(self.call)
-        call.given, call.counterpart = snapshot.arguments, snapshot.counterpart
+        twin = self._twin(snapshot)
+        call = copy.copy(self.call)
+        call.given = snapshot.arguments
+        call.counterpart = snapshot.counterpart
         call.grid = None if self._grids.fill() else with_present_variables(call.grid, snapshot.counterpart)
         twin._grids = self._grids.detached()
-        call.known_grid, (twin.args, keywords) = twin._grids.of, call.split(call.given)
-        twin.call, twin.kwargs = call, self.kwargs | keywords | {"grid": call.grid}
+        call.known_grid = twin._grids.of
+        (twin.args, keywords) = call.split(call.given)
+        twin.call = call
+        twin.kwargs = self.kwargs | keywords | {"grid": call.grid}
         # The variables that change the binaries are read again, as the search will find them.
         vars(twin).pop("key", None)
         return twin
 
     def freeze_callbacks(self) -> bool:
         assert self.snapshot is not None
-        call, snapshot, frozen = self.call, self.snapshot, [self.call.grid, self.call.wrapper]
+        call = self.call
+        snapshot = self.snapshot
+        frozen = [self.call.grid, self.call.wrapper]
 
         def freeze(callback: Any) -> Any:
             frozen.append(with_present_variables(callback, snapshot.counterpart))
@@ -209,7 +222,8 @@ class KernelRequest(Request):
 
         call.heuristics = [(name, freeze(heuristic)) for name, heuristic in call.heuristics]
         call.run_hooks = list(map(freeze, call.run_hooks))
-        call.before_trial, call.after_trial = freeze(call.before_trial), freeze(call.after_trial)
+        call.before_trial = freeze(call.before_trial)
+        call.after_trial = freeze(call.after_trial)
         if self.config_set.has_pre_hooks:
             hooks = {id(config.pre_hook): config.pre_hook for config in self.config_set.listed.values()}
             call.frozen_hooks = {place: freeze(hook) for place, hook in hooks.items()}
@@ -220,7 +234,9 @@ class KernelRequest(Request):
         return None if config is None else self._grids.of(config)
 
     def has_binary(self, key: str) -> bool | None:
-        call, config, target = self.call, self.config_set.alike(key), self.machine.target
+        call = self.call
+        config = self.config_set.alike(key)
+        target = self.machine.target
         if config is None or call.is_interpreted or call.has_hooks or self.config_set.has_pre_hooks:
             return None
         if (arguments := final_arguments(call, config)) is not None:
@@ -240,7 +256,8 @@ class KernelRequest(Request):
         return GridTable(self.call, self.config_set.space, has_pre_hooks=self.config_set.has_pre_hooks)
 
     def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
-        tuned, traits = self.live(config).all_kwargs(), super().traits_of(config)
+        tuned = self.live(config).all_kwargs()
+        traits = super().traits_of(config)
         if tuned.get("ir_override"):
             traits["values"] = digest(inexact_values(tuned) | {"ir_override": file_digest(tuned["ir_override"])})
         # A heuristic may rightly give another value for other arguments of the same key.

@@ -104,7 +104,8 @@ class Keys:
         self, names: Sequence[str], keys: Sequence[str], strategies: Mapping[str, Strategy], *, in_call_order: bool
     ) -> None:
         """With `in_call_order`, dtypes follow the call's keywords as in Triton, although two calls can then collide."""
-        self._names, self._known = tuple(names), frozenset(names)
+        self._names = tuple(names)
+        self._known = frozenset(names)
         self._keys = [(name, names.index(name), strategies.get(name)) for name in keys if name in names]
         self._in_call_order = in_call_order
         # The arguments whose values are in the key as they are, and whether there are others in it.
@@ -114,7 +115,8 @@ class Keys:
         self._bucketed = {name for name, _, strategy in self._keys if is_built_in(strategy)}
 
     def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CacheKey:
-        key, count = [], len(args)
+        key = []
+        count = len(args)
         inner: list[Any] = []
         named = len(self._names)
         if self._bucketed:

@@ -58,7 +58,8 @@ def _picks(request: Request, mode: str, otherwise: Otherwise) -> Iterator[Pick]:
     if space.size == 1:
         yield Pick(request.live(space.config(space.examples[0])), "only")
         return
-    files, tried = SESSION.store.winners_of(request.key), []
+    files = SESSION.store.winners_of(request.key)
+    tried = []
     if mode != "retune":
         for winner in _exported(request):
             if mode != "frozen" and request.can_check_better(winner):
@@ -99,7 +100,9 @@ def searched(request: Request, tried: list[Winner], how: SearchOptions) -> Itera
 
     `tried` has the winners that did not fit this call. Unless the search may `resume`, older winners do not count.
     """
-    key, space, is_retune = request.key, request.config_set.digest, not how.resume
+    key = request.key
+    space = request.config_set.digest
+    is_retune = not how.resume
     files = SESSION.store.winners_of(key)
     # Another host's clock may differ from ours, so a winner's time only serves to recognise it.
     older = {each.published for each in files.winners()} if is_retune else set()
@@ -114,7 +117,8 @@ def searched(request: Request, tried: list[Winner], how: SearchOptions) -> Itera
                 elif tried:
                     is_trusted = all(map(request.trusted, tried))
                     otherwise = f"the stored winner {'does not fit this call' if is_trusted else 'was found wrong'}"
-                name, mode = request.search_name + request.budget, "retune" if is_retune else "tune"
+                name = request.search_name + request.budget
+                mode = "retune" if is_retune else "tune"
                 reason = why_searched(SESSION.store, key, space, name, otherwise, mode, request.effort)
                 found, trials = _search(request, how)
                 rivals = [each for each in files.winners() if each.holds_under(key) and each.has_space(space)]
@@ -150,7 +154,8 @@ def note_faults(request: Request, trials: Iterable[Trial]) -> None:
 @contextlib.contextmanager
 def _turn_to_search(request: Request, files: WinnerFiles, how: SearchOptions) -> Iterator[None]:
     """Where locks fail, or a caller waits for a first config and so cannot stand in line, `publish` settles it."""
-    purpose, priority = f"tuning {request.name}", how.priority
+    purpose = f"tuning {request.name}"
+    priority = how.priority
     if priority is None:
         # The lock may be held by a background search of this very process.
         with SESSION.background.hurried(), exclusive(files.lock_path, purpose):
@@ -167,6 +172,7 @@ def explained(request: Request, config: triton.Config, guess: Decision) -> Decis
         _, grid = request.call.resolve({**request.given, **config.all_kwargs()})
         if 0 in grid:
             return replace(guess, origin="only", winner=None, notes=(EMPTY_GRID,))
-    space, search = request.config_set.digest, request.search_name + request.budget
+    space = request.config_set.digest
+    search = request.search_name + request.budget
     reason = why_not_current(SESSION.store, request.key, space, search, request.why_stale, request.effort)
     return replace(guess, reason=reason)

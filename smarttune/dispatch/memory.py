@@ -31,7 +31,8 @@ class Memory:
 
     def get(self, cache: Cache, key: CacheKey) -> triton.Config | None:
         """What a user has put into `.cache`, or has taken out, holds for all variants of the key."""
-        config, variants = cache.get(key[0]), self._variants.get(key[0])
+        config = cache.get(key[0])
+        variants = self._variants.get(key[0])
         if variants is None or (own := variants.get(key[1])) is config:
             return config
         return own if id(config) in map(id, variants.values()) else config

@@ -58,12 +58,16 @@ class PendingKey(Job):
         self.choices = choices
         # The config that calls launch meanwhile, and its key.
         self.config: triton.Config = None
-        self._key, self._may_guess = "", may_guess
-        self._guesser, self._on_end, self._queue = guesser, on_end, SESSION.background
+        self._key = ""
+        self._may_guess = may_guess
+        self._guesser = guesser
+        self._on_end = on_end
+        self._queue = SESSION.background
         self._work: _Work | None = None
         self._is_over = False
         # If there is no snapshot: when to try again, and what the user has yet to be told of the cause.
-        self._not_before, self._obstacle = 0.0, ""
+        self._not_before = 0.0
+        self._obstacle = ""
         self._refused_at: tuple[int, int] | None = None
         # The stored winners that did not fit the call, and the configs to try first.
         self._misfits: list[Winner] = []
@@ -71,7 +75,8 @@ class PendingKey(Job):
         # For a caller who waits: what has become of the search, and whether it has got its answer and launched.
         self._priority: Priority | None = None
         self._error: Exception | None = None
-        self._answered, self._launched = threading.Event(), threading.Event()
+        self._answered = threading.Event()
+        self._launched = threading.Event()
         # Whether the user's callbacks can run only while the call lasts.
         self._needs_caller = False
         # Whether `config` is a guess that has had no trial at this key, and whether it has failed one.
@@ -113,13 +118,15 @@ class PendingKey(Job):
         """
         self._misfits = misfits
         self.learns_from_others = request.config_set.space.size > DEFAULT_CONSTANTS.always_exhaustive
-        has_worker, favourite = self._take_snapshot(request), None
+        has_worker = self._take_snapshot(request)
+        favourite = None
         is_wary = request.options.expected is not None or not self._may_guess or self._guesser.has_seen_fault
         for pick in () if self._needs_caller else self._guesser.hurried_picks(request):
             # The winner of an earlier source has never run with this one.
             is_unproven = is_of_edited_source(request, pick.winner) or bool(pick.winner and pick.winner.doubt)
             if request.may_guess and (is_wary or request.rejections or is_unproven):
-                favourite, self._first = pick, [json.loads(request.key_of(pick.config))]
+                favourite = pick
+                self._first = [json.loads(request.key_of(pick.config))]
                 break
             yield pick
         if not (request.may_guess or self._needs_caller):
@@ -134,7 +141,8 @@ class PendingKey(Job):
     def begin(self, request: Request, config: triton.Config) -> None:
         """The caller has launched `config`, which serves until the search has ended."""
         if self._priority is None:
-            self.config, self._key = config, request.key_of(config)
+            self.config = config
+            self._key = request.key_of(config)
             self._is_untried = request.may_guess
             self._guesser.note_use(request.usual_key(self._key))
             self._enqueue()
@@ -164,7 +172,9 @@ class PendingKey(Job):
 
     def run(self, priority: Priority) -> None:
         assert self._work is not None
-        work, began, pick = self._work, time.perf_counter(), None
+        work = self._work
+        began = time.perf_counter()
+        pick = None
         try:
             pick = self._search(work, priority)
         except (Cancelled, KeyboardInterrupt):
@@ -179,7 +189,8 @@ class PendingKey(Job):
         finally:
             self._work = None
             if pick is not None and priority.is_awaited:
-                self.config, self._key = pick.config, work.request.key_of(pick.config)
+                self.config = pick.config
+                self._key = work.request.key_of(pick.config)
             priority.is_awaited = False
             self._answered.set()
         if pick is not None:
@@ -192,8 +203,10 @@ class PendingKey(Job):
 
     def _take_snapshot(self, request: Request) -> bool:
         """Says whether a worker can take the search. There may still be no snapshot, for lack of room."""
-        machine, name = request.machine, request.name
-        self.device, self.cap = machine.place, snapshot_cap(machine.memory_bytes)
+        machine = request.machine
+        name = request.name
+        self.device = machine.place
+        self.cap = snapshot_cap(machine.memory_bytes)
         # Its size is not known yet, but the queue may be full whatever that is.
         if not self._queue.has_room(self):
             return True
@@ -204,9 +217,11 @@ class PendingKey(Job):
         except EmptyLaunch:
             raise
         except Exception as error:
-            self._not_before, self._obstacle = math.inf, f"{name} cannot be tuned in the background: {_text(error)}"
+            self._not_before = math.inf
+            self._obstacle = f"{name} cannot be tuned in the background: {_text(error)}"
             return False
-        self._guesser.may_see_tables, self.size = layout.holds_addresses({}), sum(each.size for each in layout.blocks)
+        self._guesser.may_see_tables = layout.holds_addresses({})
+        self.size = sum(each.size for each in layout.blocks)
         if self.size > self.cap:
             sizes = f"take {self.size / 2**20:,.3f} MiB, and SMARTTUNE_SNAPSHOT_MB is {self.cap / 2**20:,.3f}"
             self._obstacle = f"{name} is not tuned for {dict(request.key.key)}, since its tensors {sizes}"
@@ -252,7 +267,8 @@ class PendingKey(Job):
         request = work.request
 
         def on_usable(trial: Trial) -> None:
-            self.config, self._key = request.live(trial.config), trial.key
+            self.config = request.live(trial.config)
+            self._key = trial.key
             self._guesser.note_use(request.usual_key(trial.key))
             priority.is_awaited = False
             if not work.is_snapshot:

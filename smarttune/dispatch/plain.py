@@ -68,7 +68,8 @@ class PlainKeys(Keys):
 
     def __init__(self, function: JITFunction, options: Mapping[str, Any]) -> None:
         """`options` are the launch options that the caller passes."""
-        self._options, self._names = options, tuple(function.arg_names)
+        self._options = options
+        self._names = tuple(function.arg_names)
         params = as_compilable(function).params
         self._constants = frozenset(param.name for param in params if param.is_constexpr)
         self.of_call = _key_function(function, self._constants)
@@ -90,7 +91,8 @@ def _key_function(function: JITFunction, constants: Collection[str]) -> Callable
 
     Every launch of the program calls it, so it is generated as Triton's binder is, with no loop and few calls.
     """
-    names, variadic = function.arg_names, variadic_name(function)
+    names = function.arg_names
+    variadic = variadic_name(function)
     parameters = "".join(f"*{name}, " if name == variadic else f"{name}=None, " for name in names)
     items = "".join(f"{name if name in constants else _INLINE_BUCKET.format(name)}, " for name in names)
     source = f"lambda {parameters}**_options: ({items}*_options.items(),)"
@@ -139,7 +141,8 @@ class PlainRequest(KernelRequest):
 
     @functools.cached_property
     def config_set(self) -> ConfigSet:
-        target, function = self.machine.target, self.call.function
+        target = self.machine.target
+        function = self.call.function
         defaults = option_defaults(target)
         given = {name: value for name, value in self.options.baseline.items() if value is not None}
         baseline = {name: given.get(name, defaults.get(name)) for name in self.tuner.tuned_options}
@@ -178,7 +181,8 @@ class PlainRequest(KernelRequest):
         So the author's options stay, at every key, once any others have been rejected.
         """
         baseline = self.config_set.baseline or {}
-        own, tuned = self.usual_key(config_key(baseline)), CONFIG_OPTIONS.keys()
+        own = self.usual_key(config_key(baseline))
+        tuned = CONFIG_OPTIONS.keys()
         has_race = any(key != own and json.loads(key).keys() <= tuned for key in self.rejections)
         if not (has_race or winner.rejected or winner.doubt):
             return winner
@@ -236,8 +240,11 @@ class PlainKernel:
         self, function: JITFunction, checks_of: Callable[[str], Checks], on_refusal: Callable[[str, Exception], None]
     ) -> None:
         """`checks_of` and `on_refusal` take the kernel's name."""
-        self._function, self._checks_of, self._on_refusal = function, checks_of, on_refusal
-        self._launcher, self._key_of = stand_in_launcher(function), PlainKeys(function, {}).of_call
+        self._function = function
+        self._checks_of = checks_of
+        self._on_refusal = on_refusal
+        self._launcher = stand_in_launcher(function)
+        self._key_of = PlainKeys(function, {}).of_call
         names = [name.lower() for name in function.arg_names]
         fixed = {"num_warps"} if as_compilable(function).is_gluon() else set()
         self._tuned = [name for name in VALUES if name not in names and name not in fixed]
@@ -280,7 +287,8 @@ class PlainKernel:
         try:
             launched = dispatcher.run(dispatcher.tuner, args, untuned, None)
         except NothingLaunched as error:
-            self._known[key], self._refusals = {}, self._refusals + 1
+            self._known[key] = {}
+            self._refusals = self._refusals + 1
             if self._refusals == 1:
                 self._on_refusal(dispatcher.name, error)
         else:

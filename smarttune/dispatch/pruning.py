@@ -87,7 +87,8 @@ class PrunedLists:
 
     def __init__(self, names: Sequence[str], exact: Collection[str]) -> None:
         """`names` are the kernel's parameters, and `exact` those whose values are in the key as they are."""
-        self._names, self._exact = list(names), exact
+        self._names = list(names)
+        self._exact = exact
         # The arguments that the pruner has been seen to read and that the key does not settle, each with its position.
         self._watched: tuple[tuple[str, int], ...] = ()
         self._has_read_data = False

@@ -97,8 +97,13 @@ class Request(abc.ABC):
     def __init__(
         self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any], options: TunerOptions, keys: Keys
     ) -> None:
-        self.tuner, self.args, self.kwargs, self.options, self.keys = tuner, args, kwargs, options, keys
-        self.name, self.is_foreign = str(tuner.base_fn.__name__), options.is_foreign
+        self.tuner = tuner
+        self.args = args
+        self.kwargs = kwargs
+        self.options = options
+        self.keys = keys
+        self.name = str(tuner.base_fn.__name__)
+        self.is_foreign = options.is_foreign
         self._made: dict[str, triton.Config] = {}
         # The timer that the search uses, and the copies that the arguments are views of, if they are.
         self.timer: str = options.limits.get("timer") or "device"
@@ -200,7 +205,8 @@ class Request(abc.ABC):
 
     @functools.cached_property
     def search_name(self) -> str:
-        policy, expected = self.options.policy, self.options.expected
+        policy = self.options.policy
+        expected = self.options.expected
         name = policy if isinstance(policy, str) else function_name(policy)
         name += "" if expected is None else f", checked by {function_name(expected)}"
         if (baseline := self.config_set.baseline) is not None:
@@ -318,7 +324,8 @@ class Request(abc.ABC):
         return found | {self.live(winner.config): winner.ms}
 
     def decision(self, pick: Pick) -> Decision:
-        winner, is_guess = pick.winner, pick.origin == "nearest"
+        winner = pick.winner
+        is_guess = pick.origin == "nearest"
         shown = plain_config(pick.config.all_kwargs()) if winner is None or is_guess else winner.config
         mismatch = winner.mismatch(self.key) if winner is not None and is_guess else ""
         notes = (f"that was tuned with {mismatch}",) if mismatch else ()
@@ -339,7 +346,9 @@ class Request(abc.ABC):
     def _twin(self: R, snapshot: Snapshot) -> R:
         """A copy of the request that is yet to get its arguments."""
         twin = copy.copy(self)
-        twin.config_set, twin.search_name, twin.snapshot = self.config_set, self.search_name, snapshot
+        twin.config_set = self.config_set
+        twin.search_name = self.search_name
+        twin.snapshot = snapshot
         twin.options = replace(
             self.options, expected=with_present_variables(self.options.expected, snapshot.counterpart)
         )

@@ -36,7 +36,8 @@ if TYPE_CHECKING:
 QUANTILES = (0.5, 0.2, 0.8)
 # Two timers measure the same thing if they agree within this share, or within these milliseconds. On an H100, Triton's
 # `do_bench` reads 0.6 to 1.9 us more than the built-in timer for most short kernels.
-AGREEMENT, AGREEMENT_MS = 0.1, 2e-3
+AGREEMENT = 0.1
+AGREEMENT_MS = 2e-3
 # A finalist this far behind cannot then catch up, and Triton's `do_bench` would spend 0.12 s on it.
 BEHIND = 1.02
 
@@ -69,10 +70,13 @@ def _is_beaten(trial: Trial, times: dict[Trial, float], timer: str) -> bool:
 
 
 def _users_time(request: KernelRequest, arguments: dict[str, Any], trial: Trial) -> float:
-    tuner, config = request.tuner, request.live(trial.config)
-    (args, keywords), tuned = request.call.split(arguments), config.all_kwargs()
+    tuner = request.tuner
+    config = request.live(trial.config)
+    (args, keywords) = request.call.split(arguments)
+    tuned = config.all_kwargs()
     kwargs = request.kwargs | keywords
-    everything, run = arguments | kwargs | tuned, request.launcher
+    everything = arguments | kwargs | tuned
+    run = request.launcher
     restored = [(tensor, tensor.clone()) for name in tuner.restore_value for tensor in tensors_in(arguments.get(name))]
 
     def kernel_call() -> None:
@@ -102,8 +106,11 @@ def _users_time(request: KernelRequest, arguments: dict[str, Any], trial: Trial)
 
 def search(request: Request, how: SearchOptions) -> tuple[Winner, list[Trial]]:
     """`how` has what does not depend on the tuner's options."""
-    began, options, config_set = time.perf_counter(), request.options, request.config_set
-    policy, sampler = options.policy, None
+    began = time.perf_counter()
+    options = request.options
+    config_set = request.config_set
+    policy = options.policy
+    sampler = None
     settings = resolve_settings(**{**options.limits, "effort": request.effort})
     settings = replace(settings, has_fallback=request.triton_can_take_over)
     if policy not in ("bayesian", "random"):
@@ -152,7 +159,8 @@ def _warm_up_triton() -> None:
 
 def _expected(request: Request) -> Any:
     """Call the user's `expected`. It takes a dict of the arguments, as a heuristic does, or those it names."""
-    function, given = request.options.expected, request.given
+    function = request.options.expected
+    given = request.given
     if function is None:
         return None
     parameters = list(inspect.signature(function).parameters.values())

@@ -63,14 +63,16 @@ class Preference:
         self, tuner: Autotuner, options: TunerOptions, key: Mapping[str, Plain] | None = None, *, winners: bool = True
     ) -> None:
         """The winner of the launch's `key` comes before the other winners, and those with large keys before small."""
-        own, baseline = own_configs(tuner, options), baseline_of(tuner, options)
+        own = own_configs(tuner, options)
+        baseline = baseline_of(tuner, options)
         usual = [*baseline, *(_as_listed(own, config) for config in own.configs or fallback_configs(own.space))]
         self._rejected = set(map(with_default_options, SESSION.store.rejections(_store_key(tuner))))
         won: list[triton.Config] = []
         # Whether `first` has passed the output check at this very key.
         self.is_checked = False
         for winner in sorted(_stored(tuner), key=lambda each: each.key != key) if winners else ():
-            found, name = own.space.find(winner.config), with_default_options(config_key(winner.config))
+            found = own.space.find(winner.config)
+            name = with_default_options(config_key(winner.config))
             live = [each for each in baseline if _name_of(each) == name] if found is None else [_as_listed(own, found)]
             if live and name not in self._rejected:
                 self.is_checked |= winner.key == key
@@ -126,7 +128,8 @@ def own_configs(tuner: Autotuner, options: TunerOptions) -> ConfigSet:
 def _from_own_configs(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     """The winners so far, or failing that a few configs with mid-sized tiles."""
     frozen = SESSION.mode_of(options.mode) == "frozen"
-    own, is_pruned = options.configs, tuner.early_config_prune or tuner.perf_model
+    own = options.configs
+    is_pruned = tuner.early_config_prune or tuner.perf_model
     if own is not None and (is_pruned or len(own) == 1):
         is_constrained = options.constraint is not None and len(own) > 1
         return launchable(tuner, [each for each in own if _allows(options.constraint, each)] if is_constrained else own)
@@ -193,7 +196,8 @@ def names_read_by(grid: types.CodeType) -> set[str] | None:
     """The names that a grid function looks up in its argument, or None if it does anything else with that."""
     if not grid.co_argcount or grid.co_varnames[0] in grid.co_cellvars:
         return None
-    meta, names = grid.co_varnames[0], set()
+    meta = grid.co_varnames[0]
+    names = set()
     code = [each for each in dis.get_instructions(grid) if each.opname != "EXTENDED_ARG"]
     for use, name, lookup in itertools.zip_longest(code, code[1:], code[2:]):
         # Newer Pythons load two variables with one instruction.
@@ -236,10 +240,14 @@ class TracedLaunch:
         `key` is given for code that is meant to run without the tuner, and makes its winner the first config. Other
         code does not depend on winners, so that torch's caches still have it after a search.
         """
-        self.tuner, self.options, self.form = tuner, options, form
-        self._has_tuner, self._key = has_tuner, key
+        self.tuner = tuner
+        self.options = options
+        self.form = form
+        self._has_tuner = has_tuner
+        self._key = key
         self._preference = Preference(tuner, options, key, winners=key is not None)
-        function, derived = innermost(tuner), _derived_names(tuner.fn)
+        function = innermost(tuner)
+        derived = _derived_names(tuner.fn)
         # torch lets a launch override the options of a config, which Triton refuses.
         tuned_options = CONFIG_OPTIONS.keys() if options.space is None else options.space.space.labels.keys()
         self.overrides = {name: value for name, value in form.options.items() if name in tuned_options}
@@ -252,7 +260,8 @@ class TracedLaunch:
     def digest(self) -> str:
         """What the traced grids depend on, besides the traced code. It is the same in every process."""
         baseline = [config_key(own.all_kwargs()) for own in baseline_of(self.tuner, self.options)]
-        kernel, configs = innermost(self.tuner), own_configs(self.tuner, self.options)
+        kernel = innermost(self.tuner)
+        configs = own_configs(self.tuner, self.options)
         shown = [config_key(each.all_kwargs()) for each in self.for_graph(self.to_show())]
         launch = repr(self.form), self.deciding, self._has_tuner
         return digest(kernel.__module__, kernel.__name__, launch, configs.digest, baseline, shown)
@@ -265,7 +274,8 @@ class TracedLaunch:
     def warn_unless_checked(self) -> None:
         """For code that will run without the tuner."""
         if not self._preference.is_checked:
-            name, key = self.tuner.base_fn.__name__, dict(self._key or {})
+            name = self.tuner.base_fn.__name__
+            key = dict(self._key or {})
             message = (
                 f"the code that torch is building cannot tune {name}, which has no winner for {key}. It gets one "
                 "config that was neither timed nor checked there. Call the kernel once before you compile or export."
@@ -279,7 +289,8 @@ class TracedLaunch:
         """torch calls a pruner itself, which may also make up configs. So such a tuner keeps its usual shortlist."""
         if self.is_pruned:
             return list(self.tuner.configs)
-        first, others = self._preference.first, self.one_for_each_place() if self._has_tuner else {}
+        first = self._preference.first
+        others = self.one_for_each_place() if self._has_tuner else {}
         others.pop(self.place_of(first.all_kwargs()), None)
         return [first, *others.values()][:MAX_GRIDS]
 
@@ -287,7 +298,8 @@ class TracedLaunch:
         """Whether every config that the tuner may launch has a grid."""
         if self.is_pruned:
             return False
-        space, needed = own_configs(self.tuner, self.options).space, self.one_for_each_place()
+        space = own_configs(self.tuner, self.options).space
+        needed = self.one_for_each_place()
         if space.points is None:
             # The space was only sampled, so a combination that is missing may still be allowed.
             values = ([(axis.name, v) for v in axis.values] for axis in space.axes if axis.name in self.deciding)
@@ -297,7 +309,8 @@ class TracedLaunch:
 
     def one_for_each_place(self) -> dict[Place, triton.Config]:
         config_set = own_configs(self.tuner, self.options)
-        space, found = config_set.space, {}
+        space = config_set.space
+        found = {}
         points = space.points or space.sample(np.random.default_rng(0), MAX_LISTED)
         for own in baseline_of(self.tuner, self.options):
             found[self.place_of(own.all_kwargs())] = own
@@ -311,7 +324,8 @@ class TableLauncher:
     """The launcher of a traced launch, for the configs whose grids torch has kept."""
 
     def __init__(self, traced: TracedLaunch, shown: Sequence[Mapping[str, Any]]) -> None:
-        self._traced, self.table = traced, {traced.place_of(config): config for config in shown}
+        self._traced = traced
+        self.table = {traced.place_of(config): config for config in shown}
         # The tuner or its narrowed twin, and the space or list that the tuner had when that was decided.
         self._tuner: Any = None
         self._choices: object = None
@@ -319,7 +333,8 @@ class TableLauncher:
 
     def launch(self, arguments: dict[str, Any], grid_of: Callable[[Place], Sequence[int]]) -> Any:
         """`grid_of` takes a place in `table`."""
-        traced, form = self._traced, self._traced.form
+        traced = self._traced
+        form = self._traced.form
         if (choices := traced.options.space or traced.options.configs) is not self._choices:
             self._tuner = self._whole() if traced.is_covered_by(self.table) else self._narrowed()
             self._choices = choices

@@ -22,7 +22,8 @@ class CompileAhead:
     """
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._lock = pool, threading.Lock()
+        self._pool = pool
+        self._lock = threading.Lock()
         self._queue: deque[tuple[object, Task]] = deque()
         self._thread: threading.Thread | None = None
 
@@ -65,7 +66,8 @@ class CompileAhead:
         finally:
             with self._lock:
                 if self._thread is threading.current_thread():
-                    self._thread, self._queue = None, deque()
+                    self._thread = None
+                    self._queue = deque()
 
     def _next(self) -> Task | None:
         with self._lock:

@@ -18,7 +18,8 @@ from smarttune.workers.priority import Allowance, Priority
 MAX_KEYS = 128
 # The most searches that the queue runs at once. Those of one kernel mostly need the same binaries, and each learns from
 # the ones before it, so only a few of them run together.
-MAX_RUNNING, MAX_PER_KERNEL = 8, 2
+MAX_RUNNING = 8
+MAX_PER_KERNEL = 2
 # A key takes the place of one that waits only if it has been called so many times as often.
 DISPLACING_FACTOR = 2
 # At exit, a search gets so long to store its trials. Only a user's own function, or an import, can hold it up.
@@ -32,9 +33,12 @@ class Job(abc.ABC):
     """One key's search, as the queue sees it. It may be queued again after it has ended without a result."""
 
     def __init__(self, kernel: Hashable) -> None:
-        self.kernel, self.calls = kernel, 1
+        self.kernel = kernel
+        self.calls = 1
         # Its snapshot's device and bytes, and the most bytes for all snapshots there.
-        self.device, self.size, self.cap = "", 0, 0
+        self.device = ""
+        self.size = 0
+        self.cap = 0
         # Whether a warm start shortens its search. If so, it waits for its kernel's first search to end.
         self.learns_from_others = False
 
@@ -52,7 +56,8 @@ class Background:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         """`wake` makes every search look again at what it may do."""
-        self.allowance, self._wake = Allowance(), wake
+        self.allowance = Allowance()
+        self._wake = wake
         self._changed = threading.Condition()
         self._reserved: set[Job] = set()
         self._queued: list[Job] = []
@@ -155,7 +160,8 @@ class Background:
         """The waiting jobs that have to go for this one to fit, or None if it cannot fit."""
         if self._is_closed or job.size > job.cap:
             return None
-        excess, displaced = self._bytes[job.device] + job.size - job.cap, list[Job]()
+        excess = self._bytes[job.device] + job.size - job.cap
+        displaced = list[Job]()
         if excess <= 0 and len(self._reserved) < MAX_KEYS:
             return displaced
         if job.calls <= DISPLACING_FACTOR:

@@ -20,7 +20,8 @@ class Tunable(Launches, Backend, abc.ABC):
     """
 
     # The kind of worker that compiles, and the name of the device that times. Searches on one device take turns at it.
-    compile_role, device = Role("compile", Task(int)), ""
+    compile_role = Role("compile", Task(int))
+    device = ""
     # The most registers that the target gives a thread.
     max_registers = 255
     # The GPU's multiprocessors, if their number is known.
@@ -40,7 +41,9 @@ class Tunable(Launches, Backend, abc.ABC):
     notes: Sequence[str] = ()
 
     def __init__(self, study_key: StudyKey, space: Space) -> None:
-        self.study_key, self.space, self.name = study_key, space, study_key.kernel
+        self.study_key = study_key
+        self.space = space
+        self.name = study_key.kernel
 
     def opened(self, scratch_folder: Callable[[], Path]) -> contextlib.AbstractContextManager[None]:
         """Around a whole search. What the search needs in the caller's process is freed when the outermost ends."""

@@ -39,7 +39,10 @@ class CompileQueue:
     """
 
     def __init__(self, backend: Backend, workers: Workers, recorder: TrialRecorder, deadlines: Deadlines) -> None:
-        self._backend, self._workers, self._recorder, self._deadlines = backend, workers, recorder, deadlines
+        self._backend = backend
+        self._workers = workers
+        self._recorder = recorder
+        self._deadlines = deadlines
         self._jobs: dict[Slot, _Build] = {}
         self._waiting: dict[Trial, list[_Build]] = {}
         # Trials that have stopped waiting, until the scheduler takes them.
@@ -80,7 +83,8 @@ class CompileQueue:
         if isinstance(task, Failure):
             self._recorder.failed(trial, task)
         elif isinstance(task, Incomplete):
-            self._needs[trial], self._launches[trial] = {}, int(task.is_whole)
+            self._needs[trial] = {}
+            self._launches[trial] = int(task.is_whole)
             self._recorder.binaries[trial] = {}
             if trial.built:
                 self._paid_for.pop(trial, None)
@@ -161,11 +165,13 @@ class CompileQueue:
             self._end(slot, "abandoned")
         for trial in self.running:
             for build in (each for each in self._waiting.get(trial, ()) if each in cut_short):
-                trial.start_s, trial.end_s = build.start_s, build.end_s
+                trial.start_s = build.start_s
+                trial.end_s = build.end_s
                 if trial.status is Status.SKIPPED:
                     trial.compile_s = build.seconds
             self._recorder.skipped(trial, "the search ended while it was compiling")
-        self._waiting, self._ready = {}, []
+        self._waiting = {}
+        self._ready = []
 
     def _is_due(self, build: _Build, trial: Trial) -> bool:
         """Whether it is still to be built, or deserves another try for this trial."""
@@ -188,7 +194,8 @@ class CompileQueue:
                 continue
             del self._waiting[trial]
             first = builds[0]
-            trial.start_s, trial.end_s = first.start_s, first.end_s
+            trial.start_s = first.start_s
+            trial.end_s = first.end_s
             if isinstance(first.answer, Compiled):
                 self._recorder.compiled(trial, self._as_one(trial) if trial in self._needs else first.answer)
                 self._ready.append(trial)
@@ -209,7 +216,8 @@ class CompileQueue:
         answers = {name: each.answer for name, each in self._needs[trial].items() if isinstance(each.answer, Compiled)}
         paid = [build for build in self._paid_for.get(trial, ()) if isinstance(build.answer, Compiled)]
         now = self._workers.now()
-        trial.start_s, trial.end_s = min((build.start_s for build in paid), default=now), now
+        trial.start_s = min((build.start_s for build in paid), default=now)
+        trial.end_s = now
         is_cached = all(isinstance(build.answer, Compiled) and build.answer.cached for build in paid)
         shared_bytes, registers, spills = (
             max((count for each in answers.values() if (count := getattr(each, name)) is not None), default=None)

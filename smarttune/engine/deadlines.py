@@ -12,9 +12,11 @@ from smarttune.search.search import Search
 # Without `run_timeout`, one launch may take this long until a config has been timed.
 FIRST_RUN_SECONDS = 60.0
 # After that, it may take this many seconds or this many times the best time so far, whichever is longer.
-MIN_RUN_SECONDS, RUN_FACTOR = 5.0, 100.0
+MIN_RUN_SECONDS = 5.0
+RUN_FACTOR = 100.0
 # A kernel that waits for another GPU never ends on copied tensors. With a fallback tuner, it gets a few short tries.
-FALLBACK_RUN_SECONDS, FALLBACK_TRIES = 3.0, 3
+FALLBACK_RUN_SECONDS = 3.0
+FALLBACK_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,14 @@ class Deadlines:
     """The time limits of a search. They move with every result, and apply to compilations that are already running."""
 
     def __init__(self, search: Search, settings: Settings, payback: Payback | None = None) -> None:
-        self._search, self._settings, self._payback = search, settings, payback
+        self._search = search
+        self._settings = settings
+        self._payback = payback
         self._constants = search.constants
 
     def compile_seconds(self, trial: Trial) -> float:
-        search, constants = self._search, self._constants
+        search = self._search
+        constants = self._constants
         improvement = None if search.is_exhaustive or search.is_contender(trial) else search.expected_improvement(trial)
         earned = math.inf if improvement is None else improvement / constants.improvement_per_factor
         factor = min(max(earned, constants.min_deadline_factor), constants.max_deadline_factor)
@@ -86,7 +91,8 @@ class Deadlines:
 
     def is_affordable(self, trial: Trial) -> bool:
         """Whether the config is expected to compile before its deadline. If not, it is deferred."""
-        search, killed_after = self._search, self._search.killed_after(trial)
+        search = self._search
+        killed_after = self._search.killed_after(trial)
         # Until a config has been timed, the deadline is at its longest. A retry would be killed when it shrinks.
         is_too_soon = not (search.ranking() or search.is_exhaustive or search.is_exhausted())
         if killed_after and (is_too_soon or not self.may_retry(trial, killed_after)):
@@ -121,7 +127,8 @@ class Deadlines:
         return max(could_save, self._constants.min_deadline_s)
 
     def _scaled(self, factor: float) -> float:
-        search, limit = self._search, self._settings.compile_timeout
+        search = self._search
+        limit = self._settings.compile_timeout
         if self._constants.fixed_deadline_s is not None:
             return self._constants.fixed_deadline_s
         # Every entry of a short list was chosen on purpose. And if nothing cheap works, only slow compilations remain.

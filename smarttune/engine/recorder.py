@@ -13,7 +13,9 @@ class TrialRecorder:
     """Writes each event into its trial, and announces the trial once its result is final."""
 
     def __init__(self, search: Search, vote: OutputVote, on_result: Callable[[Trial], None]) -> None:
-        self._search, self.vote, self._on_result = search, vote, on_result
+        self._search = search
+        self.vote = vote
+        self._on_result = on_result
         self.binaries: dict[Trial, object] = {}
         # The status that was last announced, or found in the study.
         self._announced = {trial: trial.status for trial in search.trials}
@@ -33,11 +35,17 @@ class TrialRecorder:
         self.vote.add_voter(trial)
 
     def compiled(self, trial: Trial, answer: Compiled) -> None:
-        self.binaries[trial], trial.program = answer.binary, answer.program
+        self.binaries[trial] = answer.binary
+        trial.program = answer.program
         if not trial.built:
-            trial.status, trial.error, trial.built = Status.SKIPPED, None, True
-            trial.compile_s, trial.cached = answer.seconds, answer.cached
-            trial.shared_bytes, trial.registers, trial.spills = answer.shared_bytes, answer.registers, answer.spills
+            trial.status = Status.SKIPPED
+            trial.error = None
+            trial.built = True
+            trial.compile_s = answer.seconds
+            trial.cached = answer.cached
+            trial.shared_bytes = answer.shared_bytes
+            trial.registers = answer.registers
+            trial.spills = answer.spills
             self._search.compiled(trial)
             if answer.forecast is not None:
                 self._search.ir_pace.observe(answer.forecast, answer.seconds)
@@ -52,7 +60,10 @@ class TrialRecorder:
     def killed(self, trial: Trial, seconds: float, reason: str) -> None:
         """A kill is not announced here, since the config may be tried again with a longer deadline."""
         trial.fail(Status.COMPILE_TIMEOUT, reason)
-        trial.compile_s, trial.built, trial.cached, trial.reading_ms = seconds, False, False, None
+        trial.compile_s = seconds
+        trial.built = False
+        trial.cached = False
+        trial.reading_ms = None
         self._search.compiled(trial)
         self._leave(trial)
 
@@ -63,9 +74,11 @@ class TrialRecorder:
         self._leave(trial)
 
     def failed(self, trial: Trial, failure: Failure) -> None:
-        trial.had_host_trouble, trial.exception = is_host_trouble(failure.error), failure.exception
+        trial.had_host_trouble = is_host_trouble(failure.error)
+        trial.exception = failure.exception
         trial.fail(Status.SKIPPED if trial.had_host_trouble else failure.status, failure.error)
-        trial.reading_ms, trial.shared_bytes = None, failure.shared_bytes or trial.shared_bytes
+        trial.reading_ms = None
+        trial.shared_bytes = failure.shared_bytes or trial.shared_bytes
         self._leave(trial)
         if not trial.had_host_trouble:
             self.announce(trial)
@@ -77,7 +90,9 @@ class TrialRecorder:
         self.announce(trial)
 
     def reinstated(self, trial: Trial) -> None:
-        trial.status, trial.error, trial.ms = Status.OK, None, trial.reading_ms
+        trial.status = Status.OK
+        trial.error = None
+        trial.ms = trial.reading_ms
         trial.differing = tuple(self.vote.unstable)
         self._search.ended(trial)
         self.announce(trial)
@@ -88,7 +103,10 @@ class TrialRecorder:
         if trial.program is not None:
             # Noise between equal programs would pass for progress, and for an effect of their parameters.
             trial.reading_ms = self._readings.setdefault(trial.program, trial.reading_ms)
-        trial.status, trial.error, trial.ms, trial.differing = Status.OK, None, trial.reading_ms, ()
+        trial.status = Status.OK
+        trial.error = None
+        trial.ms = trial.reading_ms
+        trial.differing = ()
         self.vote.record(trial, measurement)
         self._provisional.append(trial)
         self._search.ended(trial)
@@ -101,7 +119,9 @@ class TrialRecorder:
         equal = self._accepted.get(trial.program) if trial.program else None
         if equal is None or equal.status is not Status.OK or trial.reading_ms:
             return False
-        trial.status, trial.error, trial.timed_s = Status.OK, None, now
+        trial.status = Status.OK
+        trial.error = None
+        trial.timed_s = now
         trial.ms = trial.reading_ms = equal.ms
         self._leave(trial)
         self.announce(trial)

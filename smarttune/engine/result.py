@@ -121,7 +121,9 @@ class NoValidConfigError(TuningError):
 
     def __init__(self, kernel: str, trials: Sequence[Trial], breakdown: Mapping[str, float] | None = None) -> None:
         super().__init__(kernel, list(trials))
-        self.kernel, self.trials, self.breakdown = kernel, list(trials), breakdown or {}
+        self.kernel = kernel
+        self.trials = list(trials)
+        self.breakdown = breakdown or {}
         if trials and all(trial.status is Status.LAUNCH_ERROR for trial in trials):
             self.__cause__ = trials[0].exception
 

@@ -23,7 +23,8 @@ LEAST_GAIN = 0.01
 LEAST_GAIN_ON_HOST = 0.1
 # The only config that has run is taken once the others have had so many times its compile time, and at least so many
 # seconds. They count as unable to run then.
-OUTLIER_FACTOR, MIN_OUTLIER_SECONDS = 10.0, 10.0
+OUTLIER_FACTOR = 10.0
+MIN_OUTLIER_SECONDS = 10.0
 # How often configs that met trouble with the host are tried again, each time after all the others.
 HOST_RETRIES = 2
 _WORTH_LAUNCHING = (Status.SKIPPED, Status.OK, Status.WRONG_RESULT, Status.COMPILE_TIMEOUT)
@@ -31,7 +32,8 @@ _WORTH_LAUNCHING = (Status.SKIPPED, Status.OK, Status.WRONG_RESULT, Status.COMPI
 
 def with_ties_to_baseline(finalists: Sequence[Trial], least_gain: float) -> list[Trial]:
     """The finalists in their order, but with the baseline first if the fastest gains no more than the noise."""
-    fastest, baseline = finalists[0], next((trial for trial in finalists if trial.is_baseline), finalists[0])
+    fastest = finalists[0]
+    baseline = next((trial for trial in finalists if trial.is_baseline), finalists[0])
     baseline_ms = baseline.final_ms or 0.0
     noise_ms = max(baseline.noise_ms + fastest.noise_ms, least_gain * baseline_ms)
     is_tie = baseline_ms - (fastest.final_ms or 0.0) <= noise_ms
@@ -47,7 +49,8 @@ class Race:
 
     def __init__(self, on_usable: Callable[[Trial], None], favourite: str | None = None) -> None:
         """`favourite` is the key of a config that is worth waiting for, as the winner of an earlier source is."""
-        self._on_usable, self._favourite = on_usable, favourite
+        self._on_usable = on_usable
+        self._favourite = favourite
         self.is_over = False
         # When the race has to be looked at again, even without news.
         self.next_check = math.inf
@@ -98,7 +101,10 @@ class Scheduler:
         With `trusts_baseline`, the output of the space's baseline is the reference output. `position` sorts the
         configs as the user wrote them.
         """
-        self._search, self._workers, self._settings, self._race = search, workers, settings, race
+        self._search = search
+        self._workers = workers
+        self._settings = settings
+        self._race = race
         self._deadlines = Deadlines(search, settings, payback)
         rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
         max_voters = search.size if search.is_exhaustive else search.constants.max_voters
@@ -164,7 +170,8 @@ class Scheduler:
 
     def run_trials(self) -> Steps[None]:
         """Compile and time until the search asks for no more."""
-        compiling, timing = self._compiling, self._timing
+        compiling = self._compiling
+        timing = self._timing
         while True:
             give_way()
             if incomplete := timing.collect():
@@ -202,7 +209,8 @@ class Scheduler:
         return [trial for at, trial in enumerate(distinct) if at < self._settings.top_k or trial.is_baseline]
 
     def _feed_timer(self) -> None:
-        timing, count = self._timing, len(self._workers.compilers)
+        timing = self._timing
+        count = len(self._workers.compilers)
         # With nothing to time, the GPU is taken only to load the copies while the first configs compile.
         if not ((timing.queue or not timing.is_open) and timing.can_start() and timing.queue):
             return
@@ -220,7 +228,8 @@ class Scheduler:
 
     def _feed_compiler(self) -> bool:
         """Start at most one config, so that the GPU is fed between two proposals. Says whether to look again."""
-        timing, count = self._timing, len(self._workers.compilers)
+        timing = self._timing
+        count = len(self._workers.compilers)
         if not self._settings.overlap:
             if not (self._compiling.running or timing.queue or timing.running):
                 self._batch = 0
@@ -287,7 +296,8 @@ class Scheduler:
         return self._workers.now() >= (self._settings.max_seconds or math.inf) and bool(self._search.ranking())
 
     def _is_over(self) -> bool:
-        compiling, queue = self._compiling.running, self._timing.queue
+        compiling = self._compiling.running
+        queue = self._timing.queue
         if self._timing.running or self._has_more_to_start():
             return False
         if any(trial in self._needed for trial in (*compiling, *queue)):
@@ -319,7 +329,8 @@ class Scheduler:
     def _rerun(self, trials: list[Trial]) -> bool:
         """Have these compiled and launched before the search ends. Says whether there are none."""
         busy = {*self._compiling.running, *self._timing.queue}
-        self._reruns, self._needed = [trial for trial in trials if trial not in busy], set(trials)
+        self._reruns = [trial for trial in trials if trial not in busy]
+        self._needed = set(trials)
         return not trials
 
     def _unchecked_voters(self) -> list[Trial]:
@@ -336,7 +347,8 @@ class Scheduler:
         return called
 
     def _wait(self) -> Steps[None]:
-        timing, now = self._timing, self._workers.now()
+        timing = self._timing
+        now = self._workers.now()
         if self._compiling.is_busy and (timing.is_open or not timing.queue):
             phase = "compile"
         else:

@@ -37,7 +37,8 @@ MAX_STARTING_POINTS = 4
 
 def _starting_points(store: Store, tunable: Tunable) -> list[Config]:
     """Winners that have come from elsewhere: in an export, or from another Triton, a sister GPU or an older source."""
-    key, count = tunable.study_key, 4 * MAX_STARTING_POINTS
+    key = tunable.study_key
+    count = 4 * MAX_STARTING_POINTS
     found: dict[str, Winner] = {}
     try:
         winners = store.nearby_winners(key, {}, count) + store.related_winners(key, {}, count)
@@ -58,17 +59,24 @@ class SearchRun:
     def __init__(
         self, tunable: Tunable, settings: Settings, options: SearchOptions, workers: Workers, store: Store
     ) -> None:
-        self._tunable, self._settings, self._options, self._workers = tunable, settings, options, workers
+        self._tunable = tunable
+        self._settings = settings
+        self._options = options
+        self._workers = workers
         give_way()
-        key, space, self._past = tunable.study_key, tunable.space, options.past_searches or ()
+        key = tunable.study_key
+        space = tunable.space
+        self._past = options.past_searches or ()
         self._log: StudyLog | None = None
-        earlier, first = [], list(options.first)
+        earlier = []
+        first = list(options.first)
         if options.past_searches is None:
             self._folder = store.folder_of(key)
             self._log = StudyLog(self._folder, key, options.storage, space.labels, tunable)
             self._log.began = datetime.now() - timedelta(seconds=workers.now())
             give_way()
-            earlier, self._past = self._log.earlier_trials(space.find), load_past_searches(self._folder, key)
+            earlier = self._log.earlier_trials(space.find)
+            self._past = load_past_searches(self._folder, key)
             first += [] if self._past else _starting_points(store, tunable)
         # Without `resume` every time is taken anew, but a rejected output stays rejected until a comparison clears it.
         rejected = {trial.key: trial.error or "" for trial in earlier if trial.status is Status.WRONG_RESULT}
@@ -121,7 +129,10 @@ class SearchRun:
 
     def steps(self, finish: Callable[[Steps[None]], None]) -> Steps[None]:
         """`finish` runs steps to their end. A policy needs that, since it is an ordinary function that waits."""
-        search, scheduler, policy, log = self._search, self._scheduler, self._policy, self._log
+        search = self._search
+        scheduler = self._scheduler
+        policy = self._policy
+        log = self._log
         if search.constants.uses_regressor and not search.is_exhaustive:
             load_regressor(wait=False)
         with contextlib.ExitStack() as stack:
@@ -148,7 +159,8 @@ class SearchRun:
             finalists = with_ties_to_baseline(finalists, max(least_gain, self._options.least_gain))
         for trial in (trial for trial in self.trials if trial.ms):
             trial.grid = tuple(self._tunable.grid_of(trial.config) or ()) or None
-        self._finalists, self._timeline = finalists, Timeline.of(scheduler.recorder.spans, self.trials)
+        self._finalists = finalists
+        self._timeline = Timeline.of(scheduler.recorder.spans, self.trials)
         if log is not None:
             self._store_and_report(log)
 
@@ -157,7 +169,8 @@ class SearchRun:
         self._scheduler.stopwatch.charge("setup")
         if not self._finalists:
             return None
-        tunable, winner = self._tunable, self._finalists[0]
+        tunable = self._tunable
+        winner = self._finalists[0]
         result = Result(
             best_config=tunable.as_users_config(winner.config),
             best_ms=winner.final_ms or 0.0,
@@ -181,7 +194,9 @@ class SearchRun:
         return ", and ".join(filter(None, doubts))
 
     def _store_and_report(self, log: StudyLog) -> None:
-        trials, name, vote = self.trials, self._tunable.name, self._scheduler.vote
+        trials = self.trials
+        name = self._tunable.name
+        vote = self._scheduler.vote
         if self._finalists:
             # A run that only confirmed the finalists would replace the picture of the search with an empty one.
             timeline = self._timeline if has_new_results(trials) else None
@@ -199,7 +214,8 @@ class SearchRun:
             warn_about_results(name, trials, self._doubt, sorted({*vote.undecided, *vote.unstable}))
 
     def _payback(self) -> Payback | None:
-        tunable, calls = self._tunable, self._settings.expected_calls
+        tunable = self._tunable
+        calls = self._settings.expected_calls
         if calls is None:
             return None
         alike = (each for each in self._past if each.specialisation == tunable.study_key.specialisation)

@@ -37,7 +37,8 @@ class Session:
     """
 
     def __init__(self, pool: Pool | None = None) -> None:
-        self.pool, self.store = pool or Pool(), Store()
+        self.pool = pool or Pool()
+        self.store = Store()
         self.listeners: list[Listener] = []
         # Set during a sweep, whose listeners want to hear about keys that are in memory already.
         self.rechecks_keys = False
@@ -129,8 +130,10 @@ class Session:
         self._reset()
 
     def _reset(self) -> None:
-        self._stepper, self._lock = Stepper(self.pool.sleep), threading.Lock()
-        self.background, self.ahead = Background(self.pool.wake), CompileAhead(self.pool)
+        self._stepper = Stepper(self.pool.sleep)
+        self._lock = threading.Lock()
+        self.background = Background(self.pool.wake)
+        self.ahead = CompileAhead(self.pool)
         # Held while this process runs a sweep.
         self.sweep_lock = threading.Lock()
         self._locks: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
@@ -174,7 +177,9 @@ class Session:
 
         Whoever is waited for does not queue behind background searches, which stand back instead.
         """
-        ticket, running, is_urgent = object(), self._running, priority is None or priority.is_awaited
+        ticket = object()
+        running = self._running
+        is_urgent = priority is None or priority.is_awaited
         with self._lock:
             conflicts = [
                 other

@@ -23,7 +23,9 @@ class SearchFuture(Generic[T]):
     """A submitted search. It advances whenever its thread waits for the result of any search."""
 
     def __init__(self, stepper: "Stepper", steps: Steps[T], context: Context) -> None:
-        self._stepper, self._steps, self._context = stepper, steps, context
+        self._stepper = stepper
+        self._steps = steps
+        self._context = context
         self._outcome: list[T] | BaseException | None = None
         self.has_waited = False
 

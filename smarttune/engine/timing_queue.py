@@ -24,7 +24,10 @@ class TimingQueue:
     """The compiled configs that wait for the GPU, and the one task that the timing worker is running."""
 
     def __init__(self, backend: Backend, workers: Workers, recorder: TrialRecorder, deadlines: Deadlines) -> None:
-        self._backend, self._workers, self._recorder, self._deadlines = backend, workers, recorder, deadlines
+        self._backend = backend
+        self._workers = workers
+        self._recorder = recorder
+        self._deadlines = deadlines
         self._slot = workers.timer
         self.queue: list[Trial] = []
         self.running: Trial | None = None
@@ -53,7 +56,8 @@ class TimingQueue:
     def start(self, trial: Trial) -> None:
         self.queue.remove(trial)
         self.running, self._limit = trial, self._deadlines.run_seconds()
-        compiled, references = self._recorder.compiled_config(trial), self._references()
+        compiled = self._recorder.compiled_config(trial)
+        references = self._references()
         self._submit(self._backend.time_task(compiled, references, self._limit), 1 + len(references))
 
     def collect(self) -> tuple[Trial, Incomplete] | None:
@@ -137,7 +141,8 @@ class TimingQueue:
         return answer
 
     def _note(self, outcome: str) -> None:
-        spans, began = self._recorder.spans, self._began
+        spans = self._recorder.spans
+        began = self._began
         if outcome == "finals" and spans and spans[-1].outcome == "finals":
             began = spans.pop().start_s
         spans.append(Span(GPU_LANE, began, self._workers.now(), outcome))
@@ -151,7 +156,9 @@ class TimingQueue:
             yield from self._workers.wait(self.deadline)
 
     def _submit(self, task: Task, configs: int) -> None:
-        self._began, self._task, self._configs = self._workers.now(), task, configs
+        self._began = self._workers.now()
+        self._task = task
+        self._configs = configs
         self._slot.submit(task)
         self.deadline = self._workers.now() + SPARE_SECONDS + LAUNCHES_PER_CONFIG * configs * self._limit
 
@@ -193,7 +200,9 @@ class RepeatCheck:
     """
 
     def __init__(self, search: Search, timing: TimingQueue, recorder: TrialRecorder) -> None:
-        self._search, self._timing, self._recorder = search, timing, recorder
+        self._search = search
+        self._timing = timing
+        self._recorder = recorder
         self._passed: set[Trial] = set()
         self._unstable: dict[Trial, Verdict] = {}
 
@@ -240,7 +249,8 @@ class RepeatCheck:
         return True
 
     def _keep_one(self) -> None:
-        vote, unchecked = self._recorder.vote, list(self._search.ranking())
+        vote = self._recorder.vote
+        unchecked = list(self._search.ranking())
         outputs = {name for verdict in self._unstable.values() for name in verdict.outputs}
         kept = vote.keep_one([*self._unstable, *filter(vote.has_output, unchecked)], outputs)
         self._recorder.reinstated(kept)

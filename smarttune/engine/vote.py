@@ -55,7 +55,8 @@ class OutputVote:
         rejected_before: Mapping[str, str] | None = None,
         position: Callable[[Config], tuple[int, ...]] = lambda config: (),
     ) -> None:
-        self._max_voters, self._position = max_voters, position
+        self._max_voters = max_voters
+        self._position = position
         earlier = (rejected_before or {}).items()
         self._rejected_before = {key: why for key, why in earlier if not why.endswith(_NO_MAJORITY)}
         self._measurements: dict[Trial, Measurement] = {}
@@ -85,7 +86,8 @@ class OutputVote:
         """Make the baseline's output the reference output."""
         if self.is_open:
             self._rejected_before = {key: why for key, why in self._rejected_before.items() if key != baseline.key}
-            self._baseline, self._max_voters = baseline, self._max_voters + 1
+            self._baseline = baseline
+            self._max_voters = self._max_voters + 1
             self._voters.append(baseline)
 
     def was_rejected(self, trial: Trial) -> bool:

@@ -122,7 +122,8 @@ def export(
     of_kernel = [winner for winner in known if fnmatch.fnmatchcase(winner.kernel, kernel)]
     if form == "table":
         rows = table_rows(of_kernel, kernel, where, by)
-        text, winners = table_text(rows), list(rows.values())
+        text = table_text(rows)
+        winners = list(rows.values())
         _check_rows(target, rows, of_kernel, by)
     else:
         winners = winners_to_export(of_kernel, kernel, where, with_superseded=with_superseded)

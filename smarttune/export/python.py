@@ -33,7 +33,8 @@ _MAX_DEPTH = 20
 
 def module_text(winners: Sequence[Winner], rejections: RejectedConfigs) -> tuple[str, list[Winner]]:
     """The module, and the winners that it has."""
-    lines, written = [_PLACEHOLDER.removesuffix("}\n")], []
+    lines = [_PLACEHOLDER.removesuffix("}\n")]
+    written = []
     right = [winner for winner in winners if not rejections.at_own_key(winner)]
     if count := len(winners) - len(right):
         note(f"left out {count_of(count)} that another search of the same key has rejected")

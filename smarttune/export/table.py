@@ -91,7 +91,8 @@ def table_text(rows: dict[int, Winner]) -> str:
 def _right_at_any_size(rows: dict[int, Winner], rejections: RejectedConfigs, by: str) -> dict[int, Winner]:
     """A table's reader launches the row of the nearest size as it is, so no row may depend on its size or on a hook."""
     winners = list(rows.values())
-    kernel, advice = winners[0].kernel, "export it as JSON, or with --format python"
+    kernel = winners[0].kernel
+    advice = "export it as JSON, or with --format python"
     if any(map(needs_hook, winners)):
         raise InputError(f"{kernel} has a winner with a pre_hook, which a table cannot hold: {advice}")
     if are_pruned(winners):
@@ -135,7 +136,8 @@ def _sources(winners: Sequence[Winner], stored: Sequence[Winner]) -> list[str]:
 
 
 def _note_sources(winners: Sequence[Winner], selected: Sequence[Winner], stored: Sequence[Winner]) -> None:
-    taken, sources = winners[0].source, _sources(selected, stored)
+    taken = winners[0].source
+    sources = _sources(selected, stored)
     if taken != sources[0]:
         note(f"the table is of source {taken[:8]}, but {sources[0][:8]} was tuned more recently")
     if count := len(selected) - len(winners):

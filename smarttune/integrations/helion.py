@@ -50,13 +50,15 @@ _takeovers: list[Takeover] = []
 
 def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
     """The space, with Helion's default as its baseline if the user's filter allows that, and what to try first."""
-    default, starts = kernel.normalise(kernel.default), [kernel.default, *kernel.seeds]
+    default = kernel.normalise(kernel.default)
+    starts = [kernel.default, *kernel.seeds]
     seeds = [config for config in map(kernel.normalise, kernel.seeds) if config is not None]
     known = [*starts, *seeds, *filter(None, [default])]
     axes = []
     for name, values in kernel.values.items():
         axis = Axis(name, [*values, *(config[name] for config in known)])
-        axis.is_size, axis.is_minor = axis.is_size and name in kernel.sizes, name not in kernel.major
+        axis.is_size = axis.is_size and name in kernel.sizes
+        axis.is_minor = name not in kernel.major
         axes.append(axis)
     space = SeededSpace(axes, known, kernel.normalise, kernel.joint_steps)
     if default is None:
@@ -78,7 +80,9 @@ class HelionTunable(FunctionTunable):
     def __init__(self, kernel: HelionKernel, timer: str, checks: Checks) -> None:
         """The user's `checks` come before Helion's tolerances."""
         space, self.first = space_of(kernel)
-        self._kernel, self._id, self._example = kernel, uuid.uuid4().hex, kernel.source(kernel.default)
+        self._kernel = kernel
+        self._id = uuid.uuid4().hex
+        self._example = kernel.source(kernel.default)
         self._host = HostFunction(kernel.name, kernel.arg_names, self._example, RUNTIME)
         call = FunctionCall(self._host, kernel.args, None)
         checks = _with_helions_checks(checks, kernel, call)
@@ -206,7 +210,8 @@ def _search(kernel: HelionKernel, takeover: Takeover, *, resume: bool) -> helion
         outcome = SESSION.submit(tunable, settings, options).result()
     tunable.confirm(outcome.compiled)
     kept = trial_to_keep(outcome.result.trials, outcome.winner, outcome.doubt)
-    winner, seconds = kept.config, time.perf_counter() - began
+    winner = kept.config
+    seconds = time.perf_counter() - began
     origin: Origin = "search" if has_new_results(outcome.result.trials) else "store"
     reason = "Helion's cache has no winner for it"
     key = tunable.study_key.key

@@ -42,12 +42,14 @@ _WITHOUT_EFFECT = (
 )
 _KNOWN = {f"autotune_{name}" for name in (*_HONOURED, *_WITHOUT_EFFECT)}
 VERSION = importlib.metadata.version("helion")
-NAME, _VARIABLE = "smarttune", "HELION_AUTOTUNER"
+NAME = "smarttune"
+_VARIABLE = "HELION_AUTOTUNER"
 RUNTIME = Runtime(
     "helion.runtime.triton.launcher", ("helion.runtime.triton.helpers", "torch._inductor.runtime.triton_helpers")
 )
 # The fields that are sizes of tiles, and those others that matter to almost any kernel.
-_SIZES, _MAJOR = ("block_sizes", "reduction_loops"), ("num_warps", "num_stages")
+_SIZES = ("block_sizes", "reduction_loops")
+_MAJOR = ("num_warps", "num_stages")
 # A loop nest with more orders than this gets only those that one swap reaches.
 MAX_ORDERS = 24
 # Helion's own tolerance, where the user has named a baseline or only one of the two tolerances.
@@ -98,7 +100,9 @@ class HelionKernel:
         from helion.autotuner import config_fragment
 
         _check_support(bound, args)
-        self._bound, self._settings, self.args = bound, bound.settings, tuple(args)
+        self._bound = bound
+        self._settings = bound.settings
+        self.args = tuple(args)
         self.name: str = bound.kernel.name
         self.text = inspect.getsource(bound.kernel.fn)
         self.arg_names = list(inspect.signature(bound.kernel.fn).parameters)
@@ -111,9 +115,11 @@ class HelionKernel:
         self.values: dict[str, list[Any]] = {}
         for field, (places, is_sequence) in self._generation._key_to_flat_indices.items():
             for number, place in enumerate(places):
-                name, fragment = f"{field}[{number}]" if is_sequence else field, self._generation.flat_spec[place]
+                name = f"{field}[{number}]" if is_sequence else field
+                fragment = self._generation.flat_spec[place]
                 if is_list := isinstance(fragment, config_fragment.ListOf):
-                    parts, fragment = [f"{name}[{at}]" for at in range(fragment.length)], fragment.inner
+                    parts = [f"{name}[{at}]" for at in range(fragment.length)]
+                    fragment = fragment.inner
                 self._layout.append(parts if is_list else name)
                 self.values |= dict.fromkeys(parts if is_list else [name], _values_of(fragment))
         self.sizes = [name for name in self.values if name.startswith(_SIZES)]
@@ -287,8 +293,10 @@ def register(tune: Tune) -> None:
         def _helions_own(self) -> Any:
             from helion.autotuner.effort_profile import get_effort_profile
 
-            own, profile = autotuner.LFBOTreeSearch, get_effort_profile(self.settings.autotune_effort)
-            options, names = own.get_kwargs_from_profile(profile, self.settings), inspect.signature(own).parameters
+            own = autotuner.LFBOTreeSearch
+            profile = get_effort_profile(self.settings.autotune_effort)
+            options = own.get_kwargs_from_profile(profile, self.settings)
+            names = inspect.signature(own).parameters
             return own(self.kernel, self.args, **{name: value for name, value in options.items() if name in names})
 
     autotuner.search_algorithms[NAME] = SmarttuneSearch

@@ -14,7 +14,8 @@ from typing import Any
 from smarttune.core.libraries import import_without_parents
 
 # All configs have this file name, so that equal programs have equal line information.
-_MODULE, _FILE = "helion_generated", "helion_generated.py"
+_MODULE = "helion_generated"
+_FILE = "helion_generated.py"
 # Under these names, generated code imports the modules of the user's that its host function reads.
 _USERS_MODULES = ("_source_module", "_global_source")
 
@@ -38,7 +39,8 @@ class HostFunction:
 
     def __init__(self, name: str, arg_names: Sequence[str], example: str, runtime: Runtime) -> None:
         """The `example` is any config's source. What it reads of the user's modules is taken along by value."""
-        self.__name__, self.runtime = name, runtime
+        self.__name__ = name
+        self.runtime = runtime
         named = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_ONLY) for each in arg_names]
         self.__signature__ = inspect.Signature([*named, inspect.Parameter("_config", inspect.Parameter.VAR_KEYWORD)])
         self.modules = _parts_of_users_modules(example)
@@ -77,7 +79,8 @@ class _LazyModule:
     """A module that is imported only for an attribute which is not known already."""
 
     def __init__(self, name: str, known: Mapping[str, Any]) -> None:
-        self._name, self._known = name, known
+        self._name = name
+        self._known = known
 
     def __getattr__(self, name: str) -> Any:
         return self._known[name] if name in self._known else getattr(importlib.import_module(self._name), name)
@@ -87,7 +90,8 @@ class _LazyModule:
 def _loaded(source: str, launcher: str) -> dict[str, Any]:
     runtime = _LazyModule("helion.runtime", vars(sys.modules[launcher]))
     scope: dict[str, Any] = {"__name__": _MODULE, "helion": _LazyModule("helion", {"runtime": runtime})}
-    tree, kept = ast.parse(source), []
+    tree = ast.parse(source)
+    kept = []
     for node in tree.body:
         if isinstance(node, ast.ImportFrom) and node.module == "helion.runtime":
             scope |= {each.asname or each.name: getattr(runtime, each.name) for each in node.names}

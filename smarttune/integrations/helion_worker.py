@@ -75,10 +75,13 @@ def generate(search: str, config: Config, target: Target | None = None) -> Compi
 
 def build(search: str, config: Config, target: Target, limit: float = math.inf) -> Compiled | Dropped | Failure:
     """The source and its binaries. `limit` is that of a `DroppableTask`."""
-    began, generator, generated = time.perf_counter(), GENERATORS[search], generate(search, config, target)
+    began = time.perf_counter()
+    generator = GENERATORS[search]
+    generated = generate(search, config, target)
     if isinstance(generated, Failure):
         return generated
-    source, answers = generated.binary.source, dict[str, Compiled]()
+    source = generated.binary.source
+    answers = dict[str, Compiled]()
     for name, (kernel, spec) in _launches_of(generator, source, target).items():
         if not isinstance(answer := compile_here(kernel, spec, target, limit=limit), Compiled):
             return answer
@@ -161,7 +164,8 @@ def prepare_fork(search: str) -> None:
             return known[torch.cuda._utils._get_device_index(device, optional=True)]
 
         torch.cuda.current_device = functools.partial(int, current)
-        torch.cuda.get_device_properties, torch.cuda.is_available = properties_of, lambda: True
+        torch.cuda.get_device_properties = properties_of
+        torch.cuda.is_available = lambda: True
     generator = GENERATORS[search]
     for parts in generator.host.modules.values():
         vars(parts).update(with_tensors(vars(parts), _without_memory))

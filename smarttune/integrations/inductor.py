@@ -90,7 +90,8 @@ class GeneratedTunable(KernelTunable):
 
     def __init__(self, kernel: GeneratedKernel, args: Sequence[Any], timer: str, checks: Checks) -> None:
         call = Call(kernel.function, (), kernel.fixed_arguments(args), functools.partial(kernel.grid, args))
-        inputs, space = Inputs.read(call.given, timer, None, checks), space_of(kernel)
+        inputs = Inputs.read(call.given, timer, None, checks)
+        space = space_of(kernel)
         super().__init__(call, ConfigSet(space, {}), inputs, specialise=kernel.specialise)
         self.neighbours = neighbours_of_baseline(space)
         self._compiled_ahead = set(map(config_key, self.neighbours))
@@ -151,7 +152,8 @@ class InductorTuner:
         with outside_route():
             outcome = SESSION.submit(tunable, settings, options).result()
         kept = trial_to_keep(outcome.result.trials, outcome.winner, outcome.doubt)
-        winner, seconds = kept.config, time.perf_counter() - began
+        winner = kept.config
+        seconds = time.perf_counter() - began
         reason = "Inductor has no winner for it"
         SESSION.announce(Decision(kernel.name, {}, plain_config(winner), "search", seconds=seconds, reason=reason))
         self._takeover.searched.append((kernel.name, (kept is outcome.winner and outcome.result.speedup) or 1.0))
@@ -171,7 +173,9 @@ class InductorTuner:
 
 def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:
     """`kernels` is one kernel, seen from each config that Inductor may yet pick. Their neighbours take turns."""
-    first, machine, environment = kernels[0], Machine.default(), Environment.capture()
+    first = kernels[0]
+    machine = Machine.default()
+    environment = Environment.capture()
     in_turns = itertools.chain(*itertools.zip_longest(*(neighbours_of_baseline(space_of(each)) for each in kernels)))
     known = [kernel.baseline for kernel in kernels]
     configs = {config_key(config): config for config in in_turns if config and config not in known}

@@ -26,7 +26,8 @@ class GeneratedKernel:
         if autotuner.fn.fn is None:
             # It was compiled in another process, and came back without its Python function.
             autotuner.fn = autotuner._reload_kernel().fn
-        self._autotuner, self._own = autotuner, own
+        self._autotuner = autotuner
+        self._own = own
         self.function: JITFunction = autotuner.fn
         self.name: str = self.function.__name__
         fields = {
@@ -103,7 +104,8 @@ def in_place_of_descent(
     def descend(inductors_descent: Callable[..., Any], autotuner: Any, /, *call: Any, **kwargs: Any) -> Any:
         try:
             launcher, *args = call
-            name, opener = autotuner.fn.__name__, functools.partial(GeneratedKernel, autotuner, launcher.config)
+            name = autotuner.fn.__name__
+            opener = functools.partial(GeneratedKernel, autotuner, launcher.config)
             is_candidate = _is_candidate(autotuner)
         except PRIVATE_API_ERRORS:
             return inductors_descent(autotuner, *call, **kwargs)

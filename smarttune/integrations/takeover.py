@@ -21,7 +21,8 @@ def hooked(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]
 
     Entering it raises `UnsupportedError` if the owner has no such function.
     """
-    original, is_active = vars(owner).get(name), True
+    original = vars(owner).get(name)
+    is_active = True
     if not inspect.isfunction(original):
         raise UnsupportedError(f"{getattr(owner, '__name__', owner)} has no function {name} in this release")
 

@@ -57,7 +57,8 @@ def hook_tracing(options_of: Callable[[object], TunerOptions | None]) -> None:
     def call(torchs_call: Callable[..., Any], tracer: Any, /, *passed: Any, **more: Any) -> Any:
         try:
             variable, args, kwargs, tx = passed[:4]
-            tuner, options = variable.kernel, options_of(variable.kernel)
+            tuner = variable.kernel
+            options = options_of(variable.kernel)
             launch = _eager_launch(variable, kwargs, tx) if options is not None else None
         except PRIVATE_API_ERRORS as error:
             _report(error)
@@ -111,7 +112,8 @@ def _with_stand_in(
     tracer: Any, variable: Any, options: TunerOptions, args: Sequence[Any], kwargs: Mapping[str, Any], tx: Any
 ) -> Any:
     """A copy of torch's variable that holds a stand-in, or the variable itself if this torch does not allow that."""
-    tuner, twin = variable.kernel, copy.copy(variable)
+    tuner = variable.kernel
+    twin = copy.copy(variable)
     try:
         given = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
         examples = {name: _example(value) for name, value in given.items()}
@@ -120,7 +122,8 @@ def _with_stand_in(
         key = None
         if not has_tuner or torch.compiler.is_exporting():
             key = Keys(tuner.arg_names, tuner.keys, options.strategies, in_call_order=False).named(examples)
-        form, read = _call_form(tracer, tuner, args, kwargs), _read_by_grid(tracer, variable.grid)
+        form = _call_form(tracer, tuner, args, kwargs)
+        read = _read_by_grid(tracer, variable.grid)
         traced = TracedLaunch(tuner, options, form, read, key, has_tuner=has_tuner)
         tensors = [name for name, value in examples.items() if isinstance(value, torch.Tensor)]
         tuner.has_stand_in = True
@@ -162,7 +165,9 @@ def _read_by_grid(tracer: Any, grid: Any) -> set[str] | None:
 
 def _stand_in_for(traced: TracedLaunch, tensors: Sequence[str]) -> Autotuner:
     """If some torch gets past all hooks and times the configs, it does so on copies of the `tensors`."""
-    tuner, inner, marked = traced.tuner, innermost(traced.tuner), _marked_kernel(traced)
+    tuner = traced.tuner
+    inner = innermost(traced.tuner)
+    marked = _marked_kernel(traced)
 
     def around_marked(kernel: Any) -> Any:
         return Heuristics(around_marked(kernel.fn), kernel.arg_names, kernel.values) if kernel is not inner else marked
@@ -175,15 +180,18 @@ def _stand_in_for(traced: TracedLaunch, tensors: Sequence[str]) -> Autotuner:
 
 def _marked_kernel(traced: TracedLaunch) -> JITFunction:
     """The name is the same in the next process, where Inductor's cache then has the graph."""
-    kernel, stem = innermost(traced.tuner), traced.digest()
+    kernel = innermost(traced.tuner)
+    stem = traced.digest()
     names = (f"{stem}-{number}" for number in itertools.count())
     name = next(name for name in names if name not in _launches or _launches[name][0].tuner is traced.tuner)
     if name not in _launches:
-        marked, function = copy.copy(kernel), kernel.fn
+        marked = copy.copy(kernel)
+        function = kernel.fn
         marked._unsafe_update_src(f"{kernel.src.rstrip()}\n    {_COMMENT}{name}\n")
         # Within a graph, Inductor tells kernels apart by their functions' ids.
         marked.fn = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-        marked.fn.__defaults__, marked.fn.__annotations__ = function.__defaults__, function.__annotations__
+        marked.fn.__defaults__ = function.__defaults__
+        marked.fn.__annotations__ = function.__annotations__
         _launches[name] = traced, marked
     if (context := _tracing_context()) is not None:
         vars(context).setdefault(_NAMES, set()).add(name)
@@ -226,8 +234,10 @@ class _InductorKernel:
         """`compile_own` gives what Inductor would have launched."""
         from torch._inductor.runtime import triton_heuristics
 
-        self._autotuner, self._compile_own = autotuner, compile_own
-        meta, constants = autotuner.inductor_meta, autotuner.triton_meta["constants"]
+        self._autotuner = autotuner
+        self._compile_own = compile_own
+        meta = autotuner.inductor_meta
+        constants = autotuner.triton_meta["constants"]
         rows = meta.get("precomputed_grids") or [{"config": triton_heuristics.config_to_dict(autotuner.configs[0])}]
         self._launcher = TableLauncher(traced, [row["config"] for row in rows])
         given = [param for param in innermost(traced.tuner).params if param.name in traced.form.given]

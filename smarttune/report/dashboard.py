@@ -39,7 +39,9 @@ class Mirror:
 
     def __init__(self, reader: StudyReader) -> None:
         self.storage = InMemoryStorage()
-        self._reader, self._lock, self._refreshed = reader, threading.Lock(), -REFRESH_SECONDS
+        self._reader = reader
+        self._lock = threading.Lock()
+        self._refreshed = -REFRESH_SECONDS
 
     def refresh(self) -> None:
         with self._lock, quiet_optuna():
@@ -61,7 +63,8 @@ class Mirror:
 
 
 def _for_display(trial: FrozenTrial) -> FrozenTrial:
-    shown, record = copy.copy(trial), trial.user_attrs
+    shown = copy.copy(trial)
+    record = trial.user_attrs
     columns = {name: record[name] for name in _COLUMNS if name in record}
     shown.user_attrs = {name: round(value, 3) if type(value) is float else value for name, value in columns.items()}
     if "error" in record:
@@ -129,7 +132,8 @@ def serve(kernel: str, storage: str | None, port: int) -> None:
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on {HOST}:{port} ({error}); choose another with --port") from None
     with server:
-        count, address = len(mirror.storage.get_all_studies()), f"http://{HOST}:{server.server_port}/"
+        count = len(mirror.storage.get_all_studies())
+        address = f"http://{HOST}:{server.server_port}/"
         print(f"{count} {'study' if count == 1 else 'studies'} at {address} (Ctrl-C stops it)", flush=True)
         server.serve_forever()
 

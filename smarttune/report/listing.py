@@ -55,8 +55,10 @@ def print_winners(winners: Sequence["Winner"]) -> None:
 
 def print_trials(studies: Sequence["StoredStudy"]) -> None:
     for study in studies:
-        config, cause = Column("config", overflow="fold"), Column("cause", overflow="fold")
-        status, ms = Column("status", no_wrap=True), Column("ms", justify="right", no_wrap=True)
+        config = Column("config", overflow="fold")
+        cause = Column("cause", overflow="fold")
+        status = Column("status", no_wrap=True)
+        ms = Column("ms", justify="right", no_wrap=True)
         table = Table(config, status, ms, cause, box=box.SIMPLE_HEAD)
         for trial in study.ranked_trials():
             time = f"{trial.ms:.4g}" if trial.ms else ""

@@ -29,7 +29,8 @@ def bar(title: str, total: int | None) -> Iterator[Callable[[int, Callable[[], s
         from rich.console import Console
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-        heading, description = TextColumn("{task.fields[title]}", markup=False), TextColumn("{task.description}")
+        heading = TextColumn("{task.fields[title]}", markup=False)
+        description = TextColumn("{task.description}")
         columns = heading, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description
         with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as shown:
             task = shown.add_task("", total=total, title=printable(title))

@@ -87,7 +87,8 @@ def _draw_predictions(axes: "Axes", trials: Sequence[Trial]) -> None:
     values: list[float] = []
     for (marker, colour, label), group in groups.items():
         if group:
-            predicted, actual = [t.predicted_compile_s or 0.0 for t in group], [t.compile_s or 0.0 for t in group]
+            predicted = [t.predicted_compile_s or 0.0 for t in group]
+            actual = [t.compile_s or 0.0 for t in group]
             axes.plot(predicted, actual, marker, color=colour, alpha=0.7, markersize=5, label=label)
             values += predicted + actual
     if not values:

@@ -28,7 +28,8 @@ def summary(
     breakdown: Mapping[str, float],
     notes: Sequence[str] = (),
 ) -> str:
-    valid, resumed = sum(trial.status is Status.OK for trial in trials), sum(trial.resumed for trial in trials)
+    valid = sum(trial.status is Status.OK for trial in trials)
+    resumed = sum(trial.resumed for trial in trials)
     lines = [
         f"{kernel}: {best_ms:.4g} ms on {device}",
         f"  {winner}",
@@ -177,7 +178,8 @@ def _advice(kernel: str, outputs: Iterable[str]) -> str:
     def rules(rule: str) -> str:
         return "{" + ", ".join(f'"{name}": {rule}' for name in names) + "}"
 
-    tolerance, exemption = rules('{"rtol": 0.05}'), rules("False")
+    tolerance = rules('{"rtol": 0.05}')
+    exemption = rules("False")
     return (
         "Pass expected= to show which configs are right. If the difference is intended, give a tolerance, as in "
         f"check={tolerance}, or a function that returns what must agree. Only for scratch memory that nothing reads, "

@@ -65,7 +65,9 @@ class CompileModel:
     """Predicts compile time as the prior plus a robust ridge regression of its errors, with kills as censored data."""
 
     def __init__(self, encode: Encoder, prior: Prior, constants: SearchConstants = DEFAULT_CONSTANTS) -> None:
-        self.encode, self.prior, self._constants = encode, prior, constants
+        self.encode = encode
+        self.prior = prior
+        self._constants = constants
         self._observations: dict[Point, Observation] = {}
         self._new_observations = self.version = 0
         self._had_regressor = False
@@ -85,7 +87,8 @@ class CompileModel:
         arrived = can_fit != self._had_regressor and bool(self._observations)
         if self._new_observations <= len(self._observations) // constants.compile_refit_divisor and not arrived:
             return
-        self._new_observations, self._had_regressor = 0, can_fit
+        self._new_observations = 0
+        self._had_regressor = can_fit
         self.version += 1
         seen = list(self._observations.values())
         features = self.encode([each.point for each in seen])
@@ -93,7 +96,8 @@ class CompileModel:
         errors = np.log([max(each.seconds, 1e-3) for each in seen]) - prior
         bound = np.array([each.lower_bound for each in seen])
         self._level = float(np.median(errors[~bound])) if not bound.all() else max(float(errors.max()), 0.0)
-        self._centre, self._weights = float(prior.mean()), None
+        self._centre = float(prior.mean())
+        self._weights = None
         if len(seen) >= constants.min_compilations and can_fit:
             trust = np.array([constants.earlier_weight if each.earlier else 1.0 for each in seen])
             self._fit(self._basis(features, prior), errors, bound, trust)
@@ -107,23 +111,29 @@ class CompileModel:
         from sklearn import config_context
         from sklearn.linear_model import ridge_regression
 
-        constants, fitted, weights = self._constants, np.full(len(errors), self._level), trust
+        constants = self._constants
+        fitted = np.full(len(errors), self._level)
+        weights = trust
         with config_context(assume_finite=True, skip_parameter_validation=True):
             for _ in range(constants.huber_rounds):
                 targets = np.where(bound, np.maximum(errors + constants.beyond_the_kill, fitted), errors)
                 # The `Ridge` class gives the same, and spends 2 ms on checking its input.
-                centre, level = np.average(basis, axis=0, weights=weights), np.average(targets, weights=weights)
+                centre = np.average(basis, axis=0, weights=weights)
+                level = np.average(targets, weights=weights)
                 root = np.sqrt(weights)
-                inputs, outputs = (basis - centre) * root[:, None], (targets - level) * root
+                inputs = (basis - centre) * root[:, None]
+                outputs = (targets - level) * root
                 slopes = ridge_regression(inputs, outputs, constants.compile_ridge, check_input=False)
                 fitted = (basis - centre) @ slopes + level
                 outlier = np.maximum(np.abs(targets - fitted) / constants.huber_threshold, 1.0)
                 weights = trust / np.where(bound, 1.0, outlier)
-        self._level, self._weights = float(level - centre @ slopes), slopes
+        self._level = float(level - centre @ slopes)
+        self._weights = slopes
 
     def _basis(self, features: Features, prior: Floats) -> Floats:
         """Terms that change the prior's slope, and give each parameter a linear, a square and an interaction term."""
-        ranks, scale = features.ranks - 0.5, self._constants.parameter_scale
+        ranks = features.ranks - 0.5
+        scale = self._constants.parameter_scale
         prior_term = (prior - self._centre)[:, None]
         return np.hstack([prior_term, scale * ranks, scale * ranks**2, ranks * prior_term])
 

@@ -54,10 +54,13 @@ class Encoder:
         def look_up(tables: list[Floats]) -> Floats:
             return np.hstack([np.empty((len(points), 0))] + [table[indices[:, at]] for at, table in enumerate(tables)])
 
-        ranks, warps = look_up(self._ranks), np.log2(np.maximum(self._option("num_warps", indices), 1))
+        ranks = look_up(self._ranks)
+        warps = np.log2(np.maximum(self._option("num_warps", indices), 1))
         sizes = self._log_sizes(indices)
         # The tile is the product of the two largest sizes, the volume that of all, and the side is the largest.
-        tile, volume, side = sizes[:, -2:].sum(axis=1), sizes.sum(axis=1), sizes[:, -1]
+        tile = sizes[:, -2:].sum(axis=1)
+        volume = sizes.sum(axis=1)
+        side = sizes[:, -1]
         stages = self._option("num_stages", indices)
         tiles = np.column_stack([tile - warps, volume - warps, side - warps, warps, stages])
         derived = np.column_stack([volume, volume - warps, tile - warps]) / self._tile_range

@@ -47,7 +47,8 @@ class Posterior:
         both = np.concatenate([pending, rows])
         covariance = self.signal * _matern(_distances(self.scaled[pending], self.scaled[both]))
         covariance -= self.v[:, pending].T @ self.v[:, both]
-        among, across = covariance[:, : len(pending)], covariance[:, len(pending) :]
+        among = covariance[:, : len(pending)]
+        across = covariance[:, len(pending) :]
         solved = np.linalg.solve(among + (self.noise + 1e-4 * self.signal) * np.eye(len(pending)), across)
         return np.asarray(np.maximum(self.variance[rows] - (across * solved).sum(axis=0), 1e-12))
 
@@ -64,14 +65,17 @@ class GaussianProcess:
         self._constants = constants
         medians = [constants.length_scale_median] * dimensions + [constants.signal_median, constants.noise_median]
         sigmas = [constants.length_scale_sigma] * dimensions + [constants.signal_sigma, constants.noise_sigma]
-        self._prior_mean, self._prior_std = np.log(medians), np.array(sigmas)
+        self._prior_mean = np.log(medians)
+        self._prior_std = np.array(sigmas)
         self.hyperparameters = self._prior_mean.copy()
 
     def fit(self, inputs: Floats, targets: Floats, steps: int) -> None:
         """Move the hyperparameters towards their MAP estimate by Rprop, which follows only the gradient's sign."""
-        constants, theta = self._constants, self.hyperparameters
+        constants = self._constants
+        theta = self.hyperparameters
         y = (targets - targets.mean()) / self._std(targets)
-        step, previous = np.full(len(theta), constants.first_step), np.zeros(len(theta))
+        step = np.full(len(theta), constants.first_step)
+        previous = np.zeros(len(theta))
         for _ in range(steps):
             give_way()
             signal, noise = np.exp(theta[-2:])
@@ -87,7 +91,8 @@ class GaussianProcess:
             gradient = np.append(by_length, [(by_k * kernel).sum(), noise * np.trace(by_k)])
             direction = np.sign(gradient - (theta - self._prior_mean) / self._prior_std**2)
             step *= np.where(direction * previous < 0, constants.step_shrink, constants.step_growth)
-            theta, previous = np.clip(theta + step * direction, *constants.log_hyperparameter_range), direction
+            theta = np.clip(theta + step * direction, *constants.log_hyperparameter_range)
+            previous = direction
         self.hyperparameters = theta
 
     def posterior(self, inputs: Floats, targets: Floats, table: Floats) -> Posterior:
@@ -95,7 +100,8 @@ class GaussianProcess:
         level = targets.mean()
         signal, noise = np.exp(self.hyperparameters[-2:]) * self._std(targets) ** 2
         scale = np.exp(-self.hyperparameters[:-2])
-        known, wanted = inputs * scale, table * scale
+        known = inputs * scale
+        wanted = table * scale
         kernel = signal * _matern(_distances(known, known)) + (noise + 1e-5 * signal) * np.eye(len(targets))
         l_inverse = np.linalg.inv(np.linalg.cholesky(kernel))
         # Single precision halves the time of the one large product.

@@ -68,7 +68,8 @@ _TERMS = (
     _Term(std=0.2, sizes=0.12, waves=0.3, parameters=0.23, tail=0.7, identity=0.45),
 )
 # The noise of a time, and how it grows with the slowness. Slow configs are erratic, and matter little.
-NOISE, NOISE_PER_SLOWNESS = 0.03, 0.15
+NOISE = 0.03
+NOISE_PER_SLOWNESS = 0.15
 # All times of a shape may be off together, as with another clock rate or dtype, or a size that is not known.
 SHAPE_STD = 0.3
 # The prior mean: the time grows with this power of the padded work, and of the share of the GPU that is idle.
@@ -83,8 +84,12 @@ def predict_times(table: LaunchTable, geometry: Geometry, processors: Processors
     """Each config's log time at the new shape, up to a constant: the posterior mean and its standard deviation."""
     padded = np.log2(table.sizes)[table.shape] + geometry.grid_padding / np.log(2)
     observed = _nearest_timings(table, padded, geometry.blocks)
-    count, rows = len(observed), np.append(observed, np.arange(len(table.log_ms), len(table.shape)))
-    padded, blocks, config, shape = padded[rows], geometry.blocks[rows], table.config[rows], table.shape[rows]
+    count = len(observed)
+    rows = np.append(observed, np.arange(len(table.log_ms), len(table.shape)))
+    padded = padded[rows]
+    blocks = geometry.blocks[rows]
+    config = table.config[rows]
+    shape = table.shape[rows]
     waves = processors.waves(blocks)
     tail = np.log2(waves * processors.number / blocks) * (waves > 1)
 
@@ -198,7 +203,8 @@ def _votes(known: Sequence[TimedShape]) -> dict[str, float]:
 
 def _suspects(known: Sequence[TimedShape]) -> set[str]:
     """The configs whose nearest failure is not much farther down the list than their nearest success."""
-    found, nearest_failures = set(), {key: rank for rank in reversed(range(len(known))) for key in known[rank].failed}
+    found = set()
+    nearest_failures = {key: rank for rank in reversed(range(len(known))) for key in known[rank].failed}
     for key, rank in nearest_failures.items():
         if not any(key in shape.slowness for shape in known[: rank // 2]):
             found.add(key)

@@ -27,7 +27,10 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
     def __init__(
         self, surrogate: Surrogate, rng: np.random.Generator, first: Sequence[Point], constants: SearchConstants
     ) -> None:
-        self._history, self._surrogate, self._rng, self._constants = surrogate.history, surrogate, rng, constants
+        self._history = surrogate.history
+        self._surrogate = surrogate
+        self._rng = rng
+        self._constants = constants
         shapes = self._history.nearby_shapes[: constants.warm_shapes]
         self._first = deque([*first, *(point for shape in shapes for point in shape.fastest(constants.warm_configs))])
         self._blind_sample = constants.warm_blind_sample if shapes else constants.blind_sample
@@ -57,7 +60,8 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         return axes[place].labels[self._choice[place]]
 
     def put_slowest_first(self) -> None:
-        seconds, rows = self._surrogate.compile_s, self._surrogate.rows
+        seconds = self._surrogate.compile_s
+        rows = self._surrogate.rows
         self._first = deque(sorted(self._first, key=lambda point: -seconds[rows[point]]))
 
     def owes_blind_sample(self) -> bool:
@@ -68,7 +72,9 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         return [point for point in self._surrogate.last_steps if not self._history.is_spent(point)]
 
     def _choose(self) -> Point:
-        history, surrogate, constants = self._history, self._surrogate, self._constants
+        history = self._history
+        surrogate = self._surrogate
+        constants = self._constants
         rows = surrogate.untried()
         self.blind = False
         while self._first and (history.is_spent(self._first[0]) or history.is_too_large(self._first[0])):
@@ -101,7 +107,8 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
 
     def _spread_out(self, rows: Rows) -> Point:
         """A blind config by maximin distance: far from those tried and from the edges, likely to run, and cheap."""
-        surrogate, constants = self._surrogate, self._constants
+        surrogate = self._surrogate
+        constants = self._constants
         self.blind = True
         rows = self._rng.choice(rows, min(len(rows), constants.blind_candidates), replace=False)
         ranks = surrogate.features.ranks
@@ -129,11 +136,14 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
 
     def _step_from_spills(self) -> Point | None:
         """If the best config so far spills: its untried neighbour that needs the fewest registers, if clearly fewer."""
-        history, surrogate, rows = self._history, self._surrogate, self._surrogate.rows
+        history = self._history
+        surrogate = self._surrogate
+        rows = self._surrogate.rows
         best = history.best()
         if best is None or not best.spills:
             return None
-        trials, here = list(history.points), history.points[best]
+        trials = list(history.points)
+        here = history.points[best]
         registers = ResourceModel(surrogate.features, surrogate.rows_of(trials), trials, self._constants).registers()
         steps = [step for step in history.space.neighbours(here) if step in rows and not history.is_spent(step)]
         if registers is None or not steps:
@@ -155,7 +165,9 @@ class AskTell:
     def __init__(
         self, history: History, sampler: BaseSampler, rng: np.random.Generator, constants: SearchConstants
     ) -> None:
-        self._history, self._rng, self._constants = history, rng, constants
+        self._history = history
+        self._rng = rng
+        self._constants = constants
         storage = optuna.storages.InMemoryStorage()
         with quiet_optuna():
             storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], "search")
@@ -167,7 +179,8 @@ class AskTell:
         self._open: dict[Point, optuna.Trial] = {}
 
     def ask(self) -> Point | None:
-        history, space = self._history, self._history.space
+        history = self._history
+        space = self._history.space
         for _ in range(self._constants.max_asks):
             asked = self._study.ask(self._distributions)
             params = asked.params

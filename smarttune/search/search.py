@@ -68,12 +68,14 @@ class Search:
         sampler: optuna.samplers.BaseSampler | None = None,
         constants: SearchConstants = DEFAULT_CONSTANTS,
     ) -> None:
-        self.size, self.constants = space.size, constants
+        self.size = space.size
+        self.constants = constants
         self.is_exhaustive = is_exhaustive = is_tried_exhaustively(space, settings, constants)
         # A user who gives both a sampler and a budget wants the whole budget spent.
         self._stops_early = not is_exhaustive and (sampler is None or not (settings.max_trials or settings.max_seconds))
         self._history = history = History(space)
-        rng, fixed_s = np.random.default_rng(settings.seed), constants.fixed_compile_s
+        rng = np.random.default_rng(settings.seed)
+        fixed_s = constants.fixed_compile_s
         prior = knowledge.prior if fixed_s is None else Prior(math.log(fixed_s), ())
         self._compile_model = CompileModel(Encoder(space, constants), prior, constants)
         self.ir_pace = IrPace()
@@ -96,7 +98,8 @@ class Search:
             order = np.argsort(self._surrogate.compile_s * (1 if is_hurried else -1), kind="stable")
             first += [self._surrogate.points[row] for row in order[: None if is_exhaustive else constants.racers]]
         if knowledge.study_key is not None and history.nearby_shapes and sampler is None:
-            key, past_searches = knowledge.study_key, knowledge.past_searches
+            key = knowledge.study_key
+            past_searches = knowledge.past_searches
             predicted = predicted_fastest(space, key, past_searches, knowledge.grid_of, knowledge.processors)
             first += predicted[: constants.warm_predicted]
         self._own_sampler: ExpectedImprovementSampler | None = None
@@ -107,7 +110,8 @@ class Search:
             self._ask_tell.recall(history.results)
         self._told = len(history.results)
         self._exhausted = False
-        self._usual_s, self._usual_version = 0.0, -1
+        self._usual_s = 0.0
+        self._usual_version = -1
 
     @property
     def trials(self) -> list[Trial]:
@@ -210,7 +214,9 @@ class Search:
 
         If such a config is slow to compile, its size is not the cause, so that says nothing about how it runs.
         """
-        surrogate, constants, top = self._surrogate, self.constants, self._top_configs()
+        surrogate = self._surrogate
+        constants = self.constants
+        top = self._top_configs()
         if not top or constants.fixed_compile_s is not None:
             return False
         is_promising = (self.expected_improvement(trial) or 0.0) >= constants.contender_improvement
@@ -268,7 +274,9 @@ class Search:
         """The stopping rule: too many results in a row without progress, and more while the posterior promises some."""
         if not self._stops_early:
             return False
-        history, surrogate, constants = self._history, self._surrogate, self.constants
+        history = self._history
+        surrogate = self._surrogate
+        constants = self.constants
         parameters = sum(len(axis) > 1 for axis in history.space.axes)
         patience: float = max(constants.min_patience, constants.patience_per_parameter * (parameters - 2))
         patience *= constants.warm_patience if history.nearby_shapes else 1.0
@@ -305,11 +313,13 @@ class Search:
 
 
 def _results_since_progress(results: Sequence[Trial], constants: SearchConstants) -> float:
-    to_beat, count = None, 0.0
+    to_beat = None
+    count = 0.0
     for trial in results:
         count += constants.cached_weight if trial.cached else 1
         if trial.status is Status.OK and trial.ms and (to_beat is None or trial.ms < to_beat):
-            to_beat, count = trial.ms * (1 - constants.progress), 0
+            to_beat = trial.ms * (1 - constants.progress)
+            count = 0
     return count
 
 

@@ -137,7 +137,8 @@ class Space:
         """The product of the other axes. A config stays if the constraint allows it with some values of `names`."""
         gone = [axis for axis in self.axes if axis.name in names]
         choices = itertools.product(*([(axis.name, value) for value in axis.values] for axis in gone))
-        rests, constraint = list(map(dict, choices)), self.constraint
+        rests = list(map(dict, choices))
+        constraint = self.constraint
         kept = [axis for axis in self.axes if axis.name not in names]
         return Space(kept, constraint and (lambda config: any(constraint(config | rest) for rest in rests)))
 
@@ -157,7 +158,9 @@ class Space:
             space = Space(axes, lambda config: point_of(config) == point_of(baseline) or self.point(config) is not None)
         else:
             space = Space(axes, None, list(map(point_of, [*map(self.config, self.points), baseline])))
-        space.baseline, space.is_extended, space.is_list = point_of(baseline), True, self.is_list
+        space.baseline = point_of(baseline)
+        space.is_extended = True
+        space.is_list = self.is_list
         return space
 
     @property
@@ -173,7 +176,8 @@ class Space:
         """The config, with labels for its key if two values of a parameter have the same plain form."""
         if not self._ambiguous_axes:
             return config
-        found, axes = LabelledConfig(config), (axis for axis in self._ambiguous_axes if axis.name in config)
+        found = LabelledConfig(config)
+        axes = (axis for axis in self._ambiguous_axes if axis.name in config)
         found.labels = {axis.name: axis.labels[axis.index(config[axis.name]) or 0] for axis in axes}
         return found
 
@@ -283,7 +287,8 @@ class SeededSpace(Space):
         Each of `joint_steps` has values for several parameters, and setting them all leads to one more neighbour.
         """
         self._joint_steps = joint_steps
-        self._normalise, self._normal_forms = normalise, dict[Point, Point | None]()
+        self._normalise = normalise
+        self._normal_forms = dict[Point, Point | None]()
         self._seeds = np.array([[axis.index(seed[axis.name]) for axis in axes] for seed in seeds], dtype=np.intp)
         super().__init__(axes, None)
 
@@ -299,7 +304,8 @@ class SeededSpace(Space):
 
     def sample(self, rng: np.random.Generator, count: int, max_draws: int = 20_000) -> list[Point]:
         """The major parameters are uniformly random, and the minor ones mostly a seed's."""
-        shape, is_minor = (min(4 * count, max_draws), len(self.axes)), np.array([axis.is_minor for axis in self.axes])
+        shape = (min(4 * count, max_draws), len(self.axes))
+        is_minor = np.array([axis.is_minor for axis in self.axes])
         stays = is_minor & (rng.random(shape) > MINOR_CHANGES / max(is_minor.sum(), 1))
         seeds = self._seeds[rng.integers(len(self._seeds), size=shape[0])]
         drawn = np.where(stays, seeds, rng.integers([len(axis) for axis in self.axes], size=shape))

@@ -19,7 +19,8 @@ from smarttune.workers.priority import give_way
 
 # On both vendors' GPUs, a block's warps share this many registers for each of their lanes.
 REGISTERS_PER_LANE = 2048
-_TILE_PER_WARP, _WARPS = TILE_FEATURES.index("tile_per_warp"), TILE_FEATURES.index("warps")
+_TILE_PER_WARP = TILE_FEATURES.index("tile_per_warp")
+_WARPS = TILE_FEATURES.index("warps")
 # The columns that a new result makes stale.
 _FROM_RESULTS = "posterior", "improvement", "resource_probability", "success_probability", "next_to_best", "last_steps"
 
@@ -51,7 +52,8 @@ class History:
         self._ranking: tuple[int, list[Trial]] = (0, [])
 
     def add(self, point: Point, trial: Trial) -> None:
-        self.trials[point], self.points[trial] = trial, point
+        self.trials[point] = trial
+        self.points[trial] = point
 
     def is_spent(self, point: Point) -> bool:
         return point in self.trials or point in self.passed_over
@@ -108,7 +110,8 @@ class ResourceModel:
     """
 
     def __init__(self, table: Features, rows: list[int], trials: Sequence[Trial], constants: SearchConstants) -> None:
-        self._table, self._constants = table, constants
+        self._table = table
+        self._constants = constants
         self._observed = list(zip(rows, trials, strict=True))
 
     def registers(self) -> Estimate | None:
@@ -124,7 +127,9 @@ class ResourceModel:
         return self._regress(tile, constants.register_slope, [row for row, _ in known], needed, weights)
 
     def spill_probability(self, max_registers: int) -> Floats:
-        constants, tiles, needed = self._constants, self._table.tiles, self.registers()
+        constants = self._constants
+        tiles = self._table.tiles
+        needed = self.registers()
         probability = np.zeros(len(tiles))
         if needed is not None:
             limit = np.minimum(max_registers, REGISTERS_PER_LANE / 2 ** tiles[:, _WARPS])
@@ -137,7 +142,8 @@ class ResourceModel:
 
     def overflow_probability(self) -> Floats:
         """The probability of needing too much shared memory, whose limit lies between what fitted and what did not."""
-        constants, tiles = self._constants, self._table.tiles
+        constants = self._constants
+        tiles = self._table.tiles
         known = [(row, trial) for row, trial in self._observed if trial.shared_bytes]
         over = [math.log2(t.shared_bytes or 1) for _, t in known if t.status is Status.OUT_OF_RESOURCES and not t.built]
         if not over:
@@ -152,13 +158,16 @@ class ResourceModel:
 
     def _regress(self, tile: Floats, slope: float, rows: list[int], targets: Floats, weights: Floats) -> Estimate:
         """Weighted ridge regression of what the guess `slope * tile` leaves unexplained."""
-        basis, guess = np.column_stack([tile, self._table.logs]), slope * tile
+        basis = np.column_stack([tile, self._table.logs])
+        guess = slope * tile
         errors = targets - guess[rows]
-        level, centre = np.average(errors, weights=weights), np.average(basis[rows], axis=0, weights=weights)
+        level = np.average(errors, weights=weights)
+        centre = np.average(basis[rows], axis=0, weights=weights)
         known = basis[rows] - centre
         gram = known.T @ (known * weights[:, None]) + self._constants.resource_ridge * np.eye(basis.shape[1])
         slopes = np.linalg.solve(gram, known.T @ (weights * (errors - level)))
-        residuals, imagined = errors - level - known @ slopes, self._constants.pseudo_residuals
+        residuals = errors - level - known @ slopes
+        imagined = self._constants.pseudo_residuals
         std = math.sqrt((weights @ residuals**2 + imagined) / (weights.sum() + imagined))
         return Estimate(guess + level + (basis - centre) @ slopes, std)
 
@@ -188,8 +197,12 @@ class Surrogate:
         *,
         exhaustive: bool,
     ) -> None:
-        self.history, self._compile_model, self._encode = history, compile_model, compile_model.encode
-        self._rng, self._max_registers, self._constants = rng, max_registers, constants
+        self.history = history
+        self._compile_model = compile_model
+        self._encode = compile_model.encode
+        self._rng = rng
+        self._max_registers = max_registers
+        self._constants = constants
         space = history.space
         whole = space.points if exhaustive or space.size <= constants.max_rows else None
         self._has_whole_space = whole is not None
@@ -207,7 +220,8 @@ class Surrogate:
         # With many trials in flight, a few more results that the models have not seen make little difference.
         may_lag = min(len(history.in_flight), len(history.ranking())) * self._constants.lag_per_trial_in_flight
         if history.version > self._version + may_lag or history.best() is not self._best:
-            self._version, self._best = history.version, history.best()
+            self._version = history.version
+            self._best = history.best()
             if not self._has_whole_space:
                 self._follow_the_best()
             self._forget(*_FROM_RESULTS)
@@ -245,16 +259,19 @@ class Surrogate:
     @functools.cached_property
     def posterior(self) -> Posterior | None:
         """The posterior of the slowness, which is 0 for the best config so far. None until a few have been timed."""
-        timed, constants = self.history.ranking(), self._constants
+        timed = self.history.ranking()
+        constants = self._constants
         self._results_in_posterior = len(self.history.results)
         if len(timed) < constants.min_observations:
             return None
         if len(timed) > constants.max_observations:
             half = constants.max_observations // 2
             timed = timed[:half] + [timed[int(at)] for at in np.linspace(half, len(timed) - 1, half)]
-        rows, targets = self.rows_of(timed), self._slowness([trial.ms or 0.0 for trial in timed])
+        rows = self.rows_of(timed)
+        targets = self._slowness([trial.ms or 0.0 for trial in timed])
         trend = self._trend(rows, targets)
-        inputs, targets = self.features.inputs[rows], targets - trend[rows]
+        inputs = self.features.inputs[rows]
+        targets = targets - trend[rows]
         if len(timed) >= constants.refit_growth * self._observations_at_fit + constants.refit_margin:
             self._process.fit(inputs, targets, constants.fit_steps)
             self._observations_at_fit = len(timed)
@@ -264,7 +281,9 @@ class Surrogate:
     @functools.cached_property
     def resource_probability(self) -> Floats:
         """The probability that a config fits in shared memory, and is not held back by spills."""
-        history, constants, best = self.history, self._constants, self.history.best()
+        history = self.history
+        constants = self._constants
+        best = self.history.best()
         known = history.binaries | {at: t for at, t in history.trials.items() if t.built or t.shared_bytes}
         give_way()
         model = ResourceModel(self.features, [self.rows[point] for point in known], list(known.values()), constants)
@@ -276,7 +295,9 @@ class Surrogate:
     @functools.cached_property
     def success_probability(self) -> Floats:
         """The probability that a config fits, runs and gives the right result, by kernel regression on the failures."""
-        results, constants, inputs = self.history.results, self._constants, self.features.inputs
+        results = self.history.results
+        constants = self._constants
+        inputs = self.features.inputs
         failed = np.array([trial.status is not Status.OK for trial in results], dtype=float)
         if not failed.any():
             return self.resource_probability
@@ -303,14 +324,16 @@ class Surrogate:
 
     @functools.cached_property
     def next_to_best(self) -> list[Point]:
-        history, best = self.history, self.history.first_as_fast(self._constants.tie)
+        history = self.history
+        best = self.history.first_as_fast(self._constants.tie)
         near = steps_from(history.space, history.points[best]) if best else []
         return [point for point in near if point in self.rows and not history.is_too_large(point)]
 
     @functools.cached_property
     def last_steps(self) -> list[Point]:
         """What is tried before stopping: the best config's neighbours that may fit, the likeliest winner first."""
-        constants, posterior = self._constants, self.posterior
+        constants = self._constants
+        posterior = self.posterior
         by_row = {self.rows[point]: point for point in self.next_to_best}
         rows = np.array(list(by_row), dtype=np.intp)
         rows = rows[self.resource_probability[rows] > constants.min_resource_probability]
@@ -328,10 +351,12 @@ class Surrogate:
 
     @functools.cached_property
     def _shape_models(self) -> list[_ShapeModel]:
-        models, constants = [], self._constants
+        models = []
+        constants = self._constants
         for shape in self.history.nearby_shapes[: constants.warm_shapes]:
             fastest = shape.fastest(constants.max_observations)
-            inputs, targets = self._encode(fastest).inputs, self._slowness([shape.ms[point] for point in fastest])
+            inputs = self._encode(fastest).inputs
+            targets = self._slowness([shape.ms[point] for point in fastest])
             process = GaussianProcess(inputs.shape[1], constants)
             process.fit(inputs, targets, constants.warm_fit_steps)
             weight = 1 / (constants.shape_distance_offset + shape.distance) ** 2
@@ -351,7 +376,8 @@ class Surrogate:
 
     def _trend(self, rows: list[int], targets: Floats) -> Floats:
         """The prior mean: the slowness at nearby shapes, scaled by how well it predicts the times at this one."""
-        nearby, ridge = self.nearby_slowness, self._constants.trend_ridge
+        nearby = self.nearby_slowness
+        ridge = self._constants.trend_ridge
         if nearby is None:
             return np.zeros(len(self.points))
         known = nearby[rows] - nearby[rows].mean()
@@ -360,11 +386,13 @@ class Surrogate:
 
     def _follow_the_best(self) -> None:
         """Rebuild the table around the fastest configs, if it is out of date."""
-        history, constants = self.history, self._constants
+        history = self.history
+        constants = self._constants
         is_recent = len(history.results) < self._results_at_rebuild + constants.table_lifetime
         if is_recent and history.best() is self._best_at_rebuild:
             return
-        self._best_at_rebuild, self._results_at_rebuild = history.best(), len(history.results)
+        self._best_at_rebuild = history.best()
+        self._results_at_rebuild = len(history.results)
         # The old column is used only if it is there, since computing it would cost a posterior.
         old = self.__dict__.get("improvement")
         points = [] if old is None else [self.points[row] for row in np.argsort(-old)[: constants.kept_rows]]

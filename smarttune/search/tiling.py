@@ -29,7 +29,9 @@ TILINGS_PER_STEP = 128
 # Grids are exact, so a sample of this many launches is enough. Times alone need all of them.
 LAUNCHES_WITH_GRIDS = 300
 # These bound the time. Attention has four factors: batch, heads, and the length in the grid and in a loop.
-MAX_FACTORS, MAX_SIZES, MAX_TILES = 4, 6, 5
+MAX_FACTORS = 4
+MAX_SIZES = 6
+MAX_TILES = 5
 # A further factor must raise the score by this much. At 0.03, a row kernel's grid was missed a third of the time.
 MIN_GAIN = 0.01
 # What a constant factor of e in the grids costs a tiling that leaves it unexplained. It must exceed `MIN_GAIN`.
@@ -235,14 +237,16 @@ def geometry_of(table: LaunchTable, processors: Processors) -> Geometry:
     sample = table.thinned(LAUNCHES_WITH_GRIDS)
     if not sample.has_grids:
         return _geometry(table, _Factors(table).search((), (True, False), _FitToTimes(table, processors)))
-    factors, fit_to_times = _Factors(sample), _FitToTimes(sample, processors)
+    factors = _Factors(sample)
+    fit_to_times = _FitToTimes(sample, processors)
     tiling = factors.search((), (True,), lambda log_blocks, _: _fit_to_grids(sample.blocks, log_blocks))
     log_blocks = np.log(_geometry(sample, tiling).blocks).astype(np.float32)[None]
     return _geometry(table, factors.search(tiling, (False,), lambda _, padding: fit_to_times(log_blocks, padding)))
 
 
 def _geometry(table: LaunchTable, tiling: Tiling) -> Geometry:
-    blocks, loop_padding = np.ones(len(table.shape)), np.zeros(len(table.shape))
+    blocks = np.ones(len(table.shape))
+    loop_padding = np.zeros(len(table.shape))
     grid_padding = np.zeros((len(table.shape), table.sizes.shape[1]))
     for factor, ratio in zip(tiling, _ratios(table, tiling), strict=True):
         padding = grid_padding[:, factor.size] if factor.in_grid else loop_padding
@@ -267,7 +271,8 @@ class _Factors:
 
     def __init__(self, table: LaunchTable) -> None:
         # The columns are in rising order. The largest sizes tend to be strides, and the smallest parameters switches.
-        sizes, tiles = range(table.sizes.shape[1])[:MAX_SIZES], range(table.tiles.shape[1])[-MAX_TILES:]
+        sizes = range(table.sizes.shape[1])[:MAX_SIZES]
+        tiles = range(table.tiles.shape[1])[-MAX_TILES:]
         factors = [_Factor(size, tile, in_grid) for in_grid in (True, False) for size in sizes for tile in tiles]
         factors += [_Factor(size, NO_TILE, True) for size in sizes]
         self._rows = {factor: row for row, factor in enumerate(factors)}
@@ -279,7 +284,9 @@ class _Factors:
     def search(self, start: Tiling, in_grid: Sequence[bool], score: Score) -> Tiling:
         """The best tiling that adds factors of the given kinds to `start`."""
         moves = [factor for factor in self._rows if factor.in_grid in in_grid]
-        best, beam, to_beat = start, [start], self._scores([start], score)[0] + MIN_GAIN
+        best = start
+        beam = [start]
+        to_beat = self._scores([start], score)[0] + MIN_GAIN
         for step in range(MAX_FACTORS - len(start)):
             longer = list(dict.fromkeys(each for tiling in beam for each in _extensions(tiling, moves)))
             if not longer:
@@ -287,7 +294,8 @@ class _Factors:
             scores = self._scores(longer, score)
             beam = [longer[at] for at in np.argsort(-scores, kind="stable")[: TILINGS_PER_STEP // len(moves)]]
             if scores.max() > to_beat:
-                best, to_beat = beam[0], scores.max() + MIN_GAIN
+                best = beam[0]
+                to_beat = scores.max() + MIN_GAIN
             # A first factor may explain nothing without a second, as the blocks fill the GPU only with both.
             elif step or start:
                 break
@@ -303,7 +311,8 @@ class _Factors:
 
 def _extensions(tiling: Tiling, moves: Sequence[_Factor]) -> list[Tiling]:
     """A parameter tiles one size. A size is split at most once by the grid, and once by a loop."""
-    tiles, splits = {each.tile for each in tiling} - {NO_TILE}, {(each.size, each.in_grid) for each in tiling}
+    tiles = {each.tile for each in tiling} - {NO_TILE}
+    splits = {(each.size, each.in_grid) for each in tiling}
     free = [each for each in moves if each.tile not in tiles and (each.size, each.in_grid) not in splits]
     return [tuple(sorted((*tiling, each))) for each in free]
 
@@ -323,9 +332,12 @@ class _FitToTimes:
     """
 
     def __init__(self, table: LaunchTable, processors: Processors) -> None:
-        self._timed, self._processors = slice(len(table.log_ms)), processors
-        shapes, configs = table.shape[self._timed], len(table.sizes) + table.config[self._timed]
-        rows, self._weights = np.arange(len(shapes)), (1 / (1 + 2 * table.slowness)).astype(np.float32)
+        self._timed = slice(len(table.log_ms))
+        self._processors = processors
+        shapes = table.shape[self._timed]
+        configs = len(table.sizes) + table.config[self._timed]
+        rows = np.arange(len(shapes))
+        self._weights = (1 / (1 + 2 * table.slowness)).astype(np.float32)
         self._effects = np.zeros((len(rows), len(table.sizes) + len(table.tiles)), dtype=np.float32)
         self._effects[rows, shapes] = self._effects[rows, configs] = self._weights
         gram = np.zeros((self._effects.shape[1],) * 2)
@@ -342,14 +354,20 @@ class _FitToTimes:
         # The last wave is not full, and with few blocks each, the multiprocessors cannot hide their latency.
         idle = np.log(self._processors.waves(blocks) * share * (1 + 2 * share))
         # The regressors are a and b, and their slopes are alpha and beta.
-        a, b = idle * self._weights, padding[:, self._timed] * self._weights
-        a_sums, b_sums = a @ self._effects, b @ self._effects
-        a_effects, b_effects = a_sums @ self._inverse, b_sums @ self._inverse
+        a = idle * self._weights
+        b = padding[:, self._timed] * self._weights
+        a_sums = a @ self._effects
+        b_sums = b @ self._effects
+        a_effects = a_sums @ self._inverse
+        b_effects = b_sums @ self._inverse
         aa = np.maximum(_dot(a, a) - _dot(a_sums, a_effects), 0) + RIDGE
         bb = np.maximum(_dot(b, b) - _dot(b_sums, b_effects), 0) + RIDGE
-        ab, ay, by = _dot(a, b) - _dot(a_sums, b_effects), a @ self._times, b @ self._times
+        ab = _dot(a, b) - _dot(a_sums, b_effects)
+        ay = a @ self._times
+        by = b @ self._times
         determinant = np.maximum(aa * bb - ab**2, RIDGE**2)
-        alpha, beta = (ay * bb - by * ab) / determinant, (by * aa - ay * ab) / determinant
+        alpha = (ay * bb - by * ab) / determinant
+        beta = (by * aa - ay * ab) / determinant
         alone = np.maximum(np.maximum(ay, 0) ** 2 / aa, np.maximum(by, 0) ** 2 / bb)
         return np.asarray(np.where((alpha > 0) & (beta > 0), alpha * ay + beta * by, alone))
 

@@ -123,7 +123,8 @@ def _is_private(resolved: Path) -> bool:
 def _is_own_group(number: int) -> bool:
     """Whether it is the group of this user alone, as on systems whose umask is 002."""
     try:
-        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid())
+        group = grp.getgrgid(number)
+        user = pwd.getpwuid(os.geteuid())
     except KeyError:
         return False
     return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}

@@ -100,7 +100,8 @@ class _Block:
         return found + [Neighbour(float(limit), *row) for row in heapq.nsmallest(count - len(found), tied)]
 
     def _distances(self, shape: KeyShape, penalty: float) -> np.ndarray:
-        shared, squares = [name for name in self._sizes if name in shape.sizes], np.zeros(len(self.rows))
+        shared = [name for name in self._sizes if name in shape.sizes]
+        squares = np.zeros(len(self.rows))
         for name in shared:
             apart = np.frombuffer(self._sizes[name]) - _doublings(shape.sizes[name])
             squares += np.square(apart, out=apart)
@@ -111,7 +112,8 @@ class _Block:
         # A name that is a size in one shape and something else in the other, such as None, differs too.
         differing = len(self._sizes.keys() & shape.others.keys()) + len(self._others.keys() & shape.sizes.keys())
         for name in self._others.keys() & shape.others.keys():
-            value, known = shape.others[name], self._codes[name]
+            value = shape.others[name]
+            known = self._codes[name]
             # An earlier release has stored a value such as a jit function under its alias.
             forms = [value, *former_forms(value)] if isinstance(value, str) else [value]
             codes = [known[form] for form in forms if form in known]
@@ -223,13 +225,15 @@ class ExportCatalogs:
     """Keeps the catalog of each export for as long as that is loaded."""
 
     def __init__(self) -> None:
-        self._process, self._by_identity = os.getpid(), dict[int, ExportCatalog]()
+        self._process = os.getpid()
+        self._by_identity = dict[int, ExportCatalog]()
 
     def of(self, exports: Iterable[Sequence[Winner]]) -> list[ExportCatalog]:
         # After a fork, a catalog's lock may be held by a thread that no longer exists.
         known = self._by_identity if self._process == os.getpid() else {}
         found = {id(winners): known.get(id(winners)) or ExportCatalog(winners) for winners in exports if winners}
-        self._by_identity, self._process = found, os.getpid()
+        self._by_identity = found
+        self._process = os.getpid()
         return list(found.values())
 
 
@@ -271,14 +275,16 @@ def nearest_winners(
 def _load_nearest(near: Iterable[tuple[Neighbour, Catalog]], count: int) -> tuple[list[Winner], int]:
     """The winners, and how many could not be read."""
     found: dict[tuple[object, ...], Winner] = {}
-    farthest, unreadable = 0.0, 0
+    farthest = 0.0
+    unreadable = 0
     for neighbour, catalog in sorted(near, key=lambda pair: pair[0]):
         if len(found) >= count and neighbour.distance > farthest:
             break
         if stored := catalog.load(neighbour.name):
             winner = stored.with_present_digests()
             if winner.identity not in found or winner.timings:
-                found[winner.identity], farthest = winner, neighbour.distance
+                found[winner.identity] = winner
+                farthest = neighbour.distance
         else:
             unreadable += 1
     return list(found.values())[:count], unreadable

@@ -77,8 +77,11 @@ class Cleaning:
     """One run of `smarttune clean`. A result goes only if it passes all filters."""
 
     def __init__(self, kernel: str, age: float | None, *, only_superseded: bool, is_dry_run: bool) -> None:
-        self._pattern, self._only_superseded, self._is_dry_run = kernel, only_superseded, is_dry_run
-        self._report, self._root = Cleaned(), store_root()
+        self._pattern = kernel
+        self._only_superseded = only_superseded
+        self._is_dry_run = is_dry_run
+        self._report = Cleaned()
+        self._root = store_root()
         self._now = store_time(self._root)
         self._cutoff = None if age is None else self._now - age
         self._locks = AbandonedLocks(())
@@ -93,7 +96,8 @@ class Cleaning:
         self._locks = AbandonedLocks(lock for place in places for lock in _locks_in(place))
         before = [winner for folder in folders for winner in folder.winners.values() if winner]
         superseded = superseded_ids(before) if self._only_superseded else None
-        had_results, busy = {folder for folder in folders if folder.has_results}, set()
+        had_results = {folder for folder in folders if folder.has_results}
+        busy = set()
         for folder in folders:
             if self._is_busy(folder.path):
                 busy.add(folder)

@@ -38,7 +38,8 @@ class KernelFolder(Catalog):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self.path, self._listing = path, Listing(path, (SUFFIX, PAST_SUFFIX, REJECTED_SUFFIX, USE_SUFFIX))
+        self.path = path
+        self._listing = Listing(path, (SUFFIX, PAST_SUFFIX, REJECTED_SUFFIX, USE_SUFFIX))
         self._latest_stamp = 0.0
         self._by_id: dict[str, set[str]] = {}
         self._past_searches = ShapeTable()
@@ -136,7 +137,9 @@ class Subfolders:
     """The folders of all kernels in a store, by the kernel's name."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._listing, self._lock = path, Listing(path), threading.Lock()
+        self._path = path
+        self._listing = Listing(path)
+        self._lock = threading.Lock()
         self._by_kernel: dict[str, set[str]] = {}
 
     def of(self, kernel: str) -> list[KernelFolder]:
@@ -191,7 +194,8 @@ def _lacks_rejections(content: bytes) -> bool:
 @functools.lru_cache(maxsize=256)
 def _with_past_rejections(content: bytes, folder: Path) -> Winner:
     """The winner, with the rejected configs that its past search tells of."""
-    winner, faulty = _parsed(content), set()
+    winner = _parsed(content)
+    faulty = set()
     with contextlib.suppress(*UNREADABLE):
         for record in map(json.loads, read_file(folder / f"{winner.study}{PAST_SUFFIX}").splitlines()[1:]):
             if record["status"] in FAULTS and not is_host_trouble(record.get("error")):
@@ -201,7 +205,8 @@ def _with_past_rejections(content: bytes, folder: Path) -> Winner:
 
 def _without_timings(content: bytes) -> Any:
     """A winner's file as JSON. The timings are nearly all of it, and are cut out if it is laid out as usual."""
-    start, end = content.find(b'"timings": ['), content.rfind(b'], "study": ')
+    start = content.find(b'"timings": [')
+    end = content.rfind(b'], "study": ')
     return json.loads((content[:start] + content[end + 3 :] if 0 < start < end else content).decode())
 
 

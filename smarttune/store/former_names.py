@@ -39,7 +39,9 @@ class AliasFolder:
     """One kernel's aliases in the store. Each is the name of a file, so processes need no lock to add one."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._listing, self._lock = path, Listing(path), threading.Lock()
+        self.path = path
+        self._listing = Listing(path)
+        self._lock = threading.Lock()
         self._names: set[str] = set()
 
     def load(self) -> None:

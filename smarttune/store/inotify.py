@@ -10,7 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # These are in <sys/inotify.h>.
-_MOVED_FROM, _MOVED_TO, _CREATE, _DELETE, _OVERFLOW, _IGNORED = 0x40, 0x80, 0x100, 0x200, 0x4000, 0x8000
+_MOVED_FROM = 0x40
+_MOVED_TO = 0x80
+_CREATE = 0x100
+_DELETE = 0x200
+_OVERFLOW = 0x4000
+_IGNORED = 0x8000
 _EVENT = struct.Struct("iIII")
 # The numbers of ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS and F2FS. On others, such as NFS, another host may write, and
 # inotify would not tell of it.
@@ -22,7 +27,8 @@ class Watch:
     """The changes in one folder to the files that have one of some suffixes."""
 
     def __init__(self, number: int, suffixes: tuple[str, ...]) -> None:
-        self.number, self.suffixes = number, tuple(map(os.fsencode, suffixes))
+        self.number = number
+        self.suffixes = tuple(map(os.fsencode, suffixes))
         # Whether each name that has changed is there now. None once events were lost, or the folder was deleted.
         self.pending: dict[str, bool] | None = {}
 
@@ -39,7 +45,8 @@ class _Queue:
     """The one inotify instance of this process. A user may have only 128, so all folders share it."""
 
     def __init__(self) -> None:
-        self.lock, self.file = threading.Lock(), -1
+        self.lock = threading.Lock()
+        self.file = -1
         self.watches: weakref.WeakSet[Watch] = weakref.WeakSet()
 
     def deliver(self) -> None:
@@ -60,12 +67,14 @@ class _Queue:
             os.close(self.file)
         for each in self.watches:
             each.pending = None
-        self.lock, self.file = threading.Lock(), -1
+        self.lock = threading.Lock()
+        self.file = -1
 
     def _events(self) -> Iterator[tuple[int, int, bytes]]:
         with contextlib.suppress(BlockingIOError):
             while self.file >= 0:
-                data, at = os.read(self.file, 1 << 16), 0
+                data = os.read(self.file, 1 << 16)
+                at = 0
                 while at < len(data):
                     number, mask, _, size = _EVENT.unpack_from(data, at)
                     at += _EVENT.size + size
@@ -75,7 +84,8 @@ class _Queue:
 def watch(folder: Path, suffixes: tuple[str, ...]) -> Watch | None:
     """None if the folder is not on a local file system, or the system's limits allow no further watch."""
     # The first field of `struct statfs` is the kind of file system.
-    path, statfs = os.fsencode(folder), (ctypes.c_long * 32)()
+    path = os.fsencode(folder)
+    statfs = (ctypes.c_long * 32)()
     if _LIBC.statfs(path, statfs) != 0 or statfs[0] not in _LOCAL_FILE_SYSTEMS:
         return None
     with _QUEUE.lock:

@@ -22,7 +22,8 @@ class Listing:
     """
 
     def __init__(self, folder: Path, suffixes: tuple[str, ...] = ("",)) -> None:
-        self._folder, self._suffixes = folder, suffixes
+        self._folder = folder
+        self._suffixes = suffixes
         # Each file's inode, by which a new listing shows that it was replaced. It is None if a watch told of the file.
         self._inodes: dict[str, int | None] = {}
         self._watch: inotify.Watch | None = None
@@ -42,7 +43,9 @@ class Listing:
             finally:
                 os.close(file)
             if self._identity != (identity := (status.st_dev, status.st_ino)):
-                self._identity, self._watch, self._times = identity, None, None
+                self._identity = identity
+                self._watch = None
+                self._times = None
             if self._watch is not None and (told := self._watch.changes()) is not None:
                 return self._note(told)
             times = status.st_mtime_ns, status.st_ctime_ns
@@ -55,7 +58,9 @@ class Listing:
             inodes = self._list()
             self._times = times if has_settled and self._watch is None else None
         except OSError:
-            inodes, self._watch, self._times = {}, None, None
+            inodes = {}
+            self._watch = None
+            self._times = None
         before, self._inodes = self._inodes, inodes
         if before == inodes:
             return {}

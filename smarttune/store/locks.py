@@ -132,7 +132,8 @@ def _acquire(
     path: Path, purpose: str, patience: float, silence: float, gives_up: Callable[[], bool] | None
 ) -> int | None:
     began = last_change = time.monotonic()
-    seen, is_announced = None, gives_up is not None
+    seen = None
+    is_announced = gives_up is not None
     while (file := _try_lock(path)) is None:
         if gives_up is not None and gives_up():
             return None

@@ -92,7 +92,9 @@ class RemoteStore(Store):
 
     def __init__(self, root: Path, fetch: Callable[[StoreKey], Files], local: Store) -> None:
         super().__init__()
-        self.root, self._fetch, self.exports = root, fetch, local.exports
+        self.root = root
+        self._fetch = fetch
+        self.exports = local.exports
         self._studies: set[str] = set()
         self._fetched: dict[str, str | None] = {}
         self._lock = threading.Lock()

@@ -126,7 +126,8 @@ class Store:
 
     def note_rejected(self, key: StoreKey, configs: Iterable[str]) -> None:
         """Add configs, by their keys, to those rejected at a key that has no winner yet. A winner replaces them."""
-        folder, rejected = self.folder_of(key), {config: {key_text(key.key)} for config in configs}
+        folder = self.folder_of(key)
+        rejected = {config: {key_text(key.key)} for config in configs}
         try:
             if rejected:
                 write_rejection(folder, key, rejected)
@@ -149,8 +150,10 @@ def note_use(store: Store, key: StoreKey, winner: Winner, function: object, *, i
 
     A read is recorded only if the winner could otherwise be taken for superseded, so most reads write nothing.
     """
-    folder, rivals = store.folder_of(key), store.winners_of(key).winners()
-    stored, usage = _as_stored(winner, rivals), Usage(folder)
+    folder = store.folder_of(key)
+    rivals = store.winners_of(key).winners()
+    stored = _as_stored(winner, rivals)
+    usage = Usage(folder)
     _used_here.add(winner_id(stored))
     with contextlib.suppress(OSError):
         latest = max((each.published for each in rivals), default=0.0)
@@ -210,7 +213,8 @@ def load_past_searches(folder: Path, study_key: StudyKey) -> list[PastSearch]:
 
 def save_past_search(folder: Path, study_key: StudyKey, trials: Sequence[Trial]) -> None:
     """Configs that only earlier runs of the study have tried are kept. Raises `OSError`."""
-    path, found = study_file(folder, study_key, PAST_SUFFIX), {}
+    path = study_file(folder, study_key, PAST_SUFFIX)
+    found = {}
     with contextlib.suppress(*UNREADABLE):
         first, *records = map(json.loads, path.read_text().splitlines())
         if renamed(first["specialisation"]) == study_key.specialisation:

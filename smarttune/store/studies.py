@@ -142,7 +142,8 @@ class StudyLog:
         values: Mapping[str, Sequence[Plain]],
         launches: Launches,
     ) -> None:
-        self._study_key, self._launches = study_key, launches
+        self._study_key = study_key
+        self._launches = launches
         self._redactor = Redactor(study_key.key)
         self._place = storage
         self._folder = folder
@@ -170,7 +171,8 @@ class StudyLog:
 
     def earlier_trials(self, config_of: Callable[[Config], Config | None]) -> list[Trial]:
         """The latest result of each config that `config_of` finds in the space, if it would be launched alike."""
-        found, unmarked_hold = [], self._adopt_unmarked_records()
+        found = []
+        unmarked_hold = self._adopt_unmarked_records()
         for records in self._records.values():
             results = [(trial, record) for trial, record in records if trial.status is not Status.SKIPPED]
             config = config_of(results[0][0].config) if results else None
@@ -254,7 +256,8 @@ class StudyLog:
         records = (pair for records in self._records.values() for pair in records)
         if all("conditions" in record or trial.status is Status.SKIPPED for trial, record in records):
             return False
-        conditions, adopted = dict(self._study_key.conditions), None
+        conditions = dict(self._study_key.conditions)
+        adopted = None
         with self._guarded():
             adopted = self._open().user_attrs.get("assumed_conditions")
             # A run with TRITON_DEBUG or the like is unlikely to have the conditions under which they were stored.
@@ -263,7 +266,8 @@ class StudyLog:
         return adopted is None or renamed_values(adopted) == conditions
 
     def _release_verdicts(self) -> None:
-        verdicts, self._verdicts = self._verdicts or [], None
+        verdicts = self._verdicts or []
+        self._verdicts = None
         self._all += verdicts
         self._unwritten += verdicts
 
@@ -309,7 +313,9 @@ class StudyLog:
         except Exception as error:
             if self.failed:
                 raise
-            self.failed, self._storage, self._study = True, optuna.storages.InMemoryStorage(), None
+            self.failed = True
+            self._storage = optuna.storages.InMemoryStorage()
+            self._study = None
             self._unwritten = list(self._all)
             self.flush()
             warn_unwritable(error, self._place)

@@ -33,7 +33,8 @@ class Source:
     """The winners of one source of a kernel, which have the same device, compiler, timer, variables and entry point."""
 
     def __init__(self, winners: Sequence[Winner]) -> None:
-        self.winners, first = winners, winners[0]
+        self.winners = winners
+        first = winners[0]
         key = StoreKey(first.kernel, renamed(first.source), first.device, first.compiler, first.timer, {})
         self._usage = Usage(store_root() / kernel_place(key))
         self._first_stored = min(winner.published for winner in winners)
@@ -64,7 +65,8 @@ class Source:
         return set(map(_outline, self.winners))
 
     def _may_be_edited_to(self, other: "Source") -> bool:
-        ours, theirs = self._usage, other._usage
+        ours = self._usage
+        theirs = other._usage
         if ours.is_from_factory or theirs.is_from_factory:
             return False
         return not theirs.definitions or ours.definitions <= theirs.definitions

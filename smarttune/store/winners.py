@@ -27,7 +27,9 @@ class WinnerFiles:
     """The stored winners of one key. Trouble with them costs one warning, never the launch."""
 
     def __init__(self, folder: Path, key: StoreKey) -> None:
-        self._key, self._folder, self._id = key, folder, study_id(key)
+        self._key = key
+        self._folder = folder
+        self._id = study_id(key)
         # Why the last winner could not be stored.
         self.error: OSError | None = None
 

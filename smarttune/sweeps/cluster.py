@@ -43,7 +43,8 @@ def run_on_cluster(
     *,
     only_checks: bool,
 ) -> None:
-    distributed, packed = import_extra("distributed", "dask"), pack(function, "make_launch")
+    distributed = import_extra("distributed", "dask")
+    packed = pack(function, "make_launch")
     with _connected(distributed, scheduler) as client, contextlib.ExitStack() as stack:
         hosts = Counter(worker["host"] for worker in client.scheduler_info(n_workers=-1)["workers"].values())
         if not hosts:
@@ -52,7 +53,8 @@ def run_on_cluster(
         job = SweepJob(
             f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), read_effort(), dict(hosts), only_checks, exported
         )
-        requests, root = stack.enter_context(contextlib.closing(distributed.Queue(job.name, client))), store_root()
+        requests = stack.enter_context(contextlib.closing(distributed.Queue(job.name, client)))
+        root = store_root()
         # A worker that is still tuning then finds its task cancelled, and stops.
         running: dict[Any, tuple[int, Shape]] = {}
         stack.callback(lambda: client.cancel(list(running)))

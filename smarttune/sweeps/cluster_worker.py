@@ -75,7 +75,8 @@ def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
 
 
 def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Callable[[str, object], Any]) -> tuple[Row, bool]:
-    folder, local = ScratchFolder(), SESSION.store
+    folder = ScratchFolder()
+    local = SESSION.store
     SESSION.store = store = RemoteStore(folder.path, functools.partial(ask, "fetch"), local)
     store.exports = {**store.exports, Path(job.name): job.exported}
     try:

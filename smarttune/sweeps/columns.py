@@ -39,7 +39,8 @@ class Columns:
         named = (each for each in every if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
         self._parameters = {each.name: each for each in named}
         self.takes_device = self._parameters.pop(DEVICE, None) is not None
-        self.function, self.warns = function, warns
+        self.function = function
+        self.warns = warns
         self._ignored: set[str] = set()
         self._matches: dict[tuple[str, ...], list[str | None]] = {}
 

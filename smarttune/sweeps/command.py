@@ -51,7 +51,8 @@ def _import_function(target: str) -> Callable[..., object]:
     if module.endswith(".py"):
         if not Path(module).is_file():
             raise InputError(f"there is no file {module}: give its path from the current directory")
-        folder, module = Path(module).resolve().parent, Path(module).stem
+        folder = Path(module).resolve().parent
+        module = Path(module).stem
     sys.path.insert(0, str(folder))
     try:
         found: Any = importlib.import_module(module)

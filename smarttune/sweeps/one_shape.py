@@ -69,7 +69,8 @@ class _Recorder:
             if (missing := Missing(decision.kernel, decision.key, decision.reason)) not in self.missing:
                 self.missing.append(missing)
             return
-        winner, searched = decision.winner, decision.origin == "search"
+        winner = decision.winner
+        searched = decision.origin == "search"
         tuned = TunedKernel(decision.kernel, decision.config, None, 0, searched, decision.notes)
         if winner is not None and decision.origin != "nearest":
             tuned = replace(tuned, ms=winner.ms, tried=len(winner.timings), speedup=winner.speedup)
@@ -78,7 +79,9 @@ class _Recorder:
 
 def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone: bool) -> Row:
     """Unless it is `alone`, other shapes are being tuned on other devices."""
-    on_gpu, began, error = torch.cuda.is_available(), time.perf_counter(), None
+    on_gpu = torch.cuda.is_available()
+    began = time.perf_counter()
+    error = None
     recorder = _Recorder(None if alone else device)
     name = f"cuda:{device}" if on_gpu else "cpu"
     with SESSION.listening(recorder.listener()):

@@ -124,7 +124,8 @@ def check_summary(rows: Sequence[Row]) -> str:
 
 
 def _cells(tuned: TunedKernel) -> tuple[str, ...]:
-    ms, speedup = "" if tuned.ms is None else f"{tuned.ms:.4g}", f"{tuned.speedup:.2f}x" if tuned.speedup else ""
+    ms = "" if tuned.ms is None else f"{tuned.ms:.4g}"
+    speedup = f"{tuned.speedup:.2f}x" if tuned.speedup else ""
     return tuned.kernel, brief_config(tuned.config), ms, speedup, str(tuned.tried)
 
 

@@ -64,7 +64,8 @@ class SummaryRows:
     """It sees a table's rows in order."""
 
     def __init__(self) -> None:
-        self._all, self._since_summary = _Sums(), _Sums()
+        self._all = _Sums()
+        self._since_summary = _Sums()
         self._numeric: set[str] = set()
         self._follows_summary = False
 
@@ -78,7 +79,8 @@ class SummaryRows:
         """The text that shows the row to be a summary, if it is one. Each comes with its column's parameter, if any."""
         for name, text in texts:
             if (found := _ANYWHERE.search(text)) and self._is_summary(name, found, numbers):
-                self._since_summary, self._follows_summary = _Sums(), True
+                self._since_summary = _Sums()
+                self._follows_summary = True
                 return text
         return None
 
@@ -117,7 +119,8 @@ class _RowReader:
 
     def shape(self, place: str, cells: Sequence[tuple[str | None, object]]) -> Shape | None:
         """Each cell comes with its parameter, if it has one. Raises `ValueError`."""
-        row, fault = {}, None
+        row = {}
+        fault = None
         for name, cell in cells:
             try:
                 if name:
@@ -238,7 +241,8 @@ def _refuse_long_json(source: str, text: str, columns: Columns) -> None:
 
     def values(start: int) -> Iterator[object]:
         """The values of the JSON list or object that opens at `start`."""
-        decoder, separator = json.JSONDecoder(), re.compile(r'\s*[\[{,]\s*(?:"[^"]*"\s*:\s*)?')
+        decoder = json.JSONDecoder()
+        separator = re.compile(r'\s*[\[{,]\s*(?:"[^"]*"\s*:\s*)?')
         while found := separator.match(text, start):
             item, start = decoder.raw_decode(text, found.end())
             yield item

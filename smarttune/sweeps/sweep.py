@@ -64,7 +64,8 @@ def run_on_devices(
     only_checks: bool,
 ) -> None:
     """The first shape goes alone, so that all others start warm, and no two GPUs ask for the same first binaries."""
-    waiting, alone = deque(shapes), len(devices) == 1
+    waiting = deque(shapes)
+    alone = len(devices) == 1
 
     def work(device: int, most: int = len(shapes)) -> None:
         with contextlib.ExitStack() as stack:
@@ -151,7 +152,9 @@ def run_sweep(
     only_checks: bool = False,
 ) -> SweepResult:
     """With `only_checks`, nothing is timed or stored, and each row lists its keys that have no current winner."""
-    began, effort, table = time.perf_counter(), read_effort(effort), read_shapes(shapes, make_launch)
+    began = time.perf_counter()
+    effort = read_effort(effort)
+    table = read_shapes(shapes, make_launch)
     if scheduler is not None and ngpus is not None:
         raise InputError("give ngpus or scheduler, not both: on a cluster, each worker has one GPU")
     if scheduler is None and ngpus is None:

@@ -10,7 +10,8 @@ class GraphRecorder:
     """The maker of one search's graphs. They share a memory pool, since they run in turns and keep no results."""
 
     def __init__(self) -> None:
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
         # A pool lasts only as long as some graph uses it.
         self._latest: torch.cuda.CUDAGraph | None = None
         self._has_failed = False

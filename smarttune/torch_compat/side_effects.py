@@ -124,7 +124,8 @@ class Collectives:
 
     def __init__(self, name: str, why_not_skipped: str = "") -> None:
         """With `why_not_skipped`, all-reduces are refused too."""
-        self._name, self._why_not_skipped = name, why_not_skipped
+        self._name = name
+        self._why_not_skipped = why_not_skipped
         # Why the function cannot be tuned. This stays, even if the function catches the error.
         self.refusal = ""
         # What the first whole call has skipped, what the present one has, and the tensors that it would have sent.
@@ -139,7 +140,9 @@ class Collectives:
 
     @contextlib.contextmanager
     def around_call(self, *, keeps_sent: bool = False) -> Iterator[None]:
-        self._skipped, self.sent, self._keeps_sent = [], [], keeps_sent
+        self._skipped = []
+        self.sent = []
+        self._keeps_sent = keeps_sent
         outer, _collectives_of_thread.collectives = _collectives_of_thread.collectives, self
         try:
             yield

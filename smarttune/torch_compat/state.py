@@ -76,10 +76,12 @@ def _settings() -> dict[str, _Setting]:
         "cudnn tf32": _Setting(core._get_cudnn_allow_tf32, core._set_cudnn_allow_tf32),
     }
     for place in _FP32_PRECISIONS:
-        read, write = core._get_fp32_precision_getter, core._set_fp32_precision_setter
+        read = core._get_fp32_precision_getter
+        write = core._set_fp32_precision_setter
         found[" ".join(place)] = _Setting(functools.partial(read, *place), functools.partial(write, *place))
     for backend in _ATTENTION_BACKENDS:
-        read, write = getattr(core, f"_get_{backend}_sdp_enabled"), getattr(core, f"_set_sdp_use_{backend}")
+        read = getattr(core, f"_get_{backend}_sdp_enabled")
+        write = getattr(core, f"_set_sdp_use_{backend}")
         found[f"{backend} attention"] = _Setting(read, write)
     for name in (match[1] for match in map(_PAIRED.fullmatch, dir(core)) if match):
         if hasattr(core, f"_set_{name}"):

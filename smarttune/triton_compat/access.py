@@ -73,7 +73,8 @@ def find_access(program: Program | None) -> Access | None:
                 read.update(op.operands)
             if op.name not in _READS:
                 written.update(op.operands)
-    read, written = _with_sources(read, sources), _with_sources(written, sources)
+    read = _with_sources(read, sources)
+    written = _with_sources(written, sources)
     return Access(tuple(p in read for p in program.parameters), tuple(p in written for p in program.parameters))
 
 

@@ -40,7 +40,8 @@ class Interception:
         self.function.__code__ = _diverted.__code__
 
     def end(self) -> None:
-        self.installed, self.function.__code__ = None, self.tritons_run.__code__
+        self.installed = None
+        self.function.__code__ = self.tritons_run.__code__
 
     def _run(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if hasattr(tuner, "run_unpatched"):
@@ -63,9 +64,11 @@ def plain_launches_to(launcher_of: Callable[[Any], Callable[..., Any] | None]) -
     So does `kernel.warmup(...)` with real tensors. A launcher takes the grid and the arguments. Heuristics are applied
     first, so it gets the options which they set.
     """
-    jit, tuners = sys.modules["triton.runtime.jit"], sys.modules[TUNER_MODULE]
+    jit = sys.modules["triton.runtime.jit"]
+    tuners = sys.modules[TUNER_MODULE]
     owner = jit.KernelInterface
-    tritons_getitem, tritons_warmup = owner.__getitem__, owner.warmup
+    tritons_getitem = owner.__getitem__
+    tritons_warmup = owner.warmup
 
     def bound_launcher(kernel: Any, grid: Any) -> Callable[..., Any] | None:
         function = kernel
@@ -86,7 +89,8 @@ def plain_launches_to(launcher_of: Callable[[Any], Callable[..., Any] | None]) -
             return tritons_warmup(kernel, *args, grid=grid, **kwargs)
         return launch(*args, warmup=True, **kwargs)
 
-    owner.__getitem__, owner.warmup = getitem, warmup
+    owner.__getitem__ = getitem
+    owner.warmup = warmup
     try:
         yield
     finally:

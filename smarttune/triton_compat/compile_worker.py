@@ -106,7 +106,8 @@ def compile_job(job: CompileJob, limit: float = math.inf) -> Compiled | Dropped 
     elif changed := installation.modules_unlike(job.caller.installation):
         return NeedsFork(f"this program has changed {', '.join(changed)}", warm_up_compiler)
     else:
-        kernel, spec = unpack(job.kernel), pickle.loads(job.specialisation)
+        kernel = unpack(job.kernel)
+        spec = pickle.loads(job.specialisation)
     compiler.follow_callers_knobs(spec)
     # Triton keys its cache by how constants print. One that prints its address is ambiguous, as addresses get reused.
     salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
@@ -126,7 +127,8 @@ def compile_here(
     limit: float = math.inf,
     backend_hash: str = "",
 ) -> Compiled | Dropped | Failure:
-    began, forecast = time.perf_counter(), None
+    began = time.perf_counter()
+    forecast = None
 
     def before_llvm(ttgir: str) -> None:
         nonlocal forecast

@@ -105,12 +105,14 @@ class Specialiser:
 
     def __init__(self, kernel: JITFunction, target: Target, *, remembers: bool = False) -> None:
         """If it `remembers`, launches that Triton takes for the same get the same object, much sooner."""
-        backend, self._remembers = make_backend(target.for_triton()), remembers
+        backend = make_backend(target.for_triton())
+        self._remembers = remembers
         binder = jit.create_function_from_signature(kernel.signature, kernel.params, backend)
         self._target = target
         # We use a copy, because the kernel's own in-memory cache would hide configs that it has already launched.
         self._kernel = copy.copy(kernel)
-        self._kernel.pre_run_hooks, self._kernel.used_global_vals = [], {}
+        self._kernel.pre_run_hooks = []
+        self._kernel.used_global_vals = {}
         self._kernel.device_caches = defaultdict(lambda: ({}, {}, target.for_triton(), backend, binder))
         self._kernel._do_compile = self._intercept
 
@@ -212,7 +214,9 @@ def compile_kernel(
     later_stages = installation.digest_of_stages(backend)
     if callers_backend_hash:
         backend.hash = lambda: callers_backend_hash
-    add_stages, lowered, equals = backend.add_stages, [], list[EqualPrograms]()
+    add_stages = backend.add_stages
+    lowered = []
+    equals = list[EqualPrograms]()
 
     def add_checked_stages(stages: dict[str, Any], options: Any, *rest: Any) -> None:
         lowered.append(True)
@@ -249,7 +253,8 @@ def compile_kernel(
 
 def is_cached(kernel: JITFunction, spec: Specialisation, target: Target) -> bool:
     """Whether Triton's cache has the binary, so that a launch would compile nothing."""
-    source, backend = _source_of(kernel, spec), make_backend(target.for_triton())
+    source = _source_of(kernel, spec)
+    backend = make_backend(target.for_triton())
     options = backend.parse_options(spec.options | source.parse_options())
     key = get_cache_key(source, backend, options, env_vars=get_cache_invalidating_env_vars())
     return bool(checking_cache_manager(hashlib.sha256(key.encode()).hexdigest()).get_group(f"{source.name[:150]}.json"))
@@ -325,7 +330,8 @@ def read_program(compiled: CompiledKernel, target: Target) -> Program | None:
         values = map(get, range(count))
         return tuple(each.id() if _POINTER_TYPE.search(str(each.get_type())) else None for each in values)
 
-    operations, region_arguments = [], {}
+    operations = []
+    region_arguments = {}
 
     def visit(op: ir.operation) -> None:
         block = op.get_block()

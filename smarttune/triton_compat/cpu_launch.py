@@ -56,7 +56,8 @@ class Interpreted:
     """A launcher that compiles for SMARTTUNE_TARGET, so that a config fails as it would there, and then interprets."""
 
     def __init__(self, kernel: KernelInterface) -> None:
-        self._kernel, self._function = kernel, innermost(kernel)
+        self._kernel = kernel
+        self._function = innermost(kernel)
         self._compiled: dict[str, CompiledKernel] = {}
         self._hash: str | None = None
 
@@ -86,7 +87,8 @@ class Interpreted:
         for hook in function.pre_run_hooks:
             hook(*args, **kwargs)
         arguments = {param.name: param.default for param in function.params} | by_name(function, args) | kwargs
-        sizes, twin = tuple(grid(arguments) if callable(grid) else grid), self._twin
+        sizes = tuple(grid(arguments) if callable(grid) else grid)
+        twin = self._twin
         with explaining_limits(compiled.metadata_group), interpreting():
             twin.run(*args, grid=sizes, warmup=False, **kwargs)
         return compiled
@@ -94,7 +96,8 @@ class Interpreted:
     @functools.cached_property
     def _twin(self) -> KernelInterface:
         """A copy of the function, because the interpreter writes into a function's globals and loses its closure."""
-        shipped, sources = ship(self._function), dict(linecache.cache)
+        shipped = ship(self._function)
+        sources = dict(linecache.cache)
         try:
             with interpreting():
                 return pickle.loads(shipped)
@@ -129,7 +132,8 @@ class PrebuiltKernel:
     """A jit function that asks `find` for a binary where it would compile one. Its own cache is left alone."""
 
     def __init__(self, kernel: JITFunction, target: Target, find: Find, *, on_gpu: bool) -> None:
-        self.function, self._find = as_compilable(kernel), find
+        self.function = as_compilable(kernel)
+        self._find = find
         if self.function is not kernel:
             # Triton cannot hash interpreted helpers.
             self.function.hash = Source.of(kernel).as_written
@@ -139,10 +143,8 @@ class PrebuiltKernel:
         self._interpreted = None if on_gpu else Interpreted(kernel)
         # A copy takes Triton's own path, so that a launch costs the host what it will cost later.
         self._twin = copy.copy(self.function)
-        self._twin.device_caches, self._twin._do_compile = (
-            defaultdict(self._twin.create_binder),
-            self._instead_of_compiling,
-        )
+        self._twin.device_caches = defaultdict(self._twin.create_binder)
+        self._twin._do_compile = self._instead_of_compiling
 
     @functools.cached_property
     def shipped(self) -> bytes:

@@ -29,7 +29,9 @@ class EqualPrograms:
 
     def __init__(self, backend: Any, options: Any, stages_digest: str) -> None:
         """Only compilations with the same `stages_digest` copy from each other."""
-        self._backend, self._options, self._stages_digest = backend, options, stages_digest
+        self._backend = backend
+        self._options = options
+        self._stages_digest = stages_digest
         # The stages must get this in place of the options. It shows whether the later ones read `num_stages`.
         self.watched_options = _Watched(options)
         # What the copied stages took when they were compiled.
@@ -38,7 +40,8 @@ class EqualPrograms:
         self._later: list[str] = []
         self._copied: dict[str, str | bytes] = {}
         self._metadata: dict[str, Any] = {}
-        self._metadata_before, self._began = self._metadata, 0.0
+        self._metadata_before = self._metadata
+        self._began = 0.0
 
     @staticmethod
     def are_allowed(options: Any) -> bool:
@@ -80,7 +83,9 @@ class EqualPrograms:
         options = dataclasses.replace(self._options, num_stages=1)
         key = get_cache_key(program, self._backend, options, env_vars=get_cache_invalidating_env_vars())
         self._notes = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
-        self._metadata, self._metadata_before, self._began = metadata, dict(metadata), time.perf_counter()
+        self._metadata = metadata
+        self._metadata_before = dict(metadata)
+        self._began = time.perf_counter()
         self.watched_options.names_read.clear()
         # Part of the cache may have been removed or damaged. The program is then compiled anew.
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -94,12 +99,14 @@ class EqualPrograms:
             contents: list[str | bytes] = [*map(bytes.decode, texts), binary]
             seconds = float(note["seconds"])
             metadata.update(note["metadata"])
-            self._copied, self.saved_seconds = dict(zip(self._later, contents, strict=True)), seconds
+            self._copied = dict(zip(self._later, contents, strict=True))
+            self.saved_seconds = seconds
 
 
 class _Watched:
     def __init__(self, options: Any) -> None:
-        self._options, self.names_read = options, set[str]()
+        self._options = options
+        self.names_read = set[str]()
 
     def __getattr__(self, name: str) -> Any:
         self.names_read.add(name)

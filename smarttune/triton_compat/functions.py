@@ -49,7 +49,8 @@ def _binds_variadic_arguments() -> bool:
 
 def by_name(function: JITFunction, args: Sequence[Any], names: Sequence[str] | None = None) -> dict[str, Any]:
     """Positional arguments by their parameters' names, with a tuple for `*args`. A wrapper may have its own `names`."""
-    names, variadic = list(names or function.arg_names), variadic_name(function)
+    names = list(names or function.arg_names)
+    variadic = variadic_name(function)
     if variadic is not None and variadic in names[: len(args)]:
         args = (*args[: names.index(variadic)], tuple(args[names.index(variadic) :]))
     return dict(zip(names, args, strict=False))
@@ -57,7 +58,9 @@ def by_name(function: JITFunction, args: Sequence[Any], names: Sequence[str] | N
 
 def as_call(function: JITFunction, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The `args` and `kwargs` of a call. Arguments go by position only up to the last one that cannot be a keyword."""
-    variadic, code, keywords = variadic_name(function), function.fn.__code__, dict(arguments)
+    variadic = variadic_name(function)
+    code = function.fn.__code__
+    keywords = dict(arguments)
     names = code.co_varnames[: code.co_argcount]
     rest = keywords.pop(variadic, ()) if variadic else ()
     clashing = [count for count, name in enumerate(names, 1) if name in _NAMES_OF_RUN and name in keywords]

@@ -41,7 +41,8 @@ _WITHOUT_EFFECT = {
     # A worker is handed these with each job, or needs its own.
     *("debug", "instrumentation_mode", "interpret", "listener"),
 }
-_TRITON, _OURS = f"{Path(triton.__file__).parent}/", f"{Path(__file__).parent.parent}/"
+_TRITON = f"{Path(triton.__file__).parent}/"
+_OURS = f"{Path(__file__).parent.parent}/"
 # Python's own files, and the code that it generates for dataclasses and named tuples.
 _PYTHONS = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}/(?!site-packages)|<(string|frozen .*)>")
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
@@ -224,7 +225,8 @@ def modules_unlike(theirs: Mapping[str, str]) -> list[str]:
 def digest_of_stages(backend: object) -> str | None:
     """A digest of what lowers a program for this backend, or None if part of that is not Triton's own."""
     module = type(backend).__module__
-    ours, names = digests(), ("triton._C.libtriton", "triton.compiler.compiler", knobs.__name__, module)
+    ours = digests()
+    names = ("triton._C.libtriton", "triton.compiler.compiler", knobs.__name__, module)
     if module not in ours or any(place[0].startswith(names) for place in survey().replaced):
         return None
     return _digest(str(sorted(digest for name, digest in ours.items() if name.startswith(names))))

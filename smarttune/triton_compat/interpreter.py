@@ -58,7 +58,8 @@ def interpreting() -> Iterator[None]:
         return types.SimpleNamespace(restore=lambda: None)
 
     def call(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
-        made, scope = interpreter.InterpretedFunction(function.fn), function.fn.__globals__
+        made = interpreter.InterpretedFunction(function.fn)
+        scope = function.fn.__globals__
         if function.fn not in made.rewritten_fn:
             before = set(scope)
             made.rewrite()
@@ -130,7 +131,9 @@ class _ByKeyword:
     """An adapter for a kernel with `*args`, because the interpreter passes every argument by keyword."""
 
     def __init__(self, function: Any) -> None:
-        self.fn, self.__name__, self.__globals__ = function, function.__name__, function.__globals__
+        self.fn = function
+        self.__name__ = function.__name__
+        self.__globals__ = function.__globals__
         self.__signature__ = inspect.signature(function)
 
     def __call__(self, /, **arguments: Any) -> Any:
@@ -145,7 +148,8 @@ def patch_interpreter() -> None:
     import triton.language as tl
     from triton.runtime import interpreter
 
-    patch_tensor, dot = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot
+    patch_tensor = interpreter._patch_lang_tensor
+    dot = interpreter.InterpreterBuilder.create_dot
 
     def patch_tensor_and_index(tensor: type, scope: Any) -> None:
         # With numpy 2.4, 3.6 fails on every loop with a run-time bound.

@@ -46,7 +46,8 @@ _FIRST_SHAPE = re.compile(r" : [^<]*<((?:\d+x)+)")
 
 
 def ir_features(ttgir: str) -> dict[str, int]:
-    layouts, counts = _Layouts(ttgir), dict.fromkeys(FEATURES, 0.0)
+    layouts = _Layouts(ttgir)
+    counts = dict.fromkeys(FEATURES, 0.0)
     # An operation with a region, such as a reduction, has its types on the line that closes the region.
     unclosed: list[str] = []
     for line in ttgir.splitlines():
@@ -63,10 +64,12 @@ def ir_features(ttgir: str) -> dict[str, int]:
         tensors = _TENSOR.findall(line)
         if not tensors:
             continue
-        elements, kind = [layouts.elements(*tensor) for tensor in tensors], _kind_of(name)
+        elements = [layouts.elements(*tensor) for tensor in tensors]
+        kind = _kind_of(name)
         counts["largest"] = max(counts["largest"], *elements)
         if name.endswith("dot") and (left := _FIRST_SHAPE.search(line)):
-            depth, layout = _sizes(left[1])[-1], layouts.resolved(tensors[-1][1])
+            depth = _sizes(left[1])[-1]
+            layout = layouts.resolved(tensors[-1][1])
             if "blocked" in layout:
                 counts["fmas"] += elements[-1] * depth
             else:
@@ -91,7 +94,8 @@ class _Layouts:
     def __init__(self, ttgir: str) -> None:
         self._aliases = dict(re.findall(r"^(#\w+) = (.*)", ttgir, re.MULTILINE))
         options = dict(re.findall(r'"ttg\.(num-warps|threads-per-warp)" = (\d+)', ttgir))
-        self.warps, self.lanes = int(options.get("num-warps", 4)), int(options.get("threads-per-warp", 32))
+        self.warps = int(options.get("num-warps", 4))
+        self.lanes = int(options.get("threads-per-warp", 32))
         self.elements = functools.cache(self._elements)
 
     def resolved(self, layout: str) -> str:
@@ -100,10 +104,12 @@ class _Layouts:
 
     def _elements(self, shape: str, name: str) -> float:
         """The elements that each thread holds. Threads hold copies of a tensor that is smaller than its layout."""
-        sizes, layout = _sizes(shape), self.resolved(name)
+        sizes = _sizes(shape)
+        layout = self.resolved(name)
         each, lanes, warps = (_numbers(layout, key) for key in ("sizePerThread", "threadsPerWarp", "warpsPerCTA"))
         if not lanes and len(warps) == 2:
-            each, lanes = [2, 2], [8, self.lanes // 8]
+            each = [2, 2]
+            lanes = [8, self.lanes // 8]
         for dimension in reversed(re.findall(r"dim = (\d)", layout)):
             each, lanes, warps = (part[: int(dimension)] + part[int(dimension) + 1 :] for part in (each, lanes, warps))
         if not len(sizes) == len(each) == len(lanes) == len(warps):
@@ -111,7 +117,8 @@ class _Layouts:
         if (operand := re.search(r"opIdx = ([01])", layout)) and len(sizes) > 1:
             # A dot's operand is not split among warps along K, nor among lanes if no tensor core is used.
             depth = -1 - int(operand[1])
-            warps[depth], lanes[depth] = 1, 1 if "blocked" in layout else lanes[depth]
+            warps[depth] = 1
+            lanes[depth] = 1 if "blocked" in layout else lanes[depth]
         parts = zip(sizes, each, lanes, warps, strict=True)
         return math.prod(max(size / (lane * warp), min(own, size)) for size, own, lane, warp in parts)
 

@@ -62,7 +62,8 @@ def use_cuda_without_torch(utilities: object, device: int, stream: int, capabili
     from triton.backends.nvidia.driver import CudaDriver, CudaLauncher
 
     made = CudaDriver.__new__(CudaDriver)
-    made.utils, made.launcher_cls = utilities, CudaLauncher
+    made.utils = utilities
+    made.launcher_cls = CudaLauncher
     made.get_current_device = lambda: device
     made.get_current_stream = lambda _: stream
     made.get_device_capability = lambda _: capability
@@ -96,7 +97,8 @@ def read_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) 
     """Read a binary from the files of Triton's cache. Nothing on this path can compile."""
     needed = {file: path for file, path in files.items() if file.endswith((".json", ".cubin", ".hsaco"))}
     kernel = CompiledKernel(types.SimpleNamespace(signature=signature, constants={}), needed, name)
-    kernel.asm, kernel.metadata_group = _LazyAsm(kernel.asm, files), dict(files)
+    kernel.asm = _LazyAsm(kernel.asm, files)
+    kernel.metadata_group = dict(files)
     return kernel
 
 

@@ -17,7 +17,8 @@ class _StandInDriver:
     """A fake driver with enough to specialise and compile for any target. Other threads keep the real one."""
 
     def __init__(self, target: Target, real: object) -> None:
-        self._real, self._thread = real, threading.get_ident()
+        self._real = real
+        self._thread = threading.get_ident()
         self._answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target.for_triton()}
 
     def __getattr__(self, name: str) -> Any:

@@ -133,7 +133,8 @@ class _Graph:
             self._sources[target].add(source)
 
     def _ancestors(self, values: Iterable[int], *, only_pointers: bool = False) -> set[int]:
-        found, pending = set(), list(values)
+        found = set()
+        pending = list(values)
         while pending:
             value = pending.pop()
             if value not in found and (not only_pointers or self._is_pointer(value)):
@@ -142,7 +143,8 @@ class _Graph:
         return found
 
     def _roundings(self, value: int) -> set[str]:
-        op, own = self._makers.get(value), self._dtype(value)
+        op = self._makers.get(value)
+        own = self._dtype(value)
         if op is None or op.name in _EXACT or not own:
             return set()
         given = {self._dtype(operand) for operand in op.operands} - {""}

@@ -236,7 +236,8 @@ def _rebuild(
 def _bind_names(made: JITFunction, state: tuple[dict[str, Any], dict[str, str]]) -> None:
     if _originals.get(id(made)) is made:
         return
-    function, (names, meanings) = made.fn, state
+    function = made.fn
+    (names, meanings) = state
     setattr(made, MEANINGS, meanings)
     # Closure variables go into the globals too: the interpreter compiles the source anew, without its closure.
     function.__globals__.update(names)
@@ -291,7 +292,8 @@ class _Parcel:
     """A pickle with the source files of its code. Unpickling the parcel gives the value inside."""
 
     def __init__(self, content: bytes, sources: dict[str, list[str]]) -> None:
-        self._content, self._sources = content, sources
+        self._content = content
+        self._sources = sources
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_parcel, (self._content, self._sources)

@@ -47,7 +47,8 @@ class Source:
 
     @classmethod
     def of(cls, kernel: JITFunction) -> "Source":
-        present, written = _digests(kernel, as_written=False), _digests(kernel, as_written=True)
+        present = _digests(kernel, as_written=False)
+        written = _digests(kernel, as_written=True)
         return cls(note_alias(present[0], written[0]), note_alias(present[1], written[1]), written[0])
 
 
@@ -65,7 +66,8 @@ def _label_digest(function: JITFunction, cache_key: str) -> str:
 
 def _digests(kernel: JITFunction, *, as_written: bool) -> tuple[str, str]:
     others: list[object] = []
-    source, walk = stable_digest(_outline(kernel, others, as_written)), WalkAsWritten if as_written else Walk
+    source = stable_digest(_outline(kernel, others, as_written))
+    walk = WalkAsWritten if as_written else Walk
     return source, stable_digest([walk(by_bytecode=False).digest_of(each) for each in others]) if others else ""
 
 
@@ -117,7 +119,8 @@ class ModulePart:
 
     def __init__(self, module: types.ModuleType, attributes: set[str], parents: tuple[object, ...] = ()) -> None:
         self.name = module.__name__
-        self._module, self._attributes = module, attributes
+        self._module = module
+        self._attributes = attributes
         self.members = {
             name: _narrow(item, attributes, (*parents, module))
             for name, item in ((name, vars(module)[name]) for name in sorted(attributes & vars(module).keys()))
@@ -146,7 +149,9 @@ def _narrow(value: object, attributes: set[str], parents: tuple[object, ...] = (
 
 def used_names(function: JITFunction) -> dict[str, Any]:
     """The globals and closure variables in the function's source, annotations and defaults included."""
-    found, code, captured = _names_in(function.src), function.fn.__code__, {}
+    found = _names_in(function.src)
+    code = function.fn.__code__
+    captured = {}
     for name, cell in zip(code.co_freevars, function.fn.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
             captured[name] = cell.cell_contents
@@ -222,7 +227,8 @@ def _has_true_hash(function: JITFunction) -> bool:
         if all(scope.get(name, ...) == value for (name, _), (value, scope) in recorded):
             twin = copy.copy(function)
             kind: type = type(function)
-            twin.__class__, twin.hash = _with_fixed_globals(kind), None
+            twin.__class__ = _with_fixed_globals(kind)
+            twin.hash = None
             return bool(twin.cache_key == function.hash)
     return False
 
@@ -236,7 +242,8 @@ def _with_fixed_globals(kind: type) -> type:
 
 def _read(function: JITFunction) -> tuple[str, list[JITFunction]]:
     """A digest of the function's code that is the same in a worker, and the jit functions of that code."""
-    functions, places = [function], {id(function): 0}
+    functions = [function]
+    places = {id(function): 0}
 
     def outline(value: Any, attributes: set[str], parents: tuple[int, ...] = ()) -> Any:
         if is_jit(value):

@@ -99,7 +99,9 @@ class _SharedCompiler:
     """A compile worker, which a search holds from `ready` until its task has ended."""
 
     def __init__(self, process: ProcessSlot, lease: "Lease", sharing: Sharing) -> None:
-        self._process, self._lease, self._sharing = process, lease, sharing
+        self._process = process
+        self._lease = lease
+        self._sharing = sharing
         self._done: TaskResult | None = None
 
     def ready(self) -> bool:
@@ -112,7 +114,8 @@ class _SharedCompiler:
             self._process.submit(task)
 
     def poll(self) -> TaskResult | None:
-        done, self._done = self._done or self._process.poll(), None
+        done = self._done or self._process.poll()
+        self._done = None
         if done is not None:
             self._sharing.release(self._process, self._lease)
         return done
@@ -126,7 +129,10 @@ class _SharedTimer:
     """A GPU with its timing worker, or with the caller's own process for tasks that must run there."""
 
     def __init__(self, device: str, process: ProcessSlot | None, lease: "Lease", sharing: Sharing) -> None:
-        self.device, self.process, self._lease, self._sharing = device, process, lease, sharing
+        self.device = device
+        self.process = process
+        self._lease = lease
+        self._sharing = sharing
         self.done: TaskResult | None = None
         self.is_busy = self.was_evicted = False
         # Whether it has asked for the GPU while another search had it, and has not got it since.
@@ -150,13 +156,15 @@ class _SharedTimer:
         if task.in_caller or self.process is None:
             # The trial needs the memory that the worker holds.
             self.kill()
-            self.process, self.done = None, TaskResult(task())
+            self.process = None
+            self.done = TaskResult(task())
         else:
             self.process.submit(task)
         self.is_busy = True
 
     def poll(self) -> TaskResult | None:
-        done, self.done = self.done or (self.process.poll() if self.process and self.is_busy else None), None
+        done = self.done or (self.process.poll() if self.process and self.is_busy else None)
+        self.done = None
         self.is_busy &= done is None
         if done is not None:
             self._lease.charge(done.seconds)
@@ -164,7 +172,9 @@ class _SharedTimer:
 
     def kill(self) -> None:
         """A worker that other searches share is killed only by the search that has the GPU."""
-        self.done, self.is_busy, sharing = None, False, self._sharing
+        self.done = None
+        self.is_busy = False
+        sharing = self._sharing
         with sharing.lock:
             is_ours = sharing.holders.get(self.device) is self._lease or len(sharing.on_device(self.device)) == 1
             is_ours = is_ours and self.claim()
@@ -189,7 +199,9 @@ class Lease:
         self.priority = priority
         self.compilers = [_SharedCompiler(each, self, sharing) for each in compilers]
         self.timer = _SharedTimer(device, timer, self, sharing)
-        self._sharing, self.news, self._began = sharing, news, began
+        self._sharing = sharing
+        self.news = news
+        self._began = began
         # Whether it has work for a compile worker and less than its share of them, and was refused one just now.
         self.is_short = self.was_refused = False
         # Whether its last request for a compile worker was refused, with no wait since.
@@ -251,7 +263,8 @@ class Lease:
 
     def run(self, slot: Slot, task: Task, seconds: float = math.inf) -> TaskResult:
         """Run one task, and wait for its result. The worker is killed if that takes longer than `seconds`."""
-        deadline, is_submitted = self.now() + seconds, False
+        deadline = self.now() + seconds
+        is_submitted = False
         while self.now() < deadline:
             if not is_submitted and (is_submitted := slot.ready()):
                 slot.submit(task)

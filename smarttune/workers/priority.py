@@ -26,7 +26,8 @@ class Allowance:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._seconds, self._counted = BURST_SECONDS, time.monotonic()
+        self._seconds = BURST_SECONDS
+        self._counted = time.monotonic()
         self._waiters = 0
         # When the latest first call of a key began, and the event that marks its end.
         self._first_call = -math.inf, threading.Event()
@@ -63,7 +64,8 @@ class Allowance:
         with self._lock:
             now = time.monotonic()
             saved = min(self._seconds + TIME_SHARE * (now - self._counted), BURST_SECONDS)
-            self._seconds, self._counted = max(saved, 0.0) if self.is_lifted else saved - seconds, now
+            self._seconds = max(saved, 0.0) if self.is_lifted else saved - seconds
+            self._counted = now
 
     def rest_seconds(self) -> float:
         """How long it takes until nothing is owed."""
@@ -76,9 +78,11 @@ class Priority:
 
     def __init__(self, allowance: Allowance, *, is_awaited: bool) -> None:
         # The number of compile workers is that of the search's settings.
-        self.allowance, self.workers = allowance, 1
+        self.allowance = allowance
+        self.workers = 1
         # While a caller waits for its first usable config, it goes ahead of the other background searches.
-        self.is_awaited, self.is_cancelled = is_awaited, False
+        self.is_awaited = is_awaited
+        self.is_cancelled = False
         self.was_awaited = is_awaited
         # Whether other searches wait for its results. It then gets a larger share of the workers.
         self.has_followers = False

@@ -81,7 +81,8 @@ class ForkServer:
     """
 
     def __init__(self, role: Role, home: Path) -> None:
-        self._process, self._lock = Spawned(role, home, serve_forks), threading.Lock()
+        self._process = Spawned(role, home, serve_forks)
+        self._lock = threading.Lock()
         self._reaping = threading.Lock()
         self._process.pipe.send(role.warm_up)
         # The workers that have not been reaped. While the server lives, no other process can get their pids.
@@ -135,7 +136,8 @@ class Forked:
     sentinel: connection.Connection
 
     def __init__(self, server: ForkServer, home: Path) -> None:
-        self.folder, self._server = Path(tempfile.mkdtemp(dir=home)), server
+        self.folder = Path(tempfile.mkdtemp(dir=home))
+        self._server = server
         self.pid: int | None = None
         self._is_killed = False
 
@@ -168,7 +170,8 @@ class Spawner:
     """The source of one role's processes."""
 
     def __init__(self, role: Role, home: Path) -> None:
-        self.role, self._home = role, home
+        self.role = role
+        self._home = home
         self._server: ForkServer | None = None
         self._lock = threading.Lock()
 
@@ -262,7 +265,8 @@ class _Worker:
     """A process, and the thread that sends it tasks and receives their results."""
 
     def __init__(self, process: Spawned | Forked, on_news: Callable[[], None]) -> None:
-        self.process, self.folder = process, process.folder
+        self.process = process
+        self.folder = process.folder
         self.tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.done: TaskResult | None = None
         self.thread = threading.Thread(target=self._talk, args=(on_news,), name="smarttune worker", daemon=True)
@@ -300,7 +304,8 @@ class _Worker:
                 except Exception as error:
                     return TaskResult(crash=describe(error))
                 return done
-        code, output = self.process.join(5.0), ""
+        code = self.process.join(5.0)
+        output = ""
         cause = f" ({signal.strsignal(-code) if code < 0 else f'exit code {code}'})" if code is not None else ""
         with contextlib.suppress(OSError), (self.folder / OUTPUT_FILE).open(errors="replace") as file:
             # The rest is Python's stack dump, which says nothing about the user's kernel.
@@ -313,7 +318,9 @@ class ProcessSlot:
     """A place for one worker, which is replaced whenever it dies or is killed."""
 
     def __init__(self, spawner: Spawner, on_news: Callable[[], None]) -> None:
-        self._role, self._spawner, self._on_news = spawner.role, spawner, on_news
+        self._role = spawner.role
+        self._spawner = spawner
+        self._on_news = on_news
         self._worker: _Worker | None = None
         # The submitted task, and the fork of the caller that has taken it over from the worker.
         self._task: Task | None = None
@@ -367,7 +374,8 @@ class ProcessSlot:
         if not self.busy:
             return None
         if self._worker is None or self._start_failure is not None:
-            done, self._start_failure = TaskResult(crash=self._start_failure, started=False), None
+            done = TaskResult(crash=self._start_failure, started=False)
+            self._start_failure = None
         elif (answered := (self._fork or self._worker).done) is None:
             return None
         elif isinstance(answered.answer, NeedsFork):

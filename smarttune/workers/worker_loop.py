@@ -19,7 +19,8 @@ import cloudpickle
 from smarttune.core.errors import describe
 from smarttune.workers.interface import TaskResult
 
-OUTPUT_FILE, LIFELINE_FILE = "output.log", "lifeline"
+OUTPUT_FILE = "output.log"
+LIFELINE_FILE = "lifeline"
 _serving = threading.Event()
 
 
