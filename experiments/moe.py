@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from experiments.graph_timer import Graphs, time_in_turns
+from experiments.timing import Graphs, time_in_turns
 
 SPACE = {
     "BLOCK_SIZE_M": [16, 32, 64, 128, 256],

@@ -32,10 +32,10 @@ from smarttune.search.constants import DEFAULT_CONSTANTS
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from experiments import bias_report
-from experiments.bias_report import ARMS, CONTROL, REFERENCE, TRUTH_BY, Run
-from experiments.caller_timer import CallerTimed
 from experiments.kernels import PROBLEMS, Launch
+from experiments.overlap import bias_report
+from experiments.overlap.bias_report import ARMS, CONTROL, REFERENCE, TRUTH_BY, Run
+from experiments.overlap.caller_timer import CallerTimed
 from smarttune import Result
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.kernel_arguments import Call, triton_config

@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 
-from experiments import cutlass_gemm
+from experiments.kernels import cutlass_gemm
 from smarttune.api.contenders import external_contender
 from smarttune.calls.on_device import Inputs
 from smarttune.core.backend import Compiled

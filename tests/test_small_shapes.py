@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from experiments import bias_report, small_shapes
-from experiments.bias_report import ARMS, REFERENCE, Run
+from experiments import small_shapes
+from experiments.overlap import bias_report
+from experiments.overlap.bias_report import ARMS, REFERENCE, Run
 from tests.kernel.parts import ROOT
 
 TRUTH = {"a": 1.0, "b": 1.1, "c": 2.0}

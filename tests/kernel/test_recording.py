@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from experiments.hard_kernels import HARD_PROBLEMS
-from experiments.kernel_landscape import record
+from experiments.kernels.hard import HARD_PROBLEMS
+from experiments.landscapes.record import record
 from smarttune.calls.landscape import read_landscape
 
 pytestmark = pytest.mark.any_triton

@@ -1,6 +1,6 @@
 """A serving loop over the 1,500-config matmul in background mode, with a new M every few steps.
 
-    python -m experiments.serving_benchmark [--seconds 30]
+    python -m experiments.benchmarks.serving [--seconds 30]
 
 A step is 32 launches and a wait for the GPU. One M of each specialisation is tuned first, from empty caches. The loop
 then runs while searches go on, and once more over the same steps and configs with no search.

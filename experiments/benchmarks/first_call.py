@@ -1,6 +1,6 @@
 """A library's first forward and backward pass in background mode, beside stock Triton with nothing to tune.
 
-    pip install fla-core liger-kernel && python -m experiments.first_call_benchmark [--only chunk_gla] [--runs 2]
+    pip install fla-core liger-kernel && python -m experiments.benchmarks.first_call [--only chunk_gla] [--runs 2]
 
 Each side starts in a new process with empty caches. For Triton's side, every list is cut to its first config. A last
 process then times later calls in turns: with the winners of background mode, and with those of blocking mode, which
@@ -9,11 +9,8 @@ turns. An operation takes about a minute.
 """
 
 import argparse
-import contextlib
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,13 +22,11 @@ from typing import Any
 import torch
 
 import smarttune
-from experiments import fla_benchmark
-from experiments.fla_benchmark import seconds, tuners
-from experiments.processes import cache_variables
-from experiments.release_benchmark import rows_until_ready
-from experiments.release_jobs import wait_for_turn
+from experiments.benchmarks import fla
+from experiments.benchmarks.fla import seconds, tuners
+from experiments.processes import run_part
 
-OPERATIONS = [*fla_benchmark.OPERATIONS, "liger_fused_moe"]
+OPERATIONS = [*fla.OPERATIONS, "liger_fused_moe"]
 # An operation's processes, each with the name of its folder of caches.
 PARTS = {"triton": "triton", "background": "ours", "later": "ours"}
 TOKENS, EXPERTS, TOP_K, HIDDEN, WIDTH = 2048, 32, 4, 2048, 768
@@ -69,7 +64,7 @@ def moe_calls(device: str = "cuda") -> list[Call]:
 
 
 def make_calls(name: str) -> list[Call]:
-    return fla_benchmark.make_calls(name) if name in fla_benchmark.OPERATIONS else moe_calls()
+    return fla.make_calls(name) if name in fla.OPERATIONS else moe_calls()
 
 
 def first_call(side: str, name: str) -> None:
@@ -77,7 +72,6 @@ def first_call(side: str, name: str) -> None:
     if side == "triton":
         for tuner in tuners():
             tuner.configs = tuner.configs[:1]
-    wait_for_turn()
     installation = None if side == "triton" else smarttune.install("background")
     began, results = time.perf_counter(), list[torch.Tensor]()
     row: dict[str, Any] = {"first": seconds(lambda: results.extend(fast()))}
@@ -92,7 +86,6 @@ def first_call(side: str, name: str) -> None:
 def later_calls(name: str) -> None:
     call, caches, searches = make_calls(name)[0], {}, {}
     all_tuners = tuners()
-    wait_for_turn()
     # The first finds what background mode has stored, and the second replaces it.
     for mode in ("tune", "retune"):
         caches[mode] = [(tuner, dict[Any, Any]()) for tuner in all_tuners]
@@ -124,26 +117,12 @@ def kernel_microseconds(call: Call, repeats: int = 10) -> Counter[str]:
 
 
 def measure(names: list[str]) -> Iterator[str]:
-    with contextlib.ExitStack() as stack:
-
-        def start(part: str, name: str, caches: Path) -> "subprocess.Popen[str]":
-            command = [sys.executable, "-m", __spec__.name, "--part", part, name]
-            environment, pipe = os.environ | cache_variables(caches), subprocess.PIPE
-            return stack.enter_context(subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True))
-
-        def take_turn(process: "subprocess.Popen[str]") -> dict[str, Any]:
-            print(file=process.stdin, flush=True)
-            (row,) = rows_until_ready(process)
-            process.communicate()
-            return row
-
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        started = {name: [start(part, name, folder / name / own) for part, own in PARTS.items()] for name in names}
-        for processes in started.values():
-            for process in processes:
-                rows_until_ready(process)
-        for name, processes in started.items():
-            yield table_row(name, *map(take_turn, processes))
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            rows = [
+                run_part(__spec__.name, ["--part", part, name], Path(folder, own))[0] for part, own in PARTS.items()
+            ]
+        yield table_row(name, *rows)
 
 
 def table_row(name: str, stock: dict[str, Any], ours: dict[str, Any], later: dict[str, Any]) -> str:
@@ -162,14 +141,14 @@ def main() -> None:
     if options.part:
         side, name = options.part
         later_calls(name) if side == "later" else first_call(side, name)
-        return wait_for_turn()
+        return
     print(f"{torch.cuda.get_device_name()}\n")
     titles = "Untuned Triton | First call | Until `wait()` | Later, over blocking | Keys left | Error, ours / Triton's"
     print(f"| Operation | {titles} |\n{'|---' * 7}|")
     for _ in range(options.runs):
         for row in measure(options.only or OPERATIONS):
             print(row, flush=True)
-    return None
+    return
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Does timing beside compilation change the winners of small Helion kernels?
 
-    python -m experiments.helion_small_shapes [--repeats 3] [--kernels matmul softmax]
+    python -m experiments.overlap.helion [--repeats 3] [--kernels matmul softmax]
 
 Five kernels at 16x16 are tuned from empty caches, with overlap and without. All winners are then timed in turns. The
 noise is the largest gap between two winners that were tuned in the same way.
@@ -16,8 +16,8 @@ from pathlib import Path
 import helion
 import torch
 
-from experiments.helion_kernels import SMALL_PROBLEMS, HelionProblem
-from experiments.helion_timing import host, one_search_by_smarttune, time_configs, time_tuning
+from experiments.benchmarks.helion_timing import host, one_search_by_smarttune, time_configs, time_tuning
+from experiments.kernels.helion import SMALL_PROBLEMS, HelionProblem
 from experiments.processes import cache_variables
 
 GOAL = 0.02

@@ -1,6 +1,6 @@
 """Tune on a GPU from empty caches with default settings, and compare each winner with the landscape's best config.
 
-    python -m experiments.gpu_benchmark [--runs 5] [--pair matmul@2048x2048x2048 attention@32x1024]
+    python -m experiments.benchmarks.optimize [--runs 5] [--pair matmul@2048x2048x2048 attention@32x1024]
 
 Each run is a new process that tunes both kernels, in either order, so that each is measured as the first kernel of a
 process, with the workers' start, and as the next.
@@ -19,7 +19,7 @@ from typing import Any
 
 from experiments.processes import fork_servers, run_part, workers
 
-LANDSCAPES = Path(__file__).parent.parent / "models" / "landscapes"
+LANDSCAPES = Path(__file__).parents[2] / "models" / "landscapes"
 PAIR = ["matmul@2048x2048x2048", "attention@32x1024"]
 
 

@@ -1,7 +1,7 @@
 """Time Liger-Kernel's operations, unchanged, with and without `smarttune.install(plain=True)`, from empty caches.
 
     pip install --no-deps liger-kernel
-    python -m experiments.plain_benchmark [--only softmax geglu]
+    python -m experiments.benchmarks.plain [--only softmax geglu]
 
 Each operation is captured in a CUDA graph, tuned by one call under the installation, and captured again. The two graphs
 are replayed in turns, with restored inputs and a cold L2 cache. An operation that waits for the GPU cannot be captured,
@@ -35,8 +35,8 @@ from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from triton.runtime import KernelInterface
 
 import smarttune
-from experiments.graph_timer import Graphs, relative_error, time_in_turns
 from experiments.processes import cache_variables
+from experiments.timing import Graphs, relative_error, time_in_turns
 
 Tensors = Sequence[torch.Tensor]
 EPSILON = 1e-6

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import optuna
 
-from experiments.landscapes import with_ir
 from smarttune.api.replay import Replay
 from smarttune.calls.landscape import Landscape
 from smarttune.core.settings import Settings, resolve_settings
@@ -27,7 +26,6 @@ class _WithTpe(Replay):
 WHOLE, THOROUGH = "smarttune", "thorough"
 VARIANTS: Mapping[str, Callable[[Landscape], Replay]] = {
     WHOLE: lambda landscape: Replay(landscape, SETTINGS),
-    "with the model from the IR": lambda landscape: Replay(with_ir(landscape), SETTINGS),
     "no compile-time model": lambda landscape: Replay(landscape, SETTINGS, SearchConstants(fixed_compile_s=0.3)),
     "a fixed 15 s cutoff": lambda landscape: Replay(landscape, SETTINGS, SearchConstants(fixed_deadline_s=15.0)),
     "no overlap": lambda landscape: Replay(landscape, replace(SETTINGS, overlap=False)),

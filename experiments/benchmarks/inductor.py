@@ -1,6 +1,6 @@
 """Compile two decoder layers and a loss from empty caches, with Inductor's coordinate descent and with smarttune.
 
-    python -m experiments.inductor_benchmark [--tuners none smarttune again descent]
+    python -m experiments.benchmarks.inductor [--tuners none smarttune again descent]
 
 Each tuner gets a new process. "none" has the same graph and keeps Inductor's first configs, and "again" has the caches
 that "smarttune" has left. A tuner's time is what it adds to the first forward and backward pass of "none".
@@ -22,8 +22,8 @@ import torch
 from torch.nn import functional
 
 import smarttune
-from experiments.graph_timer import relative_error
 from experiments.processes import run_part
+from experiments.timing import relative_error
 from smarttune.engine.events import Listener
 from smarttune.engine.result import Result
 from smarttune.engine.session import SESSION

@@ -1,6 +1,6 @@
 """The Triton matmul against CUTLASS: does `expected_calls` spend nvcc's time only where it can pay?
 
-    python -m experiments.cutlass_benchmark [--calls 1e6] [--sizes 64 4096]
+    python -m experiments.benchmarks.cutlass [--calls 1e6] [--sizes 64 4096]
 
 Each search has empty caches and an empty store. Where CUTLASS is skipped, the search is run again without
 `expected_calls`, which shows the time saved and what was given up.
@@ -15,8 +15,7 @@ from pathlib import Path
 import torch
 
 import smarttune
-from experiments import cutlass_gemm
-from experiments.kernels import PROBLEMS, check_output
+from experiments.kernels import PROBLEMS, check_output, cutlass_gemm
 from experiments.processes import cache_variables
 from smarttune.demo.matmul import SPACE, grid, matmul
 

@@ -1,6 +1,6 @@
 """A list of 24 matmul configs under `triton.autotune` and `smarttune.autotune`, and what a known key's launch costs.
 
-    python -m experiments.list_benchmark [--runs 3]
+    python -m experiments.benchmarks.config_list [--runs 3]
 
 Each side runs in a new process with empty caches. Both first tune a small other kernel, so that CUDA, Triton's
 driver and smarttune's workers are warm.

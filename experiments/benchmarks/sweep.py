@@ -1,8 +1,8 @@
 """Sweep a matmul over a server's 32 batch sizes from empty caches, and check some winners against a cold `optimize`.
 
-    python -m experiments.sweep_benchmark [--samples 6] [--ngpus N]
+    python -m experiments.benchmarks.sweep [--samples 6] [--ngpus N]
 
-The same sweep from the command line: smarttune sweep experiments.sweep_benchmark:launch experiments/server_shapes.csv
+The same sweep from the command line: smarttune sweep experiments.benchmarks.sweep:launch experiments/benchmarks/server_shapes.csv
 """
 
 import argparse

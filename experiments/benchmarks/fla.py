@@ -1,6 +1,6 @@
 """Two operations of fla-core, unchanged, forward and backward: under Triton's tuner and under `smarttune.install()`.
 
-    pip install fla-core && python -m experiments.fla_benchmark [--spare chunk_gla]
+    pip install fla-core && python -m experiments.benchmarks.fla [--spare chunk_gla]
 
 Each side starts in a new process with empty caches. A last process then has both sides' caches: it shows what a second
 run costs, and times later calls of both sides in turns. Triton's side takes six minutes. With `--spare`, it takes two:

@@ -13,8 +13,8 @@ import helion
 import torch
 
 import smarttune
-from experiments.graph_timer import Graphs, relative_error, time_in_turns
-from experiments.helion_kernels import HelionProblem
+from experiments.kernels.helion import HelionProblem
+from experiments.timing import Graphs, relative_error, time_in_turns
 from smarttune.integrations.helion_hooks import VERSION
 
 MAX_ERROR = 5e-3

@@ -1,6 +1,6 @@
 """Record every config of the fused MoE layer as a landscape, and compare a sweep's winners with its fastest configs.
 
-    python -m experiments.moe_landscape --cache /tmp/moe --output moe.csv [--winners winners.json]
+    python -m experiments.landscapes.record_moe --cache /tmp/moe --output moe.csv [--winners winners.json]
 
 smarttune's exhaustive policy compiles, checks and times the configs. The first batch size gives each config's status
 and `compile_s`, which is that of its slowest binary. The other sizes reuse the binaries of the configs that worked.
@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
+from experiments.landscapes.recording import Recording, add_options
 from experiments.moe import SPACE, Layer, brief, moe, reference, time_configs
-from experiments.recording import Recording, add_options
 
 RIVALS, ROUNDS = 10, 201
 

@@ -1,6 +1,6 @@
 """Score the dispatcher's guesses for shapes that were never tuned, beside two simple rules.
 
-    python -m experiments.untuned_benchmark [--seeds 3]
+    python -m experiments.benchmarks.guesses [--seeds 3]
 
 The tuned shapes are searched in replay, so a guess knows only the timings that a sweep would have stored. A landscape
 has no grids. The column "with grids" adds them, as a real kernel's grid function would.
@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import geometric_mean, median
 
-from experiments import analytic_kernels
-from experiments.landscapes import FOLDER, recorded
+from experiments.landscapes import FOLDER, analytic, recorded
 from smarttune.api.replay import Replay, Run, nearest_runs
 from smarttune.calls.landscape import Landscape, sizes_in
 from smarttune.core.config import Config
@@ -46,8 +45,8 @@ def kernels() -> Iterator[Kernel]:
 
     matmul = recorded(FOLDER.parent / "matmul_shapes.csv")
     yield Kernel(matmul, 0, lambda c, m, n, k: (tiles(m, c["BLOCK_M"]), tiles(n, c["BLOCK_N"])))
-    yield Kernel(analytic_kernels.attention(), 1, lambda c, heads, length: (tiles(length, c["QUERIES"]), heads))
-    yield Kernel(analytic_kernels.row_sum(), 1, lambda c, width, rows: (tiles(rows, c["lines"]),))
+    yield Kernel(analytic.attention(), 1, lambda c, heads, length: (tiles(length, c["QUERIES"]), heads))
+    yield Kernel(analytic.row_sum(), 1, lambda c, width, rows: (tiles(rows, c["lines"]),))
 
 
 def next_size_up(kernel: Kernel, runs: Sequence[Run], shape: str) -> Config:

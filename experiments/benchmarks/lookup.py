@@ -1,7 +1,7 @@
 """What an unseen key costs in frozen mode, by the number of keys in the store or in an export.
 
-    python -m experiments.lookup_benchmark [--keys 100 1000 10000] [--timings 60] [--look-ups 300] [--cases store ...]
-    PYTHONPATH=RELEASE python experiments/lookup_benchmark.py --cases store export --look-ups 10
+    python -m experiments.benchmarks.lookup [--keys 100 1000 10000] [--timings 60] [--look-ups 300] [--cases store ...]
+    PYTHONPATH=RELEASE python experiments/benchmarks/lookup.py --cases store export --look-ups 10
 
 Each case runs in a new process, through the decorator. The kernel's launch does nothing, so only the host's work of
 finding a config is timed, and no GPU is needed. That includes predicting the best config, so the store's share is timed

@@ -1,24 +1,21 @@
 """Score the search on the replay clock: against its goals and Helion, with parts taken out, and on unfair landscapes.
 
-    python -m experiments.replay_benchmark [--hub FOLDER] [--release CHECKOUT] [--plot docs/images/replay.png]
+    python -m experiments.benchmarks.replay [--hub FOLDER] [--plot docs/images/replay.png]
 
 The sampler's real time counts on that clock, so run it on an idle machine.
 """
 
 import argparse
 import csv
-import json
-import subprocess
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
 import numpy as np
 
-from experiments.ablations import THOROUGH, VARIANTS, WHOLE
 from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
+from experiments.landscapes.ablations import THOROUGH, VARIANTS, WHOLE
 from models.train import OBSERVATIONS, leave_one_kernel_out, read_recordings
 from smarttune.api.replay import Run
 from smarttune.calls.landscape import Landscape
@@ -48,18 +45,6 @@ def helion_pairs(peers: Path, landscapes: Iterable[Landscape]) -> list[tuple[flo
     with peers.open() as file:
         rows = [row for row in csv.DictReader(file) if (row["landscape"], row["shape"], row["peer"]) in wanted]
     return [(float(row["seconds"]), float(row["slowdown"])) for row in rows]
-
-
-def release_pairs(checkout: Path, landscapes: Mapping[Path, Landscape], seeds: int) -> list[tuple[float, float]]:
-    """The same runs by another commit's `smarttune replay`."""
-    found = []
-    for path, landscape in landscapes.items():
-        for shape in landscape.shapes:
-            options = [str(path.resolve()), "--shape", shape, "--seeds", str(seeds), "--json"]
-            output = subprocess.check_output([sys.executable, "-m", "smarttune", "replay", *options], cwd=checkout)
-            runs = map(json.loads, output.splitlines())
-            found += [(run["seconds"], landscape.slowdown(run["best_config"], shape)) for run in runs]
-    return found
 
 
 def print_row(name: str, runs: Sequence[tuple[float, float]]) -> None:
@@ -118,9 +103,6 @@ def main() -> None:
     parser.add_argument("--landscapes", type=Path, default=FOLDER, metavar="FOLDER")
     parser.add_argument("--hub", type=Path, metavar="FOLDER", help="where the hub_*.csv landscapes are")
     parser.add_argument("--peers", type=Path, default=FOLDER.parent / "peers.csv", metavar="FILE")
-    parser.add_argument(
-        "--release", type=Path, metavar="CHECKOUT", help="also run the commit that is checked out there"
-    )
     parser.add_argument("--plot", type=Path, metavar="FILE.png")
     options = parser.parse_args()
     files = {path: recorded(path) for path in sorted(options.landscapes.glob("*.csv")) if path.name[:4] != "hub_"}
@@ -137,16 +119,12 @@ def main() -> None:
         print_row(name, pairs(variants[name]))
     if helion:
         print_row("Helion, full", helion)
-    if options.release:
-        print_row("the release", release_pairs(options.release, files, options.seeds))
     others = {"hub": (hub_files, HUB_SEEDS_PER_SEED * options.seeds)} if hubs else {}
     for path, step in HELD_OUT.items():
         others[path.stem] = {path: replace(recorded(path), shapes=recorded(path).shapes[::step])}, options.seeds
     for name, (group, count) in others.items():
         for variant in (WHOLE, THOROUGH):
             print_row(f"{name}: {variant}", pairs(cold_runs(group.values(), count, variant)))
-        if options.release:
-            print_row(f"{name}: the release", release_pairs(options.release, group, count))
     if theirs := helion_pairs(options.peers, hubs):
         print_row("hub: Helion, full", theirs)
     replay = VARIANTS[WHOLE]

@@ -1,6 +1,6 @@
 """Record every config of a kernel in `hard_kernels.py` as a landscape.
 
-    python -m experiments.kernel_landscape tma_matmul --cache /tmp/tma --output tma_matmul.csv
+    python -m experiments.landscapes.record tma_matmul --cache /tmp/tma --output tma_matmul.csv
 
 smarttune's exhaustive policy compiles the configs, checks them against PyTorch and times them. After `--seconds` it
 stops between two searches, and the same command resumes it.
@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from experiments.hard_kernels import HARD_PROBLEMS
 from experiments.kernels import Problem
-from experiments.recording import Recording, add_options
+from experiments.kernels.hard import HARD_PROBLEMS
+from experiments.landscapes.recording import Recording, add_options
 
 
 def record(problem: Problem, device: str, options: argparse.Namespace) -> None:

@@ -1,6 +1,6 @@
 """Background mode under stress: four threads call many keys, in processes that are killed or exit at random moments.
 
-    python -m experiments.background_stress [--keys 1000] [--seed 0]
+    python -m experiments.benchmarks.stress [--keys 1000] [--seed 0]
 
 Every launch's output is checked, and its tensors are then overwritten. After each process, no winner or finished trial
 that was stored before may be missing, and no process or temporary file may be left. The last process waits until every

@@ -1,7 +1,7 @@
 """Tune four Helion kernels from empty caches with smarttune, and compare with the recorded runs of Helion's own tuner.
 
-    python -m experiments.helion_benchmark --record full --kernels matmul    # three to eleven minutes for each kernel
-    python -m experiments.helion_benchmark [--kernels matmul softmax]
+    python -m experiments.benchmarks.helion --record full --kernels matmul    # three to eleven minutes for each kernel
+    python -m experiments.benchmarks.helion [--kernels matmul softmax]
 
 Each tuner and kernel gets a new process. All winners and Helion's untuned default are then timed again, in turns.
 """
@@ -19,8 +19,8 @@ from typing import Any
 import helion
 import torch
 
-from experiments.helion_kernels import HELION_PROBLEMS
-from experiments.helion_timing import host, one_search_by_smarttune, time_configs, time_tuning
+from experiments.benchmarks.helion_timing import host, one_search_by_smarttune, time_configs, time_tuning
+from experiments.kernels.helion import HELION_PROBLEMS
 from experiments.processes import run_part
 from smarttune.engine.events import Listener
 from smarttune.engine.session import SESSION

@@ -1,6 +1,6 @@
 """Sweep a fused MoE layer over 18 batch sizes from empty caches, and estimate what serial brute force would take.
 
-    python -m experiments.moe_benchmark [--sizes 16 256] [--sample 16] [--winners winners.json]
+    python -m experiments.benchmarks.moe [--sizes 16 256] [--sample 16] [--winners winners.json]
 
 The sweep checks every config against PyTorch, and its time includes the workers' start and making the inputs and the
 references. Each winner is then checked again in this process.
@@ -31,9 +31,9 @@ import torch
 import triton
 
 import smarttune
-from experiments.graph_timer import relative_error
 from experiments.moe import BATCH_SIZES, CONFIGS, SPACE, Layer, brief, moe, reference, time_configs
 from experiments.processes import cache_variables
+from experiments.timing import relative_error
 from smarttune.engine.events import Listener
 from smarttune.engine.result import Result
 from smarttune.engine.session import SESSION
