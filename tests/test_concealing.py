@@ -59,6 +59,7 @@ def test_no_file_has_a_string_or_an_error_that_quotes_it(empty_store, value, con
     log = StudyLog(folder := SESSION.store.folder_of(key), key, None, {"A": [1, 2]}, Launches())
     for trial in trials:
         log.add(trial)
+    log.flush()
     save_past_search(folder, key, trials)
     winner = Winner.of(key, trials[0], trials, "list", "optimize", key)
     SESSION.store.winners_of(key).publish(replace(winner, doubt=error), replace=True)
@@ -72,6 +73,7 @@ def test_the_hosts_trouble_is_not_stored_as_a_configs_failure():
     log = StudyLog(folder := SESSION.store.folder_of(key), key, None, {"A": [1, 2]}, Launches())
     log.add(timed(1))
     log.add(Trial({"A": 2}, Status.COMPILE_ERROR, error="OSError: No space left on device"))
+    log.flush()
     assert len(StudyLog(folder, key, None, {"A": [1, 2]}, Launches()).earlier_trials(lambda config: config)) == 1
 
 

@@ -224,7 +224,8 @@ def test_a_line_that_optuna_is_writing_is_waited_for(tmp_path, kind):
     with ThreadPoolExecutor(1) as pool, path.open("ab", buffering=0) as file:
         lock.acquire()
         file.write(line[:20])
-        ours = pool.submit(log.add, timed(1))
+        log.add(timed(1))
+        ours = pool.submit(log.flush)
         time.sleep(0.3)
         file.write(line[20:])
         lock.release()

@@ -1,4 +1,5 @@
 import json
+import math
 import multiprocessing
 import tempfile
 from dataclasses import replace
@@ -14,6 +15,7 @@ from smarttune.core.backend import Launches
 from smarttune.core.config import plain
 from smarttune.core.keys import StudyKey
 from smarttune.core.trial import Span, Status, Timeline, Trial
+from smarttune.store import studies
 from smarttune.store.format import to_record
 from smarttune.store.remote import RemoteStore, apply_changes, files_for
 from smarttune.store.store import MAX_PAST_SEARCHES, Store, load_past_searches, save_past_search
@@ -29,6 +31,13 @@ def past_searches(key=STUDY):
 
 def open_log(storage=None, values=range(100), store=STORE):
     return StudyLog(store.folder_of(STUDY), STUDY, storage, {"A": [plain(value) for value in values]}, Launches())
+
+
+def store_trials(*trials, **options):
+    log = open_log(**options)
+    for trial in trials:
+        log.add(trial)
+    log.flush()
 
 
 def timed(value, ms=1.0):
@@ -65,23 +74,41 @@ def test_the_latest_result_of_every_config_comes_back_however_the_space_changes(
 def test_a_journal_cut_anywhere_keeps_its_whole_lines_and_takes_new_ones(share):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "journal")
-        log = open_log(path)
-        for index in range(4):
-            log.add(timed(index))
-        content = path.read_bytes()[: int(share * path.stat().st_size)]
+        store_trials(*map(timed, range(4)), storage=path)
+        whole = path.read_bytes()
+        content = whole[: int(share * len(whole))]
         path.write_bytes(content)
-        kept = content[: content.rfind(b"\n") + 1].count(b'"reading_ms"')
-        open_log(path).add(timed(99))
+        kept = sum(b'"reading_ms"' in line and line in content for line in whole.splitlines())
+        store_trials(timed(99), storage=path)
         assert [trial.config["A"] for trial in stored(path)] == [*range(kept), 99]
 
 
+def test_trials_are_written_in_batches_once_a_config_works(empty_store, monkeypatch):
+    monkeypatch.setattr(studies, "BATCH_SECONDS", 0.0)
+    log = open_log()
+    log.add(Trial({"A": 1}, Status.COMPILE_ERROR, error="why"))
+    log.flush_if_due()
+    assert log.seconds_until_due == math.inf
+    log.add(timed(2))
+    assert log.seconds_until_due == 0
+    assert not list(empty_store.rglob("*.journal"))
+    log.flush_if_due()
+    monkeypatch.setattr(studies, "BATCH_SECONDS", 1000.0)
+    log.add(timed(3))
+    log.flush_if_due()
+    assert 0 < log.seconds_until_due <= 1000
+    assert [trial.config["A"] for trial in stored()] == [1, 2]
+    assert [trial.params["A"] for trial in log.finish([timed(3)], None, None).trials] == [1, 2, 3]
+    assert log.seconds_until_due == math.inf
+
+
 def test_a_damaged_journal_is_set_aside(empty_store):
-    open_log().add(timed(1))
+    store_trials(timed(1))
     (path,) = empty_store.rglob("*.journal")
     damaged = b"\0\0\0\n" + path.read_bytes()
     path.write_bytes(damaged)
     with pytest.warns(smarttune.TuningWarning, match="damaged"):
-        open_log().add(timed(2))
+        store_trials(timed(2))
     assert [trial.config for trial in stored()] == [{"A": 2}]
     assert [each.read_bytes() for each in empty_store.rglob("*.damaged-*")] == [damaged]
 
@@ -90,6 +117,7 @@ def write_five(start):
     log = open_log()
     for index in range(start, start + 5):
         log.add(timed(index))
+        log.flush()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -113,9 +141,7 @@ def test_only_the_nearest_readable_past_searches_are_loaded(empty_store):
 def test_optuna_dashboard_opens_the_journal(empty_store):
     import optuna_dashboard
 
-    log = open_log()
-    log.add(timed(64))
-    log.add(Trial({"A": 32}, Status.COMPILE_ERROR, error="why"))
+    store_trials(timed(64), Trial({"A": 32}, Status.COMPILE_ERROR, error="why"))
     application = optuna_dashboard.wsgi(open_journal(next(empty_store.rglob("*.journal"))))
     request = {"PATH_INFO": "/api/studies/0"}
     setup_testing_defaults(request)
@@ -139,7 +165,7 @@ def test_a_long_timeline_fits_an_attribute_of_mysql():
 @pytest.mark.parametrize("sent", [True, False])
 def test_results_from_a_cluster_join_those_appended_meanwhile(empty_store, tmp_path, sent):
     def add(value, store=STORE):
-        open_log(store=store).add(timed(value))
+        store_trials(timed(value), store=store)
         save_past_search(store.folder_of(STUDY), STUDY, [timed(value)])
 
     if sent:

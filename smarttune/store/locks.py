@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from smarttune.core.config import stable_digest
 from smarttune.core.errors import warn_or_log
@@ -53,31 +53,58 @@ class _Sign(NamedTuple):
             return None
 
 
-@contextlib.contextmanager
-def exclusive(
+def acquire(
     path: Path,
     purpose: str,
+    stack: contextlib.ExitStack,
     *,
+    gives_up: Callable[[], bool] | None = None,
     patience: float | None = None,
     silence: float | None = None,
     is_brief: bool = False,
-    gives_up: Callable[[], bool] | None = None,
-) -> Iterator[None]:
-    """Hold the lock, or go on without it if it cannot be taken within `patience` seconds.
+) -> Iterator[float]:
+    """Take the lock without blocking: yield the seconds to wait before each further try. `stack` releases it.
 
-    `purpose` completes "another process, which is ...". A holder loses the lock after `silence` seconds without a
-    heartbeat, and a brief hold has none. With `gives_up`, the wait is silent and lasts until that function says so.
+    It ends without the lock after `patience` seconds, or if the store cannot be written. With `gives_up`, the wait is
+    silent and lasts until that function says so. `purpose` completes "another process, which is ...". A holder loses
+    the lock after `silence` seconds without a heartbeat, and a brief hold has none.
     """
+    patience = math.inf if gives_up else patience or PATIENCE_SECONDS
+    silence = silence or SILENCE_SECONDS
+    began = last_change = time.monotonic()
+    seen = None
+    is_announced = gives_up is not None
+    with contextlib.suppress(OSError):
+        while not _try_lock(path, stack, is_brief=is_brief):
+            if gives_up is not None and gives_up():
+                return
+            now = time.monotonic()
+            waited = now - began
+            if waited > patience:
+                warn_or_log(
+                    f"going on without the lock {path}, after waiting {waited:.0f} s for the process that has it"
+                )
+                return
+            sign = _sign_of(path)
+            if sign != seen:
+                seen = sign
+                last_change = now
+            if sign is not None and now - last_change > silence:
+                warn_or_log(f"taking over the lock {path}: the process that was {purpose} is stopped or dead")
+                _break(path, sign)
+                last_change = now
+            elif waited > ANNOUNCE_SECONDS and not is_announced:
+                warn_or_log(f"waiting for another process, which is {purpose} and has the lock {path}")
+                is_announced = True
+            yield min(0.001 + waited / 10, 0.05)
+
+
+@contextlib.contextmanager
+def exclusive(path: Path, purpose: str, **options: Any) -> Iterator[None]:
+    """Wait for the lock, and hold it. The options are those of `acquire`."""
     with contextlib.ExitStack() as stack:
-        file = None
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            limit = math.inf if gives_up else patience or PATIENCE_SECONDS
-            file = _acquire(path, purpose, limit, silence or SILENCE_SECONDS, gives_up)
-        if file is not None:
-            stack.callback(_release, path, file)
-            if not is_brief:
-                stack.enter_context(_heartbeat(file))
+        for seconds in acquire(path, purpose, stack, **options):
+            time.sleep(seconds)
         yield
 
 
@@ -92,10 +119,7 @@ def searching_in(folder: Path) -> Iterator[None]:
             for made in reversed([each for each in (folder, *folder.parents[:2]) if not each.exists()]):
                 stack.callback(remove_if_empty, made)
             for number in itertools.count():
-                folder.mkdir(parents=True, exist_ok=True)
-                if (file := _try_lock(path := folder / f"search-{number}.lock")) is not None:
-                    stack.callback(_release, path, file)
-                    stack.enter_context(_heartbeat(file))
+                if _try_lock(folder / f"search-{number}.lock", stack):
                     break
         yield
 
@@ -128,48 +152,26 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _acquire(
-    path: Path, purpose: str, patience: float, silence: float, gives_up: Callable[[], bool] | None
-) -> int | None:
-    began = last_change = time.monotonic()
-    seen = None
-    is_announced = gives_up is not None
-    while (file := _try_lock(path)) is None:
-        if gives_up is not None and gives_up():
-            return None
-        now = time.monotonic()
-        if seen != (seen := _sign_of(path)):
-            last_change = now
-        if now - began > patience:
-            warn_or_log(
-                f"going on without the lock {path}, after waiting {now - began:.0f} s for the process that has it"
-            )
-            return None
-        if seen is not None and now - last_change > silence:
-            warn_or_log(f"taking over the lock {path}: the process that was {purpose} is stopped or dead")
-            _break(path, seen)
-            last_change = now
-        elif now - began > ANNOUNCE_SECONDS and not is_announced:
-            warn_or_log(f"waiting for another process, which is {purpose} and has the lock {path}")
-            is_announced = True
-        time.sleep(min(0.001 + (now - began) / 10, 0.05))
-    return file
-
-
-def _try_lock(path: Path) -> int | None:
+def _try_lock(path: Path, stack: contextlib.ExitStack, *, is_brief: bool = False) -> bool:
     """Take the lock if it is free, or if its holder is known to have died."""
     while True:
         try:
             file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            break
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
         except FileExistsError:
-            if (sign := _sign_of(path)) is None or sign.is_alive is not False:
-                return None
+            sign = _sign_of(path)
+            if sign is None or sign.is_alive is not False:
+                return False
             _break(path, sign)
-        else:
-            # On a full disk the holder has no name, and shows only by its heartbeats.
-            with contextlib.suppress(OSError):
-                os.write(file, f"{_host()} {os.getpid()}".encode())
-            return file
+    stack.callback(_release, path, file)
+    # On a full disk the holder has no name, and shows only by its heartbeats.
+    with contextlib.suppress(OSError):
+        os.write(file, f"{_host()} {os.getpid()}".encode())
+    if not is_brief:
+        stack.enter_context(_heartbeat(file))
+    return True
 
 
 def _break(path: Path, sign: _Sign) -> None:

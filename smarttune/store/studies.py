@@ -1,18 +1,26 @@
 """The Optuna study that keeps a search's trials, in a journal. Trouble with it costs one warning, never the search."""
 
 import contextlib
+import copy
 import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+    distribution_to_json,
+)
 from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
@@ -35,6 +43,11 @@ from smarttune.store.locks import exclusive
 OPTUNA_GRACE_SECONDS = 30.0
 # MySQL keeps an attribute in a column of 64 KiB.
 MAX_ATTRIBUTE_BYTES = 60_000
+# A trial waits this long for others to be written with.
+BATCH_SECONDS = 0.25
+# The codes of two operations in an Optuna journal.
+_SET_STUDY_USER_ATTR = 2
+_CREATE_TRIAL = 4
 _STATES = {Status.OK: TrialState.COMPLETE, Status.SKIPPED: TrialState.PRUNED, Status.COMPILE_TIMEOUT: TrialState.PRUNED}
 
 
@@ -74,12 +87,47 @@ def _end_last_line(file: BinaryIO, line: bytes, size: int) -> None:
         file.flush()
 
 
+def _append(path: Path, operations: Iterable[Mapping[str, Any]]) -> None:
+    text = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in operations)
+    with appending(path) as file:
+        file.write(text.encode())
+
+
 class _UnsyncedFile(JournalFileBackend):
-    """A journal file that skips Optuna's fsync per trial, which idles the GPU and guards only against power loss."""
+    """A journal file that skips Optuna's fsync, which idles the GPU and guards only against power loss."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._path = Path(path)
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        with appending(Path(self._file_path)) as file:
-            file.write("".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs).encode())
+        _append(self._path, logs)
+
+
+def _append_batch(path: Path, study_id: int, trials: Sequence[FrozenTrial], attributes: Mapping[str, Any]) -> None:
+    """Append the lines that `add_trial` and `set_user_attr` would. Those lock and read the journal for each line."""
+    common = {"worker_id": str(uuid.uuid4()), "study_id": study_id}
+    operations = []
+    for trial in trials:
+        assert trial.datetime_start and trial.datetime_complete
+        operations.append(
+            {
+                "op_code": _CREATE_TRIAL,
+                **common,
+                "state": trial.state,
+                "value": trial.value,
+                "datetime_start": trial.datetime_start.astimezone().isoformat(),
+                "datetime_complete": trial.datetime_complete.astimezone().isoformat(),
+                "distributions": {name: distribution_to_json(each) for name, each in trial.distributions.items()},
+                "params": {
+                    name: each.to_internal_repr(trial.params[name]) for name, each in trial.distributions.items()
+                },
+                "user_attrs": trial.user_attrs,
+            }
+        )
+    for name, value in attributes.items():
+        operations.append({"op_code": _SET_STUDY_USER_ATTR, **common, "user_attr": {name: value}})
+    _append(path, operations)
 
 
 def distribution_for(values: Sequence[Plain], stored: BaseDistribution | None) -> BaseDistribution:
@@ -150,10 +198,12 @@ class StudyLog:
         self._storage = study_file(folder, study_key, ".journal") if storage is None else storage
         self._study: optuna.Study | None = None
         self._stored: list[FrozenTrial] = []
-        self._unwritten: list[FrozenTrial] = []
+        self._journal = self._storage if isinstance(self._storage, Path) else None
+        self._buffer: list[Trial] = []
+        self._due = math.inf
         self._all: list[FrozenTrial] = []
         # Wrong results are held back until a config is valid. If none is, the fault may as well be in `expected`.
-        self._verdicts: list[FrozenTrial] | None = []
+        self._verdicts: list[Trial] | None = []
         self.began = datetime.now()
         self.failed = False
         with self._guarded():
@@ -191,10 +241,63 @@ class StudyLog:
         return found
 
     def add(self, trial: Trial) -> None:
+        """Keep the trial, as it is now, for the next `flush`."""
         trial = self._redactor.trial(trial)
         if trial.status is Status.SKIPPED and (trial.error is None or trial.key in self._records):
             return
-        record = to_record(trial) | ({} if trial.status is Status.SKIPPED else self._circumstances(trial.config))
+        if trial.status is Status.WRONG_RESULT and self._verdicts is not None:
+            self._verdicts.append(copy.copy(trial))
+            return
+        if trial.status is Status.OK:
+            self._release_verdicts()
+        self._buffer.append(copy.copy(trial))
+        if self._due == math.inf and (self._study is not None or trial.status is Status.OK):
+            self._due = time.monotonic() + BATCH_SECONDS
+
+    @property
+    def seconds_until_due(self) -> float:
+        """When `flush_if_due` will next write. It is infinite if there is nothing to write."""
+        return max(self._due - time.monotonic(), 0.0)
+
+    def flush_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the trials that have been added, with one append to the journal."""
+        if self._buffer:
+            self._write({})
+
+    def finish(
+        self, finalists: Sequence[Trial], sampler: optuna.samplers.BaseSampler | None, timeline: Timeline | None
+    ) -> optuna.Study:
+        """Write what is left, and return the study. The finalists come in the order of their final times."""
+        finals = [{"config": plain_config(trial.config), "ms": trial.final_ms} for trial in finalists]
+        fitting = len(finals) * MAX_ATTRIBUTE_BYTES // len(json.dumps(finals))
+        attributes: dict[str, Any] = {"finals": finals[: max(fitting, 1)]}
+        if timeline is not None:
+            attributes["timeline"] = timeline.to_json(MAX_ATTRIBUTE_BYTES)
+        self._release_verdicts()
+        self._write(attributes)
+        study = self._open()
+        if sampler is not None:
+            study.sampler = sampler
+        return study
+
+    def _write(self, attributes: Mapping[str, Any]) -> None:
+        trials = [self._frozen(trial) for trial in self._buffer]
+        self._buffer = []
+        self._due = math.inf
+        self._all += trials
+        try:
+            self._store(trials, attributes)
+        except Exception as error:
+            self._go_on_in_memory(error, attributes)
+
+    def _frozen(self, trial: Trial) -> FrozenTrial:
+        record = to_record(trial)
+        if trial.status is not Status.SKIPPED:
+            record |= self._circumstances(trial.config)
         if sources := self._launches.sources_of(trial.config):
             record["sources"] = dict(sources)
         shown = {name: value for name, value in record["config"].items() if holds(self._distributions[name], value)}
@@ -208,42 +311,7 @@ class StudyLog:
         if trial.start_s is not None and trial.end_s is not None:
             frozen.datetime_start = self.began + timedelta(seconds=trial.start_s)
             frozen.datetime_complete = self.began + timedelta(seconds=trial.end_s)
-        if trial.status is Status.WRONG_RESULT and self._verdicts is not None:
-            self._verdicts.append(frozen)
-            return
-        if trial.status is Status.OK:
-            self._release_verdicts()
-        self._all.append(frozen)
-        self._unwritten.append(frozen)
-        if self._study is not None or trial.status is Status.OK:
-            self.flush()
-
-    def flush(self) -> None:
-        if not self._unwritten:
-            return
-        with self._guarded():
-            study = self._open()
-            while self._unwritten:
-                study.add_trial(self._unwritten.pop(0))
-
-    def finish(
-        self, finalists: Sequence[Trial], sampler: optuna.samplers.BaseSampler | None, timeline: Timeline | None
-    ) -> optuna.Study:
-        """The finalists come in the order of their final times."""
-        finals = [{"config": plain_config(trial.config), "ms": trial.final_ms} for trial in finalists]
-        finals = finals[: max(len(finals) * MAX_ATTRIBUTE_BYTES // len(json.dumps(finals)), 1)]
-        self._release_verdicts()
-        self.flush()
-        with self._guarded():
-            self._open().set_user_attr("finals", finals)
-            if timeline is not None:
-                self._open().set_user_attr("timeline", timeline.to_json(MAX_ATTRIBUTE_BYTES))
-        study = self._open()
-        if self.failed:
-            study.set_user_attr("finals", finals)
-        if sampler is not None:
-            study.sampler = sampler
-        return study
+        return frozen
 
     def _circumstances(self, config: Config) -> dict[str, Any]:
         # A heuristic counts by the values that it gives, which are among the traits, and not by its code.
@@ -266,10 +334,8 @@ class StudyLog:
         return adopted is None or renamed_values(adopted) == conditions
 
     def _release_verdicts(self) -> None:
-        verdicts = self._verdicts or []
+        self._buffer += self._verdicts or []
         self._verdicts = None
-        self._all += verdicts
-        self._unwritten += verdicts
 
     def _load(self) -> None:
         storage = self._storage
@@ -304,18 +370,28 @@ class StudyLog:
             self._study = study
         return self._study
 
+    def _store(self, trials: Sequence[FrozenTrial], attributes: Mapping[str, Any]) -> None:
+        study = self._open()
+        if self._journal is not None:
+            _append_batch(self._journal, study._study_id, trials, attributes)
+            return
+        study.add_trials(trials)
+        for name, value in attributes.items():
+            study.set_user_attr(name, value)
+
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
-        except Warning:
-            raise
         except Exception as error:
-            if self.failed:
-                raise
-            self.failed = True
-            self._storage = optuna.storages.InMemoryStorage()
-            self._study = None
-            self._unwritten = list(self._all)
-            self.flush()
-            warn_unwritable(error, self._place)
+            self._go_on_in_memory(error, {})
+
+    def _go_on_in_memory(self, error: Exception, attributes: Mapping[str, Any]) -> None:
+        if self.failed or isinstance(error, Warning):
+            raise error
+        self.failed = True
+        self._storage = optuna.storages.InMemoryStorage()
+        self._journal = None
+        self._study = None
+        self._store(self._all, attributes)
+        warn_unwritable(error, self._place)
