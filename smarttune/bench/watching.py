@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from smarttune.bench.compare import coarsest
 from smarttune.bench.launch import POISON, OutOfBounds
@@ -16,11 +14,13 @@ from smarttune.bench.roundings import Computed, Found, Origin, Roundings
 from smarttune.bench.runner import GUARD_BYTES
 from smarttune.bench.tensors import dtype_name, has_memory, span_bytes, storage_bytes
 from smarttune.core.backend import Binary
-from smarttune.triton_compat.autotuner import keep_dynamo_out
+from smarttune.torch_compat.operators import READ_SCALAR, TO_COPY, OperatorMode, written_arguments
+from smarttune.torch_compat.tensors import is_wrapper as is_wrapper
+from smarttune.torch_compat.tensors import tensors_in
 
 # These operations move or select values. They round only if they also narrow them.
 _MOVING = {
-    *("_to_copy", "to", "copy", "clone", "contiguous", "cat", "stack", "repeat", "constant_pad_nd", "flip", "roll"),
+    *(TO_COPY, "to", "copy", "clone", "contiguous", "cat", "stack", "repeat", "constant_pad_nd", "flip", "roll"),
     *("index", "index_select", "gather", "embedding", "where", "masked_fill", "tril", "triu", "abs", "neg", "relu"),
     *("max", "min", "amax", "amin", "maximum", "minimum", "sort", "topk"),
 }
@@ -45,7 +45,7 @@ class TorchRoundings(Roundings):
         """`name` has a namespace unless it is ATen's. `results` has the tensors that it changes or returns."""
         name = name.removesuffix("_")
         sources = list(map(self._origin, given))
-        if name == "_local_scalar_dense":
+        if name == READ_SCALAR:
             self.read_by_host += sources
         if "empty" in name or name.startswith(("resize", "set")):
             return
@@ -109,14 +109,12 @@ class Use(NamedTuple):
     writes: bool
 
 
-class Watch(TorchDispatchMode):  # type: ignore[misc]
+class Watch(OperatorMode):
     """A mode that gives a function's own allocations what the copies of its arguments have.
 
     They get guard bytes. And `torch.empty` gives poison, since the allocator would hand out the memory that holds the
     previous config's right answer. Integers get zeros, which are safe as indices.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(
         self, device: torch.device, on_host_read: Callable[[], None], on_operator: Callable[[str], None]
@@ -136,40 +134,18 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         # For each tensor that a kernel has had: whether its guard was hit, still on the device.
         self._overruns: list[tuple[str, torch.Tensor]] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Or torch would import Dynamo, which takes seconds."""
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Or Dynamo would run compiled functions eagerly, now and from then on."""
-        return True
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        schema = getattr(operator, "_schema", None)
-        # DTensor works out shapes on fake tensors.
-        if schema is None or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
-            return operator(*args, **kwargs)
-        if any(map(is_wrapper, types)):
-            # The wrapper goes first, and its operations on the tensors inside come back here.
-            return NotImplemented
-        name = schema.name.removeprefix("aten::")
+    def run_operator(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if "::" in name:
             self._on_operator(name)
         if self._waits_for_device(operator, name, args, kwargs):
             self.reads_on_host = True
             self._on_host_read()
-        changed = []
-        for place, parameter in enumerate(schema.arguments if schema.is_mutable else ()):
-            if parameter.alias_info is not None and parameter.alias_info.is_write:
-                for tensor in _tensors(args[place] if place < len(args) else kwargs.get(parameter.name)):
-                    changed.append(tensor)
-                    self.written.add(tensor.data_ptr())
-                    vars(tensor.untyped_storage()).pop(_IS_SCRATCH, None)
-                    if name.startswith("resize"):
-                        vars(tensor.untyped_storage()).pop(_SIZE, None)
+        changed = _tensors(written_arguments(operator, args, kwargs))
+        for tensor in changed:
+            self.written.add(tensor.data_ptr())
+            vars(tensor.untyped_storage()).pop(_IS_SCRATCH, None)
+            if name.startswith("resize"):
+                vars(tensor.untyped_storage()).pop(_SIZE, None)
         result = operator(*args, **kwargs)
         inputs = _tensors((args, kwargs))
         given = {StorageWeakRef(tensor.untyped_storage()) for tensor in inputs}
@@ -180,11 +156,6 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
                 _prepare(tensor, is_empty="empty" in name)
         self.roundings.note_operation(name, inputs, changed or _tensors(result), writes=bool(changed))
         return result
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        with _disable_current_modes():
-            yield
 
     @contextlib.contextmanager
     def around_launch(self, uses: Sequence[Use]) -> Iterator[None]:
@@ -221,7 +192,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         def is_on_device(value: Any) -> bool:
             return any(tensor.device == self._device for tensor in _tensors(value))
 
-        if name in ("_to_copy", "to", "copy_"):
+        if name in (TO_COPY, "to", "copy_"):
             source, target = (args[1], args[0].device) if name == "copy_" else (args[0], kwargs.get("device"))
             return is_on_device(source) and target is not None and target.type != self._device.type
         if name == "index":
@@ -230,17 +201,8 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         return not (has_size or _DATA_DEPENDENT.isdisjoint(operator.tags)) and is_on_device(args)
 
 
-keep_dynamo_out(Watch.__torch_dispatch__)
-
-
-def is_wrapper(kind: Any) -> bool:
-    """Whether this class of tensors has its own code for torch's operations, as `DTensor` has."""
-    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
 def _tensors(value: object) -> list[torch.Tensor]:
-    tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
-    return [tensor for tensor in tensors if not is_wrapper(type(tensor)) and has_memory(tensor)]
+    return [tensor for tensor in tensors_in(value) if not is_wrapper(type(tensor)) and has_memory(tensor)]
 
 
 def _prepare(tensor: torch.Tensor, *, is_empty: bool) -> None:

@@ -21,7 +21,6 @@ from triton import JITFunction
 from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
-from smarttune.bench.compiled_code import CompiledCode
 from smarttune.bench.launch import (
     Device,
     FunctionFailed,
@@ -43,17 +42,19 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import Config
 from smarttune.core.errors import TuningError, describe, is_library
 from smarttune.core.threads import in_thread
+from smarttune.torch_compat.dynamo import CompiledCode
 from smarttune.torch_compat.graphs import GraphRecorder
 from smarttune.torch_compat.side_effects import Collectives, OutsideEffects, noting_use_of_ranks
 from smarttune.torch_compat.state import TorchState, apply_settings, keeping_random_state, read_settings
 from smarttune.triton_compat.compile_worker import compile_here
 from smarttune.triton_compat.compiler import Specialisation
-from smarttune.triton_compat.cpu_launch import PrebuiltKernel, is_triton_timing
+from smarttune.triton_compat.cpu_launch import PrebuiltKernel
 from smarttune.triton_compat.functions import by_name
 from smarttune.triton_compat.loading import build_launcher
 from smarttune.triton_compat.routing import routed
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import Target
+from smarttune.triton_compat.tuners import is_triton_timing
 
 # A dry run ends after so many launches, in case its loop waits for a result that never comes.
 MAX_DRY_LAUNCHES = 1000

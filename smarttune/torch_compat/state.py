@@ -5,7 +5,7 @@ import functools
 import random
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,10 +14,10 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from smarttune.core.errors import InputError, UnsupportedError
 from smarttune.core.threads import SEARCH_THREAD
+from smarttune.torch_compat.tensors import is_faking, tensors_in
 
 # Each of these has a getter and a setter of the same name. Which of them exist depends on the release of torch.
 _PAIRED = re.compile(
@@ -46,7 +46,27 @@ def apply_settings(values: Mapping[str, Any]) -> None:
     for name, setting in _settings().items():
         value = values[name]
         if not isinstance(value, RuntimeError) and _read(setting) != value:
-            setting.write(*value) if isinstance(value, tuple) else setting.write(value)
+            arguments = value if isinstance(value, tuple) else (value,)
+            setting.write(*arguments)
+
+
+def quick_getters(*, with_tf32: bool) -> list[Callable[[], object]]:
+    """Getters that are quick enough for every call: of the deterministic flag, and if asked of the TF32 setting."""
+    getters = [torch._C._get_deterministic_algorithms]
+    if with_tf32:
+        getters.append(functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"))
+    return getters
+
+
+def describe_gpus_from_memory(current: int, properties: Sequence[Any]) -> None:
+    """Have torch answer questions about the GPUs with these values, in a fork that cannot ask CUDA itself."""
+
+    def properties_of(device: Any = None) -> Any:
+        return properties[torch.cuda._utils._get_device_index(device, optional=True)]
+
+    torch.cuda.current_device = lambda: current
+    torch.cuda.get_device_properties = properties_of
+    torch.cuda.is_available = lambda: True
 
 
 def _read(setting: _Setting) -> Any:
@@ -189,9 +209,8 @@ def has_no_data(arguments: object, name: str) -> bool:
 
     Raises for the tensors of a transform such as `torch.vmap`, which have data that cannot be copied.
     """
-    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-    is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    if is_faking or any(tensor.is_meta or is_fake(tensor) for tensor in tensors):
+    tensors = tensors_in(arguments)
+    if is_faking() or any(tensor.is_meta or is_fake(tensor) for tensor in tensors):
         return True
     if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
         raise UnsupportedError(f"{name} cannot be tuned inside a transform of torch.func: call it once outside first")
@@ -200,7 +219,7 @@ def has_no_data(arguments: object, name: str) -> bool:
 
 def require_data(arguments: object) -> None:
     """Refuse what looks like a tensor on the CPU or a GPU, and has no values to copy."""
-    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in(arguments)
     is_all_meta = bool(tensors) and all(tensor.is_meta for tensor in tensors)
     if has_no_data(tensors, "this call") and (is_all_meta or any(map(is_fake, tensors))):
         raise InputError("nothing can be tuned on fake or meta tensors, since trials need their values")

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import inspect
 import linecache
 import pickle
 from collections import defaultdict
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from triton import JITFunction
 from triton.compiler import CompilationError, CompiledKernel
-from triton.runtime import Autotuner, KernelInterface, _allocation
+from triton.runtime import KernelInterface, _allocation
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from smarttune.triton_compat.compiler import Specialisation, Specialiser, compile_kernel
@@ -176,11 +175,3 @@ def programs_allocator() -> Callable[..., Any] | None:
     allocator = _allocation._allocator.get()
     is_inductors = str(getattr(allocator, "__module__", "")).startswith("torch._inductor.")
     return None if is_inductors or isinstance(allocator, _allocation.NullAllocator) else allocator
-
-
-def is_triton_timing() -> bool:
-    """Whether this thread is inside Triton's own tuner, which is timing a config."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not inspect.unwrap(Autotuner._bench).__code__:
-        frame = frame.f_back
-    return frame is not None

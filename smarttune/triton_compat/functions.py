@@ -1,15 +1,14 @@
-"""Looking inside jit functions, and the autotuners around them."""
+"""Looking inside jit functions."""
 
 import functools
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import triton
-from triton import knobs
+from triton import JITFunction, knobs
 from triton.runtime import Autotuner, jit
-from triton.runtime.jit import JITFunction as JITFunction
 
 # The global of a shipped function that has, for the interpreter, what its sender has replaced in Triton's language.
 REPLACED_MEMBERS = "__replaced_members__"
@@ -17,6 +16,14 @@ REPLACED_MEMBERS = "__replaced_members__"
 LEFT_BY_INTERPRETER: set[tuple[str, str]] = set()
 # The parameters of Triton's `run`. A kernel's own parameter with one of these names can only be passed by position.
 _NAMES_OF_RUN = ("self", "grid", "warmup")
+
+
+class Parameter(NamedTuple):
+    """A parameter of a jit function."""
+
+    is_constexpr: bool
+    # `inspect.Parameter.empty` if it has none.
+    default: Any
 
 
 def is_interpreted(value: object) -> bool:
@@ -66,6 +73,30 @@ def as_call(function: JITFunction, arguments: Mapping[str, Any]) -> tuple[tuple[
     clashing = [count for count, name in enumerate(names, 1) if name in _NAMES_OF_RUN and name in keywords]
     first = [keywords.pop(name) for name in names[: len(names) if rest else max(clashing, default=0)]]
     return (*first, *rest), keywords
+
+
+def parameters_of(function: JITFunction) -> dict[str, Parameter]:
+    """A jit function's parameters, by name and in order."""
+    return {param.name: Parameter(param.is_constexpr, param.default) for param in as_compilable(function).params}
+
+
+def defaults_of(function: JITFunction) -> dict[str, Any]:
+    """The values of the parameters that have a default."""
+    return {param.name: param.default for param in as_compilable(function).params if param.has_default}
+
+
+def launch_hooks(function: JITFunction) -> list[Callable[..., Any]]:
+    """What `add_pre_run_hook` has added."""
+    return list(function.pre_run_hooks)
+
+
+def source_text(function: JITFunction) -> str:
+    return str(as_compilable(function).src)
+
+
+def pin_hash(function: JITFunction, digest: str) -> None:
+    """Have Triton take this digest for the function's hash, and compute none."""
+    function.hash = digest
 
 
 def as_compilable(function: JITFunction) -> JITFunction:

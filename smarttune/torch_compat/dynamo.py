@@ -1,4 +1,4 @@
-"""Running the `torch.compile`d parts of a user's function in its trials, without a trace in the program's own."""
+"""The private API of `torch.compile`: its state, its options, and running compiled code in a function's trials."""
 
 import contextlib
 import importlib
@@ -9,19 +9,53 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from smarttune.bench.watching import Watch
+from smarttune.torch_compat.operators import is_in_operator_mode
 from smarttune.triton_compat.patches import patch
 
 Pause = Callable[[], contextlib.AbstractContextManager[object]]
 
 
+def import_dynamo() -> Any:
+    return importlib.import_module("torch._dynamo")
+
+
+def is_torch_compiling() -> bool:
+    """Whether this thread is inside the compiler. `torch.compiler.is_compiling` misses most of its stages."""
+    with contextlib.suppress(AttributeError):
+        return torch._guards.CompileContext.try_get() is not None or torch._guards.TracingContext.try_get() is not None
+    return bool(torch.compiler.is_compiling())
+
+
+def may_use_cuda_graphs() -> bool:
+    """Whether Inductor may be recording or warming up CUDA graphs of its own."""
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
+def is_config_module(module: object) -> bool:
+    """Whether it is one of torch's modules of options, such as Inductor's `config`."""
+    return type(module).__name__ == "ConfigModuleInstance"
+
+
+def changed_options(config_module: Any) -> dict[str, Any]:
+    return dict(config_module._get_dict(skip_default=True))
+
+
+def stance_variable() -> tuple[types.ModuleType, str] | None:
+    """The module and the name of the global that `torch.compiler.set_stance` sets, once Dynamo has been imported."""
+    module = sys.modules.get("torch._dynamo.eval_frame")
+    return None if module is None else (module, "_stance")
+
+
+def is_stance(value: object) -> bool:
+    return type(value).__name__ == "DynamoStance"
+
+
 class CompiledCode:
-    """What Dynamo compiles for the trials of one search."""
+    """What Dynamo compiles for the trials of one search. It leaves no trace in the program's own compiled code."""
 
     def __init__(self) -> None:
-        self._dynamo = importlib.import_module("torch._dynamo")
+        self._dynamo = import_dynamo()
         self._compiled: dict[int, types.CodeType] = {}
 
     @contextlib.contextmanager
@@ -95,7 +129,7 @@ def _watched_allocator(inductors: Callable[..., torch.Tensor], device: str) -> C
     """Inductor's code allocates past torch's dispatcher, so its tensors would get no poison and no guard bytes."""
 
     def allocate(size: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
-        if isinstance(_get_current_dispatch_mode(), Watch):
+        if is_in_operator_mode():
             return torch.empty_strided(size, stride, dtype=dtype, device=device)
         return inductors(size, stride, dtype)
 
