@@ -7,14 +7,11 @@ the GPU, so a call can be captured in a CUDA graph. A config has two binaries of
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
-
-from experiments.timing import Graphs, time_in_turns
 
 SPACE = {
     "BLOCK_SIZE_M": [16, 32, 64, 128, 256],
@@ -223,15 +220,3 @@ class Layer:
 
     def _normal(self, generator: torch.Generator, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device)
-
-
-def time_configs(args: Sequence[torch.Tensor], configs: Sequence[Mapping[str, int]], rounds: int) -> list[float]:
-    """Each config's median milliseconds, with a graph of one call for each, replayed in turns."""
-    graphs = Graphs()
-    for config in configs:
-        graphs.add(functools.partial(moe, *args, **config))
-    return time_in_turns(graphs.replays, rounds)
-
-
-def brief(config: Mapping[str, int]) -> str:
-    return "{}x{}x{}, group {}, {} warps, {} stages".format(*(config[name] for name in SPACE))

@@ -1,27 +1,52 @@
 """Running a benchmark's parts in new processes, each with the caches that it should have."""
 
 import contextlib
+import importlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
 
 def cache_variables(caches: Path) -> dict[str, str]:
-    """The environment that puts Triton's cache and the store into this folder."""
-    return {"TRITON_CACHE_DIR": str(caches / "triton"), "SMARTTUNE_DIR": str(caches / "smarttune")}
+    """The environment that puts the store and the caches of Triton, Inductor and Helion into this folder."""
+    return {
+        "SMARTTUNE_DIR": str(caches / "smarttune"),
+        "TRITON_CACHE_DIR": str(caches / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
+        "HELION_CACHE_DIR": str(caches / "helion"),
+    }
 
 
-def run_part(module: str, arguments: list[str], caches: Path) -> list[dict[str, Any]]:
-    """The lines of JSON that the part printed."""
-    environment = os.environ | cache_variables(caches)
-    command = [sys.executable, "-m", module, *arguments]
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+@contextlib.contextmanager
+def empty_caches() -> Iterator[Path]:
+    """Give this process, and those that it starts, new caches in a temporary folder."""
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, cache_variables(Path(folder))),
+    ):
+        yield Path(folder)
+
+
+def new_store() -> None:
+    """Go on with an empty store, and keep the compilers' caches. Call it inside `empty_caches`."""
+    os.environ["SMARTTUNE_DIR"] = tempfile.mkdtemp(dir=Path(os.environ["SMARTTUNE_DIR"]).parent)
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a module's function in a new Python. The arguments and the result travel as JSON."""
+    spec: Any = sys.modules[function.__module__].__spec__
+    with tempfile.NamedTemporaryFile("r") as result:
+        call = json.dumps([spec.name, function.__name__, args, result.name])
+        subprocess.run([sys.executable, "-m", __name__, call], check=True)
+        return json.load(result)
 
 
 def _children(parent: psutil.Process, name: str) -> list[psutil.Process]:
@@ -29,15 +54,22 @@ def _children(parent: psutil.Process, name: str) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
         for child in parent.children():
             with contextlib.suppress(psutil.Error):
-                found += [child] * (name in child.cmdline())
+                if name in child.cmdline():
+                    found.append(child)
     return found
 
 
 def fork_servers(pid: int | None = None) -> list[psutil.Process]:
+    """The processes from which smarttune forks its compile workers."""
     return _children(psutil.Process(pid), "serve_forks")
 
 
 def workers(pid: int | None = None) -> list[psutil.Process]:
-    """A forked worker has the command line of its fork server."""
+    """smarttune's workers. A forked one has the command line of its fork server."""
     forks = [worker for server in fork_servers(pid) for worker in _children(server, "serve_forks")]
     return _children(psutil.Process(pid), "serve") + forks
+
+
+if __name__ == "__main__":
+    module, name, arguments, path = json.loads(sys.argv[1])
+    Path(path).write_text(json.dumps(getattr(importlib.import_module(module), name)(*arguments)))

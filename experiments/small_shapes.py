@@ -2,11 +2,21 @@
 
     python experiments/small_shapes.py --out DIR [--sizes 256 1024] [--repeats 4] [--quick]
 
-Each kernel's configs are tuned again and again, from an empty compiler cache, with and without overlap. Two more runs
-in each repeat find every binary cached, and so time on an idle machine: one is the reference, the other the control.
+Each kernel's configs are tuned again and again, under each timer, in these arms:
+
+    reference        every binary is cached, so the machine is idle; the medians of its long readings are the true times
+    idle again       the same with ordinary readings, which shows the noise
+    no overlap       from an empty cache, and nothing is timed while anything compiles
+    overlap          from an empty cache, timing beside compilation; the best first reading wins
+    overlap, top k   the same run, after the fastest configs are timed again; this is smarttune's default
+
+In the table, "under load" is the share of readings taken while a compilation ran. The bias is the geometric mean of a
+reading over the reference's, with a 95% interval over the repeats. Spearman is the rank correlation with the true
+times. `do_bench` is judged by the default timer's true times, because its own long readings are too noisy.
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import random
@@ -17,38 +27,29 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 import triton
 from triton.testing import do_bench
 
-from smarttune.calls.kernel import KernelTunable
-from smarttune.calls.on_device import Inputs
-from smarttune.core.checks import Checks
-from smarttune.engine.options import SearchOptions
-from smarttune.engine.session import SESSION
-from smarttune.search.constants import DEFAULT_CONSTANTS
-
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import smarttune
 from experiments.kernels import PROBLEMS, Launch
 from experiments.overlap import bias_report
 from experiments.overlap.bias_report import ARMS, CONTROL, REFERENCE, TRUTH_BY, Run
-from experiments.overlap.caller_timer import CallerTimed
-from smarttune import Result
-from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.kernel_arguments import Call, triton_config
-from smarttune.core.config import TRITON_OPTIONS, format_config
-from smarttune.core.settings import resolve_settings
-from smarttune.core.trial import GPU_LANE
+from experiments.overlap.caller_timer import timing_in_the_caller
+from experiments.reporting import make_parser
+from smarttune.core.config import format_config
 from smarttune.dispatch.request import fallback_configs
 from smarttune.search.space import Space
 
 KERNELS = ("matmul", "layernorm", "rmsnorm", "softmax", "cross_entropy")
 SMALL, LARGE = 16, 4096
 # The longest list that is always tried in full: two waves of 15 workers and a little.
-CONFIGS = DEFAULT_CONSTANTS.always_exhaustive
+CONFIGS = 32
 LARGE_TILES = {
     "BLOCK_M": [64, 128],
     "BLOCK_N": [64, 128],
@@ -67,48 +68,52 @@ class Case:
 
 
 def make_case(name: str, size: int, count: int, device: str, space: dict[str, list[int]] | None = None) -> Case:
-    problem, shape = PROBLEMS[name], (size,) * (3 if name == "matmul" else 2)
+    problem = PROBLEMS[name]
+    shape = (size,) * (3 if name == "matmul" else 2)
     values = space or problem.space
     if device == "cpu":
         # The interpreter's time goes by the number of programs.
         tile = min(max(triton.next_power_of_2(size), 16), 32)
-        values = {name: own if name in TRITON_OPTIONS else [tile, 2 * tile] for name, own in values.items()}
+        values = {name: own if name.startswith("num_") else [tile, 2 * tile] for name, own in values.items()}
     configs = fallback_configs(Space.of_values(values, problem.allowed))[:count]
     label = f"{name} {'x'.join(map(str, shape))}{' (control)' if space else ''}"
-    return Case(label, problem.kernel, problem.launch(shape, device), list(map(triton_config, configs)))
+    return Case(label, problem.kernel, problem.launch(shape, device), configs)
 
 
 def short_do_bench(call: Callable[[], Any]) -> float:
-    """Triton's default length would take the experiment far past its eight minutes."""
+    """Triton's timer, cut short: its default length would make the experiment several times as long."""
     return float(do_bench(call, warmup=3, rep=15, return_mode="median"))
 
 
-def tune(case: Case, timer: str, cache: Path, *, overlap: bool, top_k: int | None = None) -> Result:
+def tune(case: Case, timer: str, cache: Path, *, overlap: bool, top_k: int | None = None) -> smarttune.Result:
     launch = case.launch
-    settings = resolve_settings(overlap=overlap, top_k=top_k, timer="wall" if timer == "wall" else "device")
-    with tempfile.TemporaryDirectory() as store:
+    in_caller = timing_in_the_caller(case.kernel, launch, short_do_bench)
+    with tempfile.TemporaryDirectory() as store, in_caller if timer == "do_bench" else contextlib.nullcontext():
         os.environ |= {"TRITON_CACHE_DIR": str(cache), "SMARTTUNE_DIR": store}
-        began, call = time.perf_counter(), Call(case.kernel, launch.args, launch.fixed, launch.grid)
-        inputs = Inputs.read(call.given, settings.timer, launch.expectation(case.kernel), Checks())
-        tunable: Any = KernelTunable(call, ConfigSet.read(configs=case.configs), inputs)
-        if timer == "do_bench":
-            tunable = CallerTimed(tunable, case.kernel, launch, short_do_bench)
-        result = SESSION.submit(tunable, settings, SearchOptions(began=began)).result().result
+        result = smarttune.optimize(
+            case.kernel,
+            launch.args,
+            launch.grid,
+            kwargs=launch.fixed,
+            configs=case.configs,
+            expected=launch.expectation(case.kernel),
+            overlap=overlap,
+            top_k=top_k,
+            timer="wall" if timer == "wall" else "device",
+        )
     for trial in result.trials:
         if trial.status != "ok":
             raise SystemExit(f"{case.name}, {format_config(trial.config)}: {trial.status}: {trial.error}")
     return result
 
 
-def as_run(result: Result, case: Case, timer: str, arm: str, repeat: int, *, with_finals: bool) -> Run:
+def as_run(result: smarttune.Result, case: Case, timer: str, arm: str, repeat: int, *, with_finals: bool) -> Run:
     readings = {format_config(trial.config): trial.ms or 0.0 for trial in result.trials}
     finals = {format_config(trial.config): trial.final_ms for trial in result.trials if trial.final_ms and with_finals}
     judged = finals or readings
     seconds = sum(result.breakdown.values()) - (0 if with_finals else result.breakdown["finals"])
-    spans = result._timeline.spans
-    timed = [span for span in spans if span.lane == GPU_LANE and span.outcome == "ok"]
-    builds = [] if all(trial.cached for trial in result.trials) else [span for span in spans if span.lane != GPU_LANE]
-    loaded = sum(any(build.start_s <= span.start_s < build.end_s for build in builds) for span in timed) / len(timed)
+    builds = [(trial.start_s or 0.0, trial.end_s or 0.0) for trial in result.trials if not trial.cached]
+    loaded = fmean(any(start < (trial.timed_s or 0.0) < end for start, end in builds) for trial in result.trials)
     return Run(case.name, timer, arm, repeat, seconds, readings, finals, min(judged, key=judged.__getitem__), loaded)
 
 
@@ -129,7 +134,7 @@ def one_repeat(case: Case, timer: str, repeat: int, full_cache: Path) -> Iterato
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the CSV files and the figure")
     parser.add_argument("--sizes", type=int, nargs="+", default=[], metavar="N", help="also run at N x N")
     parser.add_argument("--repeats", type=int, help="default: 4, or 2 with --quick")
@@ -149,8 +154,11 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    options, on_gpu, began = parse_arguments(), torch.cuda.is_available(), time.perf_counter()
-    device, count = "cuda" if on_gpu else "cpu", 3 if options.quick else CONFIGS
+    options = parse_arguments()
+    began = time.perf_counter()
+    on_gpu = torch.cuda.is_available()
+    device = "cuda" if on_gpu else "cpu"
+    count = 3 if options.quick else CONFIGS
     torch.manual_seed(0)
     sizes = dict.fromkeys([SMALL, *options.sizes])
     cases = [make_case(name, size, count, device) for size in sizes for name in KERNELS]
@@ -168,15 +176,14 @@ def main() -> None:
             print(f"repeat {repeat + 1} of {options.repeats}: {time.perf_counter() - began:.0f} s", file=sys.stderr)
             if repeat:
                 title = f"{where}, {os.cpu_count()} cores, Triton {triton.__version__}"
-                bias_report.write_files(runs, scores := bias_report.score(runs), title, options.out)
+                scores = bias_report.score(runs)
+                bias_report.write_files(runs, scores, title, options.out)
     print(f"{title}\n\n{bias_report.table(scores)}\n")
-    missed = bias_report.misses(scores, "device")
-    if not on_gpu:
-        print("These are the interpreter's times, which say nothing of a GPU.")
+    if on_gpu:
+        found = "; ".join(bias_report.misses(scores, "device")) or "none"
+        print(f"Effects of overlap beyond {bias_report.TOLERANCE:.0%} and the noise, with the default timer: {found}")
     else:
-        print(
-            "With the default timer, overlap", f"misses its goal: {'; '.join(missed)}" if missed else "meets its goal"
-        )
+        print("These are the interpreter's times, which say nothing of a GPU.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Measuring without smarttune's code: CUDA graphs replayed in turns with a cold L2 cache, and an output's error."""
+"""Measuring times and errors without smarttune's code."""
 
 import functools
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ class Graphs:
 
 
 def time_in_turns(calls: Sequence[Call], rounds: int, prepare: Call = lambda: None) -> list[float]:
-    """Each call's median in milliseconds. `prepare` and the flush come before every call, and are not timed."""
+    """Each call's median in milliseconds, with a cold L2 cache. `prepare` comes before every call, untimed."""
     events: list[list[tuple[Any, Any]]] = [[] for _ in calls]
     turns = list(zip(calls, events, strict=True))
     for _ in range(WARM_UP_ROUNDS + rounds):
@@ -47,9 +48,32 @@ def time_in_turns(calls: Sequence[Call], rounds: int, prepare: Call = lambda: No
     return [statistics.median(start.elapsed_time(end) for start, end in pairs[WARM_UP_ROUNDS:]) for pairs in events]
 
 
+def seconds(call: Call, repeats: int = 1) -> float:
+    """The wall-clock time of one call, until the GPU has finished it."""
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / repeats
+
+
+def kernel_ms(call: Call, prefix: str = "", repeats: int = 10) -> float:
+    """The GPU time of one call's kernels whose names start with `prefix`. Unlike events, the profiler omits gaps."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(call, repeats)
+    kernels = [each for each in profile.key_averages() if each.key.startswith(prefix)]
+    return float(sum(each.self_device_time_total for each in kernels)) / 1e3 / repeats
+
+
 def relative_error(output: torch.Tensor, reference: torch.Tensor) -> float:
     """The norm of the difference over the norm of the reference."""
     return float((output.detach().float() - reference.float()).norm() / reference.float().norm())
+
+
+def largest_error(outputs: Sequence[torch.Tensor], references: Sequence[torch.Tensor]) -> float:
+    errors = [relative_error(*pair) for pair in zip(outputs, references, strict=True)]
+    return float(torch.tensor(errors).max())  # Python's `max` could hide a NaN.
 
 
 @functools.cache

@@ -2,28 +2,27 @@
 
     python -m experiments.benchmarks.config_list [--runs 3]
 
-Each side runs in a new process with empty caches. Both first tune a small other kernel, so that CUDA, Triton's
-driver and smarttune's workers are warm.
+Each run is a new process with empty caches. It first tunes a small other kernel, so that CUDA, Triton's driver and
+smarttune's workers are warm. A second process then tunes the first shape again, with every binary in Triton's cache
+and an empty store.
 """
 
-import argparse
 import contextlib
 import itertools
-import json
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 
 import smarttune
-from experiments.kernels import PROBLEMS
-from experiments.processes import run_part
+from experiments.kernels import PROBLEMS, check_output
+from experiments.processes import empty_caches, in_new_process, new_store
+from experiments.reporting import make_parser, print_header, print_row, require_gpu
+from experiments.timing import seconds
 
 TUNERS: dict[str, Callable[..., Any]] = {"triton": triton.autotune, "smarttune": smarttune.autotune}
 CONFIGS = [
@@ -36,18 +35,15 @@ KEY = ["M", "N", "K"]
 
 def first_call_seconds(tuner: Any, name: str, shape: tuple[int, ...]) -> float:
     launch = PROBLEMS[name].launch(shape, "cuda")
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    tuner[launch.grid](*launch.args, **launch.fixed)
-    torch.cuda.synchronize()
-    took = time.perf_counter() - began
-    torch.testing.assert_close(launch.out, launch.expected(), rtol=2e-2, atol=0.02 * float(launch.out.float().std()))
+    took = seconds(lambda: tuner[launch.grid](*launch.args, **launch.fixed))
+    check_output(launch)
     return took
 
 
 def host_microseconds(tuned: Any) -> dict[str, float]:
-    """Each kind of tuner in turns, with the same winner, on a shape so small that the GPU keeps up."""
-    launch, times = PROBLEMS["matmul"].launch((64, 64, 64), "cuda"), defaultdict(list)
+    """Time a known key's launch under each tuner in turns, on a shape so small that the GPU keeps up."""
+    launch = PROBLEMS["matmul"].launch((64, 64, 64), "cuda")
+    times = defaultdict(list)
     tuned[launch.grid](*launch.args)
     tuners = {side: make(CONFIGS, KEY)(tuned.fn) for side, make in (TUNERS | {"install": triton.autotune}).items()}
     for side in list(tuners) * 60:
@@ -61,36 +57,48 @@ def host_microseconds(tuned: Any) -> dict[str, float]:
     return {side: statistics.median(found[1:]) for side, found in times.items()}
 
 
-def one_side(side: str) -> None:
-    other = PROBLEMS["column_sum"]
+def warm_tuner(side: str) -> Any:
+    """Tune another kernel, and give a new tuner of the matmul. smarttune needs a config for each worker to start."""
     sizes = itertools.product([4, 8, 16, 32], [8, 16, 32, 64])
-    warm_up = [triton.Config({"XBLOCK": x, "RBLOCK": r}) for x, r in sizes][: 16 if side == "smarttune" else 2]
-    first_call_seconds(TUNERS[side](warm_up, [])(other.kernel), "column_sum", (256, 256))
-    tuner = TUNERS[side](CONFIGS, KEY)(PROBLEMS["matmul"].kernel)
+    configs = [triton.Config({"XBLOCK": x, "RBLOCK": r}) for x, r in sizes]
+    other = TUNERS[side](configs if side == "smarttune" else configs[:2], [])(PROBLEMS["column_sum"].kernel)
+    first_call_seconds(other, "column_sum", (256, 256))
+    return TUNERS[side](CONFIGS, KEY)(PROBLEMS["matmul"].kernel)
+
+
+def from_empty_caches(side: str) -> dict[str, float]:
+    tuner = warm_tuner(side)
     first, *further = (first_call_seconds(tuner, "matmul", shape) for shape in SHAPES)
-    host = host_microseconds(tuner) if side == "smarttune" else None
-    print(json.dumps({"first": first, "further": statistics.median(further), "host": host}))
+    row = {"first": first, "further": statistics.median(further)}
+    return row | host_microseconds(tuner) if side == "smarttune" else row
+
+
+def with_cached_binaries(side: str) -> float:
+    return first_call_seconds(warm_tuner(side), "matmul", SHAPES[0])
+
+
+def measure(side: str, runs: int) -> dict[str, float]:
+    """The median of each figure over the runs."""
+    rows = []
+    for _ in range(runs):
+        with empty_caches():
+            row = in_new_process(from_empty_caches, side)
+            new_store()
+            rows.append(row | {"cached": in_new_process(with_cached_binaries, side)})
+    return {name: statistics.median(row[name] for row in rows) for name in rows[0]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=3, help="processes for smarttune; Triton gets one")
-    parser.add_argument("--side", help=argparse.SUPPRESS)
+    parser = make_parser(__doc__)
+    parser.add_argument("--runs", type=int, default=3, help="runs for smarttune; Triton gets one")
     options = parser.parse_args()
-    if options.side:
-        return one_side(options.side)
-    rows: dict[str, list[dict[str, Any]]] = {side: [] for side in TUNERS}
-    for side in ["triton"] + ["smarttune"] * options.runs:
-        with tempfile.TemporaryDirectory() as empty:
-            rows[side] += run_part(__spec__.name, ["--side", side], Path(empty))
-    print(f"{torch.cuda.get_device_name()}\n\n| Tuner | First shape (s) | A further shape (s) | A known key (us) |")
-    print("|---|---|---|---|")
-    for side, found in rows.items():
-        first, further = (statistics.median(row[name] for row in found) for name in ("first", "further"))
-        host = statistics.median(row["host"][side] for row in rows["smarttune"])
-        print(f"| {side} | {first:.2f} | {further:.2f} | {host:.1f} |")
-    print(f"| under `install` | | | {statistics.median(row['host']['install'] for row in rows['smarttune']):.1f} |")
-    return None
+    require_gpu()
+    rows = {"triton": measure("triton", 1), "smarttune": measure("smarttune", options.runs)}
+    host_us = rows["smarttune"]
+    print_header("Tuner", "First shape (s)", "With binaries cached (s)", "A further shape (s)", "A known key (us)")
+    for side, row in rows.items():
+        print_row(side, *(f"{row[name]:.2f}" for name in ("first", "cached", "further")), f"{host_us[side]:.1f}")
+    print_row("under `install`", "", "", "", f"{host_us['install']:.1f}")
 
 
 if __name__ == "__main__":

@@ -6,15 +6,14 @@ The tuned shapes are searched in replay, so a guess knows only the timings that 
 has no grids. The column "with grids" adds them, as a real kernel's grid function would.
 """
 
-import argparse
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 from experiments.landscapes import FOLDER, analytic, recorded
+from experiments.reporting import make_parser, print_header, print_row
 from smarttune.api.replay import Replay, Run, nearest_runs
 from smarttune.calls.landscape import Landscape, sizes_in
 from smarttune.core.config import Config
@@ -78,29 +77,27 @@ def cases(kernel: Kernel, replay: Replay, seed: int) -> Iterator[tuple[str, list
     yield "another size", replay.sweep(tuned, seed), [shape for shape in shapes if shape not in tuned]
     for layer in dict.fromkeys(map(kernel.layer_of, shapes)):
         others = [shape for shape in tuned if kernel.layer_of(shape) != layer]
-        left_out, runs = [shape for shape in shapes if kernel.layer_of(shape) == layer], replay.sweep(others, seed)
+        left_out = [shape for shape in shapes if kernel.layer_of(shape) == layer]
+        runs = replay.sweep(others, seed)
         yield "a layer left out", runs, left_out
         yield "both", runs, [shape for shape in left_out if shape not in tuned]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    seeds, costs = range(parser.parse_args().seeds), []
+    seeds = range(parser.parse_args().seeds)
     print("Slowdown, as geometric mean / worst")
-    print(f"| Kernel | Untuned | Guesses | {' | '.join(RULES)} |\n" + "|---" * (3 + len(RULES)) + "|")
+    print_header("Kernel", "Untuned", "Guesses", *RULES)
     for kernel in kernels():
-        replay, slowdown = Replay(kernel.landscape, Settings(15)), kernel.landscape.slowdown
+        replay = Replay(kernel.landscape, Settings(15))
         scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for name, runs, shapes in (case for seed in seeds for case in cases(kernel, replay, seed)):
-            began = time.process_time()
             for rule, configs in guesses(kernel, replay, runs, shapes).items():
-                scores[name][rule] += map(slowdown, configs, shapes)
-            costs.append((time.process_time() - began) / (2 * len(shapes)))
+                scores[name][rule] += map(kernel.landscape.slowdown, configs, shapes)
         for name, by_rule in scores.items():
-            cells = " | ".join(f"{geometric_mean(each):.3f} / {max(each):.2f}" for each in by_rule.values())
-            print(f"| {kernel.landscape.name} | {name} | {len(by_rule[RULES[0]])} | {cells} |", flush=True)
-    print(f"A guess takes at most {1e3 * median(costs):.1f} ms of processor time, as a median.")
+            cells = (f"{geometric_mean(each):.3f} / {max(each):.2f}" for each in by_rule.values())
+            print_row(kernel.landscape.name, name, len(by_rule[RULES[0]]), *cells)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import os
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,19 +14,15 @@ import torch
 import smarttune
 from experiments.kernels.helion import HelionProblem
 from experiments.timing import Graphs, relative_error, time_in_turns
-from smarttune.integrations.helion_hooks import VERSION
 
 MAX_ERROR = 5e-3
-
-
-def host() -> str:
-    return f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, torch {torch.__version__}, Helion {VERSION}"
 
 
 def time_tuning(problem: HelionProblem, **settings: Any) -> tuple[helion.Config, float]:
     """The winner and the seconds until it was found. `settings` are those of `helion.kernel`."""
     args = problem.arguments()
-    bound, began = helion.kernel(problem.function, **settings).bind(args), time.perf_counter()
+    bound = helion.kernel(problem.function, **settings).bind(args)
+    began = time.perf_counter()
     return bound.autotune(args), time.perf_counter() - began
 
 
@@ -46,13 +41,17 @@ def one_search_by_smarttune() -> Iterator[None]:
 
 def time_configs(problem: HelionProblem, configs: Mapping[Any, helion.Config], rounds: int) -> dict[Any, float]:
     """Each config's milliseconds, and those of Helion's untuned "default"."""
-    args, graphs = problem.arguments(), Graphs()
-    bound, expected = helion.kernel(problem.function).bind(args), problem.reference(*args)
+    args = problem.arguments()
+    expected = problem.reference(*args)
+    bound = helion.kernel(problem.function).bind(args)
+    graphs = Graphs()
     configs = {"default": bound.config_spec.default_config(), **configs}
     for name, config in configs.items():
         call = functools.partial(bound.compile_config(config), *args)
-        torch.testing.assert_close(output := call(), expected, rtol=2e-2, atol=0.02 * float(expected.float().std()))
-        if not (error := relative_error(output, expected)) < MAX_ERROR:
+        output = call()
+        torch.testing.assert_close(output, expected, rtol=2e-2, atol=0.02 * float(expected.float().std()))
+        error = relative_error(output, expected)
+        if not error < MAX_ERROR:
             raise SystemExit(f"the config {name} of {problem.function.__name__} has an error of {error:.3g}")
         graphs.add(call)
     return dict(zip(configs, time_in_turns(graphs.replays, rounds, release_kept_lines), strict=True))

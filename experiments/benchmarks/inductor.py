@@ -6,27 +6,18 @@ Each tuner gets a new process. "none" has the same graph and keeps Inductor's fi
 that "smarttune" has left. A tuner's time is what it adds to the first forward and backward pass of "none".
 """
 
-import argparse
-import json
 import os
 import statistics
-import sys
-import tempfile
 import time
-from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 import smarttune
-from experiments.processes import run_part
-from experiments.timing import relative_error
-from smarttune.engine.events import Listener
-from smarttune.engine.result import Result
-from smarttune.engine.session import SESSION
+from experiments.processes import cache_variables, empty_caches, in_new_process
+from experiments.reporting import after_each_search, make_parser, print_header, print_row, require_gpu
+from experiments.timing import kernel_ms, largest_error
 
 TUNERS = ("none", "smarttune", "again", "descent")
 BATCH, TOKENS, WIDTH, HEAD, VOCABULARY, LAYERS = 4, 1024, 2048, 128, 32_000, 2
@@ -49,7 +40,8 @@ def normed(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 def rotated(x: torch.Tensor) -> torch.Tensor:
     rates = 1e4 ** -torch.linspace(0, 1, HEAD // 2, device=x.device)
     angles = torch.arange(x.shape[-2], device=x.device)[:, None] * rates
-    (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+    first, second = x.chunk(2, -1)
+    cos, sin = angles.cos(), angles.sin()
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
@@ -66,25 +58,10 @@ def loss_of(weights: Weights, tokens: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(logits.float().flatten(0, 1), tokens.roll(-1, 1).flatten())
 
 
-def generated_ms(step: Any) -> float:
-    """The GPU time of one step's generated kernels, by the profiler."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(5):
-            step()
-        torch.cuda.synchronize()
-    return float(sum(each.device_time_total for each in profile.key_averages() if each.key[:7] == "triton_")) / 5e3
-
-
-def log_search(phases: Mapping[str, float], result: Result | None) -> None:
-    if result is not None:
-        times = {"baseline_ms": result.baseline_ms, "ms": result.best_ms}
-        counts = Counter("cached" if trial.cached and trial.ms else str(trial.status) for trial in result.trials)
-        print(json.dumps({"seconds": sum(phases.values()), **times, "trials": counts, **phases}), file=sys.stderr)
-
-
 def measure(tuner: str) -> dict[str, Any]:
     torch.manual_seed(0)
-    weights, tokens = make_weights(WIDTH, VOCABULARY, "cuda"), torch.randint(VOCABULARY, (BATCH, TOKENS), device="cuda")
+    weights = make_weights(WIDTH, VOCABULARY, "cuda")
+    tokens = torch.randint(VOCABULARY, (BATCH, TOKENS), device="cuda")
 
     def gradients(function: Any) -> tuple[torch.Tensor, ...]:
         return tuple(torch.autograd.grad(function(weights, tokens), list(weights.values())))
@@ -93,40 +70,30 @@ def measure(tuner: str) -> dict[str, Any]:
     installation = smarttune.install("frozen" if tuner == "none" else "tune", inductor=tuner != "descent")
     compiled = torch.compile(loss_of, options={"coordinate_descent_tuning": True})
     began = time.perf_counter()
-    with SESSION.listening(Listener(on_search=log_search)):
+    with after_each_search():
         ours = gradients(compiled)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - began
-    errors = [relative_error(a, b) for a, b in zip(ours, eager, strict=True)]
     return {
         "seconds": seconds,
-        "ms": statistics.median(generated_ms(lambda: gradients(compiled)) for _ in range(3)),
-        "error": max(errors),
+        "ms": statistics.median(kernel_ms(lambda: gradients(compiled), "triton_") for _ in range(3)),
+        "error": largest_error(ours, eager),
         "searches": installation.searches,
         "left": len(installation.left_to_inductor),
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--tuners", nargs="+", choices=TUNERS, default=TUNERS)
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this needs a GPU")
-    if options.child:
-        print(json.dumps(measure(*options.tuners)))
-        return
-    print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores\n")
-    headings = ["Tuner", "First step (s)", "Searches", "Left to Inductor", "Generated kernels (ms)", "Gradients' error"]
-    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|", flush=True)
-    with tempfile.TemporaryDirectory() as scratch:
+    require_gpu()
+    print_header("Tuner", "First step (s)", "Searches", "Left to Inductor", "Generated kernels (ms)", "Largest error")
+    with empty_caches() as scratch:
         for tuner in options.tuners:
-            caches = Path(scratch, "smarttune" if tuner == "again" else tuner)
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "inductor")
-            (row,) = run_part(__spec__.name, ["--child", "--tuners", tuner], caches)
-            figures = "{seconds:.1f} | {searches} | {left} | {ms:.3f} | {error:.4f}".format(**row)
-            print(f"| {tuner} | {figures} |", flush=True)
+            os.environ |= cache_variables(scratch / ("smarttune" if tuner == "again" else tuner))
+            row = in_new_process(measure, tuner)
+            print_row(tuner, "{seconds:.1f} | {searches} | {left} | {ms:.3f} | {error:.4f}".format(**row))
 
 
 if __name__ == "__main__":

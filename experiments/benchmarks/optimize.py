@@ -1,152 +1,99 @@
-"""Tune on a GPU from empty caches with default settings, and compare each winner with the landscape's best config.
+"""Time `optimize` on large spaces from empty caches, and compare each winner with the best config of its landscape.
 
-    python -m experiments.benchmarks.optimize [--runs 5] [--pair matmul@2048x2048x2048 attention@32x1024]
+    python -m experiments.benchmarks.optimize [--runs 3] [--kernels matmul attention]
 
-Each run is a new process that tunes both kernels, in either order, so that each is measured as the first kernel of a
-process, with the workers' start, and as the next.
+Each run is a new process. It tunes the first kernel once as the workers start, and then every kernel with warm workers.
 """
 
-import argparse
 import csv
-import json
-import os
-import statistics
-import tempfile
+import functools
 import time
-from collections import Counter
 from pathlib import Path
+from statistics import fmean, median
 from typing import Any
 
-from experiments.processes import fork_servers, run_part, workers
+import torch
+from triton.testing import do_bench
 
-LANDSCAPES = Path(__file__).parents[2] / "models" / "landscapes"
-PAIR = ["matmul@2048x2048x2048", "attention@32x1024"]
+import smarttune
+from experiments.kernels import PROBLEMS, Launch, check_output
+from experiments.kernels.hard import HARD_PROBLEMS
+from experiments.processes import empty_caches, fork_servers, in_new_process, workers
+from experiments.reporting import log_result, make_parser, print_header, print_row, require_gpu
 
-
-def recorded_best(name: str, shape: str) -> dict[str, int]:
-    with (LANDSCAPES / f"{name}.csv").open() as file:
-        best = min(
-            (row for row in csv.DictReader(file) if row["status"] == "ok"), key=lambda row: float(row[f"ms@{shape}"])
-        )
-    return {column: int(best[column]) for column in list(best)[: list(best).index("status")]}
-
-
-def time_side_by_side(kernel: Any, launch: Any, configs: list[dict[str, Any]]) -> list[float]:
-    """With Triton's timer, not smarttune's, and in turns."""
-    from triton.testing import do_bench
-
-    def once(config: dict[str, Any]) -> float:
-        def run() -> None:
-            kernel[launch.grid](*launch.args, **launch.fixed, **config)
-
-        return float(do_bench(run, warmup=5, rep=20, return_mode="median"))
-
-    rounds = [[once(config) for config in configs] for _ in range(7)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+MODELS = Path(__file__).parents[2] / "models"
+SHAPES = {
+    "matmul": (2048, 2048, 2048),
+    "attention": (32, 1024),
+    "layernorm": (4096, 4096),
+    "softmax": (4096, 1024),
+    "tma_matmul": (2048, 2048, 2048),
+    "attention_backward": (32, 1024, 64),
+}
+# Workers that were killed at a search's end start again, which would slow whatever is measured next.
+SETTLE_SECONDS = 1.5
 
 
-def workers_memory() -> dict[str, float]:
-    """In MiB. PSS splits shared libraries among the processes that map them."""
-    sizes = [child.memory_full_info() for child in workers() + fork_servers()]
-    rss = statistics.median(size.rss for size in sizes)
-    return {"workers": len(sizes), "median_rss": rss / 2**20, "total_pss": sum(size.pss for size in sizes) / 2**20}
+def recorded_best(name: str) -> dict[str, int]:
+    folder = "held_out" if name in HARD_PROBLEMS else "landscapes"
+    column = "ms@" + "x".join(map(str, SHAPES[name]))
+    with (MODELS / folder / f"{name}.csv").open() as file:
+        valid = [row for row in csv.DictReader(file) if row["status"] == "ok" and row[column]]
+    best = min(valid, key=lambda row: float(row[column]))
+    return {parameter: int(best[parameter]) for parameter in (PROBLEMS | HARD_PROBLEMS)[name].space}
 
 
-def one_process(cases: list[str]) -> None:
-    began = time.perf_counter()
-    import torch
+def slowdown(kernel: Any, launch: Launch, winner: dict[str, Any], recorded: dict[str, int]) -> float:
+    """Check the winner, and time it in turns with the recorded best config, by Triton's timer."""
+    call = functools.partial(kernel[launch.grid], *launch.args, **launch.fixed)
+    call(**winner)
+    check_output(launch)
+    if recorded.items() <= winner.items():
+        return 1.0
+    calls = [functools.partial(call, **config) for config in (winner, recorded)]
+    rounds = [[do_bench(each, warmup=5, rep=20, return_mode="median") for each in calls] for _ in range(7)]
+    ours, theirs = (median(times) for times in zip(*rounds, strict=True))
+    return float(ours / theirs)
 
-    import_seconds = time.perf_counter() - began
-    import smarttune
-    from experiments.kernels import PROBLEMS, check_output
 
-    tuned = []
-    for position, case in enumerate(cases):
-        name, shape = case.split("@")
-        problem = PROBLEMS[name]
-        launch = problem.launch(tuple(map(int, shape.split("x"))), "cuda")
-        free_before = torch.cuda.mem_get_info()[0]
+def tune(name: str, seed: int) -> dict[str, float]:
+    problem = (PROBLEMS | HARD_PROBLEMS)[name]
+    launch = problem.launch(SHAPES[name], "cuda")
+    options: dict[str, Any] = {"kwargs": launch.fixed, "space": problem.space, "constraint": problem.allowed}
+    with empty_caches():
+        free_bytes = torch.cuda.mem_get_info()[0]
         began = time.perf_counter()
-        result = smarttune.optimize(
-            problem.kernel,
-            launch.args,
-            launch.grid,
-            kwargs=launch.fixed,
-            space=problem.space,
-            constraint=problem.allowed,
-        )
-        row = {
-            "case": case,
-            "position": "next" if position else "first",
-            "seconds": time.perf_counter() - began,
-            "breakdown": result.breakdown,
-            "statuses": Counter(str(trial.status) for trial in result.trials),
-            "winner": result.best_config.all_kwargs(),
-            "best_ms": result.best_ms,
-            "import_torch": import_seconds,
-            "device": result.device,
-            "gpu_mib_kept": (free_before - torch.cuda.mem_get_info()[0]) / 2**20,
+        result = smarttune.optimize(problem.kernel, launch.args, launch.grid, seed=seed, **options)
+        seconds = time.perf_counter() - began
+        log_result(result)
+        time.sleep(SETTLE_SECONDS)
+        return {
+            "seconds": seconds,
+            "trials": len(result.trials),
+            "gpu_mib": (free_bytes - torch.cuda.mem_get_info()[0]) / 2**20,
+            # PSS splits shared libraries among the processes that map them.
+            "host_mib": sum(each.memory_full_info().pss for each in workers() + fork_servers()) / 2**20,
+            "slowdown": slowdown(problem.kernel, launch, result.best_config.all_kwargs(), recorded_best(name)),
         }
-        tuned.append((row, problem, launch, recorded_best(name, shape)))
-    # Workers that were killed at the search's end are starting again, and would disturb Triton's timer.
-    time.sleep(1.5)
-    memory = workers_memory()
-    for row, problem, launch, recorded in tuned:
-        problem.kernel[launch.grid](*launch.args, **launch.fixed, **row["winner"])
-        check_output(launch)
-        ours, theirs = time_side_by_side(problem.kernel, launch, [row["winner"], recorded])
-        print(json.dumps(row | memory | {"winner_ms": ours, "recorded_best_ms": theirs}), flush=True)
 
 
-def run_in_new_process(cases: list[str]) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as empty:
-        return run_part(__spec__.name, ["--child", "--pair", *cases], Path(empty))
-
-
-def report(rows: list[dict[str, Any]]) -> None:
-    def median(name: str, among: list[dict[str, Any]] = rows) -> float:
-        return float(statistics.median(row[name] for row in among))
-
-    phases = list(rows[0]["breakdown"])
-    print(f"{rows[0]['device']}, {os.cpu_count()} cores; import torch takes {median('import_torch'):.1f} s\n")
-    headings = ["Kernel", "Position", "Seconds (most)", "Configs", "Winner / recorded best (worst)", *phases]
-    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
-    for case, position in sorted({(row["case"], row["position"]) for row in rows}):
-        group = [row for row in rows if (row["case"], row["position"]) == (case, position)]
-        ratios = [row["winner_ms"] / row["recorded_best_ms"] for row in group]
-        cells = [
-            case,
-            position,
-            f"{median('seconds', group):.1f} ({max(row['seconds'] for row in group):.1f})",
-            f"{statistics.median(sum(row['statuses'].values()) for row in group):.0f}",
-            f"{statistics.median(ratios):.3f} ({max(ratios):.3f})",
-            *(f"{median(phase, [row['breakdown'] for row in group]):.2f}" for phase in phases),
-        ]
-        print(f"| {' | '.join(cells)} |")
-    kept = median("gpu_mib_kept", [row for row in rows if row["position"] == "first"])
-    print(
-        f"\n{median('workers'):.0f} workers: {median('median_rss'):.0f} MiB resident each, "
-        f"{median('total_pss'):.0f} MiB in all (PSS); {kept:.0f} MiB on the GPU after a search"
-    )
+def one_run(names: list[str], run: int) -> list[dict[str, float]]:
+    return [tune(name, 100 * turn + run) for turn, name in enumerate([names[0], *names])]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=5, help="processes for each order")
-    parser.add_argument("--pair", nargs="+", default=PAIR, metavar="KERNEL@SHAPE")
-    parser.add_argument("--out", type=Path, help="a file for every run's figures, as JSON lines")
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    parser = make_parser(__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--kernels", nargs="+", choices=SHAPES, default=list(SHAPES))
     options = parser.parse_args()
-    if options.child:
-        one_process(options.pair)
-        return
-    rows = []
-    for _ in range(options.runs):
-        for order in (options.pair, options.pair[::-1]):
-            rows += run_in_new_process(order)
-            if options.out:
-                options.out.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    report(rows)
+    require_gpu()
+    runs = [in_new_process(one_run, options.kernels, run) for run in range(options.runs)]
+    print_header("Kernel", "Mean seconds", "Configs tried", "Winner / recorded best (worst)")
+    for name, *rows in zip([f"{options.kernels[0]}, as the workers start", *options.kernels], *runs, strict=True):
+        seconds, trials, slowdowns = ([row[field] for row in rows] for field in ("seconds", "trials", "slowdown"))
+        ratio = f"{fmean(slowdowns):.3f} ({max(slowdowns):.3f})"
+        print_row(name, f"{fmean(seconds):.2f}", f"{fmean(trials):.0f}", ratio)
+    print("\nThe workers hold {host_mib:.0f} MiB on the host, and {gpu_mib:.0f} MiB on the GPU.".format(**runs[0][0]))
 
 
 if __name__ == "__main__":

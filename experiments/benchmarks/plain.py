@@ -10,17 +10,13 @@ so it is timed between events with and without the installation in turns, and it
 The error is that of the worst output, relative to PyTorch in float32. The host's time is that of an uncaptured call.
 """
 
-import argparse
 import functools
 import importlib.metadata
-import os
 import statistics
-import tempfile
+import sys
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,8 +31,9 @@ from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from triton.runtime import KernelInterface
 
 import smarttune
-from experiments.processes import cache_variables
-from experiments.timing import Graphs, relative_error, time_in_turns
+from experiments.processes import empty_caches
+from experiments.reporting import make_parser, print_header, print_row, require_gpu
+from experiments.timing import Graphs, largest_error, time_in_turns
 
 Tensors = Sequence[torch.Tensor]
 EPSILON = 1e-6
@@ -148,8 +145,7 @@ class Case:
 
     def error(self) -> float:
         self.restore()
-        errors = [relative_error(*pair) for pair in zip(self.call(), self._references, strict=True)]
-        return float(torch.tensor(errors).max())  # Python's `max` could hide a NaN.
+        return largest_error(self.call(), self._references)
 
     def host_seconds(self) -> float:
         self.restore()
@@ -182,7 +178,8 @@ def time_by_switching(case: Case) -> list[float]:
 
 def measure(operation: Operation) -> list[str]:
     """The cells of the operation's row, after its name."""
-    case, graphs = Case(operation), Graphs()
+    case = Case(operation)
+    graphs = Graphs()
 
     def observe() -> tuple[float, float]:
         if operation.can_be_captured:
@@ -193,7 +190,7 @@ def measure(operation: Operation) -> list[str]:
     with smarttune.install(plain=True) as installation:
         tuning_seconds = case.host_seconds()
         error_after, host_after = observe()
-        print(installation, flush=True)
+        print(installation, file=sys.stderr)
     before, after = time_in_turns(graphs.replays, ROUNDS, case.restore) if graphs.replays else time_by_switching(case)
     return [
         "x".join(map(str, operation.size)),
@@ -202,33 +199,16 @@ def measure(operation: Operation) -> list[str]:
     ]
 
 
-def line(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=OPERATIONS, default=list(OPERATIONS))
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("this needs a GPU")
-    version = importlib.metadata.version("liger-kernel")
-    print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, Liger-Kernel {version}", flush=True)
-    rows, failed = [], []
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        os.environ |= cache_variables(Path(scratch))
+    require_gpu()
+    print(f"Liger-Kernel {importlib.metadata.version('liger-kernel')}")
+    print_header(*HEADINGS)
+    with empty_caches():
         for name in options.only:
-            print(f"\n{name}:", flush=True)
-            try:
-                rows.append(line([name, *measure(OPERATIONS[name])]))
-                print(rows[-1], flush=True)
-            except Exception:
-                traceback.print_exc()
-                failed.append(name)
-    print("", line(HEADINGS), "|---" * len(HEADINGS) + "|", *rows, sep="\n")
-    print("\nGoals: at least 1.25 for softmax and geglu, at least 0.98 for all, and errors that do not grow.")
-    if failed:
-        raise SystemExit(f"failed: {', '.join(failed)}")
+            print_row(name, *measure(OPERATIONS[name]))
 
 
 if __name__ == "__main__":

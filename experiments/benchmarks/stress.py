@@ -22,8 +22,15 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
+import triton
 
-from experiments.processes import cache_variables, fork_servers, workers
+import smarttune
+from experiments.kernels import scale
+from experiments.processes import empty_caches, fork_servers, workers
+from experiments.reporting import make_parser
+from smarttune.store.study_reader import StudyReader
+from smarttune.store.winners import stored_winners
 
 THREADS = 4
 ENDINGS = ("SIGKILL", "SIGTERM", "exit", "os._exit", "kill a worker, then exit")
@@ -33,15 +40,10 @@ LINGER_SECONDS = 15.0
 
 def serve(keys: int, seed: int, ending: str, seconds: float) -> None:
     """The process under test. With the ending "wait", it goes on until all keys are tuned."""
-    import torch
-    import triton
-
-    import smarttune
-    from experiments.kernels import scale
-
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tuner = smarttune.autotune(space={"BLOCK": [512, 1024, 2048]}, key=["n"], mode="background")(scale)
-    stop, failures = threading.Event(), list[BaseException]()
+    stop = threading.Event()
+    failures: list[BaseException] = []
     threading.excepthook = lambda failure: failures.append(failure.exc_value or Exception())
 
     def call(n: int) -> None:
@@ -49,7 +51,8 @@ def serve(keys: int, seed: int, ending: str, seconds: float) -> None:
         tuner[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, out, n)
         if not torch.equal(out, 2 * x):
             raise AssertionError(f"a wrong result for n={n}")
-        x.fill_(torch.nan), out.fill_(torch.nan)
+        x.fill_(torch.nan)
+        out.fill_(torch.nan)
 
     def keep_calling(rng: random.Random) -> None:
         while not stop.wait(0.02):
@@ -79,9 +82,6 @@ def serve(keys: int, seed: int, ending: str, seconds: float) -> None:
 
 def stored() -> tuple[dict[Any, Any], set[tuple[str, int]]]:
     """The winners by key, and the finished trials."""
-    from smarttune.store.study_reader import StudyReader
-    from smarttune.store.winners import stored_winners
-
     trials = {(study.name, trial.number) for study in StudyReader().changed() for trial in study.frozen}
     return {winner.key["n"]: winner.config for winner in stored_winners()}, trials
 
@@ -90,23 +90,18 @@ def survivors(mark: str) -> list[Any]:
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            found += [process] if process.environ().get("STRESS_MARK") == mark else []
+            if process.environ().get("STRESS_MARK") == mark:
+                found.append(process)
     return found
 
 
 def run_process(keys: int, rng: random.Random, ending: str, most_seconds: float) -> float:
     """Gives the seconds from the end of its script to its exit. Raises if it fails, warns or leaves anything."""
-    mark, seconds, exit_seconds = uuid.uuid4().hex, rng.uniform(0, most_seconds), 0.0
-    command = [
-        sys.executable,
-        "-m",
-        __spec__.name,
-        "--serve",
-        str(keys),
-        str(rng.getrandbits(32)),
-        ending,
-        str(seconds),
-    ]
+    mark = uuid.uuid4().hex
+    seconds = rng.uniform(0, most_seconds)
+    exit_seconds = 0.0
+    arguments = map(str, (keys, rng.getrandbits(32), ending, seconds))
+    command = [sys.executable, "-m", __spec__.name, "--serve", *arguments]
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as errors:
         environment = os.environ | {"STRESS_MARK": mark, "TMPDIR": scratch}
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True) as process:
@@ -141,7 +136,8 @@ def run_process(keys: int, rng: random.Random, ending: str, most_seconds: float)
 
 def stress(keys: int, seed: int, endings: list[str], most_seconds: float) -> None:
     """Uses the store that SMARTTUNE_DIR names."""
-    rng, (winners, trials) = random.Random(seed), stored()
+    rng = random.Random(seed)
+    winners, trials = stored()
     for ending in [*endings, "wait"]:
         exit_seconds = run_process(keys, rng, ending, most_seconds)
         now_winners, now_trials = stored()
@@ -157,7 +153,7 @@ def stress(keys: int, seed: int, endings: list[str], most_seconds: float) -> Non
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = make_parser(__doc__)
     parser.add_argument("--keys", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=2, help="how often each ending occurs")
@@ -166,8 +162,7 @@ def main() -> None:
     if options.serve:
         keys, seed, ending, seconds = options.serve
         return serve(int(keys), int(seed), ending, float(seconds))
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(cache_variables(Path(folder)))
+    with empty_caches():
         return stress(options.keys, options.seed, [*ENDINGS] * options.rounds, most_seconds=15.0)
 
 

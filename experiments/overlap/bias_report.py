@@ -13,7 +13,7 @@ from scipy import stats
 
 REFERENCE, CONTROL = "reference", "idle again"
 ARMS = (CONTROL, "no overlap", "overlap", "overlap, top k")
-GOAL = 0.02
+TOLERANCE = 0.02
 # Whose long readings say which config is best. `do_bench` aims at GPU time too, and is too noisy to judge itself.
 TRUTH_BY = {"device": "device", "do_bench": "device", "wall": "wall"}
 
@@ -76,13 +76,13 @@ def _score_arm(runs: Sequence[Run], idle: Mapping[int, Run], truth: Mapping[str,
 
 
 def misses(scores: Sequence[Score], timer: str) -> list[str]:
-    """Where overlap with the top k is beyond both the goal and the control's noise."""
+    """Where overlap with the top k is beyond both the tolerance and the control's noise."""
     found = []
     for ours in (each for each in scores if (each.timer, each.arm) == (timer, ARMS[-1])):
         control = next(each for each in scores if (each.case, each.timer, each.arm) == (ours.case, timer, CONTROL))
-        if abs(ours.bias) > max(GOAL, abs(control.bias)):
+        if abs(ours.bias) > max(TOLERANCE, abs(control.bias)):
             found.append(f"{ours.case}: a bias of {ours.bias:+.1%}")
-        if ours.regret > max(GOAL, control.regret):
+        if ours.regret > max(TOLERANCE, control.regret):
             found.append(f"{ours.case}: a winner {ours.regret:.1%} from the best")
     return found
 
@@ -134,8 +134,8 @@ def _draw(scores: Sequence[Score], title: str, path: Path) -> None:
             bias, low, high, regret = 100 * np.array([(s.bias, s.bias_low, s.bias_high, s.regret) for s in own]).T
             above.errorbar(bias, places, xerr=[bias - low, high - bias], fmt="o", ms=4, color=colour, label=arm)
             below.barh(places, regret, 0.2, color=colour)
-        above.axvspan(-100 * GOAL, 100 * GOAL, color="green", alpha=0.1)
-        below.axvspan(0, 100 * GOAL, color="green", alpha=0.1)
+        above.axvspan(-100 * TOLERANCE, 100 * TOLERANCE, color="green", alpha=0.1)
+        below.axvspan(0, 100 * TOLERANCE, color="green", alpha=0.1)
         above.set(title=timer, xlabel="bias against an idle machine (%)", ylim=(len(cases) - 0.5, -0.5))
         below.set(xlabel="winner over the true best (%)")
         above.set_yticks(range(len(cases)), cases)

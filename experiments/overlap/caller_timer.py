@@ -1,18 +1,33 @@
 """A tunable whose times come from a timer in the caller's process, such as `triton.testing.do_bench`."""
 
+import contextlib
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
 from experiments.kernels import Launch
-from smarttune.calls.kernel import KernelTunable
 from smarttune.core.backend import CompiledConfig, Measurement, Task, Timing
+from smarttune.engine.session import SESSION
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
 
 FINAL_ROUNDS = 3
 Timer = Callable[[Callable[[], Any]], float]
+
+
+@contextlib.contextmanager
+def timing_in_the_caller(kernel: Any, launch: Launch, timer: Timer) -> Iterator[None]:
+    """Within this context, `optimize` takes every reading with this timer. The public API offers it only finalists."""
+    submit = SESSION.submit
+
+    def submit_wrapped(tunable: Any, *args: Any, **kwargs: Any) -> Any:
+        wrapped: Any = CallerTimed(tunable, kernel, launch, timer)
+        return submit(wrapped, *args, **kwargs)
+
+    with mock.patch.object(SESSION, "submit", submit_wrapped):
+        yield
 
 
 class CallerTimed:
@@ -20,8 +35,10 @@ class CallerTimed:
 
     votes = False
 
-    def __init__(self, compiler: KernelTunable, kernel: Any, launch: Launch, timer: Timer) -> None:
-        self._compiler, self._launch, self._timer = compiler, launch, timer
+    def __init__(self, compiler: Any, kernel: Any, launch: Launch, timer: Timer) -> None:
+        self._compiler = compiler
+        self._launch = launch
+        self._timer = timer
         self._run = stand_in_launcher(kernel) or kernel.run
         self._expected = launch.expected()
         self._originals = [(arg, arg.clone()) for arg in launch.args if isinstance(arg, torch.Tensor)]
@@ -52,7 +69,8 @@ class CallerTimed:
         return Task(finals, in_caller=True)
 
     def _read(self, candidate: CompiledConfig) -> Measurement:
-        call, expected = self._call(candidate), self._expected
+        call = self._call(candidate)
+        expected = self._expected
         self._restore()
         call()
         is_right = torch.allclose(self._launch.out, expected, rtol=2e-2, atol=2e-2 * float(expected.float().std()))

@@ -141,7 +141,27 @@ def test_tuning_a_split_k_matmul(tmp_path, empty_cache):
 
 
 def test_tuning_a_moe_layer_into_vllms_file(tmp_path, stored):
-    follow(recipe("Tune a MoE layer into vLLM's file"), tmp_path)
-    (file,) = tmp_path.glob("E=4,*.json")
-    table = json.loads(file.read_text())
-    assert list(table) == ["1", "8"] and list(table.values()) == [winner["config"] for winner in stored("moe")]
+    text = recipe("Tune a MoE layer into vLLM's file")
+    # The interpreter needs a tiny layer, few configs and sizes, and float16.
+    for pattern, replacement in {
+        r"TOP_K = [\d, ]+": "TOP_K = 4, 16, 64, 2  ",
+        r'(": \[\d+), [\d, ]+\]': r"\1]",
+        r"M 1 [\d ]+": "M 1 8 ",
+        r"torch\.bfloat16": "torch.float16",
+    }.items():
+        text, count = re.subn(pattern, replacement, text)
+        assert count
+    library = tmp_path / "vllm/model_executor/layers/fused_moe"
+    library.mkdir(parents=True)
+    (library / "__init__.py").write_text("from tests.kernel.vllm_stand_in import *")
+    (library / "fused_moe.py").write_text("from tests.kernel.vllm_stand_in import *")
+
+    (output,) = follow(text, tmp_path)
+    assert "Warning" not in output
+    table = json.loads((tmp_path / "tuned" / "E=4,N=16,device_name=test.json").read_text())
+    winners = stored("moe")
+    assert list(table) == ["1", "8"]
+    assert list(table.values()) == [winner["config"] for winner in winners]
+    # One config is the space's, and the other the baseline.
+    trials = run_shell("smarttune show moe --trials", tmp_path)
+    assert set(re.findall(r"BLOCK_SIZE_M=(\d+)", trials)) == {"16", "32"}

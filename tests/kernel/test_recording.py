@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from experiments.kernels.hard import HARD_PROBLEMS
-from experiments.landscapes.record import record
+from experiments.landscapes.record import record_kernel
 from smarttune.calls.landscape import read_landscape
 
 pytestmark = pytest.mark.any_triton
@@ -30,12 +30,12 @@ def test_a_recording_matches_pytorch_and_can_be_resumed(name, launch_device, tmp
     problem = replace(HARD_PROBLEMS[name], space=space, shapes=shapes[:1])
     options = Namespace(output=tmp_path / "landscape.csv", cache=tmp_path / "work", cutoff=60, seconds=-1)
     with pytest.raises(SystemExit, match="out of time"):
-        record(problem, launch_device, options)
+        record_kernel(problem, launch_device, options)
 
     options.seconds = 600
-    record(problem, launch_device, options)
+    record_kernel(problem, launch_device, options)
     assert len(searches) == 2
-    record(replace(problem, shapes=shapes), launch_device, options)
+    record_kernel(replace(problem, shapes=shapes), launch_device, options)
     assert len(searches) == 3
 
     landscape = read_landscape(options.output)
