@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from experiments import analytic_kernels
+from experiments.landscapes import analytic
 from smarttune.api.replay import nearest_runs
 from smarttune.cli import main
 from smarttune.core.config import config_key
@@ -128,7 +128,7 @@ def test_whatever_is_stored_the_ranking_has_each_allowed_winner_once_and_nothing
 
 @pytest.fixture(scope="module")
 def swept():
-    landscape = analytic_kernels.row_sum()
+    landscape = analytic.row_sum()
     replay = ExactReplay(landscape, Settings(15))
     shapes = [shape for shape in landscape.shapes if shape.startswith(("768x", "5000x"))]
     tuned = [shape for shape in shapes if int(shape.partition("x")[2]) in (4, 64, 512, 4096, 32768)]

@@ -194,11 +194,12 @@ def coarsest_stored(dtypes: Iterable[str]) -> str:
 class Comparer:
     """The launcher of the comparison kernels. It owns the host buffer in which they report."""
 
-    def __init__(self, device: Device, rows: int, launch: Callable[..., object]) -> None:
-        """`launch` takes a kernel, its grid and its arguments."""
+    def __init__(self, device: Device, rows: int, launch: Callable[..., object], *, interprets: bool = False) -> None:
+        """`launch` takes a kernel, its grid and its arguments. A program reads `rows` rows of 128 elements per step."""
         self._device = device
         self._rows = rows
         self._launch = launch
+        self._interprets = interprets
         self._report = device.allocate(_MAX_PROGRAMS * _FIELDS * 8, on_host=True)
 
     def changed_range(self, first: int, second: int, size: int) -> Span | None:
@@ -212,6 +213,9 @@ class Comparer:
     ) -> Difference:
         """Floats agree if each error is within its limit, as a share of the value plus the typical value, and if all
         errors together are within theirs. NaN agrees with NaN. The first `noise` of each error does not count."""
+        size = count * item_bytes(dtype)
+        if self._interprets and self._device.changed_range(operands.actual, operands.reference, size) is None:
+            return Difference(None, is_close=True)  # This spares the interpreter a launch.
         tolerance = limits.element or 1.0
         step = _SMALLEST_STEP.get(dtype, 0.0)
         if dtype in _EIGHT_BIT:
@@ -237,10 +241,13 @@ class Comparer:
         self, kernel: triton.JITFunction, bits: str, count: int, operands: Operands, *rest: object
     ) -> NDArray[np.float64]:
         """Launch a kernel with `_compare`'s signature, and return one row of results for each program."""
-        programs = min(max(triton.cdiv(count, self._rows * 128), 1), _MAX_PROGRAMS)
+        needed = max(triton.cdiv(count, 128), 1)
+        # The interpreter pays for each element of a block. A GPU would pay for compiling each size of block.
+        rows = min(self._rows, triton.next_power_of_2(needed)) if self._interprets else self._rows
+        programs = min(triton.cdiv(needed, rows), _MAX_PROGRAMS)
         memory = *(Memory(address, bits) for address in operands[:3]), Memory(operands.mask)
         with np.errstate(all="ignore"):
-            self._launch(kernel, (programs,), *memory, Memory(self._report, "float64"), count, *rest, self._rows)
+            self._launch(kernel, (programs,), *memory, Memory(self._report, "float64"), count, *rest, rows)
         self._device.synchronize()
         return host_bytes(self._report, programs * _FIELDS * 8).view(np.float64).reshape(programs, _FIELDS).copy()
 

@@ -44,7 +44,7 @@ class Interpreter:
         self._can_abandon = can_abandon
         self._kernels: dict[bytes, KernelInterface] = {}
         self._maps: dict[int, mmap.mmap] = {}
-        self.comparer = Comparer(self, 256, interpret_on_bare_addresses)
+        self.comparer = Comparer(self, 256, interpret_on_bare_addresses, interprets=True)
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
         size += -size % mmap.PAGESIZE

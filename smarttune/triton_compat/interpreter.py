@@ -1,6 +1,7 @@
 """Switching Triton's interpreter on and off, working around its bugs, and explaining what it cannot run."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -187,3 +188,37 @@ def patch_interpreter() -> None:
     interpreter.TritonSemantic.to_tensor = unwrap_then_convert
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
+    _skip_needless_work()
+
+
+def _skip_needless_work() -> None:
+    """Make the interpreter faster, with the same results."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    # It checks each integer operation for overflow, and then drops the answer unless `debug` is set.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches the language anew for each call of a helper, such as `tl.sum`. Once in a launch is enough.
+    patch_language = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    patched: list[set[types.ModuleType]] = []
+
+    def launch_unpatched(self: interpreter.GridExecutor, *args: Any, **kwargs: Any) -> Any:
+        patched.append(set())
+        try:
+            return launch(self, *args, **kwargs)
+        finally:
+            patched.pop()
+
+    def patch_once(function: Any) -> Any:
+        modules = {value for value in function.__globals__.values() if value is tl or value is tl.core}
+        done = patched[-1] if patched else set()
+        if modules and modules <= done:
+            return interpreter._LangPatchScope()
+        done |= modules
+        return patch_language(function)
+
+    interpreter.GridExecutor.__call__ = launch_unpatched
+    interpreter._patch_lang = patch_once
