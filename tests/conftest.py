@@ -1,4 +1,6 @@
+import fcntl
 import importlib.util
+import os
 
 import pytest
 
@@ -20,8 +22,31 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A temporary folder that all of xdist's workers share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture
+def whole_gpu():
+    """No other test runs meanwhile. It is for tests that fill the GPU, or measure its free memory or its speed."""
+
+
 @pytest.fixture(autouse=True)
-def empty_store(tmp_path, monkeypatch):
+def gpu_lock(request, run_folder):
+    """A readers-writer lock. A test that waits for the whole GPU holds the queue, so that no further test starts."""
+    kind = fcntl.LOCK_EX if "whole_gpu" in request.fixturenames else fcntl.LOCK_SH
+    with (run_folder / "gpu.lock").open("a+") as gpu:
+        with (run_folder / "queue.lock").open("a+") as queue:
+            fcntl.lockf(queue, fcntl.LOCK_EX)
+            fcntl.lockf(gpu, kind)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def empty_store(gpu_lock, tmp_path, monkeypatch):
     monkeypatch.setenv("SMARTTUNE_DIR", str(tmp_path / "store"))
     monkeypatch.setenv("SMARTTUNE_WORKERS", "2")
     for name in ("OVERLAP_COMPILATION", "MODE", "WINNERS", "SNAPSHOT_MB"):

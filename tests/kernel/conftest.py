@@ -5,17 +5,12 @@ import contextlib
 import pytest
 
 
-@pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("triton-cache")
-
-
 @pytest.fixture(autouse=True)
-def triton_cache(shared_cache, monkeypatch):
+def triton_cache(run_folder, monkeypatch):
     import torch
 
     torch.manual_seed(0)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(shared_cache))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(run_folder / "triton-cache"))
     # Inductor sets these for the whole process.
     for name in ("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH"):
         monkeypatch.delenv(name, raising=False)

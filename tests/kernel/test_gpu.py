@@ -30,7 +30,7 @@ def free_bytes():
 
 
 @pytest.mark.parametrize("left", [300 * MIB, 8192 * MIB])
-def test_a_nearly_full_gpu_and_a_huge_read_only_argument(left):
+def test_a_nearly_full_gpu_and_a_huge_read_only_argument(whole_gpu, left):
     SESSION.pool.close()
     out = torch.ones(1 << 20, device="cuda")
     terms = torch.randint_like(out, 100)
@@ -71,7 +71,7 @@ def test_in_the_callers_process_outputs_are_still_checked_and_hooks_leave_no_tra
     assert torch.equal(out, before[1])
 
 
-def test_copies_are_freed_and_a_crowded_gpu_gets_the_workers_context_back_too():
+def test_copies_are_freed_and_a_crowded_gpu_gets_the_workers_context_back_too(whole_gpu):
     SESSION.pool.close()
     torch.cuda.empty_cache()
     args = vectors("cuda", 1 << 28)
