@@ -46,9 +46,6 @@ class Bench:
     def __init__(self, problem: Problem, device: Device, comparer: Comparer) -> None:
         self.problem = problem
         self._device = device
-        # The interpreter's times mean little. A user's function runs natively, so it is timed with care even on a CPU.
-        is_rough = problem.gpu is None and not problem.has_functions
-        self._search_rounds, self._final_rounds = (1, 3) if is_rough else (SEARCH_ROUNDS, FINAL_ROUNDS)
         self.runner = Runner(problem, device)
         self._checker = Checker(problem, self.runner, comparer)
         # The checker for the latest random inputs, by their id.
@@ -63,17 +60,19 @@ class Bench:
 
     def trial(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
         run, measurement = self._checker.check(launch, references, timeout, only_likely=True)
+        if self._is_interpreted(launch) and launch.kernels is None:
+            return replace(measurement, ms=run.ms)
         timed = self.runner.timed(run, [run])
         # A function's checked call says nothing of its time: the host was busy watching it.
         ms = run.ms if launch.kernels is None else self._device.time([timed], timeout)[0]
         # One very long launch measures as well as a series would.
-        if ms > 10 * SEARCH_BUDGET_MS:
+        if ms > 10 * SEARCH_BUDGET_MS or self._is_interpreted(launch):
             return replace(measurement, ms=ms)
-        times = self._device.time([timed] * _rounds(SEARCH_BUDGET_MS, ms, 1, self._search_rounds), timeout)
+        times = self._device.time([timed] * _rounds(SEARCH_BUDGET_MS, ms, 1, SEARCH_ROUNDS), timeout)
         return replace(measurement, ms=_middle_mean(times))
 
     def repeats(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
-        return _repeats(self._checker, launch, references, timeout)
+        return self._repeats(self._checker, launch, references, timeout)
 
     def glimpse_on(self, inputs: RandomInputs, launch: Launch, timeout: float) -> Glimpse:
         with self._starting_from(inputs):
@@ -89,7 +88,7 @@ class Bench:
         checker = self._random_checkers[inputs.id]
         with self._starting_from(inputs):
             if repeats:
-                return _repeats(checker, launch, references, timeout)
+                return self._repeats(checker, launch, references, timeout)
             return checker.check(launch, references, timeout, only_likely=True)[1]
 
     @contextlib.contextmanager
@@ -103,10 +102,14 @@ class Bench:
     def finals(self, launches: Sequence[Launch], timeout: float, *, has_baseline: bool) -> list[Timing]:
         runs = [self._checker.launch(launch, timeout) for launch in launches]
         timed = [self.runner.timed(run, runs) for run in runs]
-        # The first round sets the length of the series. The warm-up rounds raise the GPU's clocks, and are not counted.
-        slowest = max(self._device.time(timed, timeout))
-        fewest = _rounds(BASELINE_BUDGET_MS, slowest, 3, BASELINE_ROUNDS) if has_baseline else 3
-        rounds = _rounds(FINALS_BUDGET_MS, slowest, fewest, self._final_rounds)
+        if all(map(self._is_interpreted, launches)):
+            rounds = 3 if has_baseline else 2
+        else:
+            # The first round sets the length of the series.
+            slowest = max(self._device.time(timed, timeout))
+            fewest = _rounds(BASELINE_BUDGET_MS, slowest, 3, BASELINE_ROUNDS) if has_baseline else 3
+            rounds = _rounds(FINALS_BUDGET_MS, slowest, fewest, FINAL_ROUNDS)
+        # The warm-up rounds raise the GPU's clocks, and are not counted.
         warm_up = rounds // 4
         # The order rotates, so that clock drift and the place in a round affect all finalists alike.
         order = [(turn + place) % len(timed) for turn in range(warm_up + rounds) for place in range(len(timed))]
@@ -116,10 +119,14 @@ class Bench:
         on_host = self.problem.gpu is None or self.problem.timer == "wall"
         return [_timing(own, "wall clock" if on_host else each.method) for own, each in zip(series, timed, strict=True)]
 
+    def _repeats(self, checker: Checker, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
+        run, measurement = checker.check(launch, references, timeout)
+        most = MIN_REPEATS if self._is_interpreted(launch) else MAX_REPEATS
+        return checker.check_repeats(run, measurement, _rounds(SEARCH_BUDGET_MS, run.ms, MIN_REPEATS, most))
 
-def _repeats(checker: Checker, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
-    run, measurement = checker.check(launch, references, timeout)
-    return checker.check_repeats(run, measurement, _rounds(SEARCH_BUDGET_MS, run.ms, MIN_REPEATS, MAX_REPEATS))
+    def _is_interpreted(self, launch: Launch) -> bool:
+        """Such a launch's time means little, so it is repeated least. Native code is timed with care even on a CPU."""
+        return self.problem.gpu is None and (not self.problem.has_functions or bool(launch.kernels))
 
 
 def _rounds(budget_ms: float, launch_ms: float, fewest: int, most: int) -> int:
@@ -152,7 +159,7 @@ def timing_role(place: str, gpu: bytes | None, *, with_torch: bool, specialises:
     interprets = gpu is None and not specialises
     name = f"timing ({place}{', with torch' * with_torch}{', interpreting' * interprets})"
     environment = {"TRITON_INTERPRET": str(int(interprets)), **NON_BLOCKING}
-    return Role(name, Task(warm_up, (gpu, with_torch)), environment, holds_device=gpu is not None)
+    return Role(name, Task(warm_up, (gpu, with_torch)), environment, holds_device=gpu is not None, forks=gpu is None)
 
 
 def warm_up(gpu: bytes | None, with_torch: bool) -> None:
