@@ -16,8 +16,16 @@ from smarttune.core.errors import InputError, NothingLaunched, SettingError, pri
 from smarttune.core.libraries import after_import
 from smarttune.core.settings import checked_mode, overriding_mode, read_mode
 from smarttune.core.threads import fork_safe_lock
+from smarttune.integrations.import_hooks import HOOKS
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS, Takeover
-from smarttune.triton_compat.autotuner import TUNER_MODULE, interception, keep_dynamo_out, plain_launches_to
+from smarttune.triton_compat.autotuner import (
+    TUNER_MODULE,
+    interception,
+    keep_dynamo_out,
+    plain_launches_to,
+    stop_storing_results,
+    tuners_diverted,
+)
 
 if TYPE_CHECKING:
     from triton.runtime import Autotuner
@@ -28,25 +36,17 @@ if TYPE_CHECKING:
     from smarttune.store.winners import Winner
 
 _ATTRIBUTE = "_smarttune_dispatcher"
-# For other compilers: the modules to wait for, each with the function of our integration that then hooks into it.
-_HOOKS = {
-    "Helion": {"helion": "installed"},
-    "Inductor": {
-        "torch._inductor.runtime.triton_heuristics": "installed",
-        "torch._inductor.codegen.triton": "starting_workers_early",
-    },
-}
 
 
 @dataclass(eq=False)
-class _Request:
+class _InstallCall:
     """What one call of `install` has asked for."""
 
     mode: str | None
     checks: Mapping[str, Checks]
     usual_checks: Checks | None
     # "plain", and the names of other compilers.
-    switches: frozenset[str]
+    switches: set[str]
     thread: int = field(default_factory=threading.get_ident)
     has_block: bool = False
 
@@ -70,9 +70,9 @@ class Installation:
         self._checks: dict[str, Checks] = {}
         self._usual_checks = Checks()
         self.left_to_triton: list[str] = []
-        self._takeovers = {compiler: Takeover(self._checks_of) for compiler in _HOOKS}
+        self._takeovers = {compiler: Takeover(self._checks_of) for compiler in HOOKS}
         # The calls of `install` that are in force, and what undoes their mode and each of their switches.
-        self._requests: list[_Request] = []
+        self._calls: list[_InstallCall] = []
         self._mode = contextlib.ExitStack()
         self._switches: dict[str, contextlib.ExitStack] = {}
         self._unhookable: set[str] = set()
@@ -110,57 +110,68 @@ class Installation:
 
     def __enter__(self) -> "Installation":
         with _lock:
-            if (request := self._latest_request(has_block=False)) is not None:
-                request.has_block = True
-                request.thread = threading.get_ident()
+            call = self._latest_call(has_block=False)
+            if call is not None:
+                call.has_block = True
+                call.thread = threading.get_ident()
         return self
 
     def __exit__(self, *_: object) -> None:
-        """This ends the block's call of `install`, and those made inside the block."""
+        """End the block's call of `install`, and those made inside the block."""
         with _lock:
-            if (request := self._latest_request(has_block=True)) is None:
+            call = self._latest_call(has_block=True)
+            if call is None:
                 return
-            place = self._requests.index(request)
-            of_other_threads = [each for each in self._requests[place:] if each.thread != request.thread]
-            if remaining := self._requests[:place] + of_other_threads:
+            place = self._calls.index(call)
+            of_other_threads = [each for each in self._calls[place:] if each.thread != call.thread]
+            remaining = self._calls[:place] + of_other_threads
+            if remaining:
                 self._follow(remaining)
             else:
                 self.undo()
 
     def __str__(self) -> str:
-        count = len(self.kernels)
+        kernels = "1 kernel" if len(self.kernels) == 1 else f"{len(self.kernels)} kernels"
         stored = self._origins["store"] + self._origins["export"]
-        text = f"smarttune tuned {count} kernel{'s' * (count != 1)}: {self.searches} searched, {stored} from the store"
-        if guessed := self._origins["nearest"] + self._origins["fallback"]:
+        guessed = self._origins["nearest"] + self._origins["fallback"]
+        text = f"smarttune tuned {kernels}: {self.searches} searched, {stored} from the store"
+        if guessed:
             text += f", {guessed} without a stored winner"
-        text += f", {len(self._pending)} still to be tuned in the background" if self._pending else ""
-        lines = [f"{printable(name)}: {_gain(winners)}" for name, winners in self._gains.items()]
-        left = {"Triton": self.left_to_triton} | {compiler: each.left for compiler, each in self._takeovers.items()}
-        text += "".join(f"; left to {compiler}: {', '.join(names)}" for compiler, names in left.items() if names)
+        if self._pending:
+            text += f", {len(self._pending)} still to be tuned in the background"
+        if self.left_to_triton:
+            text += f"; left to Triton: {', '.join(self.left_to_triton)}"
+        lines = [f"{printable(name)}: {_describe_gain(winners)}" for name, winners in self._gains.items()]
         for compiler, takeover in self._takeovers.items():
-            gains = ((name, gain) for name, gain in takeover.searched if gain > 1)
-            lines += [f"{printable(name)}: {gain:.2f}x over {compiler}'s config" for name, gain in gains]
+            if takeover.left:
+                text += f"; left to {compiler}: {', '.join(takeover.left)}"
+            for name, gain in takeover.searched:
+                if gain > 1:
+                    lines.append(f"{printable(name)}: {gain:.2f}x over {compiler}'s config")
         return "\n  ".join([text, *lines])
 
-    def _begin(self) -> None:
-        self._undoing.enter_context(after_import(TUNER_MODULE, self._patch))
+    def _add(self, call: _InstallCall) -> None:
+        if not self._calls:
+            self._undoing.enter_context(after_import(TUNER_MODULE, self._patch))
+        self._follow([*self._calls, call])
 
-    def _latest_request(self, *, has_block: bool) -> _Request | None:
-        """This thread's requests come before those of others."""
-        found = [each for each in self._requests if each.has_block == has_block]
+    def _latest_call(self, *, has_block: bool) -> _InstallCall | None:
+        """The latest call of `install` in this thread, or failing that in any."""
+        found = [each for each in self._calls if each.has_block == has_block]
         own = [each for each in found if each.thread == threading.get_ident()]
         return next(reversed(own or found), None)
 
-    def _follow(self, requests: list[_Request]) -> None:
-        """Put just these requests in force. Where they differ, the later one holds."""
-        earlier, self._requests = self._requests, requests
-        self._checks = {name: checks for each in requests for name, checks in each.checks.items()}
-        self._usual_checks = next((each.usual_checks for each in reversed(requests) if each.usual_checks), Checks())
-        if (mode := _mode_of(requests)) != _mode_of(earlier):
+    def _follow(self, calls: list[_InstallCall]) -> None:
+        """Put just these calls in force. Where they differ, the later one holds."""
+        mode = _mode_of(calls)
+        if mode != _mode_of(self._calls):
             self._mode.close()
             if mode is not None:
                 self._mode.enter_context(overriding_mode(mode))
-        wanted = {switch for each in requests for switch in each.switches}
+        self._calls = calls
+        self._checks = {name: checks for each in calls for name, checks in each.checks.items()}
+        self._usual_checks = next((each.usual_checks for each in reversed(calls) if each.usual_checks), Checks())
+        wanted = {switch for each in calls for switch in each.switches}
         for switch in self._switches.keys() - wanted:
             self._switches.pop(switch).close()
         for switch in sorted(wanted - self._switches.keys()):
@@ -171,7 +182,7 @@ class Installation:
                 self._take_over(switch)
 
     def _take_over(self, compiler: str) -> None:
-        for module, hook in _HOOKS[compiler].items():
+        for module, hook in HOOKS[compiler].items():
             patch = functools.partial(self._patch_other, compiler, hook)
             self._switches[compiler].enter_context(after_import(module, patch))
 
@@ -186,35 +197,8 @@ class Installation:
             warn_or_log(f"{compiler} keeps its own tuner: {error}")
 
     def _patch(self) -> None:
-        owner = sys.modules[TUNER_MODULE].Autotuner
-        diverted = interception()
-        tritons_bench = owner._bench
-
-        @functools.wraps(tritons_bench, updated=())
-        def bench(tuner: "Autotuner", *args: Any, config: Any, **kwargs: Any) -> Any:
-            """Subclasses and patches that never call Triton's `run` still come here to time a config."""
-            dispatcher = self._dispatcher_of(tuner)
-            if dispatcher is not None:
-                try:
-                    return dispatcher.time_of(tuner, args, kwargs, config)
-                except Exception as error:
-                    if not self._gives_up(dispatcher, error):
-                        raise
-            if self._forbids_timing(tuner):
-                return [0.0] * 3  # All tie, so the first wins.
-            return tritons_bench(tuner, *args, config=config, **kwargs)
-
-        def unpatch() -> None:
-            diverted.end()
-            # If a library has wrapped our `_bench` meanwhile, it has to stay. It then passes all calls on to Triton.
-            if vars(owner).get("_bench") is bench:
-                owner._bench = tritons_bench
-
-        owner._bench = bench
-        diverted.installed = self._run
-        self._undoing.callback(unpatch)
-        diverted.begin()
-        keep_dynamo_out(bench, Installation._run)
+        self._undoing.enter_context(tuners_diverted(self._run, self._time_config))
+        keep_dynamo_out(Installation._run)
         if self._plain is not None:
             self._patch_plain()
 
@@ -250,14 +234,24 @@ class Installation:
         if dispatcher is not None:
             try:
                 return dispatcher.run(tuner, args, kwargs, tuner.configs)
-            except Exception as error:
-                if not self._gives_up(dispatcher, error):
-                    raise
-        if len(tuner.configs) > 1 and self._forbids_timing(tuner) and tuner.cache_results:
+            except NothingLaunched as error:
+                self._leave_to_triton(dispatcher, error)
+        if len(tuner.configs) > 1 and self._forbids_timing(tuner):
             # Triton would keep the untimed config on disk, as if it had won.
-            tuner.cache_results = False
-            self._undoing.callback(setattr, tuner, "cache_results", True)
+            stop_storing_results(tuner, self._undoing)
         return interception().tritons_run(tuner, *args, **kwargs)
+
+    def _time_config(
+        self, tuner: "Autotuner", args: tuple[Any, ...], kwargs: dict[str, Any], config: Any
+    ) -> list[float] | None:
+        dispatcher = self._dispatcher_of(tuner)
+        if dispatcher is not None:
+            try:
+                return dispatcher.time_of(tuner, args, kwargs, config)
+            except NothingLaunched as error:
+                self._leave_to_triton(dispatcher, error)
+        # If all configs tie, the first wins.
+        return [0.0] * 3 if self._forbids_timing(tuner) else None
 
     def _forbids_timing(self, tuner: "Autotuner") -> bool:
         return _active is self and (_fails_check(tuner) or read_mode() == "frozen")
@@ -272,7 +266,7 @@ class Installation:
         return None if dispatcher in self._refused else dispatcher
 
     def _adopt(self, tuner: "Autotuner") -> "Dispatcher":
-        """The imports are slow, and bring torch, so they wait until a kernel is launched."""
+        """Give the tuner a dispatcher. The imports are slow and bring torch, so they wait for a first launch."""
         from smarttune.dispatch.dispatcher import Dispatcher
         from smarttune.dispatch.request import TunerOptions
 
@@ -302,40 +296,39 @@ class Installation:
             if decision.winner is not None and decision.winner.speedup and decision.origin != "nearest":
                 self._gains.setdefault(dispatcher.name, []).append(decision.winner)
 
-    def _gives_up(self, dispatcher: "Dispatcher", error: Exception) -> bool:
-        if not isinstance(error, NothingLaunched):
-            return False
+    def _leave_to_triton(self, dispatcher: "Dispatcher", error: NothingLaunched) -> None:
         self._refused.add(dispatcher)
         self.left_to_triton.append(dispatcher.name)
         untimed = ", which takes its first config in frozen mode" if read_mode() == "frozen" else ""
         warn_or_log(f"{dispatcher.name} is left to Triton's own tuner{untimed}: {error}")
-        return True
 
 
-def _mode_of(requests: list[_Request]) -> str | None:
-    return next((each.mode for each in reversed(requests) if each.mode), None)
+def _mode_of(calls: list[_InstallCall]) -> str | None:
+    return next((each.mode for each in reversed(calls) if each.mode), None)
 
 
 def _fails_check(tuner: "Autotuner") -> bool:
     """Whether `sweep --check` is running. If so, it is told that this kernel has no winner."""
     from smarttune.engine.events import Decision
     from smarttune.engine.session import SESSION
+    from smarttune.triton_compat.tuners import tuner_name
 
     if SESSION.only_checks:
-        SESSION.announce(
-            Decision(tuner.base_fn.__name__, {}, {}, "fallback", reason="it is left to Triton's own tuner")
-        )
+        SESSION.announce(Decision(tuner_name(tuner), {}, {}, "fallback", reason="it is left to Triton's own tuner"))
     return SESSION.only_checks
 
 
-def _gain(winners: list["Winner"]) -> str:
+def _describe_gain(winners: list["Winner"]) -> str:
     speedups = [winner.speedup or 1.0 for winner in winners]
-    best = winners[speedups.index(max(speedups))]
     low = f"{min(speedups):.2f}x"
     high = f"{max(speedups):.2f}x"
-    keys = f" over {len(winners)} keys" if len(winners) > 1 else ""
-    how = "keeps its options" if max(speedups) == 1 else f"{'at best ' * bool(keys)}with {format_config(best.config)}"
-    return f"{high if low == high else f'{low} to {high}'}{keys}, {how}"
+    text = high if low == high else f"{low} to {high}"
+    if len(winners) > 1:
+        text += f" over {len(winners)} keys"
+    if max(speedups) == 1:
+        return f"{text}, keeps its options"
+    config = format_config(winners[speedups.index(max(speedups))].config)
+    return f"{text}, at best with {config}" if len(winners) > 1 else f"{text}, with {config}"
 
 
 _active: Installation | None = None
@@ -380,19 +373,17 @@ def install(
     if not (is_by_name or isinstance(check, bool | None)):
         raise InputError(f'check must be False, or a dict such as {{"kernel": {{"out": False}}}}; got {check!r}')
     checks = {name: Checks.read(rules) for name, rules in check.items()} if isinstance(check, Mapping) else {}
-    for name, switch in {"plain": plain, "helion": helion, "inductor": inductor}.items():
-        if not isinstance(switch, bool):
-            raise InputError(f"{name} must be True or False, got {switch!r}")
-    switches = frozenset(
-        name for name, is_on in {"plain": plain, "Helion": helion, "Inductor": inductor}.items() if is_on
-    )
-    request = _Request(checked_mode(mode), checks, Checks.read(check) if isinstance(check, bool) else None, switches)
+    switches = {"plain": plain, "Helion": helion, "Inductor": inductor}
+    for name, is_on in switches.items():
+        if not isinstance(is_on, bool):
+            raise InputError(f"{name.lower()} must be True or False, got {is_on!r}")
+    usual_checks = Checks.read(check) if isinstance(check, bool) else None
+    call = _InstallCall(checked_mode(mode), checks, usual_checks, {name for name in switches if switches[name]})
     with _lock:
         if _active is None:
             _active = Installation()
-            _active._begin()
         installation = _active
-        installation._follow([*installation._requests, request])
+        installation._add(call)  # noqa: SLF001
     if TUNER_MODULE in sys.modules and "torch" in sys.modules:
         # The first search reports such trouble.
         with contextlib.suppress(SettingError, OSError):
@@ -401,7 +392,7 @@ def install(
 
 
 def _start_compiler_early() -> None:
-    """With nothing stored, the first kernel will wait for a race. Triton can be imported for it in the meantime."""
+    """Start a compile worker if the store is empty, since even background mode then waits at the first kernel."""
     if read_mode() == "background":
         from smarttune.engine.session import SESSION
         from smarttune.triton_compat.compile_worker import COMPILER

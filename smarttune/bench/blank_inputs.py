@@ -95,7 +95,7 @@ class Input:
 
 
 def _to_host(content: torch.Tensor) -> bytes:
-    """A tensor that numpy has seen can never be resized again, so numpy gets a copy."""
+    """A tensor's bytes. NumPy gets a copy, since a tensor that it has seen can never be resized again."""
     return bytes(content.to("cpu", copy=True).numpy())
 
 
@@ -190,11 +190,16 @@ def choose_replacement(inputs: Sequence[Input], real: Glimpse) -> Trying:
 
 def _first_sound(inputs: Sequence[Input], real: Glimpse) -> Trying:
     """The first range of values that causes no more NaN or infinity than the call's own inputs do."""
+    if not inputs:
+        return None, real
     is_real_informative = is_informative(real)
     usable = []
-    for replacement in (Replacement(tuple(inputs), share) for share in _LOWEST_SHARES if inputs):
-        if (glimpse := (yield replacement)) is not None:
-            if _share_not_finite(glimpse) <= _share_not_finite(real) * is_real_informative:
+    allowed = _share_not_finite(real) if is_real_informative else 0.0
+    for share in _LOWEST_SHARES:
+        replacement = Replacement(tuple(inputs), share)
+        glimpse = yield replacement
+        if glimpse is not None:
+            if _share_not_finite(glimpse) <= allowed:
                 return replacement, glimpse
             usable.append((replacement, glimpse))
     # The NaN may be the fault of the one config that was launched.

@@ -27,18 +27,12 @@ def differ_by_quantisation(comparer: Comparer, operands: Operands, output: Outpu
     """Whether 8-bit integers that were rounded from floats are off by one, and no more often than rounding explains."""
     if output.start.dtype not in ("int8", "uint8") or not {"int8", "uint8"} & set(roundings):
         return False
+    swapped = operands._replace(actual=operands.reference, reference=operands.actual)
     found = tally(comparer, operands, output.count, output.start.dtype)
-    swapped = tally(
-        comparer,
-        operands._replace(actual=operands.reference, reference=operands.actual),
-        output.count,
-        output.start.dtype,
-    )
+    off_by_one = max(found.gap_squares, tally(comparer, swapped, output.count, output.start.dtype).gap_squares)
     # An element rounds the other way about as often as its float's error is large.
     likely = TOLERANCE[coarsest("float32", *roundings)] / 2 * math.sqrt(found.written * found.squares)
-    return found.excess <= 1 and max(found.gap_squares, swapped.gap_squares) <= min(
-        2 + likely, MAX_OFF_BY_ONE * found.written
-    )
+    return found.excess <= 1 and off_by_one <= min(2 + likely, MAX_OFF_BY_ONE * found.written)
 
 
 class FalseAlarms:
@@ -73,8 +67,9 @@ class FalseAlarms:
         found = self._tally(output, copy.address, copy.address, copy.initial)
         if not found.squares <= found.written * (NEAR_ZERO * largest) ** 2:
             return 0.0
-        launches = [run.launch, *filter(None, [other])]
-        if unknown := [each for each in launches if (each.key, output) not in self._sensitivities]:
+        launches = [run.launch] if other is None else [run.launch, other]
+        unknown = [each for each in launches if (each.key, output) not in self._sensitivities]
+        if unknown:
             for each in unknown:
                 self._sensitivities[each.key, output] = self._sensitivity(each, output, run.timeout)
             self._runner.run(run.launch, run.timeout)
@@ -100,9 +95,10 @@ class FalseAlarms:
         verdict = not is_part_of_other and _have_same_total(ours, theirs, tolerance, is_read=is_read)
         inputs = [each for each in self._float_inputs(other) if each.region != output.region]
         if verdict and inputs and output.start.dtype in TOLERANCE:
-            verdict = self._total_follows(inputs, other, output, tolerance, run.timeout) and _have_same_total(
-                *self._tally_both((run.launch, other), output, run.timeout, inputs), tolerance, is_read=is_read
-            )
+            verdict = self._total_follows(inputs, other, output, tolerance, run.timeout)
+            if verdict:
+                ours, theirs = self._tally_both((run.launch, other), output, run.timeout, inputs)
+                verdict = _have_same_total(ours, theirs, tolerance, is_read=is_read)
         elif verdict:
             # A count's total is fixed, and integer inputs cannot be changed. Each program must write equally many.
             verdict = ours.written * math.prod(other.grid) == theirs.written * math.prod(run.launch.grid)
@@ -110,7 +106,7 @@ class FalseAlarms:
         return verdict
 
     def _float_inputs(self, launch: Launch) -> list[Output]:
-        """Those that a test may change, which the caller's own tensors never are."""
+        """The float inputs that a test may change. There are none if trials run on the caller's own tensors."""
         if any(copy.region.in_place for copy in self._runner.copies):
             return []
         read = self._runner.regions(launch, "reads")
@@ -144,9 +140,8 @@ class FalseAlarms:
                         found = self._tally(output, after, result, before)
                     if found.gap_squares <= tolerance**2 * usual.squares:
                         break
-                    if (
-                        follows := 16 * abs(found.total - usual.total) > math.sqrt(found.gap_squares)
-                    ) or seed == PROBES - 1:
+                    follows = 16 * abs(found.total - usual.total) > math.sqrt(found.gap_squares)
+                    if follows or seed == PROBES - 1:
                         findings.append(follows)
                         break
         return self._totals_follow_inputs.setdefault((launch.key, output), bool(findings) and all(findings))
@@ -197,7 +192,7 @@ class FalseAlarms:
 
 
 def _have_same_total(ours: Tally, theirs: Tally, tolerance: float, *, is_read: bool) -> bool:
-    """An output that `is_read` may be one that the launches add to."""
+    """Whether different numbers of elements add up to the same. The launches may add to an output that `is_read`."""
     if ours.written == theirs.written or not (ours.written and theirs.written):
         return False
     noise = tolerance / 4 * math.sqrt(max(ours.squares, theirs.squares)) + tolerance / 8 * abs(theirs.total)

@@ -65,19 +65,25 @@ class Reducer:
             device = reduction.view.device
             first, *repeats = (self._reduce(name, _as_tensor(each, view, device), config) for each in contents)
             values[name] = first
-            for how in filter(None, (_difference(each, first, types) for each in repeats)):
-                unstable[name] = how
+            for repeat in repeats:
+                if how := _difference(repeat, first, types):
+                    unstable[name] = how
             if reduction.expected is None:
-                for key, theirs in ((key, each) for key, each in references.items() if name in each.values):
-                    if gap := _difference(first, theirs.values[name], {*types, *theirs.roundings[name]}):
-                        differences[key][name] = gap
+                for key, theirs in references.items():
+                    if name not in theirs.values:
+                        continue
+                    if how := _difference(first, theirs.values[name], {*types, *theirs.roundings[name]}):
+                        differences[key][name] = how
                 continue
             known = reduction.expected
             wanted = self._reduce(name, known.clone(), config) if known.shape == view.shape else _numbers(known)
-            if (is_far := bool(_difference(first, wanted, types))) or not _difference(first, wanted, types, share=0.25):
+            is_far = _difference(first, wanted, types) is not None
+            if is_far or _difference(first, wanted, types, share=0.25) is None:
                 anomalies[inaccuracy(name)] = int(is_far)
-            missed = filter(None, (_difference(each, wanted, {*types, precision}) for each in (first, *repeats)))
-            faults += [f"{name} is not as expected: {how}" for how in list(missed)[:1]]
+            for each in (first, *repeats):
+                if how := _difference(each, wanted, {*types, precision}):
+                    faults.append(f"{name} is not as expected: {how}")
+                    break
         needs_vote = any(self._reductions[name].expected is None for name in values)
         completed = replace(
             measurement,

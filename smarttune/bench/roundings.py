@@ -48,9 +48,8 @@ class Roundings:
         self._latest[memory] = address, origin
 
     def note_kernel(self, binary: Binary, tensors: Sequence[tuple[Hashable, Found]]) -> None:
-        """`tensors` has the memory of each tensor that the kernel gets, in order."""
-        known = [self.origin_of(memory) for memory, _ in tensors]
-        before = [origin or found for origin, (_, found) in zip(known, tensors, strict=True)]
+        """Note what a launch writes. `tensors` has the memory of each tensor that the kernel gets, in order."""
+        before = [self.origin_of(memory) or found for memory, found in tensors]
         writes = binary.access.writes if binary.access and len(binary.access.writes) == len(tensors) else None
         for place, (memory, found) in enumerate(tensors):
             if writes is None or writes[place]:
@@ -64,7 +63,8 @@ class Roundings:
         seen = set()
         pending += self.read_by_host
         while pending:
-            if (origin := pending.pop()) in seen:
+            origin = pending.pop()
+            if origin in seen:
                 continue
             seen.add(origin)
             if isinstance(origin, Computed):

@@ -1,14 +1,12 @@
 """Copies in the caller's process: a sandbox for a config's hooks and grid, and a snapshot that outlasts a call."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from smarttune.bench.launch import FileSource, Pointer, map_leaves
@@ -25,13 +23,15 @@ from smarttune.bench.tensors import (
     view_like,
 )
 from smarttune.core.threads import in_thread
+from smarttune.torch_compat.dynamo import may_use_cuda_graphs
+from smarttune.torch_compat.tensors import VERSION_COUNTER, map_tensors, without_torch_functions
 
 _ALIGNMENT = 512
 # These operations describe a tensor without giving access to its memory, so they need no copy.
 METADATA = {
     *("size", "stride", "numel", "nelement", "dim", "element_size", "is_contiguous", "storage_offset", "get_device"),
     *("is_floating_point", "is_pinned", "__len__", "__hash__", "shape", "dtype", "device", "ndim", "is_cuda", "layout"),
-    *("requires_grad", "itemsize", "nbytes", "_version", "is_leaf", "grad_fn"),
+    *("requires_grad", "itemsize", "nbytes", VERSION_COUNTER, "is_leaf", "grad_fn"),
 }
 # A callback may take a small tensor's address to write to it without torch, so it gets the copy's. A larger tensor's
 # address is assumed to be wanted only for its alignment, which is not worth a copy.
@@ -207,7 +207,7 @@ class Redirect(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(function, "__name__", "")
         # Reading an attribute arrives as the `__get__` of its descriptor.
         name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
-        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: self._redirect(tensor, name), (args, kwargs or {}))
+        args, kwargs = map_tensors(lambda tensor: self._redirect(tensor, name), (args, kwargs or {}))
         if name not in ("resize_", "resize_as_"):
             return function(*args, **kwargs)
         # Whatever the new memory happens to hold would look like a difference between configs.
@@ -255,7 +255,7 @@ class Snapshot:
         self._copies: dict[StorageWeakRef, tuple[torch.UntypedStorage, int]] = {}
         self._counterparts = WeakIdKeyDictionary()
         # A tensor made in inference mode could not be written by the search's thread.
-        with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+        with torch.inference_mode(False), torch.no_grad(), without_torch_functions():
             blocks = [self._copy_block(layout, index) for index in range(len(layout.blocks))]
             starts = [block.data_ptr() for block in blocks]
             for index, block in enumerate(blocks):
@@ -310,8 +310,11 @@ class Snapshot:
 
 
 def _allocate(size: int, device: torch.device, *, is_pinned: bool) -> torch.Tensor:
-    """Inductor's CUDA graphs own all that the calling thread allocates during their warm-up, and let nothing stay."""
-    if device.type != "cuda" or "torch._inductor.cudagraph_trees" not in sys.modules:
+    """Memory that may outlast the call.
+
+    While Inductor's CUDA graphs warm up, they own all that the calling thread allocates, so another thread does it.
+    """
+    if device.type != "cuda" or not may_use_cuda_graphs():
         return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=is_pinned)
 
     def allocate(stream: torch.cuda.Stream) -> torch.Tensor:

@@ -15,6 +15,7 @@ import torch
 from smarttune.bench import driver
 from smarttune.bench.launch import Address, Output, Pointer, Span, View, host_bytes, item_bytes, map_leaves
 from smarttune.core.errors import InputError, UnsupportedError
+from smarttune.torch_compat.tensors import as_leaf_of_class
 
 # An argument, or an item inside one, with its name.
 Named = tuple[str, Any]
@@ -143,9 +144,9 @@ def view_like(
         start = copy[1] // tensor.element_size() + tensor.storage_offset()
         view = torch.empty(0, dtype=tensor.dtype, device=copy[0].device)
         view.set_(copy[0], start, tensor.shape, tensor.stride())
-    twin = torch.Tensor._make_subclass(type(tensor), view, requires_grad)
-    vars(twin).update(vars(tensor))
-    return twin
+    leaf = as_leaf_of_class(view, type(tensor), requires_grad=requires_grad)
+    vars(leaf).update(vars(tensor))
+    return leaf
 
 
 def named_tensors(arguments: Mapping[str, Any]) -> list[Named]:
@@ -277,7 +278,7 @@ class Layout:
         return tuple((offset, target) for offset, target in inside if target is not None)
 
     def outputs(self, index: int) -> list[Output]:
-        """A block of one dtype is compared as a whole, so that writes between and around its views count."""
+        """The parts of a block to compare. With one dtype that is all of it, so that writes around its views count."""
         block = self.blocks[index]
         dtype, *others = {dtype_name(view) for _, view in block.views}
         if others:
@@ -288,9 +289,8 @@ class Layout:
         return Output(name, self.pointer(view), span_bytes(unwrap(view)) // item_bytes(dtype_name(view)))
 
     def _reached_by_address(self, views: list[Named], scalars: list[Named]) -> list[Named]:
-        """Grouped kernels take tables of `data_ptr()`s. What those point to is copied too, and the copied tables
-        point to the copies."""
-        wanted = [(name, value) for name, value in scalars if _ADDRESSES[0] <= value < _ADDRESSES[1]]
+        """The tensors that integers point to, as in a grouped kernel's tables of `data_ptr()`s."""
+        wanted = [(name, value) for name, value in scalars if may_be_address(value)]
         unread = list(views)
         reached = {}
         live = None

@@ -61,7 +61,8 @@ class TorchRoundings(Roundings):
         if all(each.numel() == 1 for each in given) and all(isinstance(each, Found) for each in sources):
             types = set()  # Every config rounds a scalar argument alike.
         for tensor in made:
-            self._note_result(tensor, types, [*sources, *filter(None, [self.origin_of(_memory(tensor))])])
+            earlier = self.origin_of(_memory(tensor))
+            self._note_result(tensor, types, sources if earlier is None else [*sources, earlier])
 
     def note_launch(self, binary: Binary, tensors: Sequence[torch.Tensor]) -> None:
         self.note_kernel(binary, [(_memory(each), _found(each)) for each in tensors])
@@ -100,7 +101,7 @@ def _rounded_to(name: str, given: Sequence[torch.Tensor], results: Sequence[torc
     return types
 
 
-class Use(NamedTuple):
+class TensorUse(NamedTuple):
     """A tensor that a kernel gets, and what the kernel may do with it."""
 
     tensor: torch.Tensor
@@ -109,7 +110,7 @@ class Use(NamedTuple):
     writes: bool
 
 
-class Watch(OperatorMode):
+class OperatorWatch(OperatorMode):
     """A mode that gives a function's own allocations what the copies of its arguments have.
 
     They get guard bytes. And `torch.empty` gives poison, since the allocator would hand out the memory that holds the
@@ -158,7 +159,7 @@ class Watch(OperatorMode):
         return result
 
     @contextlib.contextmanager
-    def around_launch(self, uses: Sequence[Use]) -> Iterator[None]:
+    def around_launch(self, uses: Sequence[TensorUse]) -> Iterator[None]:
         """Poison a buffer that a library has kept from an earlier call, and look at the guards after the launch."""
         spans = [(use.tensor.data_ptr(), use.tensor.data_ptr() + span_bytes(use.tensor)) for use in uses]
         self._used |= {span for span, use in zip(spans, uses, strict=True) if use.reads}
@@ -168,7 +169,9 @@ class Watch(OperatorMode):
                 tensor.detach().view(-1).view(torch.uint8).fill_(POISON)
             self._used.add((start, end))
         yield
-        for tensor, name, _, _ in (use for use in uses if use.writes):
+        for tensor, name, _, writes in uses:
+            if not writes:
+                continue
             self.written.add(tensor.data_ptr())
             size = getattr(tensor.untyped_storage(), _SIZE, 0)
             if size and tensor.storage_offset() * tensor.element_size() + span_bytes(tensor) <= size:
@@ -193,7 +196,8 @@ class Watch(OperatorMode):
             return any(tensor.device == self._device for tensor in _tensors(value))
 
         if name in (TO_COPY, "to", "copy_"):
-            source, target = (args[1], args[0].device) if name == "copy_" else (args[0], kwargs.get("device"))
+            source = args[1] if name == "copy_" else args[0]
+            target = args[0].device if name == "copy_" else kwargs.get("device")
             return is_on_device(source) and target is not None and target.type != self._device.type
         if name == "index":
             return is_on_device(args[0]) and any(index.dtype == torch.bool for index in _tensors(args[1]))

@@ -18,8 +18,6 @@ from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
 
 # A list of up to so many configs is read anew for each key.
 SHORT_LIST = 32
-MAX_KEPT_LISTS = 32
-_lists: "dict[tuple[int, ...], tuple[list[dict[str, Any]], list[triton.Config], ConfigSet]]" = {}
 
 
 class ConfigSet:
@@ -30,7 +28,8 @@ class ConfigSet:
         self.space = space
         self.listed = listed
         self.notes: tuple[str, ...] = ()
-        self._left_out: tuple[str, ...] = ()
+        # The launch options that were dropped because the target lacks them.
+        self.left_out: tuple[str, ...] = ()
         self._fitted: dict[tuple[str, ...], ConfigSet] = {}
         self._alike: dict[str, Config | None] = {}
         # The last call of `with_baseline`, as text, and what it gave.
@@ -55,15 +54,7 @@ class ConfigSet:
         """`read` for a tuner's pruned list. A long one takes 0.1 s to read, and is mostly the same at the next key."""
         if len(configs) <= SHORT_LIST or not all(isinstance(config, triton.Config) for config in configs):
             return cls.read(configs=configs, constraint=constraint)
-        place = (id(constraint), *map(id, configs))
-        contents = list(map(vars, configs))
-        if (known := _lists.get(place)) is None or known[0] != contents:
-            if len(_lists) >= MAX_KEPT_LISTS:
-                _lists.clear()
-            # A pruner may change its configs in place. The configs themselves are kept, so that their ids stay theirs.
-            copies = [each | {"kwargs": dict(each["kwargs"])} for each in contents]
-            known = _lists[place] = copies, list(configs), cls.read(configs=configs, constraint=constraint)
-        return known[2]
+        return _read_long_list(_ListState(configs, constraint))
 
     def alike(self, key: str) -> Config | None:
         """The config with this key, whether or not the two spell out the launch options that have their defaults."""
@@ -73,7 +64,8 @@ class ConfigSet:
             for name, default in CONFIG_OPTIONS.items():
                 if config.get(name, default) == default:
                     config.pop(name, None)
-                    config |= {name: default} if name in tuned and tuned[name].index(default) is not None else {}
+                    if name in tuned and tuned[name].index(default) is not None:
+                        config[name] = default
             self._alike[key] = self.space.find(config) or self.space.find(json.loads(key))
         return self._alike[key]
 
@@ -88,7 +80,7 @@ class ConfigSet:
         return [axis.name for axis in axes if axis.name in UNEVEN_OPTIONS]
 
     def for_target(self, target: Target, kernel: str, parameters: Collection[str]) -> "ConfigSet":
-        """Without the options that the target lacks. Configs that differ only in those become one."""
+        """This set without the options that the target lacks. Configs that differ only in those become one."""
         names = tuple(
             name for name in self.uneven_options if name not in parameters and name in lacking_options(target)
         )
@@ -101,14 +93,14 @@ class ConfigSet:
             else:
                 self._fitted[names] = ConfigSet(self.space.without(names), {})
         fitted = self._fitted[names]
-        fitted._left_out = names
+        fitted.left_out = names
         note = f"{target.name} has no {' or '.join(names)}, so {kernel} is tuned without"
         fitted.notes = (f"{note}: {fitted.space.size:,} configs in place of {self.space.size:,}",)
         warn_once(note, fitted.notes[0])
         return fitted
 
     def with_baseline(self, baseline: object, defaults: Mapping[str, Any]) -> "ConfigSet":
-        """`defaults` has the values that apply where a config names none. The baseline may be None."""
+        """This set with the baseline, if there is one. `defaults` has the values for what a config does not name."""
         if baseline is None:
             return self
         own = baseline if isinstance(baseline, triton.Config) else None
@@ -117,18 +109,20 @@ class ConfigSet:
             raise InputError(f'baseline must be a config, such as {{"BLOCK": 64, "num_warps": 4}}; got {baseline!r}')
         if own is not None and own.pre_hook is not None and not self.listed:
             raise InputError("a baseline can have a pre_hook only beside configs=")
-        # What the target lacks is left out of the space, and so of the baseline.
-        config = {name: value for name, value in python_values(named).items() if name not in self._left_out}
         axes = {axis.name: axis for axis in self.space.axes}
-        config = {
-            name: v for name, v in config.items() if name in axes or exact(v) != exact(defaults.get(name, ABSENT))
-        }
-        for name in (name for name, axis in axes.items() if name not in config and axis.index(ABSENT) is None):
-            if name not in defaults:
-                raise InputError(f"baseline has no value for {name}, which is tuned")
-            config[name] = defaults[name]
+        config = {}
+        for name, value in python_values(named).items():
+            is_default = exact(value) == exact(defaults.get(name, ABSENT))
+            if name not in self.left_out and (name in axes or not is_default):
+                config[name] = value
+        for name, axis in axes.items():
+            if name not in config and axis.index(ABSENT) is None:
+                if name not in defaults:
+                    raise InputError(f"baseline has no value for {name}, which is tuned")
+                config[name] = defaults[name]
         asked = repr((sorted((name, exact(value)) for name, value in config.items()), id(own)))
-        if (known := self._extended) is not None and known[0] == asked:
+        known = self._extended
+        if known is not None and known[0] == asked:
             return known[1]
         space = self.space.with_baseline(config)
         listed = dict(self.listed)
@@ -141,7 +135,7 @@ class ConfigSet:
 
     @functools.cached_property
     def configs(self) -> list[Config] | None:
-        """None for a space too large to list."""
+        """All configs, or None for a space too large to list."""
         return None if self.space.points is None else [self.space.config(point) for point in self.space.points]
 
     @functools.cached_property
@@ -155,6 +149,27 @@ class ConfigSet:
         return set_digest(self.keys)
 
 
+class _ListState:
+    """A list's configs and their present values, as a cache key. A pruner may change configs in place."""
+
+    def __init__(self, configs: list[triton.Config], constraint: Any) -> None:
+        self.configs = list(configs)
+        self.constraint = constraint
+        self._ids = (id(constraint), *map(id, configs))
+        self._values = [vars(config) | {"kwargs": dict(config.kwargs)} for config in configs]
+
+    def __hash__(self) -> int:
+        return hash(self._ids)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ListState) and (self._ids, self._values) == (other._ids, other._values)
+
+
+@functools.lru_cache(maxsize=32)
+def _read_long_list(state: _ListState) -> ConfigSet:
+    return ConfigSet.read(configs=state.configs, constraint=state.constraint)
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def with_default_options(key: str) -> str:
     """A kernel config's key as it would be for a `triton.Config`, which always names warps, stages and CTAs."""
@@ -165,8 +180,8 @@ def with_default_options(key: str) -> str:
 
 
 def _without(config: triton.Config, names: Collection[str]) -> triton.Config:
-    twin = copy.copy(config)
-    twin.kwargs = {name: value for name, value in config.kwargs.items() if name not in names}
+    smaller = copy.copy(config)
+    smaller.kwargs = {name: value for name, value in config.kwargs.items() if name not in names}
     for name in CONFIG_OPTIONS.keys() & set(names):
-        setattr(twin, name, CONFIG_OPTIONS[name])
-    return config if twin == config else twin
+        setattr(smaller, name, CONFIG_OPTIONS[name])
+    return config if smaller == config else smaller

@@ -29,8 +29,11 @@ from smarttune.calls.function_variables import (
     Variable,
     assigned_by,
     attributes_of,
+    empty_copy,
+    fill_copy,
     imported_by,
     is_library_module,
+    is_named_tuple,
     is_users_function,
     is_users_module,
     variables_named_by,
@@ -39,6 +42,7 @@ from smarttune.calls.function_variables import (
 )
 from smarttune.core.concealing import slots_of
 from smarttune.core.errors import UnsupportedError
+from smarttune.torch_compat.objects import MODULE_TENSORS, children_of, is_compiled_in_place
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _FLAT: tuple[type, ...] = (
@@ -79,9 +83,9 @@ class Cloner:
             self._keep(value, self._copy(value))
         return self._copies[id(value)][1]
 
-    def _keep(self, value: Any, twin: Any) -> Any:
-        self._copies[id(value)] = value, twin
-        return twin
+    def _keep(self, value: Any, clone: Any) -> Any:
+        self._copies[id(value)] = value, clone
+        return clone
 
     def _copy(self, value: Any) -> Any:
         kind = type(value)
@@ -96,10 +100,11 @@ class Cloner:
             if issubclass(kind, _GENERATORS):
                 return copy.deepcopy(value)
             if kind is itertools.count:
+                # Only its repr, such as "count(3, 2)", shows its state.
                 return itertools.count(*ast.literal_eval(f"[{repr(value).removeprefix('count')[1:-1]}]"))
         if kind is torch.Generator:
             return value.clone_state()
-        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        if kind is tuple or is_named_tuple(value):
             return tuple.__new__(kind, map(self.of, value))
         if kind is functools.partial:
             return functools.partial(self.of(value.func), *self.of(value.args), **self.of(value.keywords))
@@ -112,15 +117,16 @@ class Cloner:
             return functools.lru_cache(**value.cache_parameters())(self.of(value.__wrapped__))
         if kind is types.FunctionType and self._can_copy(value):
             return self._function(value)
-        if (twin := _blank(value)) is not None:
-            return self._fill(self._keep(value, twin), value)
+        clone = _blank(value)
+        if clone is not None:
+            return self._fill(self._keep(value, clone), value)
         if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not hasattr(kind, "read"):
             return _unusable(value)
         self._share(self._keep(value, value))
         return value
 
     def _array(self, value: np.ndarray) -> np.ndarray:
-        """A view stays a view, of the copy of its base."""
+        """A copy of the array. A view becomes a view of the copy of its base."""
         base = value.base
         if not value.flags.writeable:
             return value
@@ -129,42 +135,34 @@ class Cloner:
             return np.ndarray(value.shape, value.dtype, self.of(base), offset, value.strides)
         return value.copy(order="K")
 
-    def _fill(self, twin: Any, value: Any) -> Any:
+    def _fill(self, clone: Any, value: Any) -> Any:
         base = _base_of(type(value))
         self._share(type(value))
         if issubclass(base, dict):
             for key, item in list(base.items(value)):
-                base.__setitem__(twin, self.of(key), self.of(item))
+                base.__setitem__(clone, self.of(key), self.of(item))
         elif base is set:
-            set.update(twin, map(self.of, list(value)))
+            set.update(clone, map(self.of, list(value)))
         elif base in (list, collections.deque):
-            base.extend(twin, map(self.of, list(value)))
-        attributes_of(twin).update({name: self.of(item) for name, item in list(attributes_of(value).items())})
+            base.extend(clone, map(self.of, list(value)))
+        attributes_of(clone).update({name: self.of(item) for name, item in list(attributes_of(value).items())})
         for name in slots_of(value):
-            if (item := getattr(value, name, UNSET)) is not UNSET:
-                object.__setattr__(twin, name, self.of(item))
-        return twin
+            item = getattr(value, name, UNSET)
+            if item is not UNSET:
+                object.__setattr__(clone, name, self.of(item))
+        return clone
 
     def _can_copy(self, function: types.FunctionType) -> bool:
-        """A variable that is assigned must exist only once, for all the code that uses it."""
+        """Whether it is the user's, and uses no variable that is assigned. Such a variable must exist only once."""
         names = {*words_in(function.__code__)[0], *function.__code__.co_freevars}
         return is_users_function(function) and names.isdisjoint(self._rebound)
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
-        """It gets new code too, to which Dynamo ties what it compiles for these globals."""
-        scope = dict(function.__globals__)
-        cells = tuple(types.CellType() for _ in function.__closure__ or ())
-        twin = types.FunctionType(function.__code__.replace(), scope, None, None, cells)
-        self._keep(function, twin)
-        for ours, theirs in zip(variables_named_by(twin), variables_named_by(function), strict=True):
-            value = theirs.read()
-            if value is not UNSET:
-                ours.write(self.of(value))
-        for name in ("__defaults__", "__kwdefaults__", "__dict__", "__name__", "__qualname__"):
-            setattr(twin, name, self.of(getattr(function, name)))
+        clone: types.FunctionType = self._keep(function, empty_copy(function, dict(function.__globals__)))
+        fill_copy(clone, function, self.of)
         for module in imported_by(function):
             self._share(module)
-        return twin
+        return clone
 
     def _share(self, value: Any) -> None:
         """Overlay the variables of something that the trial shares with the program, if they are the user's."""
@@ -195,7 +193,7 @@ class Cloner:
         elif isinstance(value, torch.nn.Module) or is_users_module(type(value).__module__):
             self._share(type(value))
             # Its compiled code may be bound to the modules inside it.
-            for child in attributes_of(value).get("_modules", {}).values():
+            for child in children_of(attributes_of(value)).values():
                 self._share(self._keep(child, child))
             variables = self._members(attributes_of(value))
         for variable in variables:
@@ -203,17 +201,17 @@ class Cloner:
 
     def _members(self, owner: Any) -> list[Variable]:
         present = owner if isinstance(owner, dict) else vars(owner)
-        names = (present.keys() & (self._names | {"_parameters", "_buffers"})) | self._assigned
+        names = (present.keys() & (self._names | set(MODULE_TENSORS))) | self._assigned
         return [Variable(owner, name) for name in names if not name.startswith("__")]
 
     def _overlay(self, variable: Variable) -> None:
-        value = twin = variable.read()
+        value = clone = variable.read()
         if _is_code(value):
             self._share(value)
         elif value is not UNSET:
-            twin = self.of(value)
-        if twin is not value or variable.name in self._rebound or variable.name in self._assigned:
-            self._overlaid[variable.key] = variable, twin
+            clone = self.of(value)
+        if clone is not value or variable.name in self._rebound or variable.name in self._assigned:
+            self._overlaid[variable.key] = variable, clone
 
 
 def _is_code(value: object) -> bool:
@@ -221,9 +219,11 @@ def _is_code(value: object) -> bool:
 
 
 def _is_packages(variable: Variable) -> bool:
+    """Whether it is a global or a class's attribute in an installed package."""
     owner = variable.owner
-    module = owner.__module__ if isinstance(owner, type) else isinstance(owner, dict) and owner.get("__name__")
-    return bool(module) and not is_users_module(module)
+    if isinstance(owner, type):
+        return not is_users_module(owner.__module__)
+    return isinstance(owner, dict) and not is_users_module(owner.get("__name__"))
 
 
 def _base_of(kind: type) -> Any:
@@ -233,25 +233,24 @@ def _base_of(kind: type) -> Any:
 def _blank(value: Any) -> Any:
     """An empty object of the same class. None if the object is more than its items and attributes."""
     kind = type(value)
-    base = _base_of(type(value))
-    is_plain = (
-        base is not object or not is_library_module(kind.__module__) or str(kind.__module__).startswith(_PLAIN_MODULES)
-    )
+    base = _base_of(kind)
+    module = str(kind.__module__)
+    is_plain = base is not object or not is_library_module(module) or module.startswith(_PLAIN_MODULES)
     # A copy's finaliser would close what it shares with the original, and compiled code is bound to its own module.
-    is_bound = hasattr(kind, "__del__") or attributes_of(value).get("_compiled_call_impl") is not None
+    is_bound = hasattr(kind, "__del__") or is_compiled_in_place(value)
     # An object without any state is there for its identity.
     is_marker = base is object and not (attributes_of(value) or slots_of(value) or is_users_module(kind.__module__))
     if not is_plain or is_bound or is_marker or issubclass(kind, enum.Enum | type | types.ModuleType):
         return None
     try:
-        twin = base.__new__(kind)
+        clone = base.__new__(kind)
     except TypeError:  # An extension's class.
         return None
     if base is collections.defaultdict:
-        twin.default_factory = value.default_factory
+        clone.default_factory = value.default_factory
     elif base is collections.deque:
-        base.__init__(twin, (), value.maxlen)
-    return twin
+        base.__init__(clone, (), value.maxlen)
+    return clone
 
 
 def _unusable(iterator: object) -> Iterator[Any]:

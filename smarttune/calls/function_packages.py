@@ -10,6 +10,7 @@ import contextvars
 import enum
 import functools
 import inspect
+import itertools
 import pathlib
 import pickle
 import sys
@@ -45,21 +46,13 @@ from smarttune.calls.function_variables import (
 from smarttune.core.concealing import slots_of
 from smarttune.core.config import stable_digest
 from smarttune.core.errors import TuningError, describe
+from smarttune.torch_compat.dynamo import changed_options, is_config_module, is_stance, stance_variable
 
 _DEPTH = 8
+# The special methods through which code can use a value.
 _USES = (
-    "getattribute",
-    "setattr",
-    "call",
-    "bool",
-    "eq",
-    "iter",
-    "contains",
-    "getitem",
-    "setitem",
-    "len",
-    "enter",
-    "exit",
+    *("getattribute", "setattr", "call", "bool", "eq", "enter", "exit"),
+    *("iter", "contains", "getitem", "setitem", "len"),
 )
 _SHOWN_BY_REPR = (enum.Enum, pathlib.PurePath, range, np.generic, torch.dtype, torch.device)
 
@@ -86,7 +79,7 @@ class PackageVariable:
         module = sys.modules[self.module]
         if self.owner:
             return Variable(functools.reduce(getattr, self.owner.split("."), module), self.name)
-        return Variable(module if _is_config(module) else vars(module), self.name)
+        return Variable(module if is_config_module(module) else vars(module), self.name)
 
 
 def read_packages(reach: Reach, dump: Callable[[Any, str], bytes]) -> list[PackageVariable]:
@@ -146,7 +139,7 @@ class WorkersPackages:
         if isinstance(variable.value, bytes):
             with contextlib.suppress(Exception):
                 return load(variable.value)
-        return _tripwire(functools.partial(self._missed.append, variable))
+        return _missing_value(functools.partial(self._missed.append, variable))
 
     def _compare_imported(self) -> list[PackageVariable]:
         imported = [each for each in self._unimported if each.module in sys.modules]
@@ -154,7 +147,7 @@ class WorkersPackages:
         return [each for each in imported if each.digest is None or each.digest != _digest(each.find().read())]
 
 
-def _tripwire(on_use: Callable[[], None]) -> object:
+def _missing_value(on_use: Callable[[], None]) -> object:
     """A stand-in for a value that the worker lacks. Most of what the code names, a given call never uses."""
 
     def trip(*args: object, **kwargs: object) -> None:
@@ -168,7 +161,8 @@ def _pickled(dump: Callable[[Any, str], bytes], value: Any, name: str) -> bytes 
     try:
         if type(value) in SCALARS:
             return pickle.dumps(value)
-        if (made := _singleton_of(value)) is not UNSET:
+        made = _singleton_of(value)
+        if made is not UNSET:
             return dump(functools.partial(_given, made), name)
         return dump(value, name)
     except Exception as error:
@@ -180,7 +174,7 @@ def _given(value: Any) -> Any:
 
 
 def _by_module(reach: Reach) -> Mapping[str, list[tuple[Variable, Any]]]:
-    """A module of the user's is imported anew too, if a function's body imports it."""
+    """The reached variables of the modules that a worker imports anew: packages, and what a function's body imports."""
     found = collections.defaultdict(list)
     imported = {module.__name__ for function in reach.functions for module in imported_by(function)}
     for variable, value in reach.variables:
@@ -189,16 +183,17 @@ def _by_module(reach: Reach) -> Mapping[str, list[tuple[Variable, Any]]]:
             found[name].append((variable, value))
     if reach.uses_torch_compile or "config" in reach.names:
         for name, module in list(sys.modules.items()):
-            if _is_config(module):
-                changed = module._get_dict(skip_default=True)
-                found[name] += [(Variable(module, key), value) for key, value in changed.items()]
-    if reach.uses_torch_compile and (frames := sys.modules.get("torch._dynamo.eval_frame")):
-        found[frames.__name__].append((Variable(vars(frames), "_stance"), frames._stance))
+            if is_config_module(module):
+                found[name] += [(Variable(module, key), value) for key, value in changed_options(module).items()]
+    stance = stance_variable() if reach.uses_torch_compile else None
+    if stance is not None:
+        module, name = stance
+        found[module.__name__].append((Variable(vars(module), name), getattr(module, name)))
     return found
 
 
 def _may_be_set(module: str, name: str, value: Any) -> bool:
-    """Code is taken to be the package's own if it has the variable's name, and is not the user's."""
+    """Whether the program may have set the variable. Code with the variable's name is mostly the package's own."""
     if name.startswith("__") or issubclass(type(value), KernelInterface | types.ModuleType):
         return False
     if type(value) is LRU_CACHE:
@@ -225,11 +220,6 @@ def _module_of(variable: Variable) -> str | None:
     name = owner.get("__name__") if isinstance(owner, dict) else None
     is_global = isinstance(name, str) and attributes_of(sys.modules.get(name)) is owner
     return name if is_global else None
-
-
-def _is_config(module: object) -> bool:
-    """Whether it is one of torch's modules of options, such as `torch._inductor.config`."""
-    return type(module).__name__ == "ConfigModuleInstance"
 
 
 def _caches(
@@ -273,7 +263,7 @@ def _singleton_of(value: Any) -> Any:
 
 
 class _HasTensor(Exception):
-    pass
+    """The signal that a value has no digest."""
 
 
 def _digest(value: Any) -> str | None:
@@ -311,11 +301,14 @@ def _parts(value: Any) -> list[Any]:
         return [value.__wrapped__, _singleton_of(value)]
     if (inner := wrapped_by(value)) is not None:
         return inner
-    items = dict.items(value) if issubclass(kind, dict) else value if issubclass(kind, CONTAINERS) else ()
-    parts = [each for item in list(items) for each in (item if issubclass(kind, dict) else [item])]
-    is_open = issubclass(kind, (threading.local, torch.nn.Module, *NAMESPACES)) or kind.__name__ == "DynamoStance"
+    parts: list[Any] = []
+    if issubclass(kind, dict):
+        parts += itertools.chain(*dict.items(value))
+    elif issubclass(kind, CONTAINERS):
+        parts += value
+    is_open = issubclass(kind, (threading.local, torch.nn.Module, *NAMESPACES)) or is_stance(value)
     if is_open or not is_library_module(kind.__module__):
         members = vars(value) if issubclass(kind, threading.local) else attributes_of(value)
-        parts += [each for item in list(members.items()) for each in item]
+        parts += itertools.chain(*members.items())
         parts += slots_of(value).values()
     return parts

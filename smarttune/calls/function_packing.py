@@ -30,8 +30,6 @@ from smarttune.calls.function_variables import (
     SCALARS,
     Reach,
     Reached,
-    inner_tensors,
-    is_compiled,
     is_users_function,
     is_users_module,
 )
@@ -40,7 +38,10 @@ from smarttune.core.config import stable_digest
 from smarttune.core.errors import describe
 from smarttune.core.fingerprints import LIBRARIES
 from smarttune.core.host import Environment
+from smarttune.torch_compat.dynamo import import_dynamo
+from smarttune.torch_compat.objects import is_compiled_function, is_compiled_in_place, operator_at, operator_path
 from smarttune.torch_compat.state import apply_settings, read_settings
+from smarttune.torch_compat.tensors import as_leaf_of_class, inner_tensors
 from smarttune.triton_compat.cpu_launch import programs_allocator
 from smarttune.triton_compat.functions import is_jit
 from smarttune.triton_compat.shipping import by_value, dump, is_users, users_modules
@@ -69,7 +70,7 @@ class PackedCall:
 
     @classmethod
     def of(cls, call: FunctionCall) -> "PackedCall":
-        """Tensors that only the pickler finds are added to the call's.
+        """Pack the call. Tensors that only the pickler finds are added to the call's.
 
         The user's modules always go by value. Imported anew, they would lack what the program has put into them.
         """
@@ -84,7 +85,8 @@ class PackedCall:
             except Exception as failure:
                 error = describe(failure)
             packages = read_packages(reach, packer.dump_of_package)
-            if (given := programs_allocator()) is not None:
+            given = programs_allocator()
+            if given is not None:
                 with contextlib.suppress(Exception):
                     allocator = packer.dump_of_package(given, "Triton's allocator")
         settings = read_settings()
@@ -137,14 +139,14 @@ class _Packer:
 
     def _reduce(self, value: object) -> tuple[Any, ...] | None:
         if not (isinstance(value, torch.Tensor) and self._call.is_copied(value)):
-            _refuse_compiled(value)
-            return _reduce_operator(value) or _reduce_cache(value) or _reduce_module(value)
+            return _reduce_special(value)
         name = self._names.get(id(value)) or self._capture(value, "captured")
-        return _stand_in, (name,), vars(value) or None, None, None, set_attributes
+        return _stand_in, (name,), vars(value) or None, None, None, _set_attributes
 
     def _capture(self, tensor: torch.Tensor, holder: str) -> str:
         call = self._call
-        self._names[id(tensor)] = name = f"{holder}[{len(call.captured)}]"
+        name = f"{holder}[{len(call.captured)}]"
+        self._names[id(tensor)] = name
         call.tensors[name] = tensor
         call.captured.append(Reached(name, tensor, False))
         return name
@@ -161,44 +163,26 @@ def _stand_in(name: str | int) -> Any:
     return _stand_ins.get()[name]
 
 
-def set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
 
-def _refuse_compiled(value: Any) -> None:
-    """A module would arrive without its compilation, and a function with a copy of half of Dynamo."""
-    is_in_place = isinstance(value, torch.nn.Module) and value._compiled_call_impl is not None
-    if is_in_place or (is_compiled(value) and is_users_module(value.__module__)):
+def _reduce_special(value: Any) -> tuple[Any, ...] | None:
+    """How to pickle the objects that cloudpickle would get wrong. None for all others."""
+    if is_compiled_in_place(value) or (is_compiled_function(value) and is_users_module(value.__module__)):
+        # A module would arrive without its compilation, and a function with a copy of half of Dynamo.
         raise pickle.PicklingError(f"torch.compile has compiled {getattr(value, '__name__', type(value).__name__)}")
-
-
-def _reduce_module(value: Any) -> tuple[Any, ...] | None:
-    """A module with a class of its own, such as `torch.backends.cudnn`, goes by name as other modules do."""
-    if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
-        name = next((name for name, module in list(sys.modules.items()) if module is value), None)
-        return None if name is None else (importlib.import_module, (name,))
-    return None
-
-
-def _reduce_operator(value: Any) -> tuple[Any, ...] | None:
-    """`torch.ops` and what is in it go by name."""
-    if value is torch.ops:
-        return _operator, ("",)
-    if isinstance(value, torch._ops._OpNamespace):
-        return _operator, (value.name,)
-    return (
-        (_operator, (str(value),)) if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload) else None
-    )
-
-
-def _operator(name: str) -> Any:
-    return functools.reduce(getattr, filter(None, name.split(".")), torch.ops)
-
-
-def _reduce_cache(value: Any) -> tuple[Any, ...] | None:
-    """A user's function under `functools.cache` would go by name, and keep what it has cached from trial to trial."""
+    path = operator_path(value)
+    if path is not None:
+        return operator_at, (path,)
     if isinstance(value, LRU_CACHE) and inspect.isfunction(value.__wrapped__) and is_users_function(value.__wrapped__):
+        # By name, it would keep what it has cached from trial to trial.
         return _cached, (value.__wrapped__, value.cache_parameters())
+    if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+        # A module with a class of its own, such as `torch.backends.cudnn`, goes by name as other modules do.
+        for name, module in list(sys.modules.items()):
+            if module is value:
+                return importlib.import_module, (name,)
     return None
 
 
@@ -224,7 +208,8 @@ class _UsersImports:
     def note_new(self) -> None:
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
-            if isinstance(module := sys.modules[name], types.ModuleType) and is_users(module) and name != "__main__":
+            module = sys.modules[name]
+            if isinstance(module, types.ModuleType) and is_users(module) and name != "__main__":
                 self._stamps[name] = str(module.__file__), _stamp(str(module.__file__))
 
     def forget_if_stale(self) -> None:
@@ -303,8 +288,10 @@ class FunctionLoader:
         _IMPORTS.forget_if_stale()
         if self.prepare is not None:
             self.prepare()
-        for name in [*self.imports, *["torch._dynamo"] * call.uses_torch_compile]:
+        for name in self.imports:
             importlib.import_module(name)
+        if call.uses_torch_compile:
+            import_dynamo()
         if call.allocator is not None:
             triton.set_allocator(load(call.allocator, self._stand_ins(copies)))
         else:
@@ -316,11 +303,12 @@ class FunctionLoader:
         """New tensors over the copies, of the originals' classes and with their gradients."""
         with torch.inference_mode(False):
             tensors = {
-                name: torch.Tensor._make_subclass(place.kind, copies[name], place.requires_grad)
+                name: as_leaf_of_class(copies[name], place.kind, requires_grad=place.requires_grad)
                 for name, place in self.places.items()
             }
-        for name in (name for name in tensors if f"{name}.grad" in tensors):
-            tensors[name].grad = tensors[f"{name}.grad"]
+        for name, tensor in tensors.items():
+            if f"{name}.grad" in tensors:
+                tensor.grad = tensors[f"{name}.grad"]
         return tensors
 
 
@@ -349,7 +337,7 @@ def _in_caller(call: FunctionCall, names: Sequence[str], tensors: dict[str, torc
     for name, original in call.tensors.items():
         if id(original) in captured:
             tensors[name] = original
-        set_attributes(copies.setdefault(id(original), tensors[name]), dict(vars(original)))
+        _set_attributes(copies.setdefault(id(original), tensors[name]), dict(vars(original)))
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) in copies or inner_tensors(tensor):

@@ -17,13 +17,20 @@ import numpy as np
 import torch
 from triton.runtime import Heuristics, KernelInterface
 
-from smarttune.bench.watching import is_wrapper
 from smarttune.core.concealing import slots_of
 from smarttune.core.fingerprints import LIBRARIES, names_in, variables_of
 from smarttune.core.syntax import instructions
+from smarttune.torch_compat.objects import (
+    MODULE_CHILDREN,
+    MODULE_HOOKS,
+    custom_op_functions,
+    is_compiled_function,
+    is_compiled_module,
+    with_registered_members,
+)
+from smarttune.torch_compat.tensors import inner_tensors as inner_tensors
 from smarttune.triton_compat.shipping import is_users
 
-_CONTAINERS = (tuple, list, dict)
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 LRU_CACHE = type(functools.cache(int))
 # How far the search goes into objects, and into packages.
@@ -34,10 +41,7 @@ UNSET: Any = object()
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (tuple, list, set, frozenset, dict, collections.deque)
 # torch and Python use these members, though no code of the user's or of a package names them.
-_IMPLIED = {
-    *("forward", "backward", "setup_context", "_modules", "_forward_hooks", "_forward_pre_hooks"),
-    *("_compiled_call_impl", "__wrapped__", "__getattr__"),
-}
+_IMPLIED = {"forward", "backward", "setup_context", "__wrapped__", "__getattr__", MODULE_CHILDREN, *MODULE_HOOKS}
 # Names alone lead from one function of a large package to nearly all the others. So many are followed, nearest first.
 MAX_PACKAGE_FUNCTIONS = 1500
 CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
@@ -64,10 +68,10 @@ class Reached(NamedTuple):
 
 
 def reachable(value: object, name: str, *, is_result: bool = False) -> list[Reached]:
-    """The tensors, with their gradients. In a result there are no gradients, but numbers and arrays count."""
+    """The tensors in a value, with their gradients. A result has no gradients, but its numbers and arrays count."""
     seen: set[tuple[int, bool]] = set()
 
-    def visit(at: Reached, is_data: bool, depth: int) -> Iterator[Reached]:
+    def visit(at: Reached, takes_numbers: bool, depth: int) -> Iterator[Reached]:
         value = at.value
         if isinstance(value, torch.Tensor):
             inner = inner_tensors(value)
@@ -78,27 +82,17 @@ def reachable(value: object, name: str, *, is_result: bool = False) -> list[Reac
             if not is_result and value.is_leaf and value.grad is not None:
                 yield from visit(Reached(f"{at.name}.grad", value.grad, at.is_replaceable), False, depth)
         elif isinstance(value, int | float | np.number | np.bool_ | np.ndarray):
-            yield from [at] if is_data and np.asarray(value).dtype.kind in "biufc" else []
+            if takes_numbers and np.asarray(value).dtype.kind in "biufc":
+                yield at
         elif depth and not isinstance(value, str | bytes) and (id(value), at.is_replaceable) not in seen:
             seen.add((id(value), at.is_replaceable))
-            is_data &= dataclasses.is_dataclass(value) or isinstance(
-                value, tuple | list | Mapping | types.SimpleNamespace
-            )
+            is_data = isinstance(value, tuple | list | Mapping | types.SimpleNamespace)
+            takes_numbers &= is_data or dataclasses.is_dataclass(value)
+            is_replaceable = at.is_replaceable and _is_container(value)
             for part, item, key in _parts(value, at.name):
-                yield from visit(
-                    Reached(part, item, at.is_replaceable and _is_container(value), value, key), is_data, depth - 1
-                )
+                yield from visit(Reached(part, item, is_replaceable, value, key), takes_numbers, depth - 1)
 
     return list(visit(Reached(name, value, True), is_result, _DEPTH))
-
-
-def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    """By attribute, the tensors that have the data of a wrapper, such as the local shard of a `DTensor`."""
-    if not is_wrapper(type(tensor)):
-        return {}
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
-    members = {name: getattr(tensor, name) for name in names}
-    return {name: item for name, item in members.items() if isinstance(item, torch.Tensor) and item is not tensor}
 
 
 def with_tensors(value: Any, convert: Callable[[torch.Tensor], Any], depth: int = _DEPTH) -> Any:
@@ -110,11 +104,11 @@ def with_tensors(value: Any, convert: Callable[[torch.Tensor], Any], depth: int 
     if isinstance(value, dict):
         return {key: with_tensors(item, convert, depth - 1) for key, item in value.items()}
     items = [with_tensors(item, convert, depth - 1) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return type(value)(*items) if is_named_tuple(value) else type(value)(items)
 
 
 def named_by(function: types.FunctionType, also: Callable[[object], bool] = lambda member: False) -> dict[str, object]:
-    """Its globals and closure, with the members that it names in the user's modules.
+    """A function's globals and closure, with the members that it names in the user's modules.
 
     Of an installed package's members, those count that `also` accepts.
     """
@@ -130,8 +124,7 @@ def named_by(function: types.FunctionType, also: Callable[[object], bool] = lamb
 
 
 def is_users_function(function: types.FunctionType) -> bool:
-    module = sys.modules.get(function.__globals__.get("__name__", ""))
-    return module is None or is_users(module)
+    return is_users_module(function.__globals__.get("__name__"))
 
 
 def is_tuned_function(value: object) -> bool:
@@ -139,8 +132,12 @@ def is_tuned_function(value: object) -> bool:
     return str(type(value).__module__).startswith("smarttune.") and hasattr(value, "__wrapped__")
 
 
+def is_named_tuple(value: object) -> bool:
+    return issubclass(type(value), tuple) and hasattr(type(value), "_fields")
+
+
 def _is_container(value: object) -> bool:
-    return type(value) in _CONTAINERS or (isinstance(value, tuple) and hasattr(value, "_fields"))
+    return type(value) in (tuple, list, dict) or is_named_tuple(value)
 
 
 def _parts(value: Any, name: str) -> list[tuple[str, Any, Any]]:
@@ -149,42 +146,33 @@ def _parts(value: Any, name: str) -> list[tuple[str, Any, Any]]:
         return [(f"{name}[{key!r}]", item, key) for key, item in value.items()]
     if isinstance(value, tuple | list):
         return [(f"{name}[{index}]", item, index) for index, item in enumerate(value)]
-    if callable(value) and (inner := _inside_callable(value, name)) is not None:
-        return [(part, item, None) for part, item in inner]
+    if isinstance(value, functools.partial):
+        keywords = [(key, item, None) for key, item in value.keywords.items()]
+        return [(name, value.func, None), (f"{name}.args", value.args, None), *keywords]
+    if inspect.ismethod(value):
+        return [("self", value.__self__, None), (name, value.__func__, None)]
+    if inspect.isfunction(value):
+        defaults = {"defaults": value.__defaults__, **(value.__kwdefaults__ or {})}
+        variables = named_by(value) | defaults if is_users_function(value) else {}
+        return [(key, item, None) for key, item in variables.items()]
+    if callable(value) and (is_tuned_function(value) or isinstance(value, staticmethod | LRU_CACHE)):
+        return [(name, value.__wrapped__, None)]
     kind = value if isinstance(value, type) else type(value)
     is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
     if isinstance(value, KernelInterface) or (is_standard and not isinstance(value, NAMESPACES)):
         return []
-    own_classes = [
-        each for each in kind.__mro__ if each.__module__ not in sys.modules or is_users(sys.modules[each.__module__])
-    ]
+    own_classes = [each for each in kind.__mro__ if is_users_module(each.__module__)]
     if isinstance(value, type):
         return [
             (f"{each.__name__}.{key}", item, key if each is value else None)
             for each in own_classes
             for key, item in vars(each).items()
         ]
-    members = dict(getattr(value, "__dict__", {}))
-    members |= slots_of(value)
+    members = dict(getattr(value, "__dict__", {})) | slots_of(value)
     if isinstance(value, torch.nn.Module):
-        members |= members.pop("_parameters") | members.pop("_buffers") | members.pop("_modules")
-    return [
-        *((f"{name}.{key}", item, key) for key, item in members.items()),
-        *((name, each, None) for each in own_classes[:1]),
-    ]
-
-
-def _inside_callable(value: Any, name: str) -> list[tuple[str, Any]] | None:
-    if isinstance(value, functools.partial):
-        return [(name, value.func), (f"{name}.args", value.args), *value.keywords.items()]
-    if inspect.ismethod(value):
-        return [("self", value.__self__), (name, value.__func__)]
-    if inspect.isfunction(value):
-        defaults = {"defaults": value.__defaults__, **(value.__kwdefaults__ or {})}
-        return list((named_by(value) | defaults).items()) if is_users_function(value) else []
-    if is_tuned_function(value) or isinstance(value, staticmethod | LRU_CACHE):
-        return [(name, value.__wrapped__)]
-    return None
+        members = with_registered_members(members)
+    parts = [(f"{name}.{key}", item, key) for key, item in members.items()]
+    return [*parts, (name, own_classes[0], None)] if own_classes else parts
 
 
 def as_tensor(value: Any) -> torch.Tensor:
@@ -244,7 +232,8 @@ class Overlay:
             self._exchange()
 
     def _exchange(self) -> None:
-        values, self._values = self._values, [(variable, variable.read()) for variable, _ in self._values]
+        values = self._values
+        self._values = [(variable, variable.read()) for variable, _ in values]
         for (variable, value), (_, present) in zip(values, self._values, strict=True):
             if value is not present:
                 variable.write(value)
@@ -309,7 +298,7 @@ class Reach:
     def _visit_object(self, value: Any, name: str) -> None:
         kind = type(value)
         self._visit_class(kind)
-        self.uses_torch_compile |= kind.__name__ == "OptimizedModule"
+        self.uses_torch_compile |= is_compiled_module(value)
         if issubclass(kind, CONTAINERS):
             self.containers.append((name, value))
             self._queue.append((name, list(dict.values(value) if issubclass(kind, dict) else value)))
@@ -322,7 +311,7 @@ class Reach:
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
         scope = function.__globals__
-        self.uses_torch_compile |= function is torch.compile or is_compiled(function)
+        self.uses_torch_compile |= function is torch.compile or is_compiled_function(function)
         self._add_members(vars(function))
         if not self._enters(scope.get("__name__")):
             return
@@ -331,7 +320,8 @@ class Reach:
             self._packages_functions += 1
             if self._packages_functions > MAX_PACKAGE_FUNCTIONS:
                 return
-            strings = strings if "getattr" in names or "environ" in names or "getenv" in names else frozenset()
+            if names.isdisjoint({"getattr", "environ", "getenv"}):
+                strings = frozenset()
         self.functions.append(function)
         self.uses_torch_compile |= {"torch", "compile"} <= names
         for name in (names | strings) - self.names:
@@ -364,7 +354,8 @@ class Reach:
     def _add(self, variable: Variable) -> None:
         if variable.name in self._ignored or not self._is_new(variable.key, variable):
             return
-        if (value := variable.read()) is not UNSET:
+        value = variable.read()
+        if value is not UNSET:
             self.variables.append((variable, value))
             self._queue.append((variable.name, [value]))
 
@@ -376,12 +367,6 @@ def is_library_module(name: object) -> bool:
 def is_users_module(name: object) -> bool:
     module = sys.modules.get(str(name))
     return module is None or is_users(module)
-
-
-def is_compiled(function: object) -> bool:
-    """Whether `torch.compile` has made it."""
-    members = vars(function) if inspect.isfunction(function) else {}
-    return "_torchdynamo_orig_callable" in members and not members.get("_torchdynamo_disable")
 
 
 def wrapped_by(value: Any) -> list[Any] | None:
@@ -400,7 +385,7 @@ def wrapped_by(value: Any) -> list[Any] | None:
     if issubclass(kind, Heuristics):
         return [value.fn, *value.values.values()]
     if issubclass(kind, torch.library.CustomOpDef):
-        return [value._init_fn, value._backward_fn, *value._backend_fns.values()]
+        return custom_op_functions(value)
     if is_tuned_function(value) or (is_library_module(kind.__module__) and "__wrapped__" in attributes_of(value)):
         return [value.__wrapped__]
     return None
@@ -416,10 +401,29 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def variables_named_by(function: types.FunctionType) -> list[Variable]:
-    """Its closure, and the globals whose names it has."""
+    """A function's closure, and the globals whose names it has."""
     names = sorted(words_in(function.__code__)[0] & function.__globals__.keys())
     cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
-    return [*(Variable(function.__globals__, name) for name in names), *map(Variable._make, cells)]
+    return [Variable(function.__globals__, name) for name in names] + [Variable(*cell) for cell in cells]
+
+
+def empty_copy(function: types.FunctionType, scope: dict[str, Any]) -> types.FunctionType:
+    """A copy with these globals, for `fill_copy`. Its code is new too, since Dynamo ties what it compiles to that."""
+    cells = tuple(types.CellType() for _ in function.__closure__ or ())
+    made = types.FunctionType(function.__code__.replace(), scope, function.__name__, None, cells)
+    made.__qualname__ = function.__qualname__
+    return made
+
+
+def fill_copy(made: types.FunctionType, function: types.FunctionType, convert: Callable[[Any], Any]) -> None:
+    """Give the copy the function's variables, defaults and attributes, each converted."""
+    for ours, theirs in zip(variables_named_by(made), variables_named_by(function), strict=True):
+        value = theirs.read()
+        if value is not UNSET:
+            ours.write(convert(value))
+    made.__defaults__ = convert(function.__defaults__)
+    made.__kwdefaults__ = {name: convert(value) for name, value in (function.__kwdefaults__ or {}).items()}
+    vars(made).update({name: convert(value) for name, value in vars(function).items()})
 
 
 @functools.lru_cache(maxsize=16384)
@@ -450,7 +454,7 @@ def imported_by(function: types.FunctionType) -> list[types.ModuleType]:
 
 
 def _has_imports(code: types.CodeType) -> bool:
-    """This is far quicker than disassembling the code."""
+    """Whether the code imports anything. This is far quicker than disassembling it."""
     inner = filter(inspect.iscode, code.co_consts)
     return dis.opmap["IMPORT_NAME"] in code.co_code[::2] or any(map(_has_imports, inner))
 

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import gc
 import pickle
-import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,9 +16,8 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from triton import JITFunction
+from triton import JITFunction, OutOfResources
 from triton.compiler import CompiledKernel
-from triton.runtime.errors import OutOfResources
 
 from smarttune.bench.launch import (
     Device,
@@ -34,7 +32,7 @@ from smarttune.bench.launch import (
 )
 from smarttune.bench.runner import dying_after
 from smarttune.bench.tensors import dtype_name, has_memory, named_tensors, tensor_at, unwrap
-from smarttune.bench.watching import Use, Watch, is_wrapper
+from smarttune.bench.watching import OperatorWatch, TensorUse
 from smarttune.calls.function_identity import place_of
 from smarttune.calls.function_variables import Overlay, Reach, Reached, as_tensor, reachable, with_tensors
 from smarttune.core.backend import Access, Binary, Compiled, Failure, Outlines
@@ -44,8 +42,10 @@ from smarttune.core.errors import TuningError, describe, is_library
 from smarttune.core.threads import in_thread
 from smarttune.torch_compat.dynamo import CompiledCode
 from smarttune.torch_compat.graphs import GraphRecorder
+from smarttune.torch_compat.objects import missing_namespace
 from smarttune.torch_compat.side_effects import Collectives, OutsideEffects, noting_use_of_ranks
 from smarttune.torch_compat.state import TorchState, apply_settings, keeping_random_state, read_settings
+from smarttune.torch_compat.tensors import is_wrapper
 from smarttune.triton_compat.compile_worker import compile_here
 from smarttune.triton_compat.compiler import Specialisation
 from smarttune.triton_compat.cpu_launch import PrebuiltKernel
@@ -61,7 +61,6 @@ MAX_DRY_LAUNCHES = 1000
 # In a new worker, a config that has run before or that uses torch.compile gets so much more time for its imports.
 WARM_UP_SECONDS = 60.0
 MAX_FRAMES = 8
-_NO_OPERATOR = re.compile(r"'_OpNamespace' '(\w+)' object has no attribute")
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Instance:
         return {name: tensor for name, tensor in {**wrappers, **self.tensors}.items() if tensor.is_leaf}
 
     def call(self, config: Config, watching: contextlib.AbstractContextManager[None] | None) -> list[Reached]:
-        """Each call gets new lists and dicts, and the gradients that the caller had.
+        """Call the function, with new lists and dicts, and with the gradients that the caller had.
 
         `watching` goes around the function alone. Without it the call is only timed, and gives no results.
         """
@@ -107,23 +106,29 @@ class Instance:
                 stack.callback(each.put_back)
             with watching or contextlib.nullcontext():
                 result = self.function(*args, **kwargs, **config)
-            if watching is None:
-                return []
-            returned = reachable(result, "return", is_result=True)
-            gradients = {f"{name}.grad": leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
-            made = [each for name, gradient in gradients.items() for each in reachable(gradient, name)]
-            # A function that returns nothing may have assigned its result to an item or an attribute of an argument.
-            for name, value in () if returned else [*zip(self.names, args, strict=True), *kwargs.items()]:
-                made += [each for each in reachable(value, name) if "._" not in each.name]
-            given = set(map(id, self.tensors.values()))
-            dense = (each for each in made if not is_wrapper(type(each.value)) and has_memory(each.value))
-            new = (each for each in dense if id(each.value) not in given)
-            return returned + [each._replace(name=f"{'new ' * (each.name in self.tensors)}{each.name}") for each in new]
+            return [] if watching is None else self._results(result, args, kwargs)
+
+    def _results(self, result: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Reached]:
+        """What the call has returned, and the new tensors that it has left in gradients or in its arguments."""
+        returned = reachable(result, "return", is_result=True)
+        left = []
+        for name, leaf in self._leaves.items():
+            if leaf.grad is not None:
+                left += reachable(leaf.grad, f"{name}.grad")
+        if not returned:
+            # It may have assigned its result to an item or an attribute of an argument.
+            for name, value in [*zip(self.names, args, strict=True), *kwargs.items()]:
+                left += [each for each in reachable(value, name) if "._" not in each.name]
+        given = set(map(id, self.tensors.values()))
+        for each in left:
+            if not is_wrapper(type(each.value)) and has_memory(each.value) and id(each.value) not in given:
+                returned.append(each._replace(name=f"new {each.name}") if each.name in self.tensors else each)
+        return returned
 
 
 @dataclass(frozen=True)
 class CallContext:
-    """The circumstances of all calls in one search."""
+    """What all calls in one search have in common."""
 
     target: Target
     state: TorchState
@@ -147,7 +152,7 @@ class _CheckedCall:
 
     launch: Launch
     instance: Instance | None
-    watch: Watch
+    watch: OperatorWatch
     outside: OutsideEffects
     missing: dict[str, MissingBinary] = field(default_factory=dict)
     dry_launches: int = 0
@@ -199,12 +204,13 @@ class LoadedFunction:
         self._binaries |= launch.kernels or {}
         if earlier is None:
             apply_settings(self._settings)
-        watch = Watch(self._state.device, self._stop_if_dry, self._context.collectives.check_operator)
+        watch = OperatorWatch(self._state.device, self._stop_if_dry, self._context.collectives.check_operator)
         instance = earlier.instance if earlier else self._new_instance()
-        self._checked = checked = _CheckedCall(launch, instance, watch, OutsideEffects(self._stop_if_dry))
+        checked = _CheckedCall(launch, instance, watch, OutsideEffects(self._stop_if_dry))
+        self._checked = checked
         del instance
         if not self._is_warm and (self._compiled or not launch.is_first_call):
-            timeout = timeout + WARM_UP_SECONDS
+            timeout += WARM_UP_SECONDS
             self._is_warm = True
         self._state.seed()
         try:
@@ -234,7 +240,8 @@ class LoadedFunction:
             return call, "GPU events with host gaps"
         if self._graphs is None:
             return call, "GPU events"
-        if (replay := self._graphs.capture(call)) is None:
+        replay = self._graphs.capture(call)
+        if replay is None:
             return call, "GPU events with host gaps"
         # The first replay uploads the graph.
         self._device.first_launch(replay, timeout)
@@ -257,7 +264,8 @@ class LoadedFunction:
     def launch(
         self, kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool
     ) -> Any:
-        if (checked := self._checked) is None:
+        checked = self._checked
+        if checked is None:
             return self._prebuilt(kernel).run(args, kwargs, grid, warmup)
         with checked.outside.watching(False), checked.watch.paused():
             with self._time_limit(0.0):
@@ -292,7 +300,7 @@ class LoadedFunction:
 
     @contextlib.contextmanager
     def _finding_lacks(self, checked: _CheckedCall) -> Iterator[None]:
-        """However a config's first call ends, it does not count if it has missed something that the program has."""
+        """Note what the program has and a config's first call has missed. Such a call does not count."""
         context = self._context
         uses_ranks = list[bool]()
         lacks_ranks = context.is_distributed and not context.in_caller
@@ -321,7 +329,8 @@ class LoadedFunction:
         """The name of the launch's binary. It is at hand afterwards, or else noted as missing."""
         prebuilt = self._prebuilt(kernel)
         launch = checked.launch
-        name = prebuilt.name_of(spec := prebuilt.specialise(args, kwargs))
+        spec = prebuilt.specialise(args, kwargs)
+        name = prebuilt.name_of(spec)
         if name in (launch.kernels or ()) or name in checked.missing:
             return name
         if launch.if_missing == "compile" or (not checked.missing and self._must_go_on(checked)):
@@ -342,21 +351,17 @@ class LoadedFunction:
         try:
             try:
                 with checked.watch:
-                    results = self._call(
-                        checked.instance, pickle.loads(checked.launch.arguments), checked.outside.watching()
-                    )
+                    config = pickle.loads(checked.launch.arguments)
+                    results = self._call(checked.instance, config, checked.outside.watching())
             finally:
                 if self._on_gpu:
                     torch.cuda.synchronize()
         except OutOfResources:
             raise
         except (Exception, SystemExit) as error:
-            if (
-                checked.launch.is_first_call
-                and not self._context.in_caller
-                and (found := _NO_OPERATOR.search(str(error)))
-            ):
-                raise Unready(lacks_operators=found[1]) from None
+            namespace = missing_namespace(error)
+            if namespace and checked.launch.is_first_call and not self._context.in_caller:
+                raise Unready(lacks_operators=namespace) from None
             raise FunctionFailed(_explain(error)) from error
         self._stop_if_dry()
         checked.watch.raise_overruns()
@@ -379,13 +384,12 @@ class LoadedFunction:
             return instance.call(config, watching)
 
     def _copy_out(self, checked: _CheckedCall, results: list[Reached], regions: Mapping[str, Memory]) -> Outlines:
-        compared = {
-            each.name: as_tensor(each.value)
-            for each in results
-            if self._context.checks.rule_for(each.name) is not False
-        }
+        checks = self._context.checks
+        compared = {each.name: as_tensor(each.value) for each in results if checks.rule_for(each.name) is not False}
         outlines = {name: (dtype_name(tensor), tuple(tensor.shape)) for name, tensor in compared.items()}
-        for name, tensor in ((name, tensor) for name, tensor in compared.items() if tensor.numel()):
+        for name, tensor in compared.items():
+            if not tensor.numel():
+                continue
             room = regions.get(name)
             size = tensor.numel() * getattr(torch, room.dtype).itemsize if room else 0
             if room is not None and room.view is not None and size <= room.view.size:
@@ -418,18 +422,18 @@ class LoadedFunction:
             raise _Stop
 
     def _time_limit(self, seconds: float) -> contextlib.AbstractContextManager[None]:
-        """0 seconds stop the clock, for work that is not the function's."""
+        """End the worker if the block takes longer. 0 seconds stop the clock, for work that is not the function's."""
         return contextlib.nullcontext() if self._context.in_caller else dying_after(seconds)
 
 
-def _uses(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], binary: Binary) -> list[Use]:
+def _uses(kernel: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], binary: Binary) -> list[TensorUse]:
     arguments = by_name(kernel, args) | kwargs
     tensors = named_tensors({name: arguments[name] for name in kernel.arg_names if name in arguments})
     access = binary.access
     if access is None or len(access.writes) != len(tensors):
         access = Access((True,) * len(tensors), (True,) * len(tensors))
     return [
-        Use(unwrap(tensor), f"the tensor that {kernel.__name__} gets as {name}", reads, writes)
+        TensorUse(unwrap(tensor), f"the tensor that {kernel.__name__} gets as {name}", reads, writes)
         for (name, tensor), reads, writes in zip(tensors, access.reads, access.writes, strict=True)
     ]
 
@@ -442,5 +446,7 @@ def _explain(error: BaseException) -> str:
             # Torch's own words would count as trouble with the host.
             return "it allocates more than the GPU has, though most of that is free"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
-    lines = traceback.format_list(frames[-MAX_FRAMES:])
-    return "".join([describe(error), "\nTraceback (most recent call last):\n" * bool(lines), *lines]).rstrip()
+    text = describe(error)
+    if frames:
+        text += "\nTraceback (most recent call last):\n" + "".join(traceback.format_list(frames[-MAX_FRAMES:]))
+    return text.rstrip()

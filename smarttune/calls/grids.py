@@ -78,14 +78,15 @@ class GridTable:
         self._grids: dict[tuple[Any, ...], Grid | None] = {}
 
     def of(self, config: Mapping[str, Any]) -> Grid | None:
-        if self._call is not None and self._place(config) not in self._grids:
+        if self._call is not None and self._read_values(config) not in self._grids:
             read = set(self._names)
             grid = self._evaluate(self._call, config, read)
-            if (names := tuple(axis.name for axis in self._space.axes if axis.name in read)) != self._names:
+            names = tuple(axis.name for axis in self._space.axes if axis.name in read)
+            if names != self._names:
                 self._names = names
                 self._grids = {}
-            self._grids[self._place(config)] = grid
-        return self._grids.get(self._place(config))
+            self._grids[self._read_values(config)] = grid
+        return self._grids.get(self._read_values(config))
 
     def fill(self) -> bool:
         """Work out all grids. Says whether every config has one."""
@@ -104,23 +105,20 @@ class GridTable:
 
     def detached(self) -> "GridTable":
         """The grids so far, without the call and its tensors."""
-        twin = copy.copy(self)
-        twin._call = None
-        twin._untuned = {}
-        twin._grids = dict(self._grids)
-        return twin
+        table = copy.copy(self)
+        vars(table).update(_call=None, _untuned={}, _grids=dict(self._grids))
+        return table
 
-    def _place(self, config: Mapping[str, Any]) -> tuple[Any, ...]:
+    def _read_values(self, config: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(config.get(name, ABSENT) for name in self._names)
 
     def _evaluate(self, call: Call, config: Mapping[str, Any], read: set[str]) -> Grid | None:
         if not callable(call.grid):
             return canonical_grid(call.grid)
+        arguments = _Arguments(call, {**self._untuned, **config}, read, len(call.heuristics))
         try:
             with only_metadata():
-                return canonical_grid(
-                    call.grid(_Arguments(call, {**self._untuned, **config}, read, len(call.heuristics)))
-                )
+                return canonical_grid(call.grid(arguments))
         except (Exception, _NeedsData):
             return None
 
@@ -142,10 +140,9 @@ def _one_of_each(space: Space, names: tuple[str, ...]) -> list[Config] | None:
 
 def final_arguments(call: Call, config: Config) -> dict[str, Any] | None:
     """The arguments with the heuristics' values, or None if those fail or need a tensor's contents."""
-    arguments = call.option_defaults | {
-        name: map_leaves(v, lambda leaf, _: leaf, name) for name, v in call.given.items()
-    }
-    arguments |= config
+    # A heuristic gets copies of the tensor descriptors, which it may change.
+    given = {name: map_leaves(value, lambda leaf, _: leaf, name) for name, value in call.given.items()}
+    arguments = call.option_defaults | given | config
     try:
         with only_metadata(and_addresses=True):
             for name, heuristic in call.heuristics:

@@ -54,7 +54,7 @@ def warn(message: str) -> None:
     level = 1
     while frame.f_back is not None and is_library(frame.f_code.co_filename):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     warnings.warn(printable(message), TuningWarning, stacklevel=level)
 
 

@@ -33,6 +33,12 @@ class Runtime:
             import_without_parents(module.rpartition(".")[0])
             importlib.import_module(module)
 
+    def count_processors_of(self, gpu: object) -> None:
+        """From now on, generated code gets this GPU's number of processors, even for tensors without a device."""
+        launcher: Any = sys.modules[self.launcher]
+        count = launcher.get_num_sm
+        launcher.get_num_sm = lambda device, **options: count(gpu, **options)
+
 
 class HostFunction:
     """A kernel's host function, with the config's source as one more argument."""

@@ -28,10 +28,12 @@ from smarttune.core.config import CONFIG_OPTIONS
 from smarttune.core.errors import UnsupportedError, describe, warn_once, warn_or_log
 from smarttune.dispatch.keys import Keys
 from smarttune.dispatch.request import TunerOptions
-from smarttune.dispatch.traced import CallForm, Place, TableLauncher, TracedLaunch, is_torch_compiling, names_read_by
+from smarttune.dispatch.traced import CallForm, Place, TableLauncher, TracedLaunch, names_read_by
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
+from smarttune.torch_compat.dynamo import is_torch_compiling
 from smarttune.triton_compat.autotuner import keep_dynamo_out
 from smarttune.triton_compat.functions import innermost
+from smarttune.triton_compat.tuners import has_pruning
 
 _COMMENT = "# smarttune launch "
 # The list of configs in the code that Inductor generates.
@@ -57,7 +59,6 @@ def hook_tracing(options_of: Callable[[object], TunerOptions | None]) -> None:
     def call(torchs_call: Callable[..., Any], tracer: Any, /, *passed: Any, **more: Any) -> Any:
         try:
             variable, args, kwargs, tx = passed[:4]
-            tuner = variable.kernel
             options = options_of(variable.kernel)
             launch = _eager_launch(variable, kwargs, tx) if options is not None else None
         except PRIVATE_API_ERRORS as error:
@@ -66,13 +67,13 @@ def hook_tracing(options_of: Callable[[object], TunerOptions | None]) -> None:
         if launch is not None:
             launch(*args, **kwargs)
             return None
-        if options is not None and _has_choice(tuner, options):
+        if options is not None and _has_choice(variable.kernel, options):
             variable = _with_stand_in(tracer, variable, options, args, kwargs, tx)
         # To apply heuristics, options or a pruner, torch makes a new autotuner, and comes here again.
         kernel = variable.kernel
         if type(kernel) is Autotuner and (name := _name_in(innermost(kernel).src)):
             kernel.__class__ = _StandIn
-            if not (kernel.early_config_prune or kernel.perf_model):
+            if not has_pruning(kernel):
                 kernel.configs = _launches[name][0].for_graph(kernel.configs)
         return torchs_call(tracer, variable, *passed[1:], **more)
 
@@ -103,7 +104,7 @@ def _has_choice(tuner: Autotuner, options: TunerOptions) -> bool:
 
 
 def _needs_binary(settings: Mapping[str, Any]) -> bool:
-    """The `settings` of this compilation may not be in force yet."""
+    """Whether Inductor needs the binary, by its present settings or those of this compilation."""
     present = torch._inductor.config.get_config_copy()
     return any(settings.get(name) or present.get(name) for name in _NEED_THE_BINARY)
 
@@ -113,7 +114,7 @@ def _with_stand_in(
 ) -> Any:
     """A copy of torch's variable that holds a stand-in, or the variable itself if this torch does not allow that."""
     tuner = variable.kernel
-    twin = copy.copy(variable)
+    replaced = copy.copy(variable)
     try:
         given = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
         examples = {name: _example(value) for name, value in given.items()}
@@ -127,14 +128,14 @@ def _with_stand_in(
         traced = TracedLaunch(tuner, options, form, read, key, has_tuner=has_tuner)
         tensors = [name for name, value in examples.items() if isinstance(value, torch.Tensor)]
         tuner.has_stand_in = True
-        tracer.init_variable(twin, _stand_in_for(traced, tensors), None, variable.grid)
+        tracer.init_variable(replaced, _stand_in_for(traced, tensors), None, variable.grid)
     except PRIVATE_API_ERRORS as error:
         tuner.has_stand_in = False
         _report(error)
         return variable
     if not has_tuner:
         traced.warn_unless_checked()
-    return twin
+    return replaced
 
 
 def _example(value: Any) -> Any:
@@ -164,7 +165,7 @@ def _read_by_grid(tracer: Any, grid: Any) -> set[str] | None:
 
 
 def _stand_in_for(traced: TracedLaunch, tensors: Sequence[str]) -> Autotuner:
-    """If some torch gets past all hooks and times the configs, it does so on copies of the `tensors`."""
+    """A plain tuner around the marked kernel. If torch times its configs after all, it restores the `tensors`."""
     tuner = traced.tuner
     inner = innermost(traced.tuner)
     marked = _marked_kernel(traced)
@@ -179,7 +180,7 @@ def _stand_in_for(traced: TracedLaunch, tensors: Sequence[str]) -> Autotuner:
 
 
 def _marked_kernel(traced: TracedLaunch) -> JITFunction:
-    """The name is the same in the next process, where Inductor's cache then has the graph."""
+    """A copy of the kernel that names the launch. The next process finds the same name, and so the cached graph."""
     kernel = innermost(traced.tuner)
     stem = traced.digest()
     names = (f"{stem}-{number}" for number in itertools.count())
@@ -267,7 +268,7 @@ class _InductorKernel:
         return own.result() if hasattr(own, "result") else own
 
     def run(self, *args: Any, **options: Any) -> None:
-        """The only option is the `stream`. That is torch's current one, which Triton takes too."""
+        """Launch through the tuner. The only option is the `stream`: torch's current one, which Triton takes too."""
         if len(args) != self._count or len(options) != 1:
             self._inductors_own.run(*args, **options)
             return
@@ -292,8 +293,9 @@ def _hook_inductor() -> bool:
         _hooks.enter_context(hooked(AOTAutogradCacheDetails, "__init__", _make_key_with_names))
         _hooks.enter_context(hooked(PythonWrapperCodegen, "define_kernel", _define_with_one_config))
         # Newer releases hand a kernel's source to this first.
-        if hasattr(PythonWrapperCodegen, name := "emit_triton_kernel_definition"):
-            _hooks.enter_context(hooked(PythonWrapperCodegen, name, _define_with_one_config))
+        emit = "emit_triton_kernel_definition"
+        if hasattr(PythonWrapperCodegen, emit):
+            _hooks.enter_context(hooked(PythonWrapperCodegen, emit, _define_with_one_config))
         _hooks.enter_context(hooked(AsyncCompile, "triton", _compile_or_route))
     except PRIVATE_API_ERRORS as error:
         _report(error)
@@ -302,7 +304,7 @@ def _hook_inductor() -> bool:
 
 
 def _make_key_with_names(make_key: Callable[..., None], details: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Of a `triton_op`'s kernel, this key has only the source. It would find the graph of an earlier tuner."""
+    """Add the launches' names to a graph's cache key, which has only the source of a `triton_op`'s kernel."""
     make_key(details, *args, **kwargs)
     with contextlib.suppress(AttributeError):
         if names := getattr(_tracing_context(), _NAMES, None):

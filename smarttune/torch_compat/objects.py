@@ -14,9 +14,9 @@ MODULE_CHILDREN = "_modules"
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")
 
 
-def children_of(module: torch.nn.Module) -> dict[str, Any]:
-    """Its submodules by name. Unlike `named_children`, it includes None and those that it holds twice."""
-    children: dict[str, Any] = vars(module).get(MODULE_CHILDREN, {})
+def children_of(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """By name, the submodules among a module's attributes."""
+    children: dict[str, Any] = attributes.get(MODULE_CHILDREN, {})
     return children
 
 

@@ -47,7 +47,10 @@ _lock = fork_safe_lock()
 
 
 class _Thread(threading.local):
+    """What watches the call that this thread is making."""
+
     watch: "OutsideEffects | None" = None
+    collectives: "Collectives | None" = None
 
 
 _thread = _Thread()
@@ -75,7 +78,8 @@ class OutsideEffects:
 
     def _switch(self, watch: "OutsideEffects | None") -> None:
         _thread.watch = watch
-        if (is_wanted := watch is self and self.is_dry) or self._is_profiling:
+        is_wanted = watch is self and self.is_dry
+        if is_wanted or self._is_profiling:
             self._is_profiling = is_wanted
             sys.setprofile(self._on_call if is_wanted else None)
 
@@ -103,16 +107,10 @@ def _listen_for_files() -> None:
 
 
 def _on_audit(event: str, args: tuple[Any, ...]) -> None:
-    if (watch := _thread.watch) is not None and (event in _MAKING or (event == "open" and args[2] & _WRITING)):
+    watch = _thread.watch
+    if watch is not None and (event in _MAKING or (event == "open" and args[2] & _WRITING)):
         # An import writes bytecode, by its file's name and then by a descriptor.
         watch.has_begun_file |= not isinstance(args[0], int) and "__pycache__" not in str(args[0])
-
-
-class _CollectivesOfThread(threading.local):
-    collectives: "Collectives | None" = None
-
-
-_collectives_of_thread = _CollectivesOfThread()
 
 
 def is_distributed() -> bool:
@@ -135,7 +133,7 @@ class Collectives:
         self._keeps_sent = False
 
     def intercepting(self) -> contextlib.AbstractContextManager[None]:
-        """Around all calls."""
+        """The context around all calls of a search."""
         return _INTERCEPTION.in_place() if _has_peers() else contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -143,14 +141,15 @@ class Collectives:
         self._skipped = []
         self.sent = []
         self._keeps_sent = keeps_sent
-        outer, _collectives_of_thread.collectives = _collectives_of_thread.collectives, self
+        outer = _thread.collectives
+        _thread.collectives = self
         try:
             yield
         finally:
-            _collectives_of_thread.collectives = outer
+            _thread.collectives = outer
 
     def compare_with_other_configs(self) -> None:
-        """Called after a whole call."""
+        """After a whole call, refuse a function whose collectives differ from those of its first one."""
         if self._usual is None:
             self._usual = self._skipped
         if self._skipped != self._usual:
@@ -167,8 +166,10 @@ class Collectives:
 
     def skip(self, operator: Any, args: tuple[Any, ...], group: Any) -> Any:
         name = operator._schema.name
-        if name not in _SKIPPED or self._why_not_skipped:
-            self._refuse(f"it talks to other ranks, in {name}{self._why_not_skipped if name in _SKIPPED else ''}")
+        if name not in _SKIPPED:
+            self._refuse(f"it talks to other ranks, in {name}")
+        if self._why_not_skipped:
+            self._refuse(f"it talks to other ranks, in {name}{self._why_not_skipped}")
         tensors = args[0] if "allreduce" in name else []
         self._skipped.append((name, group.group_name, [(each.dtype, each.shape) for each in tensors]))
         if self._keeps_sent:
@@ -224,11 +225,11 @@ _INTERCEPTION = _Interception()
 
 def _intercept(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """Other threads, groups of one rank, and the shapes that a compiler works out go on to torch."""
-    if _collectives_of_thread.collectives is not None and not keys.has(torch.DispatchKey.Meta):
+    if _thread.collectives is not None and not keys.has(torch.DispatchKey.Meta):
         boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
         group = dist.group.WORLD if boxed is None else dist.ProcessGroup.unbox(boxed)
         if group.size() > 1:
-            return _collectives_of_thread.collectives.skip(operator, args, group)
+            return _thread.collectives.skip(operator, args, group)
     return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
 
 

@@ -15,6 +15,8 @@ from typing import Any
 TUNER_MODULE = "triton.runtime.autotuner"
 _JIT_CLASSES = frozenset({"JITFunction", "GluonJITFunction", "InterpretedFunction"})
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+# Takes the tuner, the call's args and kwargs, and a config. Gives the median and two quantiles, in milliseconds.
+TimeConfig = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], list[float] | None]
 
 
 def _diverted(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,6 +57,41 @@ class Interception:
 def interception() -> Interception:
     """Triton's module must have been imported."""
     return Interception()
+
+
+@contextlib.contextmanager
+def tuners_diverted(run: Run, time_config: TimeConfig) -> Iterator[None]:
+    """Meanwhile, Triton's tuners send their launches to `run`, and each config that they time to `time_config`.
+
+    A subclass or a patch that never calls Triton's `run` still comes to `time_config`. If that gives None, Triton
+    times the config itself.
+    """
+    owner = sys.modules[TUNER_MODULE].Autotuner
+    tritons_bench = owner._bench
+
+    @functools.wraps(tritons_bench, updated=())
+    def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> Any:
+        times = time_config(tuner, args, kwargs, config)
+        return tritons_bench(tuner, *args, config=config, **kwargs) if times is None else times
+
+    keep_dynamo_out(bench)
+    owner._bench = bench
+    interception().installed = run
+    interception().begin()
+    try:
+        yield
+    finally:
+        interception().end()
+        # If a library has wrapped ours meanwhile, it has to stay.
+        if vars(owner).get("_bench") is bench:
+            owner._bench = tritons_bench
+
+
+def stop_storing_results(tuner: Any, undo: contextlib.ExitStack) -> None:
+    """Keep a tuner from storing its winners on disk, until `undo` is closed."""
+    if tuner.cache_results:
+        tuner.cache_results = False
+        undo.callback(setattr, tuner, "cache_results", True)
 
 
 @contextlib.contextmanager

@@ -71,7 +71,7 @@ class Interpreted:
         if self._function.hash != self._hash:
             # The kernel, or a global or a helper of it, has been edited.
             self._compiled.clear()
-            vars(self).pop("_twin", None)
+            vars(self).pop("_interpretable", None)
         if repr(spec) not in self._compiled:
             self._compiled[repr(spec)] = compile_kernel(self._function, spec, target)[0]
             self._hash = self._function.hash
@@ -87,13 +87,13 @@ class Interpreted:
             hook(*args, **kwargs)
         arguments = {param.name: param.default for param in function.params} | by_name(function, args) | kwargs
         sizes = tuple(grid(arguments) if callable(grid) else grid)
-        twin = self._twin
+        interpreted = self._interpretable
         with explaining_limits(compiled.metadata_group), interpreting():
-            twin.run(*args, grid=sizes, warmup=False, **kwargs)
+            interpreted.run(*args, grid=sizes, warmup=False, **kwargs)
         return compiled
 
     @functools.cached_property
-    def _twin(self) -> KernelInterface:
+    def _interpretable(self) -> KernelInterface:
         """A copy of the function, because the interpreter writes into a function's globals and loses its closure."""
         shipped = ship(self._function)
         sources = dict(linecache.cache)
@@ -141,9 +141,9 @@ class PrebuiltKernel:
         self._specialiser = Specialiser(self.function, target, remembers=True)
         self._interpreted = None if on_gpu else Interpreted(kernel)
         # A copy takes Triton's own path, so that a launch costs the host what it will cost later.
-        self._twin = copy.copy(self.function)
-        self._twin.device_caches = defaultdict(self._twin.create_binder)
-        self._twin._do_compile = self._instead_of_compiling
+        self._copy = copy.copy(self.function)
+        self._copy.device_caches = defaultdict(self._copy.create_binder)
+        self._copy._do_compile = self._instead_of_compiling
 
     @functools.cached_property
     def shipped(self) -> bytes:
@@ -158,7 +158,7 @@ class PrebuiltKernel:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool) -> CompiledKernel:
         if self._interpreted is None:
-            return JITFunction.run(self._twin, *args, grid=grid, warmup=warmup, **kwargs)
+            return JITFunction.run(self._copy, *args, grid=grid, warmup=warmup, **kwargs)
         compiled = self._find(self, self.specialise(args, kwargs))
         return compiled if warmup else self._interpreted.launch(compiled, args, kwargs, grid)
 
@@ -166,7 +166,7 @@ class PrebuiltKernel:
         self, key: str, signature: Any, device: int, constexprs: Any, options: Any, attrs: Any, warmup: bool
     ) -> CompiledKernel:
         compiled = self._find(self, Specialisation(signature, constexprs, attrs, dict(vars(options))))
-        self._twin.device_caches[device][0][key] = compiled
+        self._copy.device_caches[device][0][key] = compiled
         return compiled
 
 

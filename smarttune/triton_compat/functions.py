@@ -35,6 +35,11 @@ def is_jit(value: object) -> bool:
     return isinstance(value, JITFunction | jit.ConstexprFunction) or is_interpreted(value)
 
 
+def is_jit_callable(value: object) -> bool:
+    """Whether Triton's compiler can call it. Unlike `is_jit`, this leaves out interpreted functions."""
+    return isinstance(value, jit.JITCallable)
+
+
 def innermost(kernel: Any) -> JITFunction:
     while not is_jit(kernel) and hasattr(kernel, "fn"):
         kernel = kernel.fn

@@ -53,7 +53,7 @@ _CODE = operator.attrgetter("__code__")
 _DEFAULTS = operator.attrgetter("__defaults__")
 _SOURCE = operator.attrgetter("src")
 # A module's name, the name of one of its classes or "", and a member's name.
-Place = tuple[str, str, str]
+Member = tuple[str, str, str]
 
 
 class Survey:
@@ -69,15 +69,15 @@ class Survey:
         self._jit_functions: list[JITCallable] = []
         self._described: dict[tuple[int, int], tuple[object, str, bool]] = {}
         # The functions that are not Triton's own, or not in their own place.
-        self.replaced: dict[Place, object] = {}
+        self.replaced: dict[Member, object] = {}
         self.digests = {name: _digest(self._members(module, name, "")) for name, module in modules.items()}
         self._parts = self._present_parts()
 
     def is_current(self, modules: Mapping[str, types.ModuleType]) -> bool:
+        if modules != self._modules:
+            return False
         parts = self._present_parts()
-        return (
-            modules == self._modules and len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
-        )
+        return len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
 
     def _present_parts(self) -> list[object]:
         functions = self._functions
@@ -88,9 +88,8 @@ class Survey:
         self._containers.append(vars(owner).values())
         found = []
         for name, value in list(vars(owner).items()):
-            if name in _WITHOUT_EFFECT or (
-                name[:2] == "__" and not hasattr(type(value), "__get__") and not callable(value)
-            ):
+            is_special_data = name.startswith("__") and not (hasattr(type(value), "__get__") or callable(value))
+            if name in _WITHOUT_EFFECT or is_special_data:
                 continue
             if not qualifier and (module, name) in LEFT_BY_INTERPRETER:
                 continue
@@ -126,11 +125,8 @@ class Survey:
                 return self._take_apart(value.__wrapped__)  # It only mends the interpreter.
             self._functions.append(value)
             inner = [*(value.__defaults__ or ()), *map(_content, value.__closure__ or ())]
-            return (
-                f"{code.co_filename}:{code.co_firstlineno}:{zlib.crc32(code.co_code)}",
-                inner,
-                _is_foreign(code.co_filename),
-            )
+            text = f"{code.co_filename}:{code.co_firstlineno}:{zlib.crc32(code.co_code)}"
+            return text, inner, _is_foreign(code.co_filename)
         if isinstance(value, JITCallable):
             self._jit_functions.append(value)
             return value.src, [value.fn], is_edited(value.raw_src, value.src)
@@ -190,11 +186,14 @@ def survey() -> Survey:
 
 
 def _knobs_set_in_code() -> str:
-    """Those that a worker does not learn of from the environment, where Triton writes most of them."""
+    """The knobs that a worker does not learn of from the environment, where Triton writes most of them."""
     found = []
     for group_name, group in vars(knobs).items():
-        for name, value in vars(group).items() if isinstance(group, knobs.base_knobs) else ():
-            if (knob := group.knob_descriptors.get(name)) is None:
+        if not isinstance(group, knobs.base_knobs):
+            continue
+        for name, value in vars(group).items():
+            knob = group.knob_descriptors.get(name)
+            if knob is None:
                 counts = group_name not in ("runtime", "autotuning", "build")
             else:
                 counts = knobs.toenv(value) != (os.environ.get(knob.key),)
@@ -227,6 +226,6 @@ def digest_of_stages(backend: object) -> str | None:
     module = type(backend).__module__
     ours = digests()
     names = ("triton._C.libtriton", "triton.compiler.compiler", knobs.__name__, module)
-    if module not in ours or any(place[0].startswith(names) for place in survey().replaced):
+    if module not in ours or any(member[0].startswith(names) for member in survey().replaced):
         return None
     return _digest(str(sorted(digest for name, digest in ours.items() if name.startswith(names))))

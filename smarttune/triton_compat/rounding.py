@@ -96,7 +96,8 @@ class _Graph:
         return Flow(types, frozenset(at for at, each in enumerate(self.tensors) if each in values and each != tensor))
 
     def _read(self, op: ir.operation) -> None:
-        if (block := op.get_block()) is None:
+        block = op.get_block()
+        if block is None:
             return
         region = block.get_parent().id()
         if block.id() not in self._blocks:
@@ -153,13 +154,14 @@ class _Graph:
         if own == "int8":
             # A float may be rounded to a wider integer first.
             wide = self._makers.get(op.operands[0]) if op.name == "arith.trunci" else None
-            given |= {self._dtype(operand) for operand in wide.operands} - {""} if wide else set()
+            if wide is not None:
+                given |= {self._dtype(operand) for operand in wide.operands} - {""}
             return {own} if given - {own} else set()
         is_widening = op.name == "tt.fp_to_fp" and all(each.startswith("float8") for each in given)
         return set() if is_widening or (own.endswith("16") and self._is_fixed_scalar(value)) else {own}
 
     def _product_type(self, factor: str) -> str:
-        """Tensor cores truncate as they add, and for fp8 they keep only about 13 bits."""
+        """The precision of a product. Tensor cores truncate as they add, and for fp8 keep only about 13 bits."""
         types = {"float64": "float64", "float32": self._float32_products, "float16": "float16", "bfloat16": "float16"}
         return types.get(factor, "bfloat16")
 

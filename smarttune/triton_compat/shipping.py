@@ -74,8 +74,9 @@ class _Sender(NamedTuple):
 def ship(value: object) -> bytes:
     """A pickle of a value that may hold jit functions. `pickle.loads` reads it."""
     buffer = io.BytesIO()
+    pickler = _ByValuePickler(buffer)
     try:
-        (pickler := _ByValuePickler(buffer)).dump(value)
+        pickler.dump(value)
     except Exception:
         # A class or a function holds something that does not pickle, so the worker has to import its module.
         buffer = io.BytesIO()
@@ -85,7 +86,7 @@ def ship(value: object) -> bytes:
 
 
 def ship_kernel(kernel: JITFunction) -> bytes:
-    """Its hash is computed first and travels with it, so that a worker's binary gets the caller's cache key."""
+    """`ship` for a kernel. Its hash travels with it, so that a worker's binary gets the caller's cache key."""
     with PATCH_LOCK:
         renew_hash(kernel)
         kernel.cache_key  # noqa: B018
@@ -122,7 +123,8 @@ class JitPickler(cloudpickle.Pickler):  # type: ignore[misc]
         members = {place: each for place, each in survey().replaced.items() if place[0].startswith("triton.language")}
         if not members:
             return None
-        pickler = _ByValuePickler(buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        pickler = _ByValuePickler(buffer)
         pickler.replaced_members = None
         try:
             pickler.dump(members)
@@ -161,7 +163,7 @@ def _this_process() -> tuple[str, int]:
 
 
 def _fill_class(fill: Callable[..., object], sender: tuple[str, int], made: type, state: object) -> None:
-    """In the process that sent it, cloudpickle gives back the user's own class, whose members must not be replaced."""
+    """Give an unpickled class its members, except in the sender, where cloudpickle gives back the user's own class."""
     if sender != _this_process():
         fill(made, state)
 
@@ -237,7 +239,7 @@ def _bind_names(made: JITFunction, state: tuple[dict[str, Any], dict[str, str]])
     if _originals.get(id(made)) is made:
         return
     function = made.fn
-    (names, meanings) = state
+    names, meanings = state
     setattr(made, MEANINGS, meanings)
     # Closure variables go into the globals too: the interpreter compiles the source anew, without its closure.
     function.__globals__.update(names)
@@ -249,7 +251,7 @@ def _bind_names(made: JITFunction, state: tuple[dict[str, Any], dict[str, str]])
 
 
 def _publish_source(function: Any) -> None:
-    """Triton reads source through `inspect`, and the file may be gone, edited or a notebook's cell."""
+    """Put the source where `inspect` finds it for Triton. Its file may be gone, edited or a notebook's cell."""
     first, lines = function.source_lines
     file = function.__code__.co_filename
     linecache.checkcache(file)
