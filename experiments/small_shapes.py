@@ -42,6 +42,7 @@ from experiments.overlap import bias_report
 from experiments.overlap.bias_report import ARMS, CONTROL, REFERENCE, TRUTH_BY, Run
 from experiments.overlap.caller_timer import timing_in_the_caller
 from experiments.reporting import make_parser
+from smarttune.calls.kernel_arguments import triton_config
 from smarttune.core.config import format_config
 from smarttune.dispatch.request import fallback_configs
 from smarttune.search.space import Space
@@ -77,7 +78,7 @@ def make_case(name: str, size: int, count: int, device: str, space: dict[str, li
         values = {name: own if name.startswith("num_") else [tile, 2 * tile] for name, own in values.items()}
     configs = fallback_configs(Space.of_values(values, problem.allowed))[:count]
     label = f"{name} {'x'.join(map(str, shape))}{' (control)' if space else ''}"
-    return Case(label, problem.kernel, problem.launch(shape, device), configs)
+    return Case(label, problem.kernel, problem.launch(shape, device), list(map(triton_config, configs)))
 
 
 def short_do_bench(call: Callable[[], Any]) -> float:
