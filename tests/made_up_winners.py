@@ -6,7 +6,7 @@ import time
 from smarttune.core.config import digest
 from smarttune.core.keys import StoreKey
 from smarttune.store.store import Store, note_use
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 
 FIELDS = {
     "kernel": "matmul",

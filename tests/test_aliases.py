@@ -10,6 +10,7 @@ import re
 import runpy
 import shutil
 import types
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,16 +19,17 @@ import triton
 
 import smarttune
 from smarttune.cli import main
-from smarttune.core import aliases
+from smarttune.core.fingerprints import function_name
+from smarttune.core.syntax import NAMED_CODE
 from smarttune.engine.events import Listener, why_not_current
 from smarttune.engine.session import SESSION
-from smarttune.store import former_names
 from smarttune.store.winners import stored_winners
 from smarttune.triton_compat.sources import Source
 from tests.made_up_winners import key_of
 
 SAMPLE = Path(__file__).parent / "samples" / "digests-as-written"
 PROGRAM = (SAMPLE / "program.txt").read_text()
+EXPORTED = json.loads((SAMPLE / "export.json").read_text())["winners"]
 # Other quotes and brackets, with a comment and a docstring in every function. Every line has moved.
 REFORMATTED = "# A header.\n" + re.sub(
     r"(def .*:)\n", r'\1  # A comment.\n    """A docstring."""\n', ast.unparse(ast.parse(PROGRAM))
@@ -52,9 +54,7 @@ def start(tmp_path, monkeypatch):
     paths = (tmp_path / f"program_{number}.py" for number in itertools.count())
 
     def run(text=PROGRAM):
-        for name, empty in {"_present": {}, "_as_written": {}, "_stored": {}, "_of_values": set()}.items():
-            monkeypatch.setattr(aliases, name, empty)
-        former_names._alias_folder.cache_clear()
+        NAMED_CODE.clear()
         (path := next(paths)).write_text(text)
         return types.SimpleNamespace(**runpy.run_path(str(path), run_name="program"))
 
@@ -111,10 +111,9 @@ def test_old_winners_are_found_and_then_outlast_comments(start, old_store, monke
     for text, mode in ((PROGRAM, first_mode), (REFORMATTED, "tune")):
         monkeypatch.setenv("SMARTTUNE_MODE", mode)
         assert origins(start(text)) == {"store"}
-    # The release can go on using the store, since its winners keep their names and their fields.
-    for path in (SAMPLE / "store").glob("*/*/*.winner.json"):
-        now = json.loads((old_store / path.relative_to(SAMPLE / "store")).read_text())
-        assert now | json.loads(path.read_text()) == now
+    assert Counter(winner.ms for winner in stored_winners()) == Counter(each["ms"] for each in EXPORTED)
+    # Those that a tuner has used are now stored as any other.
+    assert len(list(old_store.glob("*/plain-41575201a2fb5d48/*.winner.json"))) == 0
 
 
 @pytest.mark.parametrize("mode", ["tune", "frozen"])
@@ -145,9 +144,8 @@ def test_a_new_export_holds_for_new_comments_on_another_machine(start, old_store
     monkeypatch.setenv("SMARTTUNE_DIR", str(tmp_path / "elsewhere"))
     monkeypatch.setenv("SMARTTUNE_MODE", "frozen")
     smarttune.load_winners(tmp_path / "new.json")
-    # An export cannot tell which of two lambdas in one line was the timer, so it keeps their common alias.
-    assert origins(start(REFORMATTED), WON.keys() - {"lambdas_in_one_line"}) == {"export"}
-    assert origins(start(PROGRAM)) == {"export"}
+    for text in (REFORMATTED, PROGRAM):
+        assert origins(start(text)) == {"export"}
 
 
 @pytest.mark.parametrize(("text", "is_seen"), [(PROGRAM.replace("2 * value", "value * 2"), True), (REFORMATTED, False)])
@@ -178,8 +176,8 @@ def test_the_reason_for_a_search_names_only_the_true_mismatch(start, old_store):
     program = start()
     program.callbacks()
     winner = decisions_of(program.callbacks)[0].winner
-    key, search = key_of(winner), aliases.renamed(winner.search)
-    assert search != winner.search
+    key = key_of(winner)
+    search = f"{function_name(program.first)}, checked by {function_name(program.reference)}"
 
     def reason(space=winner.space, search=search):
         return why_not_current(SESSION.store, key, space, search, "nothing", "default")
@@ -196,7 +194,7 @@ def test_old_studies_resume_with_their_timings(start, old_store, tmp_path):
     for text, storage in itertools.product((PROGRAM, REFORMATTED), (None, own)):
         assert [trial.resumed for trial in start(text).optimize(storage).trials] == [True, True]
     assert set(old_store.rglob("*.journal")) == journals
-    assert len(stored_winners()) == len(json.loads((SAMPLE / "export.json").read_text())["winners"])
+    assert len(stored_winners()) == len(EXPORTED)
 
 
 def test_an_old_choice_resumes_with_its_binaries(start, old_store, searches):

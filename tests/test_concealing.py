@@ -24,7 +24,8 @@ from smarttune.engine.events import Listener
 from smarttune.engine.session import SESSION
 from smarttune.store.store import save_past_search
 from smarttune.store.studies import StudyLog
-from smarttune.store.winners import Winner, stored_winners
+from smarttune.store.winner import Winner
+from smarttune.store.winners import stored_winners
 from tests.made_up_winners import key_of, publish
 from tests.test_store import STUDY, timed
 

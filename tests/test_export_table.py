@@ -11,7 +11,7 @@ from smarttune.cli import main
 from smarttune.core.keys import StoreKey
 from smarttune.store.exports import read_export
 from smarttune.store.store import Store
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 from tests.kernel.parts import autotuned, block_of_n, doubles, tune_double, vectors
 
 CLOCK = itertools.count(1)

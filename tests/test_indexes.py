@@ -10,17 +10,16 @@ import subprocess
 import sys
 import warnings
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from smarttune import TuningWarning
 from smarttune.core.keys import StoreKey
-from smarttune.store import folders, inotify, listing
-from smarttune.store.architectures import architecture_of
-from smarttune.store.format import study_id
+from smarttune.store import index
+from smarttune.store.format import WINNER_SUFFIX, study_id
+from smarttune.store.locks import exclusive
 from smarttune.store.store import Store
-from smarttune.store.winners import SUFFIX, Winner
+from smarttune.store.winner import Winner, architecture_of
 from tests.made_up_winners import FIELDS, folder_of, key_of
 
 STORE = Store()
@@ -31,22 +30,6 @@ RELATIVES = {
 }
 
 
-@pytest.fixture(params=["listed", "settled", "watched"])
-def kind(request, monkeypatch, tmp_path):
-    """How folders are followed. A settled one is listed again only if its times have changed."""
-    if request.param == "watched":
-        if inotify.watch(tmp_path, ("",)) is None:
-            pytest.skip("inotify does not cover the temporary folder")
-        monkeypatch.setattr(listing, "MAX_UNWATCHED", 0)
-    else:
-        monkeypatch.setattr(inotify, "_LOCAL_FILE_SYSTEMS", set())
-        monkeypatch.setattr(listing, "SETTLE_SECONDS", math.inf if request.param == "listed" else -1.0)
-    return request.param
-
-
-changing = pytest.mark.parametrize("kind", ["listed", "watched"], indirect=True)
-
-
 def made(m, n=64, dtype="float16", **fields):
     key = {"M": m, "N": n, "a.dtype": dtype}
     return Winner(**FIELDS | fields, key=key, config={"BLOCK": 64}, ms=1.0, space="list", timings={"{}": 1.0})
@@ -54,7 +37,7 @@ def made(m, n=64, dtype="float16", **fields):
 
 def publish(winner):
     STORE.winners_of(key_of(winner)).publish(winner, replace=True)
-    (path,) = folder_of(winner).glob(f"{study_id(key_of(winner))}-*{SUFFIX}")
+    (path,) = folder_of(winner).glob(f"{study_id(key_of(winner))}-*{WINNER_SUFFIX}")
     return path
 
 
@@ -64,7 +47,7 @@ def nearest_sizes(m, count=2):
 
 def scan(root):
     found = []
-    for path in root.glob(f"*/*/*{SUFFIX}"):
+    for path in root.glob(f"*/*/*{WINNER_SUFFIX}"):
         try:
             found.append(Winner.from_json(json.loads(path.read_bytes())))
         except ValueError:
@@ -92,10 +75,9 @@ def assert_as_scanned(root, key, count):
         assert all(each in wanted for each in found)
 
 
-@changing
 @pytest.mark.filterwarnings("ignore:.*is damaged")
 @pytest.mark.parametrize("seed", range(3))
-def test_look_ups_match_a_scan_while_files_come_go_and_break(kind, empty_store, seed):
+def test_look_ups_match_a_scan_while_files_come_go_and_break(empty_store, seed):
     draw, paths = random.Random(seed), []
 
     def any_winner():
@@ -120,8 +102,7 @@ def test_look_ups_match_a_scan_while_files_come_go_and_break(kind, empty_store, 
             assert_as_scanned(empty_store, key_of(any_winner()), draw.choice([1, 3, 50]))
 
 
-@changing
-def test_a_half_copied_winner_is_found_once_it_is_whole(kind):
+def test_a_half_copied_winner_is_found_once_it_is_whole():
     publish(made(8))
     whole = (path := publish(made(64))).read_text()
     path.write_text(whole[:50])
@@ -131,8 +112,7 @@ def test_a_half_copied_winner_is_found_once_it_is_whole(kind):
     assert nearest_sizes(64) == [64, 8]
 
 
-@changing
-def test_another_process_adds_and_removes_winners(kind, tmp_path):
+def test_another_process_adds_and_removes_winners(tmp_path):
     gone, _, new = (publish(made(m)) for m in (8, 16, 64))
     aside = new.rename(tmp_path / "aside")
     assert nearest_sizes(64) == [16, 8]
@@ -141,8 +121,7 @@ def test_another_process_adds_and_removes_winners(kind, tmp_path):
     assert nearest_sizes(64, 3) == [64, 16]
 
 
-@changing
-def test_a_store_that_is_replaced_is_read_again(kind, empty_store, tmp_path):
+def test_a_store_that_is_replaced_is_read_again(empty_store, tmp_path):
     publish(made(8))
     assert nearest_sizes(64) == [8]
     empty_store.rename(tmp_path / "former")
@@ -150,8 +129,7 @@ def test_a_store_that_is_replaced_is_read_again(kind, empty_store, tmp_path):
     assert nearest_sizes(64) == [16]
 
 
-@changing
-def test_a_forked_child_and_its_parent_both_see_every_change(kind):
+def test_a_forked_child_and_its_parent_both_see_every_change():
     publish(made(8))
     assert nearest_sizes(64) == [8]
     # The parent has not looked since this one came, so a child could take the news of it.
@@ -169,35 +147,41 @@ def test_a_forked_child_and_its_parent_both_see_every_change(kind):
     assert nearest_sizes(64, 5) == [32, 16, 8]
 
 
-@pytest.mark.parametrize("kind", ["watched"], indirect=True)
-def test_changes_are_seen_after_inotify_has_lost_events(kind, tmp_path):
-    limit = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
-    if limit > 20_000:
-        pytest.skip("the queue is too long to fill")
-    first, late = publish(made(8)), publish(made(64))
-    aside = late.rename(tmp_path / "aside")
-    assert nearest_sizes(64) == [8]
-    (one := first.with_name("one")).touch()
-    for _ in range(limit // 4 + 1):
-        one.rename(first.with_name("two")).rename(one)
-    aside.rename(late)
-    assert nearest_sizes(64) == [64, 8]
-
-
-@pytest.mark.parametrize("kind", ["settled"], indirect=True)
-def test_a_settled_folder_is_listed_again_when_its_time_changes(kind):
+def test_a_settled_folder_is_listed_again_when_its_time_changes(monkeypatch):
+    monkeypatch.setattr(index, "SETTLE_SECONDS", -1.0)
     publish(made(8))
+    aside = (late := publish(made(16))).rename(late.with_name("aside"))
     assert nearest_sizes(64) == [8]
     # Two changes may fall within one tick of the file system's clock.
-    os.utime(publish(made(16)).parent, (1, 1))
+    os.utime(aside.rename(late).parent, (1, 1))
     assert nearest_sizes(64) == [16, 8]
 
 
-def test_a_look_up_reads_only_what_it_returns_and_what_is_new(kind, monkeypatch):
+def test_a_large_folder_lags_for_guesses_but_not_for_searches_or_own_winners(monkeypatch, tmp_path):
+    aside = (late := publish(made(64))).rename(tmp_path / "aside")
+    publish(made(8))
+    monkeypatch.setattr(index, "LARGE_FOLDER", 0)
+    monkeypatch.setattr(index, "LAG_SECONDS", math.inf)
+    publish(made(16))
+    aside.rename(late)
+    assert nearest_sizes(64) == [16, 8]
+    files = STORE.winners_of(key_of(made(64)))
+    with exclusive(files.lock_path, "tuning"):
+        assert len(files.winners()) == 1
+    late.unlink()
+    monkeypatch.setattr(index, "LAG_SECONDS", 0.0)
+    aside = (other := publish(made(32))).rename(tmp_path / "aside")
+    assert nearest_sizes(64) == [16, 8]
+    aside.rename(other)
+    assert nearest_sizes(64) == [32, 16]
+
+
+def test_a_look_up_reads_only_what_it_returns_and_what_is_new(monkeypatch):
     for m, compiler in itertools.product(range(2, 120, 2), RELATIVES["compiler"]):
         publish(made(m, compiler=compiler))
+    monkeypatch.setattr(index, "SETTLE_SECONDS", -1.0)
     reads, listings = [], []
-    monkeypatch.setattr(folders, "read_file", lambda path, read=folders.read_file: reads.append(path) or read(path))
+    monkeypatch.setattr(index, "read_file", lambda path, read=index.read_file: reads.append(path) or read(path))
     monkeypatch.setattr(os, "scandir", lambda path, scandir=os.scandir: listings.append(path) or scandir(path))
 
     def cost(m):
@@ -209,8 +193,8 @@ def test_a_look_up_reads_only_what_it_returns_and_what_is_new(kind, monkeypatch)
 
     assert cost(1) >= 118
     assert [cost(m) for m in (3, 51, 999)] == [6, 6, 6]
-    assert kind == "listed" or not listings
-    os.utime(publish(made(500)).parent, (1, 1))
+    assert not listings
+    publish(made(500))
     assert cost(5) == 7
 
 

@@ -11,7 +11,7 @@ import smarttune
 from smarttune.cli import main
 from smarttune.core.config import config_key, key_text
 from smarttune.engine.session import SESSION
-from smarttune.store import folders
+from smarttune.store import index
 from smarttune.store.winners import stored_winners
 from tests.made_up_winners import folder_of, key_of, publish
 
@@ -50,7 +50,7 @@ def test_exports_bring_their_rejections(tmp_path, empty_store):
 def test_asking_again_reads_no_file(monkeypatch):
     winners = [publish({"M": m}, 1, rejected=configs(8)) for m in range(5)]
     before = rejected(winners[0])
-    monkeypatch.delattr(folders, "read_file")
+    monkeypatch.delattr(index, "read_file")
     assert rejected(winners[0]) == before == {8: list(range(5))}
 
 

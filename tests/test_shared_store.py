@@ -16,13 +16,13 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 
 import smarttune
 from smarttune.cli import main
-from smarttune.store import chronology, locks
+from smarttune.store import locks, usage
 from smarttune.store import store as store_module
-from smarttune.store.listing import Listing
+from smarttune.store.index import Listing
 from smarttune.store.remote import RemoteStore, apply_changes
 from smarttune.store.store import Store
 from smarttune.store.studies import appending
-from smarttune.store.superseded import superseded_ids
+from smarttune.store.usage import superseded
 from smarttune.store.winners import stored_winners
 from smarttune.sweeps import cluster_worker
 from tests.made_up_winners import defined, folder_of, key_of, publish, use
@@ -35,12 +35,12 @@ YEAR = 365 * 86400
 def current():
     """The block sizes of the winners that are not superseded."""
     winners = stored_winners()
-    superseded = superseded_ids(winners)
-    return sorted(winner.config["BLOCK"] for winner in winners if id(winner) not in superseded)
+    replaced = superseded(winners)
+    return sorted(winner.config["BLOCK"] for winner in winners if winner not in replaced)
 
 
 def new_process():
-    store_module._used_here.clear()
+    usage._used_here.clear()
 
 
 def skew(monkeypatch, seconds, now=time.time):
@@ -98,7 +98,7 @@ def test_what_came_later_is_later_whatever_the_clocks_say(monkeypatch, change, d
 
     if dates_files:
         # As on Lustre, where a file gets the time of the host that writes it.
-        monkeypatch.setattr(chronology, "store_time", lambda folder: time.time())
+        monkeypatch.setattr(usage, "store_time", lambda folder: time.time())
     on_host(YEAR)
     first = publish({"M": 1}, 1, at=AT)
     on_host(0)
@@ -158,7 +158,7 @@ def test_an_earlier_releases_record_of_uses_still_counts():
     publish({"M": 1}, 1)
     publish({"M": 1}, 2, space="other")
     first = stored_winners()[0]
-    record = {"definitions": [AT], "used": 1.0, "winners": {chronology.winner_id(first): time.time() + YEAR}}
+    record = {"definitions": [AT], "used": 1.0, "winners": {usage.winner_id(first): time.time() + YEAR}}
     (folder_of(first) / "usage.json").write_text(json.dumps(record))
     publish({"M": 1}, 3, at="other:matmul", source="b" * 16)
     assert current() == [1, 2, 3]

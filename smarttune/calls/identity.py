@@ -74,7 +74,7 @@ def describe_arguments(
             sizes.extend(view.shape)
         elif constant or not isinstance(leaf, int | float):
             key[name] = value = _described(leaf, is_constant=constant)
-            traits[name] = getattr(value, "former", value)
+            traits[name] = getattr(value, "in_clear", value)
         elif isinstance(leaf, float) or is_address(leaf):
             # Scales, rates and addresses change from run to run, and do not move the time.
             key[name] = traits[name] = "float" if isinstance(leaf, float) else "address"
@@ -103,7 +103,7 @@ def _described(value: Any, *, is_constant: bool) -> Plain:
         return plain(value)
     if is_constant or _prints_in_full(value, depth=4):
         text = str(plain(value))
-        return Concealed(text_digest_of(text), former=text, strings=strings)
+        return Concealed(text_digest_of(text), in_clear=text, strings=strings)
     whole = fingerprint(value, by_bytecode=True) if isinstance(value, list | dict | set) else exact(value)
     return Concealed(f"{type(value).__name__}#{stable_digest(whole)}", strings=strings)
 

@@ -31,14 +31,14 @@ _QUOTED_LETTERS = 4
 class Concealed(str):
     """The digest that stands for a value in a key."""
 
-    # What earlier releases stored for the value.
-    former: str
+    # The value as it prints.
+    in_clear: str
     # The strings that the value holds.
     strings: tuple[str, ...]
 
-    def __new__(cls, text: str, *, former: str | None = None, strings: Iterable[str] = ()) -> "Concealed":
+    def __new__(cls, text: str, *, in_clear: str | None = None, strings: Iterable[str] = ()) -> "Concealed":
         made = super().__new__(cls, text)
-        made.former = text if former is None else former
+        made.in_clear = text if in_clear is None else in_clear
         made.strings = tuple(strings)
         return made
 
@@ -52,12 +52,7 @@ def concealed_name(name: str) -> str:
     if (subscript := _SUBSCRIPT.search(name)) is None:
         return name
     text = f"{name[: subscript.start()]}[{text_digest_of(subscript[0])}]"
-    return Concealed(text, former=name, strings=re.findall(r"""\[b?['"](.*?)['"]\]""", name))
-
-
-def revealed(values: Mapping[str, Plain]) -> dict[str, Plain]:
-    """A key as earlier releases had it."""
-    return {getattr(name, "former", name): getattr(value, "former", value) for name, value in values.items()}
+    return Concealed(text, in_clear=name, strings=re.findall(r"""\[b?['"](.*?)['"]\]""", name))
 
 
 def strings_in(value: object) -> set[str]:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from smarttune.core.aliases import former_forms, note_alias
 from smarttune.core.errors import printable
 
 Config = dict[str, Any]
@@ -25,12 +24,22 @@ CONFIG_OPTIONS: dict[str, Any] = {
 # The only parameters that the search may recognise by name. All others are named by the kernel's author.
 TRITON_OPTIONS = frozenset({*CONFIG_OPTIONS, "waves_per_eu", "matrix_instr_nonkdim", "kpack"})
 _SORTED_JSON = json.JSONEncoder(sort_keys=True)
+_DIGESTED_JSON = json.JSONEncoder(sort_keys=True, default=sorted)
 
 
 class LabelledConfig(Config):
     """A config that is stored under labels, because two values in its space would have the same plain form."""
 
     labels: Mapping[str, Plain]
+
+
+class Digest(str):
+    """A digest that remembers its parts, so that the store can work out what earlier releases called them."""
+
+    parts: tuple[object, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
 
 def plain(value: Any) -> Plain:
@@ -75,29 +84,18 @@ def format_config(config: Mapping[str, object]) -> str:
     return printable(", ".join(f"{name}={value}" for name, value in plain_config(config).items()))
 
 
+def stable_digest(*parts: object) -> str:
+    """A short name, the same in every process, for data that JSON can hold."""
+    return hashlib.sha256(_DIGESTED_JSON.encode(parts).encode()).hexdigest()[:16]
+
+
 def digest(*parts: object) -> str:
-    """A short, stable name for data that JSON can hold. If digests in the data have aliases, so has the result."""
-    text = _SORTED_JSON.encode(parts)
-    return _with_aliases(text, former_forms(text))
+    """`stable_digest` for parts that may hold digests of code."""
+    found = Digest(stable_digest(*parts))
+    found.parts = parts
+    return found
 
 
 def set_digest(texts: Iterable[str]) -> str:
-    """The digest of the texts in sorted order, which may have been another under their aliases."""
-    text = _SORTED_JSON.encode([sorted(texts)])
-    return _with_aliases(text, [json.dumps([sorted(json.loads(form)[0])]) for form in former_forms(text)])
-
-
-def stable_digest(*parts: object) -> str:
-    """The same as `digest`, but it notes no aliases. It suits names of which there is one for every key."""
-    return _hashed(_SORTED_JSON.encode(parts))
-
-
-def _with_aliases(text: str, forms: list[str]) -> str:
-    present = _hashed(text)
-    for place, form in enumerate(forms):
-        note_alias(present, _hashed(form), is_as_written=place == 0)
-    return present
-
-
-def _hashed(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    """The digest of some texts, whatever their order."""
+    return digest(frozenset(texts))

@@ -3,9 +3,7 @@
 Results are stored under names from `plain` and `function_name`, which miss many changes: every lambda is "<lambda>",
 and captured values do not count. A fingerprint stored with a result detects those changes.
 
-Comments and formatting do not count. Each fingerprint has an alias, taken as earlier releases did, in which they do.
-
-Results are found by these names, so they must never change. Each has an alias, in which comments count.
+Comments and formatting do not count. Results are found by these names and digests, so they must never change.
 """
 
 import argparse
@@ -25,10 +23,9 @@ from typing import Any
 
 import numpy as np
 
-from smarttune.core.aliases import note_alias, note_value
 from smarttune.core.concealing import slots_of
 from smarttune.core.config import Plain, plain, python_value, stable_digest
-from smarttune.core.syntax import code_digests, filled_names, instructions, text_digest
+from smarttune.core.syntax import code_digests, filled_names, instructions, note_code, text_digest
 
 # Functions and classes of these libraries count by name only: their version is recorded elsewhere, or does not matter.
 LIBRARIES = {"triton", "torch", "numpy", "smarttune", *sys.stdlib_module_names}
@@ -57,17 +54,17 @@ _Text = Callable[[types.FunctionType], str]
 
 def fingerprint(value: object, *, by_bytecode: bool = False, is_timer: bool = False) -> str:
     """A digest of the value. A timer cannot make a result wrong, so if it keeps a log, none of its containers count."""
-    walks = (walk(by_bytecode=by_bytecode, is_timer=is_timer) for walk in (Walk, WalkAsWritten))
-    return note_alias(*(walk.digest_of(value) for walk in walks))
+    return Walk(by_bytecode=by_bytecode, is_timer=is_timer).digest_of(value)
 
 
 def exact(value: object) -> Plain:
     """`plain(value)`, with a digest appended unless JSON can hold the value. Different values never share it."""
-    shown = plain(value := python_value(value))
+    value = python_value(value)
+    shown = plain(value)
     if type(value) is tuple and len(value) > _LONG and set(map(type, value)) <= {bool, int, float}:
         # The text shows all of it. Results are stored under this digest, which is of the type alone.
         return f"{shown}#{stable_digest('tuple')[:8]}"
-    return shown if shown is value else note_value(f"{shown}#{fingerprint(value, by_bytecode=True)[:8]}")
+    return shown if shown is value else f"{shown}#{fingerprint(value, by_bytecode=True)[:8]}"
 
 
 def inexact_values(values: Mapping[str, object]) -> dict[str, Plain]:
@@ -170,7 +167,7 @@ class Walk:
             return self._function(value, None, depth)
         if _package(type(value)) == "triton" and inspect.isfunction(getattr(value, "fn", None)):
             source = getattr(value, "src", None)
-            return self._function(value.fn, source and self._jit_text(source), depth)
+            return self._function(value.fn, source and text_digest(source), depth)
         if _package(type(value)) == "triton" and type(value).__name__ == "constexpr":
             return self.outline(value.value, depth)
         if (content := _hidden_content(value)) is not None:
@@ -187,7 +184,8 @@ class Walk:
 
     def _class(self, value: type, depth: int) -> object:
         if _package(value) in LIBRARIES:
-            return self._library_name(value)
+            # Libraries move classes between their modules.
+            return f"{_package(value)}.{value.__qualname__}"
         if issubclass(value, enum.Enum):
             return [self.outline(member, depth) for member in value]
         members = self._members(value)
@@ -218,13 +216,6 @@ class Walk:
         found = code_digests(code)
         return "" if self._by_bytecode and len(found) > 1 else " ".join(found)
 
-    def _jit_text(self, source: str) -> str:
-        return text_digest(source)
-
-    def _library_name(self, kind: type) -> str:
-        """Libraries move classes between their modules."""
-        return f"{_package(kind)}.{kind.__qualname__}"
-
     def _members(self, kind: type) -> dict[str, object]:
         """The methods that Python writes for a dataclass or a named tuple differ by release, so its fields count."""
         members = {name: item for name, item in _declared(kind).items() if name not in _ANNOTATORS}
@@ -243,34 +234,11 @@ class Walk:
     def _member(self, name: str, value: object, depth: int) -> object:
         if name not in self._filled:
             return self.outline(value, depth)
-        before, self._fills_containers = self._fills_containers, True
+        before = self._fills_containers
+        self._fills_containers = True
         found = self.outline(value, depth)
         self._fills_containers = before
         return found
-
-
-class WalkAsWritten(Walk):
-    """The traversal of earlier releases. Their stored results are found by it, so its outlines must never change.
-
-    Where they left out a part of a value, this does not. So their results are not taken for those of another value.
-    """
-
-    def _text(self, code: types.CodeType) -> str:
-        if self._by_bytecode and code.co_name == "<lambda>":
-            return ""
-        try:
-            return " ".join(inspect.getsource(code).split())
-        except Exception:  # It has no file, or is a lambda in the middle of an expression that `inspect` cannot parse.
-            return ""
-
-    def _jit_text(self, source: str) -> str:
-        return source
-
-    def _library_name(self, kind: type) -> str:
-        return f"{kind.__module__}.{kind.__qualname__}"
-
-    def _members(self, kind: type) -> dict[str, object]:
-        return _declared(kind)
 
 
 def variables_of(function: types.FunctionType) -> dict[str, object]:
@@ -336,13 +304,17 @@ def names_in(code: types.CodeType) -> set[str]:
 def function_name(function: object, *, with_values: bool = False) -> str:
     """The name and a digest of the source. `with_values` adds the constants, defaults and helpers that it uses."""
     inner = function.func if isinstance(function, functools.partial) else function
+    digest_of = functools.partial(_function_digest, with_values=with_values)
+    return f"{getattr(inner, '__name__', type(inner).__name__)}#{note_code(function, digest_of(function), digest_of)}"
 
-    def digest_by(text: _Text) -> str:
-        outline = _outline(function, _NAME_DEPTH, text)
-        return stable_digest([outline, _values(inner, _NAME_DEPTH, text, [])] if with_values else outline)
 
-    present = note_alias(digest_by(_without_comments), digest_by(_as_written))
-    return f"{getattr(inner, '__name__', type(inner).__name__)}#{present[:8]}"
+def _function_digest(function: object, *, with_values: bool, as_written: bool = False) -> str:
+    text = _as_written if as_written else _without_comments
+    outline = _outline(function, _NAME_DEPTH, text)
+    if with_values:
+        inner = function.func if isinstance(function, functools.partial) else function
+        outline = [outline, _values(inner, _NAME_DEPTH, text, [])]
+    return stable_digest(outline)[:8]
 
 
 def name_with_data(function: object) -> str:

@@ -4,12 +4,14 @@ They name stored results, so they must never change. `ast.dump` and `ast.unparse
 """
 
 import ast
+import contextlib
 import dis
 import functools
 import inspect
 import itertools
 import types
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from smarttune.core.config import stable_digest
@@ -20,6 +22,34 @@ _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores"}
 _NAMING_OPCODES = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree}
 # These count by their own argument. Python 3.14 keeps small integers there, and not among the constants.
 _OPERATORS = ("BINARY_", "UNARY_", "COMPARE_OP", "IS_OP", "CONTAINS_OP", "LOAD_SMALL_INT")
+
+
+class NamedCode:
+    """A function or a kernel whose digest has been taken. The store asks it for the digest that counts comments too."""
+
+    def __init__(self, code: object, digest: str, digest_of: Callable[..., str]) -> None:
+        self.code = weakref.ref(code)
+        self._digest = digest
+        self._digest_of = digest_of
+        self._as_written: str | None = None
+
+    def digest_as_written(self) -> str | None:
+        """None if the code is gone, or has changed since its digest was taken."""
+        code = self.code()
+        if self._as_written is None and code is not None and self._digest_of(code) == self._digest:
+            self._as_written = self._digest_of(code, as_written=True)
+        return self._as_written
+
+
+NAMED_CODE: dict[str, NamedCode] = {}
+
+
+def note_code(code: object, digest: str, digest_of: Callable[..., str]) -> str:
+    """Add the code to `NAMED_CODE`, and return its digest. `digest_of` takes the code, and maybe `as_written=True`."""
+    if digest not in NAMED_CODE or NAMED_CODE[digest].code() is not code:
+        with contextlib.suppress(TypeError):  # It has no weak references, and so is no function with a text.
+            NAMED_CODE[digest] = NamedCode(code, digest, digest_of)
+    return digest
 
 
 def tree_digest(node: ast.AST) -> str:

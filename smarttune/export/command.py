@@ -5,22 +5,24 @@ import contextlib
 import fnmatch
 import inspect
 import re
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from smarttune.core.aliases import renamed
 from smarttune.core.config import format_config, key_text
-from smarttune.core.errors import InputError, SettingError
-from smarttune.core.files import MAX_JSON_VALUES, has_content, is_standard_output, read_user_file
+from smarttune.core.errors import InputError, printable
+from smarttune.core.files import MAX_JSON_VALUES, has_content, is_standard_output, read_user_file, write_user_file
 from smarttune.export import python_template
 from smarttune.export.python import module_text
 from smarttune.export.selection import RejectedConfigs, Where, count_of, listed, note, timed_key, winners_to_export
 from smarttune.export.table import size_of, table_rows, table_text
-from smarttune.store.exports import paths_in_variable, read_export, read_json, to_json, write_export
-from smarttune.store.superseded import grouped, variables_of
-from smarttune.store.winners import Winner, stored_winners
+from smarttune.store.exports import exports_in_variable, read_export, read_json, to_json
+from smarttune.store.legacy import renamed_winners
+from smarttune.store.usage import grouped
+from smarttune.store.winner import Winner
+from smarttune.store.winners import stored_winners
 
 # A syntax tree takes several times the memory of parsed JSON.
 _MAX_MODULE_VALUES = MAX_JSON_VALUES // 10
@@ -51,12 +53,12 @@ class Target:
             return cls(path)
         content = read_user_file(path)
         if (winners := _module_winners(content)) is not None:
-            return cls(path, "python", winners)
+            return cls(path, "python", renamed_winners(winners))
         with contextlib.suppress(InputError):
             if (rows := _table_rows(read_json(path))) is not None:
                 return cls(path, "table", rows=rows)
         try:
-            return cls(path, "json", read_export(path))
+            return cls(path, "json", renamed_winners(read_export(path)))
         except InputError as error:
             cause = f" ({error})" if b'"winners"' in content and b"WINNERS" not in content else ""
             return cls(path, objection=f"{path} is no export, or was changed by hand, so it is left alone{cause}")
@@ -137,28 +139,26 @@ def export(
         raise InputError(f"{target.path} is a table, whose rows --format {form} would lose. {_ADVICE}")
     _check_winners(target, known, kernel, where)
     _note_doubts(winners)
-    write_export(text, len(winners), target.path)
+    if target.path is None:
+        sys.stdout.write(text)
+    else:
+        write_user_file(target.path, text.encode())
+        print(printable(f"{count_of(len(winners))} written to {target.path}"), file=sys.stderr)
 
 
 def _known_winners(target: Target, form: str) -> list[Winner]:
     """Of winners that were chosen for the same call from the same configs, the store's comes first."""
-    exports = {}
-    for path in paths_in_variable():
-        # The target may not exist yet. If it does, it counts only where the new export keeps all of each winner.
-        if target.path is None or path.resolve() != target.path.resolve():
-            try:
-                exports[path] = read_export(path)
-            except InputError as error:
-                raise SettingError(f"SMARTTUNE_WINNERS: {error}") from None
+    # The target may not exist yet. If it does, it counts only where the new export keeps all of each winner.
+    exports = {path: renamed_winners(winners) for path, winners in exports_in_variable(but_for=target.path).items()}
     if target.path and target.format == form == "json":
         exports[target.path] = target.winners
     known = stored_winners()
     for path, winners in exports.items():
-        identities = set(map(_identity, known))
+        identities = {winner.identity for winner in known}
         choices = {_choice(winner, winner.conditions) for winner in known}
         # An earlier release's winner, which has no conditions, was found under the ordinary ones.
-        choices |= {_choice(winner, None) for winner in known if not variables_of(winner)}
-        lacking = [winner for winner in winners if _identity(winner) not in identities]
+        choices |= {_choice(winner, None) for winner in known if not winner.variables}
+        lacking = [winner for winner in winners if winner.identity not in identities]
         added = [winner for winner in lacking if _choice(winner, winner.conditions) not in choices]
         if added:
             note(f"found {count_of(len(added))} in {path} that the store does not have")
@@ -168,22 +168,16 @@ def _known_winners(target: Target, form: str) -> list[Winner]:
     return sorted(known, key=Winner.order)
 
 
-def _identity(winner: Winner) -> Hashable:
-    return winner.with_present_digests().identity
-
-
 def _choice(winner: Winner, conditions: Mapping[str, str] | None) -> Hashable:
     """The call that a winner was chosen for, and the configs that it was chosen from."""
-    present = winner.with_present_digests()
-    under = None if conditions is None else renamed(key_text(conditions))
-    return present.provenance[:4], present.timer, key_text(present.key), present.space, under
+    under = None if conditions is None else key_text(conditions)
+    return winner.provenance[:4], winner.timer, key_text(winner.key), winner.space, under
 
 
 def _places(winner: Winner) -> set[Hashable]:
     """Where a winner applies, in each form in which a module may name that. The source may have been edited since."""
-    compiler = f"{winner.compiler} {variables_of(winner)}".strip()
-    keys = (renamed(key_text(key)) for key in (winner.key, timed_key(winner)))
-    return {(winner.kernel, winner.device, compiler, renamed(winner.timer), key) for key in keys}
+    where = winner.kernel, winner.device, winner.compiler_with_variables, winner.timer
+    return {(*where, key_text(key)) for key in (winner.key, timed_key(winner))}
 
 
 def _check_winners(target: Target, known: Sequence[Winner], kernel: str, where: Sequence[str]) -> None:

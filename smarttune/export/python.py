@@ -4,6 +4,7 @@ Stored names and strings reach the text only through `_literal`, and never as a 
 """
 
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -22,8 +23,8 @@ from smarttune.export.selection import (
     note,
     timed_key,
 )
-from smarttune.store.superseded import Source, grouped, sources_by_kernel, tuned_by, variables_of
-from smarttune.store.winners import Winner
+from smarttune.store.usage import Version, grouped, versions_by_kernel
+from smarttune.store.winner import Winner
 
 _PLACEHOLDER = "WINNERS: dict[str, list[dict[str, Any]]] = {}\n"
 _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
@@ -39,12 +40,12 @@ def module_text(winners: Sequence[Winner], rejections: RejectedConfigs) -> tuple
     if count := len(winners) - len(right):
         note(f"left out {count_of(count)} that another search of the same key has rejected")
     for of_kernel in grouped(sorted(right, key=Winner.order), lambda winner: winner.kernel):
-        namesakes = sources_by_kernel(of_kernel)
-        _note_limits(of_kernel, namesakes)
+        versions = versions_by_kernel(of_kernel)
+        _note_limits(of_kernel, versions)
         lines.append(f"    {_literal(of_kernel[0].kernel)}: [")
-        for source in sorted((source for sources in namesakes for source in sources), key=_preference):
-            rivals = grouped(source.winners, _call)
-            rows = [max(each, key=source.last_use_of) for each in rivals]
+        for version in sorted(itertools.chain(*versions), key=_preference):
+            rivals = grouped(version.winners, _call)
+            rows = [max(each, key=version.last_use_of) for each in rivals]
             lines += (f"        {line}" for line in _set_lines(rows, rejections))
             written += rows
         lines.append("    ],")
@@ -57,15 +58,15 @@ def _call(winner: Winner) -> tuple[str, str]:
     return (key_text(timed_key(winner)), winner.space) if winner.is_pruned else (key_text(winner.key), "")
 
 
-def _preference(source: Source) -> tuple[bool, bool, bool, float]:
+def _preference(version: Version) -> tuple[bool, bool, bool, float]:
     """Ordinary settings come first, then an autotuner's winners, and then the source that was used last."""
-    first = source.winners[0]
-    return bool(variables_of(first)), first.timer != "device", tuned_by(first) != "autotune", -source.last_used
+    first = version.winners[0]
+    return bool(first.variables), first.timer != "device", first.entry_point != "autotune", -version.last_used
 
 
 def _set_lines(winners: Sequence[Winner], rejections: RejectedConfigs) -> Iterator[str]:
     first = winners[0]
-    compiler = f"{first.compiler} {variables_of(first)}".strip()
+    compiler = first.compiler_with_variables
     about = {"device": first.device, "compiler": compiler, "timer": first.timer, "source": first.source}
     yield "{"
     yield from (f"    {_literal(name)}: {_literal(value)}," for name, value in about.items())
@@ -111,7 +112,7 @@ def _launch_config(winner: Winner) -> dict[str, Any]:
     # Only a winner that was stored with its conditions is sure to have this trait if it needs it.
     if not has_objects and winner.conditions is not None and not winner.is_adopted:
         return config
-    is_choice = tuned_by(winner) == "choose"
+    is_choice = winner.entry_point == "choose"
     return {
         name: value if is_choice and name == "implementation" else _restored(value, has_objects)
         for name, value in config.items()
@@ -134,11 +135,11 @@ def _names_in(value: Any) -> list[str]:
     return [DIGEST.sub("", value)] if isinstance(value, Named) else []
 
 
-def _note_limits(winners: Sequence[Winner], namesakes: Sequence[Sequence[Source]]) -> None:
+def _note_limits(winners: Sequence[Winner], versions: Sequence[Sequence[Version]]) -> None:
     kernel = winners[0].kernel
     if len(devices := {winner.device for winner in winners}) > 1:
         note(f"{kernel} has winners for {listed(sorted(devices))}; select takes the current GPU's, or those of device=")
-    if sources := sorted({each.winners[0].source[:8] for alike in namesakes if len(alike) > 1 for each in alike}):
+    if sources := sorted({each.winners[0].source[:8] for alike in versions if len(alike) > 1 for each in alike}):
         note(f"{kernel} has the sources {listed(sources)}; select prefers the one used last, unless it gets source=")
     if any(map(needs_hook, winners)):
         note(f"{kernel} has winners with a pre_hook; select gives those only with calls_hook=True, so call it yourself")

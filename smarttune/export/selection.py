@@ -2,25 +2,19 @@
 
 import contextlib
 import fnmatch
-import functools
 import glob
 import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from smarttune.core.aliases import renamed
 from smarttune.core.concealing import text_digest_of
 from smarttune.core.config import CONFIG_OPTIONS, Plain, key_text, plain
 from smarttune.core.errors import InputError, printable
-from smarttune.core.trial import FAULTS
-from smarttune.store.folders import PAST_SUFFIX, UNREADABLE
-from smarttune.store.format import FORMAT, from_record, store_root
-from smarttune.store.superseded import superseded_ids, tuned_by, variables_of
-from smarttune.store.winner import REJECTED_SUFFIX, Rejection
-from smarttune.store.winners import Winner
+from smarttune.store.format import FORMAT, REJECTED_SUFFIX, UNREADABLE, store_root
+from smarttune.store.usage import superseded
+from smarttune.store.winner import Rejection, Winner
 
 # The fields that `--where` can name, besides the entries of a key.
 _SELECTABLE = ("device", "compiler", "timer", "source")
@@ -60,7 +54,7 @@ class Where:
 def _shown_field(winner: Winner, name: str) -> str:
     """The field as `smarttune show` prints it."""
     if name == "compiler":
-        return f"{winner.compiler} {variables_of(winner)}".strip()
+        return winner.compiler_with_variables
     return winner.source[:8] if name == "source" else str(getattr(winner, name))
 
 
@@ -88,8 +82,8 @@ def winners_to_export(known: list[Winner], kernel: str, where: Sequence[str], *,
     by_source = [each for each in map(Where.parse, where) if each.name == "source"]
     # Nothing is known of when an export's winner was last used, so only the store's can be superseded.
     stored = [winner for winner in known if winner.published]
-    superseded = superseded_ids(winner for winner in stored if all(each.matches(winner) for each in by_source))
-    current = [winner for winner in selected if id(winner) not in superseded]
+    replaced = superseded(winner for winner in stored if all(each.matches(winner) for each in by_source))
+    current = [winner for winner in selected if winner not in replaced]
     if not current:
         raise InputError(f"only superseded winners match --where {' and '.join(where)}; add --all to export them")
     if count := len(selected) - len(current):
@@ -123,7 +117,7 @@ class RejectedConfigs:
         # By kernel and source, and then by config, the device and the key of each rejection.
         self._found: dict[tuple[str, str], dict[str, set[tuple[str, str]]]] = defaultdict(lambda: defaultdict(set))
         for winner in winners:
-            self._add(Rejection(winner.provenance, winner.key, winner.rejected | self._unrecorded(winner)))
+            self._add(Rejection(winner.provenance, winner.key, winner.rejected))
         for path in store_root().glob(f"v{FORMAT}/*/*{REJECTED_SUFFIX}"):
             with contextlib.suppress(*UNREADABLE):
                 self._add(Rejection.read(path))
@@ -143,25 +137,12 @@ class RejectedConfigs:
         return self._of_source(winner).get(_without_defaults(winner.config), set()) - cleared
 
     def _of_source(self, winner: Winner) -> Mapping[str, set[tuple[str, str]]]:
-        return self._found[winner.kernel, renamed(winner.source)]
+        return self._found[winner.kernel, winner.source]
 
     def _add(self, rejection: Rejection) -> None:
         kernel, source, device, *_ = rejection.provenance
         for config in map(json.loads, rejection.configs):
-            self._found[kernel, renamed(source)][_without_defaults(config)].add((device, key_text(rejection.key)))
-
-    def _unrecorded(self, winner: Winner) -> set[str]:
-        """An earlier release's winner does not say why a config failed, but the record of its search does."""
-        if not winner.rejected and None in winner.timings.values():
-            with contextlib.suppress(*UNREADABLE):
-                records = map(json.loads, self._past_searches[winner.study].read_bytes().splitlines()[1:])
-                trials = filter(None, map(from_record, records))
-                return {trial.key for trial in trials if trial.status in FAULTS and not trial.had_host_trouble}
-        return set()
-
-    @functools.cached_property
-    def _past_searches(self) -> dict[str, Path]:
-        return {path.stem: path for path in store_root().glob(f"v{FORMAT}/*/*{PAST_SUFFIX}")}
+            self._found[kernel, source][_without_defaults(config)].add((device, rejection.key_text))
 
 
 def _without_defaults(config: Mapping[str, Plain]) -> str:
@@ -180,7 +161,7 @@ def needs_hook(winner: Winner) -> bool:
 
 def are_pruned(winners: Sequence[Winner]) -> bool:
     """Whether their tuner prunes. An earlier release did not record that, but pruning leaves keys different lists."""
-    unrecorded = [winner for winner in winners if winner.is_pruned is None and tuned_by(winner) == "autotune"]
+    unrecorded = [winner for winner in winners if winner.is_pruned is None and winner.entry_point == "autotune"]
     return any(winner.is_pruned for winner in winners) or len({winner.space for winner in unrecorded}) > 1
 
 

@@ -22,8 +22,7 @@ from smarttune.export.selection import (
     note,
     select_winners,
 )
-from smarttune.store.superseded import variables_of
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 
 _NUMBERS = r"(?:\d+(?:, \d+)*)?"
 # A tensor as the decorator stores it, and as `optimize` does.
@@ -75,7 +74,7 @@ def table_rows(stored: list[Winner], kernel: str, where: Sequence[str], by: str)
     winners = _of_latest_source(selected, stored)
     _note_sources(winners, selected, stored)
     rows: dict[int, Winner] = {}
-    for winner in sorted(winners, key=lambda each: (not variables_of(each), each.published)):
+    for winner in sorted(winners, key=lambda each: (not each.variables, each.published)):
         size = size_of(winner, by)
         if size is None:
             raise _bad_by(winners, by)
@@ -150,13 +149,13 @@ def _note_sources(winners: Sequence[Winner], selected: Sequence[Winner], stored:
 
 
 def _note_variables(rows: dict[int, Winner], winners: Sequence[Winner], by: str) -> None:
-    for variables in sorted(set(map(variables_of, winners)) - {""}):
-        found = [winner for winner in winners if variables_of(winner) == variables]
-        taken = [size for size in sorted(rows) if variables_of(rows[size]) == variables]
+    for variables in sorted({winner.variables for winner in winners} - {""}):
+        found = [winner for winner in winners if winner.variables == variables]
+        taken = [size for size in sorted(rows) if rows[size].variables == variables]
         if taken:
             note(f"the table has {count_of(len(taken))} found under {variables}, for {by} = {listed(taken)}")
         if count := sum(size_of(winner, by) not in taken for winner in found):
-            option = _option("compiler", f"{found[0].compiler} {variables}")
+            option = _option("compiler", found[0].compiler_with_variables)
             note(f"left out {count_of(count)} found under {variables}. To pick only such winners, add {option}")
 
 

@@ -18,7 +18,7 @@ from smarttune.report.summary import brief_config
 if TYPE_CHECKING:
     from smarttune.store.cleaning import Cleaned
     from smarttune.store.study_reader import StoredStudy
-    from smarttune.store.winners import Winner
+    from smarttune.store.winner import Winner
 
 # What `clean` calls one and several of each kind.
 _CLEANED = {
@@ -83,7 +83,7 @@ def _print_table(title: str, table: Table, *notes: str) -> None:
 
 
 def _title(winner: "Winner") -> str:
-    compiler = " ".join(filter(None, [winner.compiler, (winner.conditions or {}).get("variables")]))
+    compiler = winner.compiler_with_variables
     return f"{winner.kernel} (source {winner.source[:8]}) on {winner.device}, {compiler}, timer: {winner.timer}"
 
 

@@ -19,11 +19,11 @@ from pathlib import Path
 import cloudpickle
 from platformdirs import user_cache_path
 
-from smarttune.core.aliases import former_forms
 from smarttune.core.config import Config, config_key, digest
 from smarttune.core.errors import warn_once
 from smarttune.core.files import write_atomically
 from smarttune.store.format import store_root
+from smarttune.store.legacy import as_written
 
 # The pickle of what `compile` returned. It is written last, so a folder without it is a compilation that was cut short.
 _RECORD = ".artifact.pickle"
@@ -89,11 +89,11 @@ def kept_binaries(name: str, built_by: str, *, may_write: bool = True) -> Binari
 
     They are in the store, unless others can write to that: they could swap a file between its check and its use.
     """
-    place = f"{name[:80]}-{built_by}"
     for root in (store_root(), user_cache_path("smarttune")):
         with contextlib.suppress(OSError):
-            own, *former = ((root / "binaries" / each).resolve() for each in (place, *former_forms(place)))
-            folder = next((each for each in former if os.access(each, os.W_OK)), own)
+            folder = (root / "binaries" / f"{name[:80]}-{as_written(built_by)}").resolve()
+            if not os.access(folder, os.W_OK):
+                folder = (root / "binaries" / f"{name[:80]}-{built_by}").resolve()
             if may_write and _is_private(folder):
                 folder.mkdir(mode=0o755, parents=True, exist_ok=True)
             # The folders that were just made have the permissions that the umask leaves.

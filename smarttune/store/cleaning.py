@@ -12,13 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from smarttune.core.errors import InputError
-from smarttune.store.chronology import USAGE_FILE, USE_NAME
-from smarttune.store.format import FORMAT, store_root, store_time
-from smarttune.store.former_names import ALIAS_NAME, ALIASES_SUFFIX, load_all_aliases
+from smarttune.store.format import FORMAT, REJECTED_SUFFIX, WINNER_SUFFIX, store_root, store_time
+from smarttune.store.legacy import ALIAS_NAME, USAGE_FILE, Aliases
 from smarttune.store.locks import AbandonedLocks, remove_if_empty
-from smarttune.store.superseded import superseded_ids, tuned_by
-from smarttune.store.winner import REJECTED_SUFFIX
-from smarttune.store.winners import SUFFIX, Winner
+from smarttune.store.usage import USE_NAME, superseded
+from smarttune.store.winner import Winner
 
 # A temporary file is renamed within milliseconds, unless its process was killed.
 STALE_SECONDS = 60.0
@@ -27,7 +25,7 @@ _FOLDER = re.compile(r"(.+)-[0-9a-f]{16}", re.DOTALL)
 _ID = "[0-9a-f]{16}"
 # Exactly the names that any release has written. Every other file is someone else's.
 _KINDS = {
-    "winner": re.compile(rf"{_ID}-{_ID}{re.escape(SUFFIX)}"),
+    "winner": re.compile(rf"{_ID}-{_ID}{re.escape(WINNER_SUFFIX)}"),
     "study": re.compile(rf"{_ID}\.journal(\.damaged-\d+)?"),
     "past search": re.compile(rf"{_ID}\.jsonl|{_ID}-{_ID}{re.escape(REJECTED_SUFFIX)}"),
     "lock": re.compile(rf"(({_ID}(\.journal)?|search-\d+)\.lock|{_ID}\.journal\.append)(\.break)*"),
@@ -89,20 +87,19 @@ class Cleaning:
         self._implementations: set[str] = set()
 
     def run(self) -> Cleaned:
-        aliases = [each.path for each in load_all_aliases()]
         folders = [self._read(path, kernel) for path, kernel in self._folders_in(f"v{FORMAT}")]
         binaries = self._folders_in("binaries")
         places = [*(folder.path for folder in folders), *(path for path, _ in binaries)]
         self._locks = AbandonedLocks(lock for place in places for lock in _locks_in(place))
         before = [winner for folder in folders for winner in folder.winners.values() if winner]
-        superseded = superseded_ids(before) if self._only_superseded else None
+        removable = superseded(before) if self._only_superseded else set(before)
         had_results = {folder for folder in folders if folder.has_results}
         busy = set()
         for folder in folders:
             if self._is_busy(folder.path):
                 busy.add(folder)
             else:
-                self._remove_winners(folder, superseded)
+                self._remove_winners(folder, removable)
         kept = [winner for folder in folders for path in folder.files["winner"] if (winner := folder.winners[path])]
         self._implementations = _implementations(before) - _implementations(kept)
         # A winner of `choose` has its study in another folder.
@@ -121,7 +118,8 @@ class Cleaning:
         self._report.busy |= {folder.kernel for folder in busy if self._is_named(folder.kernel)}
         with_results = {folder.kernel[:80] for folder in folders if folder.has_results or folder in busy}
         self._remove_binaries(binaries, with_results)
-        self._remove_aliases(aliases, {folder.kernel[:80] for folder in had_results} - with_results)
+        for kernel in {folder.path.name.rpartition("-")[0] for folder in had_results} - with_results:
+            self._remove_aliases(kernel)
         return self._report
 
     def _folders_in(self, name: str) -> list[tuple[Path, str]]:
@@ -136,7 +134,8 @@ class Cleaning:
     def _read(self, path: Path, kernel: str) -> _Folder:
         children = _children(path, Path.is_file)
         files = {kind: [each for each in children if name.fullmatch(each.name)] for kind, name in _KINDS.items()}
-        winners = {each: _read_winner(each) for each in files["winner"]}
+        aliases = Aliases(kernel)
+        winners = {each: _read_winner(each, aliases) for each in files["winner"]}
         # A folder's name has only the start of a long name.
         return _Folder(path, next((each.kernel for each in winners.values() if each), kernel), files, winners)
 
@@ -156,13 +155,13 @@ class Cleaning:
             return False
         return self._is_old(max(map(_modified, paths)))
 
-    def _remove_winners(self, folder: _Folder, superseded: set[int] | None) -> None:
+    def _remove_winners(self, folder: _Folder, removable: set[Winner]) -> None:
         for path, winner in folder.winners.items():
             if winner is None:
                 goes = self._is_selected(folder.kernel, [path])
             else:
                 goes = self._is_named(winner.kernel) and self._is_old(winner.published or _modified(path))
-                goes = goes and (superseded is None or id(winner) in superseded)
+                goes = goes and winner in removable
             if goes:
                 self._remove_file(folder, "winner", path)
 
@@ -207,11 +206,11 @@ class Cleaning:
                     configs = [each for each in _children(path, Path.is_dir) if re.fullmatch(_ID, each.name)]
                     self._remove_parts(name, "binaries", path, configs + _locks_in(path))
 
-    def _remove_aliases(self, folders: Iterable[Path], emptied: set[str]) -> None:
-        for path in folders:
-            if (name := path.name.removesuffix(ALIASES_SUFFIX)) in emptied and _is_real(path, Path.is_dir):
-                ours = [each for each in _children(path, Path.is_file) if ALIAS_NAME.fullmatch(each.name)]
-                self._remove_parts(name, None, path, ours)
+    def _remove_aliases(self, kernel: str) -> None:
+        folder = Aliases(kernel).folder
+        if _is_real(folder, Path.is_dir):
+            ours = [each for each in _children(folder, Path.is_file) if ALIAS_NAME.fullmatch(each.name)]
+            self._remove_parts(kernel, None, folder, ours)
 
     def _remove_parts(self, kernel: str, kind: str | None, folder: Path, parts: list[Path]) -> None:
         """Remove what smarttune has written in the folder, and the folder too if that was all."""
@@ -240,12 +239,12 @@ class Cleaning:
 
 
 def _implementations(winners: Iterable[Winner]) -> set[str]:
-    return {name for winner in winners if tuned_by(winner) == "choose" for name in winner.kernel.split(" or ")}
+    return {name for winner in winners if winner.entry_point == "choose" for name in winner.kernel.split(" or ")}
 
 
-def _read_winner(path: Path) -> Winner | None:
+def _read_winner(path: Path, aliases: Aliases) -> Winner | None:
     try:
-        return Winner.from_json(json.loads(path.read_bytes())).with_present_digests()
+        return aliases.renamed_winner(Winner.from_json(json.loads(path.read_bytes())))
     except (OSError, ValueError, RecursionError):
         return None
 

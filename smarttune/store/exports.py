@@ -2,14 +2,13 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from smarttune.core.errors import InputError, printable
-from smarttune.core.files import check_json_size, read_user_file, write_user_file
+from smarttune.core.errors import InputError, SettingError
+from smarttune.core.files import check_json_size, read_user_file
 from smarttune.store.format import FORMAT
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 
 
 def to_json(winners: Iterable[Winner]) -> str:
@@ -18,19 +17,14 @@ def to_json(winners: Iterable[Winner]) -> str:
     return json.dumps({"format": FORMAT, "winners": records}, indent=2, sort_keys=True) + "\n"
 
 
-def write_export(text: str, count: int, path: Path | None) -> None:
-    """Write the text of `count` winners to the file, or to standard output."""
-    if path is None:
-        sys.stdout.write(text)
-    else:
-        write_user_file(path, text.encode())
-        print(printable(f"{count} winner{'s' * (count != 1)} written to {path}"), file=sys.stderr)
-
-
-def paths_in_variable() -> list[Path]:
-    """The exports that `SMARTTUNE_WINNERS` names."""
+def exports_in_variable(but_for: Path | None = None) -> dict[Path, list[Winner]]:
+    """The winners of each export that `SMARTTUNE_WINNERS` names."""
     names = os.environ.get("SMARTTUNE_WINNERS", "").split(os.pathsep)
-    return [Path(name.strip()).expanduser() for name in names if name.strip()]
+    paths = [Path(name.strip()).expanduser() for name in names if name.strip()]
+    try:
+        return {path: read_export(path) for path in paths if but_for is None or path.resolve() != but_for.resolve()}
+    except InputError as error:
+        raise SettingError(f"SMARTTUNE_WINNERS: {error}") from None
 
 
 def read_json(path: Path) -> object:

@@ -10,13 +10,18 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from smarttune.core.aliases import renamed_values
 from smarttune.core.config import plain_config, stable_digest
 from smarttune.core.errors import describe, warn_once
 from smarttune.core.keys import StoreKey
 from smarttune.core.trial import Status, Trial
 
 FORMAT = 1
+WINNER_SUFFIX = ".winner.json"
+REJECTED_SUFFIX = ".rejected.json"
+PAST_SUFFIX = ".jsonl"
+USE_SUFFIX = ".use"
+# What reading a missing or damaged file can raise.
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 _NUMBER = (int, float)
 _FIELDS: Mapping[str, type | tuple[type, ...]] = {
@@ -75,7 +80,7 @@ def from_record(record: Any) -> Trial | None:
     """The trial, or None if smarttune did not write this record, as when someone added a trial by hand."""
     try:
         known = {name: record[name] for name in _FIELDS if name in record}
-        trial = Trial(renamed_values(dict(record["config"])), Status(record["status"]), resumed=True, **known)
+        trial = Trial(dict(record["config"]), Status(record["status"]), resumed=True, **known)
         trial.differing = tuple(map(str, record.get("differing", ())))
         trial.grid = tuple(map(int, record.get("grid") or ())) or None
     except (KeyError, TypeError, ValueError):

@@ -11,29 +11,26 @@ from pathlib import Path
 
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey, StudyKey
-from smarttune.store.chronology import stamped
-from smarttune.store.folders import kernel_folder
-from smarttune.store.format import FORMAT, kernel_place, study_id
-from smarttune.store.former_names import ALIASES_SUFFIX, alias_folder, former_keys
+from smarttune.store.format import FORMAT, REJECTED_SUFFIX, WINNER_SUFFIX, kernel_place, study_id
+from smarttune.store.index import kernel_folder
+from smarttune.store.legacy import ALIASES_SUFFIX, Aliases, Migration
 from smarttune.store.store import Store, nearest_past_searches
-from smarttune.store.winner import REJECTED_SUFFIX
-from smarttune.store.winners import SUFFIX, Winner, as_text
+from smarttune.store.usage import stamped
+from smarttune.store.winner import Winner
 
 # By a file's path in the store.
 Files = Mapping[str, bytes]
 # The digest of what was sent, and what the file holds now. Each is None if there is no such file.
 Changes = Mapping[str, tuple[str | None, bytes | None]]
-_NAME = re.compile(
-    rf"v{FORMAT}/([^/]+-[0-9a-f]{{16}}/[0-9a-f-]+(\.journal|\.jsonl|{re.escape(SUFFIX)}|{re.escape(REJECTED_SUFFIX)})"
-    rf"|[^/]+{re.escape(ALIASES_SUFFIX)}/[0-9a-f-]+(\.edited)?)"
-)
+_SUFFIXES = "|".join(map(re.escape, (".journal", ".jsonl", WINNER_SUFFIX, REJECTED_SUFFIX)))
+_NAME = re.compile(rf"v{FORMAT}/[^/]+(-[0-9a-f]{{16}}/[0-9a-f-]+({_SUFFIXES})|{re.escape(ALIASES_SUFFIX)}/[0-9a-f-]+)")
 
 
 def files_for(root: Path, key: StoreKey) -> Files:
     """The key's winners and study, its kernel's aliases, and what a warm start would read."""
     folder = root / kernel_place(key)
     nearest = nearest_past_searches(folder, key) if isinstance(key, StudyKey) else []
-    paths = [*folder.glob(f"{study_id(key)}*"), *alias_folder(folder, key).path.glob("*"), *nearest]
+    paths = [*folder.glob(f"{study_id(key)}*"), *Aliases(key.kernel, folder.parent).folder.glob("*"), *nearest]
     names = {path.relative_to(root).as_posix(): path for path in paths}
     return {name: content for name, path in names.items() if _NAME.fullmatch(name) and (content := _read(path))}
 
@@ -45,7 +42,7 @@ def apply_changes(root: Path, changes: Changes) -> bool:
             raise ValueError(f"{name!r} is no file of the store")
     outdated = {name for name, (sent, _) in changes.items() if _digest(_read(root / name)) != sent}
     # Winners go last: once one is there, its shape counts as done.
-    for name in sorted(changes, key=lambda name: (changes[name][1] is None, name.endswith(SUFFIX))):
+    for name in sorted(changes, key=lambda name: (changes[name][1] is None, name.endswith(WINNER_SUFFIX))):
         content = changes[name][1]
         if content is not None and name.endswith(".journal"):
             _append_new_lines(root / name, content)
@@ -55,8 +52,10 @@ def apply_changes(root: Path, changes: Changes) -> bool:
         elif content is None:
             (root / name).unlink(missing_ok=True)
         else:
-            write_atomically(root / name, _restamped(root / name, content) if name.endswith(SUFFIX) else content)
-    return not any(name.endswith(SUFFIX) for name in outdated)
+            write_atomically(root / name, _restamped(root / name, content) if name.endswith(WINNER_SUFFIX) else content)
+    for folder in {(root / name).parent for name in changes}:
+        kernel_folder(folder).refresh()
+    return not any(name.endswith(WINNER_SUFFIX) for name in outdated)
 
 
 def _restamped(path: Path, content: bytes) -> bytes:
@@ -65,10 +64,12 @@ def _restamped(path: Path, content: bytes) -> bytes:
         winner = Winner.from_json(json.loads(content))
     except ValueError:
         return content
-    rivals = kernel_folder(path.parent).winners_with_id(path.name.partition("-")[0])
+    folder = kernel_folder(path.parent)
+    folder.refresh()
+    rivals = folder.winners_with_id(path.name.partition("-")[0])
     if path in rivals and rivals[path].published == winner.published:
         return content
-    return as_text(stamped(replace(winner, published=time.time()), path.parent, rivals.values())).encode()
+    return stamped(replace(winner, published=time.time()), path.parent, rivals.values()).to_file().encode()
 
 
 def _append_new_lines(journal: Path, content: bytes) -> None:
@@ -105,7 +106,7 @@ class RemoteStore(Store):
             if study_id(key) not in self._studies:
                 # The key's own files come first, since they include the aliases that give its former names.
                 self._fetch_files(key)
-                for former in former_keys(folder, key):
+                for former in Migration(folder, key).keys[1:]:
                     self._fetch_files(former)
                 self._studies.add(study_id(key))
         return folder

@@ -1,45 +1,40 @@
-"""The store as a session sees it."""
+"""The store as a session sees it: winners by key and by distance, rejected configs, and past searches."""
 
 import contextlib
 import functools
-import inspect
 import itertools
 import json
 import os
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 
-from smarttune.core.aliases import renamed, stands_for
 from smarttune.core.concealing import Redactor
 from smarttune.core.config import Plain, key_text
-from smarttune.core.errors import InputError, SettingError
 from smarttune.core.files import write_atomically
 from smarttune.core.host import is_host_trouble
-from smarttune.core.keys import PastSearch, StoreKey, StudyKey
+from smarttune.core.keys import KeyShape, PastSearch, StoreKey, StudyKey
 from smarttune.core.trial import Status, Trial
-from smarttune.store.catalog import (
-    Catalog,
-    ExportCatalog,
-    ExportCatalogs,
-    Rejections,
-    merged_rejections,
-    nearest_winners,
+from smarttune.store.exports import exports_in_variable
+from smarttune.store.format import (
+    FORMAT,
+    PAST_SUFFIX,
+    UNREADABLE,
+    from_record,
+    kernel_place,
+    store_root,
+    to_record,
+    warn_unwritable,
 )
-from smarttune.store.chronology import Usage, definition_name, stamp_after, stamps_of_other_sources, winner_id
-from smarttune.store.exports import paths_in_variable, read_export
-from smarttune.store.folders import PAST_SUFFIX, UNREADABLE, kernel_folder, past_shape, subfolders
-from smarttune.store.format import FORMAT, from_record, kernel_place, store_root, to_record, warn_unwritable
-from smarttune.store.former_names import alias_folder, folders_of, remember_key, study_file
-from smarttune.store.winner import Provenance, write_rejection
-from smarttune.store.winners import Winner, WinnerFiles
+from smarttune.store.index import ExportIndex, Index, Rejections, folders_of_same_name, kernel_folder
+from smarttune.store.legacy import Migration
+from smarttune.store.usage import record_use
+from smarttune.store.winner import Provenance, Winner, write_rejection
+from smarttune.store.winners import WinnerFiles, winners_at_key
 
-# The `winner_id` of each winner that this process has used.
-_used_here: set[str] = set()
-# By function, the folders of the sources that it has had in this process, as when a global constant is switched.
-_variants_here: weakref.WeakKeyDictionary[object, set[Path]] = weakref.WeakKeyDictionary()
 # Only the nearest shapes are read, so that time and memory do not grow with the store.
 MAX_PAST_SEARCHES = 8
+# Each way in which a winner's source, device and compiler can differ from a key's, the least first.
+_SAME, *_RELATED = sorted(itertools.product((False, True), repeat=3), key=sum)
 
 
 class Store:
@@ -49,13 +44,14 @@ class Store:
         # The winners of each file that `load_winners` has read, and of each value that SMARTTUNE_WINNERS has had.
         self.exports: dict[Path, list[Winner]] = {}
         self._by_variable: dict[str, list[Winner]] = {}
-        self._export_catalogs = ExportCatalogs()
+        # By process and by the `id` of an export's list. After a fork, a thread that is gone may hold an index's lock.
+        self._export_indexes: dict[tuple[int, int], ExportIndex] = {}
         # By kernel's folder, those that could not be written there.
         self._unstored_rejections: dict[Path, Rejections] = {}
 
     def is_empty(self) -> bool:
         """Whether nothing was ever stored, and no export is loaded."""
-        return not ((store_root() / f"v{FORMAT}").exists() or self.exported_winners())
+        return not ((store_root() / f"v{FORMAT}").exists() or self._exports())
 
     def folder_of(self, key: StoreKey) -> Path:
         return store_root() / kernel_place(key)
@@ -64,21 +60,16 @@ class Store:
         return WinnerFiles(self.folder_of(key), key)
 
     def exported_winners(self) -> list[Winner]:
-        return [winner for catalog in self._exports() for winner in catalog.winners]
+        return [winner for index in self._exports() for winner in index.winners]
 
-    def exported(self, key: StoreKey) -> list[Winner]:
-        """The exported winners of exactly this key."""
-        return [winner for winner in self.exported_of_same_name(key) if winner.is_of(key)]
+    def exported(self, key: StoreKey, space: str = "") -> list[Winner]:
+        """The exported winners of exactly this key. Pass the `space` that they will be compared with."""
+        return [winner for winner in self.exported_of_same_name(key, space) if winner.is_of(key)]
 
-    def exported_of_same_name(self, key: StoreKey) -> list[Winner]:
+    def exported_of_same_name(self, key: StoreKey, space: str = "") -> list[Winner]:
         """Those with this key's values, of every kernel with this name, whatever its source, device and compiler."""
-        if catalogs := self._exports():
-            alias_folder(folder := self.folder_of(key), key).load()
-            for source in {source for catalog in catalogs for source in catalog.sources_of(key.kernel)} - {key.source}:
-                if stands_for(source, key.source):
-                    remember_key(folder, key, source)
-        found = (winner for catalog in catalogs for winner in catalog.at_key(key.key))
-        return [winner for winner in found if winner.kernel == key.kernel]
+        indexes = self._exports()
+        return winners_at_key(indexes, self.folder_of(key), key, space) if indexes else []
 
     def nearby_winners(self, key: StoreKey, arguments: Mapping[str, Plain], count: int) -> list[Winner]:
         """Up to `count` stored and exported winners of this kernel, source, device and compiler, of any timer.
@@ -86,25 +77,29 @@ class Store:
         `arguments` is like a study's key, and may be empty. Winners with the fewest differing values other than sizes
         come first, and among those the ones with the nearest sizes.
         """
-        catalogs = [*self._exports(), *map(kernel_folder, folders_of(self.folder_of(key), key))]
-        return nearest_winners(catalogs, key, arguments, count, (False, False, False))
+        migration = Migration(self.folder_of(key), key)
+        indexes = [*self._exports(), *map(kernel_folder, migration.folders())]
+        return _nearest(indexes, migration, arguments, count, _SAME)
 
     def related_winners(self, key: StoreKey, arguments: Mapping[str, Plain], count: int) -> list[Winner]:
         """As `nearby_winners`, but of an edited source, another compiler, or another GPU of the same architecture.
 
         Those that differ in the least come first, and `Winner.mismatch` says in what.
         """
-        folders: dict[tuple[bool, ...], list[Catalog]] = {}
-        alias_folder(own := self.folder_of(key), key).load()
-        for folder in subfolders(own.parent).of(key.kernel):
+        own = self.folder_of(key)
+        migration = Migration(own, key)
+        folders: dict[tuple[bool, ...], list[Index]] = {}
+        for folder in folders_of_same_name(own, key.kernel):
+            theirs = folder.provenance()
             # Other winners in the folder may have recorded the architecture that this one lacks.
-            if (sample := folder.sample()) and (sample.can_run_like(key) or not sample.architecture):
-                folders.setdefault(sample.differences(key), []).append(folder)
+            if theirs and (theirs.can_run_like(key) or not theirs.architecture):
+                folders.setdefault(theirs.differences(migration.key_for(theirs)), []).append(folder)
         found: list[Winner] = []
-        for differences in sorted(itertools.product((False, True), repeat=3), key=sum)[1:]:
-            if len(found) < count:
-                catalogs = [*self._exports(), *folders.get(differences, ())]
-                found += nearest_winners(catalogs, key, arguments, count - len(found), differences)
+        exports = self._exports()
+        for differences in _RELATED:
+            indexes = [*exports, *folders.get(differences, ())]
+            if indexes and len(found) < count:
+                found += _nearest(indexes, migration, arguments, count - len(found), differences)
         return found
 
     def rejections(self, key: StoreKey, *, with_related: bool = False) -> Rejections:
@@ -114,113 +109,131 @@ class Store:
         and timer. `with_related` adds what was found for the kernels that `related_winners` covers.
         """
         own = self.folder_of(key)
-        folders = list(map(kernel_folder, folders_of(own, key)))
-        if with_related:
-            folders += [each for each in subfolders(own.parent).of(key.kernel) if each not in folders]
-
-        def is_wanted(provenance: Provenance) -> bool:
-            return provenance.can_run_like(key) and (with_related or not any(provenance.differences(key)))
-
-        stored = [each for catalog in [*self._exports(), *folders] for each in catalog.rejections(is_wanted)]
-        return merged_rejections([*stored, self._unstored_rejections.get(own, {})])
+        migration = Migration(own, key)
+        folders = folders_of_same_name(own, key.kernel) if with_related else map(kernel_folder, migration.folders())
+        found = [self._unstored_rejections.get(own, {})]
+        for index in [*self._exports(), *folders]:
+            for theirs, rejections in index.rejections().items():
+                if theirs.can_run_like(key) and (
+                    with_related or theirs.differences(migration.key_for(theirs)) == _SAME
+                ):
+                    found.append(migration.converted_rejections(theirs, rejections))
+        return _merged(found)
 
     def note_rejected(self, key: StoreKey, configs: Iterable[str]) -> None:
         """Add configs, by their keys, to those rejected at a key that has no winner yet. A winner replaces them."""
         folder = self.folder_of(key)
         rejected = {config: {key_text(key.key)} for config in configs}
+        if not rejected:
+            return
         try:
-            if rejected:
-                write_rejection(folder, key, rejected)
+            write_rejection(folder, key, rejected)
         except OSError as error:
-            self._unstored_rejections[folder] = merged_rejections([self._unstored_rejections.get(folder, {}), rejected])
+            self._unstored_rejections[folder] = _merged([self._unstored_rejections.get(folder, {}), rejected])
             warn_unwritable(error)
+        kernel_folder(folder).refresh()
 
-    def _exports(self) -> list[ExportCatalog]:
+    def _exports(self) -> list[ExportIndex]:
         names = os.environ.get("SMARTTUNE_WINNERS", "")
         if names not in self._by_variable:
-            try:
-                self._by_variable[names] = [winner for path in paths_in_variable() for winner in read_export(path)]
-            except InputError as error:
-                raise SettingError(f"SMARTTUNE_WINNERS: {error}") from None
-        return self._export_catalogs.of([self._by_variable[names], *self.exports.values()])
+            self._by_variable[names] = [winner for winners in exports_in_variable().values() for winner in winners]
+        indexes = {}
+        for winners in filter(None, [self._by_variable[names], *self.exports.values()]):
+            name = os.getpid(), id(winners)
+            indexes[name] = self._export_indexes.get(name) or ExportIndex(winners)
+        self._export_indexes = indexes
+        return list(indexes.values())
+
+
+def _nearest(
+    indexes: Sequence[Index],
+    migration: Migration,
+    arguments: Mapping[str, Plain],
+    count: int,
+    differences: tuple[bool, ...],
+) -> list[Winner]:
+    """The nearest of the winners whose provenance has just these `differences` from the migration's key."""
+
+    @functools.cache
+    def shape_for(theirs: Provenance) -> KeyShape | None:
+        key = migration.key_for(theirs)
+        if theirs.differences(key) != differences or not theirs.can_run_like(key):
+            return None
+        return KeyShape.of(migration.values_for(theirs, {**migration.key.key, **arguments}))
+
+    asked = count
+    while True:
+        near = [(neighbour, index) for index in indexes for neighbour in index.neighbours(shape_for, asked)]
+        found: dict[object, Winner] = {}
+        farthest = 0.0
+        unreadable = 0
+        for neighbour, index in sorted(near, key=lambda pair: pair[0]):
+            if len(found) >= count and neighbour.distance > farthest:
+                break
+            stored = index.load(neighbour.name)
+            if stored is None:
+                unreadable += 1
+                continue
+            winner = migration.converted(stored)
+            # A winner that is both exported and stored comes once, with the timings that the store has.
+            if winner.identity not in found or winner.timings:
+                found[winner.identity] = winner
+                farthest = neighbour.distance
+        # A file may have been damaged since it was indexed, or in a part that the index does not read.
+        if count + unreadable <= asked:
+            return list(found.values())[:count]
+        asked = count + 2 * unreadable
+
+
+def _merged(several: Iterable[Rejections]) -> Rejections:
+    merged: dict[str, Set[str]] = {}
+    for rejections in several:
+        for config, keys in rejections.items():
+            merged[config] = merged[config] | keys if config in merged else keys
+    return merged
 
 
 def note_use(store: Store, key: StoreKey, winner: Winner, function: object, *, is_new: bool) -> None:
-    """Record that a winner of `function` was just stored, or was read from the store.
-
-    A read is recorded only if the winner could otherwise be taken for superseded, so most reads write nothing.
-    """
-    folder = store.folder_of(key)
-    rivals = store.winners_of(key).winners()
-    stored = _as_stored(winner, rivals)
-    usage = Usage(folder)
-    _used_here.add(winner_id(stored))
-    with contextlib.suppress(OSError):
-        latest = max((each.published for each in rivals), default=0.0)
-        for each in rivals:
-            # A process that has used several winners of one key has several tuners for it, and needs them all.
-            if winner_id(each) in _used_here and usage.last_use_of(each) < latest:
-                usage.record(winner_id(each), stamp_after(folder, [latest]) if each is stored else latest)
-        definition = definition_name(_definition(function))
-        others = stamps_of_other_sources(folder, stored, reads_all=False)
-        is_overtaken = any(stamp >= usage.used for stamp in others)
-        is_defined_elsewhere = usage.definitions and definition not in usage.definitions
-        if (is_new and folder.is_dir()) or is_overtaken or is_defined_elsewhere:
-            usage.record(definition, stamp_after(folder, [usage.used, latest, *others]))
-        if inspect.isfunction(function):
-            variants = _variants_here.setdefault(function, set())
-            variants.add(folder)
-            for other in variants - {folder}:
-                if other.parent == folder.parent and other.is_dir() and (theirs := Usage(other)).used < latest:
-                    theirs.record(definition, latest)
+    """Record that a winner of `function` was just stored or was read, so that it does not count as superseded."""
+    rivals = store.winners_of(key).winners(winner.space, winner.search)
+    record_use(store.folder_of(key), winner, rivals, function, is_new=is_new)
 
 
-def _as_stored(winner: Winner, rivals: list[Winner]) -> Winner:
-    """The store may have given a new winner another stamp."""
-    marks = winner.identity, winner.space, winner.search, winner.conditions
-    return next((each for each in rivals if (each.identity, each.space, each.search, each.conditions) == marks), winner)
+def nearest_past_searches(folder: Path, key: StudyKey) -> list[Path]:
+    near = []
+    for each in Migration(folder, key).folders():
+        neighbours = kernel_folder(each).past_searches(key.specialisation, key.sizes, MAX_PAST_SEARCHES)
+        near += [(neighbour, each / neighbour.name) for neighbour in neighbours]
+    return [path for _, path in sorted(near)[:MAX_PAST_SEARCHES]]
 
 
-def _definition(function: object) -> str:
-    """A script counts by its file's name, since every script's module is `__main__`."""
-    unwrapped = inspect.unwrap(function) if callable(function) else function
-    inner = unwrapped.func if isinstance(unwrapped, functools.partial) else unwrapped
-    named = inner if hasattr(inner, "__qualname__") else type(inner)
-    module = getattr(named, "__module__", None)
-    if module == "__main__":
-        module = Path(getattr(named, "__globals__", {}).get("__file__") or module).stem
-    return f"{module}:{named.__qualname__}" + ".<object>" * (not inspect.isfunction(unwrapped))
-
-
-def nearest_past_searches(folder: Path, study_key: StudyKey) -> list[Path]:
-    shape = past_shape(study_key.specialisation, study_key.sizes)
-    indexes = map(kernel_folder, folders_of(folder, study_key))
-    near = [(each, index.path) for index in indexes for each in index.past_searches(shape, MAX_PAST_SEARCHES)]
-    return [path / each.name for each, path in sorted(near)[:MAX_PAST_SEARCHES]]
-
-
-def load_past_searches(folder: Path, study_key: StudyKey) -> list[PastSearch]:
-    """The nearest comes first. A file that cannot be read is passed over: it would only have saved time."""
-    past_searches = []
-    for path in nearest_past_searches(folder, study_key):
+def load_past_searches(folder: Path, key: StudyKey) -> list[PastSearch]:
+    """The nearest past searches, in that order. A damaged one is passed over: it would only have saved time."""
+    migration = Migration(folder, key)
+    found = []
+    for path in nearest_past_searches(folder, key):
         with contextlib.suppress(*UNREADABLE):
-            head, *records = map(json.loads, path.read_text().splitlines())
-            trials = [each for each in map(from_record, records) if each and not is_host_trouble(each.error)]
-            specialisation = renamed(str(head["specialisation"]))
-            past_searches.append(PastSearch(specialisation, tuple(map(int, head["sizes"])), trials))
-    return past_searches
+            found.append(_read_past_search(path, migration))
+    return found
 
 
-def save_past_search(folder: Path, study_key: StudyKey, trials: Sequence[Trial]) -> None:
-    """Configs that only earlier runs of the study have tried are kept. Raises `OSError`."""
-    path = study_file(folder, study_key, PAST_SUFFIX)
+def save_past_search(folder: Path, key: StudyKey, trials: Sequence[Trial]) -> None:
+    """Store the trials for warm starts, along with those of the study's earlier runs. Raises `OSError`."""
+    migration = Migration(folder, key)
+    path = migration.study_file(PAST_SUFFIX)
     found = {}
     with contextlib.suppress(*UNREADABLE):
-        first, *records = map(json.loads, path.read_text().splitlines())
-        if renamed(first["specialisation"]) == study_key.specialisation:
-            found = {trial.key: trial for trial in map(from_record, records) if trial}
-    for trial in map(Redactor(study_key.key).trial, trials):
+        earlier = _read_past_search(path, migration)
+        if earlier.specialisation == key.specialisation:
+            found = {trial.key: trial for trial in earlier.trials}
+    for trial in map(Redactor(key.key).trial, trials):
         if trial.status is not Status.SKIPPED or (trial.built and trial.key not in found):
             found[trial.key] = trial
-    head = {"format": FORMAT, "specialisation": study_key.specialisation, "sizes": study_key.sizes}
+    head = {"format": FORMAT, "specialisation": key.specialisation, "sizes": key.sizes}
     write_atomically(path, "".join(json.dumps(line) + "\n" for line in [head, *map(to_record, found.values())]))
+
+
+def _read_past_search(path: Path, migration: Migration) -> PastSearch:
+    head, *records = map(json.loads, migration.aliases.renamed(path.read_text()).splitlines())
+    trials = [trial for trial in map(from_record, records) if trial and not is_host_trouble(trial.error)]
+    return PastSearch(str(head["specialisation"]), tuple(map(int, head["sizes"])), trials)

@@ -2,13 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import json
 import math
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,18 +25,17 @@ from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
-from smarttune.core.aliases import renamed_values
 from smarttune.core.backend import Launches
 from smarttune.core.concealing import Redactor
-from smarttune.core.config import Config, Plain, digest, plain_config
+from smarttune.core.config import Config, Plain, plain_config, stable_digest
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import StudyKey
 from smarttune.core.libraries import quiet_optuna
 from smarttune.core.trial import Status, Timeline, Trial
+from smarttune.store import legacy
 from smarttune.store.format import FORMAT, from_record, study_name, to_record, warn_unwritable
-from smarttune.store.former_names import former_keys, remember_key, study_file
 from smarttune.store.locks import exclusive
 
 # For so long Optuna lets a writer keep a journal's lock.
@@ -77,7 +76,7 @@ def appending(path: Path) -> Iterator[BinaryIO]:
 
 
 def _end_last_line(file: BinaryIO, line: bytes, size: int) -> None:
-    """Under the lock, half a line is a killed writer's. Appending to it would make the whole journal unreadable."""
+    """Finish or drop a killed writer's last line. Appending to it would make the whole journal unreadable."""
     try:
         json.loads(line)
     except ValueError:
@@ -107,7 +106,9 @@ class _UnsyncedFile(JournalFileBackend):
 def _append_batch(path: Path, study_id: int, trials: Sequence[FrozenTrial], attributes: Mapping[str, Any]) -> None:
     """Append the lines that `add_trial` and `set_user_attr` would. Those lock and read the journal for each line."""
     common = {"worker_id": str(uuid.uuid4()), "study_id": study_id}
-    operations = []
+    operations = [
+        {"op_code": _SET_STUDY_USER_ATTR, **common, "user_attr": {name: each}} for name, each in attributes.items()
+    ]
     for trial in trials:
         assert trial.datetime_start and trial.datetime_complete
         operations.append(
@@ -125,12 +126,10 @@ def _append_batch(path: Path, study_id: int, trials: Sequence[FrozenTrial], attr
                 "user_attrs": trial.user_attrs,
             }
         )
-    for name, value in attributes.items():
-        operations.append({"op_code": _SET_STUDY_USER_ATTR, **common, "user_attr": {name: value}})
     _append(path, operations)
 
 
-def distribution_for(values: Sequence[Plain], stored: BaseDistribution | None) -> BaseDistribution:
+def _distribution(values: Sequence[Plain], stored: BaseDistribution | None) -> BaseDistribution:
     """A parameter's distribution. Optuna lets a stored range grow, but its type, scale and choices cannot change."""
     whole = [value for value in values if type(value) is int]
     numbers = [value for value in values if isinstance(value, int | float) and not isinstance(value, bool)]
@@ -147,7 +146,7 @@ def distribution_for(values: Sequence[Plain], stored: BaseDistribution | None) -
     return CategoricalDistribution([False, True] if all(type(value) is bool for value in values) else values)
 
 
-def holds(distribution: BaseDistribution, value: Plain) -> bool:
+def _holds(distribution: BaseDistribution, value: Plain) -> bool:
     if isinstance(distribution, CategoricalDistribution):
         return value in distribution.choices
     assert isinstance(distribution, IntDistribution | FloatDistribution)
@@ -179,7 +178,8 @@ def resolve_storage(storage: Any) -> BaseStorage | Path:
 class StudyLog:
     """The reader and writer of one study, in the user's `storage` or else in a journal in `folder`.
 
-    Nothing is written until some config works, so a search that fails as a whole leaves nothing behind.
+    Trials are written in batches. Nothing is written until some config works, so a search that fails as a whole leaves
+    nothing behind.
     """
 
     def __init__(
@@ -190,67 +190,61 @@ class StudyLog:
         values: Mapping[str, Sequence[Plain]],
         launches: Launches,
     ) -> None:
-        self._study_key = study_key
+        self.began = datetime.now()
+        self._key = study_key
         self._launches = launches
         self._redactor = Redactor(study_key.key)
-        self._place = storage
-        self._folder = folder
-        self._storage = study_file(folder, study_key, ".journal") if storage is None else storage
+        self._users_storage = storage
+        migration = legacy.Migration(folder, study_key)
+        self._storage = migration.study_file(".journal") if storage is None else storage
+        self._is_in_memory = False
         self._study: optuna.Study | None = None
-        self._stored: list[FrozenTrial] = []
-        self._journal = self._storage if isinstance(self._storage, Path) else None
+        # All trials of the study, in case it has to go on in memory.
+        self._written: list[FrozenTrial] = []
         self._buffer: list[Trial] = []
         self._due = math.inf
-        self._all: list[FrozenTrial] = []
         # Wrong results are held back until a config is valid. If none is, the fault may as well be in `expected`.
-        self._verdicts: list[Trial] | None = []
-        self.began = datetime.now()
-        self.failed = False
-        with self._guarded():
-            self._load()
-        self._all = list(self._stored)
-        stored = {name: found for trial in self._stored for name, found in trial.distributions.items()}
-        self._distributions: dict[str, BaseDistribution] = {
-            name: distribution_for(choices, stored.get(name)) for name, choices in values.items()
-        }
-        # By config key, the oldest first.
+        self._held_back: list[Trial] | None = []
+        try:
+            self._load(migration)
+        except Exception as error:
+            self._go_on_in_memory(error, {})
+        stored = {name: found for trial in self._written for name, found in trial.distributions.items()}
+        self._distributions = {name: _distribution(choices, stored.get(name)) for name, choices in values.items()}
+        # The stored trials with their records, by config key and the oldest first.
         self._records: dict[str, list[tuple[Trial, Mapping[str, Any]]]] = {}
-        for frozen in self._stored:
+        for frozen in self._written:
             if trial := from_record(frozen.user_attrs):
+                trial.config = migration.aliases.renamed_config(trial.config)
                 self._records.setdefault(trial.key, []).append((trial, frozen.user_attrs))
 
     def earlier_trials(self, config_of: Callable[[Config], Config | None]) -> list[Trial]:
         """The latest result of each config that `config_of` finds in the space, if it would be launched alike."""
         found = []
-        unmarked_hold = self._adopt_unmarked_records()
         for records in self._records.values():
             results = [(trial, record) for trial, record in records if trial.status is not Status.SKIPPED]
             config = config_of(results[0][0].config) if results else None
             if config is None:
                 continue
-            now = self._circumstances(config)
-            unmarked = now["conditions"] if unmarked_hold else None
-            alike = [
-                (t, r)
-                for t, r in results
-                if renamed_values({"grid": r.get("grid"), "conditions": r.get("conditions", unmarked)}) == now
-            ]
-            for trial, record in alike[-1:]:
+            now = self._launch_record(config)
+            alike = [(trial, record) for trial, record in results if self._is_alike(record, now)]
+            if alike:
+                trial, record = alike[-1]
                 if not is_host_trouble(trial.error) and self._launches.are_unchanged(record.get("sources", {})):
                     found.append(trial)
         return found
 
     def add(self, trial: Trial) -> None:
         """Keep the trial, as it is now, for the next `flush`."""
-        trial = self._redactor.trial(trial)
+        trial = copy.copy(self._redactor.trial(trial))
         if trial.status is Status.SKIPPED and (trial.error is None or trial.key in self._records):
             return
-        if trial.status is Status.WRONG_RESULT and self._verdicts is not None:
-            self._verdicts.append(copy.copy(trial))
+        if trial.status is Status.WRONG_RESULT and self._held_back is not None:
+            self._held_back.append(trial)
             return
         if trial.status is Status.OK:
-            self._release_verdicts()
-        self._buffer.append(copy.copy(trial))
+            self._release_held_back()
+        self._buffer.append(trial)
         if self._due == math.inf and (self._study is not None or trial.status is Status.OK):
             self._due = time.monotonic() + BATCH_SECONDS
 
@@ -266,7 +260,7 @@ class StudyLog:
     def flush(self) -> None:
         """Write the trials that have been added, with one append to the journal."""
         if self._buffer:
-            self._write({})
+            self._write_buffer({})
 
     def finish(
         self, finalists: Sequence[Trial], sampler: optuna.samplers.BaseSampler | None, timeline: Timeline | None
@@ -277,30 +271,44 @@ class StudyLog:
         attributes: dict[str, Any] = {"finals": finals[: max(fitting, 1)]}
         if timeline is not None:
             attributes["timeline"] = timeline.to_json(MAX_ATTRIBUTE_BYTES)
-        self._release_verdicts()
-        self._write(attributes)
-        study = self._open()
+        self._release_held_back()
+        self._write_buffer(attributes)
+        assert self._study is not None
         if sampler is not None:
-            study.sampler = sampler
-        return study
+            self._study.sampler = sampler
+        return self._study
 
-    def _write(self, attributes: Mapping[str, Any]) -> None:
-        trials = [self._frozen(trial) for trial in self._buffer]
-        self._buffer = []
-        self._due = math.inf
-        self._all += trials
+    def _release_held_back(self) -> None:
+        self._buffer += self._held_back or []
+        self._held_back = None
+
+    def _launch_record(self, config: Config) -> dict[str, Any]:
+        """The part of a trial's record that says how the config is launched."""
+        # A heuristic counts by the values that it gives, which are among the traits, and not by its code.
+        conditions = {name: value for name, value in self._key.conditions.items() if name != "heuristics"}
+        digest = stable_digest(conditions, inexact_values(config), self._launches.traits_of(config))
+        return {"grid": list(self._launches.grid_of(config) or ()), "conditions": digest}
+
+    def _is_alike(self, record: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+        has_conditions = record["conditions"] == now["conditions"] if "conditions" in record else self._old_trials_hold
+        return has_conditions and record.get("grid") == now["grid"]
+
+    @functools.cached_property
+    def _old_trials_hold(self) -> bool:
+        assert self._study is not None
         try:
-            self._store(trials, attributes)
+            return legacy.adopt_study(self._study, self._key)
         except Exception as error:
-            self._go_on_in_memory(error, attributes)
+            self._go_on_in_memory(error, {})
+            return True
 
     def _frozen(self, trial: Trial) -> FrozenTrial:
         record = to_record(trial)
         if trial.status is not Status.SKIPPED:
-            record |= self._circumstances(trial.config)
+            record |= self._launch_record(trial.config)
         if sources := self._launches.sources_of(trial.config):
             record["sources"] = dict(sources)
-        shown = {name: value for name, value in record["config"].items() if holds(self._distributions[name], value)}
+        shown = {name: value for name, value in record["config"].items() if _holds(self._distributions[name], value)}
         frozen = optuna.create_trial(
             state=_STATES.get(trial.status, TrialState.FAIL),
             value=trial.ms,
@@ -313,85 +321,59 @@ class StudyLog:
             frozen.datetime_complete = self.began + timedelta(seconds=trial.end_s)
         return frozen
 
-    def _circumstances(self, config: Config) -> dict[str, Any]:
-        # A heuristic counts by the values that it gives, which are among the traits, and not by its code.
-        conditions = {name: value for name, value in self._study_key.conditions.items() if name != "heuristics"}
-        marks = conditions, inexact_values(config), self._launches.traits_of(config)
-        return {"grid": list(self._launches.grid_of(config) or ()), "conditions": digest(*marks)}
-
-    def _adopt_unmarked_records(self) -> bool:
-        """Whether records that were stored without conditions may be used. They take those of the first run."""
-        records = (pair for records in self._records.values() for pair in records)
-        if all("conditions" in record or trial.status is Status.SKIPPED for trial, record in records):
-            return False
-        conditions = dict(self._study_key.conditions)
-        adopted = None
-        with self._guarded():
-            adopted = self._open().user_attrs.get("assumed_conditions")
-            # A run with TRITON_DEBUG or the like is unlikely to have the conditions under which they were stored.
-            if adopted is None and not self._study_key.has_variables:
-                self._open().set_user_attr("assumed_conditions", conditions)
-        return adopted is None or renamed_values(adopted) == conditions
-
-    def _release_verdicts(self) -> None:
-        self._buffer += self._verdicts or []
-        self._verdicts = None
-
-    def _load(self) -> None:
+    def _load(self, migration: legacy.Migration) -> None:
         storage = self._storage
         if isinstance(storage, Path):
-            if not storage.exists():
+            path = storage
+            if not path.exists():
                 return
             try:
-                storage = open_journal(storage)
+                storage = open_journal(path)
             except (ValueError, KeyError, TypeError, AssertionError) as error:
-                if self._place is not None:
+                if self._users_storage is not None:
                     raise
-                aside = self._storage.rename(f"{self._storage}.damaged-{time.time_ns()}")  # type: ignore[union-attr]
+                aside = path.rename(f"{path}.damaged-{time.time_ns()}")
                 message = f"a stored study is damaged ({error}), so it starts anew; the old file is now {aside}"
                 warn_once(aside.parent, message)
                 return
-            self._storage = storage
-        for key in (self._study_key, *former_keys(self._folder, self._study_key)):
+        for key in migration.keys:
             with contextlib.suppress(KeyError):
                 self._study = optuna.load_study(study_name=study_name(key), storage=storage)
-                self._stored = self._study.get_trials(deepcopy=False)
-                if key is not self._study_key:
-                    remember_key(self._folder, self._study_key, key.source)
+                self._written = list(self._study.get_trials(deepcopy=False))
+                migration.note_results_under(key)
                 return
 
-    def _open(self) -> optuna.Study:
+    def _write_buffer(self, attributes: Mapping[str, Any]) -> None:
+        trials = [self._frozen(trial) for trial in self._buffer]
+        self._buffer = []
+        self._due = math.inf
+        self._written += trials
+        try:
+            self._write(trials, attributes)
+        except Exception as error:
+            self._go_on_in_memory(error, attributes)
+
+    def _write(self, trials: Sequence[FrozenTrial], attributes: Mapping[str, Any]) -> None:
         if self._study is None:
             storage = open_journal(self._storage) if isinstance(self._storage, Path) else self._storage
             with quiet_optuna():
-                name = study_name(self._study_key)
-                study = optuna.create_study(storage=storage, study_name=name, direction="minimize", load_if_exists=True)
-            study.set_user_attr("smarttune", {"format": FORMAT, **json.loads(json.dumps(asdict(self._study_key)))})
-            self._study = study
-        return self._study
-
-    def _store(self, trials: Sequence[FrozenTrial], attributes: Mapping[str, Any]) -> None:
-        study = self._open()
-        if self._journal is not None:
-            _append_batch(self._journal, study._study_id, trials, attributes)
+                self._study = optuna.create_study(
+                    storage=storage, study_name=study_name(self._key), direction="minimize", load_if_exists=True
+                )
+            identity = json.loads(json.dumps(vars(self._key)))
+            attributes = {"smarttune": {"format": FORMAT, **identity}, **attributes}
+        if isinstance(self._storage, Path):
+            _append_batch(self._storage, self._study._study_id, trials, attributes)
             return
-        study.add_trials(trials)
         for name, value in attributes.items():
-            study.set_user_attr(name, value)
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._go_on_in_memory(error, {})
+            self._study.set_user_attr(name, value)
+        self._study.add_trials(trials)
 
     def _go_on_in_memory(self, error: Exception, attributes: Mapping[str, Any]) -> None:
-        if self.failed or isinstance(error, Warning):
+        if self._is_in_memory or isinstance(error, Warning):
             raise error
-        self.failed = True
+        self._is_in_memory = True
         self._storage = optuna.storages.InMemoryStorage()
-        self._journal = None
         self._study = None
-        self._store(self._all, attributes)
-        warn_unwritable(error, self._place)
+        self._write(self._written, attributes)
+        warn_unwritable(error, self._users_storage)

@@ -1,6 +1,7 @@
 """Reading stored studies in order to show them. Nothing here writes."""
 
 import fnmatch
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +12,11 @@ from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 
-from smarttune.core.aliases import renamed
 from smarttune.core.config import config_key
 from smarttune.core.errors import InputError, describe, warn_once
 from smarttune.core.trial import Status, Timeline, Trial
 from smarttune.store.format import FORMAT, from_record, store_root
-from smarttune.store.former_names import load_all_aliases
+from smarttune.store.legacy import Aliases
 from smarttune.store.studies import resolve_storage
 
 
@@ -40,11 +40,22 @@ class StoredStudy:
     @property
     def trials(self) -> list[Trial]:
         """The latest trial of each config."""
-        return list({t.key: t for each in self.frozen if (t := from_record(each.user_attrs))}.values())
+        latest = {}
+        for trial in filter(None, (from_record(each.user_attrs) for each in self.frozen)):
+            trial.config = self._aliases.renamed_config(trial.config)
+            latest[trial.key] = trial
+        return list(latest.values())
+
+    @functools.cached_property
+    def _aliases(self) -> Aliases:
+        return Aliases(self.name.partition("(")[0])
 
     def ranked_trials(self) -> list[Trial]:
         """Valid trials, the fastest first, and then the others by status. A finalist has its time from the finals."""
-        finals = {renamed(config_key(each["config"])): each["ms"] for each in self.attributes.get("finals") or []}
+        finals = {
+            self._aliases.renamed(config_key(each["config"])): each["ms"]
+            for each in self.attributes.get("finals") or []
+        }
         trials = self.trials
         for trial in trials:
             trial.ms = trial.ms and (finals.get(trial.key) or trial.ms)
@@ -68,7 +79,6 @@ class StudyReader:
 
     def changed(self) -> Iterator[StoredStudy]:
         """The studies that may have changed since the last call, the least recently written first."""
-        load_all_aliases()
         if isinstance(self._storage, BaseStorage):
             yield from self._studies(self._storage)
             return

@@ -2,43 +2,63 @@
 
 import functools
 import json
+import re
 import sys
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from smarttune.core.aliases import digests_in, renamed, renamed_values, stands_for
-from smarttune.core.concealing import revealed
+from smarttune.core.concealing import Redactor
 from smarttune.core.config import Plain, config_key, key_text, plain_config, stable_digest
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import KeyShape, StoreKey
 from smarttune.core.trial import FAULTS, Status, Trial
-from smarttune.store.architectures import architecture_of
-from smarttune.store.format import FORMAT, study_id
+from smarttune.store.format import FORMAT, REJECTED_SUFFIX, study_id
 
-_EXPORTED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
+# The fields that every record of a winner has.
+_REQUIRED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
 _EXPORTED_IF_SET = ("traits", "architecture", "doubt", "has_hook", "is_cleared")
-_RENAMED_TEXTS = ("source", "timer", "space")
-# The keys of so many stored configs are kept, by the configs' reprs.
-_MAX_KEYS = 1 << 14
-_keys: dict[str, str] = {}
-REJECTED_SUFFIX = ".rejected.json"
+_JSON_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str),
+    **dict.fromkeys(("architecture", "effort", "doubt", "program"), str),
+    **dict.fromkeys(("key", "config", "arguments", "traits"), dict),
+    **dict.fromkeys(("timings", "rejected"), list),
+    **dict.fromkeys(("ms", "published"), int | float),
+    **dict.fromkeys(("is_adopted", "has_hook", "is_cleared"), bool),
+    "conditions": dict | None,
+    "baseline_ms": int | float | None,
+    "is_pruned": bool | None,
+}
+# Each pattern must match whole words of a device's name. The first that matches counts.
+_ARCHITECTURES = {
+    "sm_75": r"T4|RTX 20[678]0|TITAN RTX|Quadro RTX \d000",
+    "sm_89": r"L4|L40S?|L20|RTX 40[6-9]0|Ada Generation",
+    "sm_80": r"A100|A800|A30",
+    "sm_86": r"A10G?|A16|A40|RTX A(2000|4000|4500|5000|5500|6000)|RTX 30[5-9]0",
+    "sm_90": r"H100|H200|H800|H20|GH200",
+    "sm_100": r"B100|B200|GB200",
+    "sm_103": r"B300|GB300",
+    "sm_120": r"RTX 50[6-9]0|RTX PRO \d+ Blackwell",
+    "gfx90a": r"MI210|MI250X?",
+    "gfx942": r"MI300[AX]|MI308X|MI325X",
+    "gfx950": r"MI35[05]X",
+}
 
 
-def stored_config_key(config: Mapping[str, object]) -> str:
-    """A kernel's winners have timings of the same configs, whose keys take most of the time of reading one."""
-    if (key := _keys.get(text := repr(config))) is None:
-        if len(_keys) >= _MAX_KEYS:
-            _keys.clear()
-        key = _keys[text] = config_key(config)
-    return key
+@functools.lru_cache(maxsize=256)
+def architecture_of(device: str) -> str:
+    """The architecture of a well-known GPU, such as "sm_90", for winners and keys that lack theirs. Else empty."""
+    if stated := re.fullmatch(r"Triton's interpreter \(compiled for (\w+)\)", device):
+        return stated[1]
+    return next((name for name, pattern in _ARCHITECTURES.items() if re.search(rf"\b({pattern})\b", device)), "")
 
 
-def _program() -> str:
-    path = Path(sys.argv[0] if sys.argv else "")
-    return stable_digest(path.parent.name if path.name == "__main__.py" else path.name)
+@functools.lru_cache(maxsize=1 << 14, typed=True)
+def stored_config_key(**config: Plain) -> str:
+    """`config_key` with a cache. It is the slowest part of reading a winner, and winners share their configs."""
+    return config_key(config)
 
 
 class Provenance(NamedTuple):
@@ -57,7 +77,7 @@ class Provenance(NamedTuple):
 
     def differences(self, key: StoreKey) -> tuple[bool, bool, bool]:
         """Whether the source, the device and the compiler differ. The first is the likeliest to change the winner."""
-        return not stands_for(self.source, key.source), self.device != key.device, self.compiler != key.compiler
+        return self.source != key.source, self.device != key.device, self.compiler != key.compiler
 
     def can_run_like(self, key: StoreKey) -> bool:
         """Whether the kernel has the key's name, and the device is the same or is known to have its architecture."""
@@ -65,7 +85,7 @@ class Provenance(NamedTuple):
         return self.kernel == key.kernel and (self.device == key.device or is_akin)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Winner:
     """The config that won a search, with the fields of the key that it is stored under."""
 
@@ -85,7 +105,7 @@ class Winner:
     timings: Mapping[str, float | None] = field(default_factory=dict)
     # The id of the study that has the trials.
     study: str = ""
-    # When it was stored. `chronology.py` says by which clock.
+    # When it was stored. `usage.py` says by which clock.
     published: float = 0.0
     # Those of its key. A winner stored with none matches any, until a run adopts it by writing down its own.
     conditions: Mapping[str, str] | None = None
@@ -115,67 +135,82 @@ class Winner:
     # A digest of the name of the script or module that was run. Empty if it was not recorded.
     program: str = ""
 
+    def __hash__(self) -> int:
+        return hash((self.published, self.ms))
+
     @classmethod
     def of(
         cls, key: StoreKey, best: Trial, trials: Sequence[Trial], space: str, search: str, study: StoreKey | None = None
     ) -> "Winner":
-        baseline_ms = next((trial.final_ms for trial in trials if trial.is_baseline), None)
-        timings = {trial.key: trial.final_ms or trial.ms for trial in trials if trial.status is not Status.SKIPPED}
-        identity = (key.kernel, key.source, key.device, key.compiler, key.timer, key.key)
-        found = plain_config(best.config), best.final_ms or 0.0, space, search, timings, study_id(study or key)
-        grids = {trial.key: trial.grid for trial in trials if trial.grid and trial.key in timings}
-        winner = cls(*identity, *found, time.time(), dict(key.conditions), baseline_ms=baseline_ms, grids=grids)
-        architecture = key.architecture or (study or key).architecture
-        rejected = frozenset(trial.key for trial in trials if trial.status in FAULTS and not trial.had_host_trouble)
-        winner = replace(winner, architecture=architecture, rejected=rejected, program=_program())
-        return replace(winner, arguments=study.key if study else {})
+        """The winner of a search. `study` is the key of its trials, if that is not `key`."""
+        tried = [trial for trial in trials if trial.status is not Status.SKIPPED]
+        script = Path(sys.argv[0] if sys.argv else "")
+        return cls(
+            kernel=key.kernel,
+            source=key.source,
+            device=key.device,
+            compiler=key.compiler,
+            timer=key.timer,
+            key=key.key,
+            config=plain_config(best.config),
+            ms=best.final_ms or 0.0,
+            space=space,
+            search=search,
+            timings={trial.key: trial.final_ms or trial.ms for trial in tried},
+            study=study_id(study or key),
+            published=time.time(),
+            conditions=dict(key.conditions),
+            baseline_ms=next((trial.final_ms for trial in trials if trial.is_baseline), None),
+            arguments=study.key if study else {},
+            grids={trial.key: trial.grid for trial in tried if trial.grid},
+            architecture=key.architecture or (study or key).architecture,
+            rejected=frozenset(trial.key for trial in tried if trial.status in FAULTS and not trial.had_host_trouble),
+            program=stable_digest(script.parent.name if script.name == "__main__.py" else script.name),
+        )
 
     @classmethod
     def from_json(cls, data: object) -> "Winner":
-        """Raises `ValueError` if the data is no winner."""
+        """Read a record from the store or an export. Raises `ValueError` if it is no winner."""
         if not isinstance(data, dict):
             raise ValueError("it is no JSON object")
-        texts = dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str)
-        kinds: dict[str, Any] = texts | dict.fromkeys(("key", "config", "arguments"), dict) | {"timings": list}
-        kinds |= dict.fromkeys(("ms", "published"), int | float) | {"architecture": str, "effort": str}
-        kinds |= {"conditions": dict | None, "is_adopted": bool, "traits": dict, "baseline_ms": int | float | None}
-        given: dict[str, Any] = {"search": "", "timings": [], "study": "", "published": 0.0, "arguments": {}}
-        kinds |= {"rejected": list, "doubt": str, "has_hook": bool, "is_pruned": bool | None, "is_cleared": bool}
-        kinds |= {"program": str}
-        given |= {"effort": "default", "rejected": [], "doubt": "", "has_hook": False, "is_pruned": None}
-        given |= {"is_cleared": False, "program": ""}
-        given |= {"conditions": None, "is_adopted": False, "traits": {}, "baseline_ms": None, "architecture": ""} | data
-        for name, kind in kinds.items():
-            if not isinstance(given.get(name), kind):
-                raise ValueError(f"{name!r} is {'of the wrong type' if name in given else 'missing'}")
+        given: dict[str, Any] = {"is_pruned": None}
+        for name, kind in _JSON_TYPES.items():
+            if name in data:
+                if not isinstance(data[name], kind):
+                    raise ValueError(f"{name!r} is of the wrong type")
+                given[name] = data[name]
+            elif name in _REQUIRED:
+                raise ValueError(f"{name!r} is missing")
         for name in ("key", "config", "arguments"):
-            if not all(isinstance(value, Plain) for value in given[name].values()):
+            if not all(isinstance(value, Plain) for value in given.get(name, {}).values()):
                 raise ValueError(f"{name!r} holds a value of the wrong type")
         try:
-            entries = {stored_config_key(each["config"]): each for each in given["timings"]}
+            entries = {stored_config_key(**each["config"]): each for each in given.get("timings", ())}
             given["timings"] = {key: each["ms"] and float(each["ms"]) for key, each in entries.items()}
-            grids = {key: tuple(map(int, each["grid"])) for key, each in entries.items() if "grid" in each}
-        except (AttributeError, KeyError, TypeError):
+            given["grids"] = {key: tuple(map(int, each["grid"])) for key, each in entries.items() if "grid" in each}
+        except (KeyError, TypeError):
             raise ValueError("'timings' holds a value of the wrong type") from None
-        if not all(isinstance(config, dict) for config in given["rejected"]):
-            raise ValueError("'rejected' holds a value of the wrong type")
-        given["rejected"] = frozenset(map(stored_config_key, given["rejected"]))
-        return cls(**{name: given[name] for name in kinds}, grids=grids)
+        try:
+            given["rejected"] = frozenset(stored_config_key(**config) for config in given.get("rejected", ()))
+        except TypeError:
+            raise ValueError("'rejected' holds a value of the wrong type") from None
+        return cls(**given)
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(self)
-        grids = {key: {"grid": list(grid)} for key, grid in data.pop("grids").items()}
+        record = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "grids"}
+        grids = {key: {"grid": list(grid)} for key, grid in self.grids.items()}
         timings = [{"config": json.loads(key), "ms": ms, **grids.get(key, {})} for key, ms in self.timings.items()]
-        return data | {"timings": timings, "rejected": self._rejected_configs}
+        return record | {"timings": timings, "rejected": _as_configs(self.rejected)}
 
-    @property
-    def _rejected_configs(self) -> list[dict[str, Plain]]:
-        return [json.loads(key) for key in sorted(self.rejected)]
+    def to_file(self) -> str:
+        """The text of its file in the store."""
+        doubt = Redactor({**self.key, **self.arguments}).text(self.doubt)
+        return json.dumps({"format": FORMAT, **self.to_json(), "doubt": doubt}) + "\n"
 
     def to_export(self) -> dict[str, Any]:
         """Its record in an export."""
-        record = {name: getattr(self, name) for name in _EXPORTED}
-        # Adopting a winner teaches nothing new about it, so its export does not change.
+        record = {name: getattr(self, name) for name in _REQUIRED}
+        record |= {name: getattr(self, name) for name in _EXPORTED_IF_SET if getattr(self, name)}
         if self.conditions is not None and not self.is_adopted:
             record["conditions"] = self.conditions
         if self.is_pruned is not None:
@@ -183,62 +218,41 @@ class Winner:
         if self.is_pruned and self.arguments:
             record["arguments"] = self.arguments
         if self.rejected:
-            record["rejected"] = self._rejected_configs
-        return record | {name: value for name in _EXPORTED_IF_SET if (value := getattr(self, name))}
-
-    def with_present_digests(self) -> "Winner":
-        """The winner with the present digest in place of each alias that this process knows by now.
-
-        It is the same object until more is known, so a caller may cache what it works out from it. `search` stays as it
-        is: its digests are worked out later, and until then an alias in it may seem to be that of the timer alone.
-        """
-        present = renamed(known := " ".join(self.digests))
-        if present == known:
-            return self
-        if present not in self._renamings:
-            self._renamings[present] = self._renamed()
-        return self._renamings[present]
-
-    @functools.cached_property
-    def _renamings(self) -> dict[str, "Winner"]:
-        return {}
-
-    def _renamed(self) -> "Winner":
-        changed: dict[str, Any] = {name: renamed(getattr(self, name)) for name in _RENAMED_TEXTS}
-        changed |= {name: renamed_values(getattr(self, name)) for name in ("key", "config", "arguments")}
-        changed["conditions"] = self.conditions and renamed_values(self.conditions)
-        changed["traits"] = {renamed(name): trait for name, trait in renamed_values(self.traits).items()}
-        for name in ("timings", "grids"):
-            changed[name] = {renamed(key) if "#" in key else key: each for key, each in getattr(self, name).items()}
-        changed["rejected"] = frozenset(map(renamed, self.rejected))
-        return replace(self, **changed)
-
-    @functools.cached_property
-    def digests(self) -> set[str]:
-        """Those that it mentions anywhere. In a config, a digest follows a "#"."""
-        texts = [self.source, self.timer, self.space, self.search, *(key for key in self.timings if "#" in key)]
-        return digests_in(repr([texts, self.key, self.config, self.arguments, self.conditions, self.traits]))
-
-    # An alias is known only once its digest has been worked out. For the next four, that may be after the winner was
-    # read, so they should be used in place of `==`.
+            record["rejected"] = _as_configs(self.rejected)
+        return record
 
     def has_space(self, space: str) -> bool:
-        return stands_for(self.space, space)
+        return self.space == space
 
     def has_timer(self, timer: str) -> bool:
-        return stands_for(self.timer, timer)
+        return self.timer == timer
 
     def has_search(self, search: str) -> bool:
-        return stands_for(self.search, search)
+        from smarttune.core.aliases import stands_for
+
+        return stands_for(self.search, search, self.kernel)
 
     def suffices_for(self, effort: str, configs: Set[str] | None) -> bool:
         """Whether its search was as thorough as that effort asks, or has tried all the configs with these keys."""
         return effort in ("default", self.effort) or (configs is not None and configs <= self.timings.keys())
 
     def has_traits(self, traits: Mapping[str, str]) -> bool:
-        """Only the traits that both have are compared."""
-        ours = self.with_present_digests().traits
-        return all(stands_for(str(ours[name]), traits[name]) for name in ours.keys() & traits.keys())
+        """Whether the traits that both have are equal."""
+        return all(self.traits[name] == traits[name] for name in self.traits.keys() & traits.keys())
+
+    @property
+    def variables(self) -> str:
+        """The settings that changed the binaries when it was found. Ordinarily there are none."""
+        return str((self.conditions or {}).get("variables", ""))
+
+    @property
+    def compiler_with_variables(self) -> str:
+        return f"{self.compiler} {self.variables}".strip()
+
+    @property
+    def entry_point(self) -> str:
+        """The function that stored it. Each has its own form of key, and reads only its own winners."""
+        return self.search if self.search in ("optimize", "choose") else "autotune"
 
     @functools.cached_property
     def identity(self) -> tuple[object, ...]:
@@ -258,12 +272,9 @@ class Winner:
     def speedup(self) -> float | None:
         return self.baseline_ms / self.ms if self.baseline_ms and self.ms else None
 
-    def is_of_kernel(self, key: StoreKey) -> bool:
-        """Whether all but the key is the same."""
-        return self.kernel == key.kernel and not any(self.provenance.differences(key)) and self.has_timer(key.timer)
-
     def is_of(self, key: StoreKey) -> bool:
-        return self.is_of_kernel(key) and key_text(self.key) in (key_text(key.key), key_text(revealed(key.key)))
+        is_same_code = self.provenance[:4] == (key.kernel, key.source, key.device, key.compiler)
+        return is_same_code and self.timer == key.timer and key_text(self.key) == key_text(key.key)
 
     def mismatch(self, key: StoreKey) -> str:
         """In words, how its source, device and compiler differ from the key's. Empty if they do not."""
@@ -278,19 +289,19 @@ class Winner:
 
     def changed_conditions(self, key: StoreKey) -> list[str]:
         ours = key.conditions if self.conditions is None else self.conditions
-        names = sorted({*ours, *key.conditions})
-        return [name for name in names if not stands_for(str(ours.get(name)), str(key.conditions.get(name)))]
+        return sorted(name for name in {*ours, *key.conditions} if ours.get(name) != key.conditions.get(name))
 
     def holds_under(self, key: StoreKey, but_for: Collection[str] = ()) -> bool:
         return set(self.changed_conditions(key)) <= set(but_for)
 
     def order(self) -> tuple[Any, ...]:
+        """The order of tables and exports."""
         key = [
             (name, (0, value) if isinstance(value, int | float) else (1, str(value)))
             for name, value in sorted(self.key.items())
         ]
-        variables = str((self.conditions or {}).get("variables", ""))
-        return self.kernel, self.device, self.compiler, self.source, self.timer, variables, key, self.space, self.ms
+        where = self.kernel, self.device, self.compiler, self.source, self.timer, self.variables
+        return *where, key, self.space, self.ms
 
 
 @dataclass(frozen=True)
@@ -302,6 +313,10 @@ class Rejection:
     # The configs' keys.
     configs: frozenset[str]
 
+    @functools.cached_property
+    def key_text(self) -> str:
+        return key_text(self.key)
+
     @classmethod
     def read(cls, path: Path) -> "Rejection":
         data = json.loads(path.read_bytes())
@@ -312,7 +327,11 @@ class Rejection:
 
 def write_rejection(folder: Path, key: StoreKey, configs: Iterable[str]) -> None:
     """Store a record of these configs' keys. Each set of configs has its own file, so writers need no lock."""
-    rejected = [json.loads(config) for config in sorted(set(configs))]
+    rejected = _as_configs(set(configs))
     about = {name: getattr(key, name) for name in (*Provenance._fields, "timer", "key")}
     path = folder / f"{study_id(key)}-{stable_digest(rejected)}{REJECTED_SUFFIX}"
     write_atomically(path, json.dumps({"format": FORMAT, **about, "rejected": rejected}) + "\n")
+
+
+def _as_configs(keys: Iterable[str]) -> list[dict[str, Plain]]:
+    return [json.loads(key) for key in sorted(keys)]

@@ -2,24 +2,26 @@
 
 import contextlib
 import fnmatch
-import json
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from smarttune.core.aliases import renamed
-from smarttune.core.concealing import Redactor
 from smarttune.core.config import key_text, stable_digest
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey
-from smarttune.store.chronology import stamped
-from smarttune.store.folders import SUFFIX as SUFFIX
-from smarttune.store.folders import UNREADABLE, kernel_folder, read_winner, subfolders
-from smarttune.store.format import FORMAT, store_root, study_id, warn_unwritable
-from smarttune.store.former_names import alias_folder, load_all_aliases, places_of
-from smarttune.store.winner import REJECTED_SUFFIX, Rejection, write_rejection
+from smarttune.store import legacy
+from smarttune.store.format import (
+    FORMAT,
+    REJECTED_SUFFIX,
+    UNREADABLE,
+    WINNER_SUFFIX,
+    store_root,
+    study_id,
+    warn_unwritable,
+)
+from smarttune.store.index import Index, folders_of_same_name, kernel_folder, read_winner
+from smarttune.store.usage import stamped
+from smarttune.store.winner import Rejection, write_rejection
 from smarttune.store.winner import Winner as Winner
 
 
@@ -29,89 +31,91 @@ class WinnerFiles:
     def __init__(self, folder: Path, key: StoreKey) -> None:
         self._key = key
         self._folder = folder
+        self._index = kernel_folder(folder)
         self._id = study_id(key)
+        # A process locks this file while it searches the key, so that others wait for its winner.
+        self.lock_path = folder / f"{self._id}.lock"
         # Why the last winner could not be stored.
         self.error: OSError | None = None
 
-    @property
-    def lock_path(self) -> Path:
-        """The file that a process locks while it searches this key, so that others wait for its winner."""
-        return self._folder / f"{self._id}.lock"
+    def winners(self, space: str = "", search: str = "") -> list[Winner]:
+        """The key's winners: first those of this `space`, and the oldest first, so that all processes agree.
 
-    def winners(self, space: str = "") -> list[Winner]:
-        """Those of this key: first those of the list with this digest, and the oldest first, so that all agree."""
-        found = (winner.with_present_digests() for winner in self._files().values())
-        ours = (winner for winner in found if winner.is_of(self._key))
-        return sorted(ours, key=lambda each: (not each.has_space(space), each.published))
+        Pass the `space` and the `search` that they will be compared with.
+        """
+        if os.access(self.lock_path, os.F_OK):
+            # Whoever is about to search must see the winner of the process that had the lock before.
+            self._index.refresh()
+        ours = [winner for winner in self._files(space, search).values() if winner.is_of(self._key)]
+        return sorted(ours, key=lambda each: (each.space != space, each.published))
 
     def of_same_name(self) -> list[Winner]:
-        """Those with this key's values, of every kernel with this name, whatever its source, device and compiler."""
-        alias_folder(self._folder, self._key).load()
-        folders = subfolders(self._folder.parent).of(self._key.kernel)
-        found = (winner for folder in folders for winner in folder.at_key(self._key.key))
-        return [winner for winner in found if winner.kernel == self._key.kernel]
+        """The winners with this key's values, of every kernel with this name, whatever its source, GPU and compiler."""
+        return winners_at_key(folders_of_same_name(self._folder, self._key.kernel), self._folder, self._key)
 
     def publish(self, winner: Winner, *, replace: bool) -> Winner:
-        """Gives the winner that is now stored.
+        """Store a winner, and return the one that is now stored.
 
         Without `replace`, that is another process's if it came first, and its search was no less thorough.
         """
-        names = [winner.space, winner.search, *filter(None, [winner.conditions])]
-        path = self._folder / f"{self._id}-{stable_digest(*names)}{SUFFIX}"
+        path = self._path_of(winner)
+        self._index.refresh()
+        others = self._files(winner.space, winner.search)
         try:
-            text = as_text(stamped(winner, self._folder, self._files().values()))
+            text = stamped(winner, self._folder, others.values()).to_file()
             try:
                 write_atomically(path, text, replace=replace)
             except FileExistsError:
                 first = read_winner(path)
-                is_enough = first is not None and first.suffices_for(winner.effort, None)
-                if first is not None and is_enough and first.holds_under(self._key):
+                if first is not None and first.suffices_for(winner.effort, None) and first.holds_under(self._key):
                     return first
                 write_atomically(path, text)
-            for other, stored in self._files().items():
-                if other != path and self._replaces(winner, stored.with_present_digests()):
+            for other, older in others.items():
+                if other != path and self._replaces(winner, older):
                     other.unlink(missing_ok=True)
             self._revise_rejections(winner)
         except OSError as error:
             self.error = error
             warn_unwritable(error)
+        finally:
+            self._index.refresh()
         return winner
 
     def adopt(self, winner: Winner, *, has_hook: bool = False, is_pruned: bool = False) -> None:
-        """Store with an earlier release's winner what that did not record, and what its tuner shows now.
+        """Store a winner of an earlier release in today's form, with what its tuner shows now."""
+        if winner.is_pruned is not None:
+            return
+        adopted = legacy.adopted(winner, self._key, has_hook=has_hook, is_pruned=is_pruned)
+        path = self._path_of(adopted)
+        for old_path, found in self._files(winner.space, winner.search).items():
+            if (found.published, found.ms) == (winner.published, winner.ms) and (old_path, winner) != (path, adopted):
+                with contextlib.suppress(OSError):
+                    write_atomically(path, adopted.to_file(), replace=path == old_path)
+                    if path != old_path:
+                        old_path.unlink()
+                self._index.refresh()
 
-        That is its conditions, so that a later change to them is noticed, and whether it has a hook or was pruned.
-        """
-        # Reading the files also writes down the aliases that checking the winner has brought to light.
-        files = self._files()
-        learned: dict[str, Any] = {}
-        if winner.conditions is None and not self._key.has_variables:
-            learned |= {"conditions": dict(self._key.conditions), "is_adopted": True}
-        if winner.is_pruned is None and (has_hook or is_pruned):
-            learned |= {"has_hook": has_hook, "is_pruned": is_pruned}
-        with contextlib.suppress(OSError):
-            for path, found in files.items():
-                if learned and (found.published, found.ms) == (winner.published, winner.ms):
-                    write_atomically(path, as_text(replace(found, **learned)))
+    def _path_of(self, winner: Winner) -> Path:
+        conditions = [winner.conditions] if winner.conditions else []
+        return self._folder / f"{self._id}-{stable_digest(winner.space, winner.search, *conditions)}{WINNER_SUFFIX}"
 
-    def _files(self) -> dict[Path, Winner]:
-        """The key's winners as they are stored, those under its former names included."""
+    def _files(self, space: str, search: str) -> dict[Path, Winner]:
+        migration = legacy.Migration(self._folder, self._key)
         files: dict[Path, Winner] = {}
-        for folder, key in places_of(self._folder, self._key):
+        # The key's own folder comes last, in case another process is just moving a winner there.
+        for folder, key in reversed(migration.places()):
             files |= kernel_folder(folder).winners_with_id(study_id(key))
-        for winner in files.values():
-            alias_folder(self._folder, self._key).remember(self._key.source, winner.digests)
-        return files
+        return {path: migration.converted(winner, space, search) for path, winner in files.items()}
 
     def _replaces(self, winner: Winner, older: Winner) -> bool:
         """A winner of another list, another kind of search or other conditions is kept, since it may still be used."""
-        if not (older.has_space(winner.space) and older.has_search(winner.search)):
+        if (older.space, older.search) != (winner.space, winner.search):
             return False
         return not self._key.has_variables if older.conditions is None else older.holds_under(self._key)
 
     def _revise_rejections(self, winner: Winner) -> None:
         """Of a search with no winner, keep what this one has neither tried again nor shown to be a false verdict."""
-        for path in kernel_folder(self._folder).files_with_id(self._id, REJECTED_SUFFIX):
+        for path in self._index.files_with_id(self._id, REJECTED_SUFFIX):
             with contextlib.suppress(*UNREADABLE):
                 rejected = Rejection.read(path).configs
                 untried = rejected - winner.timings.keys()
@@ -122,33 +126,18 @@ class WinnerFiles:
                 path.unlink()
 
 
-def as_text(winner: Winner) -> str:
-    doubt = Redactor({**winner.key, **winner.arguments}).text(winner.doubt)
-    return json.dumps({"format": FORMAT, **winner.to_json(), "doubt": doubt}) + "\n"
+def winners_at_key(indexes: Iterable[Index], folder: Path, key: StoreKey, space: str = "") -> list[Winner]:
+    """The winners in some indexes that have the key's values and its kernel's name. `folder` is the key's own."""
+    migration = legacy.Migration(folder, key)
+    texts = {key_text(each.key) for each in migration.keys}
+    found = (winner for index in indexes for winner in index.at_keys(texts))
+    return [migration.converted(winner, space) for winner in found if winner.kernel == key.kernel]
 
 
 def stored_winners(kernel: str = "*") -> list[Winner]:
-    """An earlier release does not see this one's winners, and may store a second one. Only the first is used."""
-    first: dict[tuple[object, ...], Winner] = {}
-    for winner in sorted(stored_winner_files(kernel).values(), key=lambda each: each.published):
-        chosen_by = winner.timer, winner.space, renamed(winner.search), winner.is_adopted, repr(winner.conditions)
-        first.setdefault((*winner.provenance[:4], key_text(winner.key), *chosen_by), winner)
-    return sorted(first.values(), key=Winner.order)
-
-
-def stored_winner_files(kernel: str = "*") -> dict[Path, Winner]:
-    """The winners of all kernels whose names fit the pattern. Those of the same code have the same `source`.
-
-    An earlier release's winners keep their digests, and so their export stays the same, until their kernel has newer
-    winners too, or has been seen with other comments.
-    """
-    aliases = load_all_aliases()
-    paths: Sequence[Path] = ()
+    """The winners of all kernels whose names fit the pattern."""
+    paths = []
     with contextlib.suppress(OSError):
-        paths = sorted(store_root().glob(f"v{FORMAT}/*/*{SUFFIX}"))
-    found = {path: each for path in paths if (each := read_winner(path)) and fnmatch.fnmatchcase(each.kernel, kernel)}
-    forms = Counter(map(renamed, {winner.source for winner in found.values()}))
-    moved_on = {source for source in forms if forms[source] > 1 or any(each.was_edited(source) for each in aliases)}
-    return {
-        path: each.with_present_digests() if renamed(each.source) in moved_on else each for path, each in found.items()
-    }
+        paths = sorted(store_root().glob(f"v{FORMAT}/*/*{WINNER_SUFFIX}"))
+    found = [winner for winner in map(read_winner, paths) if winner and fnmatch.fnmatchcase(winner.kernel, kernel)]
+    return sorted(legacy.renamed_winners(found), key=lambda winner: (winner.order(), winner.published))

@@ -19,7 +19,7 @@ from smarttune.core.files import ScratchFolder
 from smarttune.core.settings import default_workers, sweeping_with
 from smarttune.engine.session import SESSION
 from smarttune.store.remote import RemoteStore
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 from smarttune.sweeps.every_tuner import reaching_every_tuner
 from smarttune.sweeps.one_shape import is_ruined, tune_shape
 from smarttune.sweeps.result import Row

@@ -14,17 +14,15 @@ import hashlib
 import sys
 import types
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton import JITFunction, knobs
 from triton.runtime import jit
 
-from smarttune.core.aliases import note_alias
 from smarttune.core.config import function_label, plain, stable_digest
-from smarttune.core.fingerprints import Walk, WalkAsWritten
-from smarttune.core.syntax import text_digest
+from smarttune.core.fingerprints import fingerprint
+from smarttune.core.syntax import note_code, text_digest
 from smarttune.triton_compat.functions import as_compilable, is_interpreted, is_jit, jit_recipe
 from smarttune.triton_compat.patches import PATCH_LOCK
 
@@ -34,44 +32,48 @@ MEANINGS = "smarttune_meanings"
 _outdated: list[object] = []
 
 
-@dataclass(frozen=True)
 class Source:
-    """Digests of a kernel's source. The first two do not change with comments, docstrings or formatting."""
+    """Digests of a kernel's source, which do not change with comments, docstrings or formatting."""
 
-    # This covers the kernel, its jit helpers and its plain constants.
-    digest: str
-    # This covers all else that it uses, such as aggregates, layouts and enums. It is empty if there is nothing else.
-    definitions: str
-    # The alias of `digest`. It changes with the text, as the name of a binary that has line information should.
-    as_written: str
+    def __init__(self, kernel: JITFunction) -> None:
+        self._kernel = kernel
+        others: list[object] = []
+        # This covers the kernel, its jit helpers and its plain constants.
+        self.digest = note_code(kernel, stable_digest(_outline(kernel, others, as_written=False)), _source_digest)
+        # This covers all else that it uses, such as aggregates, layouts and enums. It is empty if there is nothing.
+        self.definitions = stable_digest(list(map(fingerprint, others))) if others else ""
 
     @classmethod
     def of(cls, kernel: JITFunction) -> "Source":
-        present = _digests(kernel, as_written=False)
-        written = _digests(kernel, as_written=True)
-        return cls(note_alias(present[0], written[0]), note_alias(present[1], written[1]), written[0])
+        return cls(kernel)
+
+    @property
+    def as_written(self) -> str:
+        """A digest that changes with the text, as the name of a binary that has line information should."""
+        return _source_digest(self._kernel, as_written=True)
+
+
+def _source_digest(kernel: JITFunction, *, as_written: bool = False) -> str:
+    return stable_digest(_outline(kernel, [], as_written=as_written))
 
 
 @function_label.register(jit.JITCallable)
 def _jit_label(function: JITFunction) -> str:
-    """Two jit functions from one factory share their name. Earlier releases told them apart by Triton's hash."""
-    digest = _label_digest(function, function.cache_key)
-    return f"{function.__name__}#{note_alias(digest, function.cache_key[:8])}"
+    """The name and a digest, since two jit functions from one factory share their name."""
+    return f"{function.__name__}#{note_code(function, _label_digest(function), _label_digest)}"
+
+
+def _label_digest(function: JITFunction, *, as_written: bool = False) -> str:
+    return str(function.cache_key[:8]) if as_written else _short_digest(function, function.cache_key)
 
 
 @functools.lru_cache(maxsize=1024)
-def _label_digest(function: JITFunction, cache_key: str) -> str:
-    return stable_digest(*_digests(function, as_written=False))[:8]
+def _short_digest(function: JITFunction, cache_key: str) -> str:
+    source = Source(function)
+    return stable_digest(source.digest, source.definitions)[:8]
 
 
-def _digests(kernel: JITFunction, *, as_written: bool) -> tuple[str, str]:
-    others: list[object] = []
-    source = stable_digest(_outline(kernel, others, as_written))
-    walk = WalkAsWritten if as_written else Walk
-    return source, stable_digest([walk(by_bytecode=False).digest_of(each) for each in others]) if others else ""
-
-
-def _outline(kernel: JITFunction, passed_over: list[object], as_written: bool) -> Any:
+def _outline(kernel: JITFunction, passed_over: list[object], *, as_written: bool) -> Any:
     """The source as plain data. Its digest names stored results, so never change it; `passed_over` gets the rest."""
     seen: dict[int, int] = {}
 
