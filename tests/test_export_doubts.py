@@ -112,6 +112,7 @@ def test_an_earlier_releases_searches_show_its_rejections(blocks, status, block)
     winner = publish({"M": 256}, 256, is_pruned=None)
     for path in folder_of(winner).glob("*.winner.json"):
         data = json.loads(path.read_text())
+        del data["rejected"]
         path.write_text(json.dumps(data | {"timings": [*data["timings"], {"config": {"BLOCK": 32}, "ms": None}]}))
     record = json.dumps({"config": {"BLOCK": 32}, "status": status})
     (folder_of(winner) / f"{winner.study}.jsonl").write_text(f"{{}}\n{record}\n")

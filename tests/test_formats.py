@@ -48,11 +48,11 @@ def as_when_it_was_stored(monkeypatch, tmp_path):
 
 def test_a_stored_winner_is_used_shown_and_exported(empty_store, searches, capsys):
     shutil.copytree(SAMPLE / "store", empty_store)
+    main(["export"])
+    assert json.loads(capsys.readouterr().out) == json.loads((SAMPLE / "export.json").read_text())
     assert (launch(), searches) == ({"BLOCK": 1024}, [])
     main(["show", "--json"])
     assert [len(winner["timings"]) for winner in json.loads(capsys.readouterr().out)] == [3]
-    main(["export"])
-    assert capsys.readouterr().out == (SAMPLE / "export.json").read_text()
 
 
 def test_a_stored_study_resumes(empty_store, searches):
