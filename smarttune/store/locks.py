@@ -3,6 +3,9 @@
 Creating a file takes the lock, and removing it releases the lock. `flock` is of no use here, since on many network file
 systems it succeeds on each host separately. The file names its holder, so that the same host sees at once if that has
 died. For other hosts the holder touches the file every second. They watch for a change, and compare no clocks.
+
+filelock's `SoftFileLease` works alike, but cannot serve. It breaks Optuna's lock on a journal after 2 s, it takes a
+killed process for alive until that is reaped, and it cannot tell `clean` whether a lock is held without taking it.
 """
 
 import contextlib
@@ -26,31 +29,8 @@ ANNOUNCE_SECONDS = 10.0
 # A holder that has not touched the file for this long is taken to be stopped or dead.
 SILENCE_SECONDS = 20.0
 PATIENCE_SECONDS = 600.0
-# A lock that looks abandoned by the store's clock is watched for so many heartbeats, in case that clock misleads.
+# A lock that looks abandoned by the store's clock is watched for this many heartbeats, in case that clock misleads.
 WATCHED_HEARTBEATS = 3
-
-
-class _Sign(NamedTuple):
-    """What can be seen of a lock. It differs after each heartbeat, and for each holder."""
-
-    holder: str
-    inode: int
-    modified: float
-
-    @property
-    def is_alive(self) -> bool | None:
-        """Whether the holder lives, or None if it is not a process that this one can see."""
-        host, _, process = self.holder.partition(" ")
-        if host != _host() or not process.isdecimal():
-            return None
-        try:
-            os.kill(int(process), 0)
-            # A process that has died keeps its id until its parent has asked after it.
-            return Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
-        except ProcessLookupError:
-            return False
-        except (OSError, OverflowError):
-            return None
 
 
 def acquire(
@@ -61,13 +41,12 @@ def acquire(
     gives_up: Callable[[], bool] | None = None,
     patience: float | None = None,
     silence: float | None = None,
-    is_brief: bool = False,
 ) -> Iterator[float]:
     """Take the lock without blocking: yield the seconds to wait before each further try. `stack` releases it.
 
     It ends without the lock after `patience` seconds, or if the store cannot be written. With `gives_up`, the wait is
     silent and lasts until that function says so. `purpose` completes "another process, which is ...". A holder loses
-    the lock after `silence` seconds without a heartbeat, and a brief hold has none.
+    the lock after `silence` seconds without a heartbeat.
     """
     patience = math.inf if gives_up else patience or PATIENCE_SECONDS
     silence = silence or SILENCE_SECONDS
@@ -75,23 +54,21 @@ def acquire(
     seen = None
     is_announced = gives_up is not None
     with contextlib.suppress(OSError):
-        while not _try_lock(path, stack, is_brief=is_brief):
+        while not _try_lock(path, stack):
             if gives_up is not None and gives_up():
                 return
             now = time.monotonic()
             waited = now - began
             if waited > patience:
-                warn_or_log(
-                    f"going on without the lock {path}, after waiting {waited:.0f} s for the process that has it"
-                )
+                warn_or_log(f"going on without the lock {path}, after waiting {waited:.0f} s for its holder")
                 return
-            sign = _sign_of(path)
-            if sign != seen:
-                seen = sign
+            state = _state_of(path)
+            if state != seen:
+                seen = state
                 last_change = now
-            if sign is not None and now - last_change > silence:
+            if state is not None and now - last_change > silence:
                 warn_or_log(f"taking over the lock {path}: the process that was {purpose} is stopped or dead")
-                _break(path, sign)
+                _break(path, state)
                 last_change = now
             elif waited > ANNOUNCE_SECONDS and not is_announced:
                 warn_or_log(f"waiting for another process, which is {purpose} and has the lock {path}")
@@ -116,8 +93,9 @@ def searching_in(folder: Path) -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            for made in reversed([each for each in (folder, *folder.parents[:2]) if not each.exists()]):
-                stack.callback(remove_if_empty, made)
+            for each in (*reversed(folder.parents[:2]), folder):
+                if not each.exists():
+                    stack.callback(remove_if_empty, each)
             for number in itertools.count():
                 if _try_lock(folder / f"search-{number}.lock", stack):
                     break
@@ -128,23 +106,24 @@ class AbandonedLocks:
     """Those of some lock files whose holders had died when it was made. Making it may take a few seconds."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        signs = {path: sign for path in paths if (sign := _sign_of(path))}
-        self._signs = {path: sign for path, sign in signs.items() if sign.is_alive is False}
-        unknown = {path: sign for path, sign in signs.items() if sign.is_alive is None}
-        for path, sign in unknown.items():
-            if abs(store_time(path.parent) - sign.modified) > SILENCE_SECONDS:
-                self._signs[path] = sign
-        if self._signs.keys() & unknown.keys():
+        self._states: dict[Path, _State] = {}
+        for path in paths:
+            state = _state_of(path)
+            if state is None or state.is_alive:
+                continue
+            if state.is_alive is False or abs(store_time(path.parent) - state.modified) > SILENCE_SECONDS:
+                self._states[path] = state
+        if any(state.is_alive is None for state in self._states.values()):
             time.sleep(WATCHED_HEARTBEATS * HEARTBEAT_SECONDS)
 
     def is_held(self, path: Path) -> bool:
         """Whether a living process may have the lock now."""
-        return _sign_of(path) not in (None, self._signs.get(path))
+        return _state_of(path) not in (None, self._states.get(path))
 
     def remove(self, path: Path) -> None:
         """Remove the lock's file, unless a living process has taken it meanwhile."""
-        if path in self._signs:
-            _break(path, self._signs[path])
+        if path in self._states:
+            _break(path, self._states[path])
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -152,7 +131,64 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _try_lock(path: Path, stack: contextlib.ExitStack, *, is_brief: bool = False) -> bool:
+class _State(NamedTuple):
+    """What can be seen of a lock. It differs after each heartbeat, and for each holder."""
+
+    holder: str
+    inode: int
+    modified: float
+
+    @property
+    def is_alive(self) -> bool | None:
+        """Whether the holder lives, or None if it is not a process that this one can see."""
+        host, _, process = self.holder.partition(" ")
+        if host != _host() or not process.isdecimal():
+            return None
+        try:
+            os.kill(int(process), 0)
+            # A process that has died keeps its id until its parent has asked after it.
+            return Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
+        except ProcessLookupError:
+            return False
+        except (OSError, OverflowError):
+            return None
+
+
+class _Heartbeat:
+    """One thread that touches all lock files of this process. It ends when there are none."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._files: set[int] = set()
+        self._lock = threading.Lock()
+        self._is_running = False
+
+    def add(self, file: int) -> None:
+        with self._lock:
+            self._files.add(file)
+            if not self._is_running:
+                threading.Thread(target=self._run, daemon=True).start()
+                self._is_running = True
+
+    def remove(self, file: int) -> None:
+        with self._lock:
+            self._files.discard(file)
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            with self._lock:
+                if not self._files:
+                    self._is_running = False
+                    return
+                for file in self._files:
+                    with contextlib.suppress(OSError):
+                        os.utime(file)
+
+
+def _try_lock(path: Path, stack: contextlib.ExitStack) -> bool:
     """Take the lock if it is free, or if its holder is known to have died."""
     while True:
         try:
@@ -161,50 +197,20 @@ def _try_lock(path: Path, stack: contextlib.ExitStack, *, is_brief: bool = False
         except FileNotFoundError:
             path.parent.mkdir(parents=True, exist_ok=True)
         except FileExistsError:
-            sign = _sign_of(path)
-            if sign is None or sign.is_alive is not False:
+            state = _state_of(path)
+            if state is None or state.is_alive is not False:
                 return False
-            _break(path, sign)
+            _break(path, state)
     stack.callback(_release, path, file)
     # On a full disk the holder has no name, and shows only by its heartbeats.
     with contextlib.suppress(OSError):
         os.write(file, f"{_host()} {os.getpid()}".encode())
-    if not is_brief:
-        stack.enter_context(_heartbeat(file))
+    _heartbeat.add(file)
     return True
 
 
-def _break(path: Path, sign: _Sign) -> None:
-    """Remove a dead holder's file. Waiters take turns at this, or a late one would remove the next holder's."""
-    with exclusive(Path(f"{path}.break"), "taking over a lock", is_brief=True):
-        if _sign_of(path) == sign:
-            path.unlink(missing_ok=True)
-
-
-def _sign_of(path: Path) -> _Sign | None:
-    """None if the lock is free."""
-    holder = b""
-    # Opening the file makes NFS ask its server. Optuna's lock is a symbolic link, and names no holder.
-    with contextlib.suppress(OSError), os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
-        holder = file.read(64)
-    try:
-        status = path.lstat()
-    except FileNotFoundError:
-        return None
-    return _Sign(holder.decode(errors="replace"), status.st_ino, status.st_mtime)
-
-
-@functools.cache
-def _host() -> str:
-    """It is the same for processes that know each other by the same ids: one boot of one host, and one container."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return stable_digest(socket.gethostname(), boot, Path("/proc/self/ns/pid").stat().st_ino)
-    except OSError:
-        return os.urandom(8).hex()
-
-
 def _release(path: Path, file: int) -> None:
+    _heartbeat.remove(file)
     with contextlib.suppress(OSError):
         try:
             if os.path.samestat(os.fstat(file), path.lstat()):
@@ -213,22 +219,36 @@ def _release(path: Path, file: int) -> None:
             os.close(file)
 
 
-@contextlib.contextmanager
-def _heartbeat(file: int) -> Iterator[None]:
-    released = threading.Event()
+def _break(path: Path, state: _State) -> None:
+    """Remove a dead holder's file. Waiters take turns at this, or a late one would remove the next holder's."""
+    with exclusive(Path(f"{path}.break"), "taking over a lock"):
+        if _state_of(path) == state:
+            path.unlink(missing_ok=True)
 
-    def beat() -> None:
-        while not released.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):
-                os.utime(file)
 
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
+def _state_of(path: Path) -> _State | None:
+    """The lock's state, or None if it is free."""
+    holder = b""
+    # Opening the file makes NFS ask its server. Optuna's lock is a symbolic link, and names no holder.
+    with contextlib.suppress(OSError), os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
+        holder = file.read(64)
     try:
-        yield
-    finally:
-        released.set()
-        thread.join()
+        status = path.lstat()
+    except FileNotFoundError:
+        return None
+    return _State(holder.decode(errors="replace"), status.st_ino, status.st_mtime)
 
 
+@functools.cache
+def _host() -> str:
+    """A name shared by the processes that know each other by the same ids: one boot of one host, and one container."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return stable_digest(socket.gethostname(), boot, Path("/proc/self/ns/pid").stat().st_ino)
+    except OSError:
+        return os.urandom(8).hex()
+
+
+_heartbeat = _Heartbeat()
+os.register_at_fork(after_in_child=_heartbeat.reset)
 os.register_at_fork(after_in_child=_host.cache_clear)

@@ -62,7 +62,7 @@ def open_journal(path: Path) -> JournalStorage:
 def _locked(path: Path) -> contextlib.AbstractContextManager[None]:
     """Hold Optuna's own lock on a journal: both of its kinds of lock count as held while this file exists."""
     lock = Path(f"{path}.lock")
-    return exclusive(lock, "writing a study", patience=math.inf, silence=OPTUNA_GRACE_SECONDS, is_brief=True)
+    return exclusive(lock, "writing a study", patience=math.inf, silence=OPTUNA_GRACE_SECONDS)
 
 
 @contextlib.contextmanager
