@@ -41,6 +41,7 @@ _WITHOUT_EFFECT = (
     *("handoff_agent", "handoff_budget_seconds", "ignore_errors"),
 )
 _KNOWN = {f"autotune_{name}" for name in (*_HONOURED, *_WITHOUT_EFFECT)}
+_KNOWN |= {"autotuner_fn", "force_autotune", "disable_autotuner_heuristics"}
 VERSION = importlib.metadata.version("helion")
 NAME = "smarttune"
 _VARIABLE = "HELION_AUTOTUNER"
@@ -54,9 +55,6 @@ _MAJOR = ("num_warps", "num_stages")
 MAX_ORDERS = 24
 # Helion's own tolerance, where the user has named a baseline or only one of the two tolerances.
 _TOLERANCE = 1e-2
-
-
-_KNOWN |= {"autotuner_fn", "force_autotune", "disable_autotuner_heuristics"}
 _IS_ABOUT_TUNING = re.compile("autotun|benchmark")
 # Some of Helion's settings exist only as variables.
 _IS_VARIABLE = re.compile("HELION_(AUTOTUNE|BENCHMARK)_")
@@ -75,7 +73,9 @@ def unhonoured_settings(settings: Any) -> list[str]:
 
 
 def _is_changed(value: object, field: dataclasses.Field[Any] | None) -> bool:
-    return bool(value and not inspect.ismethod(value) if field is None else value != _default_of(field))
+    if field is None:
+        return bool(value) and not inspect.ismethod(value)
+    return bool(value != _default_of(field))
 
 
 def _variable_of(field: dataclasses.Field[Any]) -> str | None:
@@ -117,11 +117,13 @@ class HelionKernel:
             for number, place in enumerate(places):
                 name = f"{field}[{number}]" if is_sequence else field
                 fragment = self._generation.flat_spec[place]
-                if is_list := isinstance(fragment, config_fragment.ListOf):
+                if isinstance(fragment, config_fragment.ListOf):
                     parts = [f"{name}[{at}]" for at in range(fragment.length)]
-                    fragment = fragment.inner
-                self._layout.append(parts if is_list else name)
-                self.values |= dict.fromkeys(parts if is_list else [name], _values_of(fragment))
+                    self._layout.append(parts)
+                    self.values |= dict.fromkeys(parts, _values_of(fragment.inner))
+                else:
+                    self._layout.append(name)
+                    self.values[name] = _values_of(fragment)
         self.sizes = [name for name in self.values if name.startswith(_SIZES)]
         self.major = [*self.sizes, *_MAJOR]
 
@@ -130,8 +132,10 @@ class HelionKernel:
         """Changes that may pay only together: one value for all loads and stores, and descriptors made on the host."""
         lists = (parts for parts in self._layout if isinstance(parts, list) and parts)
         steps = [dict.fromkeys(parts, value) for parts in lists for value in self.values[parts[0]]]
-        on_host = {"host_tensor_descriptors": True} if True in self.values.get("host_tensor_descriptors", ()) else {}
-        return steps + [step | on_host for step in steps if on_host and "tensor_descriptor" in step.values()]
+        if True in self.values.get("host_tensor_descriptors", ()):
+            with_descriptors = [step for step in steps if "tensor_descriptor" in step.values()]
+            steps += [step | {"host_tensor_descriptors": True} for step in with_descriptors]
+        return steps
 
     @functools.cached_property
     def default(self) -> Config:
@@ -140,7 +144,7 @@ class HelionKernel:
 
     @functools.cached_property
     def seeds(self) -> list[Config]:
-        """The user's, then those of Helion's formulas."""
+        """The first configs to try: the user's, then those of Helion's formulas."""
         given = self._settings.autotune_seed_configs or ()
         listed = [given] if isinstance(given, helion.Config | Mapping) else given
         users = [each if isinstance(each, helion.Config) else helion.Config.from_dict(each) for each in listed]
@@ -196,9 +200,11 @@ class HelionKernel:
             own = self.as_own(config)
         except helion.exc.Base:
             return None
-        if (users_filter := self._settings.autotune_config_filter) is None:
+        users_filter = self._settings.autotune_config_filter
+        if users_filter is None:
             return self._as_dict(self._generation.flatten(own))
-        if (own := users_filter(own)) is None:
+        own = users_filter(own)
+        if own is None:
             return None
         # The filter may have changed it. What is launched later must be what the filter gives.
         changed = self._as_dict(self._generation.flatten(own))
@@ -222,11 +228,9 @@ def _values_of(fragment: Any) -> list[Any]:
     if not isinstance(fragment, config_fragment.PermutationFragment):
         return list(fragment.search_values(1000) or [fragment.default()])
     orders = list(itertools.islice(itertools.permutations(range(fragment.length)), MAX_ORDERS + 1))
-    return (
-        orders
-        if len(orders) <= MAX_ORDERS
-        else [orders[0], *map(tuple, fragment.pattern_neighbors(fragment.default()))]
-    )
+    if len(orders) <= MAX_ORDERS:
+        return orders
+    return [orders[0], *map(tuple, fragment.pattern_neighbors(fragment.default()))]
 
 
 def _check_support(bound: Any, args: Sequence[Any]) -> None:

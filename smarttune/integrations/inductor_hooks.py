@@ -48,11 +48,11 @@ class GeneratedKernel:
 
     def as_own(self, config: Mapping[str, Any]) -> triton.Config:
         """Inductor's config with these values of the tuned fields."""
-        twin = copy.copy(self._own)
-        twin.kwargs = dict(twin.kwargs)
+        own = copy.copy(self._own)
+        own.kwargs = dict(own.kwargs)
         for name in self.baseline:
-            coordinate_descent_tuner.set_field(twin, name, config[name])
-        return twin
+            coordinate_descent_tuner.set_field(own, name, config[name])
+        return own
 
     def specialise(self, config: Mapping[str, Any]) -> Specialisation:
         """What Inductor would hand to the compiler. It then finds a worker's binary in Triton's cache."""
@@ -170,7 +170,7 @@ def _if_this_torch_allows() -> contextlib.AbstractContextManager[None]:
 
 
 def _recheck(inductors_recheck: Callable[..., None], autotuner: Any, *args: Any, **kwargs: Any) -> None:
-    """For a kernel from the cache of graphs, torch 2.11 often overlooks the winner, and would tune again."""
+    """Restore the winner of a kernel from the cache of graphs. torch 2.11 often overlooks it, and tunes again."""
     stored = None
     with _if_this_torch_allows():
         own = [result.config for result in autotuner.compile_results]
