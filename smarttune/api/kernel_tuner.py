@@ -100,7 +100,7 @@ class Tuner(TraceableTuner):
         dispatcher = copy.copy(self._dispatcher)
         dispatcher.options = options
         duplicate = object.__new__(type(self))
-        vars(duplicate).update(vars(self), _options=options, _dispatcher=dispatcher)
+        duplicate.__dict__.update(vars(self), _options=options, _dispatcher=dispatcher)
         return duplicate
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -163,8 +163,8 @@ class Tuner(TraceableTuner):
         """A tuner with other options, which knows no keys yet."""
         options = replace(self._options, **changes)
         variant = copy.copy(self)
-        vars(variant).update(_options=options, cache={})
-        vars(variant).update(_dispatcher=Dispatcher(variant, options))
+        variant.__dict__.update(_options=options, cache={})
+        variant.__dict__.update(_dispatcher=Dispatcher(variant, options))
         return variant
 
     def _run_shown(self, *args: Any, **kwargs: Any) -> Any:

@@ -39,7 +39,7 @@ class TraceableTuner(Autotuner):  # type: ignore[misc]
 
     @early_config_prune.setter
     def early_config_prune(self, prune: Callable[..., Any] | None) -> None:
-        vars(self)["early_config_prune"] = prune
+        self.__dict__["early_config_prune"] = prune
 
 
 @functools.cache
