@@ -12,8 +12,6 @@ import pytest
 from smarttune.cli import main
 from tests.kernel.parts import ROOT
 
-pytestmark = pytest.mark.any_triton
-
 # The package may be only on PYTHONPATH, with no command installed.
 PYTHON = shlex.quote(sys.executable)
 COMMANDS = f'python() {{ {PYTHON} "$@"; }}\nsmarttune() {{ {PYTHON} -m smarttune "$@"; }}\n'

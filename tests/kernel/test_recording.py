@@ -9,8 +9,6 @@ from experiments.kernels.hard import HARD_PROBLEMS
 from experiments.landscapes.record import record_kernel
 from smarttune.calls.landscape import read_landscape
 
-pytestmark = pytest.mark.any_triton
-
 SMALL = {
     "tma_matmul": (
         {"BLOCK_M": [64], "BLOCK_N": [64], "BLOCK_K": [32], "GROUP": [8], "PROGRAMS_PER_SM": [1], "FLATTEN": [1]}
