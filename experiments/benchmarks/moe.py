@@ -49,7 +49,8 @@ def sweep(layer: Layer, sizes: list[int]) -> None:
         raise SystemExit(1)
     for row in result.rows:
         args = layer.inputs(row.shape["tokens"])
-        error = relative_error(moe(*args, **row.winners[0].config), reference(*args))
+        winner: Any = row.winners[0].config
+        error = relative_error(moe(*args, **winner), reference(*args))
         if not error <= TOLERANCE:
             raise SystemExit(f"the winner at {row.shape} has a relative error of {error:.3g}")
 

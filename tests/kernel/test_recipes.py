@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -138,7 +139,7 @@ def test_tuning_a_split_k_matmul(tmp_path, empty_cache):
     assert len(list(empty_cache.rglob("partial_products.cubin"))) == 2
 
 
-def test_tuning_a_moe_layer_into_vllms_file(tmp_path, stored):
+def test_tuning_a_moe_layer_into_vllms_file(tmp_path, stored, monkeypatch):
     text = recipe("Tune a MoE layer into vLLM's file")
     # The interpreter needs a tiny layer, few configs and sizes, and float16.
     for pattern, replacement in {
@@ -149,10 +150,12 @@ def test_tuning_a_moe_layer_into_vllms_file(tmp_path, stored):
     }.items():
         text, count = re.subn(pattern, replacement, text)
         assert count
-    library = tmp_path / "vllm/model_executor/layers/fused_moe"
+    # An installed package is sent to the timing worker by name, and a user's module by value.
+    library = tmp_path / "site-packages/vllm/model_executor/layers/fused_moe"
     library.mkdir(parents=True)
-    (library / "__init__.py").write_text("from tests.kernel.vllm_stand_in import *")
-    (library / "fused_moe.py").write_text("from tests.kernel.vllm_stand_in import *")
+    shutil.copy(ROOT / "tests/kernel/vllm_stand_in.py", library / "fused_moe.py")
+    (library / "__init__.py").write_text("from .fused_moe import *")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"), prepend=os.pathsep)
 
     (output,) = follow(text, tmp_path)
     assert "Warning" not in output
