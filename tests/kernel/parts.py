@@ -65,7 +65,7 @@ def doubled(x, *, BLOCK, FAULT=None):
     return out
 
 
-def vectors(device, n=1000, dtype=torch.float32):
+def vectors(device, n=200, dtype=torch.float32):
     return torch.randn(n, device=device).to(dtype), torch.randn(n, device=device).to(dtype), n
 
 
@@ -86,7 +86,7 @@ def autotuned(kernel=double, **options):
     return smarttune.autotune(**{"key": ["n"]} | options)(kernel)
 
 
-def doubles(tuner, device, n=1000, dtype=torch.float32):
+def doubles(tuner, device, n=200, dtype=torch.float32):
     """Launch, check the output, and give the config."""
     x, out, _ = vectors(device, n, dtype)
     tuner[over_n](x, out, n)

@@ -46,7 +46,7 @@ def test_it_takes_tritons_arguments_and_looks_like_tritons_tuner(launch_device, 
 
     compiled = tuner[over_n](*vectors(launch_device))
     assert compiled.name == "double"
-    assert tuner.cache == {(1000, "torch.float32", "torch.float32"): tuner.best_config}
+    assert tuner.cache == {(200, "torch.float32", "torch.float32"): tuner.best_config}
     assert any(tuner.best_config is config for config in configs)
     assert set(tuner.configs_timings) == set(configs)
     doubles(tuner, launch_device)
@@ -55,9 +55,9 @@ def test_it_takes_tritons_arguments_and_looks_like_tritons_tuner(launch_device, 
 
 @pytest.mark.parametrize("do_bench", [None, once])
 def test_the_callers_tensors_see_one_launch(launch_device, do_bench):
-    x, total = torch.rand(1000, device=launch_device), torch.ones(1, device=launch_device)
+    x, total = torch.rand(200, device=launch_device), torch.ones(1, device=launch_device)
     before = x.clone()
-    autotuned(total_and_scale, do_bench=do_bench)[over_n](x, total, 1000)
+    autotuned(total_and_scale, do_bench=do_bench)[over_n](x, total, 200)
     torch.testing.assert_close((x, total), (3 * before, 1 + before.sum()[None]))
 
 
@@ -75,8 +75,8 @@ def test_reset_to_zero_on_each_keys_first_call_searched_or_stored(launch_device,
         )
         total = torch.full((1,), 99.0, device=launch_device)
         for calls in (1, 2):
-            tuner[over_n](torch.ones(1000, device=launch_device), total, 1000)
-            assert total.item() == 1000 * calls
+            tuner[over_n](torch.ones(200, device=launch_device), total, 200)
+            assert total.item() == 200 * calls
     assert list(map(statuses, searches)) == [["ok"] * 3]
 
 
@@ -133,8 +133,8 @@ def add_optional(pair, bias, out, n, stride, BLOCK: tl.constexpr):
 def test_views_in_a_tuple_and_a_none_that_is_to_be_restored(launch_device, searches):
     tuner = autotuned(add_optional, restore_value=["bias", "out"], reset_to_zero=["bias"], do_bench=once)
     for dtype in (torch.float32, torch.int32):
-        both, out = torch.arange(1001, device=launch_device).to(dtype), torch.zeros(500, device=launch_device)
-        tuner[over_n]((both[1::2], both[2::2]), None, out, 500, 2)
+        both, out = torch.arange(401, device=launch_device).to(dtype), torch.zeros(200, device=launch_device)
+        tuner[over_n]((both[1::2], both[2::2]), None, out, 200, 2)
         assert torch.equal(out, (both[1::2] + both[2::2]).float())
     assert len(searches) == 2
 
@@ -255,7 +255,7 @@ def test_nothing_outside_the_pruned_list_is_launched_not_even_a_stored_winner(la
     banned, launched = {(64, 2), (128, 4)}, set()
 
     def prune(configs, named, **kwargs):
-        assert named["n"] == 1000
+        assert named["n"] == 200
         return [config for config in configs if (config.kwargs["BLOCK"], config.num_warps) not in banned]
 
     def tune():

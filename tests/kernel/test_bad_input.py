@@ -34,7 +34,7 @@ CASES = [
     ({"grid": 8}, "grid must be a tuple"),
     ({"grid": lambda meta: meta["SIZE"]}, "cannot be launched with .*KeyError: 'SIZE'"),
     ({"expected": {"y": X}}, "expected names 'y', but the tensor arguments are x, out"),
-    ({"expected": {"out": torch.zeros(3)}}, r"has shape \(3,\), but out has \(1000,\)"),
+    ({"expected": {"out": torch.zeros(3)}}, r"has shape \(3,\), but out has \(200,\)"),
     ({"max_trials": 0}, "max_trials must be a whole number of at least 1, got 0"),
     ({"max_seconds": 0}, "max_seconds must be a number of seconds above 0"),
     ({"compile_timeout": float("nan")}, "compile_timeout must be"),

@@ -88,7 +88,7 @@ def test_the_post_hook_gets_each_failure_after_a_pre_hook(launch_device):
         open_trials.extend([] if reset_only else [args["BLOCK"]])
 
     def grid(meta):
-        return (triton.cdiv(1000, meta["BLOCK"]) + 0 // (meta["BLOCK"] - 32),)
+        return (triton.cdiv(200, meta["BLOCK"]) + 0 // (meta["BLOCK"] - 32),)
 
     configs = [*blocks(32, 64, 100), triton.Config({"BLOCK": 1024, "FAULT": "overruns"})]
     with pytest.warns(smarttune.TuningWarning, match="1 of 4 configs of double failed to compile"):

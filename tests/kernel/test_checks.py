@@ -143,11 +143,11 @@ def softmax_backward(y, dy, dx, N: tl.constexpr, BLOCK: tl.constexpr, FAULT: tl.
 
 @pytest.mark.parametrize("scale", [None, 1e-7], ids=["cancelling", "small"])
 def test_terms_that_cancel_are_no_disagreement_and_small_outputs_are_still_checked(device, scale):
-    y = torch.randn(8, 256, device=device).softmax(-1)
+    y = torch.randn(2, 256, device=device).softmax(-1)
     dy = torch.full_like(y, 0.7) if scale is None else scale * torch.rand_like(y)
     configs = [*blocks(16, 32, 64, 256), triton.Config({"BLOCK": 128, "FAULT": 0.05})]
     with pytest.warns(smarttune.TuningWarning, match="1 of 5") as caught:
-        result = smarttune.optimize(softmax_backward, (y, dy, torch.empty_like(y), 256), (8,), configs=configs)
+        result = smarttune.optimize(softmax_backward, (y, dy, torch.empty_like(y), 256), (2,), configs=configs)
     assert (rejected(result), len(caught)) == ([128], 1)
 
 
@@ -207,7 +207,7 @@ def histogram(x, bins, n, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_float_atomics_stay_valid(device, dtype):
-    n = 1 << 20 if device == "cuda" else 1000
+    n = 1 << 20 if device == "cuda" else 200
     args = torch.randn(n, device=device, dtype=dtype), torch.zeros(4, device=device, dtype=dtype), n
     assert statuses(smarttune.optimize(histogram, args, over_n, space=BLOCKS)) == ["ok"] * 3
 

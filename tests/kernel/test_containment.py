@@ -134,7 +134,7 @@ def test_every_kind_of_caller(tmp_path):
         def in_main(x, out, n, BLOCK: tl.constexpr):
             double(x, out, n, BLOCK)
 
-        def tune(kernel, n=1000):
+        def tune(kernel, n=200):
             x, out, n = vectors("cpu", n)
             result = smarttune.optimize(kernel, (x, out, n), over_n, space=BLOCKS, expected={"out": 2 * x})
             os.write(1, f"{statuses(result).count('ok')} ok, {len(workers())} workers\\n".encode())

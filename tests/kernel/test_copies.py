@@ -24,10 +24,10 @@ def total_and_scale(x, total, n, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize("checked", [True, False])
 def test_an_atomic_sum_and_an_in_place_scale_start_afresh_at_every_launch(device, checked):
-    x, total = torch.rand(1000, device=device), torch.ones(1, device=device)
+    x, total = torch.rand(200, device=device), torch.ones(1, device=device)
     before = x.clone()
     expected = {"x": x * 3, "total": total + x.sum()} if checked else None
-    result = smarttune.optimize(total_and_scale, (x, total, 1000), over_n, space=BLOCKS, expected=expected)
+    result = smarttune.optimize(total_and_scale, (x, total, 200), over_n, space=BLOCKS, expected=expected)
     assert statuses(result) == ALL_OK
     assert torch.equal(x, before)
     assert total.item() == 1
@@ -122,7 +122,7 @@ def test_tensors_reached_through_a_table_of_addresses_are_copied_and_checked(dev
 
 
 def test_a_pre_hook_runs_once_for_each_config_on_copies(device):
-    x, total = torch.rand(1000, device=device), torch.full((1,), 99.0, device=device)
+    x, total = torch.rand(200, device=device), torch.full((1,), 99.0, device=device)
     seen = []
 
     def zero(args):
@@ -131,7 +131,7 @@ def test_a_pre_hook_runs_once_for_each_config_on_copies(device):
 
     configs = [triton.Config({"BLOCK": block}, pre_hook=zero) for block in BLOCKS["BLOCK"]]
     result = smarttune.optimize(
-        total_and_scale, (x, total, 1000), over_n, configs=configs, expected={"total": x.sum()[None]}
+        total_and_scale, (x, total, 200), over_n, configs=configs, expected={"total": x.sum()[None]}
     )
     assert statuses(result) == ALL_OK
     assert sorted(seen) == [(64, 99), (128, 99), (256, 99)]

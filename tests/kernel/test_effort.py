@@ -54,13 +54,13 @@ def test_a_sweeps_effort_reaches_its_searches_and_its_check(launch_device, kind,
         main(["sweep", "checked:launch", str(tmp_path / "shapes.json"), "--check", "--json", "--effort", effort])
         return [each["reason"] for each in json.loads(capsys.readouterr().out)["rows"][0]["missing"]]
 
-    (tmp_path / "shapes.json").write_text("[1000]")
+    (tmp_path / "shapes.json").write_text("[200]")
     monkeypatch.setitem(sys.modules, "checked", types.SimpleNamespace(launch=launch))
     monkeypatch.setattr(sys, "path", [*sys.path])
-    assert not smarttune.sweep(launch, [1000]).failed
+    assert not smarttune.sweep(launch, [200]).failed
     assert (reasons("default"), reasons("thorough")) == ([], ["the stored winner is not from a thorough search"])
     for effort in ("thorough", None):
-        assert not smarttune.sweep(launch, [1000], effort=effort).failed
+        assert not smarttune.sweep(launch, [200], effort=effort).failed
         assert (stored().effort, reasons("default"), reasons("thorough")) == ("thorough", [], [])
 
 

@@ -16,7 +16,7 @@ def with_faults(*faults):
 
 @pytest.mark.parametrize("checked", [True, False])
 def test_wrong_results_cannot_win_though_fresh_memory_holds_the_right_ones(device, checked):
-    x = torch.randn(1000, device=device)
+    x = torch.randn(200, device=device)
     configs = [*with_faults("wrong", "one wrong", "skips", "overruns"), *({"BLOCK": size} for size in (32, 512, 1024))]
     with pytest.warns(TuningWarning, match="3 of 10 configs"):
         result = smarttune.optimize(doubled, (x,), configs=configs, expected={"return": 2 * x} if checked else None)
@@ -44,7 +44,7 @@ def test_an_argument_that_already_holds_the_answer_hides_no_fault(device, throug
             double[over_n](x, out, len(x), BLOCK=BLOCK, FAULT=FAULT)
         x.abs_()
 
-    x = torch.rand(1000, device=device)
+    x = torch.rand(200, device=device)
     with pytest.warns(TuningWarning, match="1 of 4 configs"):
         result = smarttune.optimize(into, (x, 2 * x), configs=with_faults("skips"))
     assert faulty(result)["skips"].error.startswith("out is not")

@@ -206,7 +206,7 @@ def test_a_config_that_crashes_or_hangs_costs_only_itself(device):
             time.sleep(30)
         return doubled(x, BLOCK=BLOCK, FAULT=FAULT)
 
-    x = torch.randn(1000, device=device)
+    x = torch.randn(200, device=device)
     faults = {
         "raises": "launch_error",
         "wild": "launch_error",
@@ -278,7 +278,7 @@ def test_a_function_that_cannot_be_sent_runs_here_on_copies_with_one_warning(dev
             double[over_n](x, outs[0], len(x), BLOCK=BLOCK, FAULT=FAULT)
             outs.append(x.add_(torch.rand_like(x)))
 
-    x, memory = torch.randn(1000, device=device), torch.zeros(1000, device=device)
+    x, memory = torch.randn(200, device=device), torch.zeros(200, device=device)
     before, outs, run, random_state = x.clone(), [memory], triton.JITFunction.run, torch.get_rng_state()
     configs = [*(config.kwargs for config in blocks()), *({"BLOCK": 1024, "FAULT": f} for f in ("wrong", "overruns"))]
     with pytest.warns(TuningWarning) as caught:

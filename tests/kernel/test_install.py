@@ -48,7 +48,7 @@ def test_it_reaches_kernels_made_before_and_after_and_subclasses(launch_device, 
         x, total = torch.ones(500, device=launch_device), torch.zeros(1, device=launch_device)
         stock(total_and_scale)[over_n](x, total, 500)
     assert total.item() == 500
-    assert before.cache == {(1000, "torch.float32", "torch.float32"): searches[0].best_config}
+    assert before.cache == {(200, "torch.float32", "torch.float32"): searches[0].best_config}
     assert (installation.kernels, installation.searches) == (["double", "double", "total_and_scale"], 2)
     assert str(installation) == "smarttune tuned 3 kernels: 2 searched, 1 from the store"
     assert Autotuner.run is original
@@ -70,7 +70,7 @@ def test_a_subclass_with_its_own_loop_gets_one_search_and_no_launch(launch_devic
 def test_a_config_that_a_library_puts_in_the_cache_is_used(launch_device, searches):
     smarttune.install()
     tuner, (own,) = stock(), blocks(32)
-    tuner.cache[1000, "torch.float32", "torch.float32"] = own
+    tuner.cache[200, "torch.float32", "torch.float32"] = own
     assert (doubles(tuner, launch_device), searches) == (own, [])
 
 

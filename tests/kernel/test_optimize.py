@@ -38,7 +38,7 @@ def repeats(x, out, n, BLOCK: tl.constexpr, TIMES: tl.constexpr):
 
 @pytest.mark.parametrize("timer", ["device", "wall"])
 def test_the_config_that_does_least_work_wins(device, timer):
-    space = {"BLOCK": [1024], "TIMES": [400, 1, 200]}
+    space = {"BLOCK": [1024], "TIMES": [400, 1, 200] if device == "cuda" else [100, 1, 50]}
     result = smarttune.optimize(repeats, vectors(device), over_n, space=space, timer=timer)
     assert result.best_config.kwargs["TIMES"] == 1
 
@@ -46,7 +46,7 @@ def test_the_config_that_does_least_work_wins(device, timer):
 @pytest.mark.parametrize("name", list(PROBLEMS))
 def test_the_example_kernels_match_pytorch(device, name):
     problem = PROBLEMS[name]
-    launch = problem.launch({"matmul": (48, 40, 72), "attention": (2, 80)}.get(name, (20, 72)), device)
+    launch = problem.launch({"matmul": (48, 40, 72), "attention": (2, 80)}.get(name, (6, 72)), device)
     space = {parameter: values[1:3] for parameter, values in list(problem.space.items())[:2]}
     space |= {"BLOCK_K": [32]} if name == "matmul" else {}
     expected = launch.expectation(problem.kernel)
@@ -114,7 +114,7 @@ def test_heuristics_keywords_and_an_autotuner_around_the_kernel(device):
 
 def test_a_grid_that_fails_for_one_config_costs_that_config():
     result = smarttune.optimize(
-        double, vectors("cpu"), lambda meta: {64: (16,), 128: (8,)}[meta["BLOCK"]], space=BLOCKS
+        double, vectors("cpu"), lambda meta: {64: (4,), 128: (2,)}[meta["BLOCK"]], space=BLOCKS
     )
     assert [(trial.status, trial.error) for trial in result.trials if trial.error] == [
         ("launch_error", "KeyError: 256")

@@ -42,7 +42,7 @@ def test_a_config_that_writes_past_its_view_inside_a_larger_storage_is_caught(de
     x, out, _ = vectors(device, 2000)
     with pytest.warns(smarttune.TuningWarning, match=verdict(checked)):
         result = tune_double(
-            (x, out[:1000], 1000), configs=with_faults("overruns"), expected={"out": 2 * x[:1000]} if checked else None
+            (x, out[:200], 200), configs=with_faults("overruns"), expected={"out": 2 * x[:200]} if checked else None
         )
     assert statuses(result) == ["ok", "ok", "ok", "wrong_result"]
 
@@ -71,9 +71,9 @@ def test_a_long_matmul_is_right_in_any_order_of_summation(device, checked, dtype
 def test_nan_in_the_answer_and_garbage_where_nothing_is_stored(device, checked, already_run):
     x, out, _ = vectors(device, 2000)
     x[:3] = torch.tensor([float("nan"), float("inf"), -float("inf")])
-    out[1000::2], out[1001::2] = float("nan"), 1e17
-    answer = torch.cat([2 * x[:1000], out[1000:]])
-    args = x, answer.clone() if already_run else out, 1000
+    out[200::2], out[201::2] = float("nan"), 1e17
+    answer = torch.cat([2 * x[:200], out[200:]])
+    args = x, answer.clone() if already_run else out, 200
     with pytest.warns(smarttune.TuningWarning, match="1 of 4"):
         result = tune_double(args, configs=with_faults("one wrong"), expected={"out": answer} if checked else None)
     assert faulty(result)["one wrong"].status == "wrong_result"
@@ -116,11 +116,11 @@ def convert(x, out, n, BLOCK: tl.constexpr, FACTOR: tl.constexpr = 1):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int8, torch.bfloat16, torch.float8_e5m2, torch.float8_e4m3fn])
 def test_other_dtypes(device, dtype):
     # Values that every dtype holds: the interpreter's rounding to fp8 is faulty.
-    x = torch.randint(-8, 8, (1000,), device=device).float()
-    out, expected = torch.zeros(1000, device=device).to(dtype), x.clone()
+    x = torch.randint(-8, 8, (200,), device=device).float()
+    out, expected = torch.zeros(200, device=device).to(dtype), x.clone()
     if dtype.is_floating_point:
         expected[x == 4] = 4 + 4 * torch.finfo(dtype).eps
     configs = [triton.Config({"BLOCK": 256, "FACTOR": factor}) for factor in (1, 2)]
     with pytest.warns(smarttune.TuningWarning, match="FACTOR=2"):
-        result = smarttune.optimize(convert, (x, out, 1000), over_n, configs=configs, expected={"out": expected})
+        result = smarttune.optimize(convert, (x, out, 200), over_n, configs=configs, expected={"out": expected})
     assert statuses(result) == ["ok", "wrong_result"]

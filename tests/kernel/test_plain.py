@@ -144,14 +144,14 @@ def test_without_a_search_the_callers_options_stay(launch_device, searches, monk
 @pytest.mark.any_triton
 def test_a_launch_whose_own_options_fail_in_a_trial_is_left_as_it_is(launch_device):
 
-    x, out = torch.ones(1000, device=launch_device), torch.zeros(1000, device=launch_device)
+    x, out = torch.ones(200, device=launch_device), torch.zeros(200, device=launch_device)
     with smarttune.install(plain=True) as installation:
         with (
             pytest.warns(TuningWarning, match="keeps the options of this launch"),
             pytest.raises(triton.CompilationError),
         ):
-            double[over_n](x, out, 1000, BLOCK=100)
-        double[over_n](x, out, 1000, BLOCK=128)
+            double[over_n](x, out, 200, BLOCK=100)
+        double[over_n](x, out, 200, BLOCK=128)
     assert out.eq(2).all() and installation.left_to_triton == installation.kernels == ["double"]
 
 
