@@ -6,8 +6,8 @@ from statistics import geometric_mean
 import numpy as np
 import optuna
 import pytest
-
 from experiments.ablations import VARIANTS
+
 from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
 from smarttune.core.config import TRITON_OPTIONS, config_key
 from smarttune.core.settings import EFFORTS, Settings

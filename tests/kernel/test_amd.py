@@ -44,6 +44,7 @@ def tune_matmul(**options):
     return args, smarttune.optimize(matmul.matmul, args, matmul.grid, expected={"c": a @ b}, **options)
 
 
+@pytest.mark.contract
 def test_amds_options_reach_the_binary_and_the_launch_finds_it_cached(gfx942, empty_cache):
     tiles = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 32}
     options = [(1, 16, 1), (3, 16, 1), (1, 32, 1), (1, 16, 2)]
@@ -68,6 +69,7 @@ def test_amds_options_reach_the_binary_and_the_launch_finds_it_cached(gfx942, em
     assert len(binaries) >= 3
 
 
+@pytest.mark.contract
 def test_spills_and_the_lds_limit_are_read_from_the_binary(gfx942):
     tiles = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 32}
     configs = [triton.Config(tiles | {"waves_per_eu": waves}, num_stages=2) for waves in (1, 8)]
@@ -112,6 +114,7 @@ def test_a_space_of_nothing_but_foreign_options_is_one_config():
         assert statuses(tune_double(vectors("cpu"), kwargs={"BLOCK": 64}, space={"kpack": [1, 2]})) == ["ok"]
 
 
+@pytest.mark.contract
 def test_an_option_that_is_refused_or_overwritten_counts_as_lacking(monkeypatch):
     assert lacking_options(TARGETS["gfx942"]) == {"maxnreg", "num_ctas"}
     assert "kpack" in lacking_options(TARGETS["gfx950"])

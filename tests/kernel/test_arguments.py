@@ -50,6 +50,7 @@ def scale(x, out, bounds, MODE: tl.constexpr, BLOCK: tl.constexpr):
 """
 
 
+@pytest.mark.contract
 def test_classes_of_the_kernels_module_travel_without_the_module(launch_device, searches, tmp_path, monkeypatch):
     (tmp_path / "own_module.py").write_text(MODULE)
     monkeypatch.syspath_prepend(tmp_path)
@@ -71,6 +72,7 @@ def mapped(x, out, n, BLOCK: tl.constexpr, F: tl.constexpr):
     tl.store(out + at, F(tl.load(x + at, at < n)), at < n)
 
 
+@pytest.mark.contract
 def test_a_builtin_as_a_constexpr(launch_device):
     x, out, n = vectors(launch_device)
     autotuned(mapped, key=["F"], expected=lambda x: {"out": x.exp()})[over_n](x, out, n, F=tl.exp)
@@ -87,6 +89,7 @@ def constant(out, F: tl.constexpr):
     tl.store(out, F())
 
 
+@pytest.mark.contract
 def test_lambdas_are_different_values_with_different_binaries(device):
     functions = [lambda: 1.0, lambda: 2.0, lambda: 3.0, lambda: 4.0]
     out = torch.zeros(1, device=device)
@@ -116,6 +119,7 @@ class Pointer:
         return self._address
 
 
+@pytest.mark.contract
 def test_any_object_with_an_address_and_a_dtype_is_copied(device):
     x, out, n = vectors(device)
     before = out.clone()
@@ -125,6 +129,7 @@ def test_any_object_with_an_address_and_a_dtype_is_copied(device):
 
 
 @pytest.mark.skipif(triton.__version__.startswith("3.6"), reason="Triton 3.6 has no variadic kernels")
+@pytest.mark.contract
 def test_variadic_arguments(launch_device, searches):
     @triton.jit
     def total(out, n, *terms):
@@ -145,7 +150,6 @@ def test_invalid_entries_of_a_list_are_skipped(launch_device, searches):
     assert statuses(searches[0]) == ["compile_error", "ok", *["out_of_resources"] * 24]
 
 
-@pytest.mark.any_triton
 def test_a_compile_error_is_reported_in_a_pipe_and_ends_no_program(tmp_path):
     source = """
         import warnings
@@ -162,6 +166,7 @@ def copy_first(pair, out, BLOCK: tl.constexpr):
     tl.store(out + tl.arange(0, BLOCK), tl.load(pair[0] + tl.arange(0, BLOCK) % 64), tl.arange(0, BLOCK) < 64)
 
 
+@pytest.mark.contract
 def test_the_cache_has_tritons_keys_while_dtypes_in_tuples_still_get_their_own_winners(launch_device, searches):
     tuner, out = autotuned(copy_first, key=[]), torch.zeros(64, device=launch_device)
     for dtype in (torch.float32, torch.float16) * 2:
@@ -177,6 +182,7 @@ def from_descriptor(source, out):
     tl.store(out + tl.arange(0, 64), source.load([0]))
 
 
+@pytest.mark.contract
 def test_the_cache_has_tritons_keys_for_descriptors(launch_device):
     x, out, _ = vectors(launch_device, 64)
     tuner = autotuned(from_descriptor, space={"num_warps": [1, 2]}, key=[])
@@ -204,6 +210,7 @@ def scatter(table, x, BLOCK: tl.constexpr):
 
 
 @pytest.mark.gpu
+@pytest.mark.contract
 def test_a_store_by_inline_ptx():
     x, out = torch.rand(1024, device="cuda"), torch.zeros(1024, device="cuda")
     args = torch.tensor([out.data_ptr()], device="cuda"), x

@@ -36,6 +36,7 @@ def once(kernel_call, quantiles):
     return [1.0] * len(quantiles)
 
 
+@pytest.mark.contract
 def test_it_takes_tritons_arguments_and_looks_like_tritons_tuner(launch_device, searches):
     theirs = inspect.signature(triton.autotune).parameters
     assert list(inspect.signature(smarttune.autotune).parameters)[: len(theirs)] == list(theirs)
@@ -68,6 +69,7 @@ def test_a_users_timer_leaves_tensors_behind_addresses_alone(launch_device):
     assert [member.unique().tolist() for member in members] == [[1], [1]]
 
 
+@pytest.mark.contract
 def test_reset_to_zero_on_each_keys_first_call_searched_or_stored(launch_device, searches):
     for _ in range(2):
         tuner = autotuned(
@@ -115,6 +117,7 @@ def test_a_users_timer_judges_only_the_finalists_and_is_part_of_the_identity(lau
     assert len(searches) == 2
 
 
+@pytest.mark.contract
 def test_the_deprecated_timing_arguments(launch_device):
     with pytest.warns(DeprecationWarning, match="deprecated"):
         tuner = autotuned(warmup=1, rep=2)
@@ -161,7 +164,6 @@ def test_configs_that_abort_the_compiler_never_compile_or_fault(searches, launch
     assert statuses(searches[0]) == ["compile_error", "compile_timeout", "launch_error", "ok", "ok", "ok"]
 
 
-@pytest.mark.any_triton
 def test_a_killed_search_leaves_no_lock_in_force_and_resumes(tmp_path, launch_device, empty_store, searches):
     source = f"""
         from tests.kernel.parts import *
@@ -272,6 +274,7 @@ def test_nothing_outside_the_pruned_list_is_launched_not_even_a_stored_winner(la
     tune()
 
 
+@pytest.mark.contract
 def test_hooks_that_shape_descriptors_persist(launch_device, searches):
     def shape_block(args):
         args["source"].block_shape = [args["BLOCK"], 32]
@@ -327,6 +330,7 @@ def test_a_hook_may_launch_another_untuned_kernel(launch_device, searches):
     assert len(searches) == 2
 
 
+@pytest.mark.contract
 def test_warmup_compiles_and_tunes_nothing(launch_device, searches):
     x, out, n = vectors(launch_device)
     before, kernel = out.clone(), triton.heuristics({"FAULT": lambda args: None})(autotuned(reset_to_zero=["out"]))

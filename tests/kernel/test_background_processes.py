@@ -30,7 +30,6 @@ SCRIPT = """
 """
 
 
-@pytest.mark.any_triton
 def test_exit_does_not_wait_and_the_next_process_resumes(launch_device, tmp_path, empty_store, searches):
     assert run_script(tmp_path, SCRIPT, launch_device, PYTHONWARNINGS="ignore::DeprecationWarning") == ("", "")
     assert (stored_winners(), list(empty_store.rglob("*.lock"))) == ([], [])
@@ -43,7 +42,6 @@ def test_exit_does_not_wait_and_the_next_process_resumes(launch_device, tmp_path
     assert sorted(trial.config["BLOCK"] for trial in searches[0].trials if trial.resumed) == [64, 128]
 
 
-@pytest.mark.any_triton
 def test_install_starts_the_compiler_early_only_if_a_race_is_to_come():
     def starts(mode):
         SESSION.pool.close()
@@ -55,7 +53,6 @@ def test_install_starts_the_compiler_early_only_if_a_race_is_to_come():
     assert not starts("background")
 
 
-@pytest.mark.any_triton
 def test_threads_that_meet_the_same_keys_search_each_once(launch_device, searches):
     tuner, sizes, done = autotuned(mode="background"), [48, 64, 80], []
     threads = [

@@ -11,8 +11,6 @@ from smarttune import TuningError, TuningWarning
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import BLOCKS, autotuned, blocks, doubles, faulty, statuses, tune_double, vectors
 
-pytestmark = pytest.mark.any_triton
-
 
 def test_a_baseline_outside_the_space_is_timed_and_the_gain_is_shown(device):
     args = vectors(device, 2000 if device == "cpu" else 1 << 24)

@@ -109,6 +109,7 @@ class Tracer(triton.KernelInterface):
 
 
 @pytest.mark.parametrize("below", [double, triton.heuristics({"n": lambda args: len(args["x"])})(double)])
+@pytest.mark.contract
 def test_a_wrapper_below_the_tuner_has_its_say_and_keeps_only_the_real_launch(launch_device, searches, below):
     (x, out, n), tracer = vectors(launch_device), Tracer(below)
     autotuned(tracer, expected=lambda x: {"out": 2.2 * x})[over_n](x, out, n=n, fault="wrong")

@@ -108,6 +108,7 @@ def multiplying(self, left, right, sanitize_overflow):
     ],
     ids=["builtin", "alias", "jit function", "method"],
 )
+@pytest.mark.contract
 def test_a_replaced_member_of_the_language_is_compiled_and_checked(
     load, monkeypatch, tmp_path, forks, body, owner, name, replacement, expected
 ):
@@ -118,6 +119,7 @@ def test_a_replaced_member_of_the_language_is_compiled_and_checked(
     assert forks
 
 
+@pytest.mark.contract
 def test_a_stage_that_is_patched_after_the_workers_have_started_and_then_restored(load, monkeypatch, tmp_path, forks):
     def marked_ptx(*args):
         return make_ptx(*args) + "\n// marked\n"
@@ -137,6 +139,7 @@ class Elsewhere(FileCacheManager):
         super().__init__(f"elsewhere/{key}", **options)
 
 
+@pytest.mark.contract
 def test_a_knob_that_no_variable_carries(load, empty_cache):
     with triton.knobs.cache.scope():
         triton.knobs.cache.manager_class = Elsewhere
@@ -144,6 +147,7 @@ def test_a_knob_that_no_variable_carries(load, empty_cache):
     assert len(list(empty_cache.glob("elsewhere/*/kernel.cubin"))) == 2
 
 
+@pytest.mark.contract
 def test_a_setting_of_torch_that_a_constexpr_function_reads(load, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     kernel = load("value + by_torch()").kernel
@@ -161,6 +165,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.contract
 def test_an_edit_gets_a_key_of_its_own(load, monkeypatch, tmp_path, forks, edit):
     module = load(USUAL)
     search(module.kernel, torch.zeros_like, warps=[2])
@@ -172,6 +177,7 @@ def test_an_edit_gets_a_key_of_its_own(load, monkeypatch, tmp_path, forks, edit)
 
 
 @pytest.mark.parametrize("edit", ["global", "helper"])
+@pytest.mark.contract
 def test_an_edit_between_a_plain_launch_and_the_first_search(load, edit):
     module, unedited = load(USUAL), load(USUAL).kernel
     own_ptx(module.kernel, 1)
@@ -196,6 +202,7 @@ def test_forks_compile_for_a_process_that_uses_cuda(load, monkeypatch, forks):
     assert len(forks) == 2
 
 
+@pytest.mark.contract
 def test_a_function_is_tuned_with_the_binaries_of_a_patched_triton(load, monkeypatch, device, empty_cache):
     kernel = load("tl.floor(value)").kernel
 
@@ -215,6 +222,7 @@ def total(x, n, BLOCK: tl.constexpr):
     tl.store(x, tl.sum(tl.full([64], 1.0, tl.float32)))
 
 
+@pytest.mark.contract
 def test_the_usual_libraries_leave_triton_as_the_workers_have_it(launch_device, tmp_path):
     script = f"""
         import contextlib, torch, torch._inductor.compile_fx

@@ -52,6 +52,7 @@ def several_arguments(device):
 
 
 @pytest.mark.parametrize("with_expected", [False, True])
+@pytest.mark.contract
 def test_each_output_is_compared_by_its_own_rule(device, with_expected):
     given = several_arguments(device)
     expected = {"order": given["x"], "steps": (given["x"] * 100).to(torch.int8)} if with_expected else None

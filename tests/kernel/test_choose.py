@@ -60,7 +60,6 @@ def arguments(device, n=1000):
     return dict(zip(("x", "out", "n"), vectors(device, n), strict=True))
 
 
-@pytest.mark.any_triton
 def test_a_users_compiler_gets_the_isolation_the_checks_and_the_finals():
     args, faults = arguments("cpu"), [*filter(None, FAULTS), "aborts", "endless"]
     before = args["out"].clone()
@@ -86,7 +85,6 @@ def test_a_users_compiler_gets_the_isolation_the_checks_and_the_finals():
     assert "{'TURNS': 1}" in str(choice.results["gcc"]) and "1 run_timeout" in str(choice)
 
 
-@pytest.mark.any_triton
 def test_a_large_space_is_searched_and_a_version_keeps_its_binaries_and_timings():
     def compile_to_a_temporary_file(config):
         path = Path(tempfile.mkdtemp(), "turns")
@@ -174,7 +172,6 @@ def test_what_cannot_pay_is_skipped_and_the_summary_says_why(device):
     assert "costly" in smarttune.choose(offered, args, expected_calls=1).results
 
 
-@pytest.mark.any_triton
 def test_a_compiler_of_unknown_cost_is_cut_off_and_then_known():
     def reason(n, **options):
         slow = smarttune.Implementation("slow", lambda config: time.sleep(60), lambda _: print, **options)

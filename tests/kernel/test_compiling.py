@@ -56,6 +56,7 @@ class NoMisses(FileCacheManager):
         return group
 
 
+@pytest.mark.contract
 def test_no_config_is_compiled_twice(device, empty_cache, monkeypatch):
     kernel, (x, out, n) = make_kernel(tl.constexpr(3)), vectors(device, 1024)
     fixed = {"FINISH": plus_offset, "SHAPE": (1, 2)}
@@ -79,6 +80,7 @@ def test_no_config_is_compiled_twice(device, empty_cache, monkeypatch):
             launch({"BLOCK": 512, "KIND": tl.float32})
 
 
+@pytest.mark.contract
 def test_workers_use_the_callers_cache_key_even_if_it_has_met_another_ptxas(empty_cache, monkeypatch):
     monkeypatch.setattr("triton.backends.nvidia.compiler.get_ptxas_version", lambda *_: "an earlier ptxas")
     x, out, n = vectors("cpu")
@@ -86,6 +88,7 @@ def test_workers_use_the_callers_cache_key_even_if_it_has_met_another_ptxas(empt
     assert is_cached(double, Specialiser(double, DEFAULT_TARGET).of_call((x, out, n), config), DEFAULT_TARGET)
 
 
+@pytest.mark.contract
 def test_workers_live_on_without_torch_and_only_the_timing_worker_touches_the_gpu(device):
     SESSION.pool.close()
     tune_double(vectors(device))
@@ -104,6 +107,7 @@ def test_a_worker_that_died_while_idle_is_replaced():
     assert statuses(tune_double(vectors("cpu", 500))) == ["ok"] * 3
 
 
+@pytest.mark.contract
 def test_the_source_digest_follows_helpers_and_constants_but_not_line_numbers(tmp_path):
     def digest_of(padding="", helper="x + STEP", step=1):
         source = (
@@ -125,6 +129,7 @@ def compile_here(kernel, target=DEFAULT_TARGET, **arguments):
     return compile_kernel(kernel, Specialiser(kernel, target)(arguments), target)[0]
 
 
+@pytest.mark.contract
 def test_too_much_shared_memory_is_known_exactly_before_llvm_runs(empty_cache):
     half = Memory(0, "float16")
     arguments = dict.fromkeys("abc", half) | dict.fromkeys("MNK", 512) | {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64}
@@ -163,6 +168,7 @@ def makes_pointers(table):
     tl.store(tl.load(table).to(tl.pointer_type(tl.float32)), 0.0)
 
 
+@pytest.mark.contract
 def test_reads_and_writes_are_followed_through_loops_and_branches():
     arguments = dict.fromkeys(moves_pointers.arg_names, Memory(0, "float32")) | {"n": 8}
     access = find_access(read_program(compile_here(moves_pointers, **arguments), DEFAULT_TARGET))

@@ -45,7 +45,6 @@ def sleepers(store):
     return found
 
 
-@pytest.mark.any_triton
 def test_a_compiler_that_aborts_or_never_ends(empty_store):
     result = tune_double(vectors("cpu"), configs=with_faults("abort", "endless"), compile_timeout=6)
     found = faulty(result)
@@ -94,7 +93,6 @@ INTERRUPTED = """
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.any_triton
 def test_an_interrupted_search_leaves_no_process_and_resumes(tmp_path, empty_store, device, how):
     def stored():
         journals = list(empty_store.glob("*/*/*.journal"))
@@ -121,7 +119,6 @@ def test_an_interrupted_search_leaves_no_process_and_resumes(tmp_path, empty_sto
     assert len(result.study.trials) == 4
 
 
-@pytest.mark.any_triton
 def test_every_kind_of_caller(tmp_path):
     """A script with no main guard; a notebook's cell; two threads; a forked daemon. None may print, hang or leak."""
     output, errors = run_script(

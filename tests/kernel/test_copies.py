@@ -98,6 +98,7 @@ def test_tensors_in_a_tuple_an_empty_tensor_and_one_that_needs_gradients(device)
     assert not torch.equal(x, out)
 
 
+@pytest.mark.contract
 def test_a_reinterpreted_tensor(device):
     x, out, n = vectors(device)
     as_floats = (triton.reinterpret(tensor.view(torch.int32), tl.float32) for tensor in (x, out))
@@ -144,6 +145,7 @@ def through_descriptors(source, out, n, BLOCK: tl.constexpr):
     target.store([tl.program_id(0) * BLOCK, 0], source.load([tl.program_id(0) * BLOCK, 0]) + 1)
 
 
+@pytest.mark.contract
 def test_host_descriptors_shaped_by_a_hook_and_device_descriptors(device):
     x, out = torch.randn(300, 32, device=device), torch.zeros(300, 32, device=device)
     source = TensorDescriptor.from_tensor(x, [1, 32])

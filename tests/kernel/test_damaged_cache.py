@@ -11,6 +11,7 @@ from tests.kernel.parts import double
 
 
 @pytest.mark.parametrize("target", [DEFAULT_TARGET, Target("hip", "gfx942", 64, 65536)], ids=["sm90", "gfx942"])
+@pytest.mark.contract
 def test_a_damaged_entry_is_compiled_again(empty_cache, target):
     spec = Specialiser(double, target)({"x": torch.empty(64), "out": torch.empty(64), "n": 64, "BLOCK": 64})
     first = compile_kernel(double, spec, target).kernel

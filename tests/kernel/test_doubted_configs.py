@@ -13,7 +13,6 @@ from smarttune.dispatch import plain
 from tests.kernel.parts import autotuned, blocks, double, doubles, over_n, vectors
 
 pytestmark = [
-    pytest.mark.any_triton,
     pytest.mark.filterwarnings(
         "ignore:.* wrong result", "ignore:.* cannot win", "ignore:.* has no stored winner", "ignore:.* failed its trial"
     ),

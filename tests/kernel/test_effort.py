@@ -11,7 +11,6 @@ from smarttune.cli import main
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import autotuned, double, doubles, over_n, tune_double, vectors
 
-pytestmark = pytest.mark.any_triton
 # Too large to be tried in full. The kernel ignores these faults, so its programs are equal and compile quickly.
 SPACE = {"BLOCK": [1024], "FAULT": list(range(100, 140))}
 

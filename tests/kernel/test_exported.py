@@ -13,8 +13,6 @@ from smarttune.cli import main
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import double, over_n, vectors
 
-pytestmark = pytest.mark.any_triton
-
 MODULE = """
 import triton, triton.language as tl, smarttune
 

@@ -71,6 +71,7 @@ def is_like_real_call(function, *args):
     return [(trial.status, trial.resumed) for trial in trials] == [("ok", False)]
 
 
+@pytest.mark.contract
 def test_trials_have_torchs_settings_as_they_are_at_each_search(device):
     def settings(x, *, A):
         cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
@@ -97,6 +98,7 @@ def test_trials_have_torchs_settings_as_they_are_at_each_search(device):
     assert torch.equal(settings(x, A=1), usual) and is_like_real_call(settings, x)
 
 
+@pytest.mark.contract
 def test_trials_have_the_programs_allocator_and_environment(monkeypatch):
     def allocated(x, *, A):
         import os
@@ -137,6 +139,7 @@ def test_a_packages_state_that_cannot_be_sent_is_used_here(package):
         assert is_like_real_call(lambda x, A: package.in_context(x), torch.ones(2))
 
 
+@pytest.mark.contract
 def test_compiled_parts_run_compiled_for_any_number_of_configs_and_stay_so():
     graphs = []
 
@@ -159,6 +162,7 @@ def test_compiled_parts_run_compiled_for_any_number_of_configs_and_stay_so():
     assert marked(x, 20).tolist() == [2, 2] and set(graphs) == {1}
 
 
+@pytest.mark.contract
 def test_a_function_that_compiles_in_the_worker_has_dynamos_options_and_time_for_it():
     def backend(graph, inputs):
         assert signal.getitimer(signal.ITIMER_REAL) == (0, 0), "the compilation counts towards run_timeout"
@@ -197,6 +201,7 @@ def test_a_function_still_goes_to_the_worker_after_inductor_has_launched_a_kerne
     assert statuses(smarttune.optimize(doubled, (x,), space={"BLOCK": [64, 128]})) == ["ok", "ok"]
 
 
+@pytest.mark.contract
 def test_the_tensors_inside_a_wrapper_are_copied_and_checked(device):
     def accumulate(pair, total, *, BLOCK, FAULT=None):
         double[over_n](pair.a, total.b, len(pair), BLOCK=BLOCK)

@@ -10,8 +10,6 @@ import smarttune
 from smarttune import TuningWarning
 from smarttune.dispatch.functions import MANY_VERSIONS, Versions
 
-pytestmark = pytest.mark.any_triton
-
 WIDTH = 1
 
 

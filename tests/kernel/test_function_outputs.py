@@ -15,6 +15,7 @@ def with_faults(*faults):
 
 
 @pytest.mark.parametrize("checked", [True, False])
+@pytest.mark.contract
 def test_wrong_results_cannot_win_though_fresh_memory_holds_the_right_ones(device, checked):
     x = torch.randn(200, device=device)
     configs = [*with_faults("wrong", "one wrong", "skips", "overruns"), *({"BLOCK": size} for size in (32, 512, 1024))]
@@ -135,6 +136,7 @@ def test_tensors_in_objects_and_closures_are_copied_checked_and_reset_for_each_c
     assert state.total.eq(1).all() and not counter.any() and len(args[0]["both"]) == 2
 
 
+@pytest.mark.contract
 def test_a_backward_pass_is_compiled_ahead_and_its_gradients_are_checked(device):
     class Doubling(torch.autograd.Function):
         @staticmethod
@@ -159,6 +161,7 @@ def test_a_backward_pass_is_compiled_ahead_and_its_gradients_are_checked(device)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.contract
 def test_the_function_gets_the_callers_torch_modes_and_the_same_random_numbers(device, mode):
     is_inference = mode is torch.inference_mode
 

@@ -12,8 +12,6 @@ import smarttune
 from smarttune import TuningWarning
 from tests.kernel.parts import BLOCKS, double, doubled, faulty, over_n, statuses
 
-pytestmark = pytest.mark.any_triton
-
 CONFIGS = [{"BLOCK": 64}, {"BLOCK": 128}, {"BLOCK": 256}, {"BLOCK": 512, "FAULT": "skips"}]
 LIBRARY = """
 import functools, torch

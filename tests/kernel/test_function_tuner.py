@@ -39,6 +39,7 @@ def accumulate(x, total, *, BLOCK):
     return total
 
 
+@pytest.mark.contract
 def test_the_tuning_call_does_what_one_call_does_and_each_key_is_tuned_once(launch_device, searches):
     def tuned():
         expected = lambda x, total: {"total": total + 2 * x}  # noqa: E731
@@ -56,7 +57,6 @@ def test_the_tuning_call_does_what_one_call_does_and_each_key_is_tuned_once(laun
     assert result.best_config == {"BLOCK": 64}
 
 
-@pytest.mark.any_triton
 @pytest.mark.parametrize("kernel", ["edited_kernels.scale", 'getattr(__import__("edited_kernels"), "scale")'])
 def test_a_winner_depends_on_the_source_of_the_function_and_of_its_kernels(
     launch_device, kernel, searches, tmp_path, monkeypatch
@@ -82,7 +82,6 @@ def test_a_winner_depends_on_the_source_of_the_function_and_of_its_kernels(
     assert new_trials(KERNELS.replace("* 2", "* 2.0"), operation.replace("empty_like", "zeros_like")) == 2
 
 
-@pytest.mark.any_triton
 def test_a_module_that_the_function_imports_is_not_stale_in_the_worker(tmp_path, monkeypatch):
     def scaled(x, *, UNUSED):
         import edited_factor
@@ -96,7 +95,7 @@ def test_a_module_that_the_function_imports_is_not_stale_in_the_worker(tmp_path,
         assert smarttune.optimize(scaled, (torch.ones(1),), space={"UNUSED": [0]}, expected=expected).trials[0].ms
 
 
-@pytest.mark.any_triton
+@pytest.mark.contract
 def test_methods_policies_frozen_mode_and_torch_compile(launch_device, monkeypatch, searches):
     def slowest(bench, configs, args, kwargs):
         return configs[0], bench.many(configs)
@@ -119,7 +118,6 @@ def test_methods_policies_frozen_mode_and_torch_compile(launch_device, monkeypat
     assert Scaler.forward.best_config == {"BLOCK": 64} and len(searches) == 1
 
 
-@pytest.mark.any_triton
 def test_a_sweep_of_functions_shows_the_speedup_and_exports_a_table(launch_device, tmp_path):
     tuned = smarttune.autotune(space={"BLOCK": [64, 128]}, key=["x"], baseline={"BLOCK": 32})(doubled)
 
@@ -133,7 +131,6 @@ def test_a_sweep_of_functions_shows_the_speedup_and_exports_a_table(launch_devic
     assert json.loads((tmp_path / "table.json").read_text()) == {m: winner.config for m, winner in winners.items()}
 
 
-@pytest.mark.any_triton
 def test_a_function_in_a_script_that_runs_the_interpreter_itself(tmp_path):
     script = """
         import threading, warnings, torch, smarttune
@@ -160,7 +157,6 @@ def test_a_function_in_a_script_that_runs_the_interpreter_itself(tmp_path):
     assert errors.count("TuningWarning") == 1 and "unsent runs in this process" in errors
 
 
-@pytest.mark.any_triton
 def test_keys_after_star_args_and_a_tuned_function_inside_another(launch_device, searches):
     inner = smarttune.autotune(space={"BLOCK": [64, 128]}, key=["x"])(doubled)
 

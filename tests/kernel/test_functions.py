@@ -64,6 +64,7 @@ def binaries(empty_cache, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.contract
 def test_each_binary_is_compiled_once_and_by_a_compile_worker(device, binaries, overlap):
     def quadrupled(x, *, FIRST, SECOND, CHUNKS):
         return torch.cat([doubled(doubled(part, BLOCK=FIRST), BLOCK=SECOND) for part in x.chunk(CHUNKS)])
@@ -117,7 +118,6 @@ def test_the_host_may_read_what_a_kernel_has_computed(device, binaries):
     assert result.timed_by == ("GPU events with host gaps" if device == "cuda" else "wall clock")
 
 
-@pytest.mark.any_triton
 def test_a_dry_run_that_goes_wrong_fails_no_config(device):
     def gathered(x, *, BLOCK):
         # No kernel has run in a dry run, so the indices are far out of bounds.
@@ -136,7 +136,6 @@ def test_a_dry_run_that_goes_wrong_fails_no_config(device):
         assert statuses(result) == ["ok"] * 3
 
 
-@pytest.mark.any_triton
 def test_launches_that_vary_from_call_to_call(device):
     def with_random_bound(x, *, BLOCK):
         out = torch.zeros_like(x)
@@ -147,7 +146,6 @@ def test_launches_that_vary_from_call_to_call(device):
     assert statuses(result) == ["ok"] * 2
 
 
-@pytest.mark.any_triton
 def test_a_function_without_kernels_compiles_nothing_and_the_fastest_wins(empty_cache):
     def sleepy(x, *, MS):
         time.sleep(MS / 1e3)
@@ -158,7 +156,6 @@ def test_a_function_without_kernels_compiles_nothing_and_the_fastest_wins(empty_
     assert not list(empty_cache.rglob("*.cubin"))
 
 
-@pytest.mark.any_triton
 def test_the_sampler_searches_a_large_space_and_the_next_shape_starts_warm(device):
     def padded(x, *, BLOCK, A, B, C):
         return doubled(x, BLOCK=BLOCK)
@@ -180,7 +177,6 @@ def test_a_fused_moe_layer(device):
     assert statuses(result) == ["ok"] * 2
 
 
-@pytest.mark.any_triton
 @pytest.mark.parametrize("decorator", [triton.autotune, smarttune.autotune])
 def test_a_kernel_inside_may_have_its_own_tuner(device, decorator, tmp_path):
     inner = decorator(configs=blocks(64, 128), key=["n"])(double)
@@ -197,7 +193,6 @@ def test_a_kernel_inside_may_have_its_own_tuner(device, decorator, tmp_path):
     assert len(winner.timings) == 2 and winner.key["n"] == 200
 
 
-@pytest.mark.any_triton
 def test_a_config_that_crashes_or_hangs_costs_only_itself(device):
     def risky(x, *, BLOCK, FAULT=None):
         if FAULT == "raises":
@@ -223,7 +218,6 @@ def test_a_config_that_crashes_or_hangs_costs_only_itself(device):
     assert torch.equal((2 * x).cpu(), 2 * x.cpu())
 
 
-@pytest.mark.any_triton
 def test_a_slow_start_in_a_new_worker_is_not_taken_for_a_hang(tmp_path):
     def slow_after_a_crash(x, *, NUMBER):
         crashed, started = tmp_path / "crashed", tmp_path / f"worker {os.getpid()}"
@@ -240,7 +234,6 @@ def test_a_slow_start_in_a_new_worker_is_not_taken_for_a_hang(tmp_path):
     assert statuses(result) == ["launch_error"] + ["ok"] * 5
 
 
-@pytest.mark.any_triton
 def test_a_binary_that_fails_is_tried_once_for_all_its_configs(empty_cache):
     def second_fails(x, *, FAULT, UNUSED):
         return doubled(doubled(x, BLOCK=64), BLOCK=128, FAULT=FAULT)
@@ -252,7 +245,6 @@ def test_a_binary_that_fails_is_tried_once_for_all_its_configs(empty_cache):
     assert sorted(span.outcome for span in result._timeline.spans if span.lane >= 0) == ["failed", "killed", "ok", "ok"]
 
 
-@pytest.mark.any_triton
 def test_a_function_that_always_raises_gives_its_own_traceback(empty_store):
     def helper(x):
         return x.no_such_method()
@@ -291,7 +283,6 @@ def test_a_function_that_cannot_be_sent_runs_here_on_copies_with_one_warning(dev
     assert binaries() == ["double"] * 5
 
 
-@pytest.mark.any_triton
 def test_a_copy_that_such_a_function_keeps_stays_valid_and_the_others_are_freed(device, monkeypatch):
     # An extension's object is shared with the trials.
     kept, abandoned = threading.local(), []

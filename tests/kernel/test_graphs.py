@@ -55,6 +55,7 @@ def test_torch_compile(options):
 
 
 @pytest.mark.parametrize("options", [{"configs": blocks()}, {"space": LARGE_SPACE}, {"configs": blocks(*range(1, 50))}])
+@pytest.mark.contract
 def test_torch_finds_no_choice_in_the_tuner_itself(options):
     tuner = autotuned(plain_double, **options)
     with torch._guards.tracing(torch._guards.TracingContext(None)):
@@ -62,6 +63,7 @@ def test_torch_finds_no_choice_in_the_tuner_itself(options):
 
 
 @pytest.mark.parametrize("options", [{"configs": blocks()}, {"space": LARGE_SPACE}])
+@pytest.mark.contract
 def test_dynamos_guards_hold_when_a_winner_arrives(launch_device, options, monkeypatch):
     monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
     torch._dynamo.reset()
@@ -140,6 +142,7 @@ def test_every_path_through_torch_launches_a_config_with_its_own_grid(launch_dev
 
 
 @pytest.mark.parametrize("decorator", [smarttune.autotune, triton.autotune])
+@pytest.mark.contract
 def test_dynamo_never_traces_the_dispatcher(launch_device, decorator, monkeypatch):
     from torch._dynamo.comptime import comptime
 

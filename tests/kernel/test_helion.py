@@ -90,6 +90,7 @@ def helions_own(monkeypatch):
     return reached
 
 
+@pytest.mark.contract
 def test_an_unchanged_kernel_is_tuned_on_copies_and_helions_cache_keeps_the_winner(x, searches, caplog, monkeypatch):
     before, seed = x.clone(), helion.Config(block_sizes=[256], num_warps=8)
     with smarttune.install(helion=True) as installation, caplog.at_level("INFO", "smarttune"):
@@ -173,6 +174,7 @@ def doubled_copy(x):
 
 
 @pytest.mark.parametrize("is_foreseen", [True, False])
+@pytest.mark.contract
 def test_binaries_are_built_before_the_first_launch_unless_the_host_needs_data(x, searches, monkeypatch, is_foreseen):
     def provide(tunable, config, unready):
         missing.extend(unready.missing)
@@ -239,6 +241,7 @@ def test_a_traceback_quotes_the_source_that_failed():
         assert host(1, source=sources[1] + "\n") == 0.5
 
 
+@pytest.mark.contract
 def test_generated_code_loads_without_helion_and_both_can_still_be_imported(x, tmp_path):
     bound = kernel_of(largest, autotune_config_overrides={}).bind((x[:256].view(16, 16), x[:16]))
     source = f"""
@@ -293,6 +296,7 @@ def test_what_cannot_be_taken_is_left_to_helion_with_one_warning(x, helions_own,
     assert "left to Helion: bump" in str(installation)
 
 
+@pytest.mark.contract
 def test_frozen_mode_takes_the_default_and_stores_nothing_and_undoing_restores_helion(x, helions_own, searches):
     with smarttune.install("frozen", helion=True):
         kernel = kernel_of(bump)
@@ -307,6 +311,7 @@ HANDOFF = {"autotune_handoff": True, "autotune_handoff_agent": print}
 
 @pytest.mark.parametrize("settings", [{"autotune_best_of_k": 3}, HANDOFF])
 @pytest.mark.parametrize("way", [{}, {"autotuner_fn": smarttune.helion_autotuner}])
+@pytest.mark.contract
 def test_frozen_mode_times_and_caches_nothing_whatever_helion_would_do_next(x, tmp_path, monkeypatch, settings, way):
     for method in ("benchmark", "benchmark_batch", "_prepare"):
         monkeypatch.setattr(hooks.BaseSearch, method, lambda *_, **__: pytest.fail("Helion times"))
@@ -318,6 +323,7 @@ def test_frozen_mode_times_and_caches_nothing_whatever_helion_would_do_next(x, t
     assert not list(tmp_path.rglob("*.best_config"))
 
 
+@pytest.mark.contract
 def test_only_the_settings_that_ask_for_helions_own_tuner_are_found(monkeypatch):
     @dataclass
     class Newer:
@@ -333,6 +339,7 @@ def test_only_the_settings_that_ask_for_helions_own_tuner_are_found(monkeypatch)
     assert unhonoured_settings(Newer())[0] == "autotune_telepathy"
 
 
+@pytest.mark.contract
 def test_a_kernel_that_is_to_be_timed_fused_is_left_to_helion(x, helions_own, monkeypatch):
     # Helion cannot fuse on an older torch.
     fusion = pytest.importorskip("helion._compiler._inductor.template_buffer", exc_type=ImportError)
@@ -371,6 +378,7 @@ def test_helions_variable_reaches_a_program_that_never_imports_smarttune(tmp_pat
     assert run_script(tmp_path, source, HELION_AUTOTUNER="PatternSearch")[0].split() == ["False", "False"]
 
 
+@pytest.mark.contract
 def test_helions_own_variables_choose_smarttune_and_its_overlap(x, monkeypatch):
     def submit(tunable, settings, options):
         seen.append((settings.overlap, settings.max_seconds))

@@ -39,6 +39,7 @@ class Replacing(Autotuner):
         self.best_config = min(self.timings, key=self.timings.get)
 
 
+@pytest.mark.contract
 def test_it_reaches_kernels_made_before_and_after_and_subclasses(launch_device, searches):
     before, original = triton.autotune(blocks(), ["n"])(double), Autotuner.run
     with smarttune.install() as installation:
@@ -54,6 +55,7 @@ def test_it_reaches_kernels_made_before_and_after_and_subclasses(launch_device, 
     assert Autotuner.run is original
 
 
+@pytest.mark.contract
 def test_a_subclass_with_its_own_loop_gets_one_search_and_no_launch(launch_device, searches):
     smarttune.install()
     x, out, n = vectors(launch_device)
@@ -67,6 +69,7 @@ def test_a_subclass_with_its_own_loop_gets_one_search_and_no_launch(launch_devic
     assert torch.equal(out, before)
 
 
+@pytest.mark.contract
 def test_a_config_that_a_library_puts_in_the_cache_is_used(launch_device, searches):
     smarttune.install()
     tuner, (own,) = stock(), blocks(32)
@@ -102,6 +105,7 @@ def test_what_smarttune_cannot_take_is_left_to_triton(launch_device):
     assert installation.left_to_triton == ["double"]
 
 
+@pytest.mark.contract
 def test_in_frozen_tritons_disk_cache_gets_no_untimed_config(launch_device):
     inner = types.SimpleNamespace(fn=stock(), run=lambda *args, **kwargs: None)
     nested = Autotuner(inner, double.arg_names, [triton.Config({}, 2), triton.Config({}, 4)], ["n"], None, None)
@@ -112,7 +116,6 @@ def test_in_frozen_tritons_disk_cache_gets_no_untimed_config(launch_device):
 
 
 @pytest.mark.parametrize("command", [["script.py"], ["--mode", "background", "-m", "script"]])
-@pytest.mark.any_triton
 def test_run(tmp_path, monkeypatch, command):
     (tmp_path / "script.py").write_text(
         f"""import os, sys
@@ -150,6 +153,7 @@ def pin_the_first(seen):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.contract
 def test_a_patch_of_run_is_honoured_under_install(launch_device, searches, when):
     seen, tuner = [], stock()
     for step in (lambda: pin_the_first(seen), smarttune.install)[:: 1 if when == "before" else -1]:
@@ -173,7 +177,6 @@ def test_a_patch_with_its_own_loop_gets_one_search(launch_device, searches):
     assert [tuner.best_config] == [each.best_config for each in searches]
 
 
-@pytest.mark.any_triton
 def test_a_kernel_that_waits_for_a_peer_is_left_to_triton(tmp_path, launch_device):
     source = """
         import sys, threading, time, torch, triton, triton.language as tl, smarttune

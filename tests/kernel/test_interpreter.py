@@ -82,6 +82,7 @@ def test_the_error_names_what_needs_a_gpu(way, kernel, feature):
         launch(way, kernel, vectors("cpu"))
 
 
+@pytest.mark.contract
 def test_a_call_that_is_never_reached_is_not_refused():
     x, out, n = vectors("cpu")
     launch("autotune", never_reaches_libdevice, (x, out, n))
@@ -89,12 +90,14 @@ def test_a_call_that_is_never_reached_is_not_refused():
 
 
 @pytest.mark.parametrize(("fault", "error"), [("overruns", "out of bounds"), ("zero step", "ValueError")])
+@pytest.mark.contract
 def test_libdevice_is_not_blamed_for_another_fault(fault, error):
     with pytest.raises(smarttune.TuningError, match=error) as caught:
         launch("optimize", never_reaches_libdevice, vectors("cpu"), FAULT=fault)
     assert "cannot run" not in str(caught.value)
 
 
+@pytest.mark.contract
 def test_interpreting_leaves_the_environment_alone():
     before = dict(os.environ), triton.knobs.runtime.interpret
     with interpreting():

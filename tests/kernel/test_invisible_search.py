@@ -23,6 +23,7 @@ def by_matmul(x):
     return {"out": (x[:, None] @ torch.full((1, 1), 2.0, device=x.device))[:, 0]}
 
 
+@pytest.mark.contract
 def test_dispatch_and_function_modes_see_nothing_of_a_search(launch_device, searches):
     class Names(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -35,6 +36,7 @@ def test_dispatch_and_function_modes_see_nothing_of_a_search(launch_device, sear
     assert (len(searches), counter.get_total_flops(), names & {"matmul", "full"}) == (1, 0, set())
 
 
+@pytest.mark.contract
 def test_a_checkpointed_block_saves_no_tensor_of_a_search(launch_device):
     def differentiating(x):
         with torch.enable_grad():
@@ -52,6 +54,7 @@ def test_a_checkpointed_block_saves_no_tensor_of_a_search(launch_device):
     torch.testing.assert_close(x.grad, 2 * x * x.cos())
 
 
+@pytest.mark.contract
 def test_autocast_keeps_no_cast_that_expected_has_made(launch_device):
     layer = torch.nn.Linear(4, 4, device=launch_device)
 
@@ -80,6 +83,7 @@ def test_callbacks_use_up_no_random_numbers_in_trials(launch_device):
     assert after[0] == after[1]
 
 
+@pytest.mark.contract
 def test_tensors_without_data_start_no_search_and_leave_the_key_open(launch_device, searches):
     def padded(x, *, BLOCK):
         return torch.nn.functional.pad(x, (0, BLOCK))[: len(x)] * 2

@@ -113,9 +113,7 @@ def test_heuristics_keywords_and_an_autotuner_around_the_kernel(device):
 
 
 def test_a_grid_that_fails_for_one_config_costs_that_config():
-    result = smarttune.optimize(
-        double, vectors("cpu"), lambda meta: {64: (4,), 128: (2,)}[meta["BLOCK"]], space=BLOCKS
-    )
+    result = smarttune.optimize(double, vectors("cpu"), lambda meta: {64: (4,), 128: (2,)}[meta["BLOCK"]], space=BLOCKS)
     assert [(trial.status, trial.error) for trial in result.trials if trial.error] == [
         ("launch_error", "KeyError: 256")
     ]

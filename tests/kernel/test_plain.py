@@ -54,6 +54,7 @@ def tried(result):
     return {name: {trial.config[name] for trial in result.trials} for name in names}
 
 
+@pytest.mark.contract
 def test_each_bucket_is_tuned_once_against_the_callers_options(launch_device, searches):
     getitem = KernelInterface.__getitem__
     with smarttune.install(plain=True) as installation:
@@ -86,6 +87,7 @@ def test_an_option_that_the_kernel_reads_is_left_alone(launch_device, searches):
 
 
 @pytest.mark.gpu
+@pytest.mark.contract
 def test_the_warps_of_a_gluon_kernel_are_left_alone(searches):
     x, out, _ = vectors("cuda", 128)
     with smarttune.install(plain=True):
@@ -106,6 +108,7 @@ def test_options_that_change_the_output_cannot_win(searches):
 
 
 @pytest.mark.gpu
+@pytest.mark.contract
 def test_a_launch_under_torch_compile_or_during_a_capture(searches):
     def launch(x):
         return doubled(x + 1, BLOCK=64)
@@ -121,7 +124,6 @@ def test_a_launch_under_torch_compile_or_during_a_capture(searches):
     assert torch.equal(captured, 2 * (x[:50] + 1))
 
 
-@pytest.mark.any_triton
 def test_kernels_under_a_tuner_or_in_a_tuned_function_are_not_tuned_again(launch_device, searches):
     x = torch.randn(100, device=launch_device)
     with smarttune.install(plain=True) as installation:
@@ -130,7 +132,6 @@ def test_kernels_under_a_tuner_or_in_a_tuned_function_are_not_tuned_again(launch
     assert [len(result.trials) for result in searches] == [3, 3] and not installation.kernels
 
 
-@pytest.mark.any_triton
 def test_without_a_search_the_callers_options_stay(launch_device, searches, monkeypatch):
     x = torch.zeros(100, device=launch_device)
     with smarttune.install(plain=True):
@@ -141,7 +142,6 @@ def test_without_a_search_the_callers_options_stay(launch_device, searches, monk
     assert x.tolist() == [2] * 50 + [1] * 50 and len(searches) == 1
 
 
-@pytest.mark.any_triton
 def test_a_launch_whose_own_options_fail_in_a_trial_is_left_as_it_is(launch_device):
 
     x, out = torch.ones(200, device=launch_device), torch.zeros(200, device=launch_device)
@@ -155,7 +155,6 @@ def test_a_launch_whose_own_options_fail_in_a_trial_is_left_as_it_is(launch_devi
     assert out.eq(2).all() and installation.left_to_triton == installation.kernels == ["double"]
 
 
-@pytest.mark.any_triton
 def test_run_plain_reports_each_kernels_gain(launch_device, tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch\n"

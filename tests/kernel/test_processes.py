@@ -8,8 +8,6 @@ import pytest
 
 from tests.kernel.parts import ROOT, run_script
 
-pytestmark = pytest.mark.any_triton
-
 
 def test_eight_first_calls_at_once_after_the_main_thread_has_ended(tmp_path, launch_device):
     source = """

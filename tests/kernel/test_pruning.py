@@ -6,8 +6,6 @@ import triton
 
 from tests.kernel.parts import autotuned, blocks, double, doubles, over_n, vectors
 
-pytestmark = pytest.mark.any_triton
-
 
 def largest(bench, configs, args, kwargs):
     return configs[-1], bench.many(configs)

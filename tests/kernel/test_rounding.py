@@ -62,6 +62,7 @@ def two_outputs(x, coarse, fine, n, HOW: tl.constexpr):
         ("int8", {"int8"}),
     ],
 )
+@pytest.mark.contract
 def test_only_what_is_rounded_on_the_way_into_a_tensor_counts_for_it(how, types):
     half, target = torch.zeros(1024, dtype=torch.bfloat16), stated_target()
     arguments = {"x": half, "coarse": half, "fine": half.float(), "n": 5, "HOW": how}

@@ -135,6 +135,7 @@ def test_constants_that_print_alike(launch_device, searches):
 
 
 @pytest.mark.parametrize("name", ["TRITON_DEBUG", "PTXAS_OPTIONS", "TRITON_PTXAS_PATH", "TRITON_KERNEL_OVERRIDE"])
+@pytest.mark.contract
 def test_a_variable_that_changes_the_binary(step, monkeypatch, name, capsys):
     value = {"PTXAS_OPTIONS": "-O1", "TRITON_PTXAS_PATH": knobs.nvidia.ptxas.path}.get(name, "1")
     assert step(autotuned()) == "timed"
@@ -146,6 +147,7 @@ def test_a_variable_that_changes_the_binary(step, monkeypatch, name, capsys):
     assert [bool(each["conditions"]) for each in json.loads(capsys.readouterr().out)["winners"]] == [False, True]
 
 
+@pytest.mark.contract
 def test_a_hook_in_the_compiler_reaches_every_binary(step, monkeypatch, empty_cache):
     def hook(backend=None, stages=None, *_):
         if stages is None:
@@ -182,7 +184,6 @@ def test_narrowing_keeps_the_warm_start_data(empty_store):
     assert sorted(json.loads(record)["config"]["BLOCK"] for record in records) == [64, 128, 256, 512]
 
 
-@pytest.mark.any_triton
 def test_a_full_disk_is_no_configs_fault(step, empty_cache, empty_store, searches):
     def limit_files(size):
         for worker in workers():
@@ -200,7 +201,6 @@ def test_a_full_disk_is_no_configs_fault(step, empty_cache, empty_store, searche
     assert (step(autotuned()), statuses(searches[-1])) == ("resumed", ["ok"] * 3)
 
 
-@pytest.mark.any_triton
 def test_a_killed_worker_is_no_configs_fault(tmp_path):
     def compile_(config):
         if not (mark := tmp_path / str(config["A"])).exists():

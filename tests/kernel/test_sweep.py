@@ -143,7 +143,6 @@ SCRIPT = """
 
 @without_gpu
 @pytest.mark.parametrize(("how", "ngpus"), [(signal.SIGKILL, 1), (signal.SIGINT, 2)])
-@pytest.mark.any_triton
 def test_a_killed_sweep_leaves_no_process_and_resumes(tmp_path, how, ngpus):
     process = start_script(tmp_path, SCRIPT, "stuck", str(ngpus), SMARTTUNE_WORKERS="3")
     try:
@@ -224,7 +223,6 @@ def test_kernels_that_autograd_launches_are_swept_and_missing_gpus_are_refused()
         smarttune.sweep(launch, [64], ngpus=torch.cuda.device_count() + 1)
 
 
-@pytest.mark.any_triton
 def test_after_a_shape_has_ruined_the_context_the_rest_go_on_in_another_process(launch_device, tmp_path):
     source = """
         import sys

@@ -17,8 +17,6 @@ from smarttune.engine.session import SESSION
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import ROOT, autotuned, blocks, double, doubles, over_n, tune_double, vectors
 
-pytestmark = pytest.mark.any_triton
-
 
 @pytest.fixture
 def check(tmp_path, monkeypatch, capsys, empty_store):

@@ -61,6 +61,7 @@ def tried(result):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("through", [bumping, as_operator])
 @pytest.mark.filterwarnings("ignore:the output of 1 of 13 configs")
+@pytest.mark.contract
 def test_the_whole_space_is_searched_on_copies_and_checked(x, searches, backend, through):
     space = SIZES | {"STEP": [1, 2]}
     tuner = autotuned(
@@ -78,6 +79,7 @@ def test_the_whole_space_is_searched_on_copies_and_checked(x, searches, backend,
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.contract
 def test_one_graph_with_dynamic_sizes_has_a_winner_for_each_key(x, searches, backend, monkeypatch):
     def policy(bench, configs, args, kwargs):
         return block_of_n(bench, configs, (None, *args), kwargs)
@@ -94,6 +96,7 @@ def test_one_graph_with_dynamic_sizes_has_a_winner_for_each_key(x, searches, bac
     assert backend != "inductor" or counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
+@pytest.mark.contract
 def test_an_operators_cached_graph_serves_only_the_configs_that_it_was_traced_for(x, searches, monkeypatch):
     for calls, (sizes, hits) in enumerate([([64, 128], 0), ([32, 256], 0), ([32, 256], 1)], 1):
         monkeypatch.setattr(tracing_hooks, "_launches", {})
@@ -126,6 +129,7 @@ def scale(x, bias, out, n, one, factor, HALF: tl.constexpr, BLOCK: tl.constexpr,
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.contract
 def test_heuristics_options_and_all_kinds_of_argument_reach_the_kernel(x, searches, backend):
     kernel = triton.heuristics({"BLOCK": lambda args: 2 * args["HALF"]})(scale)
     tuner = autotuned(kernel, space={"HALF": [16, 32, 64]})
@@ -192,6 +196,7 @@ def test_a_launch_that_overrides_a_tuned_option_is_searched_with_that_value(x, s
     assert tried(searches[0]) == {(block, 2) for block in SIZES["BLOCK"]}
 
 
+@pytest.mark.contract
 def test_an_eager_operator_searches_a_kernel_that_was_wrapped_outside_it(x, searches):
     wrapped = torch.library.wrap_triton(autotuned(bump))
 
@@ -203,6 +208,7 @@ def test_an_eager_operator_searches_a_kernel_that_was_wrapped_outside_it(x, sear
     assert (x.unique().tolist(), len(tried(searches[0]))) == ([1], 3)
 
 
+@pytest.mark.contract
 def test_an_exported_program_and_a_bare_wrap_triton_search_the_whole_space(x, searches):
     class Model(torch.nn.Module):
         def forward(self, x):

@@ -42,6 +42,7 @@ class Server:
             self.jobs.put("job")
 
 
+@pytest.mark.contract
 def test_one_call_has_its_effects_once(monkeypatch):
     monkeypatch.setitem(globals(), "CALLS", 0)
     monkeypatch.setitem(globals(), "SEEN", [])
@@ -141,6 +142,7 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.contract
 def test_no_file_gets_the_values_of_a_dry_run(device, route, tmp_path):
     (write, read), path = ROUTES[route], tmp_path / "weights"
 

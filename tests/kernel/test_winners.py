@@ -93,7 +93,6 @@ def test_a_stored_winner_that_does_not_fit_an_argument_outside_the_key_gives_way
     assert tuner.best_config is TILES[1]
 
 
-@pytest.mark.any_triton
 def test_many_processes_on_one_empty_store_search_once(tmp_path, launch_device):
     source = """
         import sys

@@ -72,6 +72,7 @@ def test_with_a_hook_missing_a_tensor_changes_once_and_a_rejected_config_is_avoi
 
 
 @pytest.mark.parametrize("pruner", [None, all_but_256])
+@pytest.mark.contract
 def test_a_hook_that_torch_passes_by_leaves_it_one_config(values, monkeypatch, searches, pruner):
     monkeypatch.setattr(DynamoTritonHOPifier, "call_triton_kernel", TritonHOPifier.call_triton_kernel, raising=False)
     pruning = pruner and {"early_config_prune": pruner}
@@ -88,6 +89,7 @@ def test_a_private_name_that_the_hook_reads_may_be_gone(values, monkeypatch):
     assert values.unique().tolist() == [1]
 
 
+@pytest.mark.contract
 def test_the_generated_code_lists_one_config_that_was_never_rejected(values, monkeypatch, searches):
     tuner = autotuned(bump, configs=ONE_WRONG)
     tuner[over_n](values[:100].clone(), 100)
@@ -98,6 +100,7 @@ def test_the_generated_code_lists_one_config_that_was_never_rejected(values, mon
 
 
 @pytest.mark.parametrize("setting", tracing_hooks._NEED_THE_BINARY[:3])
+@pytest.mark.contract
 def test_what_needs_the_binary_gets_the_winner_of_its_own_key(values, monkeypatch, setting):
     def backend(_, graph, inputs, **__):
         (index,) = (node.kwargs["kernel_idx"] for node in graph.graph.nodes if "kernel_idx" in node.kwargs)
@@ -125,6 +128,7 @@ def test_inductors_own_launch_changes_a_tensor_once(setting, tmp_path, monkeypat
     assert tensor.unique().tolist() == [2]
 
 
+@pytest.mark.contract
 def test_the_decorator_works_without_dynamos_private_names(tmp_path, launch_device):
     script = f"""
         import sys, torch
