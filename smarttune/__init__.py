@@ -10,45 +10,28 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from smarttune.core.errors import TuningError, TuningWarning
+from smarttune.core.errors import TuningError as TuningError
+from smarttune.core.errors import TuningWarning as TuningWarning
 from smarttune.core.libraries import explaining_missing_triton
 
 if TYPE_CHECKING:
-    from smarttune.api.choose import Choice, choose
-    from smarttune.api.decorator import autotune
-    from smarttune.api.exports import load_winners
-    from smarttune.api.implementation import Implementation, TritonImplementation
-    from smarttune.api.install import install, uninstall
-    from smarttune.api.optimize import optimize
-    from smarttune.api.wait import wait
-    from smarttune.dispatch.keys import register_strategy
-    from smarttune.dispatch.policies import Policy, register_policy
-    from smarttune.engine.result import Result
-    from smarttune.integrations.helion_entry import helion_autotuner
-    from smarttune.sweeps.result import SweepResult
-    from smarttune.sweeps.sweep import sweep
-
-__all__ = [
-    "Choice",
-    "Implementation",
-    "Policy",
-    "Result",
-    "SweepResult",
-    "TritonImplementation",
-    "TuningError",
-    "TuningWarning",
-    "autotune",
-    "choose",
-    "helion_autotuner",
-    "install",
-    "load_winners",
-    "optimize",
-    "register_policy",
-    "register_strategy",
-    "sweep",
-    "uninstall",
-    "wait",
-]
+    from smarttune.api.choose import Choice as Choice
+    from smarttune.api.choose import choose as choose
+    from smarttune.api.decorator import autotune as autotune
+    from smarttune.api.exports import load_winners as load_winners
+    from smarttune.api.implementation import Implementation as Implementation
+    from smarttune.api.implementation import TritonImplementation as TritonImplementation
+    from smarttune.api.install import install as install
+    from smarttune.api.install import uninstall as uninstall
+    from smarttune.api.optimize import optimize as optimize
+    from smarttune.api.wait import wait as wait
+    from smarttune.dispatch.keys import register_strategy as register_strategy
+    from smarttune.dispatch.policies import Policy as Policy
+    from smarttune.dispatch.policies import register_policy as register_policy
+    from smarttune.engine.result import Result as Result
+    from smarttune.integrations.helion_entry import helion_autotuner as helion_autotuner
+    from smarttune.sweeps.result import SweepResult as SweepResult
+    from smarttune.sweeps.sweep import sweep as sweep
 
 # Every worker imports this package, so the names that need torch or Optuna are imported on first use.
 _LAZY = {
@@ -70,6 +53,7 @@ _LAZY = {
     "uninstall": "smarttune.api.install",
     "wait": "smarttune.api.wait",
 }
+__all__ = sorted(["TuningError", "TuningWarning", *_LAZY])
 
 if os.environ.get("HELION_AUTOTUNER", "").strip() == "smarttune":
     importlib.import_module("smarttune.integrations.helion_entry")

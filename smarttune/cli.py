@@ -92,7 +92,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--format", choices=("json", "table", "python"), default="json", help=explanation)
     explanation = "include winners that later ones have replaced, as after an edit of the kernel or its configs"
-    export.add_argument("--all", "--superseded", action="store_true", help=explanation)
+    export.add_argument("--all", action="store_true", help=explanation)
+    export.add_argument("--superseded", dest="all", action="store_true", help=argparse.SUPPRESS)
     export.add_argument("--by", metavar="NAME", help="a table's size: an argument, or a tensor for its first dimension")
 
     summary = "remove stored results by kernel, by age, or if they are superseded"
@@ -241,7 +242,7 @@ def _clean(options: Namespace) -> None:
     cleaned = Cleaning(kernel, age, only_superseded=options.superseded, is_dry_run=options.dry_run).run()
     print_cleaned(cleaned, store_root(), is_dry_run=options.dry_run)
     if errors := cleaned.errors:
-        raise TuningError(errors[0] + f" (and {len(errors) - 1} more)" * (len(errors) > 1))
+        raise TuningError(errors[0] if len(errors) == 1 else f"{errors[0]} (and {len(errors) - 1} more)")
 
 
 def _replay(options: Namespace) -> None:

@@ -31,7 +31,7 @@ EXCEPTIONS = {
 }
 PYTHONS_OWN = {"_asdict", "_at_fork_reinit", "_exit", "_field_defaults", "_fields", "_getframe", "_replace"}
 # TEMPORARY: these files do not use the adapters yet.
-NOT_YET = re.compile(r"dispatch/|calls/(kernel|kernel_arguments|function_identity)\.py|integrations/helion_worker\.py")
+NOT_YET = re.compile(r"dispatch/|calls/(kernel|kernel_arguments)\.py|integrations/helion_worker\.py")
 
 
 def defined_names(tree):

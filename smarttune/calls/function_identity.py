@@ -34,6 +34,7 @@ from smarttune.calls.identity import file_digest
 from smarttune.core.config import stable_digest
 from smarttune.core.fingerprints import LIBRARIES, Walk
 from smarttune.core.syntax import MUTATING_METHODS, parse, tree_digest
+from smarttune.torch_compat.objects import children_of, custom_op_functions
 from smarttune.triton_compat.functions import innermost, is_jit
 from smarttune.triton_compat.shipping import is_users_file
 from smarttune.triton_compat.sources import Source
@@ -82,17 +83,18 @@ class FunctionSource(Walk):
         if is_tuned_function(value):
             return self.outline(value.__wrapped__, depth + 1)
         if isinstance(value, torch.library.CustomOpDef):
-            return self.outline(value._init_fn, depth + 1)
+            return self.outline(custom_op_functions(value)[0], depth + 1)
         if isinstance(value, torch.nn.Module):
             settings = {name: item for name, item in vars(value).items() if not name.startswith("_")}
-            return [self.outline(type(value), depth), self._named(settings | value._modules, depth)]
+            return [self.outline(type(value), depth), self._named(settings | children_of(vars(value)), depth)]
         if isinstance(value, NAMESPACES):
             return self._named(vars(value), depth)
         return super()._object(value, depth)
 
     def _function(self, function: types.FunctionType, source: str | None, depth: int) -> object:
         self.names.update(function.__code__.co_names)
-        if (definition := _definition_of(function)) is None:
+        definition = _definition_of(function)
+        if definition is None:
             return super()._function(function, source, depth)
         self._assigned |= definition.filled
         imported = [_imported_digest(name, function) for name in definition.imports if is_users_function(function)]
@@ -157,14 +159,14 @@ class _Definition(NamedTuple):
 
 
 def _definition_of(function: types.FunctionType) -> _Definition | None:
-    """None for a lambda, and for a function without source."""
-    if function.__globals__.get("__name__", "").partition(".")[0] in LIBRARIES:
+    """The function's `def`, or None for a lambda, a library's function and one without source."""
+    is_library = function.__globals__.get("__name__", "").partition(".")[0] in LIBRARIES
+    if is_library or function.__code__.co_name == "<lambda>":
         return None
-    with contextlib.suppress(OSError, TypeError, SyntaxError, tokenize.TokenError):
-        return (
-            None if function.__code__.co_name == "<lambda>" else _read_definition(inspect.getsource(function.__code__))
-        )
-    return None
+    try:
+        return _read_definition(inspect.getsource(function.__code__))
+    except (OSError, TypeError, SyntaxError, tokenize.TokenError):
+        return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -184,7 +186,8 @@ def _read_definition(source: str) -> _Definition:
             imports += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             package = "." * node.level + (node.module or "")
-            imports += [package, *(f"{package}{'.' * bool(node.module)}{alias.name}" for alias in node.names)]
+            prefix = f"{package}." if node.module else package
+            imports += [package, *(prefix + alias.name for alias in node.names)]
     # In `self.cache[a][b] = c`, it is `cache` that is filled.
     filled = {re.sub(r"\[.*", "", ast.unparse(node)).rpartition(".")[2] for node in changed}
     return _Definition(tree_digest(definition), filled, imports)

@@ -23,7 +23,7 @@ from smarttune.calls.kernel_arguments import Call
 from smarttune.core.concealing import Concealed, concealed_name, strings_in, text_digest_of
 from smarttune.core.config import Plain, digest, plain, stable_digest
 from smarttune.core.fingerprints import exact, fingerprint, inexact_values
-from smarttune.core.keys import StudyKey
+from smarttune.core.keys import StudyKey, TensorEntry
 from smarttune.triton_compat.compiler import compiler_hooks, compiler_switches, compiler_variables, override_folder
 
 # These change the binary. Triton's own list of such variables, which is part of the compiler's name, lacks them.
@@ -68,8 +68,8 @@ def describe_arguments(
         if is_tensor(leaf):
             view = unwrap(leaf)
             aligned = leaf.data_ptr() % 16 == 0
-            strides = "" if view.is_contiguous() else f" strides {list(view.stride())}"
-            key[name] = f"{dtype_name(leaf)}{list(view.shape)}{strides}{'' if aligned else ' unaligned'}"
+            strides = () if view.is_contiguous() else view.stride()
+            key[name] = str(TensorEntry(dtype_name(leaf), view.shape, strides, aligned))
             traits[name] = dtype_name(leaf), aligned
             sizes.extend(view.shape)
         elif constant or not isinstance(leaf, int | float):

@@ -49,7 +49,8 @@ def text_digest_of(text: str) -> str:
 
 def concealed_name(name: str) -> str:
     """The name of a part of an argument, without the keys of dicts that lead to it."""
-    if (subscript := _SUBSCRIPT.search(name)) is None:
+    subscript = _SUBSCRIPT.search(name)
+    if subscript is None:
         return name
     text = f"{name[: subscript.start()]}[{text_digest_of(subscript[0])}]"
     return Concealed(text, in_clear=name, strings=re.findall(r"""\[b?['"](.*?)['"]\]""", name))
@@ -93,7 +94,7 @@ def slots_of(value: object) -> dict[str, object]:
 
 
 class Redactor:
-    """It strikes a key's concealed strings from texts that are to be stored, even if only a part is quoted."""
+    """Strikes a key's concealed strings from texts that are to be stored, even if only a part is quoted."""
 
     def __init__(self, key: Mapping[str, Plain]) -> None:
         self._strings = [text for each in (*key, *key.values()) for text in getattr(each, "strings", ())]

@@ -84,6 +84,11 @@ def format_config(config: Mapping[str, object]) -> str:
     return printable(", ".join(f"{name}={value}" for name, value in plain_config(config).items()))
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Such as "1 winner" or "2 winners"."""
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
 def stable_digest(*parts: object) -> str:
     """A short name, the same in every process, for data that JSON can hold."""
     return hashlib.sha256(_DIGESTED_JSON.encode(parts).encode()).hexdigest()[:16]

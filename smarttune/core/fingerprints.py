@@ -69,7 +69,8 @@ def exact(value: object) -> Plain:
 
 def inexact_values(values: Mapping[str, object]) -> dict[str, Plain]:
     """The exact form of each value whose plain form could also stand for another value."""
-    return {name: form for name, value in values.items() if (form := exact(value)) != plain(python_value(value))}
+    forms = {name: exact(value) for name, value in values.items()}
+    return {name: form for name, form in forms.items() if form != plain(python_value(values[name]))}
 
 
 class Walk:
@@ -147,8 +148,8 @@ class Walk:
         items = [repr(item) if type(item) in _SCALARS else self.outline(item, depth) for item in parts]
         kind = self.outline(type(value), depth)
         found = [kind, sorted(items, key=str) if isinstance(value, set | frozenset) else items]
-        if _package(type(value)) not in LIBRARIES and (attributes := getattr(value, "__dict__", None)):
-            found.append(self._named(attributes, depth))
+        if _package(type(value)) not in LIBRARIES and getattr(value, "__dict__", None):
+            found.append(self._named(value.__dict__, depth))
         if self._items < _MAX_SPELLED_OUT:
             return found
         self._digests[id(value)] = stable_digest(found), value
@@ -170,7 +171,8 @@ class Walk:
             return self._function(value.fn, source and text_digest(source), depth)
         if _package(type(value)) == "triton" and type(value).__name__ == "constexpr":
             return self.outline(value.value, depth)
-        if (content := _hidden_content(value)) is not None:
+        content = _hidden_content(value)
+        if content is not None:
             return [self.outline(each, depth) for each in (type(value), content)]
         if _package(type(value)) in LIBRARIES and not isinstance(value, types.SimpleNamespace | argparse.Namespace):
             is_printed = _package(type(value)) in _PRINTED and " object at 0x" not in repr(value)
@@ -207,18 +209,20 @@ class Walk:
             filled = filled_names(code)
             self._filled |= filled or set()
             self._fills_containers |= filled is None or (self._is_timer and bool(filled))
-        text = source or self._text(code) or _bytecode(code)
+        text = source or self._text(code)
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
         return [text, self.outline(defaults, depth), self._named(self._variables(function), depth)]
 
     def _text(self, code: types.CodeType) -> str:
-        """What stands for a function's source. It is empty if the bytecode must."""
+        """What stands for a function's source."""
         found = code_digests(code)
-        return "" if self._by_bytecode and len(found) > 1 else " ".join(found)
+        if found and not (self._by_bytecode and len(found) > 1):
+            return " ".join(found)
+        return str([(step.opname, step.argrepr) for step in instructions(code) if not inspect.iscode(step.argval)])
 
     def _members(self, kind: type) -> dict[str, object]:
-        """The methods that Python writes for a dataclass or a named tuple differ by release, so its fields count."""
-        members = {name: item for name, item in _declared(kind).items() if name not in _ANNOTATORS}
+        """A class's members. For a dataclass or a named tuple, fields replace the methods that Python writes."""
+        members = {name: item for name, item in vars(kind).items() if name not in _CLASS_NOISE | _ANNOTATORS}
         if not (dataclasses.is_dataclass(kind) or issubclass(kind, tuple)):
             return members
         fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
@@ -278,14 +282,6 @@ def _content(cell: types.CellType) -> object:
         return cell.cell_contents
     except ValueError:
         return None
-
-
-def _bytecode(code: types.CodeType) -> str:
-    return str([(step.opname, step.argrepr) for step in instructions(code) if not inspect.iscode(step.argval)])
-
-
-def _declared(kind: type) -> dict[str, object]:
-    return {name: item for name, item in vars(kind).items() if name not in _CLASS_NOISE}
 
 
 def _is_handwritten(member: Any) -> bool:

@@ -1,15 +1,21 @@
 """What results are stored under, the sizes that such a key holds, and how far apart two shapes are."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from smarttune.core.concealing import concealed_name, text_digest_of
 from smarttune.core.config import Plain
 from smarttune.core.trial import Trial
 
-_TENSOR = re.compile(r"(?:descriptor\[[\d, ]*\] of )?(\w+)\[([\d, ]*)\]( strides \[[\d, -]*\])?( unaligned)?")
+_INTEGERS = r"(?:-?\d{1,18}(?:, -?\d{1,18})*)?"
+_TENSOR = re.compile(
+    rf"(?:descriptor\[(?P<outer>{_INTEGERS})\] of )?(?P<dtype>[\w.]+)\[(?P<shape>{_INTEGERS})\]"
+    rf"(?: strides \[(?P<strides>{_INTEGERS})\])?(?P<unaligned> unaligned)?"
+)
 _NUMBER = re.compile(r"(?<![\w.])\d{1,18}(?![\w.])")
 _DIGEST = re.compile(r"#[0-9a-f]{8}")
 
@@ -51,7 +57,7 @@ class StudyKey(StoreKey):
     sizes: tuple[int, ...]
 
     def distance(self, other: "PastSearch") -> float:
-        """Another specialisation counts as one more doubling of every size."""
+        """The doublings between the sizes. Another specialisation counts as one more."""
         if len(self.sizes) != len(other.sizes):
             return 10.0
         return shape_distance(self.sizes, other.sizes) + (self.specialisation != other.specialisation)
@@ -70,6 +76,35 @@ def shape_distance(ours: Sequence[float], theirs: Sequence[float]) -> float:
     """How many doublings lie between the sizes of two shapes, as a root mean square."""
     squares = [math.log2((abs(a) or 1) / (abs(b) or 1)) ** 2 for a, b in zip(ours, theirs, strict=True)]
     return math.sqrt(sum(squares) / max(len(squares), 1))
+
+
+class TensorEntry(NamedTuple):
+    """A tensor as a study's key has it, such as "float16[511, 64] strides [1, 511] unaligned"."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    # Empty if it is contiguous.
+    strides: tuple[int, ...] = ()
+    is_aligned: bool = True
+    # The shape of the descriptor through which it was passed, if there is one.
+    descriptor: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        """The entry, without its descriptor."""
+        strides = f" strides {list(self.strides)}" if self.strides else ""
+        return f"{self.dtype}{list(self.shape)}{strides}{'' if self.is_aligned else ' unaligned'}"
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def parse_tensor(entry: Plain) -> TensorEntry | None:
+    """The tensor that a key's entry describes, or None if it is something else."""
+    found = _TENSOR.fullmatch(entry) if isinstance(entry, str) else None
+    if found is None:
+        return None
+    shape, strides, outer = (_integers(found[part]) for part in ("shape", "strides", "outer"))
+    if strides and len(strides) != len(shape):
+        return None
+    return TensorEntry(found["dtype"], shape, strides, not found["unaligned"], outer)
 
 
 @dataclass(frozen=True)
@@ -93,12 +128,14 @@ class KeyShape:
             name = concealed_name(stored_name) if "[" in stored_name else stored_name
             if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf:
                 sizes[name] = value
-            elif isinstance(value, str) and (tensor := _TENSOR.fullmatch(value)):
-                sizes |= _numbers(name, tensor[2])
-                others[f"{name}.dtype"] = tensor[1]
-                others[f"{name}.layout"] = ("strided" if tensor[3] else "contiguous") + (tensor[4] or "")
+            elif tensor := parse_tensor(value):
+                sizes |= {f"{name}[{place}]": size for place, size in enumerate(tensor.shape)}
+                others[f"{name}.dtype"] = tensor.dtype
+                layout = "strided" if tensor.strides else "contiguous"
+                others[f"{name}.layout"] = layout if tensor.is_aligned else f"{layout} unaligned"
             elif isinstance(value, str) and (value.startswith("(") or "up to " in value):
-                sizes |= _numbers(name, value.removesuffix(" in steps of 16"))
+                numbers = _NUMBER.findall(value.removesuffix(" in steps of 16"))
+                sizes |= {f"{name}[{place}]": int(number) for place, number in enumerate(numbers)}
                 others[name] = _NUMBER.sub("#", value)
             else:
                 others[name] = _comparable(name, value)
@@ -106,10 +143,10 @@ class KeyShape:
 
 
 def _comparable(name: str, value: Plain) -> Plain:
-    """A string counts by its digest, since one key may have it in clear and another concealed."""
+    """The value, or for a string its digest, since one key may have it in clear and another concealed."""
     is_clear = isinstance(value, str) and not name.endswith(".dtype") and not _DIGEST.search(value)
     return text_digest_of(str(value)) if is_clear else value
 
 
-def _numbers(name: str, text: str) -> dict[str, float]:
-    return {f"{name}[{place}]": int(number) for place, number in enumerate(_NUMBER.findall(text))}
+def _integers(text: str | None) -> tuple[int, ...]:
+    return tuple(map(int, text.split(", "))) if text else ()

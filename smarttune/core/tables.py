@@ -183,4 +183,6 @@ def cell_value(text: str, decimal_comma: bool, *, is_number: bool = False) -> An
         return text
     if not math.isfinite(value):
         return text
-    return int(text) if text.isdecimal() else int(value) if value.is_integer() else value
+    if text.isdecimal():
+        return int(text)
+    return int(value) if value.is_integer() else value

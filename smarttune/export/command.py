@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from smarttune.core.config import format_config, key_text
+from smarttune.core.config import counted, format_config, key_text
 from smarttune.core.errors import InputError, printable
 from smarttune.core.files import MAX_JSON_VALUES, has_content, is_standard_output, read_user_file, write_user_file
 from smarttune.export import python_template
 from smarttune.export.python import module_text
-from smarttune.export.selection import RejectedConfigs, Where, count_of, listed, note, timed_key, winners_to_export
+from smarttune.export.selection import RejectedConfigs, Where, listed, note, timed_key, winners_to_export
 from smarttune.export.table import size_of, table_rows, table_text
 from smarttune.store.exports import exports_in_variable, read_export, read_json, to_json
 from smarttune.store.legacy import renamed_winners
@@ -52,10 +52,12 @@ class Target:
         if not has_content(path):
             return cls(path)
         content = read_user_file(path)
-        if (winners := _module_winners(content)) is not None:
+        winners = _module_winners(content)
+        if winners is not None:
             return cls(path, "python", renamed_winners(winners))
         with contextlib.suppress(InputError):
-            if (rows := _table_rows(read_json(path))) is not None:
+            rows = _table_rows(read_json(path))
+            if rows is not None:
                 return cls(path, "table", rows=rows)
         try:
             return cls(path, "json", renamed_winners(read_export(path)))
@@ -84,7 +86,7 @@ def _module_winners(content: bytes) -> list[Winner] | None:
         if not (statements.keys() <= template and isinstance(assignment, ast.AnnAssign) and assignment.value):
             return None
         kernels = ast.literal_eval(_WithoutCalls().visit(assignment.value))
-        return [_outline(name, about, key) for name, sets in kernels.items() for about in sets for key in _keys(about)]
+        return [winner for name, sets in kernels.items() for about in sets for winner in _winners_in(name, about)]
     except (SyntaxError, ValueError, TypeError, LookupError, AttributeError, RecursionError, MemoryError):
         return None
 
@@ -106,19 +108,17 @@ class _WithoutCalls(ast.NodeTransformer):
         return node.args[0]
 
 
-def _keys(about: dict[str, Any]) -> list[dict[str, Any]]:
-    return [dict(key) for key, _ in about["winners"]]
-
-
-def _outline(kernel: str, about: dict[str, Any], key: dict[str, Any]) -> Winner:
-    fields = {name: about[name] for name in ("source", "device", "compiler", "timer")}
-    return Winner.from_json({"kernel": kernel, **fields, "key": key, "config": {}, "ms": 0.0, "space": ""})
+def _winners_in(kernel: str, about: dict[str, Any]) -> list[Winner]:
+    """The winners of one of a module's sets, without their configs."""
+    common = {name: about[name] for name in ("source", "device", "compiler", "timer")}
+    common |= {"kernel": kernel, "config": {}, "ms": 0.0, "space": ""}
+    return [Winner.from_json(common | {"key": dict(key)}) for key, _ in about["winners"]]
 
 
 def export(
     file: str | None, form: str, kernel: str, where: Sequence[str], *, by: str = "", with_superseded: bool = False
 ) -> None:
-    """`form` is "json", "python" or "table", and `by` names a table's size."""
+    """Write the export. `form` is "json", "python" or "table", and `by` names a table's size."""
     target = Target.read(file)
     known = _known_winners(target, form)
     of_kernel = [winner for winner in known if fnmatch.fnmatchcase(winner.kernel, kernel)]
@@ -143,11 +143,11 @@ def export(
         sys.stdout.write(text)
     else:
         write_user_file(target.path, text.encode())
-        print(printable(f"{count_of(len(winners))} written to {target.path}"), file=sys.stderr)
+        print(printable(f"{counted(len(winners), 'winner')} written to {target.path}"), file=sys.stderr)
 
 
 def _known_winners(target: Target, form: str) -> list[Winner]:
-    """Of winners that were chosen for the same call from the same configs, the store's comes first."""
+    """The winners of the store, and those of exports unless their call was tuned again on the same configs."""
     # The target may not exist yet. If it does, it counts only where the new export keeps all of each winner.
     exports = {path: renamed_winners(winners) for path, winners in exports_in_variable(but_for=target.path).items()}
     if target.path and target.format == form == "json":
@@ -161,9 +161,9 @@ def _known_winners(target: Target, form: str) -> list[Winner]:
         lacking = [winner for winner in winners if winner.identity not in identities]
         added = [winner for winner in lacking if _choice(winner, winner.conditions) not in choices]
         if added:
-            note(f"found {count_of(len(added))} in {path} that the store does not have")
+            note(f"found {counted(len(added), 'winner')} in {path} that the store does not have")
         if count := len(lacking) - len(added):
-            note(f"left out {count_of(count)} of {path} whose keys were tuned again")
+            note(f"left out {counted(count, 'winner')} of {path} whose keys were tuned again")
         known += added
     return sorted(known, key=Winner.order)
 
@@ -188,15 +188,15 @@ def _check_winners(target: Target, known: Sequence[Winner], kernel: str, where: 
     places = {place for winner in known for place in _places(winner)} if selected else set()
     if lost := [winner for winner in selected if not _places(winner) & places]:
         raise InputError(
-            f"{target.path} has {count_of(len(lost))} that this export would lose: {listed(map(_named, lost), 3)}. "
-            f"{_ADVICE}, or set SMARTTUNE_WINNERS to another JSON export that has them"
+            f"{target.path} has {counted(len(lost), 'winner')} that this export would lose: "
+            f"{listed(map(_named, lost), 3)}. {_ADVICE}, or set SMARTTUNE_WINNERS to another JSON export that has them"
         )
     if count := len(target.winners) - len(selected):
-        note(f"left out {count_of(count)} of {target.path} that --kernel and --where do not select")
+        note(f"left out {counted(count, 'winner')} of {target.path} that --kernel and --where do not select")
 
 
 def _check_rows(target: Target, rows: dict[int, Winner], known: Sequence[Winner], by: str) -> None:
-    """A table does not say what it was tuned on, so its rows cannot be carried over."""
+    """Refuse to drop a table's rows that exist nowhere else. It does not say what they were tuned on."""
     dropped = sorted(target.rows.keys() - rows.keys())
     sizes = {size_of(winner, by) for winner in known}
     if lost := [size for size in dropped if size not in sizes]:

@@ -10,13 +10,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from smarttune.core.config import key_text
+from smarttune.core.config import counted, key_text
 from smarttune.export import python_template
 from smarttune.export.python_template import DIGEST, TRITON_DTYPE, Named, tuple_items
 from smarttune.export.selection import (
     RejectedConfigs,
     are_pruned,
-    count_of,
     has_numbered_hook,
     listed,
     needs_hook,
@@ -38,7 +37,7 @@ def module_text(winners: Sequence[Winner], rejections: RejectedConfigs) -> tuple
     written = []
     right = [winner for winner in winners if not rejections.at_own_key(winner)]
     if count := len(winners) - len(right):
-        note(f"left out {count_of(count)} that another search of the same key has rejected")
+        note(f"left out {counted(count, 'winner')} that another search of the same key has rejected")
     for of_kernel in grouped(sorted(right, key=Winner.order), lambda winner: winner.kernel):
         versions = versions_by_kernel(of_kernel)
         _note_limits(of_kernel, versions)
@@ -54,7 +53,7 @@ def module_text(winners: Sequence[Winner], rejections: RejectedConfigs) -> tuple
 
 
 def _call(winner: Winner) -> tuple[str, str]:
-    """A tuner that prunes can have several winners for one key. All stay, so that `select` knows of the conflict."""
+    """The call that a winner is for. With pruning a key has several, and `select` must know of their conflict."""
     return (key_text(timed_key(winner)), winner.space) if winner.is_pruned else (key_text(winner.key), "")
 
 
@@ -93,7 +92,7 @@ def _literal(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(name)}: {_literal(item)}" for name, item in value.items()) + "}"
     if isinstance(value, tuple):
-        return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(_literal, value))}{',' if len(value) == 1 else ''})"
     if isinstance(value, Named):
         return f"Named({_literal(str(value))})"
     if isinstance(value, str):
@@ -124,7 +123,8 @@ def _restored(value: Any, has_objects: bool, depth: int = 0) -> Any:
         return value
     if value in _NOT_FINITE:
         return _NOT_FINITE[value]
-    if re.fullmatch(r"\(.*\)", text := DIGEST.sub("", value)) and depth < _MAX_DEPTH:
+    text = DIGEST.sub("", value)
+    if re.fullmatch(r"\(.*\)", text) and depth < _MAX_DEPTH:
         return tuple(_restored(item, has_objects, depth + 1) for item in tuple_items(text))
     return Named(value) if has_objects else value
 
@@ -137,7 +137,8 @@ def _names_in(value: Any) -> list[str]:
 
 def _note_limits(winners: Sequence[Winner], versions: Sequence[Sequence[Version]]) -> None:
     kernel = winners[0].kernel
-    if len(devices := {winner.device for winner in winners}) > 1:
+    devices = {winner.device for winner in winners}
+    if len(devices) > 1:
         note(f"{kernel} has winners for {listed(sorted(devices))}; select takes the current GPU's, or those of device=")
     if sources := sorted({each.winners[0].source[:8] for alike in versions if len(alike) > 1 for each in alike}):
         note(f"{kernel} has the sources {listed(sources)}; select prefers the one used last, unless it gets source=")

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from smarttune.core.concealing import text_digest_of
-from smarttune.core.config import CONFIG_OPTIONS, Plain, key_text, plain
+from smarttune.core.config import CONFIG_OPTIONS, Plain, counted, key_text, plain
 from smarttune.core.errors import InputError, printable
 from smarttune.store.format import FORMAT, REJECTED_SUFFIX, UNREADABLE, store_root
 from smarttune.store.usage import superseded
@@ -35,7 +35,7 @@ class Where:
         return cls(name, value)
 
     def matches(self, winner: Winner) -> bool:
-        """An argument may be named like a field, such as `device`. Then either of the two may match."""
+        """Whether the winner has this value. If an argument is named like a field, such as `device`, either may."""
         pattern = "*".join(map(glob.escape, self.value.split("*")))
         entry = winner.key.get(self.name)
         texts = [] if entry is None else [str(entry)]
@@ -62,11 +62,7 @@ def listed(values: Iterable[object], limit: int = 12) -> str:
     """The distinct values for a message, cut short if there are many."""
     texts = list(dict.fromkeys(map(str, values)))
     separator = "; " if any("," in text for text in texts) else ", "
-    return separator.join([*texts[:limit], *["..."] * (len(texts) > limit)])
-
-
-def count_of(winners: int) -> str:
-    return f"{winners} winner{'s' * (winners != 1)}"
+    return separator.join(texts if len(texts) <= limit else [*texts[:limit], "..."])
 
 
 def note(text: str) -> None:
@@ -74,7 +70,7 @@ def note(text: str) -> None:
 
 
 def winners_to_export(known: list[Winner], kernel: str, where: Sequence[str], *, with_superseded: bool) -> list[Winner]:
-    """Says on standard error how many are left out. There is at least one winner."""
+    """The selected winners, of which there is at least one. Standard error says how many superseded ones are not."""
     selected = select_winners(known, kernel, where)
     if with_superseded:
         return selected
@@ -87,7 +83,7 @@ def winners_to_export(known: list[Winner], kernel: str, where: Sequence[str], *,
     if not current:
         raise InputError(f"only superseded winners match --where {' and '.join(where)}; add --all to export them")
     if count := len(selected) - len(current):
-        note(f"left out {count} superseded winner{'s' * (count != 1)}; --all includes {'them' if count > 1 else 'it'}")
+        note(f"left out {counted(count, 'superseded winner')}; --all includes {'them' if count > 1 else 'it'}")
     return current
 
 
@@ -146,12 +142,12 @@ class RejectedConfigs:
 
 
 def _without_defaults(config: Mapping[str, Plain]) -> str:
-    """A list's configs spell out Triton's default options, and those of a space do not."""
+    """A config's key without Triton's default options, which a list's configs spell out and a space's do not."""
     return key_text({name: value for name, value in config.items() if (name, value) not in CONFIG_OPTIONS.items()})
 
 
 def has_numbered_hook(winner: Winner) -> bool:
-    """Configs of a list that differ only in their `pre_hook` are stored with its number, which no kernel takes."""
+    """Whether its config has the number of its `pre_hook`, as configs that differ only in that do."""
     return type(winner.config.get("pre_hook")) is int and "num_warps" in winner.config
 
 

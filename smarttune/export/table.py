@@ -1,22 +1,21 @@
 """An export as a table from one size to a config, which is what vLLM and SGLang load."""
 
-import functools
 import glob
 import itertools
 import json
 import math
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from smarttune.core.config import Plain
+from smarttune.core.config import Plain, counted
 from smarttune.core.errors import InputError
+from smarttune.core.keys import TensorEntry, parse_tensor
 from smarttune.export.selection import (
     RejectedConfigs,
     Where,
     are_pruned,
-    count_of,
     listed,
     needs_hook,
     note,
@@ -24,29 +23,12 @@ from smarttune.export.selection import (
 )
 from smarttune.store.winner import Winner
 
-_NUMBERS = r"(?:\d+(?:, \d+)*)?"
-# A tensor as the decorator stores it, and as `optimize` does.
-_SHAPE = re.compile(rf"\((?P<shape>{_NUMBERS})\)")
-_TENSOR = re.compile(
-    rf"(?:descriptor\[(?P<outer>{_NUMBERS})\] of )?(?P<dtype>[\w.]+)\[(?P<shape>{_NUMBERS})\]"
-    rf"(?: strides \[(?P<strides>{_NUMBERS})\])?(?P<unaligned> unaligned)?"
-)
+# The decorator's key has only a tensor's shape.
+_SHAPE = re.compile(r"\(([\d, ]*)\)")
 # A size or a stride, but not the digits in a dtype's name.
 _NUMBER = re.compile(r"\b(\d+)\b")
 # An error lists fewer values than this, so the search for more of them can stop.
 _MAX_CHOICES = 16
-
-
-class _Tensor(NamedTuple):
-    """What a key's entry says of a tensor."""
-
-    # What may never vary: the dtype, the alignment and the number of dimensions.
-    kind: tuple[object, ...]
-    # A descriptor's shape, if there is one, and then the tensor's.
-    sizes: tuple[int, ...]
-    # None where a dimension is too short for its stride to matter.
-    strides: tuple[int | None, ...]
-    is_contiguous: bool
 
 
 class _Choice(NamedTuple):
@@ -88,7 +70,7 @@ def table_text(rows: dict[int, Winner]) -> str:
 
 
 def _right_at_any_size(rows: dict[int, Winner], rejections: RejectedConfigs, by: str) -> dict[int, Winner]:
-    """A table's reader launches the row of the nearest size as it is, so no row may depend on its size or on a hook."""
+    """The rows that depend neither on their size nor on a hook, since a reader launches the nearest row as it is."""
     winners = list(rows.values())
     kernel = winners[0].kernel
     advice = "export it as JSON, or with --format python"
@@ -110,7 +92,8 @@ def size_of(winner: Winner, by: str) -> int | None:
     if type(value) is int or (type(value) is float and value.is_integer()):
         return int(value)
     tensor = _tensor(value)
-    return tensor.sizes[0] if tensor and tensor.sizes else None
+    sizes = tensor.descriptor + tensor.shape if tensor else ()
+    return sizes[0] if sizes else None
 
 
 def _bad_by(winners: Sequence[Winner], by: str) -> InputError:
@@ -128,7 +111,7 @@ def _of_latest_source(winners: Sequence[Winner], stored: Sequence[Winner]) -> li
 
 
 def _sources(winners: Sequence[Winner], stored: Sequence[Winner]) -> list[str]:
-    """The most recently tuned comes first. All keys count, so that a `--where` does not change the order."""
+    """The sources, the last tuned first. All keys count, so that a `--where` does not change the order."""
     places = {(winner.kernel, winner.device, winner.compiler, winner.timer) for winner in winners}
     alike = [each for each in [*winners, *stored] if (each.kernel, each.device, each.compiler, each.timer) in places]
     return list(dict.fromkeys(each.source for each in sorted(alike, key=lambda each: -each.published)))
@@ -143,8 +126,8 @@ def _note_sources(winners: Sequence[Winner], selected: Sequence[Winner], stored:
         others = {winner.source for winner in selected} - {taken}
         options = listed(_option("source", source[:8]) for source in sources if source in others)
         note(
-            f"left out {count_of(count)} of sources that were tuned before {taken[:8]}. "
-            f"To pick another source, add {'one of ' * (len(others) > 1)}{options}"
+            f"left out {counted(count, 'winner')} of sources that were tuned before {taken[:8]}. "
+            f"To pick another source, add {'one of ' if len(others) > 1 else ''}{options}"
         )
 
 
@@ -153,14 +136,16 @@ def _note_variables(rows: dict[int, Winner], winners: Sequence[Winner], by: str)
         found = [winner for winner in winners if winner.variables == variables]
         taken = [size for size in sorted(rows) if rows[size].variables == variables]
         if taken:
-            note(f"the table has {count_of(len(taken))} found under {variables}, for {by} = {listed(taken)}")
+            note(f"the table has {counted(len(taken), 'winner')} found under {variables}, for {by} = {listed(taken)}")
         if count := sum(size_of(winner, by) not in taken for winner in found):
             option = _option("compiler", found[0].compiler_with_variables)
-            note(f"left out {count_of(count)} found under {variables}. To pick only such winners, add {option}")
+            note(
+                f"left out {counted(count, 'winner')} found under {variables}. To pick only such winners, add {option}"
+            )
 
 
 def _how_to_select(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> str:
-    """Narrows the winners until they make a table, so that one paste is enough. It keeps as many sizes as it can."""
+    """An error message with the options that narrow the winners to one table, with as many sizes as possible."""
     lines = [f"these winners make more than one table by {by}:"]
     options: list[str] = []
     while variation := _variation(winners, stored, by):
@@ -171,10 +156,12 @@ def _how_to_select(winners: Sequence[Winner], stored: Sequence[Winner], by: str)
         narrower = [choice for choice in variation.choices if 0 < len(choice.winners) < len(winners)]
         if not narrower:
             break
-        best = max(narrower, key=lambda choice: len(_sizes(_of_latest_source(choice.winners, stored), by)))
+        best = max(narrower, key=lambda choice: _count_rows(choice.winners, stored, by))
         options.append(best.option)
         winners = best.winners
-    return "\n".join([*lines, *[f"To select one, add: {' '.join(options)}"] * bool(options)])
+    if options:
+        lines.append(f"To select one, add: {' '.join(options)}")
+    return "\n".join(lines)
 
 
 def _is_table(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> bool:
@@ -182,16 +169,18 @@ def _is_table(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> b
     return None not in sizes and not _variation(winners, stored, by)
 
 
-def _sizes(winners: Sequence[Winner], by: str) -> set[int]:
-    return {size for winner in winners if (size := size_of(winner, by)) is not None}
+def _count_rows(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> int:
+    return len({size_of(winner, by) for winner in _of_latest_source(winners, stored)} - {None})
 
 
 def _variation(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> _Variation | None:
     """The first reason why the winners make more than one table."""
-    if len(kernels := sorted({winner.kernel for winner in winners})) > 1:
+    kernels = sorted({winner.kernel for winner in winners})
+    if len(kernels) > 1:
         return _Variation("the kernel", [_kernel_choice(winners, kernel) for kernel in kernels])
     for name in ("device", "compiler", "timer"):
-        if len(values := sorted({getattr(winner, name) for winner in winners})) > 1:
+        values = sorted({getattr(winner, name) for winner in winners})
+        if len(values) > 1:
             return _Variation(name, [_choice(winners, name, value) for value in values])
     winners = _of_latest_source(winners, stored)
     unsized = [winner for winner in winners if size_of(winner, by) is None]
@@ -203,11 +192,12 @@ def _variation(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> 
 
 
 def _key_variation(winners: Sequence[Winner], by: str) -> _Variation | None:
-    """Scalars come first, because a tensor that varies often only follows one of them."""
+    """The first entry of the keys that varies. Scalars come first, since a tensor often only follows one of them."""
     tensors = {name for winner in winners for name, value in winner.key.items() if _tensor(value)}
     for name in sorted({name for winner in winners for name in winner.key} - tensors - {by}):
         values = sorted((winner.key.get(name) for winner in winners), key=_numbers_first)
-        if len(texts := list(dict.fromkeys(map(str, values)))) > 1:
+        texts = list(dict.fromkeys(map(str, values)))
+        if len(texts) > 1:
             return _Variation(name, [_choice(winners, name, text) for text in texts[:_MAX_CHOICES]])
     for name in sorted(tensors):
         if not _is_in_step(winners, name, by):
@@ -261,21 +251,27 @@ def _starred(text: str, other: str) -> str:
 def _is_in_step(winners: Sequence[Winner], name: str, by: str) -> bool:
     """Whether each number in the entry is the same in all winners, or proportional to the table's size."""
     entries = [winner.key.get(name) for winner in winners]
-    tensors = [tensor for entry in entries if (tensor := _tensor(entry))]
-    if len(tensors) < len(entries) or len({tensor.kind for tensor in tensors}) != 1:
+    tensors = list(filter(None, map(_tensor, entries)))
+    kinds = {(each.dtype, each.is_aligned, len(each.descriptor), len(each.shape)) for each in tensors}
+    if len(tensors) < len(entries) or len(kinds) != 1:
         return len(set(map(str, entries))) == 1
     sizes = [size_of(winner, by) or 0 for winner in winners]
-
-    def follows(numbers: Callable[[_Tensor], Sequence[int | None]], scales: Sequence[int]) -> bool:
-        return all(_is_steady(column, scales) for column in zip(*map(numbers, tensors), strict=True))
-
-    if not follows(lambda tensor: tensor.sizes, sizes):
+    dimensions = zip(*(each.descriptor + each.shape for each in tensors), strict=True)
+    if not all(_is_steady(column, sizes) for column in dimensions):
         return False
-    if all(tensor.is_contiguous for tensor in tensors):
+    if not any(tensor.strides for tensor in tensors):
         return True
     # A view can turn contiguous at size 1, or with unchanged strides, as a slice that fills its buffer does.
-    is_fixed = any(tensor.is_contiguous and size > 1 for tensor, size in zip(tensors, sizes, strict=True))
-    return follows(lambda tensor: tensor.strides, [1] * len(sizes) if is_fixed else sizes)
+    if any(not tensor.strides and size > 1 for tensor, size in zip(tensors, sizes, strict=True)):
+        sizes = [1] * len(sizes)
+    return all(_is_steady(column, sizes) for column in zip(*map(_strides, tensors), strict=True))
+
+
+def _strides(tensor: TensorEntry) -> list[int | None]:
+    """The tensor's strides, with None where a dimension is too short for its stride to matter."""
+    shape = tensor.shape
+    strides = tensor.strides or [math.prod(shape[place + 1 :]) for place in range(len(shape))]
+    return [stride if size > 1 and all(shape) else None for size, stride in zip(shape, strides, strict=True)]
 
 
 def _is_steady(numbers: Sequence[int | None], sizes: Sequence[int]) -> bool:
@@ -287,18 +283,6 @@ def _is_steady(numbers: Sequence[int | None], sizes: Sequence[int]) -> bool:
     return largest != 0 and all(number * largest == top * size for number, size in pairs)
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def _tensor(entry: Plain) -> _Tensor | None:
-    found = isinstance(entry, str) and (_TENSOR.fullmatch(entry) or _SHAPE.fullmatch(entry))
-    if not found:
-        return None
-    parts = found.groupdict()
-    outer, shape, given = (
-        [*map(int, _NUMBER.findall(parts.get(part) or ""))] for part in ("outer", "shape", "strides")
-    )
-    strides = given or [math.prod(shape[place + 1 :]) for place in range(len(shape))]
-    if len(strides) != len(shape):
-        return None
-    relevant = tuple(stride if size > 1 and all(shape) else None for size, stride in zip(shape, strides, strict=True))
-    kind = parts.get("dtype"), parts.get("unaligned"), len(outer), len(shape)
-    return _Tensor(kind, (*outer, *shape), relevant, not given)
+def _tensor(entry: Plain) -> TensorEntry | None:
+    shape = _SHAPE.fullmatch(str(entry))
+    return parse_tensor(f"tensor[{shape[1]}]" if shape else entry)

@@ -16,7 +16,7 @@ from optuna.storages import InMemoryStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial
 
-from smarttune.core.config import format_config
+from smarttune.core.config import counted, format_config
 from smarttune.core.errors import InputError, TuningError
 from smarttune.core.files import has_content, read_user_file, write_user_file
 from smarttune.core.libraries import import_extra, quiet_optuna
@@ -134,14 +134,15 @@ def serve(kernel: str, storage: str | None, port: int) -> None:
     with server:
         count = len(mirror.storage.get_all_studies())
         address = f"http://{HOST}:{server.server_port}/"
-        print(f"{count} {'study' if count == 1 else 'studies'} at {address} (Ctrl-C stops it)", flush=True)
+        print(f"{counted(count, 'study', 'studies')} at {address} (Ctrl-C stops it)", flush=True)
         server.serve_forever()
 
 
 def plot_latest(kernel: str, file: str) -> None:
     import_extra("matplotlib", "plots")
     path = Path(file if Path(file).suffix else f"{file}.png")
-    if (form := path.suffix[1:].lower()) not in _PLOT_FORMATS:
+    form = path.suffix[1:].lower()
+    if form not in _PLOT_FORMATS:
         raise InputError(f"cannot write {path}: name a .png, .svg or .pdf file")
     is_default = path == Path("smarttune.png")
     if has_content(path) and not is_default and _PLOT_CREATOR.encode() not in read_user_file(path):

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from smarttune.core.config import format_config
+from smarttune.core.config import counted, format_config
 from smarttune.core.errors import printable
 from smarttune.report.summary import brief_config
 
@@ -89,7 +89,7 @@ def _title(winner: "Winner") -> str:
 
 def print_cleaned(cleaned: "Cleaned", root: object, *, is_dry_run: bool) -> None:
     def amount(counts: Counter[str], size: int) -> str:
-        parts = [f"{counts[kind]} {words[counts[kind] != 1]}" for kind, words in _CLEANED.items() if counts[kind]]
+        parts = [counted(counts[kind], *words) for kind, words in _CLEANED.items() if counts[kind]]
         return f"{', '.join(parts)} ({filesize.decimal(size)})"
 
     lines = [f"{name}: {amount(each, cleaned.sizes[name])}" for name, each in sorted(cleaned.counts.items()) if each]

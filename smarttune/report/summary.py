@@ -1,6 +1,7 @@
 """How a search's result is shown: as text, as HTML, as a data frame, and in the warnings with which it ends."""
 
 import enum
+import math
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -79,10 +80,10 @@ def _as_python(value: Any) -> str:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return f"{type(value).__name__}({', '.join(map(_as_python, value))})"
     if isinstance(value, tuple):
-        return f"({', '.join(map(_as_python, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(_as_python, value))}{',' if len(value) == 1 else ''})"
     if type(value).__name__ == "dtype" and type(value).__module__.startswith("triton"):
         return f"tl.{_DTYPES.get(value.name, value.name.replace('fp8', 'float8'))}"
-    if isinstance(value, float) and value - value != 0:
+    if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if not (callable(value) and hasattr(value, "__name__")):
         return repr(value)
@@ -128,7 +129,7 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def report_compile_errors(kernel: str, trials: Sequence[Trial], *, warns: bool) -> None:
-    """It `warns` where Triton's own tuner would have raised, and logs where configs are expected to be refused."""
+    """Report compile errors. It `warns` where Triton's own tuner would have raised, and otherwise logs."""
     failed = [trial for trial in trials if trial.status is Status.COMPILE_ERROR and not trial.resumed]
     # A static assertion is how a kernel's author rules configs out on purpose.
     if failed := [trial for trial in failed if "CompileTimeAssertionFailure" not in (trial.error or "")]:
@@ -137,7 +138,7 @@ def report_compile_errors(kernel: str, trials: Sequence[Trial], *, warns: bool) 
 
 
 def warn_about_results(kernel: str, trials: Sequence[Trial], doubt: str, disputed: Sequence[str]) -> None:
-    """`doubt` is why the check cannot vouch for the winner, and `disputed` has the outputs that are at issue."""
+    """Warn of failures. `doubt` is why the winner may be wrong, and `disputed` has the outputs at issue."""
 
     def count(some: Sequence[Trial]) -> str:
         return f"{len(some)} of {len(trials)} configs of {kernel}"

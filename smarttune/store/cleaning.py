@@ -67,6 +67,10 @@ class _Folder:
     winners: dict[Path, Winner | None]
 
     @property
+    def sound_winners(self) -> list[Winner]:
+        return list(filter(None, map(self.winners.get, self.files["winner"])))
+
+    @property
     def has_results(self) -> bool:
         return any(self.files[kind] for kind in _RESULTS)
 
@@ -91,7 +95,7 @@ class Cleaning:
         binaries = self._folders_in("binaries")
         places = [*(folder.path for folder in folders), *(path for path, _ in binaries)]
         self._locks = AbandonedLocks(lock for place in places for lock in _locks_in(place))
-        before = [winner for folder in folders for winner in folder.winners.values() if winner]
+        before = [winner for folder in folders for winner in folder.sound_winners]
         removable = superseded(before) if self._only_superseded else set(before)
         had_results = {folder for folder in folders if folder.has_results}
         busy = set()
@@ -100,7 +104,7 @@ class Cleaning:
                 busy.add(folder)
             else:
                 self._remove_winners(folder, removable)
-        kept = [winner for folder in folders for path in folder.files["winner"] if (winner := folder.winners[path])]
+        kept = [winner for folder in folders for winner in folder.sound_winners]
         self._implementations = _implementations(before) - _implementations(kept)
         # A winner of `choose` has its study in another folder.
         used = {winner.study for winner in kept}
@@ -150,7 +154,7 @@ class Cleaning:
         return self._cutoff is None or when < self._cutoff
 
     def _is_selected(self, kernel: str, paths: Iterable[Path]) -> bool:
-        """For all but a sound winner, which alone can be superseded, and knows when it was stored."""
+        """Whether the files pass the filters. This is not for sound winners, which know when they were stored."""
         if self._only_superseded or not self._is_named(kernel):
             return False
         return self._is_old(max(map(_modified, paths)))
@@ -176,7 +180,7 @@ class Cleaning:
                     self._remove_file(folder, kind, path)
 
     def _is_abandoned(self, folder: _Folder) -> bool:
-        """For a folder that had no results to begin with."""
+        """Whether a folder that had no results to begin with should go."""
         records = folder.files["record"]
         return self._is_selected(folder.kernel, records) if records else self._is_named(folder.kernel)
 
@@ -225,7 +229,7 @@ class Cleaning:
             folder.files[kind].remove(path)
 
     def _remove(self, kernel: str, kind: str | None, path: Path, remove: Callable[[Path], object]) -> bool:
-        """Says whether the path is gone. Without a `kind`, only its bytes are counted."""
+        """Remove the path, and say whether it is gone. Without a `kind`, only its bytes are counted."""
         size = _size(path)
         try:
             if not self._is_dry_run:
@@ -254,7 +258,7 @@ def _is_real(path: Path, is_of_kind: Callable[[Path], bool]) -> bool:
 
 
 def _children(folder: Path, is_of_kind: Callable[[Path], bool]) -> list[Path]:
-    """Nothing, if the folder is gone or cannot be read."""
+    """The folder's files or folders, without links. There are none if it is gone or cannot be read."""
     with contextlib.suppress(OSError):
         return sorted(path for path in folder.iterdir() if _is_real(path, is_of_kind))
     return []

@@ -31,12 +31,13 @@ def files_for(root: Path, key: StoreKey) -> Files:
     folder = root / kernel_place(key)
     nearest = nearest_past_searches(folder, key) if isinstance(key, StudyKey) else []
     paths = [*folder.glob(f"{study_id(key)}*"), *Aliases(key.kernel, folder.parent).folder.glob("*"), *nearest]
-    names = {path.relative_to(root).as_posix(): path for path in paths}
-    return {name: content for name, path in names.items() if _NAME.fullmatch(name) and (content := _read(path))}
+    names = filter(_NAME.fullmatch, (path.relative_to(root).as_posix() for path in paths))
+    contents = {name: _read(root / name) for name in names}
+    return {name: content for name, content in contents.items() if content}
 
 
 def apply_changes(root: Path, changes: Changes) -> bool:
-    """Studies are merged. If another winner has been stored meanwhile, that stays, and the result is False."""
+    """Merge a worker's changes into the store. Returns False if another winner was stored meanwhile, which stays."""
     for name in changes:
         if not _NAME.fullmatch(name):
             raise ValueError(f"{name!r} is no file of the store")
@@ -59,7 +60,7 @@ def apply_changes(root: Path, changes: Changes) -> bool:
 
 
 def _restamped(path: Path, content: bytes) -> bytes:
-    """A new winner is stamped again, since the other machine saw neither this store's clock nor all its sources."""
+    """Stamp a new winner again, since the other machine saw neither this store's clock nor all its sources."""
     try:
         winner = Winner.from_json(json.loads(content))
     except ValueError:
@@ -73,7 +74,7 @@ def _restamped(path: Path, content: bytes) -> bytes:
 
 
 def _append_new_lines(journal: Path, content: bytes) -> None:
-    """Each line of a journal names its writer, so those that are new can follow whatever others have appended."""
+    """Append the lines that the journal lacks. Each names its writer, so it can follow what others have appended."""
     from smarttune.store.studies import appending
 
     journal.parent.mkdir(parents=True, exist_ok=True)

@@ -168,37 +168,37 @@ class Version:
         self.winners = winners
         first = winners[0]
         key = StoreKey(first.kernel, first.source, first.device, first.compiler, first.timer, {})
-        self._usage = Usage(store_root() / kernel_place(key))
-        self._first_stored = min(winner.published for winner in winners)
-        self.last_used = max(self._usage.used, *(winner.published for winner in winners))
+        self.usage = Usage(store_root() / kernel_place(key))
+        self.first_stored = min(winner.published for winner in winners)
+        self.last_used = max(self.usage.used, *(winner.published for winner in winners))
 
     def last_use_of(self, winner: Winner) -> tuple[float, float]:
         """When it was last used, and when it was stored."""
-        return self._usage.last_use_of(winner), winner.published
+        return self.usage.last_use_of(winner), winner.published
 
     def superseded(self, versions: Iterable["Version"]) -> list[Winner]:
         # Sources that were in use side by side are different kernels, or an edit that was reverted.
-        later = [other for other in versions if other._first_stored > self.last_used and self._may_be_edited_to(other)]
-        if self._usage.definitions and any(other._usage.definitions for other in later):
+        later = [other for other in versions if other.first_stored > self.last_used and self._may_be_edited_to(other)]
+        if self.usage.definitions and any(other.usage.definitions for other in later):
             return list(self.winners)
         # Without a record of where both are defined, only a key that was tuned again is evidence of an edit.
-        tuned_again = {outline for other in later for outline in other._outlines}
+        tuned_again = {outline for other in later for outline in other.outlines}
         found = []
         for rivals in grouped(self.winners, _exact_key):
             for each in rivals:
                 replacing = [other.published for other in rivals if _may_replace(other, each)]
-                is_replaced = replacing and self._usage.last_use_of(each) < max(replacing)
+                is_replaced = replacing and self.usage.last_use_of(each) < max(replacing)
                 if is_replaced or (later and _outline(each) in tuned_again):
                     found.append(each)
         return found
 
     @functools.cached_property
-    def _outlines(self) -> set[Hashable]:
+    def outlines(self) -> set[Hashable]:
         return set(map(_outline, self.winners))
 
     def _may_be_edited_to(self, other: "Version") -> bool:
-        ours = self._usage
-        theirs = other._usage
+        ours = self.usage
+        theirs = other.usage
         if ours.is_from_factory or theirs.is_from_factory:
             return False
         return not theirs.definitions or ours.definitions <= theirs.definitions

@@ -113,14 +113,14 @@ def _ask(queue: str, worker: Any, task: str, verb: str, content: Any) -> Any:
         while (
             time.monotonic() < deadline and getattr(worker.state.tasks.get(task), "state", "cancelled") != "cancelled"
         ):
-            for answer in poll(replies):
-                return pickle.loads(answer)
+            if answers := poll(replies):
+                return pickle.loads(answers[0])
     raise TuningError("the sweep's caller is gone")
 
 
 @contextlib.contextmanager
 def _own_gpu() -> Iterator[None]:
-    """Workers that were given one GPU take turns however long that takes, or they would spoil each other's timings.
+    """Wait, however long it takes, until no other worker uses this GPU, or they would spoil each other's timings.
 
     They are on one host, where `flock` is held for exactly as long as its holder lives.
     """

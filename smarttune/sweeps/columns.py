@@ -67,10 +67,11 @@ class Columns:
         unused = [heading for heading, name in zip(headings, names, strict=True) if heading and not name]
         missing = {name.lower(): name for name in self._parameters if name not in names}
         for heading in unused:
-            for close in difflib.get_close_matches(column_name(heading), missing, 1, 0.7):
-                raise ValueError(f"{heading!r} is no parameter of {self}; did you mean {missing[close]!r}?")
+            if close := difflib.get_close_matches(column_name(heading), missing, 1, 0.7):
+                raise ValueError(f"{heading!r} is no parameter of {self}; did you mean {missing[close[0]]!r}?")
         self.complete(dict.fromkeys(filter(None, names)), "there is no column for")
-        if self.warns and (news := [heading for heading in unused if heading not in self._ignored]):
+        news = [heading for heading in unused if heading not in self._ignored]
+        if self.warns and news:
             self._ignored.update(news)
             warn(f"the sweep passes over the column {', '.join(map(repr, news))}, which {self} does not take")
         self._matches[tuple(headings)] = names
@@ -87,7 +88,9 @@ class Columns:
         values = record.tolist() if hasattr(record, "tolist") else record
         if hasattr(values, "_asdict"):
             return values._asdict()
-        return list(values) if isinstance(values, tuple) else [values] if isinstance(values, int | float) else values
+        if isinstance(values, int | float):
+            return [values]
+        return list(values) if isinstance(values, tuple) else values
 
     def by_position(self, values: Sequence[object]) -> Shape:
         if len(values) > len(self._parameters):
@@ -156,8 +159,10 @@ class Columns:
 
     def _typed(self, name: str, value: Any) -> object:
         kind = self._kind(name)
-        if (kind == "int" and type(value) is not int) or (kind == "float" and type(value) not in (int, float)):
-            raise ValueError(f"{name} must be a {'whole ' * (kind == 'int')}number, and is {value!r}")
+        if kind == "int" and type(value) is not int:
+            raise ValueError(f"{name} must be a whole number, and is {value!r}")
+        if kind == "float" and type(value) not in (int, float):
+            raise ValueError(f"{name} must be a number, and is {value!r}")
         if isinstance(value, str) and kind is None and re.fullmatch(r"\d[\d.,]*\s+\D+", value):
             raise ValueError(f"{name} is {value!r}: write the number alone")
         return float(value) if kind == "float" else value

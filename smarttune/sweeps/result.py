@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from smarttune.core.config import Plain, format_config
+from rich.console import Console
+from rich.table import Column, Table
+
+from smarttune.core.config import Plain, counted, format_config
 from smarttune.core.errors import printable
 from smarttune.core.trial import PHASES
 from smarttune.report.summary import brief_config, time_by_phase
@@ -13,13 +16,10 @@ from smarttune.report.summary import brief_config, time_by_phase
 OWN_PHASE = "launch"
 SWEEP_PHASES = {**PHASES, OWN_PHASE: "the function itself: its tensors and its launches"}
 
-_HEADINGS = ("shape", "kernel", "winner", "ms", "speedup", "tried", "seconds")
-_NUMBERS_FROM = _HEADINGS.index("ms")
-
 
 @dataclass(frozen=True)
 class TunedKernel:
-    """One kernel's winner at one shape. `docs/sweep.md` lists the public attributes."""
+    """One kernel's winner at one shape. `docs/reference.md` lists the public attributes."""
 
     kernel: str
     config: Mapping[str, Plain]
@@ -87,61 +87,56 @@ class SweepResult:
         return {phase: sum(row.breakdown.get(phase, 0.0) for row in self.rows) for phase in SWEEP_PHASES}
 
     def __str__(self) -> str:
-        return sweep_summary(self.rows, self.seconds, self.breakdown, SWEEP_PHASES)
-
-
-def sweep_summary(
-    rows: Sequence[Row], seconds: float, breakdown: Mapping[str, float], phases: Mapping[str, str]
-) -> str:
-    failed = sum(row.error is not None for row in rows)
-    searched = sum(row.error is None and any(each.searched for each in row.winners) for row in rows)
-    counts = f"{searched} searched, {len(rows) - searched - failed} from the store, {failed} failed"
-    devices = len({row.device for row in rows if row.device})
-    lines = [*_sweep_table(rows), ""]
-    for row in rows:
-        lines += [f"{format_config(row.shape)}: {note}" for each in row.winners for note in each.notes]
-        if row.error is not None:
-            lines += [f"{format_config(row.shape)} failed:", textwrap.indent(row.error, "    ")]
-    lines.append(f"{len(rows)} shape{'s' * (len(rows) != 1)} in {seconds:.2f} s: {counts}")
-    lines += time_by_phase(breakdown, f"on {devices} devices" if devices > 1 else "by phase", phases)
-    return printable("\n".join(lines))
+        rows = self.rows
+        lines = [*_table_lines(rows), ""]
+        for row in rows:
+            lines += [f"{format_config(row.shape)}: {note}" for each in row.winners for note in each.notes]
+            lines += _error_lines(row)
+        failed = len(self.failed)
+        searched = sum(row.error is None and any(each.searched for each in row.winners) for row in rows)
+        counts = f"{searched} searched, {len(rows) - searched - failed} from the store, {failed} failed"
+        lines.append(f"{counted(len(rows), 'shape')} in {self.seconds:.2f} s: {counts}")
+        devices = len({row.device for row in rows if row.device})
+        lines += time_by_phase(self.breakdown, f"on {devices} devices" if devices > 1 else "by phase", SWEEP_PHASES)
+        return printable("\n".join(lines))
 
 
 def check_summary(rows: Sequence[Row]) -> str:
-    """Only the rows that do not pass are listed."""
+    """The report of a check. It lists only the rows that do not pass."""
     lines = []
     for row in rows:
         if row.missing:
             lines.append(f"{format_config(row.shape)} has no current winner of:")
         for each in row.missing:
             lines.append(f"    {each.kernel}{f' ({format_config(each.key)})' if each.key else ''}: {each.reason}")
-        if row.error is not None:
-            lines += [f"{format_config(row.shape)} failed:", textwrap.indent(row.error, "    ")]
+        lines += _error_lines(row)
     failed = sum(row.error is not None for row in rows)
     lacking = sum(row.error is None and bool(row.missing) for row in rows)
     counts = f"{len(rows) - lacking - failed} with current winners, {lacking} without, {failed} failed"
-    return printable("\n".join([*lines, f"{len(rows)} shape{'s' * (len(rows) != 1)} checked: {counts}"]))
+    return printable("\n".join([*lines, f"{counted(len(rows), 'shape')} checked: {counts}"]))
+
+
+def _error_lines(row: Row) -> list[str]:
+    return [] if row.error is None else [f"{format_config(row.shape)} failed:", textwrap.indent(row.error, "    ")]
+
+
+def _table_lines(rows: Sequence[Row]) -> list[str]:
+    numbers = (Column(heading, justify="right") for heading in ("ms", "speedup", "tried", "seconds"))
+    table = Table("shape", "kernel", "winner", *numbers, box=None, pad_edge=False)
+    for row in rows:
+        lines = list(map(_cells, row.winners))
+        if row.error is not None:
+            lines.append(("", "failed", "", "", ""))
+        table.add_row(format_config(row.shape), *lines[0], f"{row.seconds:.2f}")
+        for line in lines[1:]:
+            table.add_row("", *line)
+    if not any(each.speedup for row in rows for each in row.winners):
+        table.columns = [column for column in table.columns if column.header != "speedup"]
+    console = Console(width=100_000, markup=False, emoji=False, highlight=False)
+    return [line.rstrip() for line in "".join(piece.text for piece in console.render(table)).splitlines()]
 
 
 def _cells(tuned: TunedKernel) -> tuple[str, ...]:
     ms = "" if tuned.ms is None else f"{tuned.ms:.4g}"
     speedup = f"{tuned.speedup:.2f}x" if tuned.speedup else ""
     return tuned.kernel, brief_config(tuned.config), ms, speedup, str(tuned.tried)
-
-
-def _sweep_table(rows: Sequence[Row]) -> list[str]:
-    cells: list[tuple[str, ...]] = [_HEADINGS]
-    for row in rows:
-        found = list(map(_cells, row.winners))
-        if row.error is not None:
-            found.append(("", "failed", "", "", ""))
-        cells.append((format_config(row.shape), *found[0], f"{row.seconds:.2f}"))
-        cells += [("", *further, "") for further in found[1:]]
-    if not any(each.speedup for row in rows for each in row.winners):
-        at = _HEADINGS.index("speedup")
-        cells = [line[:at] + line[at + 1 :] for line in cells]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(f"{cell:{'<' if at < _NUMBERS_FROM else '>'}{widths[at]}}" for at, cell in enumerate(line)).rstrip()
-        for line in cells
-    ]

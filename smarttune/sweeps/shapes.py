@@ -61,7 +61,7 @@ class _Sums:
 
 
 class SummaryRows:
-    """It sees a table's rows in order."""
+    """Finds the rows that sum up others, such as totals and means. It must see a table's rows in order."""
 
     def __init__(self) -> None:
         self._all = _Sums()
@@ -78,7 +78,8 @@ class SummaryRows:
     def label(self, texts: Iterable[tuple[str | None, str]], numbers: Mapping[str, float]) -> str | None:
         """The text that shows the row to be a summary, if it is one. Each comes with its column's parameter, if any."""
         for name, text in texts:
-            if (found := _ANYWHERE.search(text)) and self._is_summary(name, found, numbers):
+            found = _ANYWHERE.search(text)
+            if found and self._is_summary(name, found, numbers):
                 self._since_summary = _Sums()
                 self._follows_summary = True
                 return text
@@ -118,7 +119,7 @@ class _RowReader:
         self.summaries = SummaryRows()
 
     def shape(self, place: str, cells: Sequence[tuple[str | None, object]]) -> Shape | None:
-        """Each cell comes with its parameter, if it has one. Raises `ValueError`."""
+        """The row's shape, or None for a summary. Each cell comes with its parameter, if any. Raises `ValueError`."""
         row = {}
         fault = None
         for name, cell in cells:
@@ -178,7 +179,7 @@ def _frame_to_records(shapes: Any) -> object:
 
 
 def _is_nan(cell: object) -> bool:
-    """pandas reads both an empty cell and #N/A as NaN."""
+    """Whether it is NaN, as which pandas reads both an empty cell and #N/A."""
     return isinstance(cell, float) and math.isnan(cell)
 
 
@@ -207,7 +208,8 @@ def _from_file(path: Path, columns: Columns) -> Iterator[TableRow]:
     # A log repeats a few rows many times. They need no second reading, but count in a total.
     seen: dict[str, dict[str, float]] = {}
     for number, cells in table.lines():
-        if (line := "\0".join(cells)) in seen:
+        line = "\0".join(cells)
+        if line in seen:
             reader.summaries.add_shape(seen[line])
             continue
         place = f"{path}, line {number}"

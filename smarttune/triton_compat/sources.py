@@ -203,7 +203,8 @@ def renew_hash(function: JITFunction) -> None:
             for each in functions if untrue else ():
                 each.hash = None
             # Triton's hash overlooks some changes, such as that of a default or of a module's attribute.
-            if meanings.setdefault(key := function.cache_key, code) != code or unknown:
+            key = function.cache_key
+            if meanings.setdefault(key, code) != code or unknown:
                 function.hash = hashlib.sha256(f"{key} {code} {unknown}".encode()).hexdigest()
                 meanings[function.hash] = code
         except Exception:
@@ -222,16 +223,17 @@ def _has_true_hash(function: JITFunction) -> bool:
     """Whether it has no hash yet, or one that Triton would make again of its source, helpers and globals."""
     if function.hash is None:
         return True
-    if (meaning := vars(function).get(MEANINGS, {}).get(function.hash)) is not None:
+    meaning = vars(function).get(MEANINGS, {}).get(function.hash)
+    if meaning is not None:
         return bool(meaning == _read(function)[0])
     with contextlib.suppress(Exception):
         recorded = function.used_global_vals.items()
         if all(scope.get(name, ...) == value for (name, _), (value, scope) in recorded):
-            twin = copy.copy(function)
+            duplicate = copy.copy(function)
             kind: type = type(function)
-            twin.__class__ = _with_fixed_globals(kind)
-            twin.hash = None
-            return bool(twin.cache_key == function.hash)
+            duplicate.__class__ = _with_fixed_globals(kind)
+            duplicate.hash = None
+            return bool(duplicate.cache_key == function.hash)
     return False
 
 
