@@ -2,8 +2,8 @@
 
     python -m experiments.benchmarks.lookup [--keys 1000 10000] [--timings 60] [--look-ups 100]
 
-Each case runs in a new process, through the decorator. A key's cost is what its first launch takes more than its
-second. That includes predicting the best config. In a busy store, another process keeps writing winners.
+Each case runs in a new process, through the decorator. The kernel's launch does nothing, so only the host's work of
+finding a config is timed, which includes predicting the best one. In a busy store, another process writes winners.
 """
 
 import itertools
@@ -16,6 +16,7 @@ import time
 import warnings
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -33,8 +34,8 @@ Record = dict[str, Any]
 
 
 def launch_seconds(tuner: Any, rows: int) -> float:
-    """Time a launch of one program. It reads one tile, however many rows its key has."""
-    a, b, c = (torch.zeros(128, 16, device="cuda" if torch.cuda.is_available() else "cpu") for _ in range(3))
+    """Time a launch. Only its key has that many rows."""
+    a, b, c = (torch.zeros(16, 16) for _ in range(3))
     began = time.perf_counter()
     tuner[(1,)](a, b, c, rows, 16, 16)
     return time.perf_counter() - began
@@ -77,10 +78,12 @@ def keep_writing(folder: Path, winner: Record) -> None:
 def unseen_keys(variables: dict[str, str], sizes: list[int]) -> list[float]:
     """The milliseconds of each look-up, once `variables` say where the winners are."""
     warnings.simplefilter("ignore", smarttune.TuningWarning)
-    tuner = smarttune.autotune(space=SPACE, key=["M", "N", "K"], mode="frozen")(matmul)
+    tuner: Any = smarttune.autotune(space=SPACE, key=["M", "N", "K"], mode="frozen")(matmul)
+    # There is no public way to skip the launch. Unlike an assignment, this fails if the attributes are renamed.
+    mock.patch.multiple(tuner._dispatcher, _launcher=lambda *args, **kwargs: None, _has_launcher=True).start()
     launch_seconds(tuner, 3)
     os.environ |= variables
-    return [1e3 * (launch_seconds(tuner, rows) - launch_seconds(tuner, rows)) for rows in sizes]
+    return [1e3 * launch_seconds(tuner, rows) for rows in sizes]
 
 
 def measure(keys: int, look_ups: int, subfolder: str, winner: Record, scratch: Path) -> None:
