@@ -34,7 +34,7 @@ def sample(x, out, n, BLOCK: tl.constexpr):
 
 def launch(sizes=(64, 100, 1024)):
     tuner = smarttune.autotune(blocks(*sizes), ["n"], strategy="log")(sample)
-    tuner[over_n](*vectors("cpu"))
+    tuner[over_n](*vectors("cpu", 1000))
     return tuner.best_config.kwargs
 
 
