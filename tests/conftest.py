@@ -7,6 +7,9 @@ import pytest
 from smarttune.engine.events import Listener
 from smarttune.engine.session import SESSION
 
+# Otherwise torch's threads spin after each operation, which costs more CPU time than these small tests themselves.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 # GPU machines without it can still run the kernel tests.
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings

@@ -25,6 +25,12 @@ def time_for_slow_launches(monkeypatch):
 
 
 @pytest.fixture
+def one_finalist(monkeypatch):
+    """For tests of what happens around a search. Most of a small search's launches are those of its finalists."""
+    monkeypatch.setattr("smarttune.core.settings.DEFAULT_TOP_K", 1)
+
+
+@pytest.fixture
 def empty_cache(triton_cache, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     return tmp_path / "triton"

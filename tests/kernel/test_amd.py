@@ -16,6 +16,7 @@ from smarttune.triton_compat.targets import TARGETS
 from tests.kernel.parts import autotuned, doubles, statuses, tune_double, vectors
 from tests.kernel.test_compiling import NoMisses, compile_here
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 BOTH_VENDORS = {"BLOCK": [64, 128], "waves_per_eu": [1, 2], "maxnreg": [None, 128]}
 
 

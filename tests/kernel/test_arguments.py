@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import smarttune
 from tests.kernel.parts import BLOCKS, autotuned, blocks, doubles, over_n, run_script, statuses, tune_double, vectors
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 MODULE = """
 import enum, os, typing, torch, triton, triton.language as tl
 from triton.language.core import _aggregate

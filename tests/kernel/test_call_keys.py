@@ -10,6 +10,8 @@ from smarttune.dispatch.keys import Keys
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import BLOCKS, autotuned, doubled, over_n, vectors
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 def test_calls_that_differ_only_in_which_argument_they_give_are_different_keys(launch_device, searches):
     @smarttune.autotune(space=BLOCKS, key=["rows", "columns"])

@@ -18,6 +18,7 @@ from smarttune.triton_compat.targets import DEFAULT_TARGET
 from smarttune.workers.process import Spawner
 from tests.kernel.parts import run_script, statuses
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 NUMBERS = itertools.count()
 MODULE = """
 import torch, triton, triton.language as tl

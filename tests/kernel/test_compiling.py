@@ -26,6 +26,7 @@ from smarttune.triton_compat.targets import DEFAULT_TARGET, Target
 from tests.kernel.parts import double, over_n, statuses, tune_double, vectors, workers
 from tests.test_forks import kill_and_wait
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 OFFSET = tl.constexpr(1.0)
 at = "a global that shares a local's name, and cannot be pickled", sys.stdout
 

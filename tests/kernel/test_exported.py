@@ -13,6 +13,7 @@ from smarttune.cli import main
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import double, over_n, vectors
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 MODULE = """
 import triton, triton.language as tl, smarttune
 

@@ -10,6 +10,7 @@ import smarttune
 from smarttune import TuningWarning
 from smarttune.dispatch.functions import MANY_VERSIONS, Versions
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 WIDTH = 1
 
 

@@ -13,6 +13,7 @@ from smarttune.cli import main
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import BLOCKS, double, doubled, over_n, run_script
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 KERNELS = """
 import triton
 import triton.language as tl

@@ -9,6 +9,8 @@ import smarttune
 from smarttune.dispatch.dispatcher import Dispatcher
 from tests.kernel.parts import BLOCKS, LARGE_SPACE, autotuned, block_of_n, blocks, doubles, over_n, vectors
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("known", [True, False])

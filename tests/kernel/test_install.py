@@ -12,6 +12,8 @@ import smarttune
 from tests.kernel.parts import ROOT, autotuned, blocks, double, doubles, over_n, run_script, vectors
 from tests.kernel.test_copies import total_and_scale
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 @pytest.fixture(autouse=True)
 def undone():

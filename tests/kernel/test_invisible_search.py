@@ -18,6 +18,8 @@ from smarttune.calls.closures import is_self_contained
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import BLOCKS, autotuned, blocks, doubled, doubles, over_n, vectors
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 def by_matmul(x):
     return {"out": (x[:, None] @ torch.full((1, 1), 2.0, device=x.device))[:, 0]}

@@ -9,6 +9,7 @@ import smarttune
 from smarttune.cli import main
 from tests.kernel.parts import autotuned, block_of_n, blocks, double, doubles, tune_double, vectors, with_faults
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 KEY = "double with key (n=1000, x.dtype=float32, out.dtype=float32)"
 
 

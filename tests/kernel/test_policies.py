@@ -10,6 +10,7 @@ import smarttune
 from smarttune.dispatch.keys import resolve_strategies
 from tests.kernel.parts import autotuned, blocks, doubles, statuses, with_faults
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 FORTY = {"BLOCK": [256, 512, 1024, 2048, 4096], "num_warps": [1, 2, 4, 8], "num_stages": [1, 2]}
 
 

@@ -6,6 +6,8 @@ import triton
 
 from tests.kernel.parts import autotuned, blocks, double, doubles, over_n, vectors
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 def largest(bench, configs, args, kwargs):
     return configs[-1], bench.many(configs)

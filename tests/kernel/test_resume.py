@@ -7,6 +7,8 @@ import torch
 import smarttune
 from tests.kernel.parts import BLOCKS, double, statuses, tune_double, vectors
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 def new_trials(result):
     return [trial.config for trial in result.trials if not trial.resumed]

@@ -26,6 +26,8 @@ from tests.kernel.parts import (
     workers,
 )
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 @pytest.fixture
 def step(launch_device, searches):

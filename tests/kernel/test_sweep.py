@@ -31,6 +31,7 @@ from tests.kernel.parts import (
     workers,
 )
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="each device is an interpreter")
 
 

@@ -17,6 +17,8 @@ from smarttune.engine.session import SESSION
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import ROOT, autotuned, blocks, double, doubles, over_n, tune_double, vectors
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 @pytest.fixture
 def check(tmp_path, monkeypatch, capsys, empty_store):

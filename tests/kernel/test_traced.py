@@ -15,6 +15,7 @@ from tests.kernel.inductor_on_cpu import forget_compilations
 from tests.kernel.parts import BLOCKS, autotuned, block_of_n, blocks, over_n
 
 pytestmark = [
+    pytest.mark.usefixtures("one_finalist"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]
 BACKENDS = ("inductor", "aot_eager")

@@ -13,6 +13,8 @@ from smarttune.core.settings import read_mode
 from smarttune.engine.session import SESSION
 from tests.kernel.parts import autotuned, blocks, double, doubles, statuses
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 def test_an_inner_block_ends_only_what_it_has_added(launch_device):
     launch = triton.runtime.KernelInterface.__getitem__

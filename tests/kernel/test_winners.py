@@ -22,6 +22,8 @@ from tests.kernel.parts import (
     vectors,
 )
 
+pytestmark = pytest.mark.usefixtures("one_finalist")
+
 
 def block(device, n=1000, **options):
     return doubles(autotuned(**{"policy": block_of_n} | options), device, n).kwargs["BLOCK"]

@@ -20,6 +20,7 @@ from tests.kernel.parts import autotuned, block_of_n, blocks, over_n, run_script
 from tests.kernel.test_traced import all_but_256, bump, bumping, compiled, x  # noqa: F401  (`x` is a fixture)
 
 pytestmark = [
+    pytest.mark.usefixtures("one_finalist"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:the output of 1 of"),
 ]
 # The first of these gives a wrong result.
