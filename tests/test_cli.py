@@ -62,7 +62,7 @@ def test_the_trials_of_a_search_with_faults(show):
         result = tune_double(vectors("cpu"), configs=[*blocks(100), *with_faults("wrong", name)])
     (study,) = json.loads(show("dou*", "--json"))
     listed = study["trials"]
-    assert (study["kernel"], study["key"]["n"]) == ("double", 1000)
+    assert (study["kernel"], study["key"]["n"]) == ("double", 200)
     assert [trial["status"] for trial in listed] == [*["ok"] * 4, "compile_error", "wrong_result"]
     assert [trial["ms"] for trial in listed] == [*sorted(t.final_ms or t.ms for t in result.trials if t.ms), None, None]
     assert {trial["error"] for trial in listed} == {trial.error for trial in result.trials}

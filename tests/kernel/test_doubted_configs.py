@@ -13,6 +13,7 @@ from smarttune.dispatch import plain
 from tests.kernel.parts import autotuned, blocks, double, doubles, over_n, vectors
 
 pytestmark = [
+    pytest.mark.usefixtures("one_finalist"),
     pytest.mark.filterwarnings(
         "ignore:.* wrong result", "ignore:.* cannot win", "ignore:.* has no stored winner", "ignore:.* failed its trial"
     ),

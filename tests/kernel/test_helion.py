@@ -73,6 +73,12 @@ def helions_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def few_trials(monkeypatch):
+    """For tests of a search's first configs. Each further one takes a third of a second to generate and compile."""
+    monkeypatch.setattr(integration, "resolve_settings", functools.partial(integration.resolve_settings, max_trials=8))
+
+
+@pytest.fixture
 def x(launch_device):
     return torch.randn(512 if launch_device == "cpu" else 1 << 20, device=launch_device)
 
@@ -128,6 +134,7 @@ def test_an_unchanged_kernel_is_tuned_on_copies_and_helions_cache_keeps_the_winn
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*give wrong results", "ignore:the baseline of")
+@pytest.mark.usefixtures("few_trials")
 def test_helions_baseline_and_tolerance_decide_what_is_wrong(x, searches, settings, rejects):
     seeds = [helion.Config(block_sizes=[size]) for size in (64, 512)]
     with smarttune.install(helion=True):
@@ -138,6 +145,7 @@ def test_helions_baseline_and_tolerance_decide_what_is_wrong(x, searches, settin
     assert winner.block_sizes[0] <= 64 or not rejects
 
 
+@pytest.mark.usefixtures("few_trials")
 def test_the_filter_holds_and_sources_are_generated_here_if_a_fork_cannot(x, searches, monkeypatch, caplog):
     def two_warps_and_large_blocks(config):
         return helion.Config(**{**config, "num_warps": 2}) if config.block_sizes[0] >= 128 else None
@@ -175,6 +183,7 @@ def doubled_copy(x):
 
 @pytest.mark.parametrize("is_foreseen", [True, False])
 @pytest.mark.contract
+@pytest.mark.usefixtures("few_trials")
 def test_binaries_are_built_before_the_first_launch_unless_the_host_needs_data(x, searches, monkeypatch, is_foreseen):
     def provide(tunable, config, unready):
         missing.extend(unready.missing)
@@ -195,6 +204,7 @@ def test_binaries_are_built_before_the_first_launch_unless_the_host_needs_data(x
     assert bool(missing) != is_foreseen
 
 
+@pytest.mark.usefixtures("few_trials")
 def test_configs_that_are_one_program_share_a_time_and_a_place_in_the_finals(x, searches):
     seeds = [helion.Config(block_sizes=[256], num_warps=2, num_stages=stages) for stages in (1, 2, 3)]
     overrides = {name: value for name, value in PINNED.items() if name != "num_stages"}
@@ -209,6 +219,7 @@ def test_configs_that_are_one_program_share_a_time_and_a_place_in_the_finals(x, 
     assert max(sum(bool(trial.final_ms) for trial in same) for same in by_program.values()) == 1
 
 
+@pytest.mark.usefixtures("few_trials")
 def test_the_default_with_one_policy_for_all_loads_comes_right_after_the_seeds(x, searches):
     overrides = {name: value for name, value in PINNED.items() if name != "load_eviction_policies"}
     with smarttune.install(helion=True):
@@ -220,6 +231,7 @@ def test_the_default_with_one_policy_for_all_loads_comes_right_after_the_seeds(x
     assert before_the_blind_sample[-2:] == [default.config | dict.fromkeys(loads, each) for each in ("first", "last")]
 
 
+@pytest.mark.usefixtures("few_trials")
 def test_without_overlap_nothing_compiles_while_a_config_is_timed(x, searches, monkeypatch):
     monkeypatch.setenv("HELION_AUTOTUNE_OVERLAP_COMPILATION", "0")
     with smarttune.install(helion=True):
@@ -261,6 +273,7 @@ def test_generated_code_loads_without_helion_and_both_can_still_be_imported(x, t
     assert run_script(tmp_path, source)[0].splitlines() == expected
 
 
+@pytest.mark.usefixtures("few_trials")
 def test_another_shape_starts_from_the_fastest_configs_and_both_can_be_looked_at(x, searches, tmp_path):
     with smarttune.install(helion=True):
         for size in (len(x), 2 * len(x)):
