@@ -177,13 +177,12 @@ class Migration:
         changes: dict[str, Any] = {}
         if winner.conditions is None or winner.is_adopted:
             for stored, digest in ((winner.source, key.source), (winner.space, space)):
-                if stored != digest and stored in self.aliases.of(digest):
+                if digest not in (stored, "") and stored in self.aliases.of(digest):
                     self.aliases.remember(stored, digest)
             # The alias of a lambda may be that of others too, so only the call can tell which is meant.
-            wanted = {"timer": key.timer, "search": search}
-            changes = {
-                name: text for name, text in wanted.items() if getattr(winner, name) in self.aliases.spellings(text)
-            }
+            for name, text in (("timer", key.timer), ("search", search)):
+                if "#" in text and getattr(winner, name) in self.aliases.spellings(text):
+                    changes[name] = text
             winner = self.aliases.renamed_winner(winner)
         if self._in_clear != key.key and key_text(winner.key) == key_text(self._in_clear):
             changes["key"] = key.key
@@ -257,7 +256,8 @@ def _with_labels(text: str, present: Mapping[str, str]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _labels_in(winner: Winner) -> frozenset[str]:
-    return frozenset(_LABEL_DIGEST.findall(json.dumps(winner.to_json())))
+    text = repr([winner.timer, winner.search, winner.key, winner.config, *winner.timings])
+    return frozenset(_LABEL_DIGEST.findall(text) if "#" in text else ())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -136,7 +136,7 @@ class Winner:
     program: str = ""
 
     def __hash__(self) -> int:
-        return hash((self.published, self.ms))
+        return hash(self.identity)
 
     @classmethod
     def of(
