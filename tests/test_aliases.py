@@ -23,6 +23,7 @@ from smarttune.core.fingerprints import function_name
 from smarttune.core.syntax import NAMED_CODE
 from smarttune.engine.events import Listener, why_not_current
 from smarttune.engine.session import SESSION
+from smarttune.store import legacy
 from smarttune.store.winners import stored_winners
 from smarttune.triton_compat.sources import Source
 from tests.made_up_winners import key_of
@@ -202,3 +203,14 @@ def test_an_old_choice_resumes_with_its_binaries(start, old_store, searches):
     start().choose()
     assert [trial.resumed for trial in searches[0].trials] == [True, True]
     assert files_in(old_store / "binaries") == binaries
+
+
+def test_code_that_has_changed_or_gone_since_it_was_named_gets_no_alias():
+    def made(table):
+        return lambda: table  # The comment makes its alias differ from its digest.
+
+    kept, changed, gone = made([1]), made(table := [2]), made([3])
+    names = [function_name(each, with_values=True) for each in (kept, changed, gone)]
+    table[0] = 1
+    del gone
+    assert [legacy.as_written(name) != name for name in names] == [True, False, False]
