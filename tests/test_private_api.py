@@ -34,6 +34,13 @@ PYTHONS_OWN = {"_asdict", "_at_fork_reinit", "_exit", "_field_defaults", "_field
 NOT_YET = re.compile(r"dispatch/|calls/(kernel|kernel_arguments)\.py|integrations/helion_worker\.py")
 
 
+def last_name(node):
+    """The name with which an expression ends, with "()" after it if that is called."""
+    if isinstance(node, ast.Call):
+        return f"{last_name(node.func)}()"
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
 def defined_names(tree):
     """The names that a module defines, as functions, classes, variables or attributes of `self`."""
     for node in ast.walk(tree):
@@ -41,21 +48,21 @@ def defined_names(tree):
             yield node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and last_name(node.value) == "self":
             yield node.attr
 
 
 def used_members(tree):
-    """Each member that a module may use: its line, the text of its owner, and its name."""
+    """Each member that a module may use: its line, the name of its owner, and its name."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
-            yield node.lineno, ast.unparse(node.value), node.attr
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr") and len(node.args) > 1:
+        if isinstance(node, ast.Attribute) and last_name(node.value) != "self":
+            yield node.lineno, last_name(node.value), node.attr
+        elif isinstance(node, ast.Call) and last_name(node.func).endswith("attr") and len(node.args) > 1:
             if isinstance(node.args[1], ast.Constant):
-                yield node.lineno, ast.unparse(node.args[0]), str(node.args[1].value)
-        elif isinstance(node, ast.Subscript) and re.search(r"^vars\(|__dict__$", ast.unparse(node.value)):
+                yield node.lineno, last_name(node.args[0]), str(node.args[1].value)
+        elif isinstance(node, ast.Subscript) and last_name(node.value) in ("vars()", "__dict__"):
             if isinstance(node.slice, ast.Constant):
-                yield node.lineno, ast.unparse(node.value), str(node.slice.value)
+                yield node.lineno, last_name(node.value), str(node.slice.value)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             yield from ((node.lineno, "", word) for word in re.findall(r"(?<! as )\b_\w+", ast.unparse(node)))
         # A string may be the name of a private module or member. A short one is more likely a suffix.
