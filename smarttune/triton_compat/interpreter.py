@@ -50,8 +50,10 @@ def _as_method(function: Any, owner: Any, _: Any = None) -> Any:
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
     """Run jit functions, Triton's own too, in the interpreter, and then leave the language fit for compiling."""
-    from triton.runtime import interpreter
+    from triton.runtime import interpreter, jit
 
+    # Its first call imports Gluon, which would keep the interpreter's functions for good if that came later.
+    jit.mangle_type(0)
     patch_language = interpreter._patch_lang
 
     def patch_and_remember(function: object) -> object:

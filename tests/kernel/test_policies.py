@@ -74,7 +74,7 @@ def test_a_function_says_what_is_timed_and_what_wins(launch_device, searches):
 
     for _ in range(2):
         best = doubles(autotuned(configs=blocks(64, 1024, 100, 128, 256), policy="slowest_of_some"), launch_device)
-        assert seen == [math.inf, True, True, 1000, best]
+        assert seen == [math.inf, True, True, 200, best]
     assert sorted(trial.config["BLOCK"] for trial in searches[0].trials) == [64, 100, 128, 1024]
 
 
