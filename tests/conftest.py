@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import importlib.util
 import os
 
@@ -62,6 +63,11 @@ def empty_store(gpu_lock, tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if a test is skipped, as for a missing hook")
+
+
+def pytest_collection_finish():
+    """Spare each later garbage collection the million objects that the imports have made."""
+    gc.freeze()
 
 
 def pytest_sessionfinish(session):

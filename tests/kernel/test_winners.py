@@ -102,6 +102,8 @@ def test_many_processes_on_one_empty_store_search_once(tmp_path, launch_device):
 
         # Half of the cores stay free, or the launches of a test that runs beside this one could time out.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[::2])
+        if sys.argv[1] == "cpu":
+            autotuned().warmup(*vectors("cpu"), grid=(1,))  # Each child would load the compiler for itself.
         # Forked after the imports and before CUDA starts, so that all sixteen arrive together.
         tuner, children = autotuned(), []
         for _ in range(16):
@@ -121,7 +123,7 @@ def test_many_processes_on_one_empty_store_search_once(tmp_path, launch_device):
 def test_an_unwritable_store_costs_one_warning(launch_device, empty_store):
     empty_store.write_text("a file where the folder should be")
     with pytest.warns(smarttune.TuningWarning, match="cannot be stored") as caught:
-        for n in (500, 1000):
+        for n in (100, 200):
             doubles(autotuned(), launch_device, n)
     assert len(caught) == 1
 
@@ -187,7 +189,7 @@ def test_show(launch_device, capsys):
     table = capsys.readouterr().out
     assert "n=600, x: float32, out: float32" in table
     assert "BLOCK=128, num_warps=4, num_stages=3" in table
-    assert "x=float32[1000]" in table
+    assert "x=float32[200]" in table
     main(["show", "--json"])
     winner = next(each for each in json.loads(capsys.readouterr().out) if each["key"]["n"] == 600)
     failed = {each["config"]["BLOCK"]: each["ms"] is None for each in winner["timings"]}
