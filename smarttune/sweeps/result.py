@@ -121,22 +121,27 @@ def _error_lines(row: Row) -> list[str]:
 
 
 def _table_lines(rows: Sequence[Row]) -> list[str]:
-    numbers = (Column(heading, justify="right") for heading in ("ms", "speedup", "tried", "seconds"))
-    table = Table("shape", "kernel", "winner", *numbers, box=None, pad_edge=False)
+    has_speedups = any(each.speedup for row in rows for each in row.winners)
+    numbers = ["ms", "speedup", "tried", "seconds"] if has_speedups else ["ms", "tried", "seconds"]
+    headings = ["shape", "kernel", "winner", *numbers]
+    columns = (Column(heading, justify="right" if heading in numbers else "left") for heading in headings)
+    table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         lines = list(map(_cells, row.winners))
         if row.error is not None:
-            lines.append(("", "failed", "", "", ""))
-        table.add_row(format_config(row.shape), *lines[0], f"{row.seconds:.2f}")
-        for line in lines[1:]:
-            table.add_row("", *line)
-    if not any(each.speedup for row in rows for each in row.winners):
-        table.columns = [column for column in table.columns if column.header != "speedup"]
+            lines.append({"winner": "failed"})
+        lines[0] |= {"shape": format_config(row.shape), "seconds": f"{row.seconds:.2f}"}
+        for line in lines:
+            table.add_row(*(line.get(heading, "") for heading in headings))
     console = Console(width=100_000, markup=False, emoji=False, highlight=False)
     return [line.rstrip() for line in "".join(piece.text for piece in console.render(table)).splitlines()]
 
 
-def _cells(tuned: TunedKernel) -> tuple[str, ...]:
-    ms = "" if tuned.ms is None else f"{tuned.ms:.4g}"
-    speedup = f"{tuned.speedup:.2f}x" if tuned.speedup else ""
-    return tuned.kernel, brief_config(tuned.config), ms, speedup, str(tuned.tried)
+def _cells(tuned: TunedKernel) -> dict[str, str]:
+    return {
+        "kernel": tuned.kernel,
+        "winner": brief_config(tuned.config),
+        "ms": "" if tuned.ms is None else f"{tuned.ms:.4g}",
+        "speedup": f"{tuned.speedup:.2f}x" if tuned.speedup else "",
+        "tried": str(tuned.tried),
+    }
