@@ -44,7 +44,7 @@ from experiments.overlap.caller_timer import timing_in_the_caller
 from experiments.reporting import make_parser
 from smarttune.calls.kernel_arguments import triton_config
 from smarttune.core.config import format_config
-from smarttune.dispatch.request import fallback_configs
+from smarttune.dispatch.lookup import fallback_configs
 from smarttune.search.space import Space
 
 KERNELS = ("matmul", "layernorm", "rmsnorm", "softmax", "cross_entropy")

@@ -45,15 +45,10 @@ def compile_tasks(recipe: Recipe, configs: list[dict[str, int]]) -> Iterator[Tas
 
 def run_task(task: Task, cutoff: float) -> TaskResult | None:
     """One compilation at a time, so that none slows another. None if it was killed at the cutoff."""
-    with SESSION.pool.lease(COMPILER, 1, None, time.perf_counter()) as workers:
-        slot = workers.compilers[0]
-        while not slot.ready():
-            workers.sleep(workers.now() + 1)
-        began = workers.now()
-        slot.submit(task)
-        while (done := slot.poll()) is None and workers.now() < began + cutoff:
-            workers.sleep(began + cutoff)
-    return done
+    SESSION.engine.run_task(COMPILER, Task(int))  # The worker's start must not count against the cutoff.
+    began = time.perf_counter()
+    done = SESSION.engine.run_task(COMPILER, task, cutoff)
+    return None if time.perf_counter() - began >= cutoff else done
 
 
 def measure(task: Task, cutoff: float) -> dict[str, Any]:

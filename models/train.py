@@ -17,7 +17,6 @@ from smarttune.core.trial import Status
 from smarttune.search.compile_model import CompileModel, Observation, Prior, Ramp
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import Encoder, Floats
-from smarttune.search.libraries import load_regressor
 from smarttune.search.space import Point, Space
 
 MODELS = Path(__file__).parent
@@ -100,7 +99,6 @@ def score(prior: Prior, recording: Recording) -> Score:
 
 def _error_after_adapting(prior: Prior, recording: Recording, seed: int) -> float:
     """The median relative error on the configs that were not observed."""
-    load_regressor(wait=True)
     order = np.random.default_rng(seed).permutation(len(recording.points))
     model = CompileModel(recording.encode, prior)
     for at in order[:OBSERVATIONS]:

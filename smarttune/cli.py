@@ -11,7 +11,8 @@ from typing import Any
 
 from smarttune.core.errors import InputError, TuningError, printable
 from smarttune.core.libraries import explaining_missing_triton
-from smarttune.core.settings import EFFORTS, MODES, resolve_settings
+from smarttune.core.modes import EFFORTS, MODES
+from smarttune.core.settings import resolve_settings
 
 _KERNEL_HELP = "a kernel's name, or a pattern such as 'chunk_*' (default: all)"
 

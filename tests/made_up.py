@@ -10,7 +10,9 @@ from smarttune.calls.landscape import Landscape, Row
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.workers.simulation import SimulatedWorkers
+from smarttune.engine.engine import Engine
+from smarttune.engine.scheduler import Scheduler
+from smarttune.workers.simulation import SimulatedPool
 
 SHAPE = "64"
 VALUES = {"ROWS": [16, 32, 64, 128, 256], "COLS": [16, 32, 64, 128], "num_warps": [1, 2, 4, 8]}
@@ -22,17 +24,30 @@ class ExactReplay(Replay):
     real_clock = staticmethod(lambda: 0.0)
 
 
-def exact_workers(count):
-    return SimulatedWorkers(count, ExactReplay.real_clock)
+def exact_engine():
+    return Engine(SimulatedPool(ExactReplay.real_clock))
 
 
-def finish(steps):
-    """Simulated workers move their clock by themselves, so nothing has to wait."""
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        return end.value
+def scheduling(engine, search, call, settings, **options):
+    """Start a job that runs the search's scheduler alone. It gives the finalists and the scheduler."""
+
+    def steps(job):
+        with (
+            engine.timer(job, call.device, call.timing_role()) as timer,
+            engine.compilers(job, call.compile_role, settings.workers, settings.workers) as compilers,
+        ):
+            scheduler = Scheduler(search, call, compilers, timer, settings, **options)
+            return (yield from scheduler.run()), scheduler
+
+    return engine.start(steps)
+
+
+def finalists_of(search, call, settings, engine=None, **options):
+    return scheduling(engine or exact_engine(), search, call, settings, **options).result()[0]
+
+
+def busy_workers(engine, role):
+    return sum(slot.busy for slot in engine.pool.slots(role, 0))
 
 
 def row(config, ms, compile_s=0.3, status=Status.OK):

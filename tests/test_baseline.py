@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smarttune.calls.landscape import LandscapeTunable
+from smarttune.calls.landscape import LandscapeCall
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
-from smarttune.engine.scheduler import Scheduler, with_ties_to_baseline
+from smarttune.engine.scheduler import with_ties_to_baseline
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
-from tests.made_up import SHAPE, VALUES, exact_workers, finish, landscape, rough, row
+from tests.made_up import SHAPE, VALUES, finalists_of, landscape, rough, row
 
 CONFIGS = st.fixed_dictionaries(
     {"ROWS": st.sampled_from([8, 16, 48]), "COLS": st.sampled_from([16, 256]), "num_warps": st.sampled_from([1, 16])},
@@ -45,10 +45,8 @@ def test_the_baseline_reaches_the_finals_however_slowly_it_compiles_and_runs(see
     others, slow = rough(seed, 60, 0.3), row({"ROWS": 4096, "COLS": 4096, "num_warps": 1}, 9.0, compile_s=100)
     settings = Settings(workers, overlap, top_k=2, max_trials=budget, max_seconds=5, seed=seed)
     space = Space.of_configs([each.config for each in others.rows.values()]).with_baseline(slow.config)
-    backend = LandscapeTunable(landscape([*others.rows.values(), slow]), SHAPE)
-    finalists = finish(
-        Scheduler(Search(space, PriorKnowledge(), settings), backend, exact_workers(workers), settings).run()
-    )
+    backend = LandscapeCall(landscape([*others.rows.values(), slow]), SHAPE)
+    finalists = finalists_of(Search(space, PriorKnowledge(), settings), backend, settings)
     assert (finalists[-1].config, finalists[-1].final_ms, finalists[-1].is_baseline) == (slow.config, 9.0, True)
 
 

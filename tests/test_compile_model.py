@@ -5,9 +5,7 @@ import pytest
 
 from models.train import leave_one_kernel_out, read_recordings, train
 from smarttune.search.compile_model import CompileModel, Observation, load_prior
-from smarttune.search.constants import SearchConstants
 from smarttune.search.features import Encoder
-from smarttune.search.libraries import load_regressor
 from smarttune.search.space import Space
 from tests.made_up import VALUES
 
@@ -17,13 +15,12 @@ def recordings():
     return read_recordings()
 
 
-def adapted(values, observe, **constants):
+def adapted(values, observe, **options):
     """The predictions for all points, after observing every third."""
-    load_regressor(wait=True)
     space = Space.of_values(values)
     encode = Encoder(space)
     prior = np.exp(load_prior().log_seconds(encode(space.points).tiles))
-    model = CompileModel(encode, load_prior(), SearchConstants(**constants))
+    model = CompileModel(encode, load_prior(), **options)
     for point, seconds in list(zip(space.points, prior, strict=True))[::3]:
         model.observe(observe(point, seconds))
     model.refit()
@@ -56,12 +53,12 @@ def test_it_learns_the_cost_of_a_parameter_that_the_prior_does_not_know():
     assert factors == pytest.approx([1 + 4 * point[-1] for point in space.points], rel=0.1)
 
 
-def test_without_the_regressor_it_learns_only_the_hosts_speed_even_if_scikit_learn_is_loaded():
+def test_without_the_regressor_it_learns_only_the_hosts_speed():
     def observe(point, seconds):
         return Observation(point, seconds * (50 if point[0] == 0 else 10))
 
     assert adapted(VALUES, observe)[1].max() > 20
-    assert adapted(VALUES, observe, uses_regressor=False)[1] == pytest.approx(10)
+    assert adapted(VALUES, observe, fitter=None)[1] == pytest.approx(10)
 
 
 def test_a_kill_is_a_lower_bound():

@@ -1,5 +1,4 @@
 import shutil
-import time
 
 import pytest
 import torch
@@ -20,10 +19,10 @@ def test_a_compile_worker_builds_a_gemm_for_hoppers_tensor_cores_that_loads():
     inputs = Inputs.read(args, "device", None, Checks())
     contender = external_contender(cutlass_gemm.implementation(), inputs, resolve_settings())
     config = {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "CLUSTER_M": 1}
-    with SESSION.pool.lease(COMPILER, 1, None, time.perf_counter()) as workers:
-        done = workers.run(workers.compilers[0], contender.tunable.compile_task(config))
+    (task,) = contender.call.builds(config).binaries.values()
+    done = SESSION.engine.run_task(COMPILER, task)
     assert isinstance(done.answer, Compiled), done
     assert callable(contender.launcher(config, done.answer.binary))
-    assert contender.tunable.is_compiled(config)
-    (library,) = contender.tunable._binaries.folder_of(config).glob("*.so")
+    assert contender.call.is_compiled(config)
+    (library,) = contender.call._binaries.folder_of(config).glob("*.so")
     assert b"sm_90a" in library.read_bytes() and b"MainloopSm90TmaGmmaWarpSpecialized" in library.read_bytes()

@@ -14,13 +14,12 @@ import psutil
 import pytest
 
 from experiments.landscapes import FOLDER, recorded
-from smarttune.calls.landscape import LandscapeTunable
+from smarttune.calls.landscape import LandscapeCall
 from smarttune.cli import main
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
 from smarttune.engine.options import SearchOptions
 from smarttune.engine.session import Session
-from smarttune.search.libraries import load_regressor
 from smarttune.workers.simulation import SimulatedPool
 from tests.made_up import ExactReplay
 
@@ -28,12 +27,11 @@ SUBJECT = StudyKey("matmul", "source", "a recorded H200", "triton 3.6.0", "devic
 
 
 def store_search(size, **options):
-    load_regressor(wait=True)
     found = recorded(FOLDER / "matmul.csv")
     study_key = replace(SUBJECT, key=dict.fromkeys("MNK", size), specialisation=str(size), sizes=(size,))
-    tunable = LandscapeTunable(found, f"{size}x{size}x{size}", (), study_key)
+    call = LandscapeCall(found, f"{size}x{size}x{size}", (), study_key)
     session = Session(SimulatedPool(ExactReplay.real_clock))
-    return session.submit(tunable, Settings(15, seed=0), SearchOptions(**options)).result().result
+    return session.submit(call, Settings(15, seed=0), SearchOptions(**options)).result().result
 
 
 @pytest.fixture

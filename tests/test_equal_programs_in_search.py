@@ -6,15 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smarttune.calls.landscape import LandscapeTunable
+from smarttune.calls.landscape import LandscapeCall
 from smarttune.core.backend import Failure, Measurement, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.engine.scheduler import Scheduler
 from smarttune.engine.timing_queue import MAX_UNSTABLE
 from smarttune.search.search import PriorKnowledge, Search
-from tests.made_up import SHAPE, exact_workers, finish, landscape, row
+from tests.made_up import SHAPE, exact_engine, landscape, row, scheduling
 
 PROGRAMS, FORMS, BASELINE = 6, MAX_UNSTABLE + 1, 3
 CONFIGS = [{"A": value, "IDLE": form} for value in range(PROGRAMS) for form in range(FORMS)]
@@ -22,18 +21,21 @@ LANDSCAPE = landscape(row(config, 1 + config["A"] + config["IDLE"] / 1000) for c
 RACE = Measurement(0.0, unstable={"out": "it differs"})
 
 
-class Forms(LandscapeTunable):
+class Forms(LandscapeCall):
     """A alone decides the program, and 0 is the fastest. `repeats` has, by A, the answers to its checks in turn."""
 
-    votes = True
+    checks_outputs = votes = True
 
     def __init__(self, wrong=(), repeats=()):
         super().__init__(LANDSCAPE, SHAPE)
         self.wrong, self.repeats, self.launched, self.repeated = wrong, dict(repeats), [], []
 
-    def compile_task(self, config):
-        took = super().compile_task(config)()
-        return Task(Simulated, (took.seconds, replace(took.answer, program=f"program {config['A']}")))
+    def builds(self, config):
+        needs = super().builds(config)
+        ((name, task),) = needs.binaries.items()
+        took = task()
+        answer = replace(took.answer, program=f"program {config['A']}")
+        return replace(needs, binaries={name: Task(Simulated, (took.seconds, answer))})
 
     def time_task(self, compiled, references, timeout):
         self.launched.append(compiled.config)
@@ -54,10 +56,8 @@ def search(backend, **options):
     settings = Settings(**{"workers": 4, "seed": 0, "exhaustive": True, "top_k": 2} | options)
     found = Search(LANDSCAPE.space.with_baseline({"A": BASELINE, "IDLE": 0}), PriorKnowledge(), settings)
     announced = {}
-    scheduler = Scheduler(
-        found, backend, exact_workers(settings.workers), settings, on_result=lambda t: announced.update({t: t.status})
-    )
-    finalists = finish(scheduler.run())
+    job = scheduling(exact_engine(), found, backend, settings, on_result=lambda t: announced.update({t: t.status}))
+    finalists, scheduler = job.result()
     assert announced == {trial: trial.status for trial in found.trials}
     return finalists, found.trials, scheduler.vote
 

@@ -32,48 +32,52 @@ def kill_and_wait(processes):
 
 
 @contextlib.contextmanager
-def leased(warm_up=int, *args):
+def two_workers(warm_up=int, *args):
     SESSION.pool.close()
     pool = Pool()
     try:
-        with pool.lease(Role("compile", Task(warm_up, args), forks=True), 2, None, time.perf_counter()) as lease:
-            yield lease
+        yield pool.slots(Role("compile", Task(warm_up, args), forks=True), 2)
     finally:
         pool.close()
 
 
-def run(lease, place, function, *args):
-    return lease.run(lease.compilers[place], Task(function, args))
+def run(slots, place, function, *args):
+    while not slots[place].ready():
+        time.sleep(0.005)
+    slots[place].submit(Task(function, args))
+    while (done := slots[place].poll()) is None:
+        time.sleep(0.005)
+    return done
 
 
 def test_the_start_up_work_is_inherited_and_a_kill_takes_one_worker_only():
     note = "import os; os.environ.setdefault('WARMED_BY', str(os.getpid()))"
-    with leased(exec, note) as lease:
-        first, second = (run(lease, place, os.getpid).answer for place in (0, 1))
+    with two_workers(exec, note) as slots:
+        first, second = (run(slots, place, os.getpid).answer for place in (0, 1))
         (server,) = fork_servers()
-        lease.compilers[0].kill()
-        assert run(lease, 0, os.getpid).answer not in (first, second)
-        assert run(lease, 1, os.getpid).answer == second
-        assert run(lease, 0, os.getenv, "WARMED_BY").answer == str(server.pid)
+        slots[0].kill()
+        assert run(slots, 0, os.getpid).answer not in (first, second)
+        assert run(slots, 1, os.getpid).answer == second
+        assert run(slots, 0, os.getenv, "WARMED_BY").answer == str(server.pid)
         started = [server, *workers()]
     assert not any(process.is_running() for process in started)
 
 
 def test_a_crash_is_reported_with_its_cause_and_output():
-    with leased() as lease:
-        crash = run(lease, 0, exec, "import os; os.write(2, b'last words'); os.abort()").crash
+    with two_workers() as slots:
+        crash = run(slots, 0, exec, "import os; os.write(2, b'last words'); os.abort()").crash
         assert crash == "the worker died (Aborted): last words"
-        assert run(lease, 0, os._exit, 3).crash == "the worker died (exit code 3)"
-        assert run(lease, 0, abs, -1).answer == 1
+        assert run(slots, 0, os._exit, 3).crash == "the worker died (exit code 3)"
+        assert run(slots, 0, abs, -1).answer == 1
 
 
 def test_workers_outlive_their_server_and_a_new_one_replaces_them():
-    with leased() as lease:
-        first, second = (psutil.Process(run(lease, place, os.getpid).answer) for place in (0, 1))
+    with two_workers() as slots:
+        first, second = (psutil.Process(run(slots, place, os.getpid).answer) for place in (0, 1))
         kill_and_wait(fork_servers())
-        assert run(lease, 0, os.getpid).answer == first.pid
-        assert is_host_trouble(run(lease, 0, os.kill, first.pid, 9).crash)
-        assert run(lease, 0, os.getppid).answer == fork_servers()[0].pid
+        assert run(slots, 0, os.getpid).answer == first.pid
+        assert is_host_trouble(run(slots, 0, os.kill, first.pid, 9).crash)
+        assert run(slots, 0, os.getppid).answer == fork_servers()[0].pid
     psutil.wait_procs([second], 5)
     assert not second.is_running() or second.status() == psutil.STATUS_ZOMBIE
 
@@ -83,13 +87,13 @@ def test_workers_outlive_their_server_and_a_new_one_replaces_them():
     [("import absent", "No module named 'absent'"), ("import os; os.write(2, b'no'); os.abort()", "(Aborted): no")],
 )
 def test_start_up_work_that_fails_says_why(code, cause):
-    with leased(exec, code) as lease:
-        done = run(lease, 0, int)
+    with two_workers(exec, code) as slots:
+        done = run(slots, 0, int)
     assert not done.started and done.crash.startswith("a compile worker could not start") and cause in done.crash
 
 
 def test_a_pool_that_closes_does_not_wait_for_the_start_up_work():
-    with leased(time.sleep, 1000):
+    with two_workers(time.sleep, 1000):
         (server,) = fork_servers()
     assert not server.is_running() and not Path(f"/proc/{server.pid}").exists()
 

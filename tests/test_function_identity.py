@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from smarttune.calls.function_arguments import FunctionCall
+from smarttune.calls.function_arguments import BoundFunction
 
 SOURCE = """
 import argparse, functools, torch
@@ -61,7 +61,7 @@ def load(tmp_path, monkeypatch):
 
 
 def digest(module):
-    return FunctionCall(module.Model.run, (module.Model(), [1]), {}).source.digest
+    return BoundFunction(module.Model.run, (module.Model(), [1]), {}).source.digest
 
 
 @pytest.mark.parametrize(
@@ -92,4 +92,4 @@ def test_comments_line_numbers_and_what_it_has_cached_do_not(load):
 
 def test_lambdas_on_one_line_differ():
     first, second = lambda x, A: x + 1, lambda x, A: x - 1
-    assert FunctionCall(first, (1,), {}).source.digest != FunctionCall(second, (1,), {}).source.digest
+    assert BoundFunction(first, (1,), {}).source.digest != BoundFunction(second, (1,), {}).source.digest

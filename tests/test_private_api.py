@@ -30,8 +30,6 @@ EXCEPTIONS = {
     "export/python_template.py": {"cache_key"},
 }
 PYTHONS_OWN = {"_asdict", "_at_fork_reinit", "_exit", "_field_defaults", "_fields", "_getframe", "_replace"}
-# TEMPORARY: these files do not use the adapters yet.
-NOT_YET = re.compile(r"dispatch/|calls/(kernel|kernel_arguments)\.py|integrations/helion_worker\.py")
 
 
 def last_name(node):
@@ -89,7 +87,6 @@ def test_only_the_adapters_use_private_api():
         f"smarttune/{file}:{line}: {name}"
         for file, tree in trees.items()
         for line, name in private_uses(tree, ours | PYTHONS_OWN | EXCEPTIONS.get(file, set()))
-        if not NOT_YET.match(file)
     ]
     assert not found, "Use an adapter for:\n" + "\n".join(found)
 

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import smarttune
-from smarttune.calls.landscape import LandscapeTunable
+from smarttune.calls.landscape import LandscapeCall
 from smarttune.core.backend import Failure, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.engine.deadlines import Deadlines
-from smarttune.engine.scheduler import Race, Scheduler
+from smarttune.engine.scheduler import Race
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from tests.made_up import (
@@ -21,30 +21,32 @@ from tests.made_up import (
     VALUES,
     ExactReplay,
     bowl,
-    exact_workers,
-    finish,
+    busy_workers,
+    exact_engine,
+    finalists_of,
     landscape,
     product,
     replay,
     rough,
     row,
+    scheduling,
 )
 
 
-class Watched(LandscapeTunable):
+class Watched(LandscapeCall):
     """Notes how many compilations were running whenever the GPU got work."""
 
-    def __init__(self, found, workers):
+    def __init__(self, found, engine):
         super().__init__(found, SHAPE)
-        self.workers, self.compiled, self.timed, self.beside_timing, self.beside_finals = workers, [], [], [], []
+        self.engine, self.compiled, self.timed, self.beside_timing, self.beside_finals = engine, [], [], [], []
 
     def busy(self):
-        return sum(slot._running is not None for slot in self.workers.compilers)
+        return busy_workers(self.engine, self.compile_role)
 
-    def compile_task(self, config):
+    def builds(self, config):
         self.compiled.append(config_key(config))
-        self.beside_timing.append(self.workers.timer._running is not None and bool(self.timed))
-        return super().compile_task(config)
+        self.beside_timing.append(busy_workers(self.engine, self.timing_role()) and bool(self.timed))
+        return super().builds(config)
 
     def time_task(self, candidate, references, timeout):
         self.timed.append(config_key(candidate.config))
@@ -57,12 +59,11 @@ class Watched(LandscapeTunable):
 
 
 def watch(found, settings, backend_class=Watched):
-    workers = exact_workers(settings.workers)
+    engine = exact_engine()
     search = Search(Space.of_configs([each.config for each in found.rows.values()]), PriorKnowledge(), settings)
-    backend, announced = backend_class(found, workers), []
-    scheduler = Scheduler(search, backend, workers, settings, on_result=announced.append)
-    finalists = finish(scheduler.run())
-    assert sum(scheduler.stopwatch.seconds.values()) == pytest.approx(workers.now(), abs=1e-6)
+    backend, announced = backend_class(found, engine), []
+    finalists, scheduler = scheduling(engine, search, backend, settings, on_result=announced.append).result()
+    assert sum(scheduler.stopwatch.seconds.values()) == pytest.approx(engine.now(), abs=1e-6)
     assert set(announced) == set(search.trials)
     return finalists, search.trials, backend
 
@@ -190,10 +191,10 @@ def test_configs_that_cannot_pay_for_their_compilation_are_skipped(count):
 @pytest.mark.parametrize("max_seconds", [None, 1000])
 def test_after_a_race_the_slowest_compilations_go_first_unless_time_may_run_out(max_seconds):
     found = landscape(row({"BLOCK": 2**power}, 0.1, compile_s=1.3**power) for power in range(4, 16))
-    settings, workers = Settings(2, max_seconds=max_seconds), exact_workers(2)
+    settings = Settings(2, max_seconds=max_seconds)
     space = Space.of_configs([each.config for each in found.rows.values()])
     search, usable = Search(space, PriorKnowledge(cheap_first=True), settings), []
-    finish(Scheduler(search, LandscapeTunable(found, SHAPE), workers, settings, race=Race(usable.append)).run())
+    finalists_of(search, LandscapeCall(found, SHAPE), settings, race=Race(usable.append))
     blocks = [trial.config["BLOCK"] for trial in search.trials]
     assert (usable[0].config["BLOCK"], blocks[:2]) == (16, [16, 32])
     large = [block for block in blocks if block >= 1024]

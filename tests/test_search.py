@@ -6,11 +6,12 @@ from statistics import geometric_mean
 import numpy as np
 import optuna
 import pytest
-from experiments.ablations import VARIANTS
 
 from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
+from experiments.landscapes.ablations import VARIANTS
 from smarttune.core.config import TRITON_OPTIONS, config_key
-from smarttune.core.settings import EFFORTS, Settings
+from smarttune.core.modes import EFFORTS
+from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.search.constants import SearchConstants
 from smarttune.search.search import PriorKnowledge, Search

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from smarttune.calls.landscape import Landscape, LandscapeTunable, Row
+from smarttune.calls.landscape import Landscape, LandscapeCall, Row
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
@@ -39,16 +39,16 @@ def space(normalise=normalise, joint_steps=()):
 
 
 def search(space, seed):
-    class Tunable(LandscapeTunable):
-        def compile_task(self, config):
+    class MadeUp(LandscapeCall):
+        def builds(self, config):
             times = {"1": milliseconds(config)}
             self._rows[config_key(config)] = Row(config, Status.OK, 0.3, None, None, None, None, times, times)
-            return super().compile_task(config)
+            return super().builds(config)
 
-    tunable = Tunable(Landscape("made up", ("1",), {"": Row(SEED, Status.OK, 0, 0, 0, 0, 0, {}, {})}), "1")
-    tunable.space = space.with_baseline(SEED)
+    call = MadeUp(Landscape("made up", ("1",), {"": Row(SEED, Status.OK, 0, 0, 0, 0, 0, {}, {})}), "1")
+    call.space = space.with_baseline(SEED)
     options = SearchOptions(past_searches=(), constants=HIGH_DIMENSIONAL)
-    return Session(SimulatedPool(lambda: 0.0)).submit(tunable, Settings(workers=15, seed=seed), options).result().result
+    return Session(SimulatedPool(lambda: 0.0)).submit(call, Settings(workers=15, seed=seed), options).result().result
 
 
 @pytest.mark.parametrize("seed", range(3))

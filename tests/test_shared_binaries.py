@@ -6,22 +6,21 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smarttune.calls.landscape import LandscapeTunable
-from smarttune.core.backend import Compiled, Failure, Incomplete, Simulated, Task
+from smarttune.calls.landscape import LandscapeCall
+from smarttune.core.backend import Compiled, Failure, Needs, Simulated, Task
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.engine.scheduler import Scheduler
 from smarttune.search.search import PriorKnowledge, Search
-from tests.made_up import SHAPE, exact_workers, finish, rough
+from tests.made_up import SHAPE, busy_workers, exact_engine, finalists_of, rough
 
 
-class Function(LandscapeTunable):
+class Function(LandscapeCall):
     """Three kernels, none of which depends on every parameter. A dry run may guess a binary that is never launched."""
 
-    def __init__(self, seed, count, workers, failing, reads_results):
+    def __init__(self, seed, count, engine, failing, reads_results):
         super().__init__(rough(seed, count, 0), SHAPE)
-        self.workers, self.reads_results, self.failing = workers, reads_results, failing
-        self.rng, self.fates, self.builds, self.overlapped = np.random.default_rng(seed), {"guess": "error"}, [], False
+        self.engine, self.reads_results, self.failing = engine, reads_results, failing
+        self.rng, self.fates, self.built, self.overlapped = np.random.default_rng(seed), {"guess": "error"}, [], False
 
     def kernels(self, config):
         names = ["shared", f"rows {config['ROWS']} {config['num_warps']}", f"cols {config['COLS']}"]
@@ -31,23 +30,23 @@ class Function(LandscapeTunable):
             )
         return names
 
-    def compile_task(self, config):
-        return Incomplete()
+    def builds(self, config):
+        return Needs()
 
     def build(self, name):
-        self.builds.append(name)
-        self.overlapped |= self.workers.timer._running is not None
+        self.built.append(name)
+        self.overlapped |= bool(busy_workers(self.engine, self.timing_role()))
         if self.fates.get(name) == "endless":
             return Simulated(np.inf, None)
         return Simulated(0.3, Failure(Status.COMPILE_ERROR, name) if self.fates.get(name) else Compiled(name, 0.3))
 
     def time_task(self, compiled, references, timeout):
-        self.overlapped |= any(slot._running is not None for slot in self.workers.compilers)
-        missing = [name for name in self.kernels(compiled.config) if name not in compiled.binary]
+        self.overlapped |= bool(busy_workers(self.engine, self.compile_role))
+        missing = [name for name in self.kernels(compiled.config) if name not in compiled.binaries]
         if not missing:
             return super().time_task(compiled, references, timeout)
         found = missing[:1] if self.reads_results else [*missing[:2], "guess", *missing[2:]]
-        return Task(Simulated, (0.005, Incomplete({name: Task(self.build, (name,)) for name in found})))
+        return Task(Simulated, (0.005, Needs({name: Task(self.build, (name,)) for name in found})))
 
 
 @given(
@@ -61,13 +60,13 @@ class Function(LandscapeTunable):
 def test_each_binary_is_built_once_and_fails_only_the_configs_that_need_it(
     seed, count, workers, overlap, failing, reads_results
 ):
-    settings, pool, announced = Settings(workers, overlap, seed=seed), exact_workers(workers), []
-    backend = Function(seed, count, pool, failing, reads_results)
+    settings, engine, announced = Settings(workers, overlap, seed=seed), exact_engine(), []
+    backend = Function(seed, count, engine, failing, reads_results)
     search = Search(backend.space, PriorKnowledge(), settings)
-    finalists = finish(Scheduler(search, backend, pool, settings, on_result=announced.append).run())
+    finalists = finalists_of(search, backend, settings, engine, on_result=announced.append)
 
     assert set(announced) == set(search.trials)
-    assert all(times == 1 or backend.fates[name] == "endless" for name, times in Counter(backend.builds).items())
+    assert all(times == 1 or backend.fates[name] == "endless" for name, times in Counter(backend.built).items())
     assert overlap or not backend.overlapped
     statuses = {"": "ok", "error": "compile_error", "endless": "compile_timeout"}
     for trial in search.trials:

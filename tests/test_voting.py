@@ -5,23 +5,22 @@ from dataclasses import replace
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from smarttune.calls.landscape import LandscapeTunable
+from smarttune.calls.landscape import LandscapeCall
 from smarttune.core.backend import Failure, Simulated, Task
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.engine.scheduler import Scheduler
 from smarttune.engine.vote import QUORUM, lost_dispute
 from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Space
 from smarttune.store.format import from_record, to_record
-from tests.made_up import SHAPE, exact_workers, finish, landscape, row
+from tests.made_up import SHAPE, finalists_of, landscape, row
 
 FAST = 30
 LANDSCAPE = landscape(row({"A": value}, 0.1 + abs(value - FAST) / 100) for value in range(60))
 
 
-class Voting(LandscapeTunable):
+class Voting(LandscapeCall):
     """Each wrong config has an output of its own. A config in `unlucky` meets a full GPU so many times."""
 
     votes = True
@@ -53,10 +52,7 @@ def search(values, backend, records, *, resume=True, **options):
         if trial.status is not Status.SKIPPED:
             records[trial.config["A"]] = to_record(trial)
 
-    workers = exact_workers(chosen.workers)
-    finalists = finish(
-        Scheduler(found, backend, workers, chosen, on_result=note, rejected_before=rejected_before).run()
-    )
+    finalists = finalists_of(found, backend, chosen, on_result=note, rejected_before=rejected_before)
     return [trial.config["A"] for trial in finalists], found.trials
 
 

@@ -1,4 +1,4 @@
-"""A tunable whose times come from a timer in the caller's process, such as `triton.testing.do_bench`."""
+"""A call whose times come from a timer in the caller's process, such as `triton.testing.do_bench`."""
 
 import contextlib
 import statistics
@@ -22,8 +22,8 @@ def timing_in_the_caller(kernel: Any, launch: Launch, timer: Timer) -> Iterator[
     """Within this context, `optimize` takes every reading with this timer. The public API offers it only finalists."""
     submit = SESSION.submit
 
-    def submit_wrapped(tunable: Any, *args: Any, **kwargs: Any) -> Any:
-        wrapped: Any = CallerTimed(tunable, kernel, launch, timer)
+    def submit_wrapped(call: Any, *args: Any, **kwargs: Any) -> Any:
+        wrapped: Any = CallerTimed(call, kernel, launch, timer)
         return submit(wrapped, *args, **kwargs)
 
     with mock.patch.object(SESSION, "submit", submit_wrapped):
@@ -33,7 +33,7 @@ def timing_in_the_caller(kernel: Any, launch: Launch, timer: Timer) -> Iterator[
 class CallerTimed:
     """Compiles as `compiler` does. Launches are on the caller's tensors, so it is only for kernels that are trusted."""
 
-    votes = False
+    checks_outputs = votes = False
 
     def __init__(self, compiler: Any, kernel: Any, launch: Launch, timer: Timer) -> None:
         self._compiler = compiler
@@ -49,17 +49,14 @@ class CallerTimed:
     def timing_role(self) -> None:
         return None
 
-    def open_task(self) -> Task:
+    def open_task(self, kept: Sequence[str]) -> Task:
         return Task(lambda: None, in_caller=True)
 
-    def close_task(self) -> Task:
+    def close_task(self, kept: Sequence[str]) -> Task:
         return Task(self._restore, in_caller=True)
 
     def time_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         return Task(self._read, (candidate,), in_caller=True)
-
-    def repeat_task(self, candidate: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> None:
-        return None
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         def finals() -> list[Timing]:

@@ -2,65 +2,50 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import replace
 from typing import Any, cast
 
 from smarttune.api.contenders import Contender, identify_choice
 from smarttune.calls.function_identity import are_kernels_unchanged
-from smarttune.calls.on_device import DeviceTunable, Inputs
+from smarttune.calls.on_device import DeviceCall, Inputs
 from smarttune.calls.winners import NAME
 from smarttune.core.config import config_key, digest, plain_config
 from smarttune.core.errors import TuningError
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.keys import StoreKey
-from smarttune.core.settings import read_effort, read_mode
+from smarttune.core.modes import read_effort
 from smarttune.core.trial import Timeline
 from smarttune.engine.events import EMPTY_GRID, Decision, why_not_current
 from smarttune.engine.result import Result
 from smarttune.engine.session import SESSION
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 
 
 class NoCurrentWinner(TuningError):
     """The error that ends a row of a check, because `optimize` or `choose` has no result to return."""
 
 
-def with_traits(winner: Winner, tunable: DeviceTunable, config: Mapping[str, Any]) -> Winner:
-    """Add digests of what the stored form does not show: values that are no plain data, and a function's kernels."""
-    values = {"values": digest(inexact)} if (inexact := inexact_values(config)) else {}
-    return replace(winner, traits=values | tunable.kernel_traits)
-
-
-def with_effort(winner: Winner, key: StoreKey, effort: str) -> Winner:
-    """A search that has resumed a thorough one of the same configs is thorough too."""
-    earlier = [] if read_mode() == "retune" else SESSION.store.winners_of(key).winners()
-    alike = (each for each in earlier if each.search == winner.search and each.has_space(winner.space))
-    is_thorough = any(each.effort == "thorough" and each.timings.keys() <= winner.timings.keys() for each in alike)
-    return replace(winner, effort="thorough" if is_thorough else effort)
-
-
-def check_optimize(tunable: DeviceTunable, *, has_storage: bool, effort: str) -> Result:
+def check_optimize(call: DeviceCall, *, has_storage: bool, effort: str) -> Result:
     """What `optimize` does in place of a search."""
-    key = tunable.study_key
-    configs = tunable.config_set
-    if empty := _result_if_empty(tunable):
+    key = call.study_key
+    configs = call.config_set
+    if empty := _result_if_empty(call):
         return empty
     if has_storage:
         raise _no_winner(key, "optimize stores none when it is given storage=")
     winner = _current_winner(
-        key, "optimize", configs.digest, configs.keys, lambda w: _is_offered(tunable, w, w.config), effort
+        key, "optimize", configs.digest, configs.keys, lambda w: _is_offered(call, w, w.config), effort
     )
-    return _result(tunable, winner.config, winner)
+    return _result(call, winner.config, winner)
 
 
 def check_choice(contenders: Sequence[Contender], inputs: Inputs) -> tuple[Contender, Result]:
     """What `choose` does in place of its searches. Gives the winning implementation, and its result."""
     for contender in contenders:
-        if empty := _result_if_empty(contender.tunable):
+        if empty := _result_if_empty(contender.call):
             return contender, empty
     by_name = {each.name: each for each in contenders}
     (key, space) = identify_choice(contenders, inputs)
-    listed = {name: each.tunable.config_set.configs for name, each in by_name.items()}
+    listed = {name: each.call.config_set.configs for name, each in by_name.items()}
     keys = {config_key({NAME: name, **config}) for name, configs in listed.items() for config in configs or ()}
 
     def own_config(winner: Winner) -> dict[str, Any]:
@@ -68,22 +53,22 @@ def check_choice(contenders: Sequence[Contender], inputs: Inputs) -> tuple[Conte
 
     def is_offered(winner: Winner) -> bool:
         contender = by_name.get(str(winner.config.get(NAME)))
-        return contender is not None and _is_offered(contender.tunable, winner, own_config(winner))
+        return contender is not None and _is_offered(contender.call, winner, own_config(winner))
 
     winner = _current_winner(key, "choose", space, keys if all(listed.values()) else None, is_offered, read_effort())
     best = by_name[str(winner.config[NAME])]
-    return best, _result(best.tunable, own_config(winner), winner)
+    return best, _result(best.call, own_config(winner), winner)
 
 
-def _result_if_empty(tunable: DeviceTunable) -> Result | None:
+def _result_if_empty(call: DeviceCall) -> Result | None:
     """A launch with an empty grid needs no winner, and never gets one."""
-    with tunable.active(), tunable.opened(SESSION.pool.scratch_folder):
-        tunable.check()
-    if not tunable.launches_nothing:
+    with call.active(), call.opened(SESSION.pool.scratch_folder):
+        call.check()
+    if not call.launches_nothing:
         return None
-    config = plain_config(tunable.space.config(tunable.space.examples[0]))
-    SESSION.announce(Decision(tunable.name, tunable.study_key.key, config, "only", notes=(EMPTY_GRID,)))
-    return _result(tunable, config, None)
+    config = plain_config(call.space.config(call.space.examples[0]))
+    SESSION.announce(Decision(call.name, call.study_key.key, config, "only", notes=(EMPTY_GRID,)))
+    return _result(call, config, None)
 
 
 def _current_winner(
@@ -93,11 +78,11 @@ def _current_winner(
 
     `space` is the digest of the configs, and `configs` has their keys unless there are too many to list.
     """
-    exported = SESSION.store.exported(key)
-    winners = SESSION.store.winners_of(key).winners()
+    exported = SESSION.store.exported(key, space)
+    winners = SESSION.store.winners_of(key).winners(space)
     stored = [each for each in winners if each.search == search and each.suffices_for(effort, configs)]
     for winner in [*exported, *reversed(stored)]:
-        covers = winner.has_space(space) or (configs is not None and configs <= winner.timings.keys())
+        covers = winner.space == space or (configs is not None and configs <= winner.timings.keys())
         if covers and winner.holds_under(key) and is_offered(winner) and are_kernels_unchanged(winner.traits):
             SESSION.announce(Decision.of(winner, "export" if winner in exported else "store"))
             return winner
@@ -111,25 +96,25 @@ def _no_winner(key: StoreKey, reason: str) -> NoCurrentWinner:
     return NoCurrentWinner(f"{key.kernel} has no current winner: {reason}")
 
 
-def _is_offered(tunable: DeviceTunable, winner: Winner, stored: Mapping[str, Any]) -> bool:
-    """Whether the tunable has the stored config, and its values still stand for the same things."""
-    config = tunable.space.find(stored)
+def _is_offered(call: DeviceCall, winner: Winner, stored: Mapping[str, Any]) -> bool:
+    """Whether the call has the stored config, and its values still stand for the same things."""
+    config = call.space.find(stored)
     if config is None:
         return False
     return winner.has_traits({"values": digest(inexact_values(config))})
 
 
-def _result(tunable: DeviceTunable, stored: Mapping[str, Any], winner: Winner | None) -> Result:
+def _result(call: DeviceCall, stored: Mapping[str, Any], winner: Winner | None) -> Result:
     """A result without trials or a study. With no winner, its time is NaN."""
     return Result(
-        best_config=tunable.as_users_config(tunable.space.find(stored) or {}),
+        best_config=call.as_users_config(call.space.find(stored) or {}),
         best_ms=math.nan if winner is None else winner.ms,
         baseline_ms=None if winner is None else winner.baseline_ms,
         trials=[],
         breakdown={},
         study=cast(Any, None),
-        device=tunable.study_key.device,
-        is_gpu_timing=tunable.is_gpu_timing,
-        _kernel=tunable.name,
+        device=call.study_key.device,
+        is_gpu_timing=call.is_gpu_timing,
+        _kernel=call.name,
         _timeline=Timeline(),
     )

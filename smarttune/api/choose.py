@@ -8,25 +8,24 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from smarttune.api.checking import check_choice, with_effort, with_traits
+from smarttune.api.checking import check_choice
 from smarttune.api.contenders import Contender, external_contender, identify_choice, kernel_contender
 from smarttune.api.implementation import Implementation, TritonImplementation
 from smarttune.bench.tensors import named_tensors, unwrap
 from smarttune.calls.on_device import Inputs
-from smarttune.calls.winners import NAME, WinnersTunable
+from smarttune.calls.winners import NAME, WinnersCall
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError, TuningError, printable, warn
-from smarttune.core.settings import Settings, checked_positive, read_mode, resolve_settings
-from smarttune.core.trial import PHASES, Status, Trial, has_new_results
+from smarttune.core.modes import CHECK, read_mode
+from smarttune.core.settings import Settings, checked_positive, resolve_settings
+from smarttune.core.trial import PHASES, Status, Trial
 from smarttune.engine.deadlines import Payback
-from smarttune.engine.events import Decision, why_searched
 from smarttune.engine.options import SearchOptions
 from smarttune.engine.result import NoValidConfigError, Outcome, Result
 from smarttune.engine.session import SESSION
 from smarttune.report.progress import is_terminal
 from smarttune.report.summary import failures_by_cause, time_by_phase
-from smarttune.store.locks import searching_in
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import require_data, unobserved
 
 # The default `compile_timeout` of a compiler that may take minutes.
@@ -68,11 +67,11 @@ class Choice:
         return self._launcher()
 
     def __str__(self) -> str:
-        lines = [f"{self.best} wins: {self.best_ms:.4g} ms on {self.results[self.best]._where}"]
+        lines = [f"{self.best} wins: {self.best_ms:.4g} ms on {self.results[self.best].where}"]
         for name, ms in self.times.items():
             result = self.results[name]
             tried = f"{len(result.trials)} configs in {sum(result.breakdown.values()):.2f} s"
-            lines += [f"{name}: {ms:.4g} ms, {tried}", f"  {result._line}", *result._notes]
+            lines += [f"{name}: {ms:.4g} ms, {tried}", f"  {result.line}", *result.notes]
             lines += failures_by_cause(result.trials)
         lines += skipped_lines(self.skipped)
         return printable("\n".join([*lines, *time_by_phase(self.breakdown)]))
@@ -153,7 +152,7 @@ def choose(
     size = checked_positive("size", size) or max(unwrap(tensor).numel() for _, tensor in named_tensors(args))
     inputs = Inputs.read(args, settings.timer, expected, Checks.read(check))
     patient = replace(settings, compile_timeout=settings.compile_timeout if compile_timeout else SLOW_COMPILE_TIMEOUT)
-    skipped = {each.name: reason for each in offered if (reason := each._objection(args, size))}
+    skipped = {each.name: reason for each in offered if (reason := each.objection(args, size))}
     contenders = [
         external_contender(each, inputs, patient)
         if isinstance(each, Implementation)
@@ -161,7 +160,7 @@ def choose(
         for each in offered
         if each.name not in skipped
     ]
-    if SESSION.only_checks and contenders:
+    if read_mode() == CHECK and contenders:
         return _stored_choice(contenders, inputs, skipped)
     choice = _Race(sorted(contenders, key=lambda each: each.order), inputs, settings, skipped).run(began)
     if is_terminal():
@@ -210,13 +209,12 @@ class _Race:
         self._breakdown = dict.fromkeys(PHASES, 0.0)
 
     def run(self, began: float) -> Choice:
-        # A winner's launch may use what its hooks wrote, which is kept only while its tunable is open.
+        # A winner's launch may use what its hooks wrote, which is kept only while its call is open.
         with contextlib.ExitStack() as stack:
-            for tunable in (contender.tunable for contender in self._contenders.values()):
-                stack.enter_context(tunable.active())
-                stack.enter_context(tunable.opened(SESSION.pool.scratch_folder))
-                tunable.check()
-                stack.enter_context(searching_in(SESSION.store.folder_of(tunable.study_key)))
+            for call in (contender.call for contender in self._contenders.values()):
+                stack.enter_context(call.active())
+                stack.enter_context(call.opened(SESSION.pool.scratch_folder))
+                call.check()
             for contender in self._contenders.values():
                 self._search(contender)
             times = self._final_times()
@@ -225,7 +223,7 @@ class _Race:
             raise TuningError("\n".join(["no implementation has a valid config", *reasons]))
         name = next(iter(times))
         best = self._outcomes[name]
-        self._publish(Trial({NAME: name, **best.winner.config}, final_ms=times[name]), began)
+        self._conclude(name, times[name], began)
         self._breakdown["setup"] += time.perf_counter() - began - sum(self._breakdown.values())
         return Choice(
             best=name,
@@ -246,10 +244,10 @@ class _Race:
             return
         if self._outcomes:
             name, first = next(iter(self._outcomes.items()))
-            contender.tunable.other_winner = self._contenders[name].tunable.as_other_winner(first.compiled, name)
+            contender.call.compare_with(self._contenders[name].call.as_other_winner(first.compiled, name))
         options = SearchOptions(resume=contender.resumes and read_mode() != "retune", rival_ms=rival_ms)
         try:
-            outcome = SESSION.submit(contender.tunable, contender.settings, options).result()
+            outcome = SESSION.submit(contender.call, contender.settings, options).result()
         except NoValidConfigError as error:
             self._charge(error.breakdown)
             self._unfinished += error.trials
@@ -265,11 +263,11 @@ class _Race:
     def _final_times(self) -> dict[str, float]:
         if len(self._outcomes) < 2:
             return {name: outcome.result.best_ms for name, outcome in self._outcomes.items()}
-        winners = {name: (self._contenders[name].tunable, each.compiled) for name, each in self._outcomes.items()}
+        winners = {name: (self._contenders[name].call, each.compiled) for name, each in self._outcomes.items()}
         settings = replace(
             self._settings, top_k=len(winners), exhaustive=True, max_trials=None, max_seconds=None, expected_calls=None
         )
-        finals = SESSION.submit(WinnersTunable(winners, self._inputs), settings, SearchOptions(past_searches=()))
+        finals = SESSION.submit(WinnersCall(winners, self._inputs), settings, SearchOptions(past_searches=()))
         try:
             result = finals.result().result
             trials = result.trials
@@ -293,22 +291,28 @@ class _Race:
         self._skipped[name] = reason
         warn(f"{name} is left out: {reason}")
 
-    def _publish(self, best: Trial, began: float) -> None:
+    def _conclude(self, name: str, ms: float, began: float) -> None:
         """The overall winner is stored for `smarttune show`, and announced for the log and for sweeps."""
         key, space = identify_choice(self._contenders.values(), self._inputs)
-        tried = [(name, trial) for name, outcome in self._outcomes.items() for trial in outcome.result.trials]
-        named = [Trial({NAME: name, **t.config}, t.status, t.ms, t.final_ms) for name, t in tried]
-        chosen = self._contenders[best.config[NAME]].tunable
-        winner = Winner.of(key, best, named, space, "choose", chosen.study_key)
-        trials = [trial for _, trial in tried]
-        winner = with_effort(with_traits(winner, chosen, best.config), key, self._settings.effort)
-        outcome = self._outcomes[best.config[NAME]]
-        # All later implementations were compared with the first one's winner, and so share its doubt.
-        doubt = outcome.doubt or next(iter(self._outcomes.values())).doubt
-        has_hook = getattr(outcome.result.best_config, "pre_hook", None) is not None
-        winner = replace(winner, doubt=doubt, has_hook=has_hook)
-        reason = why_searched(SESSION.store, key, space, "choose", "an implementation had configs left to try")
-        if not chosen.launches_nothing:
-            SESSION.publish(key, winner, [*self._unfinished, *trials], replace=True)
-        details = {"seconds": time.perf_counter() - began, "reason": reason, "notes": skipped_lines(self._skipped)}
-        SESSION.announce(Decision.of(winner, "search" if has_new_results(trials) else "store", **details))
+        call = self._contenders[name].call
+        own = self._outcomes[name]
+        tried = [(each, trial) for each, outcome in self._outcomes.items() for trial in outcome.result.trials]
+        named = [Trial({NAME: each, **trial.config}, trial.status, trial.ms, trial.final_ms) for each, trial in tried]
+        best = Trial({NAME: name, **own.trial.config}, final_ms=ms)
+        winner = replace(
+            Winner.of(key, best, named, space, "choose", call.study_key),
+            traits=own.winner.traits,
+            effort=own.winner.effort,
+            has_hook=own.winner.has_hook,
+            # All later implementations were compared with the first one's winner, and so share its doubt.
+            doubt=own.winner.doubt or next(iter(self._outcomes.values())).winner.doubt,
+        )
+        SESSION.conclude(
+            key,
+            winner,
+            [*self._unfinished, *(trial for _, trial in tried)],
+            stores=not call.launches_nothing,
+            otherwise="an implementation had configs left to try",
+            seconds=time.perf_counter() - began,
+            notes=skipped_lines(self._skipped),
+        )

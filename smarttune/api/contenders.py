@@ -1,4 +1,4 @@
-"""Turning each of `choose`'s implementations into a tunable, and its winner into a launch."""
+"""Turning each of `choose`'s implementations into a call, and its winner into a launch."""
 
 import functools
 import math
@@ -10,16 +10,16 @@ import triton
 from triton.runtime import Autotuner
 
 from smarttune.api.implementation import Implementation, TritonImplementation
-from smarttune.calls.external import ExternalTunable, Toolchain
+from smarttune.calls.external import ExternalCall, Toolchain
 from smarttune.calls.external_worker import compile_into
 from smarttune.calls.identity import describe_arguments
-from smarttune.calls.kernel import KernelTunable
-from smarttune.calls.kernel_arguments import Call
-from smarttune.calls.on_device import DeviceTunable, Inputs
+from smarttune.calls.kernel import KernelCall
+from smarttune.calls.on_device import DeviceCall, Inputs
 from smarttune.core.backend import Binary
 from smarttune.core.config import Config, digest
 from smarttune.core.fingerprints import name_with_data
 from smarttune.core.keys import StudyKey
+from smarttune.core.modes import CHECK, read_mode
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.engine.session import SESSION
@@ -35,7 +35,7 @@ class Contender:
     """An implementation on one set of inputs, ready to be searched."""
 
     name: str
-    tunable: DeviceTunable
+    call: DeviceCall
     settings: Settings
     resumes: bool
     # What the first binary is expected to cost: 0 if it is Triton's or compiled already, and None if nothing is known.
@@ -48,7 +48,7 @@ class Contender:
     @property
     def order(self) -> tuple[bool, float]:
         """Those that compile quickly come first. Their time then shows how much a slower compiler could save."""
-        return self.tunable.has_functions, math.inf if self.entry_seconds is None else self.entry_seconds
+        return self.call.has_functions, math.inf if self.entry_seconds is None else self.entry_seconds
 
 
 def study_key_for(inputs: Inputs, name: str, source: str, compiler: str) -> StudyKey:
@@ -61,36 +61,39 @@ def study_key_for(inputs: Inputs, name: str, source: str, compiler: str) -> Stud
 
 def identify_choice(contenders: Iterable[Contender], inputs: Inputs) -> tuple[StudyKey, str]:
     """The key of the overall winner, and the digest of all configs that it is chosen from."""
-    tunables = {each.name: each.tunable for each in sorted(contenders, key=lambda each: each.name)}
-    sources = digest([(each.study_key.source, each.study_key.compiler) for each in tunables.values()])
-    key = study_key_for(inputs, " or ".join(tunables), sources, "several compilers")
-    return key, digest([each.config_set.digest for each in tunables.values()])
+    calls = {each.name: each.call for each in sorted(contenders, key=lambda each: each.name)}
+    sources = digest([(each.study_key.source, each.study_key.compiler) for each in calls.values()])
+    key = study_key_for(inputs, " or ".join(calls), sources, "several compilers")
+    return key, digest([each.config_set.digest for each in calls.values()])
 
 
 def kernel_contender(kernel: TritonImplementation, inputs: Inputs, settings: Settings) -> Contender:
-    call = Call(kernel._kernel, (), kernel._kernel_arguments(inputs.arguments), kernel._grid)
+    arguments = kernel.kernel_arguments(inputs.arguments)
+    call = KernelCall(kernel.kernel, (), arguments, kernel.grid, kernel.config_set)
+    call.load(inputs)
     launcher = functools.partial(_kernel_launcher, kernel, tuple(inputs.arguments))
-    return Contender(kernel.name, KernelTunable(call, kernel._config_set, inputs), settings, True, 0.0, launcher)
+    return Contender(kernel.name, call, settings, True, 0.0, launcher)
 
 
 def external_contender(implementation: Implementation, inputs: Inputs, settings: Settings) -> Contender:
     name = implementation.name
-    version = implementation._version
+    version = implementation.version
     machine = inputs.machine
-    compile_ = implementation._compile
-    load = implementation._load
+    compile_ = implementation.compile
+    load = implementation.load
     built_by = digest(name_with_data(compile_), version, machine.gpu and machine.target.name)
-    kept = None if version is None else kept_binaries(name, built_by, may_write=not SESSION.only_checks)
-    writable = (None if SESSION.only_checks else kept) or Binaries(implementation._own_folder.path / built_by)
-    tools = Toolchain(compile_, load, writable, implementation._precision)
+    may_write = read_mode() != CHECK
+    kept = None if version is None else kept_binaries(name, built_by, may_write=may_write)
+    writable = (kept if may_write else None) or Binaries(implementation.own_folder.path / built_by)
+    tools = Toolchain(compile_, load, writable, implementation.precision)
     key = study_key_for(inputs, name, digest(built_by, name_with_data(load)), "its own compiler")
-    tunable = ExternalTunable(key, implementation._config_set, inputs, tools)
-    seconds = _min_compile_seconds(key, implementation._compile_seconds)
+    call = ExternalCall(key, implementation.config_set, inputs, tools)
+    seconds = _min_compile_seconds(key, implementation.compile_seconds)
     # Triton's prior knows nothing of this compiler. With no guess either, the first compilations are free to try.
-    tunable.prior = Prior(math.log(seconds or 1e-3), ())
-    entry_seconds = 0.0 if tunable.has_binaries() else seconds
+    call.prior = Prior(math.log(seconds or 1e-3), ())
+    entry_seconds = 0.0 if call.has_binaries() else seconds
     binary = functools.partial(_binary_without_worker, tools, kept)
-    return Contender(name, tunable, settings, version is not None, entry_seconds, implementation._launcher, binary)
+    return Contender(name, call, settings, version is not None, entry_seconds, implementation.launcher, binary)
 
 
 def _binary_without_worker(tools: Toolchain, kept: Binaries | None, config: Config) -> Binary:
@@ -112,15 +115,15 @@ def _min_compile_seconds(study_key: StudyKey, guess: float | None) -> float | No
 def _kernel_launcher(
     implementation: TritonImplementation, names: tuple[str, ...], config: triton.Config, binary: Binary
 ) -> Callable[..., Any]:
-    kernel = implementation._kernel
+    kernel = implementation.kernel
     while isinstance(kernel, Autotuner):
         kernel = kernel.fn
     run = stand_in_launcher(kernel) or kernel.run
 
     def launch(*values: Any) -> None:
-        arguments = implementation._kernel_arguments(dict(zip(names, values, strict=True))) | config.all_kwargs()
+        arguments = implementation.kernel_arguments(dict(zip(names, values, strict=True))) | config.all_kwargs()
         if config.pre_hook is not None:
             config.pre_hook(arguments)
-        run(grid=implementation._grid, warmup=False, **arguments)
+        run(grid=implementation.grid, warmup=False, **arguments)
 
     return launch

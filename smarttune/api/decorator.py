@@ -13,11 +13,12 @@ from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.function_arguments import Parameters
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
-from smarttune.core.settings import checked_mode, resolve_settings
+from smarttune.core.modes import checked_mode
+from smarttune.core.settings import resolve_settings
 from smarttune.dispatch.functions import FunctionConfig, FunctionDispatcher
 from smarttune.dispatch.keys import resolve_strategies
+from smarttune.dispatch.lookup import TunerOptions
 from smarttune.dispatch.policies import resolve_policy
-from smarttune.dispatch.request import TunerOptions
 from smarttune.triton_compat.autotuner import keep_dynamo_out
 
 

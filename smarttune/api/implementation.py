@@ -27,14 +27,14 @@ class Entry:
         if not (when is None or callable(when)):
             raise InputError(f"when must be a function of the arguments, got {when!r}")
         self.name = name
-        self._config_set = config_set
+        self.config_set = config_set
         self._min_size = checked_positive("min_size", min_size)
         self._when = when
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
-    def _objection(self, arguments: Mapping[str, Any], size: float) -> str | None:
+    def objection(self, arguments: Mapping[str, Any], size: float) -> str | None:
         if self._min_size is not None and size < self._min_size:
             return f"the problem's size, {size:,.0f}, is under its min_size of {self._min_size:,.0f}"
         if self._when is not None and not self._when(dict(arguments)):
@@ -93,25 +93,25 @@ class Implementation(Entry):
                 raise InputError(f"{argument} must be a function, got {function!r}")
         if not isinstance(version, str | None):
             raise InputError(f"version must be a string, got {version!r}")
-        self._precision = precision and str(precision).removeprefix("torch.")
-        if precision is not None and self._precision not in TOLERANCE:
+        self.precision = precision and str(precision).removeprefix("torch.")
+        if precision is not None and self.precision not in TOLERANCE:
             raise InputError(f"precision must be one of {', '.join(TOLERANCE)}, got {precision!r}")
         super().__init__(name, ConfigSet(_read_space(space, configs, constraint), {}), min_size, when)
-        self._compile = compile
-        self._load = load
-        self._version = version
-        self._compile_seconds = checked_positive("compile_seconds", compile_seconds, "a number of seconds")
+        self.compile = compile
+        self.load = load
+        self.version = version
+        self.compile_seconds = checked_positive("compile_seconds", compile_seconds, "a number of seconds")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_own_folder"}
+        return {name: value for name, value in vars(self).items() if name != "own_folder"}
 
     @functools.cached_property
-    def _own_folder(self) -> ScratchFolder:
+    def own_folder(self) -> ScratchFolder:
         """For binaries that go when this object does."""
         return ScratchFolder()
 
-    def _launcher(self, config: Any, binary: Binary) -> Callable[..., Any]:
-        return load_function(self._load, binary.artifact or b"")
+    def launcher(self, config: Any, binary: Binary) -> Callable[..., Any]:
+        return load_function(self.load, binary.artifact or b"")
 
 
 class TritonImplementation(Entry):
@@ -148,13 +148,13 @@ class TritonImplementation(Entry):
         if not (isinstance(kwargs, Mapping | None) or callable(kwargs)):
             raise InputError(f"kwargs must be a dict or a function that gives one, got {type(kwargs).__name__}")
         super().__init__(name, ConfigSet.read(space, configs, constraint), min_size, when)
-        self._kernel = kernel
-        self._grid = grid
+        self.kernel = kernel
+        self.grid = grid
         self._kwargs = kwargs
 
-    def _kernel_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def kernel_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         further = self._kwargs(dict(arguments)) if callable(self._kwargs) else self._kwargs
-        return {name: arguments[name] for name in self._kernel.arg_names if name in arguments} | dict(further or {})
+        return {name: arguments[name] for name in self.kernel.arg_names if name in arguments} | dict(further or {})
 
 
 def _read_space(space: Any, configs: Any, constraint: Predicate | None) -> Space:

@@ -14,7 +14,7 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import format_config
 from smarttune.core.errors import InputError, NothingLaunched, SettingError, printable, warn_or_log
 from smarttune.core.libraries import after_import
-from smarttune.core.settings import checked_mode, overriding_mode, read_mode
+from smarttune.core.modes import CHECK, checked_mode, overriding_mode, read_mode
 from smarttune.core.threads import fork_safe_lock
 from smarttune.integrations.import_hooks import HOOKS
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS, Takeover
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from smarttune.dispatch.dispatcher import Dispatcher
     from smarttune.dispatch.plain import PlainKernel
     from smarttune.engine.events import Decision
-    from smarttune.store.winners import Winner
+    from smarttune.store.winner import Winner
 
 _ATTRIBUTE = "_smarttune_dispatcher"
 
@@ -268,7 +268,7 @@ class Installation:
     def _adopt(self, tuner: "Autotuner") -> "Dispatcher":
         """Give the tuner a dispatcher. The imports are slow and bring torch, so they wait for a first launch."""
         from smarttune.dispatch.dispatcher import Dispatcher
-        from smarttune.dispatch.request import TunerOptions
+        from smarttune.dispatch.lookup import TunerOptions
 
         self._listen()
         found: Dispatcher = tuner.__dict__.setdefault(_ATTRIBUTE, Dispatcher(tuner, TunerOptions(is_foreign=True)))
@@ -313,9 +313,10 @@ def _fails_check(tuner: "Autotuner") -> bool:
     from smarttune.engine.session import SESSION
     from smarttune.triton_compat.tuners import tuner_name
 
-    if SESSION.only_checks:
+    is_checking = read_mode() == CHECK
+    if is_checking:
         SESSION.announce(Decision(tuner_name(tuner), {}, {}, "fallback", reason="it is left to Triton's own tuner"))
-    return SESSION.only_checks
+    return is_checking
 
 
 def _describe_gain(winners: list["Winner"]) -> str:
@@ -397,8 +398,8 @@ def _start_compiler_early() -> None:
         from smarttune.engine.session import SESSION
         from smarttune.triton_compat.compile_worker import COMPILER
 
-        if SESSION.mode_of() == "background" and SESSION.store.is_empty():
-            SESSION.pool.start_early(COMPILER)
+        if SESSION.mode_of().name == "background" and SESSION.store.is_empty():
+            SESSION.engine.start_early(COMPILER)
 
 
 def is_installed() -> bool:

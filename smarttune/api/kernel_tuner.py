@@ -12,7 +12,7 @@ from triton.runtime import Autotuner, KernelInterface
 from smarttune.calls.config_set import ConfigSet
 from smarttune.core.errors import InputError, describe, warn_or_log
 from smarttune.dispatch.dispatcher import Dispatcher
-from smarttune.dispatch.request import TunerOptions
+from smarttune.dispatch.lookup import TunerOptions
 from smarttune.dispatch.traced import baseline_of, for_torch, shortlist
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS
 from smarttune.search.space import Axis, Space

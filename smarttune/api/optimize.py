@@ -4,35 +4,28 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import triton
 
-from smarttune.api.checking import check_optimize, with_effort, with_traits
+from smarttune.api.checking import check_optimize
 from smarttune.api.decorator import FunctionTuner
 from smarttune.api.install import install
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.function import FunctionTunable
-from smarttune.calls.function_arguments import FunctionCall, is_plain_function
-from smarttune.calls.kernel import KernelTunable
-from smarttune.calls.kernel_arguments import Call
-from smarttune.calls.on_device import Inputs
+from smarttune.calls.function import FunctionCall
+from smarttune.calls.function_arguments import Parameters, is_plain_function
+from smarttune.calls.kernel import KernelCall
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
-from smarttune.core.settings import read_mode, resolve_settings
-from smarttune.core.trial import has_new_results
-from smarttune.engine.events import Decision, Origin, why_searched
+from smarttune.core.modes import CHECK, read_mode
+from smarttune.core.settings import resolve_settings
 from smarttune.engine.options import SearchOptions
 from smarttune.engine.result import Result
 from smarttune.engine.session import SESSION
 from smarttune.report.progress import is_terminal
-from smarttune.store.locks import searching_in
 from smarttune.store.store import note_use
-from smarttune.store.winners import Winner
 from smarttune.torch_compat.state import require_data, unobserved
-from smarttune.triton_compat.routing import outside_route
 
 if TYPE_CHECKING:
     import optuna
@@ -144,34 +137,34 @@ def optimize(
         expected_calls=expected_calls,
         effort=effort,
     )
-    tunable: KernelTunable | FunctionTunable
+    call: KernelCall | FunctionCall
+    how: dict[str, Any] = {"timer": settings.timer, "checks": Checks.read(check)}
     if grid is None and is_plain_function(kernel):
-        function = FunctionCall(kernel.__wrapped__ if isinstance(kernel, FunctionTuner) else kernel, args, kwargs)
-        config_set = function.parameters.read_configs(space, configs, constraint, baseline)
-        tunable = FunctionTunable(function, config_set, settings.timer, expected, Checks.read(check), install)
+        function = kernel.__wrapped__ if isinstance(kernel, FunctionTuner) else kernel
+        config_set = Parameters(function).read_configs(space, configs, constraint, baseline)
+        call = FunctionCall(function, args, kwargs, config_set, install, **how).prepared(expected)
+        code = kernel
     else:
-        call = Call(kernel, args, kwargs, grid)
-        config_set = ConfigSet.read(space, configs, constraint)
-        inputs = Inputs.read(call.given, settings.timer, expected, Checks.read(check))
-        tunable = KernelTunable(call, config_set, inputs, baseline)
+        call = KernelCall(kernel, args, kwargs, grid, ConfigSet.read(space, configs, constraint), baseline, **how)
+        code = call.prepared(expected).bound.function.fn
     resolved = _check_optuna_arguments(sampler, storage)
-    if SESSION.only_checks:
-        return check_optimize(tunable, has_storage=storage is not None, effort=settings.effort)
-    key = tunable.study_key
-    digest = tunable.config_set.digest
-    reason = why_searched(SESSION.store, key, digest, "optimize", "the study had configs left to try")
-    options = SearchOptions(began=began, sampler=sampler, storage=resolved, resume=read_mode() != "retune")
-    with outside_route(), searching_in(SESSION.store.folder_of(key)):
-        outcome = SESSION.submit(tunable, settings, options).result()
+    mode = read_mode()
+    if mode == CHECK:
+        return check_optimize(call, has_storage=storage is not None, effort=settings.effort)
+    options = SearchOptions(began=began, name="optimize", sampler=sampler, storage=resolved, resume=mode != "retune")
+    outcome = SESSION.submit(call, settings, options).result()
     result = outcome.result
-    winner = outcome.with_findings(Winner.of(key, outcome.winner, result.trials, digest, "optimize"))
-    winner = replace(winner, has_hook=getattr(result.best_config, "pre_hook", None) is not None)
-    winner = with_effort(with_traits(winner, tunable, outcome.winner.config), key, settings.effort)
-    if storage is None and not tunable.launches_nothing:
-        SESSION.publish(key, winner, result.trials, replace=True)
-        note_use(SESSION.store, key, winner, kernel if grid is None else call.function.fn, is_new=True)
-    origin: Origin = "search" if has_new_results(result.trials) else "store"
-    SESSION.announce(Decision.of(winner, origin, seconds=time.perf_counter() - began, reason=reason))
+    stores = storage is None and not call.launches_nothing
+    winner = SESSION.conclude(
+        call.study_key,
+        outcome.winner,
+        result.trials,
+        stores=stores,
+        otherwise="the study had configs left to try",
+        seconds=time.perf_counter() - began,
+    )
+    if stores:
+        note_use(SESSION.store, call.study_key, winner, code, is_new=True)
     if is_terminal():
         print(result, file=sys.stderr)
     return result

@@ -8,7 +8,7 @@ from typing import Any
 
 import optuna
 
-from smarttune.calls.landscape import PROCESSORS, Landscape, LandscapeTunable, sizes_in
+from smarttune.calls.landscape import PROCESSORS, Landscape, LandscapeCall, sizes_in
 from smarttune.core.config import Config, config_key, plain_config
 from smarttune.core.errors import InputError
 from smarttune.core.keys import PastSearch, StudyKey
@@ -18,7 +18,6 @@ from smarttune.core.trial import Trial
 from smarttune.engine.options import SearchOptions
 from smarttune.engine.session import Session
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
-from smarttune.search.libraries import load_regressor
 from smarttune.search.prediction import rank_configs
 from smarttune.search.tiling import TimedShape, by_position
 from smarttune.store.store import MAX_PAST_SEARCHES
@@ -91,7 +90,6 @@ class Replay:
         self.settings = settings
         self._constants = constants
         # Imports are not charged to the replay clock.
-        load_regressor(wait=True)
         import_in_thread("smarttune.engine.search_run")
 
     def sampler(self, seed: int) -> optuna.samplers.BaseSampler | None:
@@ -147,14 +145,14 @@ class Replay:
         # The store gives a search only the nearest shapes, but the compiler's cache has every binary.
         past = [run.as_past_search() for run in nearest_runs(earlier, shape)[:MAX_PAST_SEARCHES]]
         binaries = _binaries_of(earlier)
-        tunable = LandscapeTunable(self.landscape, shape, binaries)
+        call = LandscapeCall(self.landscape, shape, binaries)
         session = Session(SimulatedPool(self.real_clock))
         options = SearchOptions(sampler=self.sampler(seed), past_searches=past, first=first, constants=self._constants)
-        outcome = session.submit(tunable, replace(self.settings, seed=seed), options).result()
+        outcome = session.submit(call, replace(self.settings, seed=seed), options).result()
         result = outcome.result
-        slowdown = self.landscape.slowdown(outcome.winner.config, shape)
+        slowdown = self.landscape.slowdown(outcome.trial.config, shape)
         return Run(
-            shape, seed, sum(result.breakdown.values()), outcome.winner, slowdown, result.trials, result.breakdown
+            shape, seed, sum(result.breakdown.values()), outcome.trial, slowdown, result.trials, result.breakdown
         )
 
     def _find(self, name: str) -> str:

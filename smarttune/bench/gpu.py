@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import triton
+from triton.compiler import CompiledKernel
 
 from smarttune.bench import driver
 from smarttune.bench.compare import SIGNATURE, Comparer
@@ -34,10 +35,11 @@ def enter_gpu(uuid: bytes) -> None:
         index = driver.find_device(uuid)
         return index, driver.retain_context(index)
 
-    with ThreadPoolExecutor(3) as threads:
+    with ThreadPoolExecutor(4) as threads:
         created = threads.submit(create_context)
         utilities = threads.submit(loading.build_cuda_utilities)
         threads.submit(loading.build_launcher, SIGNATURE)
+        threads.submit(loading.build_launcher, loading.ANY_SIGNATURE)
         loading.keep_torch_out()
         loading.warm_up_compiler()
         index, context = created.result()
@@ -111,6 +113,61 @@ class Gate:
             self._passed.value = self._ticket
 
 
+class _Shared:
+    """What all searches on a GPU use together: the buffer that flushes the L2 cache, and the loaded binaries."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._users: set[object] = set()
+        self._kernels: dict[tuple[str, bool], tuple[CompiledKernel, set[object]]] = {}
+        self._flush_buffer: tuple[int, int] | None = None
+        self._stack_limit = 0
+
+    def join(self, user: object) -> None:
+        if not self._users:
+            self._stack_limit = driver.stack_limit()
+        self._users.add(user)
+
+    def leave(self, user: object) -> None:
+        """Free all that no other search uses."""
+        self._users.remove(user)
+        for name, (kernel, users) in list(self._kernels.items()):
+            users.discard(user)
+            if not users:
+                del self._kernels[name]
+                driver.unload_module(loading.release_module(kernel))
+        if self._users:
+            return
+        buffer, self._flush_buffer = self._flush_buffer, None
+        if buffer and buffer[1]:
+            driver.free(buffer[0])
+        # A kernel that spills makes the driver reserve a larger stack for every thread that the GPU can hold.
+        if driver.stack_limit() != self._stack_limit:
+            driver.set_stack_limit(self._stack_limit)
+
+    def kernel_of(self, user: object, binary: Binary, *, takes_words: bool) -> CompiledKernel:
+        name = binary.hash, takes_words
+        if name not in self._kernels:
+            signature = loading.ANY_SIGNATURE if takes_words else binary.signature
+            self._kernels[name] = loading.load_kernel(binary.files, binary.hash, signature), set()
+        kernel, users = self._kernels[name]
+        users.add(user)
+        return kernel
+
+    def flush_buffer(self) -> tuple[int, int]:
+        """Its address and size."""
+        if self._flush_buffer is None:
+            size = min(FLUSH_FACTOR * driver.cache_bytes(self._index), driver.free_bytes() // 2)
+            try:
+                self._flush_buffer = driver.allocate(size), size
+            except MemoryError:
+                self._flush_buffer = 0, 0
+        return self._flush_buffer
+
+
+_shared_on = functools.cache(_Shared)
+
+
 class Gpu:
     """The `Device` for GPU tensors. It works in the current context, on Triton's current stream."""
 
@@ -121,8 +178,7 @@ class Gpu:
         self._index, self._stream = loading.current_device_and_stream()
         # By address: whether the allocation is pinned host memory.
         self._allocations: dict[int, bool] = {}
-        self._kernels: dict[str, triton.compiler.CompiledKernel] = {}
-        self._stack_limit = driver.stack_limit()
+        self._shared = _shared_on(self._index)
         self._events = driver.create_event(), driver.create_event()
         self._flag = driver.allocate_flag()
         self._gate = Gate(self._flag, functools.partial(driver.hold_stream, self._stream, self._flag))
@@ -130,9 +186,8 @@ class Gpu:
         self._scratch: dict[str, tuple[int, int]] = {}
         self._launch_context = contextvars.copy_context()
         self._launch_context.run(triton.set_allocator, functools.partial(self._allocate_scratch, "kernel"))
-        if can_abandon:
-            loading.set_profile_allocator(functools.partial(self._allocate_scratch, "profile"))
         self.comparer = Comparer(self, 8, lambda kernel, grid, *args: kernel.run(*args, grid=grid, warmup=False))
+        self._shared.join(self)
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
         address = driver.allocate_pinned(size) if on_host else driver.allocate(size)
@@ -171,14 +226,22 @@ class Gpu:
     def synchronize(self) -> None:
         driver.synchronize(self._stream)
 
-    def kernel_of(self, binary: Binary) -> triton.compiler.CompiledKernel:
-        if binary.hash not in self._kernels:
-            self._kernels[binary.hash] = loading.load_kernel(binary.files, binary.hash, binary.signature)
-        return self._kernels[binary.hash]
+    def kernel_of(self, binary: Binary, *, takes_words: bool = False) -> CompiledKernel:
+        if self._can_abandon:
+            loading.set_profile_allocator(functools.partial(self._allocate_scratch, "profile"))
+        return self._shared.kernel_of(self, binary, takes_words=takes_words)
 
     def bind(self, launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
-        run = self.kernel_of(launch.binary)[launch.grid]
-        return functools.partial(self._launch_context.run, run, *arguments.values(), stream=self._stream)
+        binary = launch.binary
+        # The host's clock must see what the kernel's own launcher costs.
+        may_use_words = not self._wall and any(name.endswith(".cubin") for name in binary.files)
+        words = loading.as_words(binary.signature, arguments.values()) if may_use_words else None
+        kernel = self.kernel_of(binary, takes_words=words is not None)
+        if words is not None and loading.needs_scratch(kernel):
+            words = None
+            kernel = self.kernel_of(binary)
+        values = arguments.values() if words is None else words
+        return functools.partial(self._launch_context.run, kernel[launch.grid], *values, stream=self._stream)
 
     def first_launch(self, launch: Callable[[], None], timeout: float) -> float:
         # The gate stays open, because a first launch may wait for the GPU, to load its code or to grow the stack.
@@ -194,16 +257,13 @@ class Gpu:
             return [self._device_time(timed, timeout) for timed in launches] if self._gate.is_stuck else times
 
     def close(self) -> None:
+        self.synchronize()
+        self._shared.leave(self)
         for address in list(self._allocations):
             self.free(address)
         driver.free_flag(self._flag)
-        for kernel in self._kernels.values():
-            driver.unload_module(loading.release_module(kernel))
         for event in self._events:
             driver.destroy_event(event)
-        # A kernel that spills makes the driver reserve a larger stack for every thread that the GPU can hold.
-        if driver.stack_limit() != self._stack_limit:
-            driver.set_stack_limit(self._stack_limit)
 
     def _enqueue(self, launch: Callable[[], None]) -> None:
         driver.record(self._events[0], self._stream)
@@ -212,7 +272,7 @@ class Gpu:
 
     def _device_time(self, timed: TimedLaunch, timeout: float) -> float:
         """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
-        flush, flush_size = self._flush_buffer
+        flush, flush_size = self._shared.flush_buffer()
         driver.release_persisting_lines()
         with contextlib.nullcontext() if timed.method == "GPU events with host gaps" else self._gate.shut():
             timed.prepare()
@@ -247,14 +307,6 @@ class Gpu:
                 raise RunTimeout(timeout)
             if waited > 0.02:
                 time.sleep(waited / 1000)
-
-    @functools.cached_property
-    def _flush_buffer(self) -> tuple[int, int]:
-        size = min(FLUSH_FACTOR * driver.cache_bytes(self._index), driver.free_bytes() // 2)
-        try:
-            return self.allocate(size), size
-        except MemoryError:
-            return 0, 0
 
     def _allocate_scratch(self, purpose: str, size: int, alignment: int, stream: int | None) -> Memory:
         if size + alignment > self._scratch.get(purpose, (0, 0))[1]:

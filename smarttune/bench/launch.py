@@ -27,6 +27,7 @@ class MissingBinary:
     specialisation: bytes
     # The kernel's module and qualified name.
     place: tuple[str, str]
+    signature: dict[str, Any]
 
 
 @dataclass
@@ -193,6 +194,8 @@ class Problem:
     """The memory, checks and device that all launches of one search share."""
 
     id: str
+    # The search that it belongs to. A search plans its problem again if a workspace grows.
+    search: str
     regions: tuple[Region, ...]
     # Everything in the regions, split by dtype.
     contents: tuple[Output, ...]

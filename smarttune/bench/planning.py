@@ -36,6 +36,8 @@ class Staging:
     """The files and IPC handles that pass tensors to a timing worker. They stay valid until `close`."""
 
     def __init__(self, folder: Callable[[], Path]) -> None:
+        # It stands for the search in the timing worker.
+        self.name = uuid.uuid4().hex
         self._folder = folder
         self._files: list[Path] = []
         self._held: list[torch.Tensor] = []
@@ -86,6 +88,7 @@ class Planner:
         regions = [self._region(index, workspaces.get(index)) for index in self._region_indices]
         return Problem(
             id=uuid.uuid4().hex,
+            search=self._staging.name,
             regions=tuple(regions),
             contents=tuple(contents),
             outputs=tuple(self._voted),

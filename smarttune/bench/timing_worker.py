@@ -3,12 +3,12 @@
 import contextlib
 import gc
 import importlib
+import math
 import statistics
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from triton.runtime.errors import OutOfResources
 
@@ -17,14 +17,21 @@ from smarttune.bench.checking import Checker
 from smarttune.bench.compare import Comparer
 from smarttune.bench.gpu import Gpu, enter_gpu, enter_gpu_with_torch
 from smarttune.bench.interpreter import Interpreter, enter_interpreter
-from smarttune.bench.launch import Device, FunctionFailed, Launch, OutOfBounds, Problem, RandomInputs, Unready
+from smarttune.bench.launch import (
+    Device,
+    FunctionFailed,
+    Launch,
+    OutOfBounds,
+    Problem,
+    RandomInputs,
+    TimedLaunch,
+    Unready,
+)
 from smarttune.bench.runner import Runner
 from smarttune.core.backend import Failure, Glimpse, Measurement, Role, Task, Timing
 from smarttune.core.errors import RunTimeout, describe, picklable_copy
-from smarttune.core.host import NON_BLOCKING
-from smarttune.core.threads import in_thread
+from smarttune.core.host import NON_BLOCKING, Environment
 from smarttune.core.trial import Status
-from smarttune.triton_compat.loading import build_launcher
 
 T = TypeVar("T")
 # The most launches in one measurement, in the search and in the finals, and the GPU time that they may take.
@@ -32,6 +39,9 @@ SEARCH_ROUNDS = 11
 FINAL_ROUNDS = 101
 SEARCH_BUDGET_MS = 40.0
 FINALS_BUDGET_MS = 125.0
+# The finals run in batches of so many rounds, until the winner is known to within this share.
+BATCH_ROUNDS = 25
+TIE = 0.002
 # Telling a gain over the baseline from noise takes so many rounds, if they fit this time.
 BASELINE_ROUNDS = 15
 BASELINE_BUDGET_MS = 1000.0
@@ -110,14 +120,21 @@ class Bench:
             fewest = _rounds(BASELINE_BUDGET_MS, slowest, 3, BASELINE_ROUNDS) if has_baseline else 3
             rounds = _rounds(FINALS_BUDGET_MS, slowest, fewest, FINAL_ROUNDS)
         # The warm-up rounds raise the GPU's clocks, and are not counted.
-        warm_up = rounds // 4
-        # The order rotates, so that clock drift and the place in a round affect all finalists alike.
+        series = self._in_turns(timed, min(rounds, BATCH_ROUNDS), timeout, warm_up=min(rounds, BATCH_ROUNDS) // 4)
+        while len(series[0]) < rounds and not _is_decided(series):
+            more = self._in_turns(timed, min(rounds - len(series[0]), BATCH_ROUNDS), timeout)
+            series = [own + added for own, added in zip(series, more, strict=True)]
+        on_host = self.problem.gpu is None or self.problem.timer == "wall"
+        return [_timing(own, "wall clock" if on_host else each.method) for own, each in zip(series, timed, strict=True)]
+
+    def _in_turns(
+        self, timed: Sequence[TimedLaunch], rounds: int, timeout: float, warm_up: int = 0
+    ) -> list[list[float]]:
+        """Each launch's times. The order rotates, so that clock drift and the place in a round affect all alike."""
         order = [(turn + place) % len(timed) for turn in range(warm_up + rounds) for place in range(len(timed))]
         times = self._device.time([timed[index] for index in order], timeout)
         counted = list(zip(order, times, strict=True))[warm_up * len(timed) :]
-        series = ([ms for index, ms in counted if index == own] for own in range(len(timed)))
-        on_host = self.problem.gpu is None or self.problem.timer == "wall"
-        return [_timing(own, "wall clock" if on_host else each.method) for own, each in zip(series, timed, strict=True)]
+        return [[ms for index, ms in counted if index == own] for own in range(len(timed))]
 
     def _repeats(self, checker: Checker, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
         run, measurement = checker.check(launch, references, timeout)
@@ -139,19 +156,29 @@ def _middle_mean(times: Sequence[float]) -> float:
     return statistics.fmean(sorted(times)[quarter : len(times) - quarter])
 
 
+def _is_decided(series: Sequence[Sequence[float]]) -> bool:
+    """Whether more rounds are unlikely to show that another finalist is faster than the leader by more than a tie."""
+    leader, *others = sorted(_timing(times, "") for times in series)
+    # For normal noise, the standard error of such a mean is 1.6 times half the interquartile range over the root of n.
+    errors = [1.6 * math.hypot(leader.noise_ms, each.noise_ms) / math.sqrt(len(series[0])) for each in others]
+    return all(each.ms - 2 * error >= (1 - TIE) * leader.ms for each, error in zip(others, errors, strict=True))
+
+
 def _timing(times: Sequence[float], method: str) -> Timing:
     low, _, high = statistics.quantiles(times, method="inclusive")
     return Timing(_middle_mean(times), (high - low) / 2, method)
 
 
 class _Open(threading.local):
-    """The bench that this thread has open. In the caller's process, each GPU has its own thread."""
+    """The benches that this thread has open, by their searches. In the caller's process, each GPU has a thread."""
 
-    bench: Bench | None = None
+    def __init__(self) -> None:
+        self.benches: dict[str, Bench] = {}
+        self.environment: Environment | None = None
+        self.has_worked = False
 
 
 _opened = _Open()
-_has_worked = False
 
 
 def timing_role(place: str, gpu: bytes | None, *, with_torch: bool, specialises: bool) -> Role:
@@ -172,16 +199,15 @@ def warm_up(gpu: bytes | None, with_torch: bool) -> None:
     gc.freeze()
 
 
-def open_problem(problem: Problem, signature: dict[str, Any] | None) -> Failure | None:
-    def prepare(bench: Bench) -> None:
-        # An error in building the launcher is ignored here: the first launch meets it again, and reports it.
-        beside = [in_thread(build_launcher, signature)] if signature and problem.gpu else []
-        global _has_worked
-        # In its first search a worker is behind the compilers. In later ones it waits for them, with time to spare.
-        bench.warm_up(floats_too=_has_worked and problem.gpu is not None)
-        _has_worked = True
-        wait(beside)
+def open_problem(problem: Problem, kept: Collection[str]) -> Failure | None:
+    """Load the problem's copies afresh, in the place of all others but those of the `kept` searches."""
 
+    def prepare(bench: Bench) -> None:
+        # In its first search a worker is behind the compilers. In later ones it waits for them, with time to spare.
+        bench.warm_up(floats_too=_opened.has_worked and problem.gpu is not None)
+        _opened.has_worked = True
+
+    close_problems(kept)
     return _on_bench(problem, prepare)
 
 
@@ -219,10 +245,15 @@ def time_finals(
     return _on_bench(problem, lambda bench: bench.finals(launches, timeout, has_baseline=has_baseline))
 
 
-def close_problem() -> None:
-    bench, _opened.bench = _opened.bench, None
-    if bench is not None:
-        bench.runner.close()
+def close_problems(kept: Collection[str]) -> None:
+    """Free the copies of all searches but these."""
+    for search in _opened.benches.keys() - kept:
+        close_problem(search)
+
+
+def close_problem(search: str) -> None:
+    if search in _opened.benches:
+        _opened.benches.pop(search).runner.close()
 
 
 def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
@@ -236,7 +267,7 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
     except RunTimeout as error:
         return Failure(Status.RUN_TIMEOUT, str(error), fatal=True)
     except OutOfBounds as error:
-        close_problem()  # Any copy may have been hit, so the next task loads them anew.
+        close_problems(())  # Any copy may have been hit, so the next task loads them anew.
         return Failure(Status.LAUNCH_ERROR, str(error))
     except (OutOfResources, MemoryError) as error:
         return Failure(Status.OUT_OF_RESOURCES, describe(error), exception=picklable_copy(error))
@@ -249,18 +280,20 @@ def _on_bench(problem: Problem, work: Callable[[Bench], T]) -> T | Failure:
 
 
 def _open(problem: Problem) -> Bench:
-    if _opened.bench is None or _opened.bench.problem.id != problem.id:
-        close_problem()
-        if in_worker := not problem.in_caller:
-            problem.environment.apply()
-        device = (
-            Interpreter(can_abandon=in_worker) if problem.gpu is None else Gpu(problem.timer, can_abandon=in_worker)
-        )
+    in_worker = not problem.in_caller
+    bench = _opened.benches.get(problem.search)
+    is_loaded = bench is not None and bench.problem.id == problem.id
+    if in_worker and not (is_loaded and _opened.environment == problem.environment):
+        problem.environment.apply()
+        _opened.environment = problem.environment
+    if not is_loaded:
+        close_problem(problem.search)
+        device = Gpu(problem.timer, can_abandon=in_worker) if problem.gpu else Interpreter(can_abandon=in_worker)
         with contextlib.ExitStack() as on_error:
             on_error.callback(device.close)
-            _opened.bench = Bench(problem, device, device.comparer)
+            _opened.benches[problem.search] = Bench(problem, device, device.comparer)
             on_error.pop_all()
-    return _opened.bench
+    return _opened.benches[problem.search]
 
 
 def _context_lives(problem: Problem) -> bool:

@@ -15,8 +15,7 @@ from smarttune.bench.runner import GUARD_BYTES
 from smarttune.bench.tensors import dtype_name, has_memory, span_bytes, storage_bytes
 from smarttune.core.backend import Binary
 from smarttune.torch_compat.operators import READ_SCALAR, TO_COPY, OperatorMode, written_arguments
-from smarttune.torch_compat.tensors import is_wrapper as is_wrapper
-from smarttune.torch_compat.tensors import tensors_in
+from smarttune.torch_compat.tensors import is_wrapper, tensors_in
 
 # These operations move or select values. They round only if they also narrow them.
 _MOVING = {

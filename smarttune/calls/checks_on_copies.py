@@ -33,11 +33,12 @@ Steps = Generator[Task, Any, Measurement | Failure]
 
 
 class Harness(Protocol):
-    """What the checks need of a tunable."""
+    """What the checks need of a call."""
 
     rules: OutputRules
-    # Calls the user's `expected`, if that is a function.
-    compute_expected: Callable[[], Any] | None
+    can_compute_expected: bool
+
+    def compute_expected(self) -> Any: ...
 
     @property
     def problem(self) -> Problem: ...
@@ -74,7 +75,7 @@ class Check:
 
 
 class OutputChecks:
-    """The state of one search's checks in the caller's process. It holds no reference to its tunable."""
+    """The state of one search's checks in the caller's process. It holds no reference to its call."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -191,7 +192,7 @@ class OutputChecks:
 
     def _expected_on(self, harness: Harness, replacement: Replacement) -> dict[str, torch.Tensor]:
         """What the user's function expects on the random inputs. Nothing, unless it has read all of them."""
-        if harness.compute_expected is None or not harness.rules.expected:
+        if not (harness.can_compute_expected and harness.rules.expected):
             return {}
         unread = replacement.regions
 

@@ -13,6 +13,7 @@ from smarttune.core.config import CONFIG_OPTIONS, Config, config_key, digest, se
 from smarttune.core.errors import InputError, warn_once
 from smarttune.core.fingerprints import exact
 from smarttune.search.space import ABSENT, Space
+from smarttune.store.winner import Winner
 from smarttune.triton_compat.compiler import lacking_options
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
 
@@ -55,6 +56,10 @@ class ConfigSet:
         if len(configs) <= SHORT_LIST or not all(isinstance(config, triton.Config) for config in configs):
             return cls.read(configs=configs, constraint=constraint)
         return _read_long_list(_ListState(configs, constraint))
+
+    def is_covered_by(self, winner: Winner) -> bool:
+        """Whether the winner was chosen from all of these configs."""
+        return winner.space == self.digest or (self.keys is not None and self.keys <= winner.timings.keys())
 
     def alike(self, key: str) -> Config | None:
         """The config with this key, whether or not the two spell out the launch options that have their defaults."""

@@ -1,4 +1,4 @@
-"""A user's own compiler as a tunable."""
+"""A user's own compiler as a call to tune."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from smarttune.bench.launch import Launch, map_leaves
 from smarttune.bench.tensors import is_tensor
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.external_worker import BuildJob, build
-from smarttune.calls.on_device import DeviceTunable, Inputs, coarsest_float
-from smarttune.core.backend import CompiledConfig, Task
+from smarttune.calls.on_device import DeviceCall, Inputs, coarsest_float
+from smarttune.core.backend import CompiledConfig, Needs, Task
 from smarttune.core.config import Config, config_key
 from smarttune.core.keys import StudyKey
 from smarttune.store.binaries import Binaries
@@ -27,13 +27,16 @@ class Toolchain:
     precision: str | None
 
 
-class ExternalTunable(DeviceTunable):
+class ExternalCall(DeviceCall):
     """An operation that a user's own functions compile and launch."""
 
     has_functions = True
 
     def __init__(self, study_key: StudyKey, config_set: ConfigSet, inputs: Inputs, tools: Toolchain) -> None:
-        super().__init__(study_key, config_set, inputs)
+        self.name = study_key.kernel
+        self.study_key = study_key
+        self.config_set = config_set
+        self.load(inputs)
         self._compile = pack(tools.compile, f"{self.name}'s compile")
         self._load = pack(tools.load, f"{self.name}'s load")
         self._binaries = tools.binaries
@@ -41,11 +44,10 @@ class ExternalTunable(DeviceTunable):
         detached = {name: map_leaves(value, self._detach, name) for name, value in inputs.arguments.items()}
         self._arguments = pack(detached, "args")
 
-    def warm_up(self) -> None:
-        """Triton compiles nothing here."""
-
-    def compile_task(self, config: Config) -> Task:
-        return Task(build, (BuildJob(self._compile, config, self._binaries, self._precision, self._environment),))
+    def builds(self, config: Config) -> Needs:
+        job = BuildJob(self._compile, config, self._binaries, self._precision, self._environment)
+        name = str(self._binaries.folder_of(config))
+        return Needs({name: Task(build, (job,), name=name)}, is_whole=True)
 
     def launch_of(self, compiled: CompiledConfig) -> Launch:
         return Launch(config_key(compiled.config), compiled.binary, (1, 1, 1), self._arguments, (), code=self._load)

@@ -1,6 +1,7 @@
-"""A plain function that launches Triton kernels, as a tunable."""
+"""A call of a plain function that launches Triton kernels, as a call to tune."""
 
 import contextlib
+import functools
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,68 +13,118 @@ import torch
 
 from smarttune.bench.compare import coarsest
 from smarttune.bench.launch import Launch, Problem, Unready
+from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import Reduction
-from smarttune.bench.tensors import Workspace
+from smarttune.bench.sandbox import Snapshot
+from smarttune.bench.tensors import Layout, Workspace, launch_device
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.function_arguments import FunctionCall
+from smarttune.calls.function_arguments import BoundFunction
 from smarttune.calls.function_identity import (
-    FunctionSource,
     Place,
     are_kernels_unchanged,
+    call_traits,
     kernel_traits,
     settings_of,
 )
 from smarttune.calls.function_packing import FunctionLoader, PackedCall, TensorPlace, modules_with_operators
 from smarttune.calls.function_worker import CallContext
-from smarttune.calls.identity import binary_variables, compiler_name, describe_arguments
-from smarttune.calls.on_device import DeviceTunable, coarsest_float
-from smarttune.core.backend import Binary, CompiledConfig, Incomplete, Measurement, Role, Task
+from smarttune.calls.identity import binary_variables, describe_arguments
+from smarttune.calls.keyed import Description, KeyedCall
+from smarttune.calls.on_device import Inputs, coarsest_float
+from smarttune.core.backend import Binary, CompiledConfig, Measurement, Needs, Role, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, digest, plain
-from smarttune.core.errors import TuningError, warn_once
-from smarttune.core.keys import StudyKey
+from smarttune.core.errors import TuningError, UnsupportedError, warn_once
+from smarttune.core.fingerprints import inexact_values
 from smarttune.torch_compat.side_effects import Collectives, is_distributed
 from smarttune.torch_compat.state import TorchState
-from smarttune.triton_compat.compile_worker import CompileJob, compile_job
+from smarttune.triton_compat.compile_worker import CompileJob, binary_task
 from smarttune.triton_compat.shipping import pack
 
 
-class FunctionTunable(DeviceTunable):
+class FunctionCall(KeyedCall):
     """One call of a function, whose binaries and results are found by calling it in the timing worker."""
 
     has_functions = specialises_in_worker = True
     # The function may derive constexprs from the sizes of its tensors.
     shares_binaries = False
-    kind_of_compilation = Task
 
     def __init__(
         self,
-        call: FunctionCall,
-        config_set: ConfigSet,
-        timer: str,
-        expected: object,
-        checks: Checks,
-        prepare: Callable[[], object] | None = None,
-        packed: PackedCall | None = None,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        configs: ConfigSet,
+        prepare_worker: Callable[[], object] | None = None,
+        **how: Any,
     ) -> None:
-        """`prepare` runs in the timing worker before the function does. A call may have been `packed` earlier."""
-        call.check_space(config_set.space)
-        self._call = call
-        self._prepare = prepare
-        self._packed = packed or PackedCall.of(call)
-        inputs = call.read_inputs(timer, expected, checks)
-        key, specialisation, sizes = describe_arguments(call.keyed_arguments(), (), inputs.layout.as_address)
-        conditions = function_conditions(call.source)
-        identity = call.name, call.source.digest, inputs.machine.name, compiler_name(), timer
-        study_key = StudyKey(
-            *identity,
-            key,
-            digest(specialisation, conditions),
-            sizes,
-            conditions=conditions,
-            architecture=inputs.machine.target.name,
-        )
-        super().__init__(study_key, config_set, inputs)
+        """`prepare_worker` runs in the timing worker before the function does. `how` is for `KeyedCall`."""
+        super().__init__(args, kwargs, **how)
+        self.config_set = configs
+        self._function = function
+        self._prepare_worker = prepare_worker
+        # A snapshot's pickle of the function, with its state at the time of the call.
+        self._packed_earlier: PackedCall | None = None
+
+    @functools.cached_property
+    def bound(self) -> BoundFunction:
+        return BoundFunction(self._function, self.args, self.kwargs)
+
+    @functools.cached_property
+    def machine(self) -> Machine:  # type: ignore[override]
+        return Machine.of(launch_device(list(self.bound.tensors.items())))
+
+    @property
+    def inputs(self) -> Mapping[str, Any]:
+        return self.bound.tensors
+
+    def conditions(self, constants: Mapping[str, Any]) -> dict[str, str]:
+        inexact = inexact_values(constants)
+        found = {
+            "variables": binary_variables(),
+            "deterministic": settings_of(self.bound.source).get("deterministic", ""),
+            "constants": digest(inexact) if inexact else "",
+        }
+        return {name: value for name, value in found.items() if value}
+
+    def describe(self, is_address: Callable[[Any], object]) -> Description:
+        return Description(*describe_arguments(self.bound.keyed_arguments(), (), is_address))
+
+    def launch_traits(self, tuned: Mapping[str, Any]) -> dict[str, str]:
+        return super().launch_traits(tuned) | self._call_traits
+
+    def winner_traits(self, config: Mapping[str, Any]) -> dict[str, str]:
+        return super().winner_traits(config) | self._kernel_traits
+
+    def compute_expected(self) -> Any:
+        # Only the rank that searches calls `expected`, so that must not wait for the others.
+        collectives = Collectives(f"the `expected` of {self.name}", ", though only one rank may call it")
+        with collectives.intercepting(), collectives.around_call():
+            return super().compute_expected()
+
+    def layout_to_copy(self, *, reads_tables: bool) -> Layout:
+        """The function is pickled now, with all its state. That also finds the last of its tensors."""
+        self._packed_earlier = PackedCall.of(self.bound)
+        if self._packed_earlier.error:
+            raise UnsupportedError(f"it cannot be sent to another process: {self._packed_earlier.error}")
+        return Layout(self.bound.tensors, reads_tables=reads_tables)
+
+    def on_snapshot(self, layout: Layout) -> "FunctionCall":
+        snapshot = Snapshot(layout, {}, keeps_grad=True)
+        bound = self.bound.on_copies(snapshot.counterpart)
+        moved = self._moved_to(snapshot, bound.args, bound.kwargs)
+        vars(moved).update(bound=bound, _call_traits=self._call_traits)
+        return moved
+
+    def load(self, inputs: Inputs) -> None:
+        call = self.bound
+        super().load(inputs)
+        conditions = self.conditions({})
+        description = self.describe(inputs.layout.as_address)
+        description = description._replace(specialisation=digest(description.specialisation, conditions))
+        self.study_key = self._study_key(description, conditions)
+        # What a winner has to store of the kernels that were launched, and that the study's key does not cover.
+        self._kernel_traits: dict[str, str] = {}
         self._state = TorchState.capture(inputs.layout.device)
         self._environment = self._packed.environment
         # All that a trial depends on beside its key. Stored trials that had other settings are not resumed.
@@ -100,11 +151,11 @@ class FunctionTunable(DeviceTunable):
             yield
         self._collectives.raise_refusal()
 
-    def compile_task(self, config: Config) -> Incomplete:
-        return Incomplete()
+    def builds(self, config: Config) -> Needs:
+        return Needs()
 
     def launch_of(self, compiled: CompiledConfig) -> Launch:
-        kernels: Mapping[str, Binary] = compiled.binary
+        kernels: Mapping[str, Binary] = compiled.binaries
         whole = Binary({}, "", {}, None, coarsest(self._precision, *(binary.precision for binary in kernels.values())))
         key = config_key(compiled.config)
         config = dict(compiled.config)
@@ -134,7 +185,7 @@ class FunctionTunable(DeviceTunable):
     def are_unchanged(self, sources: Mapping[str, str]) -> bool:
         kernels = dict(sources)
         if is_unchanged := kernels.pop("settings", self._settings) == self._settings and are_kernels_unchanged(kernels):
-            self.kernel_traits |= kernels
+            self._kernel_traits |= kernels
         return is_unchanged
 
     def timing_role(self) -> Role | None:
@@ -155,9 +206,19 @@ class FunctionTunable(DeviceTunable):
             f"The cause is that {reason}"
         )
         warn_once((self.name, self.study_key.source, "in this process"), message)
-        captured = {index for each in self._call.captured if (index := layout.block_of(each.value)) is not None}
+        captured = {index for each in self.bound.captured if (index := layout.block_of(each.value)) is not None}
         # An address in a captured table would lead to an original.
         self._move_to_caller(range(len(layout.blocks)) if layout.holds_addresses({}) else captured)
+
+    @functools.cached_property
+    def _call_traits(self) -> dict[str, str]:
+        return call_traits(self.bound.roots, self.bound.source)
+
+    def _read_inputs(self, expected: object) -> Inputs:
+        self.bound.check_space(self.config_set.space)
+        # Pickling finds the last of the function's tensors, so it comes first.
+        self._packed = self._packed_earlier or PackedCall.of(self.bound)
+        return self.bound.read_inputs(self.timer, expected, self.checks)
 
     def _trial_launch(self, compiled: CompiledConfig) -> Launch:
         launch = replace(self.launch_of(compiled), is_first_call=True)
@@ -168,7 +229,7 @@ class FunctionTunable(DeviceTunable):
 
     def _note(self, compiled: CompiledConfig, measurement: Measurement) -> None:
         self._is_primed = True
-        for name, tensor in self._call.tensors.items():
+        for name, tensor in self.bound.tensors.items():
             if not tensor.is_leaf and f"{name}.grad" in measurement.returned:
                 message = (
                     f"in trials of {self.name}, the backward pass stops at {name}, which was computed outside it. "
@@ -176,7 +237,7 @@ class FunctionTunable(DeviceTunable):
                 )
                 warn_once((self.name, self.study_key.source, "backward"), message)
 
-    def _provide(self, config: Config, unready: Unready) -> Incomplete:
+    def _provide(self, config: Config, unready: Unready) -> Needs:
         self._collectives.raise_refusal()
         if unready.needs_caller:
             self.cannot_open(unready.needs_caller)
@@ -192,18 +253,20 @@ class FunctionTunable(DeviceTunable):
         elif namespace:
             self._imports[namespace] = modules_with_operators(namespace)
             self._problem = None
-        places = {each.place for each in unready.missing.values()} - self._call.source.places
+        places = {each.place for each in unready.missing.values()} - self.bound.source.places
         self._unnamed.setdefault(config_key(config), set()).update(places)
-        self.kernel_traits |= kernel_traits(places)
+        self._kernel_traits |= kernel_traits(places)
         for name, (dtype, shape) in unready.returned.items():
             if math.prod(shape):
                 self._make_room(name, dtype, math.prod(shape))
-        jobs = {
-            name: CompileJob(each.kernel, each.specialisation, self.machine.target, self._environment)
+        binaries = {
+            name: binary_task(
+                CompileJob(each.kernel, each.specialisation, self.machine.target, self._environment), name
+            )
             for name, each in unready.missing.items()
         }
-        fatal = unready.has_ruined_context or unready.has_left_garbage
-        return Incomplete({name: self.kind_of_compilation(compile_job, (job,)) for name, job in jobs.items()}, fatal)
+        launchers = self._launchers(each.signature for each in unready.missing.values())
+        return Needs(binaries, launchers, fatal=unready.has_ruined_context or unready.has_left_garbage)
 
     def _make_room(self, name: str, dtype: str, count: int) -> None:
         """Have the copies include a region for a result. It keeps the dtype that the first config gave."""
@@ -217,7 +280,7 @@ class FunctionTunable(DeviceTunable):
             self.rules = replace(self.rules, reductions={**self.rules.reductions, name: reduction})
 
     def _plan(self) -> Problem:
-        call = self._call
+        call = self.bound
         checks = self.rules.checks
         exemptions = Checks(
             {name: False if rule is False else None for name, rule in checks.rules.items()}, checks.is_on
@@ -237,13 +300,8 @@ class FunctionTunable(DeviceTunable):
         }
         sent = call if self._in_caller else self._packed
         imports = [name for names in self._imports.values() for name in names] + self._stateful
-        loader = FunctionLoader(sent, places, call.positional_names, context, self._prepare, imports)
+        loader = FunctionLoader(sent, places, call.positional_names, context, self._prepare_worker, imports)
         return replace(super()._plan(), load_function=loader, expected_shapes=shapes)
-
-
-def function_conditions(source: FunctionSource) -> dict[str, str]:
-    found = {"variables": binary_variables(), "deterministic": settings_of(source).get("deterministic", "")}
-    return {name: value for name, value in found.items() if value}
 
 
 def _is_plain(config: Config) -> bool:

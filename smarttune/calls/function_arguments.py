@@ -12,7 +12,6 @@ import torch
 import triton
 
 from smarttune.bench.tensors import has_memory
-from smarttune.bench.watching import is_wrapper
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.function_identity import FunctionSource
 from smarttune.calls.function_variables import Reach, as_tensor, reachable, with_tensors
@@ -23,6 +22,7 @@ from smarttune.core.concealing import Concealed, strings_in
 from smarttune.core.config import CONFIG_OPTIONS, Config, python_value
 from smarttune.core.errors import InputError
 from smarttune.search.space import ABSENT, Space
+from smarttune.torch_compat.tensors import is_wrapper
 from smarttune.triton_compat.functions import is_jit
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -94,7 +94,7 @@ class Parameters:
         return python_values(config)
 
 
-class FunctionCall:
+class BoundFunction:
     """A user's call of a function with the config left open: `function(*args, **kwargs, **config)`."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -160,7 +160,7 @@ class FunctionCall:
         """What a study's key is made from: the tensors, plain values as they are, and a digest of anything else."""
         return self._keyed_values | dict(sorted(self.own_tensors.items()))
 
-    def on_copies(self, counterpart: Callable[[torch.Tensor], torch.Tensor]) -> "FunctionCall":
+    def on_copies(self, counterpart: Callable[[torch.Tensor], torch.Tensor]) -> "BoundFunction":
         """The call as it is now, with its tensors replaced. Only a pickle of the function made now will use those."""
         self.keyed_arguments()
         twin = copy.copy(self)

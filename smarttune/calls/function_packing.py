@@ -21,7 +21,7 @@ from triton.runtime import KernelInterface
 
 from smarttune.bench.launch import Device, Pointer, Unready
 from smarttune.bench.tensors import tensor_at
-from smarttune.calls.function_arguments import FunctionCall
+from smarttune.calls.function_arguments import BoundFunction
 from smarttune.calls.function_clones import Cloner
 from smarttune.calls.function_identity import state_in
 from smarttune.calls.function_packages import PackageVariable, WorkersPackages, read_packages
@@ -69,7 +69,7 @@ class PackedCall:
     conditions: str
 
     @classmethod
-    def of(cls, call: FunctionCall) -> "PackedCall":
+    def of(cls, call: BoundFunction) -> "PackedCall":
         """Pack the call. Tensors that only the pickler finds are added to the call's.
 
         The user's modules always go by value. Imported anew, they would lack what the program has put into them.
@@ -110,7 +110,7 @@ class PackedCall:
 class _Packer:
     """The maker of one call's pickles, in which names stand for the tensors that trials get copies of."""
 
-    def __init__(self, call: FunctionCall) -> None:
+    def __init__(self, call: BoundFunction) -> None:
         self._call = call
         self._names = {id(tensor): name for name, tensor in reversed(call.tensors.items())}
 
@@ -247,7 +247,7 @@ class FunctionLoader:
     """What the timing worker needs to call a function. It is a `Problem`'s `load_function`."""
 
     # In the caller's process, the call itself.
-    call: PackedCall | FunctionCall
+    call: PackedCall | BoundFunction
     places: Mapping[str, TensorPlace]
     # The names of the arguments that are passed by position.
     names: Sequence[str]
@@ -330,7 +330,7 @@ def _lack_of_state(packages: WorkersPackages) -> Unready | None:
     return packages.lack()
 
 
-def _in_caller(call: FunctionCall, names: Sequence[str], tensors: dict[str, torch.Tensor]) -> Instance:
+def _in_caller(call: BoundFunction, names: Sequence[str], tensors: dict[str, torch.Tensor]) -> Instance:
     """A copy of the caller's function, with copies as its arguments. Captured tensors stay the originals."""
     captured = {id(each.value) for each in call.captured}
     copies = dict[int, torch.Tensor]()

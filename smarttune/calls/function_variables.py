@@ -28,7 +28,7 @@ from smarttune.torch_compat.objects import (
     is_compiled_module,
     with_registered_members,
 )
-from smarttune.torch_compat.tensors import inner_tensors as inner_tensors
+from smarttune.torch_compat.tensors import inner_tensors
 from smarttune.triton_compat.shipping import is_users
 
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)

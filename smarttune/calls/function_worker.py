@@ -39,7 +39,6 @@ from smarttune.core.backend import Access, Binary, Compiled, Failure, Outlines
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config
 from smarttune.core.errors import TuningError, describe, is_library
-from smarttune.core.threads import in_thread
 from smarttune.torch_compat.dynamo import CompiledCode
 from smarttune.torch_compat.graphs import GraphRecorder
 from smarttune.torch_compat.objects import missing_namespace
@@ -50,7 +49,6 @@ from smarttune.triton_compat.compile_worker import compile_here
 from smarttune.triton_compat.compiler import Specialisation
 from smarttune.triton_compat.cpu_launch import PrebuiltKernel
 from smarttune.triton_compat.functions import by_name
-from smarttune.triton_compat.loading import build_launcher
 from smarttune.triton_compat.routing import routed
 from smarttune.triton_compat.shipping import ship
 from smarttune.triton_compat.targets import Target
@@ -336,8 +334,7 @@ class LoadedFunction:
         if launch.if_missing == "compile" or (not checked.missing and self._must_go_on(checked)):
             self._find(prebuilt, spec)
         else:
-            checked.missing[name] = MissingBinary(prebuilt.shipped, ship(spec), place_of(kernel))
-            self._build_launcher(spec)
+            checked.missing[name] = MissingBinary(prebuilt.shipped, ship(spec), place_of(kernel), spec.plain_signature)
         return name
 
     def _must_go_on(self, checked: _CheckedCall) -> bool:
@@ -410,12 +407,6 @@ class LoadedFunction:
                 assert isinstance(answer, Compiled), "only a compilation with a limit is dropped"
                 self._binaries[name] = answer.binary
             return self._device.kernel_of(self._binaries[name])
-
-    def _build_launcher(self, spec: Specialisation) -> None:
-        """Run gcc while the binary compiles. If that fails, the launch meets the error again and reports it."""
-        if self._on_gpu and self._context.target.backend == "cuda" and repr(spec.signature) not in self._signatures:
-            self._signatures.add(repr(spec.signature))
-            in_thread(build_launcher, spec.plain_signature)
 
     def _stop_if_dry(self) -> None:
         if self._checked is not None and self._checked.missing:

@@ -16,7 +16,7 @@ import torch
 
 from smarttune.bench.launch import Grid, map_leaves
 from smarttune.bench.sandbox import METADATA, Redirect
-from smarttune.calls.kernel_arguments import Call, canonical_grid
+from smarttune.calls.kernel_arguments import BoundKernel, canonical_grid
 from smarttune.core.config import Config
 from smarttune.search.space import ABSENT, Space
 
@@ -42,7 +42,7 @@ def only_metadata(*, and_addresses: bool = False) -> Redirect:
 class _Arguments(Mapping[str, Any]):
     """A launch's arguments, which note the names that are read. A heuristic runs only if its value is wanted."""
 
-    def __init__(self, call: Call, values: Mapping[str, Any], read: set[str], heuristics: int) -> None:
+    def __init__(self, call: BoundKernel, values: Mapping[str, Any], read: set[str], heuristics: int) -> None:
         """Only the first so many `heuristics` have run."""
         self._call = call
         self._values = values
@@ -69,8 +69,8 @@ class GridTable:
     A grid is None if the function fails or needs a tensor's contents, or if hooks or a wrapper could change it.
     """
 
-    def __init__(self, call: Call, space: Space, *, has_pre_hooks: bool) -> None:
-        self._call: Call | None = None if call.has_hooks or has_pre_hooks else call
+    def __init__(self, call: BoundKernel, space: Space, *, has_pre_hooks: bool) -> None:
+        self._call: BoundKernel | None = None if call.has_hooks or has_pre_hooks else call
         self._space = space
         defaults = {name: value for name, value in call.defaults.items() if name in call.parameters}
         self._untuned = defaults | call.option_defaults | call.given
@@ -112,7 +112,7 @@ class GridTable:
     def _read_values(self, config: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(config.get(name, ABSENT) for name in self._names)
 
-    def _evaluate(self, call: Call, config: Mapping[str, Any], read: set[str]) -> Grid | None:
+    def _evaluate(self, call: BoundKernel, config: Mapping[str, Any], read: set[str]) -> Grid | None:
         if not callable(call.grid):
             return canonical_grid(call.grid)
         arguments = _Arguments(call, {**self._untuned, **config}, read, len(call.heuristics))
@@ -138,7 +138,7 @@ def _one_of_each(space: Space, names: tuple[str, ...]) -> list[Config] | None:
     return list(map(space.config, distinct.values())) if len(distinct) <= MAX_CALLS else None
 
 
-def final_arguments(call: Call, config: Config) -> dict[str, Any] | None:
+def final_arguments(call: BoundKernel, config: Config) -> dict[str, Any] | None:
     """The arguments with the heuristics' values, or None if those fail or need a tensor's contents."""
     # A heuristic gets copies of the tensor descriptors, which it may change.
     given = {name: map_leaves(value, lambda leaf, _: leaf, name) for name, value in call.given.items()}

@@ -17,13 +17,12 @@ import triton
 import triton.language as tl
 
 from smarttune.bench.launch import is_descriptor, map_leaves
-from smarttune.bench.machine import Machine
-from smarttune.bench.tensors import Layout, dtype_name, is_tensor, unwrap
-from smarttune.calls.kernel_arguments import Call
+from smarttune.bench.tensors import dtype_name, is_tensor, unwrap
+from smarttune.calls.kernel_arguments import BoundKernel
 from smarttune.core.concealing import Concealed, concealed_name, strings_in, text_digest_of
 from smarttune.core.config import Plain, digest, plain, stable_digest
 from smarttune.core.fingerprints import exact, fingerprint, inexact_values
-from smarttune.core.keys import StudyKey, TensorEntry
+from smarttune.core.keys import TensorEntry
 from smarttune.triton_compat.compiler import compiler_hooks, compiler_switches, compiler_variables, override_folder
 
 # These change the binary. Triton's own list of such variables, which is part of the compiler's name, lacks them.
@@ -37,21 +36,11 @@ _SHOWN = (type(None), numbers.Number, np.bool_, enum.Enum, tl.dtype, torch.dtype
 _FLAGS = {"0": "", "false": "", "off": "", "no": "", "true": "1", "on": "1", "yes": "1"}
 
 
-def identify(call: Call, layout: Layout, machine: Machine, timer: str) -> StudyKey:
-    arguments, constants = ordered_arguments(call)
-    key, specialisation, sizes = describe_arguments(arguments, constants, layout.as_address)
-    conditions = conditions_of(call, {name: call.given[name] for name in constants})
-    # Other conditions give other binaries.
-    specialisation = digest(specialisation, conditions) if conditions else specialisation
-    identity = call.name, call.source.digest, machine.name, compiler_name(), timer
-    return StudyKey(*identity, key, specialisation, sizes, conditions=conditions, architecture=machine.target.name)
-
-
-def ordered_arguments(call: Call) -> tuple[dict[str, Any], list[str]]:
+def ordered_arguments(call: BoundKernel) -> tuple[dict[str, Any], list[str]]:
     """The arguments, and the names of the constant ones."""
     parameters = call.parameters
     # The names are put in the kernel's order, so that it does not matter which arguments came by keyword.
-    names = sorted(call.given, key=lambda name: (parameters[name].num if name in parameters else -1, name))
+    names = sorted(call.given.keys() - parameters.keys()) + [name for name in parameters if name in call.given]
     constants = [name for name in names if name not in parameters or parameters[name].is_constexpr]
     return {name: call.given[name] for name in names}, constants
 
@@ -120,7 +109,7 @@ def compiler_name() -> str:
     return f"triton {triton.__version__}{variables}"
 
 
-def conditions_of(call: Call, constants: Mapping[str, Any]) -> dict[str, str]:
+def conditions_of(call: BoundKernel, constants: Mapping[str, Any]) -> dict[str, str]:
     """What a time depends on besides its key. A stored result is used again only under the same conditions.
 
     `constants` are the arguments whose values are part of the key.
@@ -135,7 +124,7 @@ def conditions_of(call: Call, constants: Mapping[str, Any]) -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def heuristic_values(call: Call, tuned: Mapping[str, Any]) -> str | None:
+def heuristic_values(call: BoundKernel, tuned: Mapping[str, Any]) -> str | None:
     """A digest of what the heuristics give for a config, or None if they need more than the tensors' shapes."""
 
     def without_memory(leaf: Any, name: str) -> Any:

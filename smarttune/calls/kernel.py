@@ -1,6 +1,8 @@
-"""A Triton kernel as a tunable."""
+"""A launch of a Triton kernel as a call to tune."""
 
 import contextlib
+import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,23 +13,42 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from smarttune.bench.launch import FileSource, Launch, Pointer, map_leaves
-from smarttune.bench.sandbox import Sandbox
-from smarttune.bench.tensors import dtype_name, is_tensor, named_tensors, unwrap
+from smarttune.bench.machine import Machine
+from smarttune.bench.sandbox import Sandbox, Snapshot
+from smarttune.bench.tensors import Layout, dtype_name, is_tensor, launch_device, named_tensors, unwrap
+from smarttune.calls.closures import is_self_contained, with_present_variables
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.grids import GridTable
-from smarttune.calls.identity import file_digest, identify
-from smarttune.calls.kernel_arguments import MAX_WARPS, Call
-from smarttune.calls.on_device import DeviceTunable, Inputs
-from smarttune.core.backend import CompiledConfig, DroppableTask, Failure, Measurement, Task
-from smarttune.core.config import Config, Plain, config_key, format_config
-from smarttune.core.errors import InputError, TuningError, UnsupportedError, describe, warn_once, warn_or_log
-from smarttune.core.fingerprints import exact
+from smarttune.calls.grids import GridTable, final_arguments
+from smarttune.calls.identity import (
+    conditions_of,
+    describe_arguments,
+    file_digest,
+    heuristic_values,
+    ordered_arguments,
+    outline_digest,
+)
+from smarttune.calls.kernel_arguments import MAX_WARPS, BoundKernel
+from smarttune.calls.keyed import Description, KeyedCall
+from smarttune.calls.on_device import Inputs
+from smarttune.core.backend import CompiledConfig, Failure, Measurement, Needs, Task
+from smarttune.core.config import Config, Plain, config_key, digest, format_config
+from smarttune.core.errors import (
+    EmptyLaunch,
+    InputError,
+    TuningError,
+    UnsupportedError,
+    describe,
+    warn_once,
+    warn_or_log,
+)
+from smarttune.core.fingerprints import exact, inexact_values
 from smarttune.core.host import is_host_trouble
 from smarttune.core.trial import Status, Trial
 from smarttune.search.space import ABSENT
 from smarttune.torch_compat.state import keeping_random_state
-from smarttune.triton_compat.compile_worker import CompileJob, compile_here, compile_job
-from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks, option_defaults
+from smarttune.torch_compat.tensors import without_torch_functions
+from smarttune.triton_compat.compile_worker import compile_here, kernel_task
+from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks, is_cached, option_defaults
 from smarttune.triton_compat.shipping import ship, ship_kernel
 
 # So many configs are tried for one that can be launched, before the call itself is blamed.
@@ -49,40 +70,137 @@ class _Prepared:
     resized: Mapping[str, torch.Tensor]
 
 
-class KernelTunable(DeviceTunable):
-    """One call of a Triton kernel, to be compiled and launched with any config."""
+class KernelCall(KeyedCall):
+    """One launch of a Triton kernel, to be compiled and launched with any config."""
+
+    # An autotuner's own `pre_hook` and `post_hook`, which run around trials only.
+    trial_hooks: tuple[Callable[..., Any] | None, Callable[..., Any] | None] = None, None
+    # Whether options that a config leaves out are passed as a `triton.Config` would pass them.
+    passes_default_options = True
 
     def __init__(
-        self,
-        call: Call,
-        config_set: ConfigSet,
-        inputs: Inputs,
-        baseline: object = None,
-        specialise: Callable[[Mapping[str, Any]], Specialisation] | None = None,
+        self, kernel: Any, args: Any, kwargs: Any, grid: Any, configs: ConfigSet, baseline: object = None, **how: Any
     ) -> None:
-        """`specialise` takes a launch's arguments by name. By default it does what Triton's own launch does."""
-        machine = inputs.machine
-        config_set = config_set.for_target(machine.target, call.name, call.parameters).with_baseline(
-            baseline, call.defaults
-        )
-        axes = config_set.space.axes
-        listed = config_set.listed
-        values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in axes}
-        always = [axis.name for axis in axes if len(values[axis.name]) == len(axis)]
-        call.check_space(values, always, option_defaults(machine.target), is_list=bool(listed))
-        super().__init__(identify(call, inputs.layout, machine, inputs.timer), config_set, inputs)
-        self._pre_hooks = {key: config.pre_hook for key, config in listed.items()}
-        self._call = call
-        self._tensors = dict(named_tensors(call.given))
+        """`how` is for `KeyedCall`."""
+        super().__init__(args, kwargs, **how)
+        self._kernel = kernel
+        self._grid = grid
+        self._configs = configs
+        self._baseline = baseline
+
+    @functools.cached_property
+    def bound(self) -> BoundKernel:
+        bound = BoundKernel(self._kernel, self.args, self.kwargs, self._grid)
+        bound.before_trial, bound.after_trial = self.trial_hooks
+        if not self.passes_default_options:
+            bound.option_defaults = {}
+        return bound
+
+    @functools.cached_property
+    def machine(self) -> Machine:  # type: ignore[override]
+        return machine_of(self.bound.given)
+
+    @functools.cached_property
+    def config_set(self) -> ConfigSet:  # type: ignore[override]
+        """The configs as the target can take them, with the baseline."""
+        configs = self._configs
+        if configs.uneven_options:
+            configs = configs.for_target(self.machine.target, self.name, self.bound.parameters)
+        return configs if self._baseline is None else configs.with_baseline(self._baseline, self.bound.defaults)
+
+    def load(self, inputs: Inputs) -> None:
+        bound = self.bound
+        super().load(inputs)
+        values = {axis.name: [value for value in axis.values if value is not ABSENT] for axis in self.space.axes}
+        always = [axis.name for axis in self.space.axes if len(values[axis.name]) == len(axis)]
+        bound.check_space(values, always, option_defaults(self.machine.target), is_list=bool(self.config_set.listed))
+        arguments, constants = ordered_arguments(bound)
+        conditions = self.conditions({name: arguments[name] for name in constants})
+        description = self.describe(inputs.layout.as_address)
+        if conditions:
+            # Other conditions give other binaries.
+            description = description._replace(specialisation=digest(description.specialisation, conditions))
+        self.study_key = self._study_key(description, conditions)
         try:
-            self._kernel = ship_kernel(call.function)
+            self._shipped = ship_kernel(bound.function)
         except Exception as error:
-            raise InputError(f"{call.name} cannot be compiled: {describe(error)}") from error
-        self._specialise = specialise or Specialiser(call.function, machine.target)
-        self._compiles_here = bool(compiler_hooks()) and not call.is_interpreted
+            raise InputError(f"{self.name} cannot be compiled: {describe(error)}") from error
+        self.waits_for_launchers = inputs.timer == "wall"
+        self._tensors = dict(named_tensors(bound.given))
+        self._compiles_here = bool(compiler_hooks()) and not bound.is_interpreted
         self._prepared: dict[str, _Prepared | Exception] = {}
         self._sandbox: Sandbox | None = None
-        self._grids = GridTable(call, config_set.space, has_pre_hooks=config_set.has_pre_hooks)
+
+    def conditions(self, constants: Mapping[str, Any]) -> dict[str, str]:
+        return conditions_of(self.bound, constants)
+
+    def describe(self, is_address: Callable[[Any], object]) -> Description:
+        return Description(*describe_arguments(*ordered_arguments(self.bound), is_address))
+
+    def specialisation_of(self, config: Config | None) -> str:
+        bound = self.bound
+        arguments = final_arguments(bound, config) if bound.heuristics and config is not None else None
+        derived = outline_digest({name: arguments[name] for name, _ in bound.heuristics}) if arguments else ""
+        return self.description.specialisation + derived
+
+    def has_binary(self, config: Config) -> bool | None:
+        bound = self.bound
+        if bound.is_interpreted or bound.has_hooks or self.config_set.has_pre_hooks:
+            return None
+        if (arguments := final_arguments(bound, config)) is not None:
+            # Whatever is wrong with the config shows when it is launched.
+            with contextlib.suppress(Exception):
+                return is_cached(bound.function, self.specialise(arguments), self.machine.target)
+        return None
+
+    def specialise(self, arguments: Mapping[str, Any]) -> Specialisation:
+        """What Triton's own launch would hand to the compiler, for these arguments by name."""
+        return self._specialiser(arguments)
+
+    def launch_traits(self, tuned: Mapping[str, Any]) -> dict[str, str]:
+        traits = super().launch_traits(tuned)
+        if tuned.get("ir_override"):
+            traits["values"] = digest(inexact_values(tuned) | {"ir_override": file_digest(tuned["ir_override"])})
+        # A heuristic may rightly give another value for other arguments of the same key.
+        if self.bound.heuristics and (values := heuristic_values(self.bound, tuned)) is not None:
+            traits[f"heuristics at {outline_digest(self.bound.given)}"] = values
+        return traits
+
+    def layout_to_copy(self, *, reads_tables: bool) -> Layout:
+        if self._grids.is_empty():
+            raise EmptyLaunch
+        return Layout(self.bound.given, reads_tables=reads_tables)
+
+    def on_snapshot(self, layout: Layout) -> "KernelCall":
+        snapshot = Snapshot(layout, self.bound.given)
+        bound = copy.copy(self.bound)
+        bound.given = snapshot.arguments
+        bound.counterpart = snapshot.counterpart
+        bound.grid = None if self._grids.fill() else with_present_variables(bound.grid, snapshot.counterpart)
+        grids = self._grids.detached()
+        bound.known_grid = grids.of
+        moved = self._moved_to(snapshot, *bound.split(bound.given))
+        vars(moved).update(bound=bound, _grids=grids, _grid=bound.grid)
+        return moved
+
+    def freeze_callbacks(self) -> bool:
+        assert self.snapshot is not None
+        bound = self.bound
+        snapshot = self.snapshot
+        frozen = [bound.grid, bound.wrapper]
+
+        def freeze(callback: Any) -> Any:
+            frozen.append(with_present_variables(callback, snapshot.counterpart))
+            return frozen[-1]
+
+        bound.heuristics = [(name, freeze(heuristic)) for name, heuristic in bound.heuristics]
+        bound.run_hooks = list(map(freeze, bound.run_hooks))
+        bound.before_trial = freeze(bound.before_trial)
+        bound.after_trial = freeze(bound.after_trial)
+        if self.config_set.has_pre_hooks:
+            hooks = {id(config.pre_hook): config.pre_hook for config in self.config_set.listed.values()}
+            bound.frozen_hooks = {place: freeze(hook) for place, hook in hooks.items()}
+        return is_self_contained(tuple(frozen), snapshot.is_copy)
 
     def check(self) -> None:
         """If none of the first configs can be launched, the fault is in the grid, the hooks or the arguments."""
@@ -102,7 +220,7 @@ class KernelTunable(DeviceTunable):
         config, first = failures[0]
         cause = str(first) if isinstance(first, TuningError) else describe(first)
         kind = UnsupportedError if isinstance(first, UnsupportedError) else InputError
-        raise kind(f"{self._call.name} cannot be launched with {format_config(config)}: {cause}") from first
+        raise kind(f"{self.bound.name} cannot be launched with {format_config(config)}: {cause}") from first
 
     def grid_of(self, config: Config) -> tuple[int, ...] | None:
         with contextlib.suppress(Exception):
@@ -110,7 +228,7 @@ class KernelTunable(DeviceTunable):
         return None
 
     def foreseen_grid(self, config: Config) -> tuple[int, ...] | None:
-        return self._call.known_grid(config) or self._grids.of(config)
+        return self.bound.known_grid(config) or self._grids.of(config)
 
     def traits_of(self, config: Config) -> Mapping[str, Any]:
         with contextlib.suppress(Exception):
@@ -121,54 +239,54 @@ class KernelTunable(DeviceTunable):
     def shapes_of(self, config: Config, measurement: Measurement) -> Mapping[str, Any]:
         return self._prepare(config).resized
 
-    def compile_task(self, config: Config) -> Task | Failure:
+    def builds(self, config: Config) -> Needs | Failure:
         if type(warps := config.get("num_warps")) is int and warps > MAX_WARPS:
             too_many = OutOfResources(warps, MAX_WARPS, "warps")
             error = f"needs {warps} warps, and the limit is {MAX_WARPS}"
             return Failure(Status.OUT_OF_RESOURCES, error, exception=too_many)
         try:
-            self._call.check_config(config)
+            self.bound.check_config(config)
         except InputError as invalid:
             return Failure(Status.COMPILE_ERROR, str(invalid), exception=invalid)
+        target = self.machine.target
         try:
             prepared = self._prepare(config)
-            shipped = ship(prepared.specialisation)
+            task = kernel_task(self._shipped, prepared.specialisation, target, self._environment)
         except Exception as failure:
             return Failure(Status.LAUNCH_ERROR, describe(failure), exception=failure)
         if 0 in prepared.grid and not self.launches_nothing:
             return Failure(Status.LAUNCH_ERROR, f"its grid {prepared.grid} is empty, and other configs have work to do")
-        if not self._compiles_here:
-            return DroppableTask(
-                compile_job, (CompileJob(self._kernel, shipped, self.machine.target, self._environment),)
+        if self._compiles_here:
+            message = (
+                "this process has hooks in Triton's compiler, which no worker has. Configs are compiled here, one "
+                "after another and with no deadline."
             )
-        message = (
-            "this process has hooks in Triton's compiler, which no worker has. Configs are compiled here, one after "
-            "another and with no deadline."
-        )
-        warn_once("compiler hooks", message, warn_or_log)
-        return Task(compile_here, (self._call.function, prepared.specialisation, self.machine.target), in_caller=True)
+            warn_once("compiler hooks", message, warn_or_log)
+            arguments = self.bound.function, prepared.specialisation, target
+            task = Task(compile_here, arguments, in_caller=True, name=task.name)
+        return Needs({task.name: task}, self._launchers([prepared.specialisation.plain_signature]), is_whole=True)
 
     def launch_of(self, compiled: CompiledConfig) -> Launch:
         ready = self._prepare(compiled.config)
         key = config_key(compiled.config)
-        code = self._kernel if self.machine.gpu is None else b""
+        code = self._shipped if self.machine.gpu is None else b""
         return Launch(key, compiled.binary, ready.grid, ready.arguments, ready.regions, ready.patches, code)
 
     def on_result(self, trial: Trial) -> None:
         """Pass a failure to the autotuner's `post_hook`. The pre-hooks run again first, as it may undo their work."""
         has_failed = trial.status not in (Status.OK, Status.WRONG_RESULT, Status.SKIPPED)
         # If the config could not even be prepared, the hook has been called already.
-        if self._call.after_trial and has_failed and not isinstance(self._prepared.get(trial.key), Exception):
+        if self.bound.after_trial and has_failed and not isinstance(self._prepared.get(trial.key), Exception):
             with self._after_pre_hooks(trial.config) as passed:
-                self._call.after_trial(passed, exception=trial.exception or TuningError(trial.error))
+                self.bound.after_trial(passed, exception=trial.exception or TuningError(trial.error))
 
     def as_users_config(self, config: Config) -> triton.Config:
-        return self.config_set.listed.get(config_key(config)) or self._call.triton_config(config)
+        return self.config_set.listed.get(config_key(config)) or self.bound.triton_config(config)
 
     @contextlib.contextmanager
     def scratch_arguments(self) -> Iterator[dict[str, Any] | None]:
         """Arguments on which the caller's process may launch, or None if the GPU has no room for them."""
-        given = self._call.given
+        given = self.bound.given
         blocks = self._layout.blocks
         sandbox = self._fresh_sandbox()
         if self._in_caller or not sandbox.is_beside_originals():
@@ -182,9 +300,20 @@ class KernelTunable(DeviceTunable):
             with sandbox.redirecting() if sandbox.has_redirected else contextlib.nullcontext():
                 yield sandbox.arguments(given)
 
+    @functools.cached_property
+    def _specialiser(self) -> Specialiser:
+        return Specialiser(self.bound.function, self.machine.target)
+
+    @functools.cached_property
+    def _grids(self) -> GridTable:
+        return GridTable(self.bound, self.config_set.space, has_pre_hooks=self.config_set.has_pre_hooks)
+
+    def _read_inputs(self, expected: object) -> Inputs:
+        return Inputs.read(self.bound.given, self.timer, expected, self.checks)
+
     def _fresh_sandbox(self) -> Sandbox:
         assert self._staging is not None
-        self._sandbox = self._sandbox or Sandbox(self._layout, self._staging, self._call.counterpart)
+        self._sandbox = self._sandbox or Sandbox(self._layout, self._staging, self.bound.counterpart)
         self._sandbox.begin()
         return self._sandbox
 
@@ -196,20 +325,20 @@ class KernelTunable(DeviceTunable):
     @contextlib.contextmanager
     def _after_pre_hooks(self, config: Config) -> Iterator[dict[str, Any]]:
         """Meanwhile, the user's callbacks reach only copies of the tensors."""
-        call = self._call
-        pre_hook = self._pre_hooks.get(config_key(config))
+        bound = self.bound
+        pre_hook = getattr(self.config_set.listed.get(config_key(config)), "pre_hook", None)
         sandbox = self._fresh_sandbox()
-        has_hooks = pre_hook is not None or call.has_hooks
-        given = sandbox.arguments(call.given) if has_hooks else call.given
+        has_hooks = pre_hook is not None or bound.has_hooks
+        given = sandbox.arguments(bound.given) if has_hooks else bound.given
         random_state = keeping_random_state() if has_hooks else contextlib.nullcontext()
         with self.machine.as_triton_target(), random_state, sandbox.redirecting():
-            yield call.after_pre_hooks(config, given, pre_hook)
+            yield bound.after_pre_hooks(config, given, pre_hook)
 
     def _prepare(self, config: Config) -> _Prepared:
         key = config_key(config)
         if key not in self._prepared:
             try:
-                self._call.check_config(config)
+                self.bound.check_config(config)
                 self._prepared[key] = self._run_callbacks(config)
             except Exception as error:
                 if is_host_trouble(describe(error)):
@@ -220,19 +349,19 @@ class KernelTunable(DeviceTunable):
         return found
 
     def _run_callbacks(self, config: Config) -> _Prepared:
-        call = self._call
+        bound = self.bound
         with self._after_pre_hooks(config) as passed:
             assert self._sandbox is not None
             try:
-                arguments, grid = call.resolve(passed, call.known_grid(config))
-                with torch._C.DisableTorchFunction():
+                arguments, grid = bound.resolve(passed, bound.known_grid(config))
+                with without_torch_functions():
                     prepared = self._detach(self._sandbox, arguments, passed, grid)
             except Exception as error:
-                if call.after_trial is not None:
-                    call.after_trial(passed, exception=error)
+                if bound.after_trial is not None:
+                    bound.after_trial(passed, exception=error)
                 raise
-            if call.after_trial is not None:
-                call.after_trial(passed, exception=None)
+            if bound.after_trial is not None:
+                bound.after_trial(passed, exception=None)
         return prepared
 
     def _detach(
@@ -258,9 +387,17 @@ class KernelTunable(DeviceTunable):
             if name not in passed or passed[name] is not value:
                 map_leaves(value, note, name)
         current = {name: map_leaves(v, lambda leaf, _: sandbox.current(leaf), name) for name, v in arguments.items()}
-        specialisation = self._specialise(current)
-        self._signature = specialisation.plain_signature
-        detached = ship({name: map_leaves(value, detach, name) for name, value in self._call.bound(current).items()})
+        specialisation = self.specialise(current)
+        detached = ship({name: map_leaves(value, detach, name) for name, value in self.bound.bound(current).items()})
         regions = tuple(pointer.region for pointer in pointers)
         patches = tuple(sandbox.patches().items())
         return _Prepared(specialisation, grid, detached, regions, patches, derived, resized)
+
+
+def machine_of(arguments: Mapping[str, Any]) -> Machine:
+    """The device on which a kernel with these arguments is launched."""
+    views = named_tensors(arguments)
+    for name, view in views:
+        if (device := unwrap(view).device).type not in ("cpu", "cuda"):
+            raise UnsupportedError(f"smarttune cannot time kernels on {device}, where {name} is")
+    return Machine.of(launch_device(views))

@@ -17,9 +17,20 @@ from smarttune.bench.tensors import is_tensor
 from smarttune.core.config import CONFIG_OPTIONS, Config, python_value
 from smarttune.core.errors import InputError, UnsupportedError
 from smarttune.core.fingerprints import exact
-from smarttune.triton_compat.functions import as_compilable, by_name, is_interpreted, is_jit, variadic_name
+from smarttune.triton_compat.functions import (
+    as_compilable,
+    by_name,
+    defaults_of,
+    is_interpreted,
+    is_jit,
+    launch_hooks,
+    parameters_of,
+    pin_hash,
+    variadic_name,
+)
 from smarttune.triton_compat.patches import intercepted
 from smarttune.triton_compat.sources import Source
+from smarttune.triton_compat.tuners import tuner_name
 
 # Tells apart configs of a list that differ only in their `pre_hook`.
 HOOK_NUMBER = "pre_hook"
@@ -43,7 +54,7 @@ class _Launched(BaseException):
     """The signal that stops a wrapper at its launch, so that it records nothing of a launch that did not happen."""
 
 
-class Call:
+class BoundKernel:
     """A user's call of a kernel with the config left open: `kernel[grid](*args, **kwargs, **config)`."""
 
     def __init__(self, kernel: Any, args: Any, kwargs: Any, grid: Any) -> None:
@@ -56,15 +67,13 @@ class Call:
         self.wrapper = None if is_jit(kernel) else kernel
         while not is_jit(kernel) and hasattr(kernel, "fn") and hasattr(kernel, "run"):
             if isinstance(kernel, Autotuner):
-                raise UnsupportedError(
-                    f"{kernel.base_fn.__name__} has another autotuner below a wrapper; remove that one"
-                )
+                raise UnsupportedError(f"{tuner_name(kernel)} has another autotuner below a wrapper; remove that one")
             kernel = kernel.fn
         self._kernel = kernel
         if not (isinstance(kernel, JITFunction) or is_interpreted(kernel)):
             hint = "; to tune a plain function, leave out the grid" if callable(kernel) else ""
             raise InputError(f"kernel must be a function decorated with @triton.jit, got {kernel!r}{hint}")
-        self.run_hooks = list(kernel.pre_run_hooks)
+        self.run_hooks = launch_hooks(kernel)
         # An autotuner's own `pre_hook` and `post_hook`, which run around trials only.
         self.before_trial: Callable[..., Any] | None = None
         self.after_trial: Callable[..., Any] | None = None
@@ -76,8 +85,8 @@ class Call:
         self.is_interpreted = self.function is not kernel
         if self.is_interpreted:
             # Triton cannot hash interpreted helpers.
-            self.function.hash = self.source.as_written
-        self.parameters: dict[str, Any] = {param.name: param for param in self.function.params}
+            pin_hash(self.function, self.source.as_written)
+        self.parameters = parameters_of(self.function)
         self._variadic = variadic_name(self.function)
         self._names = list(getattr(self.wrapper, "arg_names", self.parameters))
         self.given = self._bind(args, kwargs, self._names)
@@ -98,8 +107,7 @@ class Call:
     @property
     def defaults(self) -> dict[str, Any]:
         """The values that apply where a config names none."""
-        own = {name: param.default for name, param in self.parameters.items()}
-        return {name: value for name, value in own.items() if value is not inspect.Parameter.empty} | CONFIG_OPTIONS
+        return defaults_of(self.function) | CONFIG_OPTIONS
 
     def check_space(
         self, axes: Mapping[str, Iterable[Any]], always: Collection[str], options: Collection[str], *, is_list: bool
@@ -202,8 +210,8 @@ class Call:
         if len(args) > len(names) and self._variadic is None:
             raise InputError(f"args has {len(args)} arguments, but {self.name}({', '.join(names)}) takes {len(names)}")
         given = by_name(self.function, args, names)
-        for name in given.keys() & (kwargs or {}).keys():
-            raise InputError(f"{name} is given in both args and kwargs")
+        if repeated := [name for name in kwargs or () if name in given]:
+            raise InputError(f"{repeated[0]} is given in both args and kwargs")
         return {**given, **(kwargs or {})}
 
     def _check_value(self, name: str, value: object, *, tuned: bool) -> None:

@@ -1,4 +1,4 @@
-"""A recorded landscape as a tunable, and reading its CSV file as it was recorded or as a spreadsheet saved it again."""
+"""A recorded landscape as a call to tune, and reading its CSV file as it was recorded or saved by a spreadsheet."""
 
 import functools
 import math
@@ -11,11 +11,9 @@ from typing import Any
 from smarttune.core.backend import (
     Compiled,
     CompiledConfig,
-    DroppableTask,
-    Dropped,
     Failure,
-    IrForecast,
     Measurement,
+    Needs,
     Simulated,
     Task,
     Timing,
@@ -25,7 +23,7 @@ from smarttune.core.errors import InputError
 from smarttune.core.keys import StudyKey
 from smarttune.core.tables import SPREADSHEET_ERROR, Table, cell_value, column_name, read_text, tables_in
 from smarttune.core.trial import Status
-from smarttune.engine.call import Tunable
+from smarttune.engine.call import Call
 from smarttune.search.compile_model import load_prior
 from smarttune.search.space import Space
 
@@ -53,8 +51,6 @@ class Row:
     # By shape: the truth, and the noisier measurement that a search gets.
     ms: dict[str, float]
     quick_ms: dict[str, float]
-    # What the IR model predicts. A landscape's file has no IR, so only experiments that record it can fill this in.
-    forecast: IrForecast | None = None
 
 
 @dataclass(frozen=True)
@@ -76,32 +72,29 @@ class Landscape:
         return self.rows[config_key(config)].ms[shape] / self.best_ms(shape)
 
 
-class LandscapeTunable(Tunable):
+class LandscapeCall(Call):
     """One shape of a landscape. Its tasks answer at once, with the time that they stand for."""
 
-    votes = False
     processors = PROCESSORS
 
     def __init__(
         self, landscape: Landscape, shape: str, binaries: Collection[str] = (), study_key: StudyKey | None = None
     ) -> None:
         """`binaries` plays the compiler's cache: it has the keys of the configs that earlier searches compiled."""
-        super().__init__(
-            study_key or StudyKey(landscape.name, "", "", "", "", {}, "", sizes_in(shape)), landscape.space
-        )
+        self.study_key = study_key or StudyKey(landscape.name, "", "", "", "", {}, "", sizes_in(shape))
+        self.name = self.study_key.kernel
+        self.space = landscape.space
         self._rows = landscape.rows
         self._shape = shape
         self._binaries = binaries
         self.prior = load_prior(for_replay=True)
 
-    def compile_task(self, config: Config) -> Task | Failure:
-        return DroppableTask(self._compile, (config_key(config),))
+    def builds(self, config: Config) -> Needs | Failure:
+        key = config_key(config)
+        return Needs({key: Task(self._compile, (key,), name=f"{self.name} {key}")}, is_whole=True)
 
-    def open_task(self) -> Task:
+    def open_task(self, kept: Sequence[str]) -> Task:
         return Task(Simulated, (0.0, None))
-
-    def cannot_open(self, reason: str) -> None:
-        raise InputError(reason)
 
     def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         key = config_key(compiled.config)
@@ -112,26 +105,18 @@ class LandscapeTunable(Tunable):
         seconds = TIMING_OVERHEAD + min(10 * row.ms[self._shape], 50) / 1e3
         return Task(Simulated, (seconds, Measurement(row.quick_ms[self._shape])))
 
-    def repeat_task(
-        self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
-    ) -> Task | None:
-        return None
-
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         times = [self._rows[config_key(finalist.config)].ms[self._shape] for finalist in finalists]
         return Task(
             Simulated, (sum(TIMING_OVERHEAD + min(25 * ms, 125) / 1e3 for ms in times), list(map(Timing, times)))
         )
 
-    def close_task(self) -> Task:
+    def close_task(self, kept: Sequence[str]) -> Task:
         return Task(Simulated, (0.0, None))
 
-    def _compile(self, key: str, limit: float = math.inf) -> Simulated:
+    def _compile(self, key: str) -> Simulated:
         row = self._rows[key]
         cached = key in self._binaries
-        forecast = None if cached else row.forecast
-        if forecast is not None and forecast.model_seconds > limit:
-            return Simulated(forecast.seconds_so_far + SHARED_MEMORY_CHECK, Dropped(forecast))
         if row.status is Status.COMPILE_TIMEOUT:
             return Simulated(math.inf, None)
         if row.status is Status.COMPILE_ERROR:
@@ -141,7 +126,7 @@ class LandscapeTunable(Tunable):
             seconds = (row.before_llir_s or 0) + SHARED_MEMORY_CHECK if early else row.compile_s
             return Simulated(seconds, Failure(row.status, "as recorded", shared_bytes=row.shared_bytes))
         seconds = CACHE_HIT if cached else row.compile_s
-        return Simulated(seconds, Compiled(key, seconds, cached, row.shared_bytes, row.registers, row.spills, forecast))
+        return Simulated(seconds, Compiled(key, seconds, cached, row.shared_bytes, row.registers, row.spills))
 
 
 def sizes_in(shape: str) -> tuple[int, ...]:

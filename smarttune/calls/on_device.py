@@ -1,9 +1,10 @@
-"""The base of all tunables that are timed by the GPU harness, whoever compiles them."""
+"""The base of all calls that are timed by the GPU harness, whoever compiles them."""
 
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,12 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import TuningError, warn, warn_once, warn_or_log
 from smarttune.core.host import Environment
-from smarttune.core.keys import StudyKey
-from smarttune.engine.call import Tunable
-from smarttune.triton_compat.compile_worker import COMPILER, describe_caller
+from smarttune.engine.call import Call
+from smarttune.triton_compat.compile_worker import COMPILER, launcher_tasks
+from smarttune.triton_compat.routing import outside_route
+
+# The copies of all searches in a timing worker take at most this share of the device's memory, unless they are of one.
+RESIDENT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,14 @@ class Inputs:
         return cls(arguments, layout, Machine.of(layout.device), rules, timer)
 
 
-class DeviceTunable(Tunable):
-    """A tunable whose trials run in a timing worker, on copies of the inputs."""
+class DeviceCall(Call):
+    """A call whose trials run in a timing worker, on copies of the inputs.
 
+    Making one is cheap, and enough to look its winner up. A search needs `load` first, which reads the inputs.
+    """
+
+    config_set: ConfigSet
+    machine: Machine
     compile_role = COMPILER
     # Whether some launch is a user's function, and no Triton binary.
     has_functions = False
@@ -54,25 +63,25 @@ class DeviceTunable(Tunable):
     specialises_in_worker = False
     # Whether trials move to the caller's process and its tensors, if no timing worker can take them.
     may_run_in_caller = True
-    # If `expected` is a function: what calls it again, so that outputs can be checked on other inputs too.
-    compute_expected: Callable[[], Any] | None = None
+    # Whether the user's `expected` is a function, so that outputs can be checked on other inputs too.
+    can_compute_expected = False
 
-    def __init__(self, study_key: StudyKey, config_set: ConfigSet, inputs: Inputs) -> None:
-        super().__init__(study_key, config_set.space)
-        self.config_set = config_set
-        self.notes = config_set.notes
-        self.machine = inputs.machine
+    def load(self, inputs: Inputs) -> None:
+        """Get ready for one search on these inputs."""
+        machine = self.machine = inputs.machine
+        self.space = self.config_set.space
+        self.space_digest = self.config_set.digest
+        self.notes = self.config_set.notes
+        self.device = machine.place
+        self.is_gpu_timing = machine.gpu is not None
+        self.max_registers = machine.target.max_registers
+        self.processors = machine.processors
         self.rules = inputs.rules
-        self.device = self.machine.place
-        self.max_registers = self.machine.target.max_registers
-        self.processors = self.machine.processors
         self.has_expected = bool(self.rules.expected)
-        self.is_gpu_timing = self.machine.gpu is not None
+        self.checks_outputs = self.votes = self.rules.checks.is_on
+        self._other_winner: OtherWinner | None = None
         self._layout = inputs.layout
         self._timer = inputs.timer
-        self.other_winner: OtherWinner | None = None
-        # What a winner has to store of the kernels that were launched, and that the study's key does not cover.
-        self.kernel_traits: dict[str, str] = {}
         self._checks = OutputChecks(self._layout)
         # The workspaces that the problem was planned with. If a hook grows one, it is planned again.
         self._workspaces: dict[int, Workspace] = {}
@@ -81,12 +90,19 @@ class DeviceTunable(Tunable):
         self._problem: Problem | None = None
         # Once trials have moved to the caller's process: the blocks for which they use the caller's own memory.
         self._in_place: Collection[int] | None = None
-        # With the kernel's signature, the worker can build Triton's launcher before the first binary arrives.
-        self._signature: dict[str, Any] | None = None
+
+    def compare_with(self, other: OtherWinner) -> None:
+        """Have the output of another implementation's winner take the place of the vote."""
+        self._other_winner = other
+        self.votes = False
+
+    def compute_expected(self) -> Any:
+        """Call the user's `expected`, if that is a function."""
+        return None
 
     @abc.abstractmethod
     def launch_of(self, compiled: CompiledConfig) -> Launch:
-        """How to launch the config. It stays valid while the tunable is `opened`."""
+        """How to launch the config. It stays valid while the call is `opened`."""
 
     def shapes_of(self, config: Config, measurement: Measurement) -> Mapping[str, Any]:
         """By name, tensors that stand for the outputs whose shapes depend on the config."""
@@ -98,10 +114,6 @@ class DeviceTunable(Tunable):
     def doubt_about(self, config: Config) -> str:
         return self._checks.doubts.get(config_key(config), "")
 
-    @property
-    def votes(self) -> bool:
-        return self.rules.checks.is_on and self.other_winner is None
-
     @contextlib.contextmanager
     def opened(self, scratch_folder: Callable[[], Path]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
@@ -112,14 +124,23 @@ class DeviceTunable(Tunable):
             stack.callback(self._close_in_caller)
             yield
 
-    def active(self) -> contextlib.AbstractContextManager[None]:
-        return self.machine.current()
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with self.machine.current(), outside_route():
+            yield
 
-    def warm_up(self) -> None:
-        describe_caller(self._environment, self.machine.target)
+    def copies(self) -> tuple[str, float]:
+        """A user's function may set any state of its process, so it has the worker to itself."""
+        assert self._staging is not None
+        is_alone = self.has_functions or self._in_caller
+        # The working memory, its original and a reference output.
+        return self._staging.name, math.inf if is_alone else 3 * self._input_bytes
+
+    def room_for_others(self) -> float:
+        return -1.0 if self.is_device_crowded() else RESIDENT_SHARE * self.machine.memory_bytes - self.copies()[1]
 
     def lack_of_room(self) -> str | None:
-        return self.machine.lack_of_room(2 * sum(block.size for block in self._layout.blocks))
+        return self.machine.lack_of_room(2 * self._input_bytes)
 
     def is_device_crowded(self) -> bool:
         return self.machine.is_crowded()
@@ -138,9 +159,8 @@ class DeviceTunable(Tunable):
             warn_once(("MPS", machine.place), message, warn_or_log)
         return timing_role_on(machine, has_functions=self.has_functions, specialises=self.specialises_in_worker)
 
-    def open_task(self) -> Task:
-        signature = self._signature if self.machine.target.backend == "cuda" else None
-        return self.timing_task(timing_worker.open_problem, signature)
+    def open_task(self, kept: Sequence[str]) -> Task:
+        return self.timing_task(timing_worker.open_problem, kept)
 
     def cannot_open(self, reason: str) -> None:
         if self.machine.gpu is None or self._in_caller or not self.may_run_in_caller:
@@ -154,11 +174,7 @@ class DeviceTunable(Tunable):
     def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         return self._checking_task(compiled, references, timeout, repeats=False)
 
-    def repeat_task(
-        self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
-    ) -> Task | None:
-        if not self.rules.checks.is_on:
-            return None
+    def repeat_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         return self._checking_task(compiled, references, timeout, repeats=True)
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
@@ -166,8 +182,8 @@ class DeviceTunable(Tunable):
             timing_worker.time_finals, list(map(self.launch_of, finalists)), timeout, self.space.baseline is not None
         )
 
-    def close_task(self) -> Task:
-        return Task(timing_worker.close_problem, in_caller=self._in_caller)
+    def close_task(self, kept: Sequence[str]) -> Task:
+        return Task(timing_worker.close_problems, (kept,), in_caller=self._in_caller)
 
     @property
     def problem(self) -> Problem:
@@ -184,6 +200,10 @@ class DeviceTunable(Tunable):
         return Planner(self._layout, rules, self._staging, self._in_place)
 
     @property
+    def _input_bytes(self) -> int:
+        return sum(block.size for block in self._layout.blocks)
+
+    @property
     def _in_caller(self) -> bool:
         return self._in_place is not None
 
@@ -193,14 +213,17 @@ class DeviceTunable(Tunable):
         self._checks.fixed_regions = in_place
 
     def _close_in_caller(self) -> None:
-        if self._in_caller:
+        if self._in_caller and self._staging is not None:
             with contextlib.suppress(driver.DriverError):
-                timing_worker.close_problem()
+                timing_worker.close_problem(self._staging.name)
 
     def _release(self) -> None:
         assert self._staging is not None
         self._staging.close()
         self._staging = self._problem = None
+
+    def _launchers(self, signatures: Iterable[dict[str, Any]]) -> list[Task]:
+        return launcher_tasks(signatures, self.machine.target, self._environment) if self.machine.gpu else []
 
     def _trial_launch(self, compiled: CompiledConfig) -> Launch:
         return self.launch_of(compiled)
@@ -208,7 +231,7 @@ class DeviceTunable(Tunable):
     def _checking_task(
         self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float, *, repeats: bool
     ) -> Task:
-        other_winner = self.other_winner
+        other_winner = self._other_winner
         launch = self.launch_of(compiled)
         others = [other_winner.launch] if other_winner else list(map(self.launch_of, references))
         if repeats:

@@ -1,11 +1,11 @@
-"""What the scheduler asks of a backend, and what comes back from its workers."""
+"""The tasks that the engine gives to its workers, and their answers."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from smarttune.core.config import Config
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import Status
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Task:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     in_caller: bool = False
+    # For a build: all tasks with the same name give the same result, so it runs once. Empty if it cannot be shared.
+    name: str = ""
     # Completes any answer but a `Failure` in the caller's process, which alone has the user's functions.
     # For a timing task it may give another task, whose answer then counts in this one's place.
     then: Callable[[Any], Any] | None = None
@@ -23,23 +25,6 @@ class Task:
 
     def __call__(self) -> Any:
         return self.function(*self.args)
-
-
-@dataclass(frozen=True)
-class DroppableTask(Task):
-    """A compilation that can predict its rest from its IR. Its function takes a limit for that as one more argument."""
-
-    def with_limit(self, model_seconds: float) -> Task:
-        """If the rest is predicted to take longer, the task answers `Dropped`."""
-        return Task(self.function, (*self.args, model_seconds))
-
-
-class IrForecast(NamedTuple):
-    """What is known of a compilation once it has its TTGIR."""
-
-    seconds_so_far: float
-    # The later stages, as the IR model predicts them for the host that recorded its data.
-    model_seconds: float
 
 
 @dataclass(frozen=True)
@@ -80,28 +65,25 @@ class Compiled:
     shared_bytes: int | None = None
     registers: int | None = None
     spills: int | None = None
-    # None if the later stages did not have to run.
-    forecast: IrForecast | None = None
     # Configs with the same value launch the very same code, if the task can tell.
     program: str | None = None
 
 
 @dataclass(frozen=True)
-class Dropped:
-    """The answer to a compile task that ended early because of its limit. The worker lives on."""
+class Needs:
+    """What has to be built before a config's next launch.
 
-    forecast: IrForecast
+    A kernel's config has one binary. A function's are found by launching it, so that launch may answer with this too.
+    """
 
-
-@dataclass(frozen=True)
-class Incomplete:
-    """The answer for a config whose binaries are found by launching it. It is launched again when these are ready."""
-
-    # Compile tasks by the name of their binary, which configs may share. The first is certain, and the rest are likely.
-    compilations: Mapping[str, Task] = field(default_factory=dict)
-    fatal: bool = False
+    # By the names under which the launch looks for them. The first is certain to be needed, and the rest are likely.
+    binaries: Mapping[str, Task] = field(default_factory=dict)
+    # The C modules through which Triton launches them. If one cannot be built, the launch finds out why.
+    launchers: Sequence[Task] = ()
     # Whether these are likely to be all, although the config has not been launched yet.
     is_whole: bool = False
+    # The launch has left its worker unusable.
+    fatal: bool = False
 
 
 # By name, the dtype and shape of each tensor that a function has returned.
@@ -146,6 +128,11 @@ class Measurement:
     roundings: Mapping[str, Collection[str]] = field(default_factory=dict)
     glimpse: Glimpse = field(default_factory=Glimpse)
 
+    @property
+    def is_flawless(self) -> bool:
+        """Whether nothing in it could count against a config."""
+        return not (self.mismatch or self.unstable or any(self.differences.values()) or any(self.anomalies.values()))
+
 
 class Timing(NamedTuple):
     """A finalist's time in the finals."""
@@ -167,10 +154,16 @@ class Simulated:
 
 @dataclass(frozen=True)
 class CompiledConfig:
-    """A compiled config, ready to launch. After an `Incomplete`, its `binary` is a dict of binaries by name."""
+    """A config with its binaries by name, ready to launch."""
 
     config: Config
-    binary: Any
+    binaries: Mapping[str, Any]
+
+    @property
+    def binary(self) -> Any:
+        """The binary of a config that has just one."""
+        (binary,) = self.binaries.values()
+        return binary
 
 
 class Launches:
@@ -190,47 +183,6 @@ class Launches:
     def are_unchanged(self, sources: Mapping[str, str]) -> bool:
         """Whether what `sources_of` gave in an earlier run still holds."""
         return True
-
-    def doubt_about(self, config: Config) -> str:
-        """Why the checks of a finalist's output say little, or nothing if they are informative."""
-        return ""
-
-    def on_result(self, trial: Trial) -> None:
-        return
-
-
-class Backend(Protocol):
-    """The scheduler's source of tasks. These methods run in the caller's process, the tasks in workers."""
-
-    @property
-    def votes(self) -> bool:
-        """Whether outputs are judged by comparing configs with each other."""
-
-    def compile_task(self, config: Config) -> Task | Failure | Incomplete:
-        """A task that answers `Compiled` or `Failure`. `Incomplete` if only a launch can tell what to compile.
-
-        Any compilations in that come before the first launch.
-        """
-
-    def open_task(self) -> Task:
-        """A task that readies a timing worker, and answers None or `Failure`."""
-
-    def cannot_open(self, reason: str) -> None:
-        """Choose another way to time after `open_task` failed, or raise `TuningError`."""
-
-    def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
-        """A task that answers `Measurement`, `Failure` or `Incomplete`. `timeout` is for one launch."""
-
-    def repeat_task(
-        self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float
-    ) -> Task | None:
-        """As `time_task`, but it checks several launches and times none. None if there is nothing to check."""
-
-    def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
-        """A task that times the finalists in turns, and answers a `Timing` for each, or `Failure`."""
-
-    def close_task(self) -> Task:
-        """A task that frees what the timing worker holds for this search."""
 
 
 @dataclass(frozen=True)

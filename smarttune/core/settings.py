@@ -1,17 +1,14 @@
 """The settings of one search, checked and completed from the environment."""
 
-import contextlib
 import numbers
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from smarttune.core.errors import InputError, SettingError
 from smarttune.core.host import room_for_workers
+from smarttune.core.modes import read_effort
 
-MODES = ("tune", "background", "frozen", "retune")
-EFFORTS = ("default", "thorough")
 TIMERS = ("device", "wall")
 DEFAULT_COMPILE_TIMEOUT = 120.0
 DEFAULT_TOP_K = 5
@@ -19,10 +16,6 @@ THOROUGH_TOP_K = 10
 # By default, snapshots may take this share of a device's memory.
 SNAPSHOT_SHARE = 0.1
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
-# The modes that `install` has been given, while it is in force.
-_overrides: list[str] = []
-# The effort that a running sweep has been given.
-_sweep_efforts: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -81,52 +74,6 @@ def resolve_settings(
         expected_calls=checked_positive("expected_calls", expected_calls),
         effort=effort,
     )
-
-
-def read_effort(own: object = None) -> str:
-    """A search's own effort comes first, and then that of a running sweep."""
-    if own is not None and own not in EFFORTS:
-        raise InputError(f"effort must be one of {', '.join(EFFORTS)}, got {own!r}")
-    return str(own or next(reversed(_sweep_efforts), "default"))
-
-
-def sweeping_with(effort: str) -> contextlib.AbstractContextManager[None]:
-    return _pushed(_sweep_efforts, effort)
-
-
-def overriding_mode(mode: str) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile, this mode takes the place of SMARTTUNE_MODE."""
-    return _pushed(_overrides, mode)
-
-
-@contextlib.contextmanager
-def _pushed(stack: list[str], value: str) -> Iterator[None]:
-    stack.append(value)
-    try:
-        yield
-    finally:
-        stack.pop()
-
-
-def read_mode() -> str:
-    if overrides := _overrides[-1:]:
-        return overrides[0]
-    mode = os.environ.get("SMARTTUNE_MODE", "").strip().lower() or MODES[0]
-    if mode not in MODES:
-        raise SettingError(f"SMARTTUNE_MODE must be one of {', '.join(MODES)}, got {mode!r}")
-    return mode
-
-
-def say_mode(mode: str) -> str:
-    """For a message, the words that say which mode is in force."""
-    is_variable = os.environ.get("SMARTTUNE_MODE", "").strip().lower() == mode
-    return f"{'SMARTTUNE_MODE' if is_variable else 'the mode'} is {mode}"
-
-
-def checked_mode(mode: object) -> str | None:
-    if mode is not None and mode not in MODES:
-        raise InputError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
-    return None if mode is None else str(mode)
 
 
 def snapshot_cap(memory_bytes: int) -> int:

@@ -48,7 +48,7 @@ FAULTS = (Status.WRONG_RESULT, Status.LAUNCH_ERROR, Status.RUN_TIMEOUT)
 
 @dataclass(eq=False)
 class Trial:
-    """A config and what became of it. `docs/optimize.md` lists the public attributes."""
+    """A config and what became of it. `docs/reference.md` lists the public attributes."""
 
     config: Config
     status: Status = Status.SKIPPED

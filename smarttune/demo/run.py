@@ -9,12 +9,9 @@ import torch
 
 from smarttune.api.optimize import optimize
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.kernel import KernelTunable
-from smarttune.calls.kernel_arguments import Call
-from smarttune.calls.landscape import LandscapeTunable, read_landscape
-from smarttune.calls.on_device import Inputs
+from smarttune.calls.kernel import KernelCall
+from smarttune.calls.landscape import LandscapeCall, read_landscape
 from smarttune.core.backend import CompiledConfig, Task
-from smarttune.core.checks import Checks
 from smarttune.core.settings import resolve_settings
 from smarttune.demo.matmul import SPACE, grid, matmul
 from smarttune.engine.session import SESSION
@@ -26,28 +23,25 @@ SHAPE = f"{SIZE}x{SIZE}x{SIZE}"
 RECORDED = "an H200, as recorded (no GPU timing)"
 
 
-class _RecordedTimes(KernelTunable):
+class _RecordedTimes(KernelCall):
     """The matmul for a machine with no GPU. It is compiled for real, and its run times are looked up."""
 
-    votes = False
-
-    def __init__(self, call: Call) -> None:
-        super().__init__(call, ConfigSet.read(SPACE), Inputs.read(call.given, "device", None, Checks()))
+    def __init__(self, args: Sequence[object]) -> None:
+        super().__init__(matmul, args, None, grid, ConfigSet.read(SPACE))
+        self.prepared()
         self.study_key = replace(self.study_key, device=RECORDED)
         self.is_gpu_timing = True
-        self._recorded = LandscapeTunable(read_landscape(Path(__file__).with_name("matmul.csv")), SHAPE)
+        self.checks_outputs = self.votes = False
+        self._recorded = LandscapeCall(read_landscape(Path(__file__).with_name("matmul.csv")), SHAPE)
 
     def timing_role(self) -> None:
         return None
 
-    def open_task(self) -> Task:
-        return _at_once(self._recorded.open_task())
+    def open_task(self, kept: Sequence[str]) -> Task:
+        return _at_once(self._recorded.open_task(kept))
 
     def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
         return _at_once(self._recorded.time_task(compiled, references, timeout))
-
-    def repeat_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> None:
-        return None
 
     def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
         return _at_once(self._recorded.finals_task(finalists, timeout))
@@ -67,8 +61,7 @@ def run_demo(max_trials: int | None) -> None:
             "No GPU here: configs are compiled for sm_90 for real, and run times come from a recording of an H200.",
             flush=True,
         )
-        tunable = _RecordedTimes(Call(matmul, args, None, grid))
-        print(SESSION.submit(tunable, resolve_settings(max_trials=max_trials)).result().result)
+        print(SESSION.submit(_RecordedTimes(args), resolve_settings(max_trials=max_trials)).result().result)
         return
     result = optimize(matmul, args, grid, space=SPACE, expected={"c": a @ b}, max_trials=max_trials)
     # On a terminal, `optimize` has shown it already.

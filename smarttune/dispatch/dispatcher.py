@@ -1,4 +1,4 @@
-"""The dispatcher, which takes an autotuner's launch to a config. Keys that are not in memory go to `lookup.picks`."""
+"""The dispatcher, which takes an autotuner's launch to a config. Keys that are not in memory go to a `Lookup`."""
 
 import contextlib
 import functools
@@ -15,22 +15,22 @@ from triton.runtime import Autotuner
 from smarttune.bench.blank_inputs import ON_BLANK_INPUTS
 from smarttune.core.config import Plain, config_key, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once, warn_or_log
-from smarttune.core.settings import say_mode
+from smarttune.core.modes import CHECK, RUNNING_SWEEPS, say_mode
 from smarttune.dispatch.guessing import Guesser
-from smarttune.dispatch.kernel_request import KernelRequest
+from smarttune.dispatch.kernels import KernelLookup
 from smarttune.dispatch.keys import CacheKey, Keys
-from smarttune.dispatch.lookup import explained, picks, searched
+from smarttune.dispatch.lookup import Lookup, Pick, TunerOptions
 from smarttune.dispatch.memory import Memory
 from smarttune.dispatch.pending import PendingKey
 from smarttune.dispatch.pruning import PrunedLists
-from smarttune.dispatch.request import Pick, Request, TunerOptions
+from smarttune.dispatch.searching import searched
 from smarttune.dispatch.traced import launchable
 from smarttune.engine.events import EMPTY_GRID, GUESSES, Decision, is_logging, log_decision
-from smarttune.engine.options import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.store.store import note_use
 from smarttune.torch_compat.state import unobserved
 from smarttune.triton_compat.cpu_launch import is_in_trial, stand_in_launcher
+from smarttune.triton_compat.tuners import base_function, set_search_seconds, set_timings, tuner_name
 
 # After this many searches of one kernel, its key is probably too fine.
 MANY_KEYS = 16
@@ -44,7 +44,7 @@ class Dispatcher:
 
     def __init__(self, tuner: Autotuner, options: TunerOptions) -> None:
         self.options = options
-        self.name = str(tuner.base_fn.__name__)
+        self.name = tuner_name(tuner)
         self.keys = Keys(tuner.arg_names, tuner.keys or (), options.strategies, in_call_order=options.is_foreign)
         self._searched_keys: list[Mapping[str, Plain]] = []
         self._memory = Memory()
@@ -67,16 +67,12 @@ class Dispatcher:
         for name in tuner.keys or ():
             if name not in tuner.arg_names:
                 message = f"the key {name!r} is no argument of {self.name}({', '.join(tuner.arg_names)})"
-                warn_once((tuner.base_fn, name), f"{message}, so it is ignored")
+                warn_once((base_function(tuner), name), f"{message}, so it is ignored")
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process has its own devices and searches."""
         fresh = {"_guesser": Guesser(), "_pending": {}, "_keywords": {}}
         return vars(self) | fresh | {"_launcher": None, "_has_launcher": False, "_only": (None, None)}
-
-    @property
-    def mode(self) -> str:
-        return SESSION.mode_of(self.options.mode)
 
     def run(self, tuner: Autotuner, args: Args, kwargs: Kwargs, configs: list[triton.Config] | None) -> Any:
         """Launch with the key's config. `configs` is None for a space."""
@@ -89,39 +85,38 @@ class Dispatcher:
         known = self._lists.known(key, args, kwargs) if self._lists.varies else key
         if known is not None:
             if self._memory.unchecked and known in self._memory.unchecked:
-                self._look_for_real_inputs(self._request(tuner, args, kwargs), known)
+                self._look_for_real_inputs(self._lookup(tuner, args, kwargs), known)
             config = self._memory.get(tuner.cache, known)
-            if config is not None and not (SESSION.rechecks_keys and self._is_wanted(known)):
+            if config is not None and not (RUNNING_SWEEPS and self._is_wanted(known)):
                 return self._launch(tuner, config, args, kwargs)
             if (pending := self._open_search(tuner, known)) is not None:
                 return self._launch_pending(pending, tuner, known, args, kwargs)
-        request = self._request(tuner, args, kwargs)
-        return self._run_new(request, self._with_list(request, key) if request.is_pruned else key)
+        lookup = self._lookup(tuner, args, kwargs)
+        return self._run_new(lookup, self._with_list(lookup, key) if lookup.is_pruned else key)
 
-    def _look_for_real_inputs(self, request: Request, key: CacheKey) -> None:
+    def _look_for_real_inputs(self, lookup: Lookup, key: CacheKey) -> None:
         """Have the key searched again, if this call can show errors that the inputs of its search could not."""
         with SESSION.lock_for(self), unobserved():
-            self._memory.watch(request.tuner.cache, key, request.can_check_better)
+            self._memory.watch(lookup.tuner.cache, key, lookup.can_check_better)
 
-    def _with_list(self, request: Request, key: CacheKey) -> CacheKey:
+    def _with_list(self, lookup: Lookup, key: CacheKey) -> CacheKey:
         """Prune for this call, and give the key of the list that is left."""
         with unobserved():
-            pruned = request.pruned
-        marked = self._lists.learn(key, request.args, request.kwargs, pruned)
+            pruned = lookup.pruned
+        marked = self._lists.learn(key, lookup.args, lookup.kwargs, pruned)
         with SESSION.lock_for(self):
-            self._memory.share_among_lists(request.tuner.cache, marked, pruned.configs)
+            self._memory.share_among_lists(lookup.tuner.cache, marked, pruned.configs)
         return marked
 
-    def _run_new(self, request: Request, key: CacheKey) -> Any:
+    def _run_new(self, lookup: Lookup, key: CacheKey) -> Any:
         """Launch a call for which no config was at hand."""
-        tuner = request.tuner
-        args = request.args
-        kwargs = request.kwargs
-        mode = self.mode
-        if not request.can_search:
+        tuner = lookup.tuner
+        args = lookup.args
+        kwargs = lookup.kwargs
+        if not lookup.can_search:
             if (config := self._memory.get(tuner.cache, key)) is not None:
                 return self._launch(tuner, config, args, kwargs)
-            return self._launch_untuned(request, key)
+            return self._launch_untuned(lookup, key)
         with SESSION.lock_for((self, key)), contextlib.suppress(EmptyLaunch):
             # Another thread may have settled the key while this one waited for the lock.
             if (config := self._memory.get(tuner.cache, key)) is not None and not self._is_wanted(key):
@@ -129,11 +124,11 @@ class Dispatcher:
             if (pending := self._open_search(tuner, key)) is not None:
                 return self._launch_pending(pending, tuner, key, args, kwargs)
             # A function's trials in this process need the winners of the tuners inside it.
-            if mode == "background" and not is_in_trial():
-                with SESSION.background.allowance.caller_first():
-                    return self._settle_later(request, key)
-            return self._settle(request, key, mode)
-        return self._launch_untuned(request, key, is_empty=True)
+            if lookup.mode.name == "background" and not is_in_trial():
+                with SESSION.engine.caller_first():
+                    return self._settle_later(lookup, key)
+            return self._settle(lookup, key)
+        return self._launch_untuned(lookup, key, is_empty=True)
 
     def time_of(self, tuner: Autotuner, args: Args, kwargs: Kwargs, config: triton.Config) -> list[float]:
         """Stands in for `Autotuner._bench`, for a subclass or a patch whose own `run` times config after config.
@@ -146,49 +141,49 @@ class Dispatcher:
         with contextlib.nullcontext() if SESSION.is_searching() else SESSION.lock_for((self, key)):
             # A config that is asked about again starts a new round, perhaps on a list that was pruned otherwise.
             if key not in self._answers or config in self._answers[key][1]:
-                request = self._request(tuner, args, kwargs)
+                lookup = self._lookup(tuner, args, kwargs)
                 began = time.perf_counter()
                 try:
-                    pick = next(self._picks(request, self.mode if request.can_search else "frozen"))
+                    pick = next(self._picks(lookup, may_search=lookup.can_search))
                 except EmptyLaunch:
-                    pick = next(self._picks(request, "frozen"))
-                times = {} if pick.winner is None or pick.origin == "nearest" else request.timings_of(pick.winner)
+                    pick = next(self._picks(lookup, may_search=False))
+                times = {} if pick.winner is None or pick.origin == "nearest" else lookup.timings_of(pick.winner)
                 least = times.get(pick.config, 0.0)
                 ranked = {each: max(ms, math.nextafter(least, math.inf)) for each, ms in times.items()}
                 self._answers[key] = ranked | {pick.config: least}, set()
-                self._announce(request, key, pick, time.perf_counter() - began)
+                self._announce(lookup, key, pick, time.perf_counter() - began)
             times, asked = self._answers[key]
             asked.add(config)
             return [times.get(config, math.inf)] * 3
 
     def _is_wanted(self, key: CacheKey) -> bool:
-        """Whether a sweep wants the key looked up again. It leaves a tuner alone that serves in another thread."""
-        if not SESSION.is_sweeping() and self.mode in ("frozen", "background"):
-            return False
-        return any(listener.wants_decision(self, key) for listener in SESSION.listeners)
+        """Whether the call belongs to a sweep that has yet to look the key up for its shape."""
+        sweep = SESSION.mode_of(self.options.mode).sweep
+        return sweep is not None and (self, key) not in sweep.settled
 
-    def _picks(self, request: Request, mode: str) -> Iterator[Pick]:
-        if SESSION.only_checks or mode == "frozen":
-            return picks(request, "check" if SESSION.only_checks else mode, self._guesser.picks)
-        return picks(request, mode, functools.partial(searched, how=SearchOptions(resume=mode != "retune")))
+    def _picks(self, lookup: Lookup, *, may_search: bool = True) -> Iterator[Pick]:
+        mode = lookup.mode
+        if may_search and mode.may_time:
+            return lookup.picks(mode.name, searched)
+        return lookup.picks(CHECK if mode.name == CHECK else "frozen", self._guesser.picks)
 
-    def _settle(self, request: Request, key: CacheKey, mode: str) -> Any:
+    def _settle(self, lookup: Lookup, key: CacheKey) -> Any:
         """A key's first call: find its config, launch it, and remember it."""
         began = time.perf_counter()
-        pick, launched = self._launch_first_fit(request, self._picks(request, mode), resets=self._is_first(key))
-        self._remember(key, request, pick, time.perf_counter() - began)
-        if pick.origin in GUESSES and not SESSION.only_checks:
-            baseline = request.config_set.baseline
+        pick, launched = self._launch_first_fit(lookup, self._picks(lookup), resets=self._is_first(key))
+        self._remember(key, lookup, pick, time.perf_counter() - began)
+        if pick.origin in GUESSES and lookup.mode.name != CHECK:
+            baseline = lookup.config_set.baseline
             source = (
-                "its baseline" if baseline and request.live(baseline) is pick.config else "the first config that fits"
+                "its baseline" if baseline and lookup.live(baseline) is pick.config else "the first config that fits"
             )
             if (winner := pick.winner) is not None:
-                is_winner = request.live_alike(config_key(winner.config)) is pick.config
+                is_winner = lookup.live_alike(config_key(winner.config)) is pick.config
                 source = f"{'the winner' if is_winner else 'a fast config'} for {dict(winner.key)}"
-                source += f", tuned with {mismatch}" if (mismatch := winner.mismatch(request.key)) else ""
+                source += f", tuned with {mismatch}" if (mismatch := winner.mismatch(lookup.key)) else ""
             warn_once(
                 self,
-                f"{say_mode(mode)}, and {self.name} has no stored winner for {dict(request.key.key)}: "
+                f"{say_mode(lookup.mode.name)}, and {self.name} has no stored winner for {dict(lookup.key.key)}: "
                 f"it uses {source}. Further keys of this kernel are not reported.",
             )
         return launched
@@ -197,20 +192,20 @@ class Dispatcher:
         """Whether this is the key's first call, on which `reset_to_zero` acts."""
         return key not in self._memory.withdrawn
 
-    def _settle_later(self, request: Request, key: CacheKey) -> Any:
+    def _settle_later(self, lookup: Lookup, key: CacheKey) -> Any:
         """A key's first call in background mode: launch its winner, or else a guess while a search goes on."""
         began = time.perf_counter()
-        choices = self._choices(request.tuner)
+        choices = self._choices(lookup.tuner)
         on_end = functools.partial(self._end_search, key, choices)
         pending = PendingKey(self._guesser, choices, on_end, may_guess=key not in self._misguessed)
         try:
             pick, launched = self._launch_first_fit(
-                request, picks(request, "tune", pending.first_picks), resets=self._is_first(key)
+                lookup, lookup.picks("tune", pending.first_picks), resets=self._is_first(key)
             )
             if pick.origin in GUESSES:
                 if SESSION.listeners or is_logging():
-                    self._announce(request, key, pick, time.perf_counter() - began, is_pending=True)
-                pending.begin(request, pick.config)
+                    self._announce(lookup, key, pick, time.perf_counter() - began, is_pending=True)
+                pending.begin(lookup, pick.config)
                 self._pending[key] = pending
                 return launched
         except BaseException as error:
@@ -219,7 +214,7 @@ class Dispatcher:
                 self._misguessed.add(key)
             raise
         pending.abandon()
-        self._remember(key, request, pick, time.perf_counter() - began)
+        self._remember(key, lookup, pick, time.perf_counter() - began)
         return launched
 
     def _choices(self, tuner: Autotuner) -> list[object]:
@@ -227,18 +222,18 @@ class Dispatcher:
         options = self.options
         return list(options.configs or tuner.configs) if options.space is None else [options.space]
 
-    def _end_search(self, key: CacheKey, choices: list[object], request: Request, pick: Pick, seconds: float) -> None:
+    def _end_search(self, key: CacheKey, choices: list[object], lookup: Lookup, pick: Pick, seconds: float) -> None:
         """A background search's winner gives way to what a user has put into `.configs` or `.cache` meanwhile."""
-        if self._choices(request.tuner) == choices and self._memory.get(request.tuner.cache, key) is None:
-            self._remember(key, request, pick, seconds)
+        if self._choices(lookup.tuner) == choices and self._memory.get(lookup.tuner.cache, key) is None:
+            self._remember(key, lookup, pick, seconds)
         else:
             self._pending.pop(key, None)
-            self._announce(request, key, pick, seconds)
+            self._announce(lookup, key, pick, seconds)
 
     def _open_search(self, tuner: Autotuner, key: CacheKey) -> PendingKey | None:
         """The key's background search, unless that is over, or waits for a call in another mode."""
         pending = self._pending.get(key)
-        if pending is None or not pending.is_open or (SESSION.rechecks_keys and SESSION.is_sweeping()):
+        if pending is None or not pending.is_open or (RUNNING_SWEEPS and SESSION.mode_of(self.options.mode).sweep):
             return None
         if pending.needs_new_start:
             self._memory.withdrawn.add(key)
@@ -247,71 +242,72 @@ class Dispatcher:
         if pending.choices != self._choices(tuner):
             pending.abandon()
             return None
-        return pending if pending.is_searching or self.mode == "background" else None
+        return pending if pending.is_searching or SESSION.mode_of(self.options.mode).name == "background" else None
 
     def _launch_pending(self, pending: PendingKey, tuner: Autotuner, key: CacheKey, args: Args, kwargs: Kwargs) -> Any:
         pending.calls += 1
-        if pending.wants_snapshot() and (request := self._request(tuner, args, kwargs)).can_search:
+        if pending.wants_snapshot() and (lookup := self._lookup(tuner, args, kwargs)).can_search:
             with SESSION.lock_for((self, key)):
                 if pending.is_open and not pending.is_searching:
-                    pending.try_again(request)
+                    pending.try_again(lookup)
         return self._launch(tuner, pending.config, args, kwargs)
 
-    def _remember(self, key: CacheKey, request: Request, pick: Pick, seconds: float) -> None:
+    def _remember(self, key: CacheKey, lookup: Lookup, pick: Pick, seconds: float) -> None:
         """From now on the key launches this config."""
-        tuner = request.tuner
+        tuner = lookup.tuner
         with SESSION.lock_for(self):
             if pick.origin == "search" and pick.winner is not None and self.keys.has_buckets:
-                rejected = set(map(request.usual_key, pick.winner.rejected)) - request.rejections.keys()
+                rejected = set(map(lookup.usual_key, pick.winner.rejected)) - lookup.rejections.keys()
                 if rejected:
-                    self._withdraw_doubted(request, rejected)
-            is_unchecked = pick.winner is not None and ON_BLANK_INPUTS in pick.winner.doubt and self.mode != "frozen"
+                    self._withdraw_doubted(lookup, rejected)
+            is_doubted = pick.winner is not None and ON_BLANK_INPUTS in pick.winner.doubt
+            is_unchecked = is_doubted and lookup.mode.name != "frozen"
             self._memory.put(tuner.cache, key, pick.config, pick.winner if is_unchecked else None)
-            tuner.bench_time = seconds
+            set_search_seconds(tuner, seconds)
         self._pending.pop(key, None)
-        self._announce(request, key, pick, seconds)
+        self._announce(lookup, key, pick, seconds)
         if pick.winner is not None and pick.origin not in GUESSES:
             self._guesser.has_seen_fault |= bool(pick.winner.rejected)
-            self._guesser.note_winner(request.usual_key(config_key(pick.winner.config)))
-            tuner.configs_timings = {config: [ms] * 3 for config, ms in request.timings_of(pick.winner).items()}
-            request.tell_triton(key[0], searched=pick.origin == "search")
+            self._guesser.note_winner(lookup.usual_key(config_key(pick.winner.config)))
+            set_timings(tuner, lookup.timings_of(pick.winner))
+            lookup.tell_triton(key[0], searched=pick.origin == "search")
             if pick.winner.doubt and pick.origin != "search":
                 warn_once(
                     (self, "doubt"),
-                    f"the stored winner of {self.name} for {dict(request.key.key)} may give a wrong result: "
+                    f"the stored winner of {self.name} for {dict(lookup.key.key)} may give a wrong result: "
                     f"{pick.winner.doubt}. Further keys of this kernel are not reported.",
                     warn_or_log,
                 )
 
-    def _withdraw_doubted(self, request: Request, rejected: Set[str]) -> None:
+    def _withdraw_doubted(self, lookup: Lookup, rejected: Set[str]) -> None:
         """Have the buckets looked up again whose winners a search has just rejected at another size."""
         self._memory.withdraw_if(
-            request.tuner.cache, lambda config: request.usual_key(config_key(config.all_kwargs())) in rejected
+            lookup.tuner.cache, lambda config: lookup.usual_key(config_key(config.all_kwargs())) in rejected
         )
 
-    def _launch_untuned(self, request: Request, key: CacheKey, *, is_empty: bool = False) -> Any:
+    def _launch_untuned(self, lookup: Lookup, key: CacheKey, *, is_empty: bool = False) -> Any:
         """Launch as in frozen mode, and leave the key for a later call to tune."""
-        if request.is_abstract:
+        if lookup.is_abstract:
             # Nothing runs, and tensors without data cannot be looked up, so any config serves.
             with unobserved():
-                config = next(request.fallbacks())
-            return self._launch(request.tuner, config, request.args, request.kwargs)
-        is_first = key not in self._fallbacks and not request.is_warmup
+                config = next(lookup.fallbacks())
+            return self._launch(lookup.tuner, config, lookup.args, lookup.kwargs)
+        is_first = key not in self._fallbacks and not lookup.is_warmup
         is_sound = key in self._fallbacks and not self._guesser.has_seen_fault
         earlier = [Pick(self._fallbacks[key], "fallback")] if is_sound else []
-        offered = itertools.chain(earlier, self._picks(request, "frozen"))
-        pick, launched = self._launch_first_fit(request, offered, resets=is_first)
-        if not request.is_warmup:
+        offered = itertools.chain(earlier, self._picks(lookup, may_search=False))
+        pick, launched = self._launch_first_fit(lookup, offered, resets=is_first)
+        if not lookup.is_warmup:
             self._fallbacks[key] = pick.config
-        if is_first or (is_empty and SESSION.rechecks_keys):
-            decision = request.decision(pick)
+        if is_first or (is_empty and lookup.mode.sweep):
+            decision = lookup.decision(pick)
             if is_empty:
                 SESSION.announce(replace(decision, notes=(EMPTY_GRID,)))
             else:
                 log_decision(replace(decision, notes=(*decision.notes, "no search can run during this call")))
         return launched
 
-    def _launch_first_fit(self, request: Request, offered: Iterable[Pick], *, resets: bool) -> tuple[Pick, Any]:
+    def _launch_first_fit(self, lookup: Lookup, offered: Iterable[Pick], *, resets: bool) -> tuple[Pick, Any]:
         """A stored or guessed config may not fit this call's other arguments. The next one is tried then."""
         errors: dict[triton.Config, Exception] = {}
         for pick in offered:
@@ -319,17 +315,17 @@ class Dispatcher:
                 continue
             if resets:
                 with unobserved():
-                    request.reset_outputs(pick.config)
+                    lookup.before_first_launch(pick.config)
             try:
-                return pick, self._launch(request.tuner, pick.config, request.args, request.kwargs)
-            except request.misfits as error:
+                return pick, self._launch(lookup.tuner, pick.config, lookup.args, lookup.kwargs)
+            except lookup.misfits as error:
                 if pick.origin in ("search", "only"):
                     raise
                 errors[pick.config] = error
         if not errors:
             raise TuningError(
                 f"every config of {self.name} that can be guessed has been wrong, crashed or hung for "
-                f"{dict(request.key.key)}, and no search may run now. `smarttune show {self.name} --trials` says how."
+                f"{dict(lookup.key.key)}, and no search may run now. `smarttune show {self.name} --trials` says how."
             )
         config, first = next(iter(errors.items()))
         raise TuningError(f"none of {len(errors)} configs of {self.name} fits, such as {config}: {describe(first)}")
@@ -351,24 +347,27 @@ class Dispatcher:
         self._launcher = stand_in_launcher(tuner.fn)
         self._has_launcher = True
 
-    def _request(self, tuner: Autotuner, args: Args, kwargs: Kwargs) -> Request:
+    def _lookup(self, tuner: Autotuner, args: Args, kwargs: Kwargs) -> Lookup:
         if not self._has_launcher:
             self._find_launcher(tuner)
-        return KernelRequest(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
+        return KernelLookup(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
 
-    def _announce(
-        self, request: Request, key: CacheKey, pick: Pick, seconds: float, *, is_pending: bool = False
-    ) -> None:
-        decision = replace(request.decision(pick), seconds=seconds, dispatcher=self, cache_key=key)
-        is_missing = SESSION.only_checks and pick.origin in GUESSES
-        SESSION.announce(
-            explained(request, pick.config, decision) if is_missing else replace(decision, is_pending=is_pending)
-        )
-        if pick.winner is not None and pick.origin in ("search", "store") and not SESSION.only_checks:
-            note_use(SESSION.store, request.key, pick.winner, request.tuner.base_fn, is_new=pick.origin == "search")
+    def _announce(self, lookup: Lookup, key: CacheKey, pick: Pick, seconds: float, *, is_pending: bool = False) -> None:
+        decision = lookup.decision(pick)
+        decision = replace(decision, seconds=seconds, dispatcher=self, cache_key=key, is_pending=is_pending)
+        mode = lookup.mode
+        if mode.sweep is not None:
+            mode.sweep.settled.add((self, key))
+        if mode.name == CHECK and pick.origin in GUESSES:
+            decision = lookup.explain_missing(pick.config, decision)
+        SESSION.announce(decision)
+        if pick.winner is not None and pick.origin in ("search", "store") and mode.name != CHECK:
+            note_use(
+                SESSION.store, lookup.key, pick.winner, base_function(lookup.tuner), is_new=pick.origin == "search"
+            )
         # A sweep meets many keys on purpose, and in the background they keep nobody waiting.
-        has_waited = pick.origin == "search" and not SESSION.is_sweeping() and self.mode != "background"
-        if has_waited and request.has_users_key:
+        has_waited = pick.origin == "search" and mode.sweep is None and mode.name != "background"
+        if has_waited and lookup.has_users_key:
             self._searched_keys.append(decision.key)
             if len(keys := self._searched_keys) == MANY_KEYS:
                 name = max(keys[-1], key=lambda name: len({each.get(name) for each in keys}), default="its key")

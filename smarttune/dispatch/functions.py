@@ -13,26 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from smarttune.bench.machine import Machine
-from smarttune.bench.sandbox import Snapshot
-from smarttune.bench.tensors import Layout, launch_device, may_be_address
-from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.function import FunctionTunable, function_conditions
-from smarttune.calls.function_arguments import FunctionCall, classes_with_code
+from smarttune.calls.function import FunctionCall
+from smarttune.calls.function_arguments import classes_with_code
 from smarttune.calls.function_identity import FunctionSource, are_kernels_unchanged, call_traits, settings_of, state_in
-from smarttune.calls.function_packing import PackedCall
 from smarttune.calls.function_variables import SCALARS, Reach, attributes_of, is_library_module
-from smarttune.calls.identity import compiler_name, describe_arguments
-from smarttune.core.config import Config, Plain, config_key, digest
-from smarttune.core.errors import UnsupportedError, warn
-from smarttune.core.fingerprints import fingerprint, inexact_values
-from smarttune.core.keys import DispatchKey
+from smarttune.core.config import Config, config_key
+from smarttune.core.errors import warn
 from smarttune.core.syntax import instructions
 from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.dispatch.keys import CacheKey, Keys
-from smarttune.dispatch.request import Request, TunerOptions
-from smarttune.store.winners import Winner
-from smarttune.torch_compat.side_effects import Collectives
+from smarttune.dispatch.lookup import Lookup, TunerOptions
+from smarttune.store.winner import Winner
+from smarttune.torch_compat.objects import MODULE_HOOKS
+from smarttune.torch_compat.state import quick_getters
 from smarttune.triton_compat.cpu_launch import InterpretingRoute, has_accelerator
 
 # A program may switch between a few versions, and their guards are kept.
@@ -40,7 +33,6 @@ _KEPT_GUARDS = 8
 MANY_VERSIONS = 16
 # Comparing a larger NumPy array would take longer than a launch, so that counts only as the same object.
 _MAX_ARRAY_BYTES = 4096
-_MODULE_INTERNALS = {"_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl"}
 # Set while a tuned function runs. Its kernels have a tuner then, though they look plain.
 IN_TUNED_FUNCTION = contextvars.ContextVar("in_tuned_function", default=False)
 
@@ -61,7 +53,7 @@ class Guard:
         """The `ignored` variables are not tested, and nor is what they hold."""
         self._scope: dict[str, Any] = {}
         state = state_in(Reach(*roots, enters_packages=False))
-        reach = Reach(*roots, enters_packages=False, ignored={*ignored, *state, *_MODULE_INTERNALS})
+        reach = Reach(*roots, enters_packages=False, ignored={*ignored, *state, *MODULE_HOOKS})
         self._tests = [*self._of_settings(source), *self._of_variables(reach), *self._of_contents(reach)]
         # One expression takes a fraction of the time that a loop would.
         self.holds = self._function(" and ".join(test.expression for test in self._tests))
@@ -76,10 +68,7 @@ class Guard:
         return made["holds"]
 
     def _of_settings(self, source: FunctionSource) -> Iterator[_Test]:
-        getters = [torch._C._get_deterministic_algorithms]
-        if "tf32" in settings_of(source):
-            getters.append(functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"))
-        for getter in getters:
+        for getter in quick_getters(with_tf32="tf32" in settings_of(source)):
             yield _Test("a setting of torch", self._same(f"{self._name(getter)}()", getter()))
 
     def _of_variables(self, reach: Reach) -> Iterator[_Test]:
@@ -249,97 +238,29 @@ class FunctionConfig(dict[str, Any]):
         return dict(self)
 
 
-class FunctionRequest(Request):
+class FunctionLookup(Lookup):
     """One call of a tuned function."""
 
     # A function that fails at its second kernel has run its first, which must not happen twice.
     misfits = ()
     why_stale = "a kernel that it launches was edited, or a setting or an attribute that it reads has changed"
-    _packed: PackedCall | None = None
 
     @functools.cached_property
     def call(self) -> FunctionCall:
-        return FunctionCall(self.tuner.__wrapped__, self.args, self.kwargs)
-
-    @functools.cached_property
-    def arguments(self) -> dict[str, Any]:
-        return self.call.given
-
-    @property
-    def given(self) -> Mapping[str, Any]:
-        return self.call.given
-
-    @property
-    def inputs(self) -> Mapping[str, Any]:
-        return self.call.tensors
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        return self.kwargs
-
-    @functools.cached_property
-    def config_set(self) -> ConfigSet:
-        assert self.options.space is not None
+        options = self.options
+        assert options.space is not None
+        function = self.tuner.__wrapped__
+        call = FunctionCall(function, self.args, self.kwargs, options.space, self.tuner.prepare, **options.for_call)
         if not self.is_abstract:
-            self.call.check_space(self.options.space.space)
-        return self.options.space
-
-    @functools.cached_property
-    def key(self) -> DispatchKey:
-        call = self.call
-        space = self.config_set.space
-        conditions = function_conditions(self.call.source)
-        if inexact := inexact_values(self.keys.values(call.given)):
-            conditions["constants"] = digest(inexact)
-        if space.points is None and self.options.constraint is not None:
-            conditions["constraint"] = fingerprint(self.options.constraint)
-        identity = call.name, call.source.digest, self.machine.name, compiler_name(), self.timer
-        return DispatchKey(
-            *identity, self.keys.named(call.given), conditions=conditions, architecture=self.machine.target.name
-        )
-
-    @functools.cached_property
-    def machine(self) -> Machine:
-        return Machine.of(launch_device(list(self.call.tensors.items())))
-
-    @functools.cached_property
-    def description(self) -> tuple[Mapping[str, Plain], str, object]:
-        return describe_arguments(self.call.keyed_arguments(), (), may_be_address)
-
-    def tunable(self, expected: Callable[[], object]) -> FunctionTunable:
-        checks = self.options.checks
-        prepare = self.tuner.prepare
-        # Only the rank that searches calls `expected`, so that must not wait for the others.
-        collectives = Collectives(f"the `expected` of {self.name}", ", though only one rank may call it")
-        with collectives.intercepting(), collectives.around_call():
-            outputs = expected()
-        return FunctionTunable(self.call, self.config_set, self.timer, outputs, checks, prepare, self._packed)
-
-    def layout_to_copy(self, *, reads_tables: bool) -> Layout:
-        """The function is pickled now, with all its state. That also finds the last of its tensors."""
-        self._packed = PackedCall.of(self.call)
-        if self._packed.error:
-            raise UnsupportedError(f"it cannot be sent to another process: {self._packed.error}")
-        return Layout(self.call.tensors, reads_tables=reads_tables)
-
-    def on_snapshot(self, layout: Layout) -> "FunctionRequest":
-        snapshot = Snapshot(layout, {}, keeps_grad=True)
-        twin = self._twin(snapshot)
-        twin.key, twin.call = self.key, self.call.on_copies(snapshot.counterpart)
-        twin._traits = self._traits
-        twin.args = twin.call.args
-        twin.kwargs = twin.call.kwargs
-        return twin
+            call.bound.check_space(options.space.space)
+        return call
 
     def still_holds(self, winner: Winner, but_for: Collection[str] = ()) -> bool:
         return super().still_holds(winner, but_for) and are_kernels_unchanged(winner.traits)
 
-    def traits_of(self, config: Mapping[str, Any]) -> dict[str, str]:
-        return super().traits_of(config) | self._traits
-
-    @functools.cached_property
-    def _traits(self) -> dict[str, str]:
-        return call_traits(self.call.roots, self.call.source)
+    @property
+    def _constraint(self) -> Callable[..., Any] | None:
+        return self.options.constraint
 
     def _make_live(self, config: Config) -> FunctionConfig:
         return FunctionConfig(config)
@@ -398,6 +319,6 @@ class FunctionDispatcher(Dispatcher):
         finally:
             IN_TUNED_FUNCTION.reset(token)
 
-    def _request(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionRequest:
+    def _lookup(self, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionLookup:
         self.versions.add_classes(classes_with_code([*args, *kwargs.values()]))
-        return FunctionRequest(tuner, args, kwargs, self.options, self.keys)
+        return FunctionLookup(tuner, args, kwargs, self.options, self.keys)

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from smarttune.calls.function_variables import inner_tensors
 from smarttune.core.config import Plain, plain, python_value
 from smarttune.core.errors import InputError
 from smarttune.engine.session import SESSION
+from smarttune.torch_compat.tensors import inner_tensors
 
 # A function from a key argument to its bucket. Calls in one bucket share a winner.
 Strategy = Callable[[Any], Any]

@@ -16,16 +16,16 @@ from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn_once,
 from smarttune.core.settings import snapshot_cap
 from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.dispatch.guessing import Guesser, is_of_edited_source
-from smarttune.dispatch.lookup import note_faults, searched
-from smarttune.dispatch.request import Pick, Request
-from smarttune.engine.background import Job
+from smarttune.dispatch.lookup import Lookup, Pick
+from smarttune.dispatch.searching import note_faults, searched, settle
+from smarttune.engine.background import QueuedKey
+from smarttune.engine.job import POLL_SECONDS, Job, Priority, Steps, within
 from smarttune.engine.options import SearchOptions
 from smarttune.engine.result import NoValidConfigError
 from smarttune.engine.session import SESSION
 from smarttune.search.constants import DEFAULT_CONSTANTS
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import TorchState, unobserved
-from smarttune.workers.priority import Cancelled, Priority
 
 # A key is left alone for so long after the GPU had no room for its copies, or its grid turned out to be empty.
 RETRY_SECONDS = 5.0
@@ -35,22 +35,28 @@ RETRY_SECONDS = 5.0
 class _Work:
     """What a search needs of the call that started it."""
 
-    request: Request
+    lookup: Lookup
     state: TorchState
     # Whether the caller's stream has got as far as the copies.
     is_ready: Callable[[], bool]
-    # False if the request has the caller's own tensors, which are safe to read only while the caller waits.
+    # False if the lookup has the caller's own tensors, which are safe to read only while the caller waits.
     is_snapshot: bool
 
+    @contextlib.contextmanager
+    def in_callers_place(self) -> Iterator[None]:
+        """Around each step: the caller's device and torch's modes, but a stream of our own."""
+        with self.lookup.machine.behind_caller(), self.state.in_this_thread():
+            yield
 
-class PendingKey(Job):
+
+class PendingKey(QueuedKey):
     """One key's search behind the caller, and the config that is launched meanwhile.
 
     The caller's thread goes through `first_picks`, and calls `begin` or `abandon` once it has tried to launch.
     """
 
     def __init__(
-        self, guesser: Guesser, choices: object, on_end: Callable[[Request, Pick, float], None], *, may_guess: bool
+        self, guesser: Guesser, choices: object, on_end: Callable[[Lookup, Pick, float], None], *, may_guess: bool
     ) -> None:
         """`on_end` gets the winner and the search's seconds. After a failed search it gets the guess."""
         super().__init__(guesser)
@@ -73,10 +79,10 @@ class PendingKey(Job):
         self._misfits: list[Winner] = []
         self._first: list[Config] = []
         # For a caller who waits: what has become of the search, and whether it has got its answer and launched.
-        self._priority: Priority | None = None
+        self._job: Job[None] | None = None
         self._error: Exception | None = None
         self._answered = threading.Event()
-        self._launched = threading.Event()
+        self._has_launched = False
         # Whether the user's callbacks can run only while the call lasts.
         self._needs_caller = False
         # Whether `config` is a guess that has had no trial at this key, and whether it has failed one.
@@ -111,56 +117,56 @@ class PendingKey(Job):
         """Whether the key's next call has to wait, for a trial or for a whole search."""
         return self._needs_caller or self.is_doubted
 
-    def first_picks(self, request: Request, misfits: list[Winner]) -> Iterator[Pick]:
+    def first_picks(self, lookup: Lookup, misfits: list[Winner]) -> Iterator[Pick]:
         """The guesses that need no trial, and then the first usable config of a race.
 
         The snapshot is taken before any is launched.
         """
         self._misfits = misfits
-        self.learns_from_others = request.config_set.space.size > DEFAULT_CONSTANTS.always_exhaustive
-        has_worker = self._take_snapshot(request)
+        self.learns_from_others = lookup.config_set.space.size > DEFAULT_CONSTANTS.always_exhaustive
+        has_worker = self._take_snapshot(lookup)
         favourite = None
-        is_wary = request.options.expected is not None or not self._may_guess or self._guesser.has_seen_fault
-        for pick in () if self._needs_caller else self._guesser.hurried_picks(request):
+        is_wary = lookup.options.expected is not None or not self._may_guess or self._guesser.has_seen_fault
+        for pick in () if self._needs_caller else self._guesser.hurried_picks(lookup):
             # The winner of an earlier source has never run with this one.
-            is_unproven = is_of_edited_source(request, pick.winner) or bool(pick.winner and pick.winner.doubt)
-            if request.may_guess and (is_wary or request.rejections or is_unproven):
+            is_unproven = is_of_edited_source(lookup, pick.winner) or bool(pick.winner and pick.winner.doubt)
+            if lookup.may_guess and (is_wary or lookup.rejections or is_unproven):
                 favourite = pick
-                self._first = [json.loads(request.key_of(pick.config))]
+                self._first = [json.loads(lookup.key_of(pick.config))]
                 break
             yield pick
-        if not (request.may_guess or self._needs_caller):
+        if not (lookup.may_guess or self._needs_caller):
             return
-        if has_worker and self._race(request):
+        if has_worker and self._race(lookup):
             yield favourite if favourite and favourite.config is self.config else Pick(self.config, "trial")
         else:
             # No worker can take these trials, or the user's callbacks cannot wait, so the caller has to stand still.
             self._queue.withdraw(self)
-            yield from searched(request, misfits, SearchOptions())
+            yield from searched(lookup, misfits)
 
-    def begin(self, request: Request, config: triton.Config) -> None:
+    def begin(self, lookup: Lookup, config: triton.Config) -> None:
         """The caller has launched `config`, which serves until the search has ended."""
-        if self._priority is None:
+        if self._job is None:
             self.config = config
-            self._key = request.key_of(config)
-            self._is_untried = request.may_guess
-            self._guesser.note_use(request.usual_key(self._key))
+            self._key = lookup.key_of(config)
+            self._is_untried = lookup.may_guess
+            self._guesser.note_use(lookup.usual_key(self._key))
             self._enqueue()
-        self._launched.set()
+        self._note_launch()
         self._report_obstacle()
 
     def abandon(self) -> None:
         """The caller has no use for the search."""
         self._is_over = True
-        self._launched.set()
+        self._note_launch()
         if self.is_searching:
             self._queue.cancel(self)
 
-    def try_again(self, request: Request) -> None:
+    def try_again(self, lookup: Lookup) -> None:
         """Take the snapshot at a later call."""
         try:
             with contextlib.suppress(EmptyLaunch), unobserved():
-                self._take_snapshot(request)
+                self._take_snapshot(lookup)
             self._enqueue()
         except BaseException:
             self._queue.withdraw(self)
@@ -169,42 +175,38 @@ class PendingKey(Job):
 
     def drop(self) -> None:
         self._work = None
+        self._answered.set()
 
-    def run(self, priority: Priority) -> None:
+    def steps(self, job: Job[None]) -> Steps[None]:
         assert self._work is not None
         work = self._work
         began = time.perf_counter()
-        pick = None
+        pick: Pick | None
         try:
-            pick = self._search(work, priority)
-        except (Cancelled, KeyboardInterrupt):
-            pass
+            pick = yield from within(work.in_callers_place, self._search(job, work))
         except Exception as error:
-            if priority.is_awaited:
-                self._error = error
-            elif isinstance(error, EmptyLaunch):
-                self._not_before = time.monotonic() + RETRY_SECONDS
-            elif not priority.is_cancelled:
-                pick = self._fail(work.request, error)
-        finally:
-            self._work = None
-            if pick is not None and priority.is_awaited:
-                self.config = pick.config
-                self._key = work.request.key_of(pick.config)
-            priority.is_awaited = False
-            self._answered.set()
-        if pick is not None:
-            self._launched.wait()
-            self._end(work.request, pick, time.perf_counter() - began)
+            pick = self._after_error(job, work.lookup, error)
+        if pick is None:
+            return
+        if job.priority is Priority.FIRST_CONFIG:
+            self._answer(job, pick.config, work.lookup.key_of(pick.config))
+        while not self._has_launched:
+            yield POLL_SECONDS
+        self._end(work.lookup, pick, time.perf_counter() - began)
+
+    def _note_launch(self) -> None:
+        self._has_launched = True
+        if self._job is not None:
+            self._job.wake()
 
     def _enqueue(self) -> None:
         self._first = [json.loads(self._key)]
         self._queue.enqueue(self)
 
-    def _take_snapshot(self, request: Request) -> bool:
+    def _take_snapshot(self, lookup: Lookup) -> bool:
         """Says whether a worker can take the search. There may still be no snapshot, for lack of room."""
-        machine = request.machine
-        name = request.name
+        machine = lookup.machine
+        name = lookup.name
         self.device = machine.place
         self.cap = snapshot_cap(machine.memory_bytes)
         # Its size is not known yet, but the queue may be full whatever that is.
@@ -213,7 +215,7 @@ class PendingKey(Job):
         try:
             # A table that was overlooked makes trials fault, so a fault is a reason to look again.
             may_see_tables = self._guesser.may_see_tables or self._guesser.has_seen_fault or machine.gpu is None
-            layout = request.layout_to_copy(reads_tables=may_see_tables)
+            layout = lookup.call.layout_to_copy(reads_tables=may_see_tables)
         except EmptyLaunch:
             raise
         except Exception as error:
@@ -224,7 +226,7 @@ class PendingKey(Job):
         self.size = sum(each.size for each in layout.blocks)
         if self.size > self.cap:
             sizes = f"take {self.size / 2**20:,.3f} MiB, and SMARTTUNE_SNAPSHOT_MB is {self.cap / 2**20:,.3f}"
-            self._obstacle = f"{name} is not tuned for {dict(request.key.key)}, since its tensors {sizes}"
+            self._obstacle = f"{name} is not tuned for {dict(lookup.key.key)}, since its tensors {sizes}"
         if not self._queue.reserve(self):
             return True
         # Besides the snapshot, the timing worker needs two copies.
@@ -232,12 +234,12 @@ class PendingKey(Job):
             shortage = machine.lack_of_room(3 * self.size, may_wait=False)
         with contextlib.suppress(torch.OutOfMemoryError):
             if shortage is None:
-                twin = request.on_snapshot(layout)
-                if not twin.freeze_callbacks():
+                moved = lookup.on_snapshot(layout)
+                if not moved.call.freeze_callbacks():
                     self._queue.withdraw(self)
                     self._needs_caller = True
                     return False
-                self._work = _Work(twin, TorchState.capture(machine.device), machine.mark_pending_work(), True)
+                self._work = _Work(moved, TorchState.capture(machine.device), machine.mark_pending_work(), True)
                 return True
         self._queue.withdraw(self)
         self._not_before = time.monotonic() + RETRY_SECONDS
@@ -249,13 +251,14 @@ class PendingKey(Job):
         if obstacle:
             warn_once((self._guesser, "no snapshot"), f"{obstacle}. Further keys are not reported.", warn_or_log)
 
-    def _race(self, request: Request) -> bool:
+    def _race(self, lookup: Lookup) -> bool:
         """Start the search, and wait for its first usable config. Says whether there is one."""
         if self._work is None:
-            state = TorchState.capture(request.machine.device)
-            self._work = _Work(request, state, request.machine.mark_pending_work(), is_snapshot=False)
-        self._priority = self._queue.start_for_caller(self)
-        if self._priority is None:
+            state = TorchState.capture(lookup.machine.device)
+            self._work = _Work(lookup, state, lookup.machine.mark_pending_work(), is_snapshot=False)
+        self._answered.clear()
+        self._job = self._queue.start_for_caller(self)
+        if self._job is None:
             return False
         self._answered.wait()
         error, self._error = self._error, None
@@ -263,69 +266,83 @@ class PendingKey(Job):
             raise error
         return self.config is not None
 
-    def _search(self, work: _Work, priority: Priority) -> Pick:
-        request = work.request
+    def _search(self, job: Job[None], work: _Work) -> Steps[Pick]:
+        lookup = work.lookup
 
         def on_usable(trial: Trial) -> None:
-            self.config = request.live(trial.config)
-            self._key = trial.key
-            self._guesser.note_use(request.usual_key(trial.key))
-            priority.is_awaited = False
-            if not work.is_snapshot:
-                raise Cancelled
-            self._answered.set()
+            self._guesser.note_use(lookup.usual_key(trial.key))
+            if work.is_snapshot:
+                self._answer(job, lookup.live(trial.config), trial.key)
+            else:
+                # The caller goes on once the job has let go of its tensors.
+                self.config = lookup.live(trial.config)
+                self._key = trial.key
+                job.cancel()
 
-        self._queue.rest(priority)
+        while not work.is_ready():
+            yield 0.002
         options = SearchOptions(
             first=self._first,
-            priority=priority,
-            on_result=lambda trial: self._check_guess(request, trial),
-            on_usable=on_usable if priority.is_awaited else None,
+            on_result=lambda trial: self._check_guess(lookup, trial),
+            on_usable=on_usable if job.priority is Priority.FIRST_CONFIG else None,
         )
-        with request.machine.behind_caller(), work.state.in_this_thread():
-            while not work.is_ready():
-                priority.raise_if_cancelled()
-                time.sleep(0.002)
-            return next(searched(request, self._misfits, options))
+        picks = yield from settle(job, lookup, self._misfits, options)
+        return picks[0]
 
-    def _check_guess(self, request: Request, trial: Trial) -> None:
+    def _answer(self, job: Job[None], config: triton.Config, key: str) -> None:
+        """Let the waiting caller launch this config. The search goes on behind it."""
+        self.config = config
+        self._key = key
+        job.priority = Priority.BACKGROUND
+        self._answered.set()
+
+    def _after_error(self, job: Job[None], lookup: Lookup, error: Exception) -> Pick | None:
+        if job.is_cancelled:
+            return None
+        if job.priority is Priority.FIRST_CONFIG:
+            self._error = error
+        elif isinstance(error, EmptyLaunch):
+            self._not_before = time.monotonic() + RETRY_SECONDS
+        else:
+            return self._fail(lookup, error)
+        return None
+
+    def _check_guess(self, lookup: Lookup, trial: Trial) -> None:
         """Note what a trial says of the config that calls launch meanwhile, and of guesses in general."""
         if trial.status is Status.OK:
             self._is_untried &= trial.key != self._key
             if (trial.ms or 0.0) < self._best_ms:
                 self._best_ms = trial.ms or 0.0
-                self._guesser.note_use(request.usual_key(trial.key))
-        elif trial.status in FAULTS and request.may_guess:
+                self._guesser.note_use(lookup.usual_key(trial.key))
+        elif trial.status in FAULTS and lookup.may_guess:
             self._guesser.has_seen_fault = True
-            note_faults(request, [trial])
+            note_faults(lookup, [trial])
             if trial.key == self._key:
                 self._has_failed = True
                 warn_once(
                     (self._guesser, trial.key),
-                    f"{request.name} has been launched with {format_config(trial.config)} for {dict(request.key.key)}, "
+                    f"{lookup.name} has been launched with {format_config(trial.config)} for {dict(lookup.key.key)}, "
                     f"which has now failed its trial and is not launched again. Those calls' results may be wrong: "
                     f"{trial.error}",
                     warn_or_log,
                 )
 
-    def _fail(self, request: Request, error: Exception) -> Pick | None:
+    def _fail(self, lookup: Lookup, error: Exception) -> Pick | None:
         """The guess stays, unless the search has spoken against it. Then the next call searches, and may raise."""
-        self._has_failed |= isinstance(error, NoValidConfigError) and request.may_guess
+        self._has_failed |= isinstance(error, NoValidConfigError) and lookup.may_guess
         if self._has_failed:
             return None
-        message = (
-            f"the background search of {request.name} for {dict(request.key.key)} has failed, so it keeps its guess"
-        )
+        message = f"the background search of {lookup.name} for {dict(lookup.key.key)} has failed, so it keeps its guess"
         warn_once((self._guesser, "failed"), f"{message}. Further keys are not reported. {_text(error)}", warn_or_log)
         return Pick(self.config, "fallback")
 
-    def _end(self, request: Request, pick: Pick, seconds: float) -> None:
+    def _end(self, lookup: Lookup, pick: Pick, seconds: float) -> None:
         if not self._is_over:
             self.config = pick.config
             try:
-                self._on_end(request, pick, seconds)
+                self._on_end(lookup, pick, seconds)
             except Exception as error:
-                warn_or_log(f"after the background search of {request.name}: {_text(error)}")
+                warn_or_log(f"after the background search of {lookup.name}: {_text(error)}")
             finally:
                 self._is_over = True
 

@@ -16,27 +16,28 @@ from triton.runtime import Autotuner
 from smarttune.bench.launch import is_descriptor
 from smarttune.bench.tensors import is_tensor
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.kernel import KernelTunable
-from smarttune.calls.kernel_arguments import Call, triton_config
+from smarttune.calls.kernel import KernelCall
+from smarttune.calls.kernel_arguments import triton_config
 from smarttune.core.checks import Checks
 from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, config_key, plain
 from smarttune.core.errors import NothingLaunched
+from smarttune.core.modes import RUNNING_SWEEPS
 from smarttune.core.settings import Settings
 from smarttune.dispatch.dispatcher import Dispatcher
 from smarttune.dispatch.functions import IN_TUNED_FUNCTION
-from smarttune.dispatch.kernel_request import KernelRequest
+from smarttune.dispatch.kernels import KernelLookup
 from smarttune.dispatch.keys import CacheKey, Key, Keys
-from smarttune.dispatch.request import Request, TunerOptions
+from smarttune.dispatch.lookup import Lookup, TunerOptions
 from smarttune.engine.options import SearchOptions
-from smarttune.engine.session import SESSION
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.space import Space
 from smarttune.store.winner import Winner
 from smarttune.triton_compat.compiler import lacking_options, option_defaults
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
-from smarttune.triton_compat.functions import as_compilable, is_jit, variadic_name
+from smarttune.triton_compat.functions import as_compilable, is_jit, parameters_of, source_text, variadic_name
 from smarttune.triton_compat.routing import current_route
 from smarttune.triton_compat.sources import ModulePart, used_names
+from smarttune.triton_compat.tuners import bare_tuner
 
 # What `_bucket` gives, with its commonest cases written out.
 _INLINE_BUCKET = (
@@ -70,8 +71,7 @@ class PlainKeys(Keys):
         """`options` are the launch options that the caller passes."""
         self._options = options
         self._names = tuple(function.arg_names)
-        params = as_compilable(function).params
-        self._constants = frozenset(param.name for param in params if param.is_constexpr)
+        self._constants = frozenset(name for name, each in parameters_of(function).items() if each.is_constexpr)
         self.of_call = _key_function(function, self._constants)
 
     def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CacheKey:
@@ -128,26 +128,28 @@ def _describe(bucket: Any) -> Any:
     return f"up to {2 ** bucket[0]}" + " in steps of 16" * bucket[1]
 
 
-class PlainRequest(KernelRequest):
+class PlainLookup(KernelLookup):
     """One plain launch. The caller's options are the baseline, the reference output, and the only fallback."""
 
     may_guess = has_users_key = False
 
-    @functools.cached_property
-    def call(self) -> Call:
-        call = super().call
-        call.option_defaults = {}
-        return call
+    @property
+    def triton_can_take_over(self) -> bool:
+        return True
 
     @functools.cached_property
-    def config_set(self) -> ConfigSet:
+    def call(self) -> KernelCall:
+        call = super().call
+        call.passes_default_options = False
+        return call
+
+    def _offered(self) -> tuple[ConfigSet, Any]:
         target = self.machine.target
-        function = self.call.function
         defaults = option_defaults(target)
         given = {name: value for name, value in self.options.baseline.items() if value is not None}
         baseline = {name: given.get(name, defaults.get(name)) for name in self.tuner.tuned_options}
         values = {name: {*VALUES[name], own} for name, own in baseline.items() if name not in lacking_options(target)}
-        if "num_stages" in values and not _has_loop(function, set()):
+        if "num_stages" in values and not _has_loop(self.tuner.fn, set()):
             values["num_stages"] = {baseline["num_stages"]}
         fixed = defaults | self.kwargs
 
@@ -157,19 +159,11 @@ class PlainRequest(KernelRequest):
             return bool(threads <= 1024 and (config.get("maxnreg") or 0) * threads < 65536)
 
         space = Space.of_values(values or {"num_ctas": {1}}, fits)
-        return ConfigSet(space, {}).with_baseline({name: baseline[name] for name in values}, {"num_ctas": 1})
+        return ConfigSet(space, {}).with_baseline({name: baseline[name] for name in values}, {"num_ctas": 1}), None
 
-    @property
-    def triton_can_take_over(self) -> bool:
-        return True
-
-    def tunable(self, expected: Callable[[], object]) -> KernelTunable:
-        """A launch that already works is not worth the risk of trials on the caller's own tensors."""
-        tunable = super().tunable(expected)
-        tunable.may_run_in_caller = False
-        return tunable
-
-    def adjust(self, settings: Settings, options: SearchOptions) -> tuple[Settings, SearchOptions]:
+    def before_search(self, settings: Settings, options: SearchOptions) -> tuple[Settings, SearchOptions]:
+        # A launch that already works is not worth the risk of trials on the caller's own tensors.
+        self.call.may_run_in_caller = False
         return replace(settings, needs_baseline=True), replace(options, constants=_CONSTANTS, least_gain=LEAST_GAIN)
 
     def fallbacks(self) -> Iterator[triton.Config]:
@@ -199,7 +193,7 @@ def _has_loop(function: Any, seen: set[int]) -> bool:
     """Whether the kernel or a helper has a loop, without which `num_stages` changes nothing."""
     seen.add(id(function))
     function = as_compilable(function)
-    if any(isinstance(node, ast.For | ast.While) for node in ast.walk(ast.parse(function.src))):
+    if any(isinstance(node, ast.For | ast.While) for node in ast.walk(ast.parse(source_text(function)))):
         return True
     named = list(used_names(function).values())
     for each in named:
@@ -215,22 +209,22 @@ class PlainDispatcher(Dispatcher):
     ) -> None:
         """`given` has all options that the caller passes, and `tuned` names those that are searched."""
         self._on_race = on_race
-        self.tuner = Autotuner(function, function.arg_names, [], [], None, None)
+        self.tuner = bare_tuner(function)
         self.tuner.tuned_options = tuned
         super().__init__(self.tuner, TunerOptions(baseline=dict(given), is_foreign=True))
         self.keys = PlainKeys(function, given)
 
-    def _withdraw_doubted(self, request: Request, rejected: Set[str]) -> None:
+    def _withdraw_doubted(self, lookup: Lookup, rejected: Set[str]) -> None:
         self._on_race()
 
     def withdraw_all(self) -> None:
         """Have every key looked up again."""
         self.tuner.cache.clear()
 
-    def _request(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainRequest:
+    def _lookup(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainLookup:
         if not self._has_launcher:
             self._find_launcher(tuner)
-        return PlainRequest(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
+        return PlainLookup(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
 
 
 class PlainKernel:
@@ -267,7 +261,7 @@ class PlainKernel:
             except TypeError:
                 # The call is wrong, which Triton will say, or has an option such as `extern_libs` that no key can hold.
                 return run(*args, grid=grid, warmup=warmup, **kwargs)
-            if (options is None or SESSION.rechecks_keys) and self._refusals < MAX_REFUSALS:
+            if (options is None or RUNNING_SWEEPS) and self._refusals < MAX_REFUSALS:
                 return self._dispatch(key, args, kwargs | {"grid": grid, "warmup": warmup})
             kwargs.update(options or ())
         return run(*args, grid=grid, warmup=warmup, **kwargs)

@@ -4,7 +4,6 @@ The pruner may read more than the key shows: another size of the same bucket, or
 So it is watched while it runs, and its answer is remembered for the values that it has read.
 """
 
-import copy
 import dis
 import functools
 import inspect
@@ -21,6 +20,7 @@ from smarttune.bench.launch import is_descriptor
 from smarttune.bench.sandbox import METADATA, Redirect
 from smarttune.bench.tensors import is_tensor
 from smarttune.dispatch.keys import SCALARS, CacheKey
+from smarttune.triton_compat.tuners import early_pruner, run_early_pruning
 
 MAX_REMEMBERED = 1 << 14
 
@@ -33,11 +33,6 @@ class Pruned(NamedTuple):
     read: set[str]
     # Whether it has read a tensor's contents, which can change while all else stays.
     has_read_data: bool
-
-
-def prunes_early(tuner: Autotuner) -> bool:
-    overrides = getattr(type(tuner), "prune_configs", Autotuner.prune_configs) is not Autotuner.prune_configs
-    return overrides or bool(getattr(tuner, "early_config_prune", None))
 
 
 def prune_early(tuner: Autotuner, configs: list[triton.Config], args: Sequence[Any], kwargs: dict[str, Any]) -> Pruned:
@@ -53,33 +48,15 @@ def prune_early(tuner: Autotuner, configs: list[triton.Config], args: Sequence[A
         return tensor
 
     with Redirect(note):
-        left = _prune(tuner, configs, positional, kwargs, perf_model=None)
-    keywords = _keywords_read_by(tuner.early_config_prune) if tuner.early_config_prune else None
+        left = run_early_pruning(tuner, configs, positional, kwargs)
+    pruner = early_pruner(tuner)
+    keywords = _keywords_read_by(pruner) if pruner else None
     # An argument that is omitted now may be a keyword of a later call.
     possible = {*kwargs, *tuner.arg_names[len(args) :]} - {"grid", "warmup", *(configs[0].kwargs if configs else ())}
     seen = positional.read | (possible if keywords is None else possible & keywords)
     given = kwargs | dict(zip(tuner.arg_names, args, strict=False))
     read = {name for name in seen if not isinstance(given.get(name), torch.Tensor) or id(given[name]) in touched}
     return Pruned(left, read, not operations <= {*METADATA, "data_ptr"})
-
-
-def prune_by_model(
-    tuner: Autotuner, configs: list[triton.Config], args: Sequence[Any], kwargs: dict[str, Any]
-) -> list[triton.Config]:
-    """The configs that the tuner's `perf_model` ranks best."""
-    if not (tuner.perf_model and configs):
-        return configs
-    return _prune(tuner, configs, dict(zip(tuner.arg_names, args, strict=False)), kwargs, early_config_prune=None)
-
-
-def _prune(
-    tuner: Autotuner, configs: list[triton.Config], positional: dict[str, Any], kwargs: dict[str, Any], **changes: Any
-) -> list[triton.Config]:
-    """Pruning runs on a copy, because it reads the call's arguments from the tuner, which other threads share."""
-    twin = copy.copy(tuner)
-    vars(twin).update(changes, nargs=positional)
-    twin.configs = configs
-    return list(twin.prune_configs(dict(kwargs)))
 
 
 class PrunedLists:

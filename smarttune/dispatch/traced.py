@@ -9,7 +9,6 @@ runs, the tuner gets the real tensors and looks each config's grid up in that ta
 runs without the tuner, it launches the first of the configs that torch was shown.
 """
 
-import contextlib
 import dis
 import functools
 import itertools
@@ -31,13 +30,14 @@ from smarttune.calls.kernel_arguments import python_values, triton_config
 from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, config_key, digest, format_config
 from smarttune.core.errors import TuningError, warn_once, warn_or_log
 from smarttune.core.keys import DispatchKey
-from smarttune.dispatch.request import TunerOptions, fallback_configs
+from smarttune.dispatch.lookup import TunerOptions, fallback_configs
 from smarttune.engine.session import SESSION
 from smarttune.search.space import MAX_LISTED
-from smarttune.store.winners import Winner
-from smarttune.triton_compat.functions import innermost
+from smarttune.store.winner import Winner
+from smarttune.triton_compat.functions import defaults_of, innermost
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS
+from smarttune.triton_compat.tuners import base_function, has_pruning, tuner_name
 
 MAX_SHOWN = 8
 SHORT_LIST = 32
@@ -48,12 +48,6 @@ _TRACE_AGAIN = "call torch.compiler.reset(), so that torch traces its grids agai
 Place = tuple[Any, ...]
 # By place, the config that torch was shown for it, with the heuristics' values.
 Table = Mapping[Place, Mapping[str, Any]]
-
-
-def is_torch_compiling() -> bool:
-    with contextlib.suppress(AttributeError):
-        return torch._guards.CompileContext.try_get() is not None or torch._guards.TracingContext.try_get() is not None
-    return bool(torch.compiler.is_compiling())
 
 
 class Preference:
@@ -97,7 +91,7 @@ def for_torch(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     if options.configs is not None and len(options.configs) == 1 and options.baseline is None:
         return launchable(tuner, options.configs)
     preference = Preference(tuner, options)
-    if tuner.early_config_prune or tuner.perf_model:
+    if has_pruning(tuner):
         return preference.ordered(shortlist(tuner, options))
     return [preference.first]
 
@@ -108,7 +102,7 @@ def shortlist(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     if options.baseline is None:
         return shown
     (own,) = baseline_of(tuner, options)
-    if SESSION.mode_of(options.mode) != "frozen":
+    if SESSION.mode_of(options.mode).name != "frozen":
         return shown if own in shown else [*shown, own]
     return shown if any(winner.speedup != 1 for winner in _stored(tuner)) else [own]
 
@@ -127,9 +121,9 @@ def own_configs(tuner: Autotuner, options: TunerOptions) -> ConfigSet:
 
 def _from_own_configs(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     """The winners so far, or failing that a few configs with mid-sized tiles."""
-    frozen = SESSION.mode_of(options.mode) == "frozen"
+    frozen = SESSION.mode_of(options.mode).name == "frozen"
     own = options.configs
-    is_pruned = tuner.early_config_prune or tuner.perf_model
+    is_pruned = has_pruning(tuner)
     if own is not None and (is_pruned or len(own) == 1):
         is_constrained = options.constraint is not None and len(own) > 1
         return launchable(tuner, [each for each in own if _allows(options.constraint, each)] if is_constrained else own)
@@ -173,13 +167,13 @@ def _allows(constraint: Any, config: triton.Config) -> bool:
 def _for_target(tuner: Autotuner, config_set: ConfigSet) -> ConfigSet:
     if not config_set.uneven_options:
         return config_set
-    return config_set.for_target(Machine.default().target, tuner.base_fn.__name__, tuner.arg_names)
+    return config_set.for_target(Machine.default().target, tuner_name(tuner), tuner.arg_names)
 
 
 def _store_key(tuner: Autotuner) -> DispatchKey:
     on_gpu = torch.cuda.is_initialized()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    identity = tuner.base_fn.__name__, Source.of(innermost(tuner.fn)).digest, Machine.of(device).name, compiler_name()
+    identity = tuner_name(tuner), Source.of(innermost(tuner.fn)).digest, Machine.of(device).name, compiler_name()
     return DispatchKey(*identity, "", {})
 
 
@@ -251,8 +245,8 @@ class TracedLaunch:
         # torch lets a launch override the options of a config, which Triton refuses.
         tuned_options = CONFIG_OPTIONS.keys() if options.space is None else options.space.space.labels.keys()
         self.overrides = {name: value for name, value in form.options.items() if name in tuned_options}
-        self.is_pruned = bool(tuner.early_config_prune or tuner.perf_model)
-        self._defaults = {param.name: param.default for param in function.params if param.has_default}
+        self.is_pruned = has_pruning(tuner)
+        self._defaults = defaults_of(function)
         tuned = (name for name in function.arg_names if name not in {*form.given, *form.options, *derived})
         # A heuristic may read any of them.
         self.deciding = tuple(name for name in tuned if read is None or name in read or read & derived)
@@ -274,13 +268,13 @@ class TracedLaunch:
     def warn_unless_checked(self) -> None:
         """For code that will run without the tuner."""
         if not self._preference.is_checked:
-            name = self.tuner.base_fn.__name__
+            name = tuner_name(self.tuner)
             key = dict(self._key or {})
             message = (
                 f"the code that torch is building cannot tune {name}, which has no winner for {key}. It gets one "
                 "config that was neither timed nor checked there. Call the kernel once before you compile or export."
             )
-            warn_once((self.tuner.base_fn, "without its tuner"), message, warn_or_log)
+            warn_once((base_function(self.tuner), "without its tuner"), message, warn_or_log)
 
     def place_of(self, config: Mapping[str, Any]) -> Place:
         return tuple(config.get(name, self._defaults.get(name)) for name in self.deciding)
@@ -356,7 +350,7 @@ class TableLauncher:
     def _narrowed(self) -> Any:
         traced = self._traced
         if not (traced.is_pruned or traced.one_for_each_place().keys() & self.table.keys()):
-            raise NoGridError(f"the configs of {traced.tuner.base_fn.__name__} have been replaced: {_TRACE_AGAIN}")
+            raise NoGridError(f"the configs of {tuner_name(traced.tuner)} have been replaced: {_TRACE_AGAIN}")
         return self._whole().among(lambda config: traced.place_of(config) in self.table)
 
     def _grid(self, grid_of: Callable[[Place], Sequence[int]], meta: Mapping[str, Any]) -> Sequence[int]:

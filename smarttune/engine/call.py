@@ -1,36 +1,50 @@
-"""What a session needs to know of anything that it tunes."""
+"""A call: one thing to tune, with its arguments. This is all that the engine knows of it."""
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from smarttune.core.backend import Backend, Launches, Role, Task
-from smarttune.core.config import Config
+from smarttune.core.backend import CompiledConfig, Failure, Launches, Needs, Role, Task
+from smarttune.core.config import Config, digest
+from smarttune.core.errors import TuningError
+from smarttune.core.fingerprints import inexact_values
 from smarttune.core.keys import StudyKey
+from smarttune.core.trial import Trial
 from smarttune.search.compile_model import Prior
 from smarttune.search.space import Space
 
 
-class Tunable(Launches, Backend, abc.ABC):
-    """Something to tune, on one set of inputs: its identity, its space, and the tasks that compile and time a config.
+class Call(Launches, abc.ABC):
+    """A call's identity, its space, the builds that a config needs, and the tasks that launch it.
 
-    The tasks are those of `Backend`. The defaults here suit a tunable that needs no device.
+    These methods run in the caller's process, and the tasks in workers. The defaults suit a call that needs no device.
     """
+
+    name: str
+    space: Space
+    # What its trials are stored under, and a digest of the configs that it chooses from.
+    study_key: StudyKey
+    space_digest = ""
 
     # The kind of worker that compiles, and the name of the device that times. Searches on one device take turns at it.
     compile_role = Role("compile", Task(int))
     device = ""
-    # The most registers that the target gives a thread.
+    is_gpu_timing = True
+    # The most registers that the target gives a thread, and the GPU's multiprocessors, if their number is known.
     max_registers = 255
-    # The GPU's multiprocessors, if their number is known.
     processors: int | None = None
+    # Whether outputs are checked at all, and whether that is done by comparing configs with each other.
+    checks_outputs = False
+    votes = False
     # Whether the user has said what the outputs must be, so that one valid config is enough to be believed.
     has_expected = False
     # Whether every config's grid is empty. `check` finds that out.
     launches_nothing = False
-    is_gpu_timing = True
+    # Whether trials need the launchers among a config's builds. If not, those are only for the caller.
+    waits_for_launchers = True
     # Whether studies with the same specialisation are sure to have the same binaries.
     shares_binaries = True
     # The compile-time prior, if the compiler is not Triton.
@@ -40,32 +54,59 @@ class Tunable(Launches, Backend, abc.ABC):
     # Lines for the summary, about options that were left out of the space.
     notes: Sequence[str] = ()
 
-    def __init__(self, study_key: StudyKey, space: Space) -> None:
-        self.study_key = study_key
-        self.space = space
-        self.name = study_key.kernel
+    @abc.abstractmethod
+    def builds(self, config: Config) -> Needs | Failure:
+        """What a config needs before its first launch. Each task for a binary answers `Compiled` or `Failure`."""
+
+    @abc.abstractmethod
+    def open_task(self, kept: Sequence[str]) -> Task:
+        """A task that loads the copies afresh, and answers None or `Failure`. It frees all others but the `kept`."""
+
+    @abc.abstractmethod
+    def time_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
+        """A task that answers `Measurement`, `Failure` or `Needs`. `timeout` is for one launch."""
+
+    def repeat_task(self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float) -> Task:
+        """As `time_task`, but it checks several launches and times none. It is for a call that `checks_outputs`."""
+        return self.time_task(compiled, references, timeout)
+
+    @abc.abstractmethod
+    def finals_task(self, finalists: Sequence[CompiledConfig], timeout: float) -> Task:
+        """A task that times the finalists in turns, and answers a `Timing` for each, or `Failure`."""
+
+    @abc.abstractmethod
+    def close_task(self, kept: Sequence[str]) -> Task:
+        """A task that frees all copies in the timing worker but the `kept`."""
 
     def opened(self, scratch_folder: Callable[[], Path]) -> contextlib.AbstractContextManager[None]:
         """Around a whole search. What the search needs in the caller's process is freed when the outermost ends."""
         return contextlib.nullcontext()
 
     def active(self) -> contextlib.AbstractContextManager[None]:
-        """Around each step of a search. Other searches may run in the same thread between two steps."""
+        """Around each step of a search. Other jobs may run in the same thread between two steps."""
         return contextlib.nullcontext()
 
     def check(self) -> None:
         """Raise if no config can be launched, whatever its binary."""
 
-    def warm_up(self) -> None:
-        """Do what the first compile task would have to do, while the workers are still starting."""
-        return
+    def timing_role(self) -> Role | None:
+        """The kind of timing worker to start, or None to time in the caller's process."""
+        return Role("timing", Task(int))
+
+    def cannot_open(self, reason: str) -> None:
+        """Choose another way to time after `open_task` has failed, or raise."""
+        raise TuningError(f"cannot run trials of {self.name}: {reason}")
+
+    def copies(self) -> tuple[str, float]:
+        """The name of its copies in the timing worker, and their bytes. Infinity keeps all others out of the worker."""
+        return "", 0.0
+
+    def room_for_others(self) -> float:
+        """The bytes that the copies of other searches may take beside its own."""
+        return math.inf
 
     def lack_of_room(self) -> str | None:
         """Why the device has no room for copies of the inputs, or None if it has."""
-        return None
-
-    def timing_role(self) -> Role | None:
-        """The kind of timing worker to start, or None to time in the caller's process."""
         return None
 
     def is_device_crowded(self) -> bool:
@@ -77,8 +118,24 @@ class Tunable(Launches, Backend, abc.ABC):
         return None
 
     def is_compiled(self, config: Config) -> bool | None:
-        """Whether the compiler's cache has the config's binary, or None if only past searches can tell."""
+        """Whether the config is known to need no compilation, or None if only past searches can tell."""
         return None
+
+    def on_result(self, trial: Trial) -> None:
+        """Hear of a trial whose result is final."""
+
+    def doubt_about(self, config: Config) -> str:
+        """Why the checks of a finalist's output say little, or nothing if they are informative."""
+        return ""
 
     def as_users_config(self, config: Config) -> Any:
         return dict(config)
+
+    def winner_traits(self, config: Mapping[str, Any]) -> dict[str, str]:
+        """Digests of what a winner's stored form does not show, such as values that are no plain data."""
+        return value_traits(config)
+
+
+def value_traits(config: Mapping[str, Any]) -> dict[str, str]:
+    inexact = inexact_values(config)
+    return {"values": digest(inexact)} if inexact else {}

@@ -50,6 +50,7 @@ class Deadlines:
         self._settings = settings
         self._payback = payback
         self._constants = search.constants
+        self.longest_compile_seconds = settings.compile_timeout
 
     def compile_seconds(self, trial: Trial) -> float:
         search = self._search
@@ -60,13 +61,6 @@ class Deadlines:
         if trial.built or trial.is_baseline:
             return self._settings.compile_timeout
         return min(self._scaled(factor), self._paying_seconds() if self._must_pay(trial) else math.inf)
-
-    def ir_limit(self, trial: Trial) -> float:
-        """The limit for a `DroppableTask`. A prediction is never held against `compile_timeout`, nor used twice."""
-        deadline = self.compile_seconds(trial)
-        if self.is_absolute(deadline) or self._search.was_dropped(trial):
-            return math.inf
-        return self._search.ir_pace.model_seconds(deadline)
 
     def soonest_kill(self) -> float:
         return min(self._scaled(self._constants.min_deadline_factor), self._paying_seconds())

@@ -7,16 +7,15 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from smarttune.core.aliases import stands_for
 from smarttune.core.config import Plain, format_config
 from smarttune.core.errors import LOGGER, SettingError, printable
 from smarttune.core.keys import DispatchKey, StoreKey
-from smarttune.core.settings import read_mode, say_mode
+from smarttune.core.modes import read_mode, say_mode
 from smarttune.core.trial import Trial
 from smarttune.engine.result import Result
 from smarttune.report.summary import brief_config
 from smarttune.store.store import Store
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 
 # Where a config has come from: a search, the store, an export, a prediction from the nearest stored keys, a trial of a
 # search that has not ended, the first config that fits, or a list of one.
@@ -41,7 +40,7 @@ class Decision:
     reason: str = ""
     # What was left out, and why.
     notes: tuple[str, ...] = ()
-    # For an autotuner: its dispatcher, and the key in its memory.
+    # For an autotuner, its dispatcher and the key in its memory.
     dispatcher: object = None
     cache_key: Hashable = None
     # Whether a background search is to replace it.
@@ -77,8 +76,6 @@ class Listener:
     on_search: Callable[[Mapping[str, float], Result | None], object] = lambda breakdown, result: None
     # Gets the reason why a search's winner is not in the store.
     on_unstored: Callable[[str], object] = lambda reason: None
-    # Says whether a dispatcher should look up a key that it has in memory. Asked only while `Session.rechecks_keys`.
-    wants_decision: Callable[[object, Hashable], bool] = lambda dispatcher, cache_key: False
 
 
 def is_logging() -> bool:
@@ -137,17 +134,17 @@ def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherw
         changed = winner.changed_conditions(key)
         conditions = ", ".join(name for name in changed if name != "timer")
         theirs, ours = (each.partition(", max_")[0] for each in (winner.search, search))
-        is_chosen_alike = stands_for(_but_baseline(theirs), _but_baseline(ours))
+        is_chosen_alike = _but_baseline(theirs) == _but_baseline(ours)
         source, device, compiler = winner.provenance.differences(key)
         causes = {
             "the kernel's source was edited": source,
             f"the stored winner is for another Triton ({winner.compiler})": compiler,
             f"the stored winner is for another GPU ({winner.device})": device,
-            "the timer changed": not winner.has_timer(key.timer) or "timer" in changed,
-            "the list of configs changed": not winner.has_space(space),
+            "the timer changed": winner.timer != key.timer or "timer" in changed,
+            "the list of configs changed": winner.space != space,
             # An export does not say how its winners were chosen.
             "the policy, expected= or check= changed": bool(theirs) and not is_chosen_alike,
-            "the baseline changed": is_chosen_alike and not stands_for(theirs, ours),
+            "the baseline changed": is_chosen_alike and theirs != ours,
             "max_seconds or max_trials changed": winner.search.removeprefix(theirs)
             not in ("", search.removeprefix(ours)),
             "the stored winner is not from a thorough search": not winner.suffices_for(effort, None),

@@ -1,16 +1,14 @@
-"""What an entry point says about a search, besides its tunable and the user's settings."""
+"""What an entry point says about a search, besides its call and the user's settings."""
 
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from smarttune.core.config import Config
-from smarttune.core.keys import PastSearch
+from smarttune.core.keys import PastSearch, StoreKey
 from smarttune.core.trial import Trial
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
-from smarttune.workers.priority import Priority
 
 if TYPE_CHECKING:
     import optuna
@@ -22,8 +20,11 @@ if TYPE_CHECKING:
 class SearchOptions:
     """How one search proposes configs, what it starts from, and where it is stored."""
 
-    # When the user's call began, on `time.perf_counter`'s clock.
-    began: float = field(default_factory=time.perf_counter)
+    # When the user's call began, on `time.perf_counter`'s clock, if that was before the job did.
+    began: float | None = None
+    # The winner's `search`, which says how it was chosen, and its key, if that is not the study's.
+    name: str = ""
+    key: StoreKey | None = None
     sampler: "optuna.samplers.BaseSampler | None" = None
     # In the sampler's place: a function that asks for configs, and picks the winner.
     policy: "PolicyFunction | None" = None
@@ -43,7 +44,6 @@ class SearchOptions:
     least_gain: float = 0.0
     # Raise `EmptyLaunch` if every config's grid is empty.
     needs_work: bool = False
-    # For a background search: its standing, who hears of each result, and who waits for the first usable config.
-    priority: Priority | None = None
+    # For a background search: who hears of each result, and who waits for the first usable config.
     on_result: Callable[[Trial], None] | None = None
     on_usable: Callable[[Trial], None] | None = None

@@ -1,8 +1,8 @@
 """Keeping the trials, the search and the vote up to date with what the workers answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from smarttune.core.backend import Compiled, CompiledConfig, Failure, IrForecast, Measurement
+from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement
 from smarttune.core.host import is_host_trouble
 from smarttune.core.trial import Span, Status, Trial
 from smarttune.engine.vote import OutputVote, Verdict, lost_dispute
@@ -16,7 +16,7 @@ class TrialRecorder:
         self._search = search
         self.vote = vote
         self._on_result = on_result
-        self.binaries: dict[Trial, object] = {}
+        self.binaries: dict[Trial, Mapping[str, object]] = {}
         # The status that was last announced, or found in the study.
         self._announced = {trial: trial.status for trial in search.trials}
         self._provisional: list[Trial] = []  # Timed trials that the vote may still reject.
@@ -47,15 +47,6 @@ class TrialRecorder:
             trial.registers = answer.registers
             trial.spills = answer.spills
             self._search.compiled(trial)
-            if answer.forecast is not None:
-                self._search.ir_pace.observe(answer.forecast, answer.seconds)
-
-    def dropped(self, trial: Trial, forecast: IrForecast) -> None:
-        """As with a kill, the config may be tried again with a longer deadline."""
-        self._search.dropped(trial, forecast)
-        self.skipped(
-            trial, f"predicted from its IR to compile for {trial.predicted_compile_s:.3g} s, and unlikely to be faster"
-        )
 
     def killed(self, trial: Trial, seconds: float, reason: str) -> None:
         """A kill is not announced here, since the config may be tried again with a longer deadline."""
@@ -158,7 +149,7 @@ class TrialRecorder:
         self.report()
 
     def report(self) -> None:
-        """Pass the announced trials to `on_result`. Storing them takes time, so it waits until the GPU has work."""
+        """Pass the announced trials to `on_result`. That takes time, so it waits until the GPU has work."""
         while self._unreported:
             self._on_result(self._unreported.pop(0))
 

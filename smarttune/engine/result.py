@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.backend import CompiledConfig
@@ -10,7 +10,7 @@ from smarttune.core.errors import TuningError
 from smarttune.core.trial import Status, Timeline, Trial
 from smarttune.report.sheet import draw_sheet
 from smarttune.report.summary import data_frame, failures_by_cause, line_to_paste, result_html, summary
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 
 if TYPE_CHECKING:
     import optuna
@@ -53,7 +53,7 @@ class Result:
     is_gpu_timing: bool
     _kernel: str = field(repr=False)
     _timeline: Timeline = field(repr=False)
-    _notes: Sequence[str] = field(default=(), repr=False)
+    notes: Sequence[str] = field(default=(), repr=False)
 
     @property
     def speedup(self) -> float | None:
@@ -72,14 +72,14 @@ class Result:
 
     def __str__(self) -> str:
         timed_by = [f"timed by: {self.timed_by}"] if isinstance(self.best_config, dict) and self.timed_by else []
-        notes = [*self._gain, *timed_by, *self._notes]
-        return summary(self._kernel, self._where, self._line, self.best_ms, self.trials, self.breakdown, notes)
+        notes = [*self._gain, *timed_by, *self.notes]
+        return summary(self._kernel, self.where, self.line, self.best_ms, self.trials, self.breakdown, notes)
 
     def _repr_html_(self) -> str:
-        return result_html("; ".join([self._title, *self._gain]), self._line, self.trials, self.breakdown)
+        return result_html("; ".join([self._title, *self._gain]), self.line, self.trials, self.breakdown)
 
     @property
-    def _line(self) -> str:
+    def line(self) -> str:
         config = self.best_config
         return repr(config) if isinstance(config, dict) else line_to_paste(config.all_kwargs())
 
@@ -91,29 +91,22 @@ class Result:
         return [f"speedup {self.speedup:.2f}x over the baseline's {self.baseline_ms:.4g} ms{kept}"]
 
     @property
-    def _where(self) -> str:
+    def where(self) -> str:
         return self.device if self.is_gpu_timing else f"{self.device}, which is no GPU timing"
 
     @property
     def _title(self) -> str:
-        return f"{self._kernel}: {self.best_ms:.4g} ms on {self._where}"
+        return f"{self._kernel}: {self.best_ms:.4g} ms on {self.where}"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A result, with what the entry points need of the winner besides: its trial and its binary."""
+    """How a search ends: with its result, and with the winner as a trial, as a binary and as a record for the store."""
 
     result: Result
-    winner: Trial
+    trial: Trial
     compiled: CompiledConfig
-    # Why the output check cannot vouch for the winner. Empty if it can.
-    doubt: str = ""
-    # The keys of the configs that an earlier run of the study found at fault, and that this one has not cleared.
-    rejected_before: frozenset[str] = frozenset()
-
-    def with_findings(self, winner: Winner) -> Winner:
-        """The winner's record, with what the output check has found."""
-        return replace(winner, doubt=self.doubt, rejected=winner.rejected | self.rejected_before)
+    winner: Winner
 
 
 class NoValidConfigError(TuningError):

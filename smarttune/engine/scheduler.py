@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from smarttune.core.backend import Backend
-from smarttune.core.config import Config
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Stopwatch, Trial
+from smarttune.engine.builds import Compilers
+from smarttune.engine.call import Call
 from smarttune.engine.compile_queue import CompileQueue
 from smarttune.engine.deadlines import Deadlines, Payback
+from smarttune.engine.job import Steps
 from smarttune.engine.recorder import TrialRecorder
 from smarttune.engine.timing_queue import RepeatCheck, TimingQueue
+from smarttune.engine.turns import Timer
 from smarttune.engine.vote import OutputVote, lost_dispute
 from smarttune.search.libraries import one_blas_thread
 from smarttune.search.search import Search
-from smarttune.workers.interface import Steps, Workers
-from smarttune.workers.priority import give_way
 
 # Two copies of one binary can differ by this share on a GPU, however steady each is.
 LEAST_GAIN = 0.01
@@ -79,30 +79,25 @@ class Race:
 class Scheduler:
     """The driver of one search: it hands configs to the compile workers and binaries to the GPU, and runs the finals.
 
-    It never blocks. `run` is a generator that yields whenever the search has to wait, and a session resumes it.
+    It never blocks. `run` is a generator that yields whenever the search has to wait, and the engine resumes it.
     """
 
     def __init__(
         self,
         search: Search,
-        backend: Backend,
-        workers: Workers,
+        call: Call,
+        compilers: Compilers,
+        timer: Timer,
         settings: Settings,
         *,
         on_result: Callable[[Trial], None] = lambda trial: None,
         payback: Payback | None = None,
         rejected_before: Mapping[str, str] | None = None,
-        trusts_baseline: bool = True,
         race: Race | None = None,
-        position: Callable[[Config], tuple[int, ...]] = lambda config: (),
     ) -> None:
-        """`rejected_before` has, by config key, why earlier runs rejected the outputs of configs not resumed.
-
-        With `trusts_baseline`, the output of the space's baseline is the reference output. `position` sorts the
-        configs as the user wrote them.
-        """
+        """`rejected_before` has, by config key, why earlier runs rejected the outputs of configs not resumed."""
         self._search = search
-        self._workers = workers
+        self._job = timer.job
         self._settings = settings
         self._race = race
         self._deadlines = Deadlines(search, settings, payback)
@@ -110,17 +105,18 @@ class Scheduler:
         max_voters = search.size if search.is_exhaustive else search.constants.max_voters
         all_rejected = {**(rejected_before or {}), **rejected}
         self.vote = OutputVote(
-            votes=backend.votes, max_voters=max_voters, rejected_before=all_rejected, position=position
+            votes=call.votes, max_voters=max_voters, rejected_before=all_rejected, position=call.space.position
         )
         self.recorder = TrialRecorder(search, self.vote, on_result)
-        self._compiling = CompileQueue(backend, workers, self.recorder, self._deadlines)
-        self._timing = TimingQueue(backend, workers, self.recorder, self._deadlines)
+        self._compiling = CompileQueue(call, compilers, self.recorder, self._deadlines)
+        self._timing = TimingQueue(call, timer, self.recorder, self._deadlines)
         self._repeats = RepeatCheck(search, self._timing, self.recorder)
-        self.stopwatch = Stopwatch(workers.now)
+        self.stopwatch = Stopwatch(self._job.now)
         self.baseline = search.baseline_trial()
         # The baseline goes first, whatever the budget and the deadlines. An earlier run's failure to launch stands.
         first = [self.baseline] if self.baseline and self.baseline.status in _WORTH_LAUNCHING else []
-        if first and trusts_baseline:
+        # Without `expected`, its output is the reference.
+        if first and not call.has_expected:
             self.vote.follow(first[0])
         # Configs that were killed, or are predicted to compile slowly. They wait until they promise enough.
         self._deferred = [
@@ -128,7 +124,7 @@ class Scheduler:
         ]
         # Trials to launch again. A study stores no outputs, so resumed voters and finalists have to run once more.
         self._reruns: list[Trial] = []
-        if backend.votes:
+        if call.votes:
             self._reruns = [trial for trial in self._unchecked_voters() if trial.blind][:max_voters]
             self._reruns += self._call_for_quorum()
         if search.is_exhaustive:
@@ -163,27 +159,35 @@ class Scheduler:
                     if is_done:
                         break
             yield from self._timing.close()
+            # The caller would build a launcher a second time.
+            while finalists and self._compiling.lacks_launchers:
+                self._compiling.kill_overdue()
+                yield from self._job.wait(self._compiling.next_check)
+            self.stopwatch.charge("compile")
         finally:
             # After Ctrl-C too, every result is kept.
             self.recorder.close()
         return sorted(finalists, key=lambda trial: trial.final_ms or 0.0)
+
+    def take_turn(self) -> Steps[None]:
+        """Wait until this search has the GPU, which it keeps until its step ends."""
+        return self._timing.take_turn()
 
     def run_trials(self) -> Steps[None]:
         """Compile and time until the search asks for no more."""
         compiling = self._compiling
         timing = self._timing
         while True:
-            give_way()
-            if incomplete := timing.collect():
-                compiling.add(*incomplete)
+            if lacking := timing.collect():
+                compiling.add(*lacking)
             timing.queue += compiling.collect()
             more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_blind_sample())
             self.recorder.judge(more_voters=more_voters)
-            timing.queue = [each for each in timing.queue if not self.recorder.share_result(each, self._workers.now())]
+            timing.queue = [each for each in timing.queue if not self.recorder.share_result(each, self._job.now())]
             self._deferred += compiling.kill_overdue()
             if self._race is not None:
                 is_timing = bool(timing.queue or timing.running)
-                self._race.update(self._search.trials, self.vote, self._workers.now(), is_timing=is_timing)
+                self._race.update(self._search.trials, self.vote, self._job.now(), is_timing=is_timing)
                 if self._race.is_over:
                     self._race = None
                     self._search.end_race()
@@ -193,8 +197,7 @@ class Scheduler:
                 compiling.feed()
             self._feed_timer()
             self.recorder.report()
-            if not self._feed_compiler():
-                yield from self._wait()
+            yield from self._wait(has_more=self._feed_compiler())
         compiling.abandon()
         while timing.queue:
             self.recorder.skipped(timing.queue.pop(), "the search ended before it was timed")
@@ -210,16 +213,23 @@ class Scheduler:
 
     def _feed_timer(self) -> None:
         timing = self._timing
-        count = len(self._workers.compilers)
-        # With nothing to time, the GPU is taken only to load the copies while the first configs compile.
-        if not ((timing.queue or not timing.is_open) and timing.can_start() and timing.queue):
+        count = self._settings.workers
+        if not timing.queue:
+            timing.open_early()
+        if not (timing.queue and timing.can_start()):
             return
         if not self._settings.overlap:
             if self._compiling.is_busy or (self._batch < count and self._has_more_to_start()):
                 return
             self._batch = count
         # A launch that finds binaries is short, and gives the compile workers their work.
-        urgent = self._compiling.needs_launch, lambda trial: trial.is_baseline, self.vote.awaits
+        urgent = (
+            lambda trial: trial is timing.doubted,
+            self._compiling.needs_launch,
+            lambda trial: trial.is_baseline,
+            self.vote.awaits,
+            lambda trial: self._search.tries_all,
+        )
         trial = next((trial for is_urgent in urgent for trial in timing.queue if is_urgent(trial)), None)
         trial = trial or max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
         self.stopwatch.charge("sampler")
@@ -229,7 +239,7 @@ class Scheduler:
     def _feed_compiler(self) -> bool:
         """Start at most one config, so that the GPU is fed between two proposals. Says whether to look again."""
         timing = self._timing
-        count = len(self._workers.compilers)
+        count = self._settings.workers
         if not self._settings.overlap:
             if not (self._compiling.running or timing.queue or timing.running):
                 self._batch = 0
@@ -240,21 +250,17 @@ class Scheduler:
         at_timer = [*timing.queue, *filter(None, [timing.running])]
         if not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
             return False
-        # This comes last, because finding an idle worker takes it away from other searches.
-        slot = self._compiling.idle_slot()
-        if slot is None:
-            return False
         trial = self._next_trial()
         if trial is not None:
             self._batch += 1
             self._started.add(trial)
-            self._compiling.start(slot, trial)
+            self._compiling.start(trial)
         return True
 
     def _backlog(self) -> float:
         """How many binaries may wait for the GPU."""
         constants = self._search.constants
-        usual = max(constants.backlog_per_worker * len(self._workers.compilers), constants.min_backlog)
+        usual = max(constants.backlog_per_worker * self._settings.workers, constants.min_backlog)
         return usual if self._timing.is_open or self._search.ranking() else max(usual, constants.first_backlog)
 
     def _next_trial(self) -> Trial | None:
@@ -293,7 +299,7 @@ class Scheduler:
 
     def _is_out_of_time(self) -> bool:
         """A search with no valid config yet goes on: a late answer is of more use than none."""
-        return self._workers.now() >= (self._settings.max_seconds or math.inf) and bool(self._search.ranking())
+        return self._job.now() >= (self._settings.max_seconds or math.inf) and bool(self._search.ranking())
 
     def _is_over(self) -> bool:
         compiling = self._compiling.running
@@ -346,15 +352,19 @@ class Scheduler:
             self.vote.add_voter(trial, for_quorum=True)
         return called
 
-    def _wait(self) -> Steps[None]:
+    def _wait(self, *, has_more: bool) -> Steps[None]:
+        """Pause until there is news. A search that `has_more` to do only lets the other jobs have their turn."""
         timing = self._timing
-        now = self._workers.now()
+        now = self._job.now()
         if self._compiling.is_busy and (timing.is_open or not timing.queue):
             phase = "compile"
         else:
             phase = "timing" if timing.running else "start"
         budget = self._settings.max_seconds or math.inf
         self.stopwatch.charge("sampler")
-        until = min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
-        yield from self._workers.wait(min(until, self._race.next_check) if self._race else until)
+        if has_more:
+            yield 0.0
+        else:
+            until = min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
+            yield from self._job.wait(min(until, self._race.next_check) if self._race else until)
         self.stopwatch.charge(phase)

@@ -1,17 +1,19 @@
 """The GPU's side of a search: one launch at a time, a new worker after each crash, the repeat check and the finals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from smarttune.core.backend import Backend, CompiledConfig, Failure, Incomplete, Measurement, Task, Timing
+from smarttune.core.backend import CompiledConfig, Failure, Measurement, Needs, Task, Timing
 from smarttune.core.errors import RunTimeout
 from smarttune.core.trial import FAULTS, GPU_LANE, Span, Status, Trial
+from smarttune.engine.call import Call
 from smarttune.engine.deadlines import Deadlines
+from smarttune.engine.job import Steps
 from smarttune.engine.recorder import TrialRecorder
+from smarttune.engine.turns import Timer
 from smarttune.engine.vote import Verdict, lost_dispute
 from smarttune.search.search import Search
-from smarttune.workers.interface import Steps, Workers
 
 # A worker enforces the limit on each launch itself. These bound a whole task, in case the worker cannot.
 SPARE_SECONDS = 120.0
@@ -21,23 +23,34 @@ MAX_UNSTABLE = 20
 
 
 class TimingQueue:
-    """The compiled configs that wait for the GPU, and the one task that the timing worker is running."""
+    """The compiled configs that wait for the GPU, and the one task that the timing worker is running for them.
 
-    def __init__(self, backend: Backend, workers: Workers, recorder: TrialRecorder, deadlines: Deadlines) -> None:
-        self._backend = backend
-        self._workers = workers
+    Other searches may have their copies in the same worker, and a stray write of theirs could reach this one's. So no
+    config is rejected, and none goes through the finals, on copies that another search has launched beside.
+    """
+
+    def __init__(self, call: Call, timer: Timer, recorder: TrialRecorder, deadlines: Deadlines) -> None:
+        self._call = call
+        self._timer = timer
+        self._job = timer.job
         self._recorder = recorder
         self._deadlines = deadlines
-        self._slot = workers.timer
         self.queue: list[Trial] = []
         self.running: Trial | None = None
-        # Whether the timing worker has loaded this search's copies.
+        # A trial in the queue whose result was in doubt, and that goes first once the copies are fresh.
+        self.doubted: Trial | None = None
+        # Whether a timing worker has loaded this search's copies. They may have been unloaded since, to make room.
         self.is_open = False
-        self._limit = self._began = 0.0
-        self._failed_opens = self._configs = 0
-        self._task: Task | None = None
         # When the task in the worker is given up, or infinity if there is none.
         self.deadline = math.inf
+        # The task, when it began, how many configs it launches, and the most seconds for one launch.
+        self._task: Task | None = None
+        self._began = 0.0
+        self._configs = 0
+        self._limit = 0.0
+        # Whether other searches could have caused a fault in it, by a stray write or by the memory that they take.
+        self._has_company = False
+        self._failed_opens = 0
 
     @property
     def busy(self) -> bool:
@@ -45,54 +58,61 @@ class TimingQueue:
 
     def can_start(self) -> bool:
         """Whether a trial could start now. If the worker lacks this search's copies, it begins to load them."""
-        if self.busy or not self._slot.ready():
+        if self.busy or not self._timer.ready():
             return False
-        if self._slot.was_evicted:
-            self.is_open = self._slot.was_evicted = False
-        if not self.is_open:
-            self._submit(self._backend.open_task(), 0)
-        return self.is_open
+        if self._timer.copies is None:
+            kept = self._timer.keep_within(self._call.room_for_others())
+            self._timer.is_exposed = False
+            self._submit(self._call.open_task(kept), 0)
+        return not self.busy
+
+    def open_early(self) -> None:
+        """Load the copies while the first configs compile, unless that would push out another search's."""
+        if not (self.is_open or self.busy):
+            loaded = sum(other.copies[1] for other in self._timer.neighbours() if other.copies)
+            if not loaded or loaded <= self._call.room_for_others():
+                self.can_start()
 
     def start(self, trial: Trial) -> None:
         self.queue.remove(trial)
-        self.running, self._limit = trial, self._deadlines.run_seconds()
-        compiled = self._recorder.compiled_config(trial)
+        self.running = trial
+        self._limit = self._deadlines.run_seconds()
         references = self._references()
-        self._submit(self._backend.time_task(compiled, references, self._limit), 1 + len(references))
+        task = self._call.time_task(self._recorder.compiled_config(trial), references, self._limit)
+        self._submit(task, 1 + len(references))
 
-    def collect(self) -> tuple[Trial, Incomplete] | None:
+    def collect(self) -> tuple[Trial, Needs] | None:
         """Record the worker's answer, if there is one. Gives a trial that turned out to lack something."""
         ended, answer = self._poll()
         if not ended:
             return None
         trial, self.running = self.running, None
         if trial is None:
-            self.is_open = answer is None
-            # A worker that died may have been killed from outside, so a second one gets its chance.
-            self._failed_opens = 0 if answer is None else self._failed_opens + (1 if answer.fatal else 2)
-            if self._failed_opens >= 2:
-                self._backend.cannot_open(answer.error)
+            self._opened(answer)
+        elif self._is_in_doubt(answer):
+            self.queue.append(trial)
+            self.doubted = trial
         elif isinstance(answer, Failure):
             self._note("killed" if answer.fatal else "failed")
             self._fail(trial, answer)
-        elif isinstance(answer, Incomplete):
+        elif isinstance(answer, Needs):
             self._note("ok")
             return trial, answer
         else:
             self._note("ok")
-            trial.timed_s = self._workers.now()
+            trial.timed_s = self._job.now()
             self._recorder.timed(trial, answer)
         return None
 
     def repeat(self, trial: Trial) -> Steps[Measurement | None]:
         """Check several launches of a finalist. None if one of them failed, and the config is then marked so."""
-        yield from self._wait_until_open()
-        references = self._references()
-        task = self._backend.repeat_task(self._recorder.compiled_config(trial), references, self._limit)
-        if task is None:
+        if not self._call.checks_outputs:
             return Measurement(0.0)
-        answer: Measurement | Failure = yield from self._finish(task, 2 + len(references))
-        self._note("finals")
+        compiled = self._recorder.compiled_config(trial)
+        references = self._references()
+        answer: Measurement | Failure = yield from self._on_fresh_copies(
+            lambda: self._call.repeat_task(compiled, references, self._limit), 2 + len(references)
+        )
         if isinstance(answer, Failure):
             self._fail(trial, answer)
             return None
@@ -114,77 +134,115 @@ class TimingQueue:
             trial.final_ms, trial.noise_ms, trial.timed_by = alone[0]
         return True
 
+    def take_turn(self) -> Steps[None]:
+        """Wait until this search has the GPU."""
+        while not self._timer.ready():
+            yield math.inf
+
     def close(self) -> Steps[None]:
         """Free the copies."""
-        if not self.is_open:
-            self._slot.kill()
-            return
-        while not self._slot.ready():
-            yield from self._workers.wait(self._workers.now() + 1.0)
-        yield from self._finish(self._backend.close_task(), 0)
+        if self.busy and (yield from self._answer()) is None:
+            self._opened(None)
+        if self._timer.copies is not None:
+            yield from self.take_turn()
+            self._submit(self._call.close_task(self._timer.keep_within(math.inf)), 0)
+            yield from self._answer()
+            self._timer.copies = None
+
+    def _opened(self, failure: Failure | None) -> None:
+        self.is_open = failure is None
+        if failure is None:
+            self._failed_opens = 0
+            self._timer.copies = self._call.copies()
+        elif not self._is_in_doubt(failure):
+            # A worker that died may have been killed from outside, so a second one gets its chance.
+            self._failed_opens += 1 if failure.fatal else 2
+            if self._failed_opens >= 2:
+                self._call.cannot_open(failure.error)
+
+    def _is_in_doubt(self, answer: object) -> bool:
+        """Whether the task must be repeated on fresh copies, since its bad outcome may not be the config's fault."""
+        if isinstance(answer, Failure) and self._has_company:
+            self._timer.unload_all()
+            return True
+        if isinstance(answer, Measurement) and self._timer.is_exposed and not answer.is_flawless:
+            self._timer.copies = None
+            return True
+        return False
 
     def _references(self) -> list[CompiledConfig]:
         return [self._recorder.compiled_config(reference) for reference in self._recorder.vote.references]
 
-    def _wait_until_open(self) -> Steps[None]:
-        while not self.can_start():
-            yield from self._workers.wait(min(self.deadline, self._workers.now() + 1.0))
-            self.collect()
-        self._limit = self._deadlines.run_seconds()
-
     def _time_in_turns(self, finalists: Sequence[Trial]) -> Steps[list[Timing] | Failure]:
-        yield from self._wait_until_open()
         compiled = [self._recorder.compiled_config(trial) for trial in finalists]
-        task = self._backend.finals_task(compiled, self._limit)
-        answer: list[Timing] | Failure = yield from self._finish(task, len(finalists))
-        self._note("finals")
-        return answer
+        return self._on_fresh_copies(lambda: self._call.finals_task(compiled, self._limit), len(finalists))
+
+    def _on_fresh_copies(self, make_task: Callable[[], Task], configs: int) -> Steps[Any]:
+        """Run a task of the finals, and give its answer."""
+        while True:
+            if self._timer.is_exposed:
+                self._timer.copies = None
+            if not self.can_start():
+                yield from self._job.wait(self.deadline)
+                self.collect()
+                continue
+            self._limit = self._deadlines.run_seconds()
+            self._submit(make_task(), configs)
+            answer = yield from self._answer()
+            self._note("finals")
+            if not self._is_in_doubt(answer):
+                return answer
 
     def _note(self, outcome: str) -> None:
         spans = self._recorder.spans
         began = self._began
         if outcome == "finals" and spans and spans[-1].outcome == "finals":
             began = spans.pop().start_s
-        spans.append(Span(GPU_LANE, began, self._workers.now(), outcome))
+        spans.append(Span(GPU_LANE, began, self._job.now(), outcome))
 
-    def _finish(self, task: Task, configs: int) -> Steps[Any]:
-        self._submit(task, configs)
+    def _answer(self) -> Steps[Any]:
         while True:
             ended, answer = self._poll()
             if ended:
                 return answer
-            yield from self._workers.wait(self.deadline)
+            yield from self._job.wait(self.deadline)
 
     def _submit(self, task: Task, configs: int) -> None:
-        self._began = self._workers.now()
-        self._task = task
+        self._began = self._job.now()
         self._configs = configs
-        self._slot.submit(task)
-        self.deadline = self._workers.now() + SPARE_SECONDS + LAUNCHES_PER_CONFIG * configs * self._limit
+        self._has_company = self._timer.is_exposed or bool(self._timer.neighbours())
+        self._go_on(task)
+
+    def _go_on(self, task: Task) -> None:
+        self._task = task
+        self._timer.submit(task, launches=self._configs > 0)
+        self.deadline = self._job.now() + SPARE_SECONDS + LAUNCHES_PER_CONFIG * self._configs * self._limit
 
     def _poll(self) -> tuple[bool, Any]:
-        done = self._slot.poll() if self.busy else None
+        """Whether the task has ended, and its answer."""
+        done = self._timer.poll() if self.busy else None
         answer: Any
         if done is not None and done.by_alarm:
             answer = Failure(Status.RUN_TIMEOUT, str(RunTimeout(self._limit)), fatal=True)
         elif done is not None:
             answer = done.answer if done.crash is None else Failure(Status.LAUNCH_ERROR, done.crash, fatal=True)
-        elif self._workers.now() >= self.deadline:
+        elif self._job.now() >= self.deadline:
             answer = Failure(Status.RUN_TIMEOUT, "the timing worker stopped answering", fatal=True)
         else:
             return False, None
         self.deadline = math.inf
         assert self._task is not None
         is_fatal = isinstance(answer, Failure) and answer.fatal
+        if isinstance(answer, Failure):
+            # It may have written anywhere, so the other searches load their copies again.
+            self._timer.keep_within(-1)
         if complete := self._task.otherwise if isinstance(answer, Failure) else self._task.then:
             answer = complete(answer)
-        if is_fatal or (isinstance(answer, Failure | Incomplete) and answer.fatal):
-            self._slot.kill()
+        if is_fatal or (isinstance(answer, Failure | Needs) and answer.fatal):
+            self._timer.kill()
             self.is_open = False
         if isinstance(answer, Task):
-            began = self._began
-            self._submit(answer, self._configs)
-            self._began = began
+            self._go_on(answer)
             return False, None
         return True, answer
 

@@ -14,29 +14,26 @@ from triton import knobs
 
 from smarttune.bench.launch import Launch
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.function import FunctionTunable
-from smarttune.calls.function_arguments import FunctionCall
+from smarttune.calls.function import FunctionCall
+from smarttune.calls.function_arguments import BoundFunction
 from smarttune.calls.function_variables import reachable
-from smarttune.core.backend import Compiled, CompiledConfig, DroppableTask, Incomplete, Role, Task
+from smarttune.core.backend import Compiled, CompiledConfig, Needs, Role, Task
 from smarttune.core.checks import Checks
-from smarttune.core.config import Config, config_key, digest, plain_config
+from smarttune.core.config import Config, config_key, digest
 from smarttune.core.errors import LOGGER, SettingError, UnsupportedError, describe, warn_once, warn_or_log
 from smarttune.core.settings import read_flag, resolve_settings
 from smarttune.core.syntax import text_digest
-from smarttune.core.trial import has_new_results
-from smarttune.engine.events import Decision, Origin
+from smarttune.engine.events import Decision
 from smarttune.engine.options import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.integrations import helion_hooks, helion_worker
 from smarttune.integrations.helion_hooks import RUNTIME, VERSION, HelionKernel
 from smarttune.integrations.helion_source import HostFunction
 from smarttune.integrations.helion_worker import Generated, Generator
-from smarttune.integrations.takeover import Takeover, Untimed, trial_to_keep
+from smarttune.integrations.takeover import Takeover, Untimed
 from smarttune.search.constants import HIGH_DIMENSIONAL
 from smarttune.search.space import Axis, SeededSpace, Space
-from smarttune.store.locks import searching_in
 from smarttune.triton_compat.compile_worker import COMPILER
-from smarttune.triton_compat.routing import outside_route
 
 # A fork that has not generated the first source by then has met a lock that another thread held.
 FORK_SECONDS = 20.0
@@ -69,12 +66,11 @@ def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
     return space.with_baseline(default), [*seeds, *map(space.config, space.joint_neighbours(start))]
 
 
-class HelionTunable(FunctionTunable):
+class HelionCall(FunctionCall):
     """One call of a Helion kernel. Each trial runs the whole host function, as generated for its config."""
 
     # A config that hangs must not take the program with it. Helion's own tuner can contain that too.
     may_run_in_caller = False
-    kind_of_compilation = DroppableTask
     is_users_space = False
 
     def __init__(self, kernel: HelionKernel, timer: str, checks: Checks) -> None:
@@ -84,10 +80,9 @@ class HelionTunable(FunctionTunable):
         self._id = uuid.uuid4().hex
         self._example = kernel.source(kernel.default)
         self._host = HostFunction(kernel.name, kernel.arg_names, self._example, RUNTIME)
-        call = FunctionCall(self._host, kernel.args, None)
-        checks = _with_helions_checks(checks, kernel, call)
-        expected = _expected(kernel, call) if checks.is_on else None
-        super().__init__(call, ConfigSet(space, {}), timer, expected, checks, RUNTIME.load)
+        super().__init__(self._host, kernel.args, None, ConfigSet(space, {}), RUNTIME.load, timer=timer)
+        self.checks = _with_helions_checks(checks, kernel, self.bound)
+        self.prepared(_expected(kernel, self.bound) if self.checks.is_on else None)
         # The generated source covers all else that a time depends on, such as helpers, globals and settings.
         conditions = {**self.study_key.conditions, "helion": digest(VERSION, self._example)}
         self.study_key = replace(self.study_key, source=text_digest(kernel.text), conditions=conditions)
@@ -97,7 +92,7 @@ class HelionTunable(FunctionTunable):
     def generating(self) -> Iterator[None]:
         """Around the search. A bound kernel cannot be pickled, so the compile workers are forks of this process."""
         if timer := self.timing_role():
-            SESSION.pool.start_early(timer)
+            SESSION.engine.start_early(timer)
         role = Role(f"compile {self._id}", Task(helion_worker.prepare_fork, (self._id,)), forks=True, inherits=True)
         kernel = self._kernel
         helion_worker.GENERATORS[self._id] = Generator(kernel.source, self._host, kernel.args, self._layout.device)
@@ -110,14 +105,14 @@ class HelionTunable(FunctionTunable):
             del helion_worker.GENERATORS[self._id]
             SESSION.pool.retire(role)
 
-    def compile_task(self, config: Config) -> Incomplete:
+    def builds(self, config: Config) -> Needs:
         if self._generates_in_workers:
-            task = DroppableTask(helion_worker.build, (self._id, config, self.machine.target))
-            return Incomplete({_source_name(config): task}, is_whole=True)
-        return Incomplete({_source_name(config): Task(helion_worker.generate, (self._id, config), in_caller=True)})
+            task = Task(helion_worker.build, (self._id, config, self.machine.target))
+            return Needs({_source_name(config): task}, is_whole=True)
+        return Needs({_source_name(config): Task(helion_worker.generate, (self._id, config), in_caller=True)})
 
     def launch_of(self, compiled: CompiledConfig) -> Launch:
-        kernels = dict(compiled.binary)
+        kernels = dict(compiled.binaries)
         generated: Generated = kernels.pop(_source_name(compiled.config))
         launch = super().launch_of(CompiledConfig(compiled.config, {**generated.kernels, **kernels}))
         return replace(launch, arguments=pickle.dumps({"source": generated.source}))
@@ -133,8 +128,7 @@ class HelionTunable(FunctionTunable):
     def _works_in_a_fork(self, role: Role) -> bool:
         helion_worker.remember_gpus()
         task = Task(helion_worker.generate, (self._id, self._kernel.default, self.machine.target))
-        with SESSION.pool.lease(role, 1, None, time.perf_counter(), role.name) as lease:
-            done = lease.run(lease.compilers[0], task, FORK_SECONDS)
+        done = SESSION.engine.run_task(role, task, FORK_SECONDS)
         if isinstance(done.answer, Compiled) and done.answer.binary.source == self._example:
             return True
         reason = done.crash or getattr(done.answer, "error", "they generate another source")
@@ -147,16 +141,16 @@ def _source_name(config: Config) -> str:
 
 
 def _generated(compiled: CompiledConfig) -> Generated:
-    found: Generated = compiled.binary[_source_name(compiled.config)]
+    found: Generated = compiled.binaries[_source_name(compiled.config)]
     return found
 
 
-def _with_helions_checks(checks: Checks, kernel: HelionKernel, call: FunctionCall) -> Checks:
+def _with_helions_checks(checks: Checks, kernel: HelionKernel, call: BoundFunction) -> Checks:
     helions = Checks.read(dict.fromkeys(["return", *call.tensors], kernel.tolerance) if kernel.tolerance else None)
     return Checks({**helions.rules, **checks.rules}, checks.is_on and kernel.is_checked)
 
 
-def _expected(kernel: HelionKernel, call: FunctionCall) -> dict[str, Any] | None:
+def _expected(kernel: HelionKernel, call: BoundFunction) -> dict[str, Any] | None:
     """What the user's baseline function returns, and the arguments that it changes."""
     if (outputs := kernel.baseline_outputs()) is None:
         return None
@@ -187,11 +181,11 @@ def installed(takeover: Takeover) -> Iterator[None]:
 
 def _tune(open_kernel: Callable[[], HelionKernel], name: str, skips_cache: bool) -> helion.Config | None:
     takeover = next(iter(_takeovers), Takeover())
-    if not SESSION.may_time():
+    if not SESSION.mode_of().may_time:
         SESSION.announce(Decision(name, {}, {}, "fallback", reason="Helion's cache has no winner for it"))
         raise Untimed
     try:
-        return _search(open_kernel(), takeover, resume=SESSION.mode_of() != "retune" and not skips_cache)
+        return _search(open_kernel(), takeover, resume=SESSION.mode_of().name != "retune" and not skips_cache)
     except (SettingError, Warning):
         raise
     except Exception as error:
@@ -203,21 +197,13 @@ def _tune(open_kernel: Callable[[], HelionKernel], name: str, skips_cache: bool)
 def _search(kernel: HelionKernel, takeover: Takeover, *, resume: bool) -> helion.Config:
     began = time.perf_counter()
     settings = resolve_settings(**kernel.limits, overlap=read_flag("HELION_AUTOTUNE_OVERLAP_COMPILATION"))
-    tunable = HelionTunable(kernel, settings.timer, takeover.checks_of(kernel.name))
+    call = HelionCall(kernel, settings.timer, takeover.checks_of(kernel.name))
     constants = QUICK if kernel.is_quick else HIGH_DIMENSIONAL
-    options = SearchOptions(began=began, resume=resume, first=tunable.first, constants=constants)
-    with outside_route(), searching_in(SESSION.store.folder_of(tunable.study_key)), tunable.generating():
-        outcome = SESSION.submit(tunable, settings, options).result()
-    tunable.confirm(outcome.compiled)
-    kept = trial_to_keep(outcome.result.trials, outcome.winner, outcome.doubt)
-    winner = kept.config
-    seconds = time.perf_counter() - began
-    origin: Origin = "search" if has_new_results(outcome.result.trials) else "store"
-    reason = "Helion's cache has no winner for it"
-    key = tunable.study_key.key
-    SESSION.announce(Decision(kernel.name, key, plain_config(winner), origin, seconds=seconds, reason=reason))
-    takeover.searched.append((kernel.name, (kept is outcome.winner and outcome.result.speedup) or 1.0))
-    return kernel.as_own(winner)
+    options = SearchOptions(began=began, resume=resume, first=call.first, constants=constants)
+    with call.generating():
+        outcome = SESSION.submit(call, settings, options).result()
+    call.confirm(outcome.compiled)
+    return kernel.as_own(takeover.keep(call, outcome, "Helion's cache has no winner for it"))
 
 
 helion_hooks.register(_tune)

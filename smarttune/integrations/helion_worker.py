@@ -6,12 +6,9 @@ compile while the timing worker is still starting. If the real call launches som
 
 import ast
 import contextlib
-import functools
 import gc
 import hashlib
-import math
 import re
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,11 +19,12 @@ import torch
 from triton import JITFunction
 
 from smarttune.calls.function_variables import with_tensors
-from smarttune.core.backend import Binary, Compiled, Dropped, Failure
+from smarttune.core.backend import Binary, Compiled, Failure
 from smarttune.core.config import Config
 from smarttune.core.errors import describe
 from smarttune.core.trial import Status
 from smarttune.integrations.helion_source import HostFunction
+from smarttune.torch_compat.state import describe_gpus_from_memory
 from smarttune.triton_compat.compile_worker import compile_here, warm_up
 from smarttune.triton_compat.compiler import Specialisation
 from smarttune.triton_compat.cpu_launch import PrebuiltKernel
@@ -73,8 +71,8 @@ def generate(search: str, config: Config, target: Target | None = None) -> Compi
     return Compiled(Generated(source, {}), time.perf_counter() - began, cached=True)
 
 
-def build(search: str, config: Config, target: Target, limit: float = math.inf) -> Compiled | Dropped | Failure:
-    """The source and its binaries. `limit` is that of a `DroppableTask`."""
+def build(search: str, config: Config, target: Target) -> Compiled | Failure:
+    """The source and its binaries."""
     began = time.perf_counter()
     generator = GENERATORS[search]
     generated = generate(search, config, target)
@@ -83,7 +81,7 @@ def build(search: str, config: Config, target: Target, limit: float = math.inf) 
     source = generated.binary.source
     answers = dict[str, Compiled]()
     for name, (kernel, spec) in _launches_of(generator, source, target).items():
-        if not isinstance(answer := compile_here(kernel, spec, target, limit=limit), Compiled):
+        if not isinstance(answer := compile_here(kernel, spec, target), Compiled):
             return answer
         answers[name] = answer
         if generator.device.type == "cuda" and target.backend == "cuda":
@@ -159,17 +157,9 @@ def prepare_fork(search: str) -> None:
     """Have torch describe the GPUs from memory, and keep the collector from copying the caller's pages."""
     gc.freeze()
     for current, properties in _gpus:
-
-        def properties_of(device: Any = None, known: Sequence[Any] = properties) -> Any:
-            return known[torch.cuda._utils._get_device_index(device, optional=True)]
-
-        torch.cuda.current_device = functools.partial(int, current)
-        torch.cuda.get_device_properties = properties_of
-        torch.cuda.is_available = lambda: True
+        describe_gpus_from_memory(current, properties)
     generator = GENERATORS[search]
     for parts in generator.host.modules.values():
         vars(parts).update(with_tensors(vars(parts), _without_memory))
-    launcher: Any = sys.modules[generator.host.runtime.launcher]
-    count_processors = launcher.get_num_sm
-    launcher.get_num_sm = lambda device, **options: count_processors(generator.device, **options)
+    generator.host.runtime.count_processors_of(generator.device)
     warm_up()

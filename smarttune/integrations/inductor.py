@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,26 +17,24 @@ import triton
 
 from smarttune.bench.machine import Machine
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.kernel import KernelTunable
-from smarttune.calls.kernel_arguments import Call
-from smarttune.calls.on_device import Inputs, timing_role_on
+from smarttune.calls.kernel import KernelCall
+from smarttune.calls.on_device import timing_role_on
 from smarttune.core.backend import Task
 from smarttune.core.checks import Checks
-from smarttune.core.config import Config, config_key, plain_config
+from smarttune.core.config import Config, config_key
 from smarttune.core.errors import SettingError, describe, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.settings import resolve_settings
-from smarttune.engine.events import Decision
 from smarttune.engine.options import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, before_generating, in_place_of_descent
-from smarttune.integrations.takeover import Takeover, Untimed, trial_to_keep
+from smarttune.integrations.takeover import Takeover, Untimed
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import steps_from
 from smarttune.search.space import Space
-from smarttune.triton_compat.compile_worker import COMPILER, CompileJob, compile_job, launcher_job
-from smarttune.triton_compat.routing import outside_route
-from smarttune.triton_compat.shipping import ship, ship_kernel
+from smarttune.triton_compat.compile_worker import COMPILER, kernel_task, launcher_tasks
+from smarttune.triton_compat.compiler import Specialisation
+from smarttune.triton_compat.shipping import ship_kernel
 
 # A block size or the number of warps may be doubled or halved so many times.
 STEPS = 4
@@ -64,8 +62,6 @@ CONSTANTS = replace(
     worth_finishing=1.0,
     contender_improvement=1.0,
     max_deadline_factor=5.0,
-    # Importing scikit-learn holds the GIL for up to 2 s. In replay, such short searches are no faster with it.
-    uses_regressor=False,
 )
 
 
@@ -82,19 +78,24 @@ def is_too_small(kernel: GeneratedKernel) -> bool:
     return bool(kernel.size_hints) and math.prod(kernel.size_hints) <= TOO_SMALL
 
 
-class GeneratedTunable(KernelTunable):
+class GeneratedCall(KernelCall):
     """One launch of a generated kernel. It is compiled as Inductor would compile it."""
 
     # A launch that already works is not worth the risk of trials on the model's own tensors.
     may_run_in_caller = False
 
     def __init__(self, kernel: GeneratedKernel, args: Sequence[Any], timer: str, checks: Checks) -> None:
-        call = Call(kernel.function, (), kernel.fixed_arguments(args), functools.partial(kernel.grid, args))
-        inputs = Inputs.read(call.given, timer, None, checks)
         space = space_of(kernel)
-        super().__init__(call, ConfigSet(space, {}), inputs, specialise=kernel.specialise)
+        arguments = kernel.fixed_arguments(args)
+        grid = functools.partial(kernel.grid, args)
+        super().__init__(kernel.function, (), arguments, grid, ConfigSet(space, {}), timer=timer, checks=checks)
+        self.name = kernel.name
         self.neighbours = neighbours_of_baseline(space)
+        self._generated = kernel
         self._compiled_ahead = set(map(config_key, self.neighbours))
+
+    def specialise(self, arguments: Mapping[str, Any]) -> Specialisation:
+        return self._generated.specialise(arguments)
 
     def is_compiled(self, config: Config) -> bool:
         return config_key(config) in self._compiled_ahead
@@ -112,9 +113,9 @@ def starting_workers_early(_: Takeover) -> contextlib.AbstractContextManager[Non
     def start() -> None:
         # The search meets the same trouble, and reports it.
         with contextlib.suppress(Exception):
-            if SESSION.may_time():
-                SESSION.pool.start_early(COMPILER)
-                SESSION.pool.start_early(timing_role_on(Machine.default()))
+            if SESSION.mode_of().may_time:
+                SESSION.engine.start_early(COMPILER)
+                SESSION.engine.start_early(timing_role_on(Machine.default()))
 
     return before_generating(start)
 
@@ -126,7 +127,7 @@ class InductorTuner:
         self._takeover = takeover
 
     def tune(self, name: str, open_kernel: Opener, args: Sequence[Any]) -> triton.Config | None:
-        if not SESSION.may_time():
+        if not SESSION.mode_of().may_time:
             raise Untimed
         try:
             kernel = open_kernel()
@@ -146,29 +147,22 @@ class InductorTuner:
     def _search(self, kernel: GeneratedKernel, args: Sequence[Any]) -> Config:
         began = time.perf_counter()
         settings = replace(resolve_settings(expected_calls=EXPECTED_CALLS, top_k=TOP_K), needs_baseline=True)
-        tunable = GeneratedTunable(kernel, args, settings.timer, self._takeover.checks_of(kernel.name))
+        call = GeneratedCall(kernel, args, settings.timer, self._takeover.checks_of(kernel.name)).prepared()
         # Inductor's cache keeps the winner, so the search stores nothing.
-        options = SearchOptions(began=began, past_searches=(), first=tunable.neighbours, constants=CONSTANTS)
-        with outside_route():
-            outcome = SESSION.submit(tunable, settings, options).result()
-        kept = trial_to_keep(outcome.result.trials, outcome.winner, outcome.doubt)
-        winner = kept.config
-        seconds = time.perf_counter() - began
-        reason = "Inductor has no winner for it"
-        SESSION.announce(Decision(kernel.name, {}, plain_config(winner), "search", seconds=seconds, reason=reason))
-        self._takeover.searched.append((kernel.name, (kept is outcome.winner and outcome.result.speedup) or 1.0))
-        return winner
+        options = SearchOptions(began=began, past_searches=(), first=call.neighbours, constants=CONSTANTS)
+        outcome = SESSION.submit(call, settings, options).result()
+        return self._takeover.keep(call, outcome, "Inductor has no winner for it")
 
     def compile_ahead(self, openers: Sequence[Opener]) -> None:
         # The search meets the same trouble, and reports it.
         with contextlib.suppress(Exception):
             settings = resolve_settings()
-            if not (SESSION.may_time() and settings.overlap):
+            if not (SESSION.mode_of().may_time and settings.overlap):
                 return
             kernels = [open_kernel() for open_kernel in openers]
             if not is_too_small(kernels[0]):
                 SESSION.ahead.add(kernels[0].function, _tasks_ahead(kernels), COMPILER, settings.workers)
-                SESSION.pool.start_early(timing_role_on(Machine.default()))
+                SESSION.engine.start_early(timing_role_on(Machine.default()))
 
 
 def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:
@@ -180,10 +174,7 @@ def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:
     known = [kernel.baseline for kernel in kernels]
     configs = {config_key(config): config for config in in_turns if config and config not in known}
     shipped = ship_kernel(first.function)
-    tasks = [
-        Task(compile_job, (CompileJob(shipped, ship(first.specialise(config)), machine.target, environment),))
-        for config in list(configs.values())[:MAX_AHEAD]
-    ]
-    if machine.gpu is not None and machine.target.backend == "cuda":
-        tasks.insert(0, Task(launcher_job, (first.specialise(first.baseline).plain_signature, environment)))
-    return tasks
+    specialisations = map(first.specialise, list(configs.values())[:MAX_AHEAD])
+    signatures = [first.specialise(first.baseline).plain_signature] if machine.gpu else []
+    launchers = launcher_tasks(signatures, machine.target, environment)
+    return [*launchers, *(kernel_task(shipped, each, machine.target, environment) for each in specialisations)]

@@ -4,12 +4,17 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
+from smarttune.core.config import Config, plain_config
 from smarttune.core.errors import UnsupportedError
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import Status, Trial, has_new_results
+
+if TYPE_CHECKING:
+    from smarttune.engine.call import Call
+    from smarttune.engine.result import Outcome
 
 # What a hook meets in a release whose private API has changed.
 PRIVATE_API_ERRORS = (ImportError, AttributeError, LookupError, TypeError, ValueError, UnsupportedError)
@@ -59,3 +64,18 @@ class Takeover:
     searched: list[tuple[str, float]] = field(default_factory=list)
     # Those that the compiler had to tune itself.
     left: list[str] = field(default_factory=list)
+
+    def keep(self, call: "Call", outcome: "Outcome", reason: str) -> Config:
+        """Announce how a search has ended, and give the config that the compiler is to keep."""
+        from smarttune.engine.events import Decision
+        from smarttune.engine.session import SESSION
+
+        result = outcome.result
+        kept = trial_to_keep(result.trials, outcome.trial, outcome.winner.doubt)
+        self.searched.append((call.name, (kept is outcome.trial and result.speedup) or 1.0))
+        key = call.study_key.key if result.study else {}
+        decision = Decision(call.name, key, plain_config(kept.config), "store", reason=reason)
+        if has_new_results(result.trials):
+            decision = replace(decision, origin="search", seconds=sum(result.breakdown.values()))
+        SESSION.announce(decision)
+        return kept.config

@@ -27,7 +27,7 @@ from triton.runtime import Autotuner, Heuristics
 from smarttune.core.config import CONFIG_OPTIONS
 from smarttune.core.errors import UnsupportedError, describe, warn_once, warn_or_log
 from smarttune.dispatch.keys import Keys
-from smarttune.dispatch.request import TunerOptions
+from smarttune.dispatch.lookup import TunerOptions
 from smarttune.dispatch.traced import CallForm, Place, TableLauncher, TracedLaunch, names_read_by
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
 from smarttune.torch_compat.dynamo import is_torch_compiling

@@ -2,8 +2,7 @@
 
 import functools
 import json
-import math
-import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
 from typing import NamedTuple
@@ -11,10 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from smarttune.core.backend import IrForecast
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.features import TILE_FEATURES, Encoder, Features, Floats
-from smarttune.search.libraries import has_regressor
 from smarttune.search.space import Point
 
 
@@ -61,96 +58,117 @@ class Observation:
     earlier: bool = False  # An earlier search measured it.
 
 
-class CompileModel:
-    """Predicts compile time as the prior plus a robust ridge regression of its errors, with kills as censored data."""
+class Correction(NamedTuple):
+    """What is added to the prior's log seconds: a level, and a weight for each term of the regression, if any."""
 
-    def __init__(self, encode: Encoder, prior: Prior, constants: SearchConstants = DEFAULT_CONSTANTS) -> None:
+    level: float = 0.0
+    # The prior's mean, around which the terms are taken.
+    centre: float = 0.0
+    weights: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A robust ridge regression of the prior's errors, with kills as censored data. It is plain data, for a worker."""
+
+    basis: Floats
+    errors: Floats
+    is_lower_bound: NDArray[np.bool_]
+    trust: Floats
+    start: Correction
+    constants: SearchConstants
+
+    def solve(self) -> Correction:
+        from sklearn import config_context
+        from sklearn.linear_model import ridge_regression
+
+        constants = self.constants
+        bound = self.is_lower_bound
+        fitted = np.full(len(self.errors), self.start.level)
+        weights = self.trust
+        with config_context(assume_finite=True, skip_parameter_validation=True):
+            for _ in range(constants.huber_rounds):
+                targets = np.where(bound, np.maximum(self.errors + constants.beyond_the_kill, fitted), self.errors)
+                # The `Ridge` class gives the same, and spends 2 ms on checking its input.
+                centre = np.average(self.basis, axis=0, weights=weights)
+                level = np.average(targets, weights=weights)
+                root = np.sqrt(weights)
+                inputs = (self.basis - centre) * root[:, None]
+                slopes = ridge_regression(inputs, (targets - level) * root, constants.compile_ridge, check_input=False)
+                fitted = (self.basis - centre) @ slopes + level
+                outlier = np.maximum(np.abs(targets - fitted) / constants.huber_threshold, 1.0)
+                weights = self.trust / np.where(bound, 1.0, outlier)
+        return Correction(float(level - centre @ slopes), self.start.centre, slopes)
+
+
+# Solves a regression, now or later, and hands the result to the function.
+Fitter = Callable[[Regression, Callable[[Correction], None]], None]
+
+
+def fit_here(regression: Regression, on_fit: Callable[[Correction], None]) -> None:
+    on_fit(regression.solve())
+
+
+class CompileModel:
+    """Predicts compile time as the prior plus a correction. Until there is a fit, only the level is corrected."""
+
+    def __init__(
+        self,
+        encode: Encoder,
+        prior: Prior,
+        constants: SearchConstants = DEFAULT_CONSTANTS,
+        fitter: Fitter | None = fit_here,
+    ) -> None:
         self.encode = encode
         self.prior = prior
+        # It grows whenever the predictions change.
+        self.version = 0
         self._constants = constants
+        self._fitter = fitter
         self._observations: dict[Point, Observation] = {}
-        self._new_observations = self.version = 0
-        self._had_regressor = False
-        self._level = self._centre = 0.0
-        self._weights: Floats | None = None
+        self._new_observations = 0
+        self._correction = Correction()
 
     def observe(self, observation: Observation) -> None:
         known = self._observations.get(observation.point)
-        if known is None or not observation.lower_bound or observation.seconds > known.seconds:
+        is_better = known is None or not observation.lower_bound or observation.seconds > known.seconds
+        if is_better and observation != known:
             self._observations[observation.point] = observation
             self._new_observations += 1
 
     def refit(self) -> None:
-        """Does nothing unless enough observations are new, or scikit-learn has finished loading."""
+        """Fit the correction again, if enough observations are new."""
         constants = self._constants
-        can_fit = constants.uses_regressor and has_regressor()
-        arrived = can_fit != self._had_regressor and bool(self._observations)
-        if self._new_observations <= len(self._observations) // constants.compile_refit_divisor and not arrived:
+        if self._new_observations <= len(self._observations) // constants.compile_refit_divisor:
             return
         self._new_observations = 0
-        self._had_regressor = can_fit
-        self.version += 1
         seen = list(self._observations.values())
         features = self.encode([each.point for each in seen])
         prior = self.prior.log_seconds(features.tiles)
         errors = np.log([max(each.seconds, 1e-3) for each in seen]) - prior
         bound = np.array([each.lower_bound for each in seen])
-        self._level = float(np.median(errors[~bound])) if not bound.all() else max(float(errors.max()), 0.0)
-        self._centre = float(prior.mean())
-        self._weights = None
-        if len(seen) >= constants.min_compilations and can_fit:
+        level = float(np.median(errors[~bound])) if not bound.all() else max(float(errors.max()), 0.0)
+        start = Correction(level, float(prior.mean()))
+        if self._correction.weights is None:
+            self._adopt(start)
+        if self._fitter is not None and len(seen) >= constants.min_compilations:
             trust = np.array([constants.earlier_weight if each.earlier else 1.0 for each in seen])
-            self._fit(self._basis(features, prior), errors, bound, trust)
+            basis = self._basis(features, prior - start.centre)
+            self._fitter(Regression(basis, errors, bound, trust, start, constants), self._adopt)
 
     def predict(self, features: Features) -> Floats:
+        level, centre, weights = self._correction
         prior = self.prior.log_seconds(features.tiles)
-        correction = 0.0 if self._weights is None else self._basis(features, prior) @ self._weights
-        return np.exp(np.clip(prior + self._level + correction, -7.0, 12.0))
+        terms = 0.0 if weights is None else self._basis(features, prior - centre) @ weights
+        return np.exp(np.clip(prior + level + terms, -7.0, 12.0))
 
-    def _fit(self, basis: Floats, errors: Floats, bound: NDArray[np.bool_], trust: Floats) -> None:
-        from sklearn import config_context
-        from sklearn.linear_model import ridge_regression
+    def _adopt(self, correction: Correction) -> None:
+        self._correction = correction
+        self.version += 1
 
-        constants = self._constants
-        fitted = np.full(len(errors), self._level)
-        weights = trust
-        with config_context(assume_finite=True, skip_parameter_validation=True):
-            for _ in range(constants.huber_rounds):
-                targets = np.where(bound, np.maximum(errors + constants.beyond_the_kill, fitted), errors)
-                # The `Ridge` class gives the same, and spends 2 ms on checking its input.
-                centre = np.average(basis, axis=0, weights=weights)
-                level = np.average(targets, weights=weights)
-                root = np.sqrt(weights)
-                inputs = (basis - centre) * root[:, None]
-                outputs = (targets - level) * root
-                slopes = ridge_regression(inputs, outputs, constants.compile_ridge, check_input=False)
-                fitted = (basis - centre) @ slopes + level
-                outlier = np.maximum(np.abs(targets - fitted) / constants.huber_threshold, 1.0)
-                weights = trust / np.where(bound, 1.0, outlier)
-        self._level = float(level - centre @ slopes)
-        self._weights = slopes
-
-    def _basis(self, features: Features, prior: Floats) -> Floats:
+    def _basis(self, features: Features, centred_prior: Floats) -> Floats:
         """Terms that change the prior's slope, and give each parameter a linear, a square and an interaction term."""
         ranks = features.ranks - 0.5
         scale = self._constants.parameter_scale
-        prior_term = (prior - self._centre)[:, None]
+        prior_term = centred_prior[:, None]
         return np.hstack([prior_term, scale * ranks, scale * ranks**2, ranks * prior_term])
-
-
-class IrPace:
-    """Converts between the IR model's seconds and this host's, by how its predictions for this kernel turned out."""
-
-    def __init__(self) -> None:
-        self._ratios: list[float] = []
-
-    def observe(self, forecast: IrForecast, seconds: float) -> None:
-        self._ratios.append(max(seconds - forecast.seconds_so_far, 1e-3) / forecast.model_seconds)
-
-    def seconds(self, forecast: IrForecast) -> float:
-        """The whole compilation's time. At least one must have been observed."""
-        return forecast.seconds_so_far + statistics.median(self._ratios) * forecast.model_seconds
-
-    def model_seconds(self, seconds: float) -> float:
-        """Infinity until a compilation has been observed."""
-        return seconds / statistics.median(self._ratios) if self._ratios else math.inf

@@ -86,7 +86,6 @@ class SearchConstants:
     step_growth: float = 1.2  # Multiplies it otherwise.
 
     # The compile-time model, which works in the natural logarithm of seconds
-    uses_regressor: bool = True  # Without it, only the prior's level is corrected, and scikit-learn is not imported.
     min_compilations: int = 6  # With fewer observations, only the prior's level is corrected.
     compile_refit_divisor: int = 10  # It is fitted again once more than one observation in so many is new.
     beyond_the_kill: float = 0.4  # About how much longer a compilation that was killed would have taken.

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from smarttune.search.constants import SearchConstants
 from smarttune.search.features import Floats, Rows
-from smarttune.workers.priority import give_way
 
 # Tables over the standard normal distribution, because numpy has no error function.
 _Z = np.linspace(-8.0, 8.0, 801)
@@ -77,7 +76,6 @@ class GaussianProcess:
         step = np.full(len(theta), constants.first_step)
         previous = np.zeros(len(theta))
         for _ in range(steps):
-            give_way()
             signal, noise = np.exp(theta[-2:])
             scaled = inputs * np.exp(-theta[:-2])
             r = _distances(scaled, scaled)
@@ -96,7 +94,6 @@ class GaussianProcess:
         self.hyperparameters = theta
 
     def posterior(self, inputs: Floats, targets: Floats, table: Floats) -> Posterior:
-        give_way()
         level = targets.mean()
         signal, noise = np.exp(self.hyperparameters[-2:]) * self._std(targets) ** 2
         scale = np.exp(-self.hyperparameters[:-2])

@@ -23,7 +23,6 @@ from smarttune.search.features import Floats, Rows
 from smarttune.search.libraries import one_blas_thread
 from smarttune.search.space import Point, Space
 from smarttune.search.tiling import Geometry, LaunchTable, Processors, TimedShape, by_position, geometry_of
-from smarttune.workers.priority import give_way
 
 __all__ = ["MAX_KNOWN_SHAPES", "TimedShape", "rank_configs"]
 
@@ -229,7 +228,6 @@ def predicted_fastest(
     known: list[TimedShape] = []
     points: dict[str, Point | None] = {}
     for past in sorted(past_searches, key=study_key.distance):
-        give_way()
         if timed := [trial for trial in past.trials if trial.ms]:
             winner = min(timed, key=lambda trial: (trial.final_ms is None, trial.final_ms or trial.ms))
             known.append(TimedShape.of(past.sizes, past.trials, winner))

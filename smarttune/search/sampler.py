@@ -31,9 +31,8 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         self._surrogate = surrogate
         self._rng = rng
         self._constants = constants
-        shapes = self._history.nearby_shapes[: constants.warm_shapes]
-        self._first = deque([*first, *(point for shape in shapes for point in shape.fastest(constants.warm_configs))])
-        self._blind_sample = constants.warm_blind_sample if shapes else constants.blind_sample
+        self._first = deque(first)
+        self.follow_other_shapes()
         self._choice: Point = ()
         # Whether the last choice was made without regard to run times.
         self.blind = False
@@ -49,7 +48,7 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         return {}
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        self._choice = self._choose()
+        self._choice = self.choose()
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -58,6 +57,13 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         axes = self._history.space.axes
         place = next(place for place, axis in enumerate(axes) if axis.name == param_name)
         return axes[place].labels[self._choice[place]]
+
+    def follow_other_shapes(self) -> None:
+        """Try the fastest configs of the nearest shapes soon. With those, a smaller initial design will do."""
+        constants = self._constants
+        shapes = self._history.nearby_shapes[: constants.warm_shapes]
+        self._first += [point for shape in shapes for point in shape.fastest(constants.warm_configs)]
+        self._blind_sample = constants.warm_blind_sample if shapes else constants.blind_sample
 
     def put_slowest_first(self) -> None:
         seconds = self._surrogate.compile_s
@@ -71,7 +77,8 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         """The best config's neighbours are measured before stopping, since GPUs are less smooth than the model."""
         return [point for point in self._surrogate.last_steps if not self._history.is_spent(point)]
 
-    def _choose(self) -> Point:
+    def choose(self) -> Point:
+        """The next config to try."""
         history = self._history
         surrogate = self._surrogate
         constants = self._constants

@@ -1,5 +1,6 @@
 """The search as the scheduler sees it: what to try next, what that is worth, and what it will cost."""
 
+import functools
 import math
 import statistics
 from collections import deque
@@ -9,13 +10,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import optuna
 
-from smarttune.core.backend import IrForecast
 from smarttune.core.config import Config, format_config
 from smarttune.core.errors import warn
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
-from smarttune.search.compile_model import CompileModel, IrPace, Observation, Prior, load_prior
+from smarttune.search.compile_model import CompileModel, Fitter, Observation, Prior, load_prior
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.features import Encoder
 from smarttune.search.prediction import predicted_fastest
@@ -47,6 +47,7 @@ class PriorKnowledge:
     grid_of: Callable[[Config], Sequence[int] | None] = lambda config: None  # A config's grid at this shape.
     processors: int | None = None  # The GPU's multiprocessors.
     cheap_first: bool = False  # Whether a caller waits for the first usable config.
+    fitter: Fitter | None = None  # What solves the compile-time model's regressions.
 
 
 class Search:
@@ -59,6 +60,7 @@ class Search:
     awaits_policy = False
     # What a user's policy has picked. It is checked as a finalist is, however slow it may be.
     chosen: Sequence[Trial] = ()
+    has_ended = False
 
     def __init__(
         self,
@@ -73,15 +75,16 @@ class Search:
         self.is_exhaustive = is_exhaustive = is_tried_exhaustively(space, settings, constants)
         # A user who gives both a sampler and a budget wants the whole budget spent.
         self._stops_early = not is_exhaustive and (sampler is None or not (settings.max_trials or settings.max_seconds))
-        self._history = history = History(space)
+        self._history = history = History(space, shares_binaries=knowledge.shares_binaries)
         rng = np.random.default_rng(settings.seed)
         fixed_s = constants.fixed_compile_s
+        # A list is compiled in full, so the prior is good enough to put it in order.
+        fitter = None if is_exhaustive else knowledge.fitter
         prior = knowledge.prior if fixed_s is None else Prior(math.log(fixed_s), ())
-        self._compile_model = CompileModel(Encoder(space, constants), prior, constants)
-        self.ir_pace = IrPace()
-        self._seconds_by_ir: dict[Trial, float] = {}
+        self._compile_model = CompileModel(Encoder(space, constants), prior, constants, fitter)
+        self._knowledge = knowledge
         if knowledge.study_key is not None and not is_exhaustive:
-            history.recall(knowledge.study_key, knowledge.past_searches, shares_binaries=knowledge.shares_binaries)
+            history.recall(knowledge.study_key, knowledge.past_searches)
         for trial in (trial for past in knowledge.past_searches for trial in past.trials):
             self._observe_compile(space.point(trial.config), trial, earlier=True)
         for trial in knowledge.resumed:
@@ -105,7 +108,8 @@ class Search:
         self._own_sampler: ExpectedImprovementSampler | None = None
         if sampler is None:
             sampler = self._own_sampler = ExpectedImprovementSampler(self._surrogate, rng, first, constants)
-        self._ask_tell = AskTell(history, sampler, rng, constants)
+        self._sampler = sampler
+        self._rng = rng
         if self._own_sampler is None:
             self._ask_tell.recall(history.results)
         self._told = len(history.results)
@@ -117,8 +121,31 @@ class Search:
     def trials(self) -> list[Trial]:
         return list(self._history.points)
 
+    @property
+    def result_count(self) -> int:
+        return len(self._history.results)
+
+    @property
+    def tries_all(self) -> bool:
+        """Whether every config will be timed, so that their order does not matter."""
+        return self.is_exhaustive and not self._may_end_early
+
     def ranking(self) -> list[Trial]:
         return self._history.ranking()
+
+    def learn_from(self, relatives: Sequence[PastSearch]) -> None:
+        """Take in what searches of other shapes, which run beside this one, have found so far."""
+        knowledge = self._knowledge
+        history = self._history
+        assert knowledge.study_key is not None
+        for trial in (trial for relative in relatives for trial in relative.trials):
+            self._observe_compile(history.space.point(trial.config), trial)
+        # The times of an initial design alone would pass for a warm start, and make this search less patient.
+        least = 2 * self.constants.blind_sample
+        history.recall(knowledge.study_key, knowledge.past_searches, relatives, least_times=least)
+        self._surrogate.follow_other_shapes()
+        if self._own_sampler is not None:
+            self._own_sampler.follow_other_shapes()
 
     def ask(self) -> Trial | None:
         """A new trial, or None if the space has no more."""
@@ -134,7 +161,7 @@ class Search:
 
     def end_race(self) -> None:
         """Nobody waits for a first config any more, so the slowest compilations that are left can go first."""
-        if self.is_exhaustive and not self._may_end_early and self._own_sampler is not None:
+        if self.tries_all and self._own_sampler is not None:
             self._surrogate.update()
             self._own_sampler.put_slowest_first()
 
@@ -155,14 +182,6 @@ class Search:
         self._observe_compile(self._history.points[trial], trial)
         self._usual_version = -1
 
-    def dropped(self, trial: Trial, forecast: IrForecast) -> None:
-        """A compilation has ended at its IR. The compile-time model learns from what that predicts."""
-        trial.predicted_compile_s = self._seconds_by_ir[trial] = self.ir_pace.seconds(forecast)
-        self._compile_model.observe(Observation(self._history.points[trial], trial.predicted_compile_s))
-
-    def was_dropped(self, trial: Trial) -> bool:
-        return trial in self._seconds_by_ir
-
     def ended(self, trial: Trial) -> None:
         """The trial is no longer in flight. It may be tried again, and its status may still change."""
         history = self._history
@@ -178,8 +197,6 @@ class Search:
         self._told += trial.status is Status.OK
 
     def predicted_compile_s(self, trial: Trial) -> float:
-        if trial in self._seconds_by_ir:
-            return self._seconds_by_ir[trial]
         self._surrogate.update()
         return float(self._surrogate.compile_s[self._surrogate.rows_of([trial])[0]])
 
@@ -249,9 +266,15 @@ class Search:
         worth = self.constants.worth_finishing
         return near or (self.expected_improvement(trial) or 0.0) >= worth or self.is_contender(trial)
 
+    @functools.cached_property
+    def _ask_tell(self) -> AskTell:
+        return AskTell(self._history, self._sampler, self._rng, self.constants)
+
     def _ask_for_normal_form(self) -> Point | None:
         history = self._history
-        while len(self._surrogate.untried()) and (point := self._ask_tell.ask()) is not None:
+        # A list's order is settled from the start, so there is nothing to ask Optuna.
+        ask = self._own_sampler.choose if self._own_sampler and self.is_exhaustive else self._ask_tell.ask
+        while len(self._surrogate.untried()) and (point := ask()) is not None:
             if (normal := history.space.normalised(point)) == point:
                 return point
             history.passed_over.add(point)

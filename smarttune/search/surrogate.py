@@ -15,7 +15,6 @@ from smarttune.search.constants import SearchConstants
 from smarttune.search.features import TILE_FEATURES, Features, Floats, Rows, steps_from
 from smarttune.search.gaussian_process import GaussianProcess, Posterior, expected_improvement, normal_cdf
 from smarttune.search.space import Point, Space
-from smarttune.workers.priority import give_way
 
 # On both vendors' GPUs, a block's warps share this many registers for each of their lanes.
 REGISTERS_PER_LANE = 2048
@@ -38,7 +37,8 @@ class NearbyShape(NamedTuple):
 class History:
     """This search's trials, and what earlier searches of the kernel left."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, *, shares_binaries: bool = True) -> None:
+        """Without `shares_binaries`, a search of the same specialisation is only likely to have had the same ones."""
         self.space = space
         self.trials: dict[Point, Trial] = {}
         self.points: dict[Trial, Point] = {}
@@ -46,7 +46,7 @@ class History:
         self.in_flight: set[Trial] = set()  # Trials that are being compiled, or wait to be timed.
         self.results: list[Trial] = []  # Trials with a result, in the order in which the results came.
         self.binaries: dict[Point, Trial] = {}  # What compiling gave at other shapes that share this one's binaries.
-        self._shares_binaries = True
+        self._shares_binaries = shares_binaries
         self.nearby_shapes: list[NearbyShape] = []  # The nearest comes first.
         self.version = 0  # Grows with every change that the models should see.
         self._ranking: tuple[int, list[Trial]] = (0, [])
@@ -74,17 +74,19 @@ class History:
         limit = (1 + tie) * (best.ms or 0.0) if best else 0.0
         return next((trial for trial in self.results if trial.ms and trial.ms <= limit), None) if tie else best
 
-    def recall(self, study_key: StudyKey, past_searches: Sequence[PastSearch], *, shares_binaries: bool) -> None:
-        """Without `shares_binaries`, a search of the same specialisation is only likely to have had the same ones."""
-        self._shares_binaries = shares_binaries
-        for past in sorted(past_searches, key=study_key.distance, reverse=True):
-            give_way()
+    def recall(
+        self, study_key: StudyKey, ended: Sequence[PastSearch], running: Sequence[PastSearch] = (), least_times: int = 1
+    ) -> None:
+        """Learn from the searches of other shapes. The times of a running one count once it has `least_times`."""
+        self.nearby_shapes = []
+        searches = [*((each, 1) for each in ended), *((each, least_times) for each in running)]
+        for past, least in sorted(searches, key=lambda pair: study_key.distance(pair[0]), reverse=True):
             inside = {point: t for t in past.trials if (point := self.space.point(t.config)) is not None}
             if past.specialisation == study_key.specialisation:
-                ended = {at: trial for at, trial in inside.items() if trial.is_instructive}
-                self.binaries |= {at: trial for at, trial in ended.items() if not self.is_compiled(at)}
+                known = {at: trial for at, trial in inside.items() if trial.is_instructive}
+                self.binaries |= {at: trial for at, trial in known.items() if not self.is_compiled(at)}
             times = {point: trial.ms for point, trial in inside.items() if trial.ms}
-            if times:
+            if len(times) >= least:
                 self.nearby_shapes.insert(0, NearbyShape(study_key.distance(past), times))
 
     def is_compiled(self, point: Point) -> bool:
@@ -215,7 +217,6 @@ class Surrogate:
         self._process = GaussianProcess(self.features.inputs.shape[1], constants)
 
     def update(self) -> None:
-        give_way()
         history = self.history
         # With many trials in flight, a few more results that the models have not seen make little difference.
         may_lag = min(len(history.in_flight), len(history.ranking())) * self._constants.lag_per_trial_in_flight
@@ -231,6 +232,11 @@ class Surrogate:
         if self._compile_model.version != self._compile_version:
             self._compile_version = self._compile_model.version
             self._forget("compile_s")
+
+    def follow_other_shapes(self) -> None:
+        """The history has learned more from other searches."""
+        self._forget("_shape_models")
+        self._set_table(self.points)
 
     def rows_of(self, trials: Iterable[Trial]) -> list[int]:
         return [self.rows[self.history.points[trial]] for trial in trials]
@@ -285,7 +291,6 @@ class Surrogate:
         constants = self._constants
         best = self.history.best()
         known = history.binaries | {at: t for at, t in history.trials.items() if t.built or t.shared_bytes}
-        give_way()
         model = ResourceModel(self.features, [self.rows[point] for point in known], list(known.values()), constants)
         probability = 1 - constants.overflow_penalty * model.overflow_probability()
         if not (best and best.spills) or len(history.results) < constants.results_to_accept_spills:

@@ -221,17 +221,6 @@ class Winner:
             record["rejected"] = _as_configs(self.rejected)
         return record
 
-    def has_space(self, space: str) -> bool:
-        return self.space == space
-
-    def has_timer(self, timer: str) -> bool:
-        return self.timer == timer
-
-    def has_search(self, search: str) -> bool:
-        from smarttune.core.aliases import stands_for
-
-        return stands_for(self.search, search, self.kernel)
-
     def suffices_for(self, effort: str, configs: Set[str] | None) -> bool:
         """Whether its search was as thorough as that effort asks, or has tried all the configs with these keys."""
         return effort in ("default", self.effort) or (configs is not None and configs <= self.timings.keys())

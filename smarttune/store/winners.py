@@ -21,8 +21,7 @@ from smarttune.store.format import (
 )
 from smarttune.store.index import Index, folders_of_same_name, kernel_folder, read_winner
 from smarttune.store.usage import stamped
-from smarttune.store.winner import Rejection, write_rejection
-from smarttune.store.winner import Winner as Winner
+from smarttune.store.winner import Rejection, Winner, write_rejection
 
 
 class WinnerFiles:

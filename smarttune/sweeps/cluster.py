@@ -12,7 +12,7 @@ from typing import Any
 
 from smarttune.core.errors import InputError, TuningError, describe, warn
 from smarttune.core.libraries import import_extra
-from smarttune.core.settings import read_effort, read_mode
+from smarttune.core.modes import read_mode
 from smarttune.engine.session import SESSION
 from smarttune.store.format import store_root
 from smarttune.store.remote import apply_changes, files_for
@@ -40,6 +40,7 @@ def run_on_cluster(
     shapes: Sequence[tuple[int, Shape]],
     scheduler: Any,
     on_done: Callable[[int, Row], None],
+    effort: str,
     *,
     only_checks: bool,
 ) -> None:
@@ -50,9 +51,7 @@ def run_on_cluster(
         if not hosts:
             warn("the cluster has no workers yet, so the sweep waits for one")
         exported = SESSION.store.exported_winners() if only_checks else []
-        job = SweepJob(
-            f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), read_effort(), dict(hosts), only_checks, exported
-        )
+        job = SweepJob(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), effort, dict(hosts), only_checks, exported)
         requests = stack.enter_context(contextlib.closing(distributed.Queue(job.name, client)))
         root = store_root()
         # A worker that is still tuning then finds its task cancelled, and stops.

@@ -16,7 +16,7 @@ from typing import Any
 from smarttune.bench.machine import Machine, current_device
 from smarttune.core.errors import TuningError, TuningWarning
 from smarttune.core.files import ScratchFolder
-from smarttune.core.settings import default_workers, sweeping_with
+from smarttune.core.settings import default_workers
 from smarttune.engine.session import SESSION
 from smarttune.store.remote import RemoteStore
 from smarttune.store.winner import Winner
@@ -80,8 +80,10 @@ def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Callable[[str, objec
     SESSION.store = store = RemoteStore(folder.path, functools.partial(ask, "fetch"), local)
     store.exports = {**store.exports, Path(job.name): job.exported}
     try:
-        with sweeping_with(job.effort), reaching_every_tuner(only_checks=job.only_checks):
-            row = tune_shape(_unpack(job.function), pickle.loads(packed_shape), current_device(), alone=True)
+        with reaching_every_tuner(only_checks=job.only_checks):
+            row = tune_shape(
+                _unpack(job.function), pickle.loads(packed_shape), current_device(), job.effort, alone=True
+            )
         return row, job.only_checks or ask("store", store.changes())
     finally:
         SESSION.store = local

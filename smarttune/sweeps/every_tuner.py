@@ -4,17 +4,15 @@ import contextlib
 from collections.abc import Iterator
 
 from smarttune.api.install import install, is_installed
-from smarttune.engine.session import SESSION
+from smarttune.core.modes import CHECK, overriding_mode
 
 
 @contextlib.contextmanager
 def reaching_every_tuner(*, only_checks: bool) -> Iterator[None]:
-    """Meanwhile, kernels under `triton.autotune` are tuned too, and keys in memory are checked against the store."""
-    before = SESSION.rechecks_keys, SESSION.only_checks
-    SESSION.rechecks_keys = True
-    SESSION.only_checks = only_checks
-    try:
-        with contextlib.nullcontext() if is_installed() else install():
-            yield
-    finally:
-        SESSION.rechecks_keys, SESSION.only_checks = before
+    """Meanwhile, kernels under `triton.autotune` are reached too. A check has its process to itself."""
+    with contextlib.ExitStack() as stack:
+        if only_checks:
+            stack.enter_context(overriding_mode(CHECK))
+        if not is_installed():
+            stack.enter_context(install())
+        yield

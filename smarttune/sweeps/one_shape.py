@@ -2,10 +2,11 @@
 
 import contextlib
 import pickle
+import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +20,13 @@ from smarttune.bench.machine import current_device, on_device
 from smarttune.core.backend import Role, Task
 from smarttune.core.errors import InputError, SettingError, TuningError, describe
 from smarttune.core.host import Environment
-from smarttune.core.settings import read_effort, sweeping_with
+from smarttune.core.modes import CHECK, Sweep, read_mode, sweeping
 from smarttune.engine.events import GUESSES, Decision, Listener
 from smarttune.engine.session import SESSION
 from smarttune.sweeps.columns import DEVICE, Columns, Shape
 from smarttune.sweeps.every_tuner import reaching_every_tuner
 from smarttune.sweeps.result import OWN_PHASE, Missing, Row, TunedKernel
-from smarttune.triton_compat.compile_worker import COMPILER, unpack
+from smarttune.triton_compat.compile_worker import unpack
 from smarttune.triton_compat.shipping import pack
 
 _NOTHING_TUNED = (
@@ -43,7 +44,7 @@ class _Recorder:
     def __init__(self, device: int | None) -> None:
         """With None, all devices count."""
         self._device = device
-        self._settled: set[tuple[object, Hashable]] = set()
+        self._thread = threading.get_ident()
         self.tuned: list[TunedKernel] = []
         self.missing: list[Missing] = []
         self.seconds: Counter[str] = Counter()
@@ -52,20 +53,19 @@ class _Recorder:
 
     def listener(self) -> Listener:
         return Listener(
-            on_decision=lambda decision: self._note(decision) if self._is_ours() else None,
-            on_search=lambda breakdown, _: self.seconds.update(breakdown) if self._is_ours() else None,
-            on_unstored=lambda reason: self.errors.append(reason) if self._is_ours() else None,
-            wants_decision=lambda dispatcher, key: self._is_ours() and (dispatcher, key) not in self._settled,
+            on_decision=lambda decision: self._note(decision) if self.is_ours() else None,
+            on_search=lambda breakdown, _: self.seconds.update(breakdown) if self.is_ours() else None,
+            on_unstored=lambda reason: self.errors.append(reason) if self.is_ours() else None,
         )
 
-    def _is_ours(self) -> bool:
+    def is_ours(self) -> bool:
         return self._device is None or self._device == current_device()
 
     def _note(self, decision: Decision) -> None:
-        if decision.origin in GUESSES and not SESSION.is_sweeping():
+        is_checking = read_mode() == CHECK
+        if decision.origin in GUESSES and not is_checking and threading.get_ident() != self._thread:
             return  # It is a serving thread's.
-        self._settled.add((decision.dispatcher, decision.cache_key))
-        if SESSION.only_checks and decision.origin in ("nearest", "fallback"):
+        if is_checking and decision.origin in ("nearest", "fallback"):
             if (missing := Missing(decision.kernel, decision.key, decision.reason)) not in self.missing:
                 self.missing.append(missing)
             return
@@ -77,7 +77,7 @@ class _Recorder:
         self.tuned.append(tuned)
 
 
-def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone: bool) -> Row:
+def tune_shape(function: Callable[..., Any], shape: Shape, device: int, effort: str, *, alone: bool) -> Row:
     """Unless it is `alone`, other shapes are being tuned on other devices."""
     on_gpu = torch.cuda.is_available()
     began = time.perf_counter()
@@ -88,7 +88,12 @@ def tune_shape(function: Callable[..., Any], shape: Shape, device: int, *, alone
         try:
             # A backward pass stays in this thread, which is the sweep's.
             in_this_thread = torch.autograd.set_multithreading_enabled(False)
-            with in_this_thread, SESSION.sweeping(), on_device(device), contextlib.suppress(NoCurrentWinner):
+            with (
+                in_this_thread,
+                sweeping(Sweep(effort, recorder.is_ours)),
+                on_device(device),
+                contextlib.suppress(NoCurrentWinner),
+            ):
                 _finish(function(**({DEVICE: name} if Columns(function).takes_device else {}) | shape))
                 if on_gpu:
                     torch.cuda.synchronize()
@@ -138,33 +143,34 @@ def is_ruined(device: int) -> bool:
 
 
 @contextlib.contextmanager
-def stand_in(function: Callable[..., Any], device: int) -> Iterator[Callable[[Shape], Row]]:
+def in_another_process(function: Callable[..., Any], device: int, effort: str) -> Iterator[Callable[[Shape], Row]]:
     """Gives the function that tunes a shape in another process, which is replaced whenever it is ruined too."""
     role = Role(f"sweep (device {device})", Task(int), holds_device=True)
-    with SESSION.pool.lease(COMPILER, 0, role, time.perf_counter(), role.name) as lease:
 
-        def tune(shape: Shape) -> Row:
-            try:
-                packed = pack(function, "make_launch"), pack(shape, "a shape")
-            except InputError as error:
-                return Row(shape, error=f"an earlier shape has ruined the CUDA context, and {error}")
-            task = Task(_tune, (*packed, device, Environment.capture(), read_effort(), SESSION.only_checks))
-            done = lease.run(lease.timer, task)
-            if done.answer is None:
-                return Row(shape, error=done.crash)
-            if done.answer[1]:
-                lease.timer.kill()
-            row: Row = done.answer[0]
-            return replace(row, shape=shape)
+    def tune(shape: Shape) -> Row:
+        try:
+            packed = pack(function, "make_launch"), pack(shape, "a shape")
+        except InputError as error:
+            return Row(shape, error=f"an earlier shape has ruined the CUDA context, and {error}")
+        task = Task(_tune, (*packed, device, Environment.capture(), effort, read_mode() == CHECK))
+        done = SESSION.engine.run_task(role, task)
+        if done.answer is None:
+            return Row(shape, error=done.crash)
+        row: Row = done.answer[0]
+        if done.answer[1]:
+            SESSION.pool.retire(role)
+        return replace(row, shape=shape)
 
+    try:
         yield tune
-        lease.timer.kill()
+    finally:
+        SESSION.pool.retire(role)
 
 
 def _tune(
     function: bytes, shape: bytes, device: int, environment: Environment, effort: str, only_checks: bool
 ) -> tuple[Row, bool]:
     environment.apply()
-    with sweeping_with(effort), reaching_every_tuner(only_checks=only_checks):
-        row = tune_shape(unpack(function), pickle.loads(shape), device, alone=True)
+    with reaching_every_tuner(only_checks=only_checks):
+        row = tune_shape(unpack(function), pickle.loads(shape), device, effort, alone=True)
     return replace(row, shape={}), is_ruined(device)

@@ -15,7 +15,8 @@ import torch
 
 from smarttune.bench.machine import current_device
 from smarttune.core.errors import InputError, TuningError
-from smarttune.core.settings import checked_int, read_effort, read_mode, sweeping_with
+from smarttune.core.modes import read_effort, read_mode
+from smarttune.core.settings import checked_int
 from smarttune.core.threads import in_thread
 from smarttune.engine.session import SESSION
 from smarttune.report.progress import bar, is_terminal
@@ -60,6 +61,7 @@ def run_on_devices(
     shapes: Sequence[tuple[int, Shape]],
     devices: Sequence[int],
     on_done: Callable[[int, Row], None],
+    effort: str,
     *,
     only_checks: bool,
 ) -> None:
@@ -76,8 +78,10 @@ def run_on_devices(
                 except IndexError:
                     return
                 if tune_apart is None and one_shape.is_ruined(device):
-                    tune_apart = stack.enter_context(one_shape.stand_in(function, device))
-                on_done(place, tune_apart(shape) if tune_apart else tune_shape(function, shape, device, alone=alone))
+                    tune_apart = stack.enter_context(one_shape.in_another_process(function, device, effort))
+                on_done(
+                    place, tune_apart(shape) if tune_apart else tune_shape(function, shape, device, effort, alone=alone)
+                )
 
     with reaching_every_tuner(only_checks=only_checks):
         work(devices[0], len(shapes) if alone else 1)
@@ -89,7 +93,7 @@ def run_on_devices(
         except BaseException:
             waiting.clear()
             while wait(lanes, 0.05).not_done:
-                SESSION.pool.interrupt()
+                SESSION.engine.interrupt()
             raise
 
 
@@ -169,16 +173,16 @@ def run_sweep(
     if not SESSION.sweep_lock.acquire(blocking=False):
         raise TuningError("this process is running a sweep already")
     try:
-        with sweeping_with(effort), bar("checking" if only_checks else "sweeping", len(table)) as update:
+        with bar("checking" if only_checks else "sweeping", len(table)) as update:
 
             def on_done(place: int, row: Row) -> None:
                 rows[place] = row
                 update(len(rows), lambda: f"{sum(each.error is not None for each in list(rows.values()))} failed")
 
             if scheduler is None:
-                run_on_devices(make_launch, in_tuning_order(table), devices, on_done, only_checks=only_checks)
+                run_on_devices(make_launch, in_tuning_order(table), devices, on_done, effort, only_checks=only_checks)
             else:
-                run_on_cluster(make_launch, in_tuning_order(table), scheduler, on_done, only_checks=only_checks)
+                run_on_cluster(make_launch, in_tuning_order(table), scheduler, on_done, effort, only_checks=only_checks)
     finally:
         SESSION.sweep_lock.release()
     return SweepResult(rows=[rows[place] for place in range(len(table))], seconds=time.perf_counter() - began)

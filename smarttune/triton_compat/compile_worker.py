@@ -3,11 +3,11 @@
 import functools
 import gc
 import hashlib
-import math
 import pickle
 import re
 import time
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,16 +15,15 @@ from triton import JITFunction, knobs
 from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
-from smarttune.core.backend import Binary, Compiled, Dropped, Failure, IrForecast, Role, Task
+from smarttune.core.backend import Binary, Compiled, Failure, Role, Task
+from smarttune.core.config import stable_digest
 from smarttune.core.errors import describe, picklable_copy
 from smarttune.core.host import Environment, NeedsFork
 from smarttune.core.trial import Status
 from smarttune.triton_compat import compiler, installation, shipping
 from smarttune.triton_compat.access import find_access
 from smarttune.triton_compat.compiler import Specialisation
-from smarttune.triton_compat.ir_features import ir_features
-from smarttune.triton_compat.ir_model import load_ir_model
-from smarttune.triton_compat.loading import build_launcher, warm_up_compiler
+from smarttune.triton_compat.loading import build_launcher, needs_launcher, warm_up_compiler
 from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.targets import Target
 
@@ -46,6 +45,8 @@ class _Caller(NamedTuple):
     backend_hash: str
     # What its Triton consists of. Under TRITON_INTERPRET that is no compiler, and any worker will do.
     installation: dict[str, str]
+    # It is the same for two searches that would compile a kernel alike, into the same cache.
+    digest: str
 
 
 _callers: dict[tuple[int, Target], _Caller] = {}
@@ -57,7 +58,9 @@ def describe_caller(environment: Environment, target: Target) -> _Caller:
     if place not in _callers:
         with PATCH_LOCK:
             members = {} if knobs.runtime.interpret else installation.digests()
-        _callers[place] = _Caller(shipping.THIS_IMPORT, compiler.backend_hash(target), members)
+        backend_hash = compiler.backend_hash(target)
+        whole = stable_digest(repr((target, backend_hash, members, environment)))
+        _callers[place] = _Caller(shipping.THIS_IMPORT, backend_hash, members, whole)
         weakref.finalize(environment, _callers.pop, place, None)
     return _callers[place]
 
@@ -76,10 +79,6 @@ class CompileJob:
         object.__setattr__(self, "caller", describe_caller(self.environment, self.target))
 
 
-class _TooSlow(Exception):
-    """Ends a compilation before LLVM."""
-
-
 def warm_up() -> None:
     warm_up_compiler()
     installation.survey().is_final = True
@@ -96,8 +95,8 @@ def unpack(shipped: bytes) -> Any:
     return pickle.loads(shipped)
 
 
-def compile_job(job: CompileJob, limit: float = math.inf) -> Compiled | Dropped | Failure | NeedsFork:
-    """`limit` is that of a `DroppableTask`. A worker compiles only what it is sure to compile as the caller would."""
+def compile_job(job: CompileJob) -> Compiled | Failure | NeedsFork:
+    """Compile one binary. A worker compiles only what it is sure to compile as the caller would."""
     job.environment.apply()
     if job.caller.token == shipping.THIS_IMPORT:
         kernel, spec = map(shipping.load_originals, (job.kernel, job.specialisation))
@@ -109,49 +108,54 @@ def compile_job(job: CompileJob, limit: float = math.inf) -> Compiled | Dropped 
         kernel = unpack(job.kernel)
         spec = pickle.loads(job.specialisation)
     compiler.follow_callers_knobs(spec)
-    # Triton keys its cache by how constants print. One that prints its address is ambiguous, as addresses get reused.
-    salt = hashlib.sha256(job.specialisation).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
-    return compile_here(kernel, spec, job.target, salt, limit, job.caller.backend_hash)
+    return compile_here(kernel, spec, job.target, _salt(spec, job.specialisation), job.caller.backend_hash)
 
 
-def launcher_job(signature: dict[str, Any], environment: Environment) -> None:
+def binary_task(job: CompileJob, name: str) -> Task:
+    """The build of a binary. `name` stands for the kernel's code and its specialisation."""
+    return Task(compile_job, (job,), name=f"{job.caller.digest} {name}")
+
+
+def kernel_task(kernel: bytes, spec: Specialisation, target: Target, environment: Environment) -> Task:
+    """The build of a kernel that has been shipped."""
+    job = CompileJob(kernel, shipping.ship(spec), target, environment)
+    return binary_task(job, hashlib.sha256(kernel).hexdigest() + spec.digest + _salt(spec, job.specialisation))
+
+
+def launcher_tasks(signatures: Iterable[dict[str, Any]], target: Target, environment: Environment) -> list[Task]:
+    """The builds of the launchers for kernels with these signatures. Only some releases of Triton need any."""
+    caller = describe_caller(environment, target).digest
+    names = {f"{caller} launcher {list(each.values())}": each for each in signatures if needs_launcher(each, target)}
+    return [Task(_launcher_job, (signature, environment), name=name) for name, signature in names.items()]
+
+
+def _salt(spec: Specialisation, pickled: bytes) -> str:
+    """Triton keys its cache by how constants print. An address is ambiguous there, since addresses get reused."""
+    return hashlib.sha256(pickled).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
+
+
+def _launcher_job(signature: dict[str, Any], environment: Environment) -> None:
     environment.apply()
     build_launcher(signature)
 
 
 def compile_here(
-    kernel: JITFunction,
-    spec: Specialisation,
-    target: Target,
-    salt: str = "",
-    limit: float = math.inf,
-    backend_hash: str = "",
-) -> Compiled | Dropped | Failure:
+    kernel: JITFunction, spec: Specialisation, target: Target, salt: str = "", backend_hash: str = ""
+) -> Compiled | Failure:
     began = time.perf_counter()
-    forecast = None
-
-    def before_llvm(ttgir: str) -> None:
-        nonlocal forecast
-        forecast = IrForecast(time.perf_counter() - began, load_ir_model().seconds(ir_features(ttgir)))
-        if forecast.model_seconds > limit:
-            raise _TooSlow(forecast)
-
     try:
-        compiled, cached, saved_seconds = compiler.compile_kernel(kernel, spec, target, salt, before_llvm, backend_hash)
-        # The compile-time model and the deadlines need what a config costs when no equal program is there.
-        seconds = time.perf_counter() - began + saved_seconds
-    except _TooSlow as stop:
-        return Dropped(stop.args[0])
+        compiled, cached = compiler.compile_kernel(kernel, spec, target, salt, backend_hash)
     except Exception as error:
         if isinstance(error, OutOfResources) and error.name == "shared memory":
             return _too_large(error.required, target)
         return Failure(Status.COMPILE_ERROR, describe(error), exception=picklable_copy(error))
+    seconds = time.perf_counter() - began
     shared = compiled.metadata.shared
     if shared > target.shared_limit:
         return _too_large(shared, target)
     access = find_access(compiler.read_program(compiled, target))
     binary = Binary(dict(compiled.metadata_group), compiled.hash, spec.plain_signature, access, _precision(compiled))
-    return Compiled(binary, seconds, cached, shared, *compiler.registers_and_spills(compiled), forecast)
+    return Compiled(binary, seconds, cached, shared, *compiler.registers_and_spills(compiled))
 
 
 def _too_large(needed: int, target: Target) -> Failure:

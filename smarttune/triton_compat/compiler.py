@@ -1,7 +1,4 @@
-"""Triton's compiler: specialising a launch, compiling it for any target, and reading the binary.
-
-Triton would fail on such an entry for ever, and a search would take that for the config's own fault.
-"""
+"""Triton's compiler: specialising a launch, compiling it for any target, and reading the binary."""
 
 import copy
 import functools
@@ -15,10 +12,10 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 from triton import JITFunction, knobs
@@ -31,21 +28,22 @@ from triton.runtime.errors import OutOfResources
 
 from smarttune.core.config import digest
 from smarttune.core.fingerprints import exact
-from smarttune.triton_compat import installation
-from smarttune.triton_compat.access import Operation, Program
-from smarttune.triton_compat.equal_programs import EqualPrograms
 from smarttune.triton_compat.functions import as_call, is_jit
 from smarttune.triton_compat.patches import in_this_thread, patch, patching, stand_in_driver
 from smarttune.triton_compat.sources import renew_hash
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS, Target
+from smarttune.triton_compat.ttir import Program
 
 # The parts of a 64-bit ELF header that locate its two tables, which end the file.
 _ELF_HEADER = struct.Struct("<4s28xQQ6xHHHH")
-_POINTER_TYPE = re.compile(r"!tt\.(ptr|tensordesc)")
 
 
 def checking_cache_manager(key: str) -> CacheManager:
-    """Triton's own manager, to which a damaged entry is a missing one. Compiling then overwrites it."""
+    """Triton's own manager, to which a damaged entry is a missing one. Compiling then overwrites it.
+
+    Triton syncs no file, so a power failure or a partial copy can cut one off. It would fail on such an entry for ever,
+    and a search would take that for the config's own fault.
+    """
     manager = get_cache_manager(key)
     get_group = manager.get_group
 
@@ -189,53 +187,31 @@ def follow_callers_knobs(spec: Specialisation) -> None:
     knobs.compilation.instrumentation_mode = spec.options.get("instrumentation_mode", "")
 
 
-class Compilation(NamedTuple):
-    kernel: CompiledKernel
-    was_cached: bool
-    # What the stages that were copied from an equal program had taken there.
-    saved_seconds: float
-
-
 def compile_kernel(
-    kernel: JITFunction,
-    spec: Specialisation,
-    target: Target,
-    salt: str = "",
-    before_llvm: Callable[[str], None] = lambda ttgir: None,
-    callers_backend_hash: str = "",
-) -> Compilation:
-    """Too much shared memory raises `OutOfResources` before LLVM.
-
-    `before_llvm` gets the TTGIR if the later stages have to run, and may end the compilation by raising.
-    """
+    kernel: JITFunction, spec: Specialisation, target: Target, salt: str = "", callers_backend_hash: str = ""
+) -> tuple[CompiledKernel, bool]:
+    """The binary, and whether it was cached. Too much shared memory raises `OutOfResources` before LLVM."""
     for function in filter(is_jit, (kernel, *spec.constexprs.values())):
         renew_hash(function)
     backend = compiler_module.make_backend(target.for_triton())
-    later_stages = installation.digest_of_stages(backend)
     if callers_backend_hash:
         backend.hash = lambda: callers_backend_hash
     add_stages = backend.add_stages
-    lowered = []
-    equals = list[EqualPrograms]()
+    was_cached = True
 
     def add_checked_stages(stages: dict[str, Any], options: Any, *rest: Any) -> None:
-        lowered.append(True)
-        if EqualPrograms.are_allowed(options) and later_stages and not compiler_hooks():
-            equals.append(EqualPrograms(backend, options, later_stages))
-        add_stages(stages, equals[0].watched_options if equals else options, *rest)
+        nonlocal was_cached
+        was_cached = False
+        add_stages(stages, options, *rest)
         lower = stages["llir"]
 
         def check_then_lower(module: ir.module, metadata: object) -> object:
-            ttgir = module.str_nodebug()
-            needed = _shared_bytes(ttgir, module.context, options, target)
+            needed = _shared_bytes(module.str_nodebug(), module.context, options, target)
             if needed is not None and needed > target.shared_limit:
                 raise OutOfResources(needed, target.shared_limit, "shared memory")
-            before_llvm(ttgir)
             return lower(module, metadata)
 
         stages["llir"] = check_then_lower
-        for each in equals:
-            each.take_over(stages)
 
     # Triton's own stage hook would change the cache key.
     backend.add_stages = add_checked_stages
@@ -246,9 +222,7 @@ def compile_kernel(
         if salt:
             source.hash = functools.partial(str, source.hash() + salt)
         compiled = triton.compiler.compile(source, target=target.for_triton(), options=spec.options)
-    for each in equals:
-        each.leave_note(compiled)
-    return Compilation(compiled, not lowered, sum(each.saved_seconds for each in equals))
+    return compiled, was_cached
 
 
 def is_cached(kernel: JITFunction, spec: Specialisation, target: Target) -> bool:
@@ -317,37 +291,6 @@ def registers_and_spills(compiled: CompiledKernel) -> tuple[int | None, int | No
 
 
 def read_program(compiled: CompiledKernel, target: Target) -> Program | None:
-    """How pointers flow through the kernel's TTIR, or None if the cache keeps no TTIR."""
+    """The kernel's TTIR, or None if the cache keeps none."""
     path = next((path for path in compiled.metadata_group.values() if path.endswith(".ttir")), None)
-    if path is None:
-        return None
-    context = ir.context()
-    ir.load_dialects(context)
-    make_backend(target.for_triton()).load_dialects(context)
-    module = ir.parse_mlir_module(path, context)
-
-    def pointers(get: Callable[[int], Any], count: int) -> tuple[int | None, ...]:
-        values = map(get, range(count))
-        return tuple(each.id() if _POINTER_TYPE.search(str(each.get_type())) else None for each in values)
-
-    operations = []
-    region_arguments = {}
-
-    def visit(op: ir.operation) -> None:
-        block = op.get_block()
-        if block is None:
-            return
-        region = block.get_parent().id()
-        if region not in region_arguments:
-            region_arguments[region] = pointers(block.get_argument, block.get_num_arguments())
-        operands = pointers(op.get_operand, op.get_num_operands())
-        results = pointers(op.get_result, op.get_num_results())
-        regions = tuple(op.get_region(index).id() for index in range(op.get_num_regions()))
-        kinds = (str(op.get_operand(index).get_type()) for index in range(op.get_num_operands()))
-        takes_words = "elementwise" in op.get_name() and any(re.search(r"(^|x)i64\b", kind) for kind in kinds)
-        operations.append(Operation(op.get_name(), operands, results, region, regions, takes_words))
-
-    module.walk(visit)
-    entry = module.get_function(module.get_entry_func_name())
-    parameters = tuple(value for value in pointers(entry.args, entry.get_num_args()) if value is not None)
-    return Program(parameters, tuple(operations), region_arguments)
+    return None if path is None else Program(path, target)

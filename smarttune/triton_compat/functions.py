@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import triton
 from triton import JITFunction, knobs
-from triton.runtime import Autotuner, jit
+from triton.runtime import jit
 
 # The global of a shipped function that has, for the interpreter, what its sender has replaced in Triton's language.
 REPLACED_MEMBERS = "__replaced_members__"
@@ -132,16 +132,3 @@ def make_jit(kind: type, function: object, options: Mapping[str, Any], source: s
     # On 3.6 the hash depends on the order in which helpers were hashed, so two processes can disagree.
     made.hash = pinned_hash
     return made
-
-
-def users_do_bench(tuner: Autotuner) -> Any:
-    """The timer that the tuner was given, or None if it has Triton's."""
-    assigned = vars(tuner).get("do_bench")
-    return tuner._do_bench if getattr(assigned, "__module__", "triton.testing") == "triton.testing" else assigned
-
-
-def tell_listener(tuner: Autotuner, function: JITFunction, key: object, *, searched: bool) -> None:
-    listener = getattr(knobs.autotuning, "listener", None)
-    if listener is not None:
-        found = {"best_config": tuner.cache[key], "configs_timings": tuner.configs_timings}
-        listener(fn=function, key=key, **found, duration=tuner.bench_time if searched else None, cache_hit=not searched)

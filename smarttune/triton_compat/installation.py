@@ -219,13 +219,3 @@ def modules_unlike(theirs: Mapping[str, str]) -> list[str]:
         survey().is_final = True
     ours = digests()
     return [name for name, digest in theirs.items() if ours.get(name) != digest]
-
-
-def digest_of_stages(backend: object) -> str | None:
-    """A digest of what lowers a program for this backend, or None if part of that is not Triton's own."""
-    module = type(backend).__module__
-    ours = digests()
-    names = ("triton._C.libtriton", "triton.compiler.compiler", knobs.__name__, module)
-    if module not in ours or any(member[0].startswith(names) for member in survey().replaced):
-        return None
-    return _digest(str(sorted(digest for name, digest in ours.items() if name.startswith(names))))

@@ -1,9 +1,12 @@
 """Triton's runtime in a timing worker: its driver, and loading a binary that was compiled elsewhere."""
 
+import ctypes
 import importlib
+import operator
+import re
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,11 @@ from triton.runtime import cache, jit
 from triton.runtime.driver import driver
 
 from smarttune.triton_compat.targets import Target
+
+# Triton 3.6 spends 0.3 s in gcc on a launcher for each signature. The launcher for this one can launch most kernels,
+# so that trials need not wait for theirs.
+ANY_SIGNATURE = {f"word{place}": "u64" for place in range(96)}
+_FLOATS: dict[str, Any] = {"fp32": ctypes.c_float, "fp64": ctypes.c_double}
 
 
 def hip_library() -> str:
@@ -108,11 +116,54 @@ def load_kernel(files: Mapping[str, str], name: str, signature: dict[str, Any]) 
     return kernel
 
 
-def build_launcher(signature: dict[str, Any]) -> None:
-    """Put the launcher into Triton's cache before any binary is ready. Triton 3.6 runs gcc for each signature."""
+def as_words(binary_signature: Mapping[str, Any], arguments: Iterable[Any]) -> list[int] | None:
+    """The arguments for a kernel that is loaded with `ANY_SIGNATURE`, or None if they need their own launcher.
+
+    CUDA reads from each word only as many bytes as the kernel's parameter has, and no more words than it has
+    parameters. The last two of those are for scratch memory, and get zeros.
+    """
+    words = []
+    for kind, value in _flattened(tuple(binary_signature.values()), tuple(arguments)):
+        if kind.startswith("*"):
+            words.append(value.data_ptr() if hasattr(value, "data_ptr") else operator.index(value or 0))
+        elif kind in _FLOATS:
+            words.append(int.from_bytes(bytes(_FLOATS[kind](value)), "little"))
+        elif re.fullmatch(r"[iu]\d+", kind):
+            words.append(operator.index(value) % 2**64)
+        elif kind != "constexpr":
+            return None
+    padding = len(ANY_SIGNATURE) - len(words)
+    return words + [0] * padding if padding >= 2 and _builds_launchers() else None
+
+
+def _flattened(kind: Any, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(kind, tuple):
+        for each in zip(kind, value, strict=True):
+            yield from _flattened(*each)
+    else:
+        yield kind, value
+
+
+def needs_scratch(kernel: CompiledKernel) -> bool:
+    return bool(kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size)
+
+
+def needs_launcher(signature: dict[str, Any], target: Target) -> bool:
+    """Whether Triton runs gcc for this signature, as 3.6 does, and that can be done before any binary is ready."""
+    return target.backend == "cuda" and _builds_launchers() and "tensordesc" not in str(signature)
+
+
+def _builds_launchers() -> bool:
     from triton.backends.nvidia import driver as nvidia
 
-    if hasattr(nvidia, "make_launcher") and "tensordesc" not in str(signature):
+    return hasattr(nvidia, "make_launcher")
+
+
+def build_launcher(signature: dict[str, Any]) -> None:
+    """Put a launcher into Triton's cache, if this Triton has one for each signature."""
+    from triton.backends.nvidia import driver as nvidia
+
+    if _builds_launchers():
         source = nvidia.make_launcher({}, signature, None)
         nvidia.compile_module_from_src(
             source, "__triton_launcher", nvidia.library_dirs(), nvidia.include_dirs, nvidia.libraries

@@ -6,11 +6,10 @@ Loading a bfloat16 and widening it is exact. Only an operation that computes in 
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton._C.libtriton import ir
+from smarttune.triton_compat.ttir import Operation, Program, ancestors
 
 _TYPES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "i8": "int8"}
 _ELEMENT = re.compile(r"(?:tensor<(?:\d+x)*)?([!\w.]+)")
@@ -37,111 +36,65 @@ class Flow:
     sources: frozenset[int]
 
 
-@dataclass(frozen=True)
-class _Operation:
-    """One TTIR operation, with its values and regions as ids."""
-
-    name: str
-    operands: list[int]
-    results: list[int]
-    region: int
-    inner_regions: list[int]
-
-
 @functools.lru_cache(maxsize=256)
 def find_flows(path: str) -> tuple[Flow, ...] | None:
     """The flow into each tensor of the kernel in this TTIR file, or None if its values cannot be followed."""
     try:
-        graph = _Graph(Path(path))
+        program = Program(path)
+        text = Path(path).read_text()
     except (OSError, RuntimeError):
         return None  # The cache was cleared, or the IR has a vendor's own operations.
-    if any(operation.name.startswith(_OPAQUE) for operation in graph.operations):
+    if any(op.name.startswith(_OPAQUE) for op in program.operations):
         return None
-    return tuple(map(graph.flow_into, graph.tensors))
+    return tuple(map(_Graph(program, text).flow_into, program.tensors))
 
 
 class _Graph:
     """A kernel's values, each with those that it is computed from. A tensor is computed from what is stored in it."""
 
-    def __init__(self, path: Path) -> None:
-        self.operations: list[_Operation] = []
-        self._types: dict[int, str] = {}
-        self._blocks: set[int] = set()
-        self._arguments: dict[int, list[int]] = {}
-        # The arguments of the blocks that an early return makes, which branches jump to.
-        self._jumped_to: set[int] = set()
+    def __init__(self, program: Program, text: str) -> None:
+        self._program = program
+        self._types = program.types
+        # The bindings do not show a product's precision, so one that is reduced counts for all in the kernel.
+        reduced = set(re.findall(r"inputPrecision = (tf32|bf16x3)\b", text))
+        self._float32_products = "float32"
+        if reduced:
+            self._float32_products = "bfloat16" if "bf16x3" in reduced else "float16"
+        self._makers = {result: op for op in program.operations for result in op.results}
         self._sources: dict[int, set[int]] = defaultdict(set)
         self._stored: dict[int, set[int]] = defaultdict(set)
-        context = ir.context()
-        ir.load_dialects(context)
-        module = ir.parse_mlir_module(str(path), context)
-        module.walk(self._read)
-        entry = module.get_function(module.get_entry_func_name())
-        self.tensors = list(filter(self._is_pointer, self._ids(map(entry.args, range(entry.get_num_args())))))
-        # The bindings do not show a product's precision, so one that is reduced counts for all in the kernel.
-        reduced = set(re.findall(r"inputPrecision = (tf32|bf16x3)\b", path.read_text()))
-        self._float32_products = "bfloat16" if "bf16x3" in reduced else "float16" if reduced else "float32"
-        self._owners = {region: each for each in self.operations for region in each.inner_regions}
-        self._makers = {result: each for each in self.operations for result in each.results}
-        for operation in self.operations:
-            self._connect(operation)
-        for store in (each for each in self.operations if each.name.startswith(_STORES)):
-            for tensor in self._ancestors(store.operands[:1], only_pointers=True):
-                self._stored[tensor].update(store.operands[1:], store.results)
+        for op in program.operations:
+            for source, target in self._edges(op):
+                self._sources[target].add(source)
+        for op in program.operations:
+            if op.name.startswith(_STORES):
+                for pointer in ancestors(filter(program.is_pointer, op.operands[:1]), self._pointers_behind):
+                    self._stored[pointer].update(op.operands[1:], op.results)
         self._rounded_to = {value: self._roundings(value) for value in self._types}
 
     def flow_into(self, tensor: int) -> Flow:
-        values = self._ancestors([tensor])
+        values = ancestors([tensor], self._values_behind)
         types = frozenset(name for value in values for name in self._rounded_to[value])
-        return Flow(types, frozenset(at for at, each in enumerate(self.tensors) if each in values and each != tensor))
+        sources = (place for place, each in enumerate(self._program.tensors) if each in values and each != tensor)
+        return Flow(types, frozenset(sources))
 
-    def _read(self, op: ir.operation) -> None:
-        block = op.get_block()
-        if block is None:
-            return
-        region = block.get_parent().id()
-        if block.id() not in self._blocks:
-            self._blocks.add(block.id())
-            arguments = self._ids(map(block.get_argument, range(block.get_num_arguments())))
-            if self._arguments.setdefault(region, arguments) is not arguments:
-                self._jumped_to.update(arguments)
-        operands = [op.get_operand(index).id() for index in range(op.get_num_operands())]
-        results = self._ids(map(op.get_result, range(op.get_num_results())))
-        regions = [op.get_region(index).id() for index in range(op.get_num_regions())]
-        self.operations.append(_Operation(op.get_name(), operands, results, region, regions))
+    def _edges(self, op: Operation) -> list[tuple[int, int]]:
+        """Pairs of a value and one that depends on it. Only a loop or a branch keeps its values apart."""
+        program = self._program
+        carried = program.carried_by(op)
+        if carried is not None:
+            return carried
+        if op.name.startswith("cf."):
+            return [(operand, target) for operand in op.operands for target in program.jumped_to]
+        whole = program.owners.get(op.region, op) if op.name.endswith((".yield", ".return", ".condition")) else op
+        inner = [value for region in whole.inner_regions for value in program.arguments.get(region, ())]
+        return [(operand, target) for operand in op.operands for target in (*whole.results, *inner)]
 
-    def _ids(self, values: Iterable[ir.value]) -> list[int]:
-        types = {value.id(): str(value.get_type()) for value in values}
-        self._types |= types
-        return list(types)
+    def _values_behind(self, value: int) -> set[int]:
+        return self._sources[value] | self._stored[value]
 
-    def _connect(self, op: _Operation) -> None:
-        """A loop or a branch keeps its values apart. In any other operation, each value may depend on all."""
-        owner = self._owners.get(op.region)
-        if op.name == "scf.for":
-            carried = self._arguments[op.inner_regions[0]][1:]
-            pairs = [*zip(op.operands[3:], carried, strict=True), *zip(carried, op.results, strict=True)]
-        elif op.name == "scf.yield" and owner is not None and owner.name in ("scf.for", "scf.if"):
-            targets = self._arguments[op.region][1:] if owner.name == "scf.for" else owner.results
-            pairs = list(zip(op.operands, targets, strict=True))
-        elif op.name.startswith("cf."):
-            pairs = [(operand, target) for operand in op.operands for target in self._jumped_to]
-        else:
-            whole = owner if owner is not None and op.name.endswith((".yield", ".return", ".condition")) else op
-            inner = [value for region in whole.inner_regions for value in self._arguments.get(region, ())]
-            pairs = [(operand, target) for operand in op.operands for target in (*whole.results, *inner)]
-        for source, target in pairs:
-            self._sources[target].add(source)
-
-    def _ancestors(self, values: Iterable[int], *, only_pointers: bool = False) -> set[int]:
-        found = set()
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            if value not in found and (not only_pointers or self._is_pointer(value)):
-                found.add(value)
-                pending += self._sources[value] | (set() if only_pointers else self._stored[value])
-        return found
+    def _pointers_behind(self, value: int) -> list[int]:
+        return list(filter(self._program.is_pointer, self._sources[value]))
 
     def _roundings(self, value: int) -> set[str]:
         op = self._makers.get(value)
@@ -169,11 +122,8 @@ class _Graph:
         """Whether it is computed from scalars alone, outside any accumulation. Every config rounds it alike."""
         if self._types[value].startswith("tensor"):
             return False
-        ancestors = self._ancestors(self._sources[value])
-        return value not in ancestors and not any(self._types[each].startswith("tensor") for each in ancestors)
-
-    def _is_pointer(self, value: int) -> bool:
-        return "!tt." in self._types[value]
+        earlier = ancestors(self._sources[value], self._values_behind)
+        return value not in earlier and not any(self._types[each].startswith("tensor") for each in earlier)
 
     def _dtype(self, value: int) -> str:
         return _element_type(self._types[value])

@@ -6,12 +6,14 @@ other modules read those directly.
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import triton
 from triton import JITFunction, knobs
 from triton.runtime import Autotuner
+from triton.testing import do_bench
 
 from smarttune.triton_compat.functions import innermost
 
@@ -136,3 +138,8 @@ def is_triton_timing() -> bool:
     while frame is not None and frame.f_code is not timing:
         frame = frame.f_back
     return frame is not None
+
+
+def is_called_by_do_bench() -> bool:
+    """Whether Triton's `do_bench` has called the function that asks."""
+    return sys._getframe(2).f_code is inspect.unwrap(do_bench).__code__

@@ -2,7 +2,7 @@
 
 import json
 
-from smarttune.store.winners import Winner
+from smarttune.store.winner import Winner
 
 
 def latest_winner(store):

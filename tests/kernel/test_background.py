@@ -25,16 +25,17 @@ class Gate:
         self.opened, self.sizes = threading.Event(), []
         self.opened.set()
 
-    def __call__(self, request, how):
-        self.sizes.append(request.key.key["n"])
-        assert self.opened.wait(60)
-        return search(request, how)
+    def __call__(self, job, lookup, options):
+        self.sizes.append(lookup.key.key["n"])
+        while not self.opened.is_set():
+            yield 0.01
+        return (yield from search(job, lookup, options))
 
 
 @pytest.fixture
 def gate(monkeypatch):
     gate = Gate()
-    monkeypatch.setattr("smarttune.dispatch.lookup.search", gate)
+    monkeypatch.setattr("smarttune.dispatch.searching.search", gate)
     yield gate
     gate.opened.set()
 
@@ -128,7 +129,7 @@ def test_with_no_usable_config_the_first_call_raises_and_launches_nothing(launch
 
 def test_the_caller_may_change_and_free_all_that_it_has_passed(launch_device, gate, searches):
     tuner, state = warmed(gate, launch_device), types.SimpleNamespace(n=1000)
-    x, out, _ = vectors(launch_device)
+    x, out, _ = vectors(launch_device, 1000)
     tuner[lambda meta, x=x: (triton.cdiv(min(state.n, len(x)), meta["BLOCK"]),)](x, out, 1000)
     state.n, alive = 1, weakref.ref(x)
     out.fill_(7)
@@ -224,7 +225,7 @@ def test_without_a_snapshot_the_first_config_still_has_a_trial(launch_device, mo
 @pytest.mark.any_triton
 def test_the_most_called_keys_go_first_and_displace_others(launch_device, gate, monkeypatch):
     monkeypatch.setattr(background, "MAX_KEYS", 4)
-    monkeypatch.setattr(background, "MAX_PER_KERNEL", 1)
+    monkeypatch.setattr(background, "MAX_RUNNING", 1)
     tuner = warmed(gate, launch_device)
     for n, calls in {16: 1, 32: 1, 48: 2, 64: 5, 80: 4, 96: 1}.items():
         for _ in range(calls):

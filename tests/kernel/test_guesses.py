@@ -55,9 +55,8 @@ def test_a_caller_in_a_hurry_gets_a_config_that_is_compiled(launch_device, empty
     doubles(autotuned(kernel, configs=blocks(64)), launch_device, 1001)
     tuner = autotuned(kernel, configs=blocks(64, 256), mode="background", policy=block_of_n)
     x, out, n = vectors(launch_device, 1023)
-    request = Dispatcher._request(tuner._dispatcher, tuner, (x, out, n), {"grid": over_n})
-    keys = [config_key(config.all_kwargs()) for config in tuner.configs]
-    assert list(map(request.has_binary, keys)) == [True, False]
+    lookup = Dispatcher._lookup(tuner._dispatcher, tuner, (x, out, n), {"grid": over_n})
+    assert list(map(lookup.call.has_binary, lookup.config_set.configs)) == [True, False]
     assert doubles(tuner, launch_device, 1023).kwargs == {"BLOCK": 64}
 
 
@@ -68,9 +67,9 @@ def test_sizes_that_round_to_the_same_share_a_prediction_until_there_is_a_new_wi
     assert smarttune.wait()
     ranked = guessing.Guesser._ranked
 
-    def noting(self, request, *rest, **options):
-        predicted.append(request.args[2])
-        return ranked(self, request, *rest, **options)
+    def noting(self, lookup, *rest, **options):
+        predicted.append(lookup.args[2])
+        return ranked(self, lookup, *rest, **options)
 
     monkeypatch.setattr(guessing.Guesser, "_ranked", noting)
     with monkeypatch.context() as no_searches:
@@ -90,8 +89,8 @@ def test_a_binary_is_not_remembered_for_a_call_to_which_a_heuristic_gives_anothe
     tuner = autotuned(kernel, configs=blocks(64))
     doubles(tuner, launch_device, 512)
     dispatcher, key = tuner._dispatcher, config_key(tuner.configs[0].all_kwargs())
-    requests = [dispatcher._request(tuner, vectors(launch_device, n), {"grid": over_n}) for n in (256, 2048, 250, 768)]
-    assert [dispatcher._guesser._has_binary(request, key) for request in requests] == [True, False, False, True]
+    lookups = [dispatcher._lookup(tuner, vectors(launch_device, n), {"grid": over_n}) for n in (256, 2048, 250, 768)]
+    assert [dispatcher._guesser._has_binary(lookup, key) for lookup in lookups] == [True, False, False, True]
 
 
 def doubling(source):

@@ -14,7 +14,7 @@ import torch
 
 import smarttune
 from smarttune.bench.machine import Machine
-from smarttune.calls.function import FunctionTunable
+from smarttune.calls.function import FunctionCall
 from smarttune.cli import main
 from smarttune.core.trial import GPU_LANE
 from smarttune.engine.session import SESSION
@@ -185,12 +185,12 @@ def doubled_copy(x):
 @pytest.mark.contract
 @pytest.mark.usefixtures("few_trials")
 def test_binaries_are_built_before_the_first_launch_unless_the_host_needs_data(x, searches, monkeypatch, is_foreseen):
-    def provide(tunable, config, unready):
+    def provide(call, config, unready):
         missing.extend(unready.missing)
-        return usual(tunable, config, unready)
+        return usual(call, config, unready)
 
-    missing, usual = [], FunctionTunable._provide
-    monkeypatch.setattr(FunctionTunable, "_provide", provide)
+    missing, usual = [], FunctionCall._provide
+    monkeypatch.setattr(FunctionCall, "_provide", provide)
     # The second argument is not aligned.
     function, args = (largest, (x[:256].view(16, 16), x[1:17])) if is_foreseen else (doubled_copy, (x,))
     overrides = {name: value for name, value in PINNED.items() if name != "load_eviction_policies"}
@@ -393,7 +393,7 @@ def test_helions_variable_reaches_a_program_that_never_imports_smarttune(tmp_pat
 
 @pytest.mark.contract
 def test_helions_own_variables_choose_smarttune_and_its_overlap(x, monkeypatch):
-    def submit(tunable, settings, options):
+    def submit(call, settings, options):
         seen.append((settings.overlap, settings.max_seconds))
         raise KeyboardInterrupt
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import time
 import types
 
 import pytest
@@ -26,12 +27,17 @@ pytestmark = [
 ]
 
 
+def wait_for_compiling_ahead():
+    while SESSION.ahead.job is not None:
+        time.sleep(0.01)
+
+
 @pytest.fixture
 def x(inductor_device, monkeypatch):
     # The interpreter is slow with small blocks.
     monkeypatch.setattr(inductor, "STEPS", 1 if inductor_device == "cpu" else inductor.STEPS)
     yield torch.randn((4, 2048) if inductor_device == "cpu" else (512, 4096), device=inductor_device)
-    SESSION.ahead.wait()
+    wait_for_compiling_ahead()
 
 
 @pytest.fixture
@@ -72,7 +78,6 @@ def test_a_search_replaces_the_descent_and_inductors_cache_keeps_its_winner(x, r
         launched.append(autotuner.launchers[0].config.all_kwargs())
 
     monkeypatch.setattr(CachingAutotuner, "run", watched)
-    monkeypatch.setattr("smarttune.engine.search_run.load_regressor", lambda wait: pytest.fail("it is slow to import"))
     monkeypatch.delattr("smarttune.workers.process.Spawner.fork_caller")
     expected = x.clone()
     with smarttune.install(inductor=True) as installation:
@@ -108,7 +113,7 @@ def test_the_baseline_is_inductors_own_binary_and_its_neighbours_are_compiled_ah
 ):
     # Inductor's own workers may have another ptxas than this process, and so other keys in Triton's cache.
     configure("compile_threads", 1)
-    monkeypatch.setattr(SESSION.ahead, "cancel", lambda topic: SESSION.ahead.wait())
+    monkeypatch.setattr(SESSION.ahead, "cancel", lambda topic: wait_for_compiling_ahead())
     with smarttune.install(inductor=True):
         assert torch.equal(compiled(twice)(x), 2 * x)
     first = results[0].trials[:5]
@@ -122,8 +127,8 @@ def test_workers_start_before_a_new_graphs_kernels_are_compiled_and_only_if_a_se
             assert torch.equal(compiled(function, descends)(x[0, :100]), function(x[0, :100]))
         return {event.split()[0] for event in itertools.takewhile(bool, events)}
 
-    events, start_early = [], SESSION.pool.start_early
-    monkeypatch.setattr(SESSION.pool, "start_early", lambda role: (events.append(role.name), start_early(role)))
+    events, start_early = [], SESSION.engine.start_early
+    monkeypatch.setattr(SESSION.engine, "start_early", lambda role: (events.append(role.name), start_early(role)))
     monkeypatch.setattr(inductor.InductorTuner, "compile_ahead", lambda *_: events.append(None))
     assert started_before_compiling("tune", twice) == {"compile", "timing"}
     # The graph is now in Inductor's cache.

@@ -125,7 +125,7 @@ assert "triton" not in sys.modules and "torch" not in sys.modules
 os.environ["TRITON_INTERPRET"] = "1"
 sys.path.append({str(ROOT)!r})
 from tests.kernel.parts import *
-from smarttune.core.settings import read_mode
+from smarttune.core.modes import read_mode
 import smarttune
 doubles(triton.autotune(blocks(), ["n"])(double), "cpu")
 print(__name__, sys.argv[1:], read_mode(), smarttune.wait())

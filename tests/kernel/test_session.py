@@ -14,8 +14,7 @@ import triton.language as tl
 
 import smarttune
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.kernel import KernelTunable
-from smarttune.calls.kernel_arguments import Call
+from smarttune.calls.kernel import KernelCall
 from smarttune.calls.on_device import Inputs
 from smarttune.core.checks import Checks
 from smarttune.core.settings import resolve_settings
@@ -51,9 +50,8 @@ def meeting(tmp_path):
 
 
 def submit(kernel, args, configs, options=None, **settings):
-    call = Call(kernel, args, None, over_n)
-    tunable = KernelTunable(call, ConfigSet.read(configs=configs), Inputs.read(call.given, "device", None, Checks()))
-    return SESSION.submit(tunable, resolve_settings(**{"compile_timeout": 60} | settings), options)
+    call = KernelCall(kernel, args, None, over_n, ConfigSet.read(configs=configs)).prepared()
+    return SESSION.submit(call, resolve_settings(**{"compile_timeout": 60} | settings), options)
 
 
 def overlap(first, second):
@@ -134,7 +132,7 @@ def test_a_search_with_no_room_for_copies_waits_for_the_other(device, monkeypatc
     first = submit(double, vectors(device, 100), blocks())
     is_first_done = first.done
     monkeypatch.setattr(
-        KernelTunable, "lack_of_room", lambda self: None if is_first_done() or 100 in self.study_key.sizes else "full"
+        KernelCall, "lack_of_room", lambda self: None if is_first_done() or 100 in self.study_key.sizes else "full"
     )
     assert statuses(submit(double, vectors(device, 200), blocks()).result().result) == ["ok"] * 3
 
@@ -155,7 +153,7 @@ def test_a_search_that_fails_does_not_keep_the_tensors_alive(device):
 
 def test_a_search_cannot_start_inside_one_that_holds_workers(device):
     def grid(meta):
-        if SESSION.pool.is_in_use(place):
+        if SESSION.engine.turns.on(place):
             tune_double(vectors(device, 100))
         return over_n(meta)
 

@@ -13,6 +13,7 @@ from triton.runtime import Autotuner
 
 import smarttune
 from smarttune.cli import main
+from smarttune.core.modes import CHECK, read_mode
 from smarttune.engine.session import SESSION
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import ROOT, autotuned, blocks, double, doubles, over_n, tune_double, vectors
@@ -37,7 +38,7 @@ def check(tmp_path, monkeypatch, capsys, empty_store):
             status = main(["sweep", "checked:launch", str(tmp_path / "shapes.json"), "--check", "--json", *options])
         run.rows = json.loads(capsys.readouterr().out)["rows"]
         reasons = [row["error"] or "; ".join(each["reason"] for each in row["missing"]) for row in run.rows]
-        assert (status, files(), SESSION.only_checks) == (int(any(reasons)), before, False)
+        assert (status, files(), read_mode() == CHECK) == (int(any(reasons)), before, False)
         return reasons
 
     return run

@@ -9,7 +9,7 @@ import triton.language as tl
 
 import smarttune
 from smarttune.api.install import is_installed
-from smarttune.core.settings import read_mode
+from smarttune.core.modes import read_mode
 from smarttune.engine.session import SESSION
 from tests.kernel.parts import autotuned, blocks, double, doubles, statuses
 
