@@ -72,7 +72,6 @@ def test_a_new_key_launches_a_guess_and_a_later_call_the_winner(launch_device, g
     assert (len(tuner.cache), gate.sizes) == (2, [1024])
 
 
-@pytest.mark.any_triton
 def test_a_winner_does_not_replace_what_the_user_has_put_into_the_cache(launch_device, gate):
     tuner, own = warmed(gate, launch_device), triton.Config({"BLOCK": 32})
     doubles(tuner, launch_device, 1024)
@@ -82,7 +81,6 @@ def test_a_winner_does_not_replace_what_the_user_has_put_into_the_cache(launch_d
     assert doubles(tuner, launch_device, 1024) is own
 
 
-@pytest.mark.any_triton
 @pytest.mark.parametrize("calls_meanwhile", [False, True])
 def test_a_list_that_is_replaced_during_a_search_is_launched_no_more(launch_device, gate, calls_meanwhile):
     tuner = warmed(gate, launch_device)
@@ -110,14 +108,12 @@ def test_the_first_call_waits_only_for_the_first_usable_config(launch_device, mo
     assert not smarttune.wait(0)
 
 
-@pytest.mark.any_triton
 def test_the_cheapest_config_does_not_win_the_race_with_a_wrong_output(launch_device):
     wrong = triton.Config({"BLOCK": 16, "FAULT": "wrong"})
     tuner = behind(configs=[wrong, *blocks()], expected=lambda x: {"out": 2 * x})
     assert "FAULT" not in doubles(tuner, launch_device, 200).kwargs
 
 
-@pytest.mark.any_triton
 def test_with_no_usable_config_the_first_call_raises_and_launches_nothing(launch_device):
     x, out, n = vectors(launch_device, 200)
     before = out.clone()
@@ -181,7 +177,6 @@ def double_by_address(table, n, BLOCK: tl.constexpr):
     tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
 
 
-@pytest.mark.any_triton
 def test_a_snapshot_follows_a_table_of_addresses(launch_device, gate, searches):
     gate.opened.clear()
     tuner = behind(kernel=double_by_address, baseline={"BLOCK": 64})
@@ -196,7 +191,6 @@ def test_a_snapshot_follows_a_table_of_addresses(launch_device, gate, searches):
     assert [trial.status for trial in searches[0].trials] == ["ok"] * 3
 
 
-@pytest.mark.any_triton
 def test_past_the_cap_a_key_is_tuned_at_a_later_call(launch_device, gate, monkeypatch):
     tuner = warmed(gate, launch_device)
     monkeypatch.setenv("SMARTTUNE_SNAPSHOT_MB", "0.01")
@@ -213,7 +207,6 @@ def test_past_the_cap_a_key_is_tuned_at_a_later_call(launch_device, gate, monkey
     assert tuned_sizes() == [256, 1000, 1008]
 
 
-@pytest.mark.any_triton
 def test_without_a_snapshot_the_first_config_still_has_a_trial(launch_device, monkeypatch):
     monkeypatch.setenv("SMARTTUNE_SNAPSHOT_MB", "0")
     tuner = behind(configs=[triton.Config({"BLOCK": 16, "FAULT": "overruns"}), *blocks()])
@@ -222,7 +215,6 @@ def test_without_a_snapshot_the_first_config_still_has_a_trial(launch_device, mo
     assert smarttune.wait(10)
 
 
-@pytest.mark.any_triton
 def test_the_most_called_keys_go_first_and_displace_others(launch_device, gate, monkeypatch):
     monkeypatch.setattr(background, "MAX_KEYS", 4)
     monkeypatch.setattr(background, "MAX_RUNNING", 1)
@@ -235,7 +227,6 @@ def test_the_most_called_keys_go_first_and_displace_others(launch_device, gate, 
     assert gate.sizes == [16, 64, 80, 48]
 
 
-@pytest.mark.any_triton
 def test_a_failed_search_warns_once_and_leaves_the_guess(launch_device):
     calls = []
 
@@ -257,7 +248,6 @@ def double_whole_blocks(x, out, n, BLOCK: tl.constexpr):
     tl.store(out + at, 2 * tl.load(x + at, at < n), at < n // BLOCK * BLOCK)
 
 
-@pytest.mark.any_triton
 @pytest.mark.filterwarnings("ignore:.* cannot win")
 def test_a_guess_that_fails_its_trial_is_replaced_with_a_warning(launch_device):
     doubles(autotuned(double_whole_blocks, configs=blocks(256, 512)), launch_device, 1024)
@@ -268,7 +258,6 @@ def test_a_guess_that_fails_its_trial_is_replaced_with_a_warning(launch_device):
     assert doubles(tuner, launch_device, 1088).kwargs != {"BLOCK": 256}
 
 
-@pytest.mark.any_triton
 def test_an_empty_launch_starts_no_search(launch_device):
     tuner = behind(key=[])
     doubles(tuner, launch_device, 0)
@@ -305,7 +294,6 @@ def test_install_takes_a_mode_for_tuners_and_plain_launches(launch_device, monke
         doubles(autotuned(), launch_device)
 
 
-@pytest.mark.any_triton
 def test_the_decorator_takes_a_budget_and_a_timer(launch_device, searches):
     sizes = blocks(16, 32, 64, 128, 256)
     for options, tried in (
@@ -320,7 +308,6 @@ def test_the_decorator_takes_a_budget_and_a_timer(launch_device, searches):
     assert sorted({winner.timer for winner in stored_winners()}) == ["device", "wall"]
 
 
-@pytest.mark.any_triton
 def test_bad_input(monkeypatch):
     for name, value in {"mode": "later", "max_seconds": 0, "max_trials": 1.5, "timer": "cpu"}.items():
         with pytest.raises(smarttune.TuningError, match=f"{name} must be"):

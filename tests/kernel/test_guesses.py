@@ -26,7 +26,6 @@ def frozen_guess(device, n, match="is frozen", **options):
         return doubles(autotuned(mode="frozen", **options), device, n).kwargs["BLOCK"]
 
 
-@pytest.mark.any_triton
 def test_the_timings_of_optimize_serve_the_decorator_within_its_pruned_list(launch_device):
     result = tune_double(vectors(launch_device, 2048), space={"BLOCK": [16, 64, 1024]})
     ranked = [trial.config["BLOCK"] for trial in sorted(result.trials, key=lambda trial: trial.final_ms)]
@@ -36,7 +35,6 @@ def test_the_timings_of_optimize_serve_the_decorator_within_its_pruned_list(laun
     assert frozen_guess(launch_device, 2048, "a fast config", configs=configs, prune_configs_by=pruner) == ranked[1]
 
 
-@pytest.mark.any_triton
 def test_a_tensor_as_the_key_counts_by_its_sizes(launch_device, tmp_path, monkeypatch):
     tuner = autotuned(key=["x"], configs=blocks(32, 128), policy=block_of_n)
     for n in (128, 512):
@@ -60,7 +58,6 @@ def test_a_caller_in_a_hurry_gets_a_config_that_is_compiled(launch_device, empty
     assert doubles(tuner, launch_device, 1023).kwargs == {"BLOCK": 64}
 
 
-@pytest.mark.any_triton
 def test_sizes_that_round_to_the_same_share_a_prediction_until_there_is_a_new_winner(launch_device, monkeypatch):
     tuner, predicted = autotuned(configs=blocks(32, 128), mode="background", policy=block_of_n), []
     doubles(tuner, launch_device, 128)
@@ -112,7 +109,6 @@ def doubling(source):
     return before if source == "before" else twice
 
 
-@pytest.mark.any_triton
 def test_winners_of_an_edited_source_or_another_triton_are_guesses_and_starting_points(
     launch_device, caplog, monkeypatch, searches
 ):
@@ -128,7 +124,6 @@ def test_winners_of_an_edited_source_or_another_triton_are_guesses_and_starting_
     assert (len(stored_winners()), searches[-1].trials[0].config["BLOCK"]) == (2, 128)
 
 
-@pytest.mark.any_triton
 def test_a_search_starts_from_a_winner_of_another_triton(device, caplog, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(triton, "__version__", "3.0.0")
@@ -138,7 +133,6 @@ def test_a_search_starts_from_a_winner_of_another_triton(device, caplog, monkeyp
     assert "the stored winner is for another Triton (triton 3.0.0" in caplog.text
 
 
-@pytest.mark.any_triton
 def test_the_log_names_the_mismatch_of_another_keys_winner_until_the_kernel_has_its_own(launch_device, caplog):
     doubles(autotuned(doubling("before"), policy=block_of_n), launch_device, 512)
     edited = autotuned(doubling("after"), policy=block_of_n)
@@ -149,7 +143,6 @@ def test_the_log_names_the_mismatch_of_another_keys_winner_until_the_kernel_has_
     assert reasons == ["the key is new, and the nearest winner was tuned with an edited source", "the key is new"]
 
 
-@pytest.mark.any_triton
 def test_a_table_of_grids_calls_the_function_once_for_each_value_that_it_reads():
     x, out, n = vectors("cpu")
     calls, space = [], Space.of_values(LARGE_SPACE)
@@ -170,7 +163,6 @@ def test_a_table_of_grids_calls_the_function_once_for_each_value_that_it_reads()
     assert torch.equal(out, before)
 
 
-@pytest.mark.any_triton
 def test_a_long_list_is_read_again_only_if_it_has_changed():
     configs = blocks(*range(1, 50))
     first = ConfigSet.of_list(configs, None)

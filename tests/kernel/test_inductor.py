@@ -66,6 +66,7 @@ def twice(x):
     return 2 * x
 
 
+@pytest.mark.contract
 def test_a_search_replaces_the_descent_and_inductors_cache_keeps_its_winner(x, results, monkeypatch, empty_store):
     def step(x):
         x += 1
@@ -95,6 +96,7 @@ def test_a_search_replaces_the_descent_and_inductors_cache_keeps_its_winner(x, r
 
 @pytest.mark.parametrize("may_gain", [False, True])
 @pytest.mark.parametrize("has_several", [False, True])
+@pytest.mark.contract
 def test_a_cached_graph_finds_its_winner_even_if_that_is_inductors_only_config(
     x, results, monkeypatch, configure, may_gain, has_several
 ):
@@ -108,6 +110,7 @@ def test_a_cached_graph_finds_its_winner_even_if_that_is_inductors_only_config(
     assert (len(results), descent_has_run()) == (1, False)
 
 
+@pytest.mark.contract
 def test_the_baseline_is_inductors_own_binary_and_its_neighbours_are_compiled_ahead(
     x, results, monkeypatch, configure, empty_cache
 ):
@@ -153,6 +156,7 @@ def test_a_hook_that_a_library_has_wrapped_stays_and_passes_calls_on():
     assert owner.answer(1) == 10
 
 
+@pytest.mark.contract
 def test_a_config_with_another_output_than_inductors_cannot_win(x, results, monkeypatch):
     def one_block_unless_baseline(kernel, args, config):
         return grid(kernel, args, config) if config["XBLOCK"] == kernel.baseline["XBLOCK"] else (1,)
@@ -185,6 +189,7 @@ def test_a_kernel_that_inductor_only_times_to_decide_on_a_fusion_is_not_tuned(x,
     assert {name[:8] for name in installation.kernels} in ({"triton_r"}, {"triton_p"}, {"triton_r", "triton_p"})
 
 
+@pytest.mark.contract
 def test_frozen_mode_times_nothing_and_leaves_the_kernel_to_be_tuned_later(x, results, configure):
     # With several configs of its own, Inductor itself would time those, and store the fastest.
     configure("triton.autotune_pointwise", False)
@@ -206,6 +211,7 @@ def test_kernels_that_cannot_be_taken_get_the_descent_with_one_warning(x, monkey
     assert (len(installation.left_to_inductor), installation.kernels) == (2, [])
 
 
+@pytest.mark.contract
 def test_a_torch_without_the_hook_keeps_its_descent_and_undoing_restores_it(monkeypatch):
     def methods():
         return dict(vars(CachingAutotuner)), dict(vars(TritonScheduling))

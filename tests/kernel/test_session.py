@@ -13,17 +13,30 @@ import triton
 import triton.language as tl
 
 import smarttune
+from smarttune.calls import on_device
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.kernel import KernelCall
 from smarttune.calls.on_device import Inputs
 from smarttune.core.checks import Checks
 from smarttune.core.settings import resolve_settings
 from smarttune.core.trial import GPU_LANE
+from smarttune.engine.builds import Builds
 from smarttune.engine.options import SearchOptions
 from smarttune.engine.session import SESSION
-from tests.kernel.parts import blocks, double, faulty, over_n, statuses, tune_double, vectors, with_faults, workers
-
-pytestmark = pytest.mark.any_triton
+from tests.kernel.parts import (
+    autotuned,
+    blocks,
+    double,
+    doubles,
+    faulty,
+    over_n,
+    run_script,
+    statuses,
+    tune_double,
+    vectors,
+    with_faults,
+    workers,
+)
 
 
 @triton.constexpr_function
@@ -160,3 +173,91 @@ def test_a_search_cannot_start_inside_one_that_holds_workers(device):
     place = Inputs.read({"x": vectors(device)[0]}, "device", None, Checks()).machine.place
     result = smarttune.optimize(double, vectors(device), grid, configs=blocks())
     assert sum("cannot be started from inside" in (trial.error or "") for trial in result.trials) == 2
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The function and the answer of each build that a worker has run."""
+    found, finish = [], Builds._finish
+
+    def note(table, build, result):
+        found.append((build.task.function.__name__, result.answer))
+        finish(table, build, result)
+
+    monkeypatch.setattr(Builds, "_finish", note)
+    return found
+
+
+def test_32_searches_that_are_submitted_together_compile_each_binary_once(device, empty_cache, builds):
+    jobs = [submit(double, vectors(device, 16 * (2 + at)), blocks(256, 512), top_k=1) for at in range(32)]
+    assert [statuses(job.result().result) for job in jobs] == [["ok"] * 2] * 32
+    assert [answer.cached for name, answer in builds if name == "compile_job"] == [False, False]
+    assert len(builds) <= 2 + (device == "cuda")
+    assert len(list(empty_cache.glob("*/double.cubin"))) == 2
+
+
+def test_searches_in_many_threads_and_in_the_background_share_their_builds(launch_device, empty_cache, builds):
+    blocking, behind = (autotuned(triton.jit(double.fn), mode=mode, top_k=1) for mode in ("tune", "background"))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: doubles(blocking if n % 32 else behind, launch_device, n), range(32, 160, 16)))
+    assert smarttune.wait(60) and len(blocking.cache) == len(behind.cache) == 4
+    assert sum(not answer.cached for name, answer in builds if name == "compile_job") == 3
+
+
+def test_the_copies_of_several_searches_stay_loaded(device, monkeypatch):
+    def count_loads(share):
+        monkeypatch.setattr(on_device, "RESIDENT_SHARE", share)
+        loads.clear()
+        options = SearchOptions(resume=False)
+        for job in [submit(double, vectors(device, n), blocks(), options, top_k=1) for n in (48, 64, 80)]:
+            assert statuses(job.result().result) == ["ok"] * 3
+        return max(map(len, loads))
+
+    loads, open_task = [], KernelCall.open_task
+    monkeypatch.setattr(KernelCall, "open_task", lambda call, kept: loads.append(kept) or open_task(call, kept))
+    monkeypatch.setattr(KernelCall, "is_device_crowded", lambda call: False)
+    assert (count_loads(0.1), count_loads(0.0)) == (2, 0)
+
+
+def test_the_callers_process_fits_its_model_without_scikit_learn(tmp_path):
+    source = """
+        import sys
+        from smarttune.engine.session import SESSION
+        from smarttune.search.compile_model import CompileModel, Observation, load_prior
+        from smarttune.search.features import Encoder
+        from smarttune.search.space import Space
+
+        space = Space.of_values({"A": range(1, 9)})
+        model = CompileModel(Encoder(space), load_prior(), fitter=SESSION.engine.regressor.fit)
+        for point in space.points:
+            model.observe(Observation(point, 2.0 ** point[0]))
+        model.refit()
+
+        def steps(job):
+            while model.version < 2:
+                yield 0.01
+
+        SESSION.engine.start(steps).result()
+        seconds = model.predict(Encoder(space)(space.points))
+        print(seconds[-1] > 20 * seconds[0], "sklearn" in sys.modules)
+    """
+    assert run_script(tmp_path, source)[0].split() == ["True", "False"]
+
+
+@pytest.mark.gpu
+def test_a_timer_that_only_calls_tritons_is_not_run_again_once_it_has_agreed(whole_gpu):
+    def passing_on(call, quantiles):
+        calls.append("passing on")
+        return triton.testing.do_bench(call, warmup=1, rep=10, quantiles=quantiles)
+
+    def doing_more(call, quantiles):
+        calls.append("doing more")
+        call()
+        return triton.testing.do_bench(call, warmup=1, rep=10, quantiles=quantiles)
+
+    calls = []
+    for timer in (passing_on, doing_more):
+        tuner = autotuned(configs=blocks(512, 1024, 2048), do_bench=timer)
+        for n in (1 << 24, 1 << 25):
+            doubles(tuner, "cuda", n)
+    assert calls.count("passing on") == 1 and calls.count("doing more") >= 3
