@@ -197,7 +197,7 @@ def test_32_searches_that_are_submitted_together_compile_each_binary_once(device
 
 
 def test_searches_in_many_threads_and_in_the_background_share_their_builds(launch_device, empty_cache, builds):
-    blocking, behind = (autotuned(triton.jit(double.fn), mode=mode, top_k=1) for mode in ("tune", "background"))
+    blocking, behind = (autotuned(triton.jit(double.fn), mode=mode) for mode in ("tune", "background"))
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda n: doubles(blocking if n % 32 else behind, launch_device, n), range(32, 160, 16)))
     assert smarttune.wait(60) and len(blocking.cache) == len(behind.cache) == 4
