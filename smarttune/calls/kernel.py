@@ -47,9 +47,9 @@ from smarttune.core.trial import Status, Trial
 from smarttune.search.space import ABSENT
 from smarttune.torch_compat.state import keeping_random_state
 from smarttune.torch_compat.tensors import without_torch_functions
-from smarttune.triton_compat.compile_worker import compile_here, kernel_task
+from smarttune.triton_compat.compile_worker import ShippedKernel, compile_here
 from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks, is_cached, option_defaults
-from smarttune.triton_compat.shipping import ship, ship_kernel
+from smarttune.triton_compat.shipping import ship
 
 # So many configs are tried for one that can be launched, before the call itself is blamed.
 MAX_CHECKED = 128
@@ -122,7 +122,7 @@ class KernelCall(KeyedCall):
             description = description._replace(specialisation=digest(description.specialisation, conditions))
         self.study_key = self._study_key(description, conditions)
         try:
-            self._shipped = ship_kernel(bound.function)
+            self._shipped = ShippedKernel(bound.function, self.machine.target, self._environment)
         except Exception as error:
             raise InputError(f"{self.name} cannot be compiled: {describe(error)}") from error
         self.waits_for_launchers = inputs.timer == "wall"
@@ -248,10 +248,9 @@ class KernelCall(KeyedCall):
             self.bound.check_config(config)
         except InputError as invalid:
             return Failure(Status.COMPILE_ERROR, str(invalid), exception=invalid)
-        target = self.machine.target
         try:
             prepared = self._prepare(config)
-            task = kernel_task(self._shipped, prepared.specialisation, target, self._environment)
+            task = self._shipped.task(prepared.specialisation)
         except Exception as failure:
             return Failure(Status.LAUNCH_ERROR, describe(failure), exception=failure)
         if 0 in prepared.grid and not self.launches_nothing:
@@ -262,14 +261,14 @@ class KernelCall(KeyedCall):
                 "after another and with no deadline."
             )
             warn_once("compiler hooks", message, warn_or_log)
-            arguments = self.bound.function, prepared.specialisation, target
+            arguments = self.bound.function, prepared.specialisation, self.machine.target
             task = Task(compile_here, arguments, in_caller=True, name=task.name)
         return Needs({task.name: task}, self._launchers([prepared.specialisation.plain_signature]), is_whole=True)
 
     def launch_of(self, compiled: CompiledConfig) -> Launch:
         ready = self._prepare(compiled.config)
         key = config_key(compiled.config)
-        code = self._shipped if self.machine.gpu is None else b""
+        code = self._shipped.pickled if self.machine.gpu is None else b""
         return Launch(key, compiled.binary, ready.grid, ready.arguments, ready.regions, ready.patches, code)
 
     def on_result(self, trial: Trial) -> None:

@@ -32,9 +32,8 @@ from smarttune.integrations.takeover import Takeover, Untimed
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import steps_from
 from smarttune.search.space import Space
-from smarttune.triton_compat.compile_worker import COMPILER, kernel_task, launcher_tasks
+from smarttune.triton_compat.compile_worker import COMPILER, ShippedKernel, launcher_tasks
 from smarttune.triton_compat.compiler import Specialisation
-from smarttune.triton_compat.shipping import ship_kernel
 
 # A block size or the number of warps may be doubled or halved so many times.
 STEPS = 4
@@ -173,8 +172,8 @@ def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:
     in_turns = itertools.chain(*itertools.zip_longest(*(neighbours_of_baseline(space_of(each)) for each in kernels)))
     known = [kernel.baseline for kernel in kernels]
     configs = {config_key(config): config for config in in_turns if config and config not in known}
-    shipped = ship_kernel(first.function)
+    shipped = ShippedKernel(first.function, machine.target, environment)
     specialisations = map(first.specialise, list(configs.values())[:MAX_AHEAD])
     signatures = [first.specialise(first.baseline).plain_signature] if machine.gpu else []
     launchers = launcher_tasks(signatures, machine.target, environment)
-    return [*launchers, *(kernel_task(shipped, each, machine.target, environment) for each in specialisations)]
+    return [*launchers, *map(shipped.task, specialisations)]

@@ -116,10 +116,19 @@ def binary_task(job: CompileJob, name: str) -> Task:
     return Task(compile_job, (job,), name=f"{job.caller.digest} {name}")
 
 
-def kernel_task(kernel: bytes, spec: Specialisation, target: Target, environment: Environment) -> Task:
-    """The build of a kernel that has been shipped."""
-    job = CompileJob(kernel, shipping.ship(spec), target, environment)
-    return binary_task(job, hashlib.sha256(kernel).hexdigest() + spec.digest + _salt(spec, job.specialisation))
+class ShippedKernel:
+    """A kernel as it is now, from which workers can build its binaries."""
+
+    def __init__(self, kernel: JITFunction, target: Target, environment: Environment) -> None:
+        with PATCH_LOCK:
+            self.pickled = shipping.ship_kernel(kernel)
+            self._cache_key = kernel.cache_key
+        self._target = target
+        self._environment = environment
+
+    def task(self, spec: Specialisation) -> Task:
+        job = CompileJob(self.pickled, shipping.ship(spec), self._target, self._environment)
+        return binary_task(job, f"{self._cache_key} {spec.digest}{_salt(spec, job.specialisation)}")
 
 
 def launcher_tasks(signatures: Iterable[dict[str, Any]], target: Target, environment: Environment) -> list[Task]:
