@@ -34,7 +34,7 @@ def check(tmp_path, monkeypatch, capsys, empty_store):
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, "checked", types.SimpleNamespace(launch=launch))
             patch.setattr(sys, "path", [*sys.path])
-            patch.setattr(SESSION.pool, "lease", lambda *_: pytest.fail("a worker was asked for"))
+            patch.setattr(SESSION.pool, "slots", lambda *_: pytest.fail("a worker was asked for"))
             status = main(["sweep", "checked:launch", str(tmp_path / "shapes.json"), "--check", "--json", *options])
         run.rows = json.loads(capsys.readouterr().out)["rows"]
         reasons = [row["error"] or "; ".join(each["reason"] for each in row["missing"]) for row in run.rows]

@@ -103,7 +103,7 @@ def test_many_processes_on_one_empty_store_search_once(tmp_path, launch_device):
         # Half of the cores stay free, or the launches of a test that runs beside this one could time out.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[::2])
         if sys.argv[1] == "cpu":
-            autotuned().warmup(*vectors("cpu"), grid=(1,))  # Each child would load the compiler for itself.
+            autotuned().run(*vectors("cpu"), grid=(1,), warmup=True)  # Or each child would load the compiler.
         # Forked after the imports and before CUDA starts, so that all sixteen arrive together.
         tuner, children = autotuned(), []
         for _ in range(16):
