@@ -404,7 +404,7 @@ class Checker:
         output = comparison.output
         dtype = comparison.output.start.dtype
         operands = self._operands(comparison, region)
-        if self._device.changed_range(operands.actual, operands.reference, output.size) is None:
+        if self._device.changed_ranges([(operands.actual, operands.reference, output.size)]) == [None]:
             return Difference(None, is_close=True)
         if (rule := output.tolerance) is not None:
             excess = tally(self._comparer, operands, output.count, dtype, rule).excess

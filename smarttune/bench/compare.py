@@ -4,7 +4,7 @@ They take the arguments of the comparison kernel, so that Triton 3.6 builds no f
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +26,9 @@ _EIGHT_BIT = {"float8_e4m3fn": (3, 7), "float8_e4m3fnuz": (3, 8), "float8_e5m2":
 _QUANTISATION_STEP = {name: 2.0**-bits for name, (bits, _) in _EIGHT_BIT.items()} | {"int8": 1 / 8, "uint8": 1 / 8}
 _MAX_PROGRAMS = 1024
 _FIELDS = 16
+_REPORT_BYTES = _MAX_PROGRAMS * _FIELDS * 8
+# So many launches can report at once.
+_MAX_REPORTS = 8
 POINTERS = ("actual", "reference", "initial", "mask", "report")
 
 
@@ -200,13 +203,21 @@ class Comparer:
         self._rows = rows
         self._launch = launch
         self._interprets = interprets
-        self._report = device.allocate(_MAX_PROGRAMS * _FIELDS * 8, on_host=True)
+        self._report = device.allocate(_MAX_REPORTS * _REPORT_BYTES, on_host=True)
 
-    def changed_range(self, first: int, second: int, size: int) -> Span | None:
-        report = self.run(_compare, "uint8", size, Operands(first, second), 1.0, 0.0, "bytes", False, False)
-        start = int(report[:, 0].min())
-        end = int(report[:, 1].max())
-        return (start, end) if end else None
+    def changed_ranges(self, pairs: Sequence[tuple[int, int, int]]) -> list[Span | None]:
+        """For each two addresses and a size, the bytes in which they differ. Several share one wait for the device."""
+        spans: list[Span | None] = []
+        for begin in range(0, len(pairs), _MAX_REPORTS):
+            reports = [
+                self._start(place, _compare, "uint8", size, Operands(first, second), 1.0, 0.0, "bytes", False, False)
+                for place, (first, second, size) in enumerate(pairs[begin : begin + _MAX_REPORTS])
+            ]
+            self._device.synchronize()
+            for report in reports:
+                end = int(report[:, 1].max())
+                spans.append((int(report[:, 0].min()), end) if end else None)
+        return spans
 
     def compare(
         self, operands: Operands, count: int, dtype: str, limits: Limits, *, cleared: bool = False, noise: float = 0.0
@@ -214,7 +225,7 @@ class Comparer:
         """Floats agree if each error is within its limit, as a share of the value plus the typical value, and if all
         errors together are within theirs. NaN agrees with NaN. The first `noise` of each error does not count."""
         size = count * item_bytes(dtype)
-        if self._interprets and self._device.changed_range(operands.actual, operands.reference, size) is None:
+        if self._interprets and self._device.changed_ranges([(operands.actual, operands.reference, size)]) == [None]:
             return Difference(None, is_close=True)  # This spares the interpreter a launch.
         tolerance = limits.element or 1.0
         step = _SMALLEST_STEP.get(dtype, 0.0)
@@ -241,15 +252,23 @@ class Comparer:
         self, kernel: triton.JITFunction, bits: str, count: int, operands: Operands, *rest: object
     ) -> NDArray[np.float64]:
         """Launch a kernel with `_compare`'s signature, and return one row of results for each program."""
+        report = self._start(0, kernel, bits, count, operands, *rest)
+        self._device.synchronize()
+        return report.copy()
+
+    def _start(
+        self, place: int, kernel: triton.JITFunction, bits: str, count: int, operands: Operands, *rest: object
+    ) -> NDArray[np.float64]:
+        """Queue a launch. Gives a view of its report, which is filled once the device has been waited for."""
+        report = self._report + place * _REPORT_BYTES
         needed = max(triton.cdiv(count, 128), 1)
         # The interpreter pays for each element of a block. A GPU would pay for compiling each size of block.
         rows = min(self._rows, triton.next_power_of_2(needed)) if self._interprets else self._rows
         programs = min(triton.cdiv(needed, rows), _MAX_PROGRAMS)
         memory = *(Memory(address, bits) for address in operands[:3]), Memory(operands.mask)
         with np.errstate(all="ignore"):
-            self._launch(kernel, (programs,), *memory, Memory(self._report, "float64"), count, *rest, rows)
-        self._device.synchronize()
-        return host_bytes(self._report, programs * _FIELDS * 8).view(np.float64).reshape(programs, _FIELDS).copy()
+            self._launch(kernel, (programs,), *memory, Memory(report, "float64"), count, *rest, rows)
+        return host_bytes(report, programs * _FIELDS * 8).view(np.float64).reshape(programs, _FIELDS)
 
 
 @triton.jit(do_not_specialize=[*POINTERS, "count"])

@@ -220,8 +220,8 @@ class Gpu:
             self.copy(target, address, size)
             self.synchronize()
 
-    def changed_range(self, first: int, second: int, size: int) -> Span | None:
-        return self.comparer.changed_range(first, second, size)
+    def changed_ranges(self, pairs: Sequence[tuple[int, int, int]]) -> list[Span | None]:
+        return self.comparer.changed_ranges(pairs)
 
     def synchronize(self) -> None:
         driver.synchronize(self._stream)

@@ -72,9 +72,9 @@ class Interpreter:
         with Path(source.path).open("rb") as file:
             file.readinto(host_bytes(target, size).data)
 
-    def changed_range(self, first: int, second: int, size: int) -> Span | None:
-        differ = host_bytes(first, size) != host_bytes(second, size)
-        return (int(differ.argmax()), size - int(differ[::-1].argmax())) if differ.any() else None
+    def changed_ranges(self, pairs: Sequence[tuple[int, int, int]]) -> list[Span | None]:
+        masks = (host_bytes(first, size) != host_bytes(second, size) for first, second, size in pairs)
+        return [(int(each.argmax()), len(each) - int(each[::-1].argmax())) if each.any() else None for each in masks]
 
     def synchronize(self) -> None:
         """The interpreter has no queue."""

@@ -342,7 +342,7 @@ class Device(Protocol):
 
     def load(self, target: int, source: Source, size: int) -> None: ...
 
-    def changed_range(self, first: int, second: int, size: int) -> Span | None:
+    def changed_ranges(self, pairs: Sequence[tuple[int, int, int]]) -> list[Span | None]:
         """The bytes in which the memory at two addresses differs, from the first to the last."""
 
     def synchronize(self) -> None: ...

@@ -62,7 +62,7 @@ class Copy:
         self.region = region
         self._device = device
         self._in_place = in_place
-        self._guard = 0 if in_place else GUARD_BYTES
+        self.guard = 0 if in_place else GUARD_BYTES
         # These bytes read as small finite numbers in every float type, and differ from one region to the next.
         self._guard_byte = 0x81 + index % 24
         self.address = region.address if in_place else self._allocate(on_host=region.on_host)
@@ -101,14 +101,6 @@ class Copy:
     def original(self) -> int:
         return self._original or self.address
 
-    def changes(self) -> Span | None:
-        """The bytes that differ from the initial content, as offsets. They exceed the region if a guard was hit."""
-        if self.initial == self.address:
-            return None
-        guard = self._guard
-        span = self._device.changed_range(self.address - guard, self.initial - guard, self.region.size + 2 * guard)
-        return span and (span[0] - guard, span[1] - guard)
-
     def restore(self, span: Span | None) -> None:
         if span is not None and self.initial != self.address:
             self._device.copy(self.address + span[0], self.initial + span[0], span[1] - span[0])
@@ -120,26 +112,26 @@ class Copy:
 
     @property
     def _whole(self) -> Span:
-        return -self._guard, self.region.size + self._guard
+        return -self.guard, self.region.size + self.guard
 
     def _allocate(self, *, on_host: bool = False) -> int:
-        size = self.region.size + 2 * self._guard + ALIGNMENT
+        size = self.region.size + 2 * self.guard + ALIGNMENT
         device = self._device
         start = allocate_anywhere(device, size) if self._in_place else device.allocate(size, on_host=on_host)
-        address = start + self._guard
+        address = start + self.guard
         return address + (self.region.address - address) % ALIGNMENT
 
     def _load(self, address: int, content: Content) -> int:
         device = self._device
         size = self.region.size
         if isinstance(content, tuple):
-            device.copy(address - self._guard, self.original - self._guard, size + 2 * self._guard)
+            device.copy(address - self.guard, self.original - self.guard, size + 2 * self.guard)
             for fill in content:
                 self._repeat(address, fill)
             return address
-        if self._guard:
-            device.fill(address - self._guard, self._guard_byte, self._guard)
-            device.fill(address + size, self._guard_byte, self._guard)
+        if self.guard:
+            device.fill(address - self.guard, self._guard_byte, self.guard)
+            device.fill(address + size, self._guard_byte, self.guard)
         given = 0 if isinstance(content, str) else content.size if isinstance(content, FileSource) else size
         if given < size:
             device.fill(address + given, POISON if content == "poison" else 0, size - given)
@@ -276,7 +268,7 @@ class Runner:
             def call() -> None:
                 function.call(launch, self._returned, timeout, observed)
 
-        changes = {index: span for index, copy in enumerate(self.copies) if (span := copy.changes())}
+        changes = self.changes()
         own_sizes = {index: source.size for index, source in launch.patches}
         for index, (start, end) in changes.items():
             region = self.copies[index].region
@@ -290,8 +282,15 @@ class Runner:
 
     def reset(self, launch: Launch) -> None:
         self._use_contents(launch)
-        for copy in self.copies:
-            copy.restore(copy.changes())
+        for index, span in self.changes().items():
+            self.copies[index].restore(span)
+
+    def changes(self) -> dict[int, Span]:
+        """By region, the bytes that differ from the initial content. They exceed the region if a guard was hit."""
+        backed = {index: copy for index, copy in enumerate(self.copies) if copy.initial != copy.address}
+        pairs = [(c.address - c.guard, c.initial - c.guard, c.region.size + 2 * c.guard) for c in backed.values()]
+        spans = zip(backed.items(), self.device.changed_ranges(pairs), strict=True)
+        return {index: (span[0] - copy.guard, span[1] - copy.guard) for (index, copy), span in spans if span}
 
     def run_again(self, run: Run) -> None:
         """Repeat a run cheaply. Nothing else may have been launched or changed since."""

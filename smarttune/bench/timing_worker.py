@@ -63,8 +63,7 @@ class Bench:
 
     def warm_up(self, *, floats_too: bool) -> None:
         """Compile the comparisons while the first configs compile."""
-        for copy in self.runner.copies[:1]:
-            copy.changes()
+        self.runner.changes()
         if floats_too:
             self._checker.warm_up()
 

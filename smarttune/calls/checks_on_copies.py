@@ -92,6 +92,11 @@ class OutputChecks:
         # By the key of each finalist.
         self.doubts: dict[str, str] = {}
 
+    @property
+    def keeps_the_inputs(self) -> bool:
+        """Whether the call's own inputs have been found good enough for all checks."""
+        return self.has_chosen and self._replacement is None
+
     def as_other_winner(self, launch: Launch, name: str) -> OtherWinner:
         reduced = self._reduced[0].get(launch.key), self._reduced[1].get(launch.key)
         regions = self._replacement.regions if self._replacement else ()

@@ -55,6 +55,16 @@ class Failure:
     exception: BaseException | None = None
 
 
+def run_until_failure(tasks: Sequence[Task]) -> list[Any]:
+    """The answers of these tasks, up to and with the first `Failure`."""
+    answers: list[Any] = []
+    for task in tasks:
+        answers.append(task())
+        if isinstance(answers[-1], Failure):
+            break
+    return answers
+
+
 @dataclass(frozen=True)
 class Compiled:
     """The answer to a compile task."""

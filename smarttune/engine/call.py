@@ -97,6 +97,10 @@ class Call(Launches, abc.ABC):
         """Choose another way to time after `open_task` has failed, or raise."""
         raise TuningError(f"cannot run trials of {self.name}: {reason}")
 
+    def can_batch(self) -> bool:
+        """Whether a `time_task` is sure to need no further task, so that several can go to the worker together."""
+        return False
+
     def copies(self) -> tuple[str, float]:
         """The name of its copies in the timing worker, and their bytes. Infinity keeps all others out of the worker."""
         return "", 0.0

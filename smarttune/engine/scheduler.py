@@ -232,8 +232,9 @@ class Scheduler:
         )
         trial = next((trial for is_urgent in urgent for trial in timing.queue if is_urgent(trial)), None)
         trial = trial or max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
+        others = [each for each in timing.queue if each is not trial] if self._search.tries_all else []
         self.stopwatch.charge("sampler")
-        timing.start(trial)
+        timing.start([trial, *others][: timing.batch_size])
         self.stopwatch.charge("timing")
 
     def _feed_compiler(self) -> bool:
@@ -247,7 +248,7 @@ class Scheduler:
                 return False
         elif len(timing.queue) >= self._backlog() and not self._search.is_exhaustive:
             return False
-        at_timer = [*timing.queue, *filter(None, [timing.running])]
+        at_timer = [*timing.queue, *timing.running]
         if not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
             return False
         trial = self._next_trial()

@@ -145,13 +145,13 @@ class Session:
     def _search(self, job: Job[Any], call: Call, settings: Settings, options: SearchOptions) -> Steps[Outcome]:
         engine = self.engine
         with contextlib.ExitStack() as stack:
+            # A tuner holds its key's lock, which also keeps `clean` out of the kernel's folder.
+            if options.past_searches is None and options.key is None:
+                stack.enter_context(searching_in(self.store.folder_of(call.study_key)))
             stack.enter_context(call.opened(self.pool.scratch_folder))
             call.check()
             if options.needs_work and call.launches_nothing:
                 raise EmptyLaunch
-            # A tuner holds its key's lock, which also keeps `clean` out of the kernel's folder.
-            if options.past_searches is None and options.key is None:
-                stack.enter_context(searching_in(self.store.folder_of(call.study_key)))
             yield from engine.wait_for_turn(
                 job, call.device, stack, overlap=settings.overlap, lacks_room=lambda: bool(call.lack_of_room())
             )

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from smarttune.core.backend import CompiledConfig, Failure, Measurement, Needs, Task, Timing
+from smarttune.core.backend import CompiledConfig, Failure, Measurement, Needs, Task, Timing, run_until_failure
 from smarttune.core.errors import RunTimeout
 from smarttune.core.trial import FAULTS, GPU_LANE, Span, Status, Trial
 from smarttune.engine.call import Call
 from smarttune.engine.deadlines import Deadlines
-from smarttune.engine.job import Steps
+from smarttune.engine.job import Priority, Steps
 from smarttune.engine.recorder import TrialRecorder
 from smarttune.engine.turns import Timer
 from smarttune.engine.vote import Verdict, lost_dispute
@@ -18,6 +18,7 @@ from smarttune.search.search import Search
 # A worker enforces the limit on each launch itself. These bound a whole task, in case the worker cannot.
 SPARE_SECONDS = 120.0
 LAUNCHES_PER_CONFIG = 5
+MAX_BATCH = 8
 # If so many programs in a row give another output on each launch, the cause is taken to be the kernel.
 MAX_UNSTABLE = 20
 
@@ -36,7 +37,7 @@ class TimingQueue:
         self._recorder = recorder
         self._deadlines = deadlines
         self.queue: list[Trial] = []
-        self.running: Trial | None = None
+        self.running: list[Trial] = []
         # A trial in the queue whose result was in doubt, and that goes first once the copies are fresh.
         self.doubted: Trial | None = None
         # Whether a timing worker has loaded this search's copies. They may have been unloaded since, to make room.
@@ -51,6 +52,9 @@ class TimingQueue:
         # Whether other searches could have caused a fault in it, by a stray write or by the memory that they take.
         self._has_company = False
         self._failed_opens = 0
+        # The tasks of the running trials, if there are several.
+        self._batch: list[Task] = []
+        self._may_batch = True
 
     @property
     def busy(self) -> bool:
@@ -73,35 +77,42 @@ class TimingQueue:
             if not loaded or loaded <= self._call.room_for_others():
                 self.can_start()
 
-    def start(self, trial: Trial) -> None:
-        self.queue.remove(trial)
-        self.running = trial
+    @property
+    def batch_size(self) -> int:
+        """How many trials may go to the worker together. A round trip takes half as long as a short kernel's trial."""
+        is_alone = not (self._timer.is_exposed or self._timer.neighbours())
+        is_waited_for = self._job.priority is Priority.BLOCKING
+        return MAX_BATCH if self._may_batch and is_alone and is_waited_for and self._call.can_batch() else 1
+
+    def start(self, trials: Sequence[Trial]) -> None:
+        """Time these, one after another."""
+        self.queue = [trial for trial in self.queue if trial not in trials]
+        self.running = list(trials)
         self._limit = self._deadlines.run_seconds()
         references = self._references()
-        task = self._call.time_task(self._recorder.compiled_config(trial), references, self._limit)
-        self._submit(task, 1 + len(references))
+        compiled = map(self._recorder.compiled_config, trials)
+        tasks = [self._call.time_task(each, references, self._limit) for each in compiled]
+        self._batch = tasks if len(tasks) > 1 else []
+        # Only the caller can complete their answers, so that part stays here.
+        together = Task(run_until_failure, ([Task(each.function, each.args) for each in tasks],))
+        task = together if self._batch else tasks[0]
+        self._submit(task, len(tasks) + len(references))
 
     def collect(self) -> tuple[Trial, Needs] | None:
         """Record the worker's answer, if there is one. Gives a trial that turned out to lack something."""
         ended, answer = self._poll()
         if not ended:
             return None
-        trial, self.running = self.running, None
-        if trial is None:
+        trials, self.running = self.running, []
+        if not trials:
             self._opened(answer)
-        elif self._is_in_doubt(answer):
-            self.queue.append(trial)
-            self.doubted = trial
-        elif isinstance(answer, Failure):
-            self._note("killed" if answer.fatal else "failed")
-            self._fail(trial, answer)
+        elif self._batch:
+            self._record_batch(trials, answer)
         elif isinstance(answer, Needs):
             self._note("ok")
-            return trial, answer
+            return trials[0], answer
         else:
-            self._note("ok")
-            trial.timed_s = self._job.now()
-            self._recorder.timed(trial, answer)
+            self._record(trials[0], answer)
         return None
 
     def repeat(self, trial: Trial) -> Steps[Measurement | None]:
@@ -148,6 +159,34 @@ class TimingQueue:
             self._submit(self._call.close_task(self._timer.keep_within(math.inf)), 0)
             yield from self._answer()
             self._timer.copies = None
+
+    def _record(self, trial: Trial, answer: Measurement | Failure) -> None:
+        if self._is_in_doubt(answer):
+            self.queue.append(trial)
+            self.doubted = trial
+        elif isinstance(answer, Failure):
+            self._note("killed" if answer.fatal else "failed")
+            self._fail(trial, answer)
+        else:
+            self._note("ok")
+            trial.timed_s = self._job.now()
+            self._recorder.timed(trial, answer)
+
+    def _record_batch(self, trials: list[Trial], answers: list[Measurement | Failure] | Failure) -> None:
+        """Trials that have no answer go back to the queue, as do those that a new reference output has outdated."""
+        tasks, self._batch = self._batch, []
+        if isinstance(answers, Failure):
+            # The worker has died, and only single trials can show of which config.
+            self._may_batch = False
+            answers = []
+        self.queue += trials[len(answers) :]
+        references = list(self._recorder.vote.references)
+        for trial, task, answer in zip(trials, tasks, answers, strict=False):
+            if isinstance(answer, Measurement) and self._recorder.vote.references != references:
+                self.queue.append(trial)
+            else:
+                self._record(trial, self._completed(task, answer))
+                self._began = self._job.now()
 
     def _opened(self, failure: Failure | None) -> None:
         self.is_open = failure is None
@@ -232,19 +271,24 @@ class TimingQueue:
             return False, None
         self.deadline = math.inf
         assert self._task is not None
-        is_fatal = isinstance(answer, Failure) and answer.fatal
-        if isinstance(answer, Failure):
-            # It may have written anywhere, so the other searches load their copies again.
-            self._timer.keep_within(-1)
-        if complete := self._task.otherwise if isinstance(answer, Failure) else self._task.then:
-            answer = complete(answer)
-        if is_fatal or (isinstance(answer, Failure | Needs) and answer.fatal):
-            self._timer.kill()
-            self.is_open = False
+        answer = self._completed(self._task, answer)
         if isinstance(answer, Task):
             self._go_on(answer)
             return False, None
         return True, answer
+
+    def _completed(self, task: Task, answer: Any) -> Any:
+        """The answer with the caller's part of the checks, or a further task. A ruined worker is replaced."""
+        is_fatal = isinstance(answer, Failure) and answer.fatal
+        if isinstance(answer, Failure):
+            # It may have written anywhere, so the other searches load their copies again.
+            self._timer.keep_within(-1)
+        if complete := task.otherwise if isinstance(answer, Failure) else task.then:
+            answer = complete(answer)
+        if is_fatal or (isinstance(answer, Failure | Needs) and answer.fatal):
+            self._timer.kill()
+            self.is_open = False
+        return answer
 
     def _fail(self, trial: Trial, failure: Failure) -> None:
         trial.run_limit_s = self._limit if failure.status is Status.RUN_TIMEOUT else None

@@ -20,6 +20,8 @@ from smarttune.triton_compat.targets import Target
 # Triton 3.6 spends 0.3 s in gcc on a launcher for each signature. The launcher for this one can launch most kernels,
 # so that trials need not wait for theirs.
 ANY_SIGNATURE = {f"word{place}": "u64" for place in range(96)}
+# All else that a launcher takes from its kernel.
+_LAUNCH_SETTINGS = "num_ctas", "launch_cooperative_grid", "launch_pdl", "global_scratch_size", "profile_scratch_size"
 _FLOATS: dict[str, Any] = {"fp32": ctypes.c_float, "fp64": ctypes.c_double}
 
 
@@ -69,9 +71,20 @@ def build_cuda_utilities() -> object:
 def use_cuda_without_torch(utilities: object, device: int, stream: int, capability: tuple[int, int]) -> None:
     from triton.backends.nvidia.driver import CudaDriver, CudaLauncher
 
+    launchers: dict[tuple[object, ...], Any] = {}
+
+    def launcher_for(source: Any, metadata: Any) -> Any:
+        """Making a launcher takes a millisecond even if it is cached, so kernels share those for any signature."""
+        if source.signature is not ANY_SIGNATURE:
+            return CudaLauncher(source, metadata)
+        name = tuple(getattr(metadata, each) for each in _LAUNCH_SETTINGS)
+        if name not in launchers:
+            launchers[name] = CudaLauncher(source, metadata)
+        return launchers[name]
+
     made = CudaDriver.__new__(CudaDriver)
     made.utils = utilities
-    made.launcher_cls = CudaLauncher
+    made.launcher_cls = launcher_for
     made.get_current_device = lambda: device
     made.get_current_stream = lambda _: stream
     made.get_device_capability = lambda _: capability

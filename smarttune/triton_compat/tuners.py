@@ -18,6 +18,7 @@ from triton.testing import do_bench
 from smarttune.triton_compat.functions import innermost
 
 Callback = Callable[..., Any]
+_DO_BENCH = inspect.unwrap(do_bench).__code__
 
 
 def base_function(tuner: Autotuner) -> Any:
@@ -142,4 +143,4 @@ def is_triton_timing() -> bool:
 
 def is_called_by_do_bench() -> bool:
     """Whether Triton's `do_bench` has called the function that asks."""
-    return sys._getframe(2).f_code is inspect.unwrap(do_bench).__code__
+    return sys._getframe(2).f_code is _DO_BENCH

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import time
+import warnings
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -23,6 +24,7 @@ from smarttune.core.trial import GPU_LANE
 from smarttune.engine.builds import Builds
 from smarttune.engine.options import SearchOptions
 from smarttune.engine.session import SESSION
+from smarttune.engine.timing_queue import TimingQueue
 from tests.kernel.parts import (
     autotuned,
     blocks,
@@ -204,15 +206,18 @@ def test_searches_in_many_threads_and_in_the_background_share_their_builds(launc
     assert sum(not answer.cached for name, answer in builds if name == "compile_job") == 3
 
 
-def test_the_copies_of_several_searches_stay_loaded(device, monkeypatch):
+def test_the_copies_of_several_searches_stay_loaded(device, monkeypatch, tmp_path):
     def count_loads(share):
         monkeypatch.setattr(on_device, "RESIDENT_SHARE", share)
         loads.clear()
+        # The searches take turns only while they wait for the compiler.
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / str(share)))
         options = SearchOptions(resume=False)
         for job in [submit(double, vectors(device, n), blocks(), options, top_k=1) for n in (48, 64, 80)]:
             assert statuses(job.result().result) == ["ok"] * 3
         return max(map(len, loads))
 
+    tune_double(vectors(device))
     loads, open_task = [], KernelCall.open_task
     monkeypatch.setattr(KernelCall, "open_task", lambda call, kept: loads.append(kept) or open_task(call, kept))
     monkeypatch.setattr(KernelCall, "is_device_crowded", lambda call: False)
@@ -261,3 +266,17 @@ def test_a_timer_that_only_calls_tritons_is_not_run_again_once_it_has_agreed(who
         for n in (1 << 24, 1 << 25):
             doubles(tuner, "cuda", n)
     assert calls.count("passing on") == 1 and calls.count("doing more") >= 3
+
+
+@pytest.mark.parametrize("fault", ["wrong", "overruns", "wild"])
+def test_a_fault_among_configs_that_are_timed_in_a_batch_is_its_own(device, fault, monkeypatch):
+    configs = [*blocks(64, 128), triton.Config({"BLOCK": 1024, "FAULT": fault}), *blocks(256, 512)]
+    sizes, start = [], TimingQueue.start
+    monkeypatch.setattr(TimingQueue, "start", lambda queue, trials: sizes.append(len(trials)) or start(queue, trials))
+    # Nothing is timed until all are compiled.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", smarttune.TuningWarning)
+        result = tune_double(vectors(device), configs=configs, workers=5, overlap=False, top_k=1)
+    assert max(sizes) > 1
+    assert statuses(result) == sorted(["ok"] * 4 + ["wrong_result" if fault == "wrong" else "launch_error"])
+    assert faulty(result)[fault].status != "ok"
