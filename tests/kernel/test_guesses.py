@@ -10,7 +10,7 @@ import triton.language as tl
 import smarttune
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.grids import GridTable
-from smarttune.calls.kernel_arguments import Call
+from smarttune.calls.kernel_arguments import BoundKernel
 from smarttune.cli import main
 from smarttune.core.config import config_key
 from smarttune.dispatch import guessing
@@ -75,10 +75,14 @@ def test_sizes_that_round_to_the_same_share_a_prediction_until_there_is_a_new_wi
     assert (guesses[3], guesses[2]) == (guesses[0], guesses[1])
     doubles(tuner, launch_device, 1104)
     assert (predicted, smarttune.wait()) == ([1024, 1040, 1168], True)
-    doubles(tuner, launch_device, 1120)
+    # This holds from the next winner on.
     monkeypatch.setattr(guessing, "MEMORY_SECONDS", 0)
-    doubles(tuner, launch_device, 1136)
-    assert predicted[3:] == [1120, 1136]
+    doubles(tuner, launch_device, 1120)
+    assert smarttune.wait()
+    monkeypatch.setattr(background, "MAX_KEYS", 0)
+    for n in (1136, 1088):
+        doubles(tuner, launch_device, n)
+    assert predicted[3:] == [1120, 1136, 1088]
 
 
 def test_a_binary_is_not_remembered_for_a_call_to_which_a_heuristic_gives_another_value(launch_device, empty_cache):
@@ -120,7 +124,7 @@ def test_winners_of_an_edited_source_or_another_triton_are_guesses_and_starting_
     with caplog.at_level(logging.INFO, "smarttune"):
         assert doubles(autotuned(doubling("after"), mode="background"), launch_device, 512).kwargs == {"BLOCK": 128}
         assert smarttune.wait()
-    assert "that was tuned with an edited source" in caplog.text
+    assert "it was tuned with an edited source" in caplog.text
     assert (len(stored_winners()), searches[-1].trials[0].config["BLOCK"]) == (2, 128)
 
 
@@ -149,7 +153,7 @@ def test_a_table_of_grids_calls_the_function_once_for_each_value_that_it_reads()
     kernel = triton.heuristics({"FAULT": lambda args: args["num_warps"]})(double)
 
     def table(grid):
-        return GridTable(Call(kernel, (x, out, n), {}, grid), space, has_pre_hooks=False)
+        return GridTable(BoundKernel(kernel, (x, out, n), {}, grid), space, has_pre_hooks=False)
 
     counted = table(lambda meta: calls.append(0) or (triton.cdiv(x.numel(), meta["BLOCK"]),))
     assert (counted.fill(), len(calls)) == (True, len(LARGE_SPACE["BLOCK"]))
