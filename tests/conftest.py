@@ -71,6 +71,7 @@ def pytest_collection_finish():
 
 
 def pytest_sessionfinish(session):
+    gc.unfreeze()  # Otherwise Triton 3.9 reports its own objects as leaks at the exit.
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("\nTests were skipped, which --no-skips forbids.")

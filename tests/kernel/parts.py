@@ -1,6 +1,5 @@
 """Kernels and helpers that several test files share."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -14,9 +13,6 @@ import triton.language as tl
 
 import smarttune
 from experiments.processes import workers as workers
-
-# A script that imports this would spend a third of a second at its exit on collecting torch's objects.
-gc.freeze()
 
 ROOT = Path(__file__).parent.parent.parent
 BLOCKS = {"BLOCK": [64, 128, 256]}
