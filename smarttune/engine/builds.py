@@ -137,10 +137,15 @@ class Builds:
             self._queued.remove(build)
 
     def room_for(self, user: Compilers) -> int:
-        """Each job may keep an equal share of the workers busy, and more while they would be idle."""
+        """Each job may keep an equal share of the workers busy, and more while they would be idle.
+
+        Compiling ahead gets its share too: its builds will be needed, while a search's further guesses may not.
+        """
         limit = self._limit(user)
-        peers = sum(other.job.priority is user.job.priority for other in self._users)
-        return max(math.ceil(limit / peers) - len(user.unfinished), self._idle_for(user))
+        is_behind = user.job.priority is Priority.BACKGROUND
+        peers = sum((other.job.priority is Priority.BACKGROUND) == is_behind for other in self._users)
+        queued = sum(is_behind or build.priority is not Priority.BACKGROUND for build in self._queued)
+        return max(math.ceil(limit / peers) - len(user.unfinished), limit - len(self._running) - queued)
 
     def advance(self) -> None:
         """Collect what has finished, start what waits, and wake the jobs that this concerns."""
@@ -166,10 +171,6 @@ class Builds:
         # The cores of a caller who waits are idle, so only a few workers are kept for its next kernel.
         spare = user.workers - WORKERS_FOR_WAITER if Priority.FIRST_CONFIG in present else 0
         return max(int(user.workers * BACKGROUND_SHARE), spare, 1)
-
-    def _idle_for(self, user: Compilers) -> int:
-        before_it = sum(build.priority <= user.job.priority for build in self._queued)
-        return self._limit(user) - len(self._running) - before_it
 
     def _may_start(self, build: Build) -> bool:
         user = min(build.wanted_by, key=lambda each: (each.job.priority, -each.workers))

@@ -19,7 +19,7 @@ from smarttune.bench.machine import Machine
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.kernel import KernelCall
 from smarttune.calls.on_device import timing_role_on
-from smarttune.core.backend import Task
+from smarttune.core.backend import Failure, Needs, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import SettingError, describe, warn_or_log
@@ -32,7 +32,7 @@ from smarttune.integrations.takeover import Takeover, Untimed
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import steps_from
 from smarttune.search.space import Space
-from smarttune.triton_compat.compile_worker import COMPILER, ShippedKernel, launcher_tasks
+from smarttune.triton_compat.compile_worker import COMPILER, ShippedKernel
 from smarttune.triton_compat.compiler import Specialisation
 
 # A block size or the number of warps may be doubled or halved so many times.
@@ -95,6 +95,11 @@ class GeneratedCall(KernelCall):
 
     def specialise(self, arguments: Mapping[str, Any]) -> Specialisation:
         return self._generated.specialise(arguments)
+
+    def builds(self, config: Config) -> Needs | Failure:
+        """Inductor launches without Triton's launcher, or has built it for its own config already."""
+        needs = super().builds(config)
+        return needs if isinstance(needs, Failure) else replace(needs, launchers=())
 
     def is_compiled(self, config: Config) -> bool:
         return config_key(config) in self._compiled_ahead
@@ -173,7 +178,4 @@ def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:
     known = [kernel.baseline for kernel in kernels]
     configs = {config_key(config): config for config in in_turns if config and config not in known}
     shipped = ShippedKernel(first.function, machine.target, environment)
-    specialisations = map(first.specialise, list(configs.values())[:MAX_AHEAD])
-    signatures = [first.specialise(first.baseline).plain_signature] if machine.gpu else []
-    launchers = launcher_tasks(signatures, machine.target, environment)
-    return [*launchers, *map(shipped.task, specialisations)]
+    return [shipped.task(first.specialise(config)) for config in list(configs.values())[:MAX_AHEAD]]
