@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from smarttune.api.choose import Choice as Choice
     from smarttune.api.choose import choose as choose
     from smarttune.api.decorator import autotune as autotune
-    from smarttune.api.exports import load_winners as load_winners
     from smarttune.api.implementation import Implementation as Implementation
     from smarttune.api.implementation import TritonImplementation as TritonImplementation
     from smarttune.api.install import install as install
     from smarttune.api.install import uninstall as uninstall
     from smarttune.api.optimize import optimize as optimize
-    from smarttune.api.wait import wait as wait
+    from smarttune.api.session import load_winners as load_winners
+    from smarttune.api.session import wait as wait
     from smarttune.dispatch.keys import register_strategy as register_strategy
     from smarttune.dispatch.policies import Policy as Policy
     from smarttune.dispatch.policies import register_policy as register_policy
@@ -45,13 +45,13 @@ _LAZY = {
     "choose": "smarttune.api.choose",
     "helion_autotuner": "smarttune.integrations.helion_entry",
     "install": "smarttune.api.install",
-    "load_winners": "smarttune.api.exports",
+    "load_winners": "smarttune.api.session",
     "optimize": "smarttune.api.optimize",
     "register_policy": "smarttune.dispatch.policies",
     "register_strategy": "smarttune.dispatch.keys",
     "sweep": "smarttune.sweeps.sweep",
     "uninstall": "smarttune.api.install",
-    "wait": "smarttune.api.wait",
+    "wait": "smarttune.api.session",
 }
 __all__ = sorted(["TuningError", "TuningWarning", *_LAZY])
 

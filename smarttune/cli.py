@@ -195,7 +195,7 @@ def _show_trials(options: Namespace) -> None:
         raise InputError("--trials lists configs and --plot draws a search: give only one of them")
     from smarttune.report.listing import print_trials
     from smarttune.store.format import store_root
-    from smarttune.store.study_reader import StudyReader
+    from smarttune.store.studies import StudyReader
 
     studies = list(StudyReader(options.kernel).changed())
     if options.json:

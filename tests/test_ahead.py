@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from smarttune.core.backend import Role, Task
-from smarttune.engine import ahead
+from smarttune.engine import background
 from smarttune.engine.engine import Engine
 from smarttune.workers.pool import Pool
 
@@ -16,7 +16,7 @@ ROLE = Role("compile", Task(int), forks=True)
 @pytest.fixture
 def queue():
     pool = Pool()
-    yield ahead.CompileAhead(Engine(pool))
+    yield background.CompileAhead(Engine(pool))
     pool.close()
 
 
@@ -41,7 +41,7 @@ def test_tasks_run_unless_their_topic_is_cancelled_and_the_job_starts_again(queu
 
 
 def test_a_task_that_hangs_or_fails_does_not_hold_up_the_rest(queue, tmp_path, monkeypatch):
-    monkeypatch.setattr(ahead, "MAX_SECONDS", 1.0)
+    monkeypatch.setattr(background, "AHEAD_SECONDS", 1.0)
     queue.add("", [Task(time.sleep, (1000,)), Task(int, ("no number",)), *touching(tmp_path, "last")], ROLE, 1)
     wait_for(queue)
     assert (tmp_path / "last").exists()

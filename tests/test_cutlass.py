@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from experiments.kernels import cutlass_gemm
-from smarttune.api.contenders import external_contender
+from smarttune.api.implementation import external_candidate
 from smarttune.calls.on_device import Inputs
 from smarttune.core.backend import Compiled
 from smarttune.core.checks import Checks
@@ -17,12 +17,12 @@ from smarttune.triton_compat.compile_worker import COMPILER
 def test_a_compile_worker_builds_a_gemm_for_hoppers_tensor_cores_that_loads():
     args = {"c": torch.zeros(8, 8, dtype=torch.float16)}
     inputs = Inputs.read(args, "device", None, Checks())
-    contender = external_contender(cutlass_gemm.implementation(), inputs, resolve_settings())
+    candidate = external_candidate(cutlass_gemm.implementation(), inputs, resolve_settings())
     config = {"TILE_M": 128, "TILE_N": 128, "TILE_K": 64, "CLUSTER_M": 1}
-    (task,) = contender.call.builds(config).binaries.values()
+    (task,) = candidate.call.builds(config).binaries.values()
     done = SESSION.engine.run_task(COMPILER, task)
     assert isinstance(done.answer, Compiled), done
-    assert callable(contender.launcher(config, done.answer.binary))
-    assert contender.call.is_compiled(config)
-    (library,) = contender.call._binaries.folder_of(config).glob("*.so")
+    assert callable(candidate.launcher(config, done.answer.binary))
+    assert candidate.call.is_compiled(config)
+    (library,) = candidate.call._binaries.folder_of(config).glob("*.so")
     assert b"sm_90a" in library.read_bytes() and b"MainloopSm90TmaGmmaWarpSpecialized" in library.read_bytes()

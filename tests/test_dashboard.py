@@ -18,7 +18,7 @@ from smarttune.calls.landscape import LandscapeCall
 from smarttune.cli import main
 from smarttune.core.keys import StudyKey
 from smarttune.core.settings import Settings
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import Session
 from smarttune.workers.simulation import SimulatedPool
 from tests.made_up import ExactReplay

@@ -17,7 +17,7 @@ from smarttune.core.trial import Status
 from smarttune.engine import engine as engines
 from smarttune.engine.engine import Engine, TokenBucket
 from smarttune.engine.job import Priority
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import Session
 from smarttune.workers.pool import Pool
 from smarttune.workers.simulation import SimulatedPool

@@ -12,8 +12,7 @@ import types
 import numpy as np
 import pytest
 
-from smarttune.calls.function_identity import FunctionSource
-from smarttune.calls.identity import describe_arguments
+from smarttune.calls.identity import FunctionSource, describe_arguments
 from smarttune.core.fingerprints import Walk, fingerprint, name_with_data
 
 

@@ -7,7 +7,7 @@ import pytest
 import smarttune
 from smarttune.cli import main
 from smarttune.core.trial import GPU_LANE
-from smarttune.store.study_reader import StudyReader
+from smarttune.store.studies import StudyReader
 from tests.kernel.parts import tune_double, vectors, with_faults
 from tests.test_dashboard import store_search
 from tests.test_formats import SAMPLE

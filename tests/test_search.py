@@ -117,7 +117,7 @@ def test_a_billion_points_are_searched_without_listing_them():
 
 def test_proposals_in_flight_are_not_bunched():
     def side_by_side(in_flight):
-        space, constants = Space.of_values({"A": range(200)}), SearchConstants(blind_sample=12, neighbours_below=0)
+        space, constants = Space.of_values({"A": range(200)}), SearchConstants(initial_design=12, neighbours_below=0)
         search = Search(space, PriorKnowledge(), replace(SETTINGS, seed=0), constants=constants)
         for _ in range(12):
             trial = search.ask()

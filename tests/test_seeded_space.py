@@ -9,7 +9,7 @@ from smarttune.calls.landscape import Landscape, LandscapeCall, Row
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import Session
 from smarttune.search.constants import HIGH_DIMENSIONAL
 from smarttune.search.space import Axis, SeededSpace

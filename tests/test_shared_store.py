@@ -24,7 +24,7 @@ from smarttune.store.store import Store
 from smarttune.store.studies import appending
 from smarttune.store.usage import superseded
 from smarttune.store.winners import stored_winners
-from smarttune.sweeps import cluster_worker
+from smarttune.sweeps import cluster
 from tests.made_up_winners import defined, folder_of, key_of, publish, use
 from tests.test_store import open_log, stored, timed
 
@@ -245,15 +245,15 @@ def test_optuna_waits_for_our_line_and_a_line_that_only_lacks_its_end_is_kept(tm
 
 def test_dask_workers_of_one_gpu_wait_for_each_other_without_a_limit(tmp_path, monkeypatch):
     def time_a_shape():
-        with cluster_worker._own_gpu():
+        with cluster._own_gpu():
             order.append("second")
 
-    monkeypatch.setattr(cluster_worker.Machine, "default", lambda: types.SimpleNamespace(gpu=b"\x01"))
-    monkeypatch.setattr(cluster_worker, "GPU_LOCKS", tmp_path)
+    monkeypatch.setattr(cluster.Machine, "default", lambda: types.SimpleNamespace(gpu=b"\x01"))
+    monkeypatch.setattr(cluster, "GPU_LOCKS", tmp_path)
     for limit in ("PATIENCE_SECONDS", "SILENCE_SECONDS"):
         monkeypatch.setattr(locks, limit, 0.01)
     order = []
-    with ThreadPoolExecutor(1) as pool, cluster_worker._own_gpu():
+    with ThreadPoolExecutor(1) as pool, cluster._own_gpu():
         pool.submit(time_a_shape)
         time.sleep(0.3)
         order.append("first")

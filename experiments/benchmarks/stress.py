@@ -29,7 +29,7 @@ import smarttune
 from experiments.kernels import scale
 from experiments.processes import empty_caches, fork_servers, workers
 from experiments.reporting import make_parser
-from smarttune.store.study_reader import StudyReader
+from smarttune.store.studies import StudyReader
 from smarttune.store.winners import stored_winners
 
 THREADS = 4

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, cast
 
-from smarttune.api.contenders import Contender, identify_choice
-from smarttune.calls.function_identity import are_kernels_unchanged
+from smarttune.api.implementation import NAME, Candidate, identify_choice
+from smarttune.calls.identity import are_kernels_unchanged
 from smarttune.calls.on_device import DeviceCall, Inputs
-from smarttune.calls.winners import NAME
 from smarttune.core.config import config_key, digest, plain_config
 from smarttune.core.errors import TuningError
 from smarttune.core.fingerprints import inexact_values
@@ -38,13 +37,13 @@ def check_optimize(call: DeviceCall, *, has_storage: bool, effort: str) -> Resul
     return _result(call, winner.config, winner)
 
 
-def check_choice(contenders: Sequence[Contender], inputs: Inputs) -> tuple[Contender, Result]:
+def check_choice(candidates: Sequence[Candidate], inputs: Inputs) -> tuple[Candidate, Result]:
     """What `choose` does in place of its searches. Gives the winning implementation, and its result."""
-    for contender in contenders:
-        if empty := _result_if_empty(contender.call):
-            return contender, empty
-    by_name = {each.name: each for each in contenders}
-    (key, space) = identify_choice(contenders, inputs)
+    for candidate in candidates:
+        if empty := _result_if_empty(candidate.call):
+            return candidate, empty
+    by_name = {each.name: each for each in candidates}
+    (key, space) = identify_choice(candidates, inputs)
     listed = {name: each.call.config_set.configs for name, each in by_name.items()}
     keys = {config_key({NAME: name, **config}) for name, configs in listed.items() for config in configs or ()}
 
@@ -52,8 +51,8 @@ def check_choice(contenders: Sequence[Contender], inputs: Inputs) -> tuple[Conte
         return {name: value for name, value in winner.config.items() if name != NAME}
 
     def is_offered(winner: Winner) -> bool:
-        contender = by_name.get(str(winner.config.get(NAME)))
-        return contender is not None and _is_offered(contender.call, winner, own_config(winner))
+        candidate = by_name.get(str(winner.config.get(NAME)))
+        return candidate is not None and _is_offered(candidate.call, winner, own_config(winner))
 
     winner = _current_winner(key, "choose", space, keys if all(listed.values()) else None, is_offered, read_effort())
     best = by_name[str(winner.config[NAME])]

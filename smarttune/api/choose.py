@@ -9,22 +9,27 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from smarttune.api.checking import check_choice
-from smarttune.api.contenders import Contender, external_contender, identify_choice, kernel_contender
-from smarttune.api.implementation import Implementation, TritonImplementation
+from smarttune.api.implementation import (
+    NAME,
+    Candidate,
+    Implementation,
+    TritonImplementation,
+    WinnersCall,
+    external_candidate,
+    identify_choice,
+    kernel_candidate,
+)
 from smarttune.bench.tensors import named_tensors, unwrap
 from smarttune.calls.on_device import Inputs
-from smarttune.calls.winners import NAME, WinnersCall
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError, TuningError, printable, warn
 from smarttune.core.modes import CHECK, read_mode
 from smarttune.core.settings import Settings, checked_positive, resolve_settings
 from smarttune.core.trial import PHASES, Status, Trial
 from smarttune.engine.deadlines import Payback
-from smarttune.engine.options import SearchOptions
-from smarttune.engine.result import NoValidConfigError, Outcome, Result
+from smarttune.engine.result import NoValidConfigError, Outcome, Result, SearchOptions
 from smarttune.engine.session import SESSION
-from smarttune.report.progress import is_terminal
-from smarttune.report.summary import failures_by_cause, time_by_phase
+from smarttune.report.summary import failures_by_cause, is_terminal, time_by_phase
 from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import require_data, unobserved
 
@@ -153,16 +158,16 @@ def choose(
     inputs = Inputs.read(args, settings.timer, expected, Checks.read(check))
     patient = replace(settings, compile_timeout=settings.compile_timeout if compile_timeout else SLOW_COMPILE_TIMEOUT)
     skipped = {each.name: reason for each in offered if (reason := each.objection(args, size))}
-    contenders = [
-        external_contender(each, inputs, patient)
+    candidates = [
+        external_candidate(each, inputs, patient)
         if isinstance(each, Implementation)
-        else kernel_contender(each, inputs, settings)
+        else kernel_candidate(each, inputs, settings)
         for each in offered
         if each.name not in skipped
     ]
-    if read_mode() == CHECK and contenders:
-        return _stored_choice(contenders, inputs, skipped)
-    choice = _Race(sorted(contenders, key=lambda each: each.order), inputs, settings, skipped).run(began)
+    if read_mode() == CHECK and candidates:
+        return _stored_choice(candidates, inputs, skipped)
+    choice = _Race(sorted(candidates, key=lambda each: each.order), inputs, settings, skipped).run(began)
     if is_terminal():
         print(choice, file=sys.stderr)
     return choice
@@ -179,8 +184,8 @@ def _check_implementations(implementations: Any) -> list[Implementation | Triton
     return offered
 
 
-def _stored_choice(contenders: list[Contender], inputs: Inputs, skipped: dict[str, str]) -> Choice:
-    best, result = check_choice(contenders, inputs)
+def _stored_choice(candidates: list[Candidate], inputs: Inputs, skipped: dict[str, str]) -> Choice:
+    best, result = check_choice(candidates, inputs)
     return Choice(
         best=best.name,
         best_config=result.best_config,
@@ -194,12 +199,12 @@ def _stored_choice(contenders: list[Contender], inputs: Inputs, skipped: dict[st
 
 
 class _Race:
-    """One call of `choose`: a search for each contender, and then finals among their winners."""
+    """One call of `choose`: a search for each candidate, and then finals among their winners."""
 
     def __init__(
-        self, contenders: list[Contender], inputs: Inputs, settings: Settings, skipped: dict[str, str]
+        self, candidates: list[Candidate], inputs: Inputs, settings: Settings, skipped: dict[str, str]
     ) -> None:
-        self._contenders = {contender.name: contender for contender in contenders}
+        self._candidates = {candidate.name: candidate for candidate in candidates}
         self._inputs = inputs
         self._settings = settings
         self._skipped = skipped
@@ -211,12 +216,12 @@ class _Race:
     def run(self, began: float) -> Choice:
         # A winner's launch may use what its hooks wrote, which is kept only while its call is open.
         with contextlib.ExitStack() as stack:
-            for call in (contender.call for contender in self._contenders.values()):
+            for call in (candidate.call for candidate in self._candidates.values()):
                 stack.enter_context(call.active())
                 stack.enter_context(call.opened(SESSION.pool.scratch_folder))
                 call.check()
-            for contender in self._contenders.values():
-                self._search(contender)
+            for candidate in self._candidates.values():
+                self._search(candidate)
             times = self._final_times()
         if not times:
             reasons = (f"{name}: {reason}" for name, reason in self._skipped.items())
@@ -233,37 +238,37 @@ class _Race:
             results={name: outcome.result for name, outcome in self._outcomes.items()},
             skipped=self._skipped,
             breakdown=self._breakdown,
-            _launcher=functools.partial(self._contenders[name].launcher, best.result.best_config, best.compiled.binary),
+            _launcher=functools.partial(self._candidates[name].launcher, best.result.best_config, best.compiled.binary),
         )
 
-    def _search(self, contender: Contender) -> None:
+    def _search(self, candidate: Candidate) -> None:
         calls = self._settings.expected_calls
         rival_ms = min((outcome.result.best_ms for outcome in self._outcomes.values()), default=None)
-        if objection := calls and Payback(calls, lambda _: False, rival_ms).objection(contender.entry_seconds or 0.0):
-            self._skipped[contender.name] = objection
+        if objection := calls and Payback(calls, lambda _: False, rival_ms).objection(candidate.entry_seconds or 0.0):
+            self._skipped[candidate.name] = objection
             return
         if self._outcomes:
             name, first = next(iter(self._outcomes.items()))
-            contender.call.compare_with(self._contenders[name].call.as_other_winner(first.compiled, name))
-        options = SearchOptions(resume=contender.resumes and read_mode() != "retune", rival_ms=rival_ms)
+            candidate.call.compare_with(self._candidates[name].call.as_other_winner(first.compiled, name))
+        options = SearchOptions(resume=candidate.resumes and read_mode() != "retune", rival_ms=rival_ms)
         try:
-            outcome = SESSION.submit(contender.call, contender.settings, options).result()
+            outcome = SESSION.submit(candidate.call, candidate.settings, options).result()
         except NoValidConfigError as error:
             self._charge(error.breakdown)
             self._unfinished += error.trials
             too_slow = (Status.SKIPPED, Status.COMPILE_TIMEOUT)
             if calls and all(trial.status in too_slow and not trial.had_host_trouble for trial in error.trials):
-                self._skipped[contender.name] = error.trials[0].error or str(error)
+                self._skipped[candidate.name] = error.trials[0].error or str(error)
             else:
-                self._fail(contender.name, str(error))
+                self._fail(candidate.name, str(error))
         else:
             self._charge(outcome.result.breakdown)
-            self._outcomes[contender.name] = outcome
+            self._outcomes[candidate.name] = outcome
 
     def _final_times(self) -> dict[str, float]:
         if len(self._outcomes) < 2:
             return {name: outcome.result.best_ms for name, outcome in self._outcomes.items()}
-        winners = {name: (self._contenders[name].call, each.compiled) for name, each in self._outcomes.items()}
+        winners = {name: (self._candidates[name].call, each.compiled) for name, each in self._outcomes.items()}
         settings = replace(
             self._settings, top_k=len(winners), exhaustive=True, max_trials=None, max_seconds=None, expected_calls=None
         )
@@ -293,8 +298,8 @@ class _Race:
 
     def _conclude(self, name: str, ms: float, began: float) -> None:
         """The overall winner is stored for `smarttune show`, and announced for the log and for sweeps."""
-        key, space = identify_choice(self._contenders.values(), self._inputs)
-        call = self._contenders[name].call
+        key, space = identify_choice(self._candidates.values(), self._inputs)
+        call = self._candidates[name].call
         own = self._outcomes[name]
         tried = [(each, trial) for each, outcome in self._outcomes.items() for trial in outcome.result.trials]
         named = [Trial({NAME: each, **trial.config}, trial.status, trial.ms, trial.final_ms) for each, trial in tried]

@@ -6,7 +6,7 @@ import importlib
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -410,3 +410,14 @@ def uninstall() -> None:
     """Undo `install`, if it is in force."""
     if _active is not None:
         _active.undo()
+
+
+@contextlib.contextmanager
+def reaching_every_tuner(*, only_checks: bool) -> Iterator[None]:
+    """Meanwhile, kernels under `triton.autotune` are reached too. A check has its process to itself."""
+    with contextlib.ExitStack() as stack:
+        if only_checks:
+            stack.enter_context(overriding_mode(CHECK))
+        if not is_installed():
+            stack.enter_context(install())
+        yield

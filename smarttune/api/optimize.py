@@ -20,10 +20,9 @@ from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.modes import CHECK, read_mode
 from smarttune.core.settings import resolve_settings
-from smarttune.engine.options import SearchOptions
-from smarttune.engine.result import Result
+from smarttune.engine.result import Result, SearchOptions
 from smarttune.engine.session import SESSION
-from smarttune.report.progress import is_terminal
+from smarttune.report.summary import is_terminal
 from smarttune.store.store import note_use
 from smarttune.torch_compat.state import require_data, unobserved
 

@@ -15,7 +15,7 @@ from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import Session
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.prediction import rank_configs

@@ -156,8 +156,6 @@ class Region:
     on_host: bool = False
     # Offsets at which the region holds addresses.
     addresses: tuple[tuple[int, Address], ...] = ()
-    # A hook has enlarged or created the region, so the caller has no memory of this size.
-    is_workspace: bool = False
     # Launches use the caller's own memory, which is restored afterwards.
     in_place: bool = False
 
@@ -278,12 +276,12 @@ def map_leaves(value: Any, convert: Callable[[Any, str], Any], name: str) -> Any
         items = [map_leaves(item, convert, f"{name}[{index}]") for index, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if is_descriptor(value):
-        twin = object.__new__(type(value))
-        vars(twin).update(vars(value), base=convert(value.base, name))
-        twin.shape = list(value.shape)
-        twin.strides = list(value.strides)
-        twin.block_shape = list(value.block_shape)
-        return twin
+        duplicate = object.__new__(type(value))
+        vars(duplicate).update(vars(value), base=convert(value.base, name))
+        duplicate.shape = list(value.shape)
+        duplicate.strides = list(value.strides)
+        duplicate.block_shape = list(value.block_shape)
+        return duplicate
     return convert(value, name)
 
 

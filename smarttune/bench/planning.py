@@ -139,11 +139,11 @@ class Planner:
         if index >= len(layout.blocks):
             assert workspace is not None
             content: Content = "poison" if workspace.is_returned else "zeros"
-            return Region(workspace.name, workspace.size, 0, content, (0, workspace.size), is_workspace=True)
+            return Region(workspace.name, workspace.size, 0, content, (0, workspace.size))
         block = layout.blocks[index]
         if workspace is not None:
             source = self._staging.write(block.content())
-            return Region(block.name, workspace.size, block.start, source, (0, workspace.size), is_workspace=True)
+            return Region(block.name, workspace.size, block.start, source, (0, workspace.size))
         in_place = index in self._in_place
         on_host = block.device != layout.device
         shared = DeviceSource(block.start) if in_place else self._share(block.content())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from smarttune.core.backend import Binary
-from smarttune.triton_compat.rounding import find_flows
+from smarttune.triton_compat.ttir import find_flows
 
 # Stands for whatever code that could not be followed may have rounded to.
 UNKNOWN = "unknown"

@@ -24,7 +24,7 @@ from smarttune.bench.tensors import (
 )
 from smarttune.core.threads import in_thread
 from smarttune.torch_compat.dynamo import may_use_cuda_graphs
-from smarttune.torch_compat.tensors import VERSION_COUNTER, map_tensors, without_torch_functions
+from smarttune.torch_compat.objects import VERSION_COUNTER, map_tensors, without_torch_functions
 
 _ALIGNMENT = 512
 # These operations describe a tensor without giving access to its memory, so they need no copy.

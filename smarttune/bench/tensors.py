@@ -15,7 +15,7 @@ import torch
 from smarttune.bench import driver
 from smarttune.bench.launch import Address, Output, Pointer, Span, View, host_bytes, item_bytes, map_leaves
 from smarttune.core.errors import InputError, UnsupportedError
-from smarttune.torch_compat.tensors import as_leaf_of_class
+from smarttune.torch_compat.objects import as_leaf_of_class
 
 # An argument, or an item inside one, with its name.
 Named = tuple[str, Any]

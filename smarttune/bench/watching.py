@@ -14,8 +14,7 @@ from smarttune.bench.roundings import Computed, Found, Origin, Roundings
 from smarttune.bench.runner import GUARD_BYTES
 from smarttune.bench.tensors import dtype_name, has_memory, span_bytes, storage_bytes
 from smarttune.core.backend import Binary
-from smarttune.torch_compat.operators import READ_SCALAR, TO_COPY, OperatorMode, written_arguments
-from smarttune.torch_compat.tensors import is_wrapper, tensors_in
+from smarttune.torch_compat.objects import READ_SCALAR, TO_COPY, OperatorMode, is_wrapper, tensors_in, written_arguments
 
 # These operations move or select values. They round only if they also narrow them.
 _MOVING = {

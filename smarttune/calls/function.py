@@ -19,16 +19,17 @@ from smarttune.bench.sandbox import Snapshot
 from smarttune.bench.tensors import Layout, Workspace, launch_device
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.function_arguments import BoundFunction
-from smarttune.calls.function_identity import (
+from smarttune.calls.function_packing import FunctionLoader, PackedCall, TensorPlace, modules_with_operators
+from smarttune.calls.function_worker import CallContext
+from smarttune.calls.identity import (
     Place,
     are_kernels_unchanged,
+    binary_variables,
     call_traits,
+    describe_arguments,
     kernel_traits,
     settings_of,
 )
-from smarttune.calls.function_packing import FunctionLoader, PackedCall, TensorPlace, modules_with_operators
-from smarttune.calls.function_worker import CallContext
-from smarttune.calls.identity import binary_variables, describe_arguments
 from smarttune.calls.keyed import Description, KeyedCall
 from smarttune.calls.on_device import Inputs, coarsest_float
 from smarttune.core.backend import Binary, CompiledConfig, Measurement, Needs, Role, Task

@@ -13,8 +13,8 @@ import triton
 
 from smarttune.bench.tensors import has_memory
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.function_identity import FunctionSource
 from smarttune.calls.function_variables import Reach, as_tensor, reachable, with_tensors
+from smarttune.calls.identity import FunctionSource
 from smarttune.calls.kernel_arguments import python_values
 from smarttune.calls.on_device import Inputs
 from smarttune.core.checks import Checks, is_part
@@ -22,7 +22,7 @@ from smarttune.core.concealing import Concealed, strings_in
 from smarttune.core.config import CONFIG_OPTIONS, Config, python_value
 from smarttune.core.errors import InputError
 from smarttune.search.space import ABSENT, Space
-from smarttune.torch_compat.tensors import is_wrapper
+from smarttune.torch_compat.objects import is_wrapper
 from smarttune.triton_compat.functions import is_jit
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -163,13 +163,13 @@ class BoundFunction:
     def on_copies(self, counterpart: Callable[[torch.Tensor], torch.Tensor]) -> "BoundFunction":
         """The call as it is now, with its tensors replaced. Only a pickle of the function made now will use those."""
         self.keyed_arguments()
-        twin = copy.copy(self)
-        twin.tensors, twin.given, twin.args, twin.kwargs = with_tensors(
+        duplicate = copy.copy(self)
+        duplicate.tensors, duplicate.given, duplicate.args, duplicate.kwargs = with_tensors(
             (self.tensors, self.given, self.args, self.kwargs), counterpart
         )
-        twin.captured = []
-        vars(twin).pop("reach", None)
-        return twin
+        duplicate.captured = []
+        vars(duplicate).pop("reach", None)
+        return duplicate
 
     @functools.cached_property
     def _keyed_values(self) -> dict[str, Any]:

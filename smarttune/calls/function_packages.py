@@ -25,7 +25,6 @@ import torch
 from triton.runtime import KernelInterface
 
 from smarttune.bench.launch import Unready
-from smarttune.calls.function_identity import filled_by
 from smarttune.calls.function_variables import (
     CONTAINERS,
     LRU_CACHE,
@@ -43,6 +42,7 @@ from smarttune.calls.function_variables import (
     words_in,
     wrapped_by,
 )
+from smarttune.calls.identity import filled_by
 from smarttune.core.concealing import slots_of
 from smarttune.core.config import stable_digest
 from smarttune.core.errors import TuningError, describe

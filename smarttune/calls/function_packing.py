@@ -23,7 +23,6 @@ from smarttune.bench.launch import Device, Pointer, Unready
 from smarttune.bench.tensors import tensor_at
 from smarttune.calls.function_arguments import BoundFunction
 from smarttune.calls.function_clones import Cloner
-from smarttune.calls.function_identity import state_in
 from smarttune.calls.function_packages import PackageVariable, WorkersPackages, read_packages
 from smarttune.calls.function_variables import (
     LRU_CACHE,
@@ -34,14 +33,21 @@ from smarttune.calls.function_variables import (
     is_users_module,
 )
 from smarttune.calls.function_worker import CallContext, Instance, LoadedFunction
+from smarttune.calls.identity import state_in
 from smarttune.core.config import stable_digest
 from smarttune.core.errors import describe
 from smarttune.core.fingerprints import LIBRARIES
 from smarttune.core.host import Environment
 from smarttune.torch_compat.dynamo import import_dynamo
-from smarttune.torch_compat.objects import is_compiled_function, is_compiled_in_place, operator_at, operator_path
+from smarttune.torch_compat.objects import (
+    as_leaf_of_class,
+    inner_tensors,
+    is_compiled_function,
+    is_compiled_in_place,
+    operator_at,
+    operator_path,
+)
 from smarttune.torch_compat.state import apply_settings, read_settings
-from smarttune.torch_compat.tensors import as_leaf_of_class, inner_tensors
 from smarttune.triton_compat.cpu_launch import programs_allocator
 from smarttune.triton_compat.functions import is_jit
 from smarttune.triton_compat.shipping import by_value, dump, is_users, users_modules

@@ -24,11 +24,11 @@ from smarttune.torch_compat.objects import (
     MODULE_CHILDREN,
     MODULE_HOOKS,
     custom_op_functions,
+    inner_tensors,
     is_compiled_function,
     is_compiled_module,
     with_registered_members,
 )
-from smarttune.torch_compat.tensors import inner_tensors
 from smarttune.triton_compat.shipping import is_users
 
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)

@@ -33,18 +33,17 @@ from smarttune.bench.launch import (
 from smarttune.bench.runner import dying_after
 from smarttune.bench.tensors import dtype_name, has_memory, named_tensors, tensor_at, unwrap
 from smarttune.bench.watching import OperatorWatch, TensorUse
-from smarttune.calls.function_identity import place_of
 from smarttune.calls.function_variables import Overlay, Reach, Reached, as_tensor, reachable, with_tensors
+from smarttune.calls.identity import place_of
 from smarttune.core.backend import Access, Binary, Compiled, Failure, Outlines
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config
 from smarttune.core.errors import TuningError, describe, is_library
 from smarttune.torch_compat.dynamo import CompiledCode
 from smarttune.torch_compat.graphs import GraphRecorder
-from smarttune.torch_compat.objects import missing_namespace
+from smarttune.torch_compat.objects import is_wrapper, missing_namespace
 from smarttune.torch_compat.side_effects import Collectives, OutsideEffects, noting_use_of_ranks
 from smarttune.torch_compat.state import TorchState, apply_settings, keeping_random_state, read_settings
-from smarttune.torch_compat.tensors import is_wrapper
 from smarttune.triton_compat.compile_worker import compile_here
 from smarttune.triton_compat.compiler import Specialisation
 from smarttune.triton_compat.cpu_launch import PrebuiltKernel
@@ -179,7 +178,6 @@ class LoadedFunction:
         self._on_gpu = context.state.device.type == "cuda"
         self._kernels: dict[int, tuple[JITFunction, PrebuiltKernel]] = {}
         self._binaries: dict[str, Binary] = {}
-        self._signatures: set[str] = set()
         self._checked: _CheckedCall | None = None
         self._is_warm = False
         # A capture that fails can leave torch in a bad state, which the caller's process must be spared.

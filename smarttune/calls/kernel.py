@@ -16,9 +16,8 @@ from smarttune.bench.launch import FileSource, Launch, Pointer, map_leaves
 from smarttune.bench.machine import Machine
 from smarttune.bench.sandbox import Sandbox, Snapshot
 from smarttune.bench.tensors import Layout, dtype_name, is_tensor, launch_device, named_tensors, unwrap
-from smarttune.calls.closures import is_self_contained, with_present_variables
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.grids import GridTable, final_arguments
+from smarttune.calls.function_clones import is_self_contained, with_present_variables
 from smarttune.calls.identity import (
     conditions_of,
     describe_arguments,
@@ -27,7 +26,7 @@ from smarttune.calls.identity import (
     ordered_arguments,
     outline_digest,
 )
-from smarttune.calls.kernel_arguments import MAX_WARPS, BoundKernel
+from smarttune.calls.kernel_arguments import MAX_WARPS, BoundKernel, GridTable, final_arguments
 from smarttune.calls.keyed import Description, KeyedCall
 from smarttune.calls.on_device import Inputs
 from smarttune.core.backend import CompiledConfig, Failure, Measurement, Needs, Task
@@ -45,8 +44,8 @@ from smarttune.core.fingerprints import exact, inexact_values
 from smarttune.core.host import is_host_trouble
 from smarttune.core.trial import Status, Trial
 from smarttune.search.space import ABSENT
+from smarttune.torch_compat.objects import without_torch_functions
 from smarttune.torch_compat.state import keeping_random_state
-from smarttune.torch_compat.tensors import without_torch_functions
 from smarttune.triton_compat.compile_worker import ShippedKernel, compile_here
 from smarttune.triton_compat.compiler import Specialisation, Specialiser, compiler_hooks, is_cached, option_defaults
 from smarttune.triton_compat.shipping import ship

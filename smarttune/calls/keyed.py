@@ -12,8 +12,8 @@ import torch
 
 from smarttune.bench.sandbox import Snapshot
 from smarttune.bench.tensors import Layout, may_be_address
-from smarttune.calls.closures import with_present_variables
 from smarttune.calls.function_arguments import BoundFunction
+from smarttune.calls.function_clones import with_present_variables
 from smarttune.calls.identity import compiler_name
 from smarttune.calls.kernel_arguments import BoundKernel
 from smarttune.calls.on_device import DeviceCall, Inputs

@@ -15,7 +15,7 @@ from smarttune.core.backend import CompiledConfig, Task
 from smarttune.core.settings import resolve_settings
 from smarttune.demo.matmul import SPACE, grid, matmul
 from smarttune.engine.session import SESSION
-from smarttune.report.progress import is_terminal
+from smarttune.report.summary import is_terminal
 from smarttune.search.space import Space
 
 SIZE = 2048

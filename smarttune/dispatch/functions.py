@@ -15,8 +15,8 @@ import torch
 
 from smarttune.calls.function import FunctionCall
 from smarttune.calls.function_arguments import classes_with_code
-from smarttune.calls.function_identity import FunctionSource, are_kernels_unchanged, call_traits, settings_of, state_in
 from smarttune.calls.function_variables import SCALARS, Reach, attributes_of, is_library_module
+from smarttune.calls.identity import FunctionSource, are_kernels_unchanged, call_traits, settings_of, state_in
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import warn
 from smarttune.core.syntax import instructions
@@ -282,9 +282,9 @@ def _with_version(keys: Keys, version: int) -> Keys:
         key, inner = keys.quick(args, kwargs)
         return (*key, f"version {version}"), inner
 
-    twin = copy.copy(keys)
-    vars(twin)["quick"] = quick
-    return twin
+    duplicate = copy.copy(keys)
+    vars(duplicate)["quick"] = quick
+    return duplicate
 
 
 class FunctionDispatcher(Dispatcher):

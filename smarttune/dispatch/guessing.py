@@ -163,11 +163,11 @@ class Guesser:
             processors=lookup.machine.processors,
         )
         # The nearest winner with that very config speaks for it, or else the nearest that has a time for it.
-        speakers: dict[str, Winner] = {}
+        sources: dict[str, Winner] = {}
         for winner, _, timed in reversed(known):
-            speakers |= dict.fromkeys(timed.slowness, winner)
-        speakers |= {timed.winner: winner for winner, _, timed in reversed(known)}
-        return {key: speakers[key] for key in [*ranking, *filter(is_allowed, (timed.winner for _, _, timed in known))]}
+            sources |= dict.fromkeys(timed.slowness, winner)
+        sources |= {timed.winner: winner for winner, _, timed in reversed(known)}
+        return {key: sources[key] for key in [*ranking, *filter(is_allowed, (timed.winner for _, _, timed in known))]}
 
 
 @functools.lru_cache(maxsize=MAX_KEPT)

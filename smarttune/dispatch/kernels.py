@@ -21,11 +21,10 @@ from smarttune.core.errors import InputError, TuningError
 from smarttune.core.fingerprints import fingerprint, function_name
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
-from smarttune.dispatch.keys import Keys
+from smarttune.dispatch.keys import Keys, Pruned, prune_early
 from smarttune.dispatch.lookup import Lookup, TunerOptions, listed
-from smarttune.dispatch.pruning import Pruned, prune_early
 from smarttune.engine.events import EMPTY_GRID, Decision
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.triton_compat import tuners
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT, wraps_interpreted
 from smarttune.triton_compat.functions import by_name, defaults_of, innermost

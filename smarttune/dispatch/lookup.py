@@ -34,10 +34,9 @@ from smarttune.core.fingerprints import fingerprint, function_name
 from smarttune.core.keys import DispatchKey
 from smarttune.core.modes import CHECK, Mode
 from smarttune.core.settings import Settings
-from smarttune.dispatch.keys import Keys, Strategy
-from smarttune.dispatch.pruning import Pruned
+from smarttune.dispatch.keys import Keys, Pruned, Strategy
 from smarttune.engine.events import Decision, Origin, why_not_current
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.search.compile_model import load_prior
 from smarttune.search.features import Encoder

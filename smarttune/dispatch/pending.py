@@ -20,8 +20,7 @@ from smarttune.dispatch.lookup import Lookup, Pick
 from smarttune.dispatch.searching import note_faults, searched, settle
 from smarttune.engine.background import QueuedKey
 from smarttune.engine.job import POLL_SECONDS, Job, Priority, Steps, within
-from smarttune.engine.options import SearchOptions
-from smarttune.engine.result import NoValidConfigError
+from smarttune.engine.result import NoValidConfigError, SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.store.winner import Winner

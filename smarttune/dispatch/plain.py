@@ -28,7 +28,7 @@ from smarttune.dispatch.functions import IN_TUNED_FUNCTION
 from smarttune.dispatch.kernels import KernelLookup
 from smarttune.dispatch.keys import CacheKey, Key, Keys
 from smarttune.dispatch.lookup import Lookup, TunerOptions
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.space import Space
 from smarttune.store.winner import Winner

@@ -19,8 +19,7 @@ from smarttune.dispatch.lookup import Lookup, Pick, listed
 from smarttune.dispatch.policies import Bench
 from smarttune.engine.events import why_searched
 from smarttune.engine.job import Job, Priority, Steps
-from smarttune.engine.options import SearchOptions
-from smarttune.engine.result import NoValidConfigError, Outcome
+from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.store.locks import acquire
 from smarttune.store.winner import Winner

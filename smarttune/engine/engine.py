@@ -20,7 +20,7 @@ from smarttune.engine.builds import Builds, Compilers
 from smarttune.engine.job import POLL_SECONDS, Job, Priority, Steps, T
 from smarttune.engine.regressor import Regressor
 from smarttune.engine.turns import Timer, Turns
-from smarttune.search.libraries import find_blas
+from smarttune.search.gaussian_process import find_blas
 from smarttune.workers.interface import TaskResult
 from smarttune.workers.pool import Pool
 

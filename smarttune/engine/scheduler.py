@@ -14,7 +14,7 @@ from smarttune.engine.recorder import TrialRecorder
 from smarttune.engine.timing_queue import RepeatCheck, TimingQueue
 from smarttune.engine.turns import Timer
 from smarttune.engine.vote import OutputVote, lost_dispute
-from smarttune.search.libraries import one_blas_thread
+from smarttune.search.gaussian_process import one_blas_thread
 from smarttune.search.search import Search
 
 # Two copies of one binary can differ by this share on a GPU, however steady each is.
@@ -181,7 +181,7 @@ class Scheduler:
             if lacking := timing.collect():
                 compiling.add(*lacking)
             timing.queue += compiling.collect()
-            more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_blind_sample())
+            more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_initial_design())
             self.recorder.judge(more_voters=more_voters)
             timing.queue = [each for each in timing.queue if not self.recorder.share_result(each, self._job.now())]
             self._deferred += compiling.kill_overdue()
@@ -330,8 +330,8 @@ class Scheduler:
         # Stored times are trusted. Outputs are checked again, because the data or `expected` may have changed.
         timed = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.vote.has_output(t)))
         fastest = sorted(timed, key=lambda trial: trial.reading_ms or 0.0)[: self._settings.top_k]
-        contenders = dict.fromkeys([*fastest, *(trial for trial in self._search.chosen if trial.reading_ms)])
-        return self._rerun([trial for trial in contenders if not self.vote.has_output(trial)])
+        fastest_and_chosen = dict.fromkeys([*fastest, *(trial for trial in self._search.chosen if trial.reading_ms)])
+        return self._rerun([trial for trial in fastest_and_chosen if not self.vote.has_output(trial)])
 
     def _rerun(self, trials: list[Trial]) -> bool:
         """Have these compiled and launched before the search ends. Says whether there are none."""

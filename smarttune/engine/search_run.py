@@ -20,14 +20,12 @@ from smarttune.engine.deadlines import MIN_RUN_SECONDS, Payback
 from smarttune.engine.events import log_trial
 from smarttune.engine.family import Family
 from smarttune.engine.job import Priority, Steps, T, within
-from smarttune.engine.options import SearchOptions
 from smarttune.engine.regressor import Regressor
-from smarttune.engine.result import Outcome, Result
+from smarttune.engine.result import Outcome, Result, SearchOptions
 from smarttune.engine.scheduler import LEAST_GAIN, LEAST_GAIN_ON_HOST, Race, Scheduler, with_ties_to_baseline
 from smarttune.engine.turns import Timer
 from smarttune.engine.vote import QUORUM
-from smarttune.report.progress import progress_bar
-from smarttune.report.summary import report_compile_errors, warn_about_results
+from smarttune.report.summary import progress_bar, report_compile_errors, warn_about_results
 from smarttune.search.compile_model import load_prior
 from smarttune.search.search import PolicySearch, PriorKnowledge, Search
 from smarttune.store.format import warn_unwritable

@@ -14,15 +14,13 @@ from smarttune.core.libraries import import_in_thread
 from smarttune.core.modes import Mode, mode_of, read_mode
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial, has_new_results
-from smarttune.engine.ahead import CompileAhead
-from smarttune.engine.background import Background
+from smarttune.engine.background import Background, CompileAhead
 from smarttune.engine.call import Call
 from smarttune.engine.engine import Engine
 from smarttune.engine.events import Decision, Listener, log_decision, why_searched
 from smarttune.engine.family import Families
 from smarttune.engine.job import Job, Steps, within
-from smarttune.engine.options import SearchOptions
-from smarttune.engine.result import NoValidConfigError, Outcome
+from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
 from smarttune.store.locks import searching_in
 from smarttune.store.store import Store
 from smarttune.store.winner import Winner

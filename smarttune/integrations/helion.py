@@ -24,7 +24,7 @@ from smarttune.core.errors import LOGGER, SettingError, UnsupportedError, descri
 from smarttune.core.settings import read_flag, resolve_settings
 from smarttune.core.syntax import text_digest
 from smarttune.engine.events import Decision
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.integrations import helion_hooks, helion_worker
 from smarttune.integrations.helion_hooks import RUNTIME, VERSION, HelionKernel
@@ -38,7 +38,7 @@ from smarttune.triton_compat.compile_worker import COMPILER
 # A fork that has not generated the first source by then has met a lock that another thread held.
 FORK_SECONDS = 20.0
 # What Helion's effort "quick" changes.
-QUICK = replace(HIGH_DIMENSIONAL, blind_sample=15, min_patience=15, longest_patience=1.5, progress=0.03, tie=0.02)
+QUICK = replace(HIGH_DIMENSIONAL, initial_design=15, min_patience=15, longest_patience=1.5, progress=0.03, tie=0.02)
 
 
 # That of the installation, while there is one.
@@ -62,7 +62,7 @@ def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
         return space, seeds
     start = space.point(default)
     assert start is not None, "the axes have the default's values"
-    # The blind sample changes one minor parameter at a time, so it cannot show the model what pays only together.
+    # The initial design changes one minor parameter at a time, so it cannot show the model what pays only together.
     return space.with_baseline(default), [*seeds, *map(space.config, space.joint_neighbours(start))]
 
 

@@ -25,7 +25,7 @@ from smarttune.core.config import Config, config_key
 from smarttune.core.errors import SettingError, describe, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.settings import resolve_settings
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, before_generating, in_place_of_descent
 from smarttune.integrations.takeover import Takeover, Untimed
@@ -49,8 +49,8 @@ CONSTANTS = replace(
     DEFAULT_CONSTANTS,
     always_exhaustive=0,
     exhaustive_per_worker=0,
-    # Inductor's output is the reference, so no blind sample is needed for a vote.
-    blind_sample=0,
+    # Inductor's output is the reference, so no initial design is needed for a vote.
+    initial_design=0,
     # Only a gain of 3% is worth another round of compilations, and at the end only neighbours are waited for.
     progress=0.03,
     tie=0.03,
@@ -59,7 +59,7 @@ CONSTANTS = replace(
     longest_patience=1.0,
     cached_weight=1.0,
     worth_finishing=1.0,
-    contender_improvement=1.0,
+    finalist_improvement=1.0,
     max_deadline_factor=5.0,
 )
 

@@ -22,7 +22,7 @@ from smarttune.core.files import has_content, read_user_file, write_user_file
 from smarttune.core.libraries import import_extra, quiet_optuna
 from smarttune.report.sheet import draw_sheet
 from smarttune.store.format import store_root
-from smarttune.store.study_reader import StudyReader
+from smarttune.store.studies import StudyReader
 
 HOST = "127.0.0.1"
 # A forwarded port has another number. Any other name may be that of a web page which has pointed it at this machine.

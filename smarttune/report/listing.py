@@ -17,7 +17,7 @@ from smarttune.report.summary import brief_config
 
 if TYPE_CHECKING:
     from smarttune.store.cleaning import Cleaned
-    from smarttune.store.study_reader import StoredStudy
+    from smarttune.store.studies import StoredStudy
     from smarttune.store.winner import Winner
 
 # What `clean` calls one and several of each kind.

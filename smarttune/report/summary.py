@@ -1,10 +1,12 @@
-"""How a search's result is shown: as text, as HTML, as a data frame, and in the warnings with which it ends."""
+"""How a search is shown: its progress bar, its result as text, HTML or a data frame, and its warnings."""
 
+import contextlib
 import enum
 import math
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -18,6 +20,8 @@ _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "fl
 
 COLUMNS = ("ms", "final_ms", "compile_s", "predicted_compile_s", "registers", "spills", "shared_bytes", "error")
 MAX_ROWS = 5
+# The terminal has room for one bar: a sweep's, or that of the first search.
+_shown = threading.Lock()
 
 
 def summary(
@@ -186,3 +190,49 @@ def _advice(kernel: str, outputs: Iterable[str]) -> str:
         f"check={tolerance}, or a function that returns what must agree. Only for scratch memory that nothing reads, "
         f'write check={exemption}, or install(check={{"{kernel}": {exemption}}}).'
     )
+
+
+def is_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):
+        return False
+
+
+@contextlib.contextmanager
+def bar(title: str, total: int | None) -> Iterator[Callable[[int, Callable[[], str]], None]]:
+    """Show a bar. Yields `update(count, describe)`, which calls `describe` for its text only if the bar is shown."""
+    if not (is_terminal() and _shown.acquire(blocking=False)):
+        yield lambda count, describe: None
+        return
+    try:
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+        heading = TextColumn("{task.fields[title]}", markup=False)
+        description = TextColumn("{task.description}")
+        columns = heading, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as shown:
+            task = shown.add_task("", total=total, title=printable(title))
+            yield lambda count, describe: shown.update(task, completed=count, description=describe())
+    finally:
+        _shown.release()
+
+
+@contextlib.contextmanager
+def progress_bar(kernel: str, total: int | None) -> Iterator[Callable[[Trial], None]]:
+    """Show a search's bar. Yields the function to call with each result. `total` is None if it may stop early."""
+    trials: set[Trial] = set()
+
+    def describe() -> str:
+        times = [each.ms for each in trials if each.ms]
+        best = f"best {min(times):.4g} ms, " if times else ""
+        return f"{best}{len(trials) - len(times)} failed or skipped"
+
+    with bar(f"tuning {kernel}", total) as update:
+
+        def advance(trial: Trial) -> None:
+            trials.add(trial)
+            update(len(trials), describe)
+
+        yield advance

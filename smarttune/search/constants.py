@@ -22,10 +22,10 @@ class SearchConstants:
     max_unpaying: int = 20  # The search ends after so many proposals in a row that cannot repay their compile time.
 
     # The sampler
-    blind_sample: int = 15  # Configs chosen without regard to run time. They start the surrogate off, and they vote.
-    warm_blind_sample: int = 6  # The same in a warm search.
-    max_blind_factor: int = 2  # Blind configs that fail are replaced until the sample has grown by this factor.
-    blind_candidates: int = 200  # Each blind config is the pick of so many random ones.
+    initial_design: int = 15  # Configs chosen without regard to run time. They start the surrogate off, and they vote.
+    warm_initial_design: int = 6  # The same in a warm search.
+    max_design_factor: int = 2  # Configs of it that fail are replaced until it has grown by this factor.
+    design_candidates: int = 200  # Each config of it is the pick of so many random ones.
     cheap_quantile: float = 0.6  # Candidates that cost more than this quantile are penalised.
     cost_penalty_power: int = 2  # The penalty is the ratio of the two costs, to this power.
     edge_penalty: float = 3.0  # In a corner of the space, where winners are rare, a score is divided by e to this.
@@ -127,9 +127,13 @@ class SearchConstants:
     top_within: float = 1.10  # A top config runs for at most this many times the best time so far.
     improvement_per_factor: float = 0.003  # A config's multiple is its expected improvement divided by this.
     min_deadline_factor: float = 3.0  # The lower limit of that multiple.
-    max_deadline_factor: float = 20.0  # Its upper limit, which a contender always gets.
-    contender_improvement: float = 0.002  # A contender has this expected improvement, or is next to the best config.
-    contender_size: float = 1.5  # By the prior, a contender compiles at most this many times as long as a top config.
+    max_deadline_factor: float = 20.0  # Its upper limit, which a likely finalist always gets.
+    finalist_improvement: float = (
+        0.002  # A likely finalist has this expected improvement, or is next to the best config.
+    )
+    finalist_size: float = (
+        1.5  # By the prior, a likely finalist compiles at most this many times as long as a top config.
+    )
     min_deadline_s: float = 0.5  # A kill saves too little on a shorter compilation.
     retry_factor: float = 2.0  # A killed config is tried again only with a deadline this many times as long.
 
@@ -144,8 +148,8 @@ class SearchConstants:
 # What a thorough search changes.
 THOROUGH: dict[str, Any] = {
     # It looks more widely, and assumes a rougher landscape.
-    "blind_sample": 30,
-    "warm_blind_sample": 15,
+    "initial_design": 30,
+    "warm_initial_design": 15,
     "edge_penalty": 1.0,
     "length_scale_median": 0.8,
     "knee": 0.5,
@@ -160,15 +164,15 @@ THOROUGH: dict[str, Any] = {
     # It waits for slower compilations.
     "worth_finishing": 0.001,
     "improvement_per_factor": 0.001,
-    "contender_improvement": 0.0005,
-    "contender_size": 2.0,
+    "finalist_improvement": 0.0005,
+    "finalist_size": 2.0,
 }
 DEFAULT_CONSTANTS = SearchConstants()
 # For a `SeededSpace`, where most parameters do little.
 HIGH_DIMENSIONAL = SearchConstants(
     # Most configs share their seed's minor values, and the baseline's output is the reference.
     majority_penalty=1.0,
-    blind_sample=24,
+    initial_design=24,
     # The timing worker imports torch, which leaves the compile workers time for about so many configs.
     first_backlog=36,
     # The model combines small gains on several parameters, so the dozens of neighbours wait until it has stalled.

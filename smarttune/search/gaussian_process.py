@@ -1,21 +1,47 @@
-"""A small Gaussian process.
+"""A small Gaussian process, and the limit that keeps its BLAS from competing with the compile workers.
 
 Optuna's takes 100 ms a proposal and imports torch, and scikit-learn's fits take as long. A proposal here has a few ms.
 """
 
+import contextlib
+import functools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
+from smarttune.core.threads import fork_safe_lock
 from smarttune.search.constants import SearchConstants
 from smarttune.search.features import Floats, Rows
 
+_lock = fork_safe_lock()
+# Each running search has a function here that undoes its limit. The first one restores the caller's own.
+_restorers: list[Callable[[], None]] = []
 # Tables over the standard normal distribution, because numpy has no error function.
 _Z = np.linspace(-8.0, 8.0, 801)
 _CDF = np.array([0.5 * math.erfc(-z / math.sqrt(2)) for z in _Z])
 _IMPROVEMENT = _Z * _CDF + np.exp(-(_Z**2) / 2) / math.sqrt(2 * math.pi)
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Meanwhile, BLAS has one thread."""
+    with _lock:
+        _restorers.append(find_blas().limit(limits=1, user_api="blas").restore_original_limits)
+    try:
+        yield
+    finally:
+        with _lock:
+            _restorers.pop()()
+
+
+@functools.cache
+def find_blas() -> ThreadpoolController:
+    """Looking for BLAS while another thread loads a library can deadlock, so it is done once, before ours start."""
+    return ThreadpoolController()
 
 
 def normal_cdf(z: Floats) -> Floats:

@@ -20,7 +20,7 @@ import numpy as np
 from smarttune.core.config import Config
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.search.features import Floats, Rows
-from smarttune.search.libraries import one_blas_thread
+from smarttune.search.gaussian_process import one_blas_thread
 from smarttune.search.space import Point, Space
 from smarttune.search.tiling import Geometry, LaunchTable, Processors, TimedShape, by_position, geometry_of
 

@@ -21,7 +21,7 @@ from smarttune.search.surrogate import History, ResourceModel, Surrogate
 class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
     """Cost-aware Bayesian optimisation: proposes the config with the most expected improvement per compile second.
 
-    Before that come the points in `first`, the fastest configs of nearby shapes, and a blind sample.
+    Before that come the points in `first`, the fastest configs of nearby shapes, and an initial design.
     """
 
     def __init__(
@@ -63,15 +63,15 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         constants = self._constants
         shapes = self._history.nearby_shapes[: constants.warm_shapes]
         self._first += [point for shape in shapes for point in shape.fastest(constants.warm_configs)]
-        self._blind_sample = constants.warm_blind_sample if shapes else constants.blind_sample
+        self._initial_design = constants.warm_initial_design if shapes else constants.initial_design
 
     def put_slowest_first(self) -> None:
         seconds = self._surrogate.compile_s
         rows = self._surrogate.rows
         self._first = deque(sorted(self._first, key=lambda point: -seconds[rows[point]]))
 
-    def owes_blind_sample(self) -> bool:
-        return sum(map(self._is_voter, self._history.points)) < self._blind_sample
+    def owes_initial_design(self) -> bool:
+        return sum(map(self._is_voter, self._history.points)) < self._initial_design
 
     def untried_neighbours(self) -> list[Point]:
         """The best config's neighbours are measured before stopping, since GPUs are less smooth than the model."""
@@ -92,8 +92,8 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
             return neighbours[0]
         if (step := self._step_from_spills()) is not None:
             return step
-        max_blind = constants.max_blind_factor * self._blind_sample
-        if self.owes_blind_sample() and sum(trial.blind for trial in history.points) < max_blind:
+        largest_design = constants.max_design_factor * self._initial_design
+        if self.owes_initial_design() and sum(trial.blind for trial in history.points) < largest_design:
             return self._spread_out(rows)
         if surrogate.improvement is None:
             if surrogate.nearby_slowness is None:
@@ -113,11 +113,11 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         return fixed + np.where(surrogate.compiled[rows], 0.0, surrogate.compile_s[rows])
 
     def _spread_out(self, rows: Rows) -> Point:
-        """A blind config by maximin distance: far from those tried and from the edges, likely to run, and cheap."""
+        """A config of the initial design, by maximin distance: far from those tried and from the edges, likely to run, and cheap."""
         surrogate = self._surrogate
         constants = self._constants
         self.blind = True
-        rows = self._rng.choice(rows, min(len(rows), constants.blind_candidates), replace=False)
+        rows = self._rng.choice(rows, min(len(rows), constants.design_candidates), replace=False)
         ranks = surrogate.features.ranks
         tried = ranks[surrogate.rows_of(self._history.points)]
         distances = np.abs(ranks[rows, None] - tried).sum(axis=2).min(axis=1, initial=ranks.shape[1]) + 1e-3

@@ -141,7 +141,7 @@ class Search:
         for trial in (trial for relative in relatives for trial in relative.trials):
             self._observe_compile(history.space.point(trial.config), trial)
         # The times of an initial design alone would pass for a warm start, and make this search less patient.
-        least = 2 * self.constants.blind_sample
+        least = 2 * self.constants.initial_design
         history.recall(knowledge.study_key, knowledge.past_searches, relatives, least_times=least)
         self._surrogate.follow_other_shapes()
         if self._own_sampler is not None:
@@ -226,7 +226,7 @@ class Search:
             self._usual_version = history.version
         return self._usual_s
 
-    def is_contender(self, trial: Trial) -> bool:
+    def is_likely_finalist(self, trial: Trial) -> bool:
         """Whether the trial may win and is about the size of the top configs.
 
         If such a config is slow to compile, its size is not the cause, so that says nothing about how it runs.
@@ -236,16 +236,16 @@ class Search:
         top = self._top_configs()
         if not top or constants.fixed_compile_s is not None:
             return False
-        is_promising = (self.expected_improvement(trial) or 0.0) >= constants.contender_improvement
+        is_promising = (self.expected_improvement(trial) or 0.0) >= constants.finalist_improvement
         if not (is_promising or self._history.points[trial] in surrogate.next_to_best):
             return False
         own, *theirs = surrogate.prior_compile_s[surrogate.rows_of([trial, *top])]
-        return bool(own <= constants.contender_size * max(theirs))
+        return bool(own <= constants.finalist_size * max(theirs))
 
-    def owes_blind_sample(self) -> bool:
+    def owes_initial_design(self) -> bool:
         """Whether more trials that may vote are to come."""
         return not self.is_exhausted() and (
-            self.is_exhaustive or not self._own_sampler or self._own_sampler.owes_blind_sample()
+            self.is_exhaustive or not self._own_sampler or self._own_sampler.owes_initial_design()
         )
 
     def is_exhausted(self) -> bool:
@@ -264,7 +264,7 @@ class Search:
             return True
         near = self._history.points[trial] in self._surrogate.last_steps
         worth = self.constants.worth_finishing
-        return near or (self.expected_improvement(trial) or 0.0) >= worth or self.is_contender(trial)
+        return near or (self.expected_improvement(trial) or 0.0) >= worth or self.is_likely_finalist(trial)
 
     @functools.cached_property
     def _ask_tell(self) -> AskTell:
@@ -388,11 +388,11 @@ class PolicySearch(Search):
 
     def ask(self) -> Trial | None:
         # Later requests may depend on the times, and wrong configs are often fast, so only early ones vote.
-        blind = self._first_batch or len(self._history.trials) < self.constants.blind_sample
+        blind = self._first_batch or len(self._history.trials) < self.constants.initial_design
         return self._new_trial(self._requested.popleft(), blind=blind)
 
-    def owes_blind_sample(self) -> bool:
-        few = len(self._history.trials) < min(self.constants.blind_sample, self.size)
+    def owes_initial_design(self) -> bool:
+        few = len(self._history.trials) < min(self.constants.initial_design, self.size)
         return self.awaits_policy and (few or (self._first_batch and bool(self._requested)))
 
     def is_settled(self) -> bool:

@@ -9,9 +9,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from smarttune.api.install import reaching_every_tuner
 from smarttune.core.config import plain_config
 from smarttune.core.errors import InputError, TuningError, describe
-from smarttune.sweeps.every_tuner import reaching_every_tuner
 from smarttune.sweeps.result import SweepResult, check_summary
 
 

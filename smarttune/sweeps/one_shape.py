@@ -15,6 +15,7 @@ from triton.runtime import Autotuner
 
 from smarttune.api.checking import NoCurrentWinner
 from smarttune.api.decorator import FunctionTuner
+from smarttune.api.install import reaching_every_tuner
 from smarttune.api.optimize import optimize
 from smarttune.bench.machine import current_device, on_device
 from smarttune.core.backend import Role, Task
@@ -24,7 +25,6 @@ from smarttune.core.modes import CHECK, Sweep, read_mode, sweeping
 from smarttune.engine.events import GUESSES, Decision, Listener
 from smarttune.engine.session import SESSION
 from smarttune.sweeps.columns import DEVICE, Columns, Shape
-from smarttune.sweeps.every_tuner import reaching_every_tuner
 from smarttune.sweeps.result import OWN_PHASE, Missing, Row, TunedKernel
 from smarttune.triton_compat.compile_worker import unpack
 from smarttune.triton_compat.shipping import pack

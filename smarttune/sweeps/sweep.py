@@ -13,18 +13,18 @@ from typing import Any
 
 import torch
 
+from smarttune.api.install import reaching_every_tuner
 from smarttune.bench.machine import current_device
 from smarttune.core.errors import InputError, TuningError
 from smarttune.core.modes import read_effort, read_mode
 from smarttune.core.settings import checked_int
 from smarttune.core.threads import in_thread
 from smarttune.engine.session import SESSION
-from smarttune.report.progress import bar, is_terminal
+from smarttune.report.summary import bar, is_terminal
 from smarttune.store.format import store_root
 from smarttune.sweeps import one_shape
 from smarttune.sweeps.cluster import joblibs_client, run_on_cluster
 from smarttune.sweeps.columns import Shape
-from smarttune.sweeps.every_tuner import reaching_every_tuner
 from smarttune.sweeps.one_shape import tune_shape
 from smarttune.sweeps.result import Row, SweepResult
 from smarttune.sweeps.shapes import read_shapes

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from smarttune.core.errors import InputError, UnsupportedError
 from smarttune.core.threads import SEARCH_THREAD
-from smarttune.torch_compat.tensors import is_faking, tensors_in
+from smarttune.torch_compat.objects import is_faking, tensors_in
 
 # Each of these has a getter and a setter of the same name. Which of them exist depends on the release of torch.
 _PAIRED = re.compile(

@@ -21,11 +21,11 @@ from smarttune.core.errors import describe, picklable_copy
 from smarttune.core.host import Environment, NeedsFork
 from smarttune.core.trial import Status
 from smarttune.triton_compat import compiler, installation, shipping
-from smarttune.triton_compat.access import find_access
 from smarttune.triton_compat.compiler import Specialisation
 from smarttune.triton_compat.loading import build_launcher, needs_launcher, warm_up_compiler
 from smarttune.triton_compat.patches import PATCH_LOCK
 from smarttune.triton_compat.targets import Target
+from smarttune.triton_compat.ttir import find_access
 
 # The first pattern found in a kernel's IR gives the float type whose tolerance applies. Products of fp8 inputs are
 # exact, and fp8 outputs have their own tolerance. Every dot is marked tf32, but only one of float32 is rounded to it.

@@ -254,7 +254,7 @@ def _shared_bytes(ttgir: str, context: ir.context, options: object, target: Targ
         with tempfile.NamedTemporaryFile("w", suffix=".ttgir") as file:
             file.write(ttgir)
             file.flush()
-            twin = ir.parse_mlir_module(file.name, context)
+            duplicate = ir.parse_mlir_module(file.name, context)
         manager = ir.pass_manager(context)
         passes.ttgpuir.add_combine_tensor_select_and_if(manager)
         try:
@@ -265,8 +265,8 @@ def _shared_bytes(ttgir: str, context: ir.context, options: object, target: Targ
         passes.gluon.add_inliner(manager)
         ptx_version = get_ptx_version_from_options(options, target.arch)
         nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, target.arch, ptx_version)
-        manager.run(twin, "shared_memory")
-        return int(twin.get_int_attr("ttg.shared"))
+        manager.run(duplicate, "shared_memory")
+        return int(duplicate.get_int_attr("ttg.shared"))
     except Exception:
         return None
 

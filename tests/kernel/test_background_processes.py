@@ -13,7 +13,7 @@ from tests.kernel.parts import LARGE_SPACE, autotuned, blocks, doubles, over_n, 
 
 SCRIPT = """
     import os, sys, time, torch, triton, smarttune
-    from smarttune.store.study_reader import StudyReader
+    from smarttune.store.studies import StudyReader
     from tests.kernel.parts import autotuned, blocks, doubles, workers
 
     device, interval = sys.argv[1], sys.getswitchinterval()

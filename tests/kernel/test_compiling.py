@@ -18,11 +18,11 @@ from smarttune.bench.launch import Memory
 from smarttune.calls.landscape import read_landscape
 from smarttune.demo import matmul
 from smarttune.engine.session import SESSION
-from smarttune.triton_compat.access import find_access
 from smarttune.triton_compat.compiler import Specialiser, compile_kernel, is_cached, read_program, registers_and_spills
 from smarttune.triton_compat.patches import stand_in_driver
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import DEFAULT_TARGET, Target
+from smarttune.triton_compat.ttir import find_access
 from tests.kernel.parts import double, over_n, statuses, tune_double, vectors, workers
 from tests.test_forks import kill_and_wait
 

@@ -9,8 +9,7 @@ import triton.language as tl
 
 import smarttune
 from smarttune.calls.config_set import ConfigSet
-from smarttune.calls.grids import GridTable
-from smarttune.calls.kernel_arguments import BoundKernel
+from smarttune.calls.kernel_arguments import BoundKernel, GridTable
 from smarttune.cli import main
 from smarttune.core.config import config_key
 from smarttune.dispatch import guessing

@@ -21,7 +21,7 @@ from smarttune.engine.session import SESSION
 from smarttune.integrations.helion_hooks import unhonoured_settings
 from smarttune.integrations.helion_source import HostFunction
 from smarttune.report.dashboard import Mirror
-from smarttune.store.study_reader import StudyReader
+from smarttune.store.studies import StudyReader
 from tests.kernel.parts import run_script
 
 # Helion itself may be missing. If it is there, a hook that does not fit it fails these tests.
@@ -64,7 +64,7 @@ def kernel_of(function, **settings):
 @pytest.fixture(autouse=True)
 def helions_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HELION_CACHE_DIR", str(tmp_path / "helion"))
-    monkeypatch.setattr(integration, "QUICK", replace(integration.QUICK, blind_sample=4, min_patience=3))
+    monkeypatch.setattr(integration, "QUICK", replace(integration.QUICK, initial_design=4, min_patience=3))
     if not torch.cuda.is_available():
         # Helion's cache has no name for a CPU, and asks the driver for the winner's binary.
         monkeypatch.setattr("helion.autotuner.local_cache.extract_device", lambda args: torch.device("mps"))
@@ -226,9 +226,9 @@ def test_the_default_with_one_policy_for_all_loads_comes_right_after_the_seeds(x
         kernel_of(largest, autotune_config_overrides=overrides).autotune((x[:256].view(16, 16), x[:16]))
     default, *others = searches[0].trials
     loads = [name for name in default.config if name.startswith("load_eviction_policies")]
-    before_the_blind_sample = [trial.config for trial in itertools.takewhile(lambda trial: not trial.blind, others)]
+    before_the_initial_design = [trial.config for trial in itertools.takewhile(lambda trial: not trial.blind, others)]
     assert len(loads) > 1
-    assert before_the_blind_sample[-2:] == [default.config | dict.fromkeys(loads, each) for each in ("first", "last")]
+    assert before_the_initial_design[-2:] == [default.config | dict.fromkeys(loads, each) for each in ("first", "last")]
 
 
 @pytest.mark.usefixtures("few_trials")

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import smarttune
-from smarttune.calls.closures import is_self_contained
+from smarttune.calls.function_clones import is_self_contained
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import BLOCKS, autotuned, blocks, doubled, doubles, over_n, vectors
 

@@ -7,8 +7,8 @@ import triton.language as tl
 
 from smarttune.triton_compat.compile_worker import compile_here
 from smarttune.triton_compat.compiler import Specialiser
-from smarttune.triton_compat.rounding import find_flows
 from smarttune.triton_compat.targets import stated_target
+from smarttune.triton_compat.ttir import find_flows
 
 
 @triton.jit

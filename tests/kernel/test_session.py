@@ -22,7 +22,7 @@ from smarttune.core.checks import Checks
 from smarttune.core.settings import resolve_settings
 from smarttune.core.trial import GPU_LANE
 from smarttune.engine.builds import Builds
-from smarttune.engine.options import SearchOptions
+from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.engine.timing_queue import TimingQueue
 from tests.kernel.parts import (

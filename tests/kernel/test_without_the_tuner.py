@@ -13,7 +13,7 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from smarttune.api import kernel_tuner
+from smarttune.api import decorator
 from smarttune.core import errors
 from smarttune.integrations import tracing_hooks
 from tests.kernel.parts import autotuned, block_of_n, blocks, over_n, run_script
@@ -33,7 +33,7 @@ def fresh_hooks(monkeypatch):
 
     def unhook():
         tracing_hooks._hooks.close()
-        kernel_tuner._hook_torch.cache_clear()
+        decorator._hook_torch.cache_clear()
         tracing_hooks._hook_inductor.cache_clear()
 
     unhook()
