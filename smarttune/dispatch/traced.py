@@ -320,7 +320,7 @@ class TableLauncher:
     def __init__(self, traced: TracedLaunch, shown: Sequence[Mapping[str, Any]]) -> None:
         self._traced = traced
         self.table = {traced.place_of(config): config for config in shown}
-        # The tuner or its narrowed twin, and the space or list that the tuner had when that was decided.
+        # The tuner or its narrowed copy, and the space or list that the tuner had when that was decided.
         self._tuner: Any = None
         self._choices: object = None
         self._options = {name: value for name, value in traced.form.options.items() if name not in traced.overrides}

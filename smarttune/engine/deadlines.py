@@ -55,9 +55,8 @@ class Deadlines:
     def compile_seconds(self, trial: Trial) -> float:
         search = self._search
         constants = self._constants
-        improvement = (
-            None if search.is_exhaustive or search.is_likely_finalist(trial) else search.expected_improvement(trial)
-        )
+        gets_the_most = search.is_exhaustive or search.is_likely_finalist(trial)
+        improvement = None if gets_the_most else search.expected_improvement(trial)
         earned = math.inf if improvement is None else improvement / constants.improvement_per_factor
         factor = min(max(earned, constants.min_deadline_factor), constants.max_deadline_factor)
         if trial.built or trial.is_baseline:

@@ -128,12 +128,8 @@ class SearchConstants:
     improvement_per_factor: float = 0.003  # A config's multiple is its expected improvement divided by this.
     min_deadline_factor: float = 3.0  # The lower limit of that multiple.
     max_deadline_factor: float = 20.0  # Its upper limit, which a likely finalist always gets.
-    finalist_improvement: float = (
-        0.002  # A likely finalist has this expected improvement, or is next to the best config.
-    )
-    finalist_size: float = (
-        1.5  # By the prior, a likely finalist compiles at most this many times as long as a top config.
-    )
+    finalist_improvement: float = 0.002  # A likely finalist promises this much, or is next to the best config.
+    finalist_size: float = 1.5  # By the prior, it compiles at most this many times as long as a top config.
     min_deadline_s: float = 0.5  # A kill saves too little on a shorter compilation.
     retry_factor: float = 2.0  # A killed config is tried again only with a deadline this many times as long.
 

@@ -113,7 +113,7 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         return fixed + np.where(surrogate.compiled[rows], 0.0, surrogate.compile_s[rows])
 
     def _spread_out(self, rows: Rows) -> Point:
-        """A config of the initial design, by maximin distance: far from those tried and from the edges, likely to run, and cheap."""
+        """A config for the initial design: far from those tried and from the edges, likely to run, and cheap."""
         surrogate = self._surrogate
         constants = self._constants
         self.blind = True

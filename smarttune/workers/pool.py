@@ -119,7 +119,8 @@ class Pool:
 
     def close(self) -> None:
         """End every worker, and remove the folder."""
-        self.kill_workers()
+        with self.lock:
+            self.kill_workers()
         home, self._home = self._home, None
         if home is not None:
             os.close(self._lifeline)
