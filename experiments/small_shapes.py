@@ -48,6 +48,7 @@ from smarttune.dispatch.lookup import fallback_configs
 from smarttune.search.space import Space
 
 KERNELS = ("matmul", "layernorm", "rmsnorm", "softmax", "cross_entropy")
+QUICK_KERNELS = ("softmax",)
 SMALL, LARGE = 16, 4096
 # The longest list that is always tried in full: two waves of 15 workers and a little.
 CONFIGS = 32
@@ -139,7 +140,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the CSV files and the figure")
     parser.add_argument("--sizes", type=int, nargs="+", default=[], metavar="N", help="also run at N x N")
     parser.add_argument("--repeats", type=int, help="default: 4, or 2 with --quick")
-    parser.add_argument("--quick", action="store_true", help="few configs and a small control; also runs with no GPU")
+    parser.add_argument("--quick", action="store_true", help="one kernel and a small control; also runs with no GPU")
     options = parser.parse_args()
     if options.repeats is None:
         options.repeats = 2 if options.quick else 4
@@ -162,7 +163,8 @@ def main() -> None:
     count = 3 if options.quick else CONFIGS
     torch.manual_seed(0)
     sizes = dict.fromkeys([SMALL, *options.sizes])
-    cases = [make_case(name, size, count, device) for size in sizes for name in KERNELS]
+    names = QUICK_KERNELS if options.quick else KERNELS
+    cases = [make_case(name, size, count, device) for size in sizes for name in names]
     cases.append(make_case("matmul", 64 if options.quick else LARGE, count, device, LARGE_TILES))
     # The interpreter has one clock, and `do_bench` needs a GPU.
     timers = ["device", "do_bench", "wall"] if on_gpu else ["device"]

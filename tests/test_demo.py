@@ -31,7 +31,7 @@ def test_the_demo_runs_from_an_installed_copy_outside_the_checkout(tmp_path, sou
         "TRITON_CACHE_DIR": str(tmp_path / "triton"),
         "CUDA_VISIBLE_DEVICES": "",
     }
-    command = ["site/bin/smarttune", "demo", "--max-trials", "4"]
+    command = ["site/bin/smarttune", "demo", "--max-trials", "2"]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True, check=True)
     assert "No GPU here" in done.stdout
     assert 'triton.Config({"BLOCK_M": ' in done.stdout

@@ -22,12 +22,20 @@ def test_the_quick_form(tmp_path):
     with (tmp_path / "new" / "summary.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["timer"] == "device"]
     assert [(row["case"].split()[0], row["arm"]) for row in rows] == [
-        (name, arm) for name in (*small_shapes.KERNELS, "matmul") for arm in ARMS
+        (name, arm) for name in (*small_shapes.QUICK_KERNELS, "matmul") for arm in ARMS
     ]
     assert all(float(row["bias_low"]) < float(row["bias"]) < float(row["bias_high"]) for row in rows)
     assert all(float(row["under_load"]) == 0 for row in rows if row["arm"] in ARMS[:2])
     assert any(float(row["under_load"]) > 0 for row in rows)
     assert (tmp_path / "new" / "small_shapes.png").read_bytes()[:4] == b"\x89PNG"
+
+
+@pytest.mark.parametrize("name", small_shapes.KERNELS)
+def test_every_kernel_has_a_small_case_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    case = small_shapes.make_case(name, small_shapes.SMALL, 1, "cuda" if torch.cuda.is_available() else "cpu")
+    result = small_shapes.tune(case, "device", tmp_path, overlap=True)
+    assert [trial.status for trial in result.trials] == ["ok"]
 
 
 def test_a_planted_bias_and_a_wrong_winner_are_found():

@@ -159,7 +159,7 @@ def test_bad_configs_do_not_win(launch_device, searches, expected):
 
 
 def test_configs_that_abort_the_compiler_never_compile_or_fault(searches, launch_device):
-    tuner = autotuned(configs=with_faults("abort", "endless", "wild"), compile_timeout=6)
+    tuner = autotuned(configs=with_faults("abort", "endless", "wild"), compile_timeout=3)
     assert "FAULT" not in doubles(tuner, launch_device).kwargs
     assert statuses(searches[0]) == ["compile_error", "compile_timeout", "launch_error", "ok", "ok", "ok"]
 

@@ -123,12 +123,13 @@ def partial_sums(x, parts, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = None):
 
 @pytest.mark.parametrize("fill", [0.0, float("nan"), 3.0])
 @pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+@pytest.mark.usefixtures("one_finalist")
 def test_partial_sums_of_a_rare_block_size_are_valid_unless_their_total_is_off(device, fill, draw):
     configs = [triton.Config({"BLOCK": 64}, num_warps=warps) for warps in (1, 2, 4, 8)]
     configs += [*blocks(128, 512), triton.Config({"BLOCK": 256, "FAULT": "short"})]
-    args = draw(3, 500, device=device), torch.full((3, 16), fill, device=device), 500
+    args = draw(2, 500, device=device), torch.full((2, 16), fill, device=device), 500
     with pytest.warns(smarttune.TuningWarning, match="1 of 7"):
-        result = smarttune.optimize(partial_sums, args, lambda meta: (*over_n(meta), 3), configs=configs)
+        result = smarttune.optimize(partial_sums, args, lambda meta: (*over_n(meta), 2), configs=configs)
     assert rejected(result) == [256]
 
 

@@ -66,7 +66,7 @@ def test_a_users_compiler_gets_the_isolation_the_checks_and_the_finals():
     configs = [{"TURNS": turns} for turns in (1, 3000)] + [{"TURNS": 1, "FAULT": fault} for fault in faults]
     gcc = smarttune.Implementation("gcc", with_gcc, load_library, configs=configs)
     with pytest.warns(smarttune.TuningWarning, match="1 of 9 configs of gcc give wrong results"):
-        choice = smarttune.choose([gcc], args, expected={"out": 2 * args["x"]}, compile_timeout=8, run_timeout=2)
+        choice = smarttune.choose([gcc], args, expected={"out": 2 * args["x"]}, compile_timeout=3, run_timeout=1)
     trials = faulty(choice.results["gcc"])
     assert {fault: str(trial.status) for fault, trial in trials.items()} == {
         "syntax": "compile_error",

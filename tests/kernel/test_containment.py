@@ -46,12 +46,12 @@ def sleepers(store):
 
 
 def test_a_compiler_that_aborts_or_never_ends(empty_store):
-    result = tune_double(vectors("cpu"), configs=with_faults("abort", "endless"), compile_timeout=6)
+    result = tune_double(vectors("cpu"), configs=with_faults("abort", "endless"), compile_timeout=3)
     found = faulty(result)
     assert (found["abort"].status, found["endless"].status) == ("compile_error", "compile_timeout")
     assert "Aborted" in found["abort"].error
     assert "compile_timeout" in found["endless"].error
-    assert found["endless"].compile_s >= 6
+    assert found["endless"].compile_s >= 3
     assert statuses(result).count("ok") == 3
     wait_until(lambda: not sleepers(empty_store), 10)
 

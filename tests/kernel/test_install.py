@@ -182,6 +182,9 @@ def test_a_patch_with_its_own_loop_gets_one_search(launch_device, searches):
 def test_a_kernel_that_waits_for_a_peer_is_left_to_triton(tmp_path, launch_device):
     source = """
         import sys, threading, time, torch, triton, triton.language as tl, smarttune
+        from smarttune.engine import deadlines
+
+        deadlines.FALLBACK_RUN_SECONDS = 0.5
 
         def timer(call, quantiles):
             call()

@@ -44,6 +44,7 @@ def test_the_config_that_does_least_work_wins(device, timer):
 
 
 @pytest.mark.parametrize("name", list(PROBLEMS))
+@pytest.mark.usefixtures("one_finalist")
 def test_the_example_kernels_match_pytorch(device, name):
     problem = PROBLEMS[name]
     launch = problem.launch({"matmul": (48, 40, 72), "attention": (2, 80)}.get(name, (6, 72)), device)

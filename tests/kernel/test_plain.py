@@ -158,7 +158,9 @@ def test_a_launch_whose_own_options_fail_in_a_trial_is_left_as_it_is(launch_devi
 def test_run_plain_reports_each_kernels_gain(launch_device, tmp_path):
     (tmp_path / "script.py").write_text(
         "import torch\n"
+        "from smarttune.dispatch import plain\n"
         "from tests.kernel.parts import doubled\n"
+        f"plain.VALUES = {plain.VALUES}\n"
         f"print(doubled(torch.ones(64, device={launch_device!r}), BLOCK=64).sum().item())\n"
     )
     command = [sys.executable, "-m", "smarttune", "run", "--plain", str(tmp_path / "script.py")]

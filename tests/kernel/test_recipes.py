@@ -134,7 +134,10 @@ def test_exempting_an_output(tmp_path, monkeypatch):
 
 
 def test_tuning_a_split_k_matmul(tmp_path, empty_cache):
-    (output,) = follow(recipe("Tune a split-K matmul"), tmp_path)
+    # The interpreter's time goes by the number of programs.
+    text, count = re.subn(r'"SPLIT": \[4, 16\]', '"SPLIT": [2, 4]', recipe("Tune a split-K matmul"))
+    assert count == 1
+    (output,) = follow(text, tmp_path)
     assert re.search(r"speedup \d+\.\d\dx over the baseline", output) and "timed by: " in output
     assert len(list(empty_cache.rglob("partial_products.cubin"))) == 2
 

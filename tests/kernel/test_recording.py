@@ -23,6 +23,7 @@ SMALL = {
 
 
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.usefixtures("one_finalist")
 def test_a_recording_matches_pytorch_and_can_be_resumed(name, launch_device, tmp_path, searches):
     space, shapes = SMALL[name]
     problem = replace(HARD_PROBLEMS[name], space=space, shapes=shapes[:1])

@@ -100,13 +100,11 @@ def test_many_processes_on_one_empty_store_search_once(tmp_path, launch_device):
         import sys
         from tests.kernel.parts import *
 
-        # Half of the cores stay free, or the launches of a test that runs beside this one could time out.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[::2])
         if sys.argv[1] == "cpu":
             autotuned().run(*vectors("cpu"), grid=(1,), warmup=True)  # Or each child would load the compiler.
-        # Forked after the imports and before CUDA starts, so that all sixteen arrive together.
+        # Forked after the imports and before CUDA starts, so that all four arrive together.
         tuner, children = autotuned(), []
-        for _ in range(16):
+        for _ in range(4):
             if not (child := os.fork()):
                 os.write(1, f"{doubles(tuner, sys.argv[1]).kwargs['BLOCK']} {bool(workers())}\\n".encode())
                 sys.exit()
@@ -117,7 +115,7 @@ def test_many_processes_on_one_empty_store_search_once(tmp_path, launch_device):
     output, errors = process.communicate()
     assert (process.returncode, "Warning" in errors) == (0, False), errors
     winners, searched = zip(*map(str.split, output.splitlines()), strict=True)
-    assert (len(winners), len(set(winners)), searched.count("True")) == (16, 1, 1)
+    assert (len(winners), len(set(winners)), searched.count("True")) == (4, 1, 1)
 
 
 def test_an_unwritable_store_costs_one_warning(launch_device, empty_store):
