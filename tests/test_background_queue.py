@@ -74,6 +74,19 @@ def test_a_search_that_can_start_warm_waits_for_its_kernels_first():
     assert queue.wait(30) and warm.events == ["ran", "dropped"]
 
 
+def test_only_a_few_searches_of_one_large_space_run_at_once():
+    queue, keys = Background(Engine(Pool())), [Held("kernel", 0, 1) for _ in range(4)]
+    for key in keys:
+        key.learns_from_others = True
+        assert queue.reserve(key)
+        queue.enqueue(key)
+    assert not queue.wait(0.2)
+    assert [key.events for key in keys] == [["ran"], ["ran"], [], []]
+    for key in keys:
+        key.may_end.set()
+    assert queue.wait(30)
+
+
 def race_of(outputs, now=0.0, *, favourite=None, is_timing=False):
     """The config that a race accepts after trials with these outputs, of which the first is the fastest."""
     vote, trials, accepted = OutputVote(votes=True, max_voters=12), [], []

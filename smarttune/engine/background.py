@@ -15,6 +15,8 @@ from smarttune.engine.job import Job, Priority, Steps
 # The most keys that hold a snapshot, whether they wait or are being searched, and the most that are searched at once.
 MAX_KEYS = 128
 MAX_RUNNING = 8
+# Of those, so many may search the same large space. They divide one share of the time, so more would all end late.
+MAX_PER_SPACE = 2
 # A key takes the place of one that waits only if it has been called so many times as often.
 DISPLACING_FACTOR = 2
 # A thread that wants the interpreter gets it after this long, and not after Python's 5 ms. The caller's thread lets go
@@ -152,13 +154,17 @@ class Background:
 
     def _start_next(self) -> None:
         while len(self._running) < MAX_RUNNING:
-            cold = {key.kernel for key in self._first_searches}
-            ready = [key for key in self._queued if not (key.learns_from_others and key.kernel in cold)]
+            ready = list(filter(self._may_start, self._queued))
             if not ready:
                 return
             key = max(ready, key=lambda key: key.calls)
             self._queued.remove(key)
             self._start(key, Priority.BACKGROUND)
+
+    def _may_start(self, key: QueuedKey) -> bool:
+        relatives = [other for other in self._running if other.kernel == key.kernel]
+        is_cold = not self._first_searches.isdisjoint(relatives)
+        return not key.learns_from_others or not (is_cold or len(relatives) >= MAX_PER_SPACE)
 
     def _start(self, key: QueuedKey, priority: Priority) -> Job[None] | None:
         job = self._engine.start_behind(key.steps, priority, functools.partial(self._end, key))
