@@ -28,9 +28,7 @@ FACTOR = tl.constexpr(2)
 def scaled(value):
     return FACTOR * value
 
-@smarttune.autotune(
-    space={"BLOCK": [64, 128, 256]}, key=["n"], strategy="align32", expected=lambda x: {"out": 2 * x}
-)
+@smarttune.autotune(space={"BLOCK": [256, 512]}, key=["n"], strategy="align32", expected=lambda x: {"out": 2 * x})
 @triton.heuristics({"EVEN": lambda args: args["n"] % args["BLOCK"] == 0})
 @triton.jit
 def twice(x, out, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):

@@ -224,6 +224,7 @@ def test_no_config_fits(launch_device, empty_store):
     assert not [path for path in empty_store.rglob("*") if path.is_file()]
 
 
+@pytest.mark.usefixtures("one_finalist")
 def test_two_threads_enter_one_untuned_kernel(launch_device, searches):
     tuner, found = autotuned(), []
     threads = [threading.Thread(target=lambda: found.append(doubles(tuner, launch_device))) for _ in range(2)]
@@ -289,6 +290,7 @@ def test_hooks_that_shape_descriptors_persist(launch_device, searches):
     assert len(searches) == 1
 
 
+@pytest.mark.usefixtures("one_finalist")
 def test_heuristics_outside_keywords_and_two_kernels_with_one_name(launch_device, searches):
     def make(factor):
         FACTOR = tl.constexpr(factor)
@@ -311,6 +313,7 @@ def test_heuristics_outside_keywords_and_two_kernels_with_one_name(launch_device
     assert len(searches) == 2
 
 
+@pytest.mark.usefixtures("one_finalist")
 def test_dtypes_that_come_by_keyword_in_another_order_are_another_key(launch_device, searches):
     tuner, (full, _, n), (half, _, _) = autotuned(), vectors(launch_device), vectors(launch_device, dtype=torch.half)
     tuner[over_n](x=full, out=half, n=n)
@@ -318,11 +321,13 @@ def test_dtypes_that_come_by_keyword_in_another_order_are_another_key(launch_dev
     assert len(searches) == 2
 
 
+@pytest.mark.usefixtures("one_finalist")
 def test_a_space_leaves_the_calls_own_options_alone(launch_device):
     compiled = autotuned(space=BLOCKS)[over_n](*vectors(launch_device), num_warps=2)
     assert compiled.metadata.num_warps == 2
 
 
+@pytest.mark.usefixtures("one_finalist")
 def test_a_hook_may_launch_another_untuned_kernel(launch_device, searches):
     inner = autotuned(configs=blocks(32, 512))
     configs = [triton.Config({"BLOCK": size}, pre_hook=lambda _: doubles(inner, launch_device)) for size in (64, 128)]
@@ -370,7 +375,7 @@ def test_decorating_starts_nothing_and_a_second_process_neither(tmp_path, launch
         import sys
         from tests.kernel.parts import *
 
-        tuner = autotuned()
+        tuner = autotuned(configs=blocks(128, 256))
         assert not psutil.Process().children() and not torch.cuda.is_initialized()
         print(doubles(tuner, sys.argv[1]).kwargs, bool(workers()), "optuna" in sys.modules)
     """

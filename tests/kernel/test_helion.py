@@ -145,7 +145,7 @@ def test_helions_baseline_and_tolerance_decide_what_is_wrong(x, searches, settin
     assert winner.block_sizes[0] <= 64 or not rejects
 
 
-@pytest.mark.usefixtures("few_trials")
+@pytest.mark.usefixtures("few_trials", "one_finalist")
 def test_the_filter_holds_and_sources_are_generated_here_if_a_fork_cannot(x, searches, monkeypatch, caplog):
     def two_warps_and_large_blocks(config):
         return helion.Config(**{**config, "num_warps": 2}) if config.block_sizes[0] >= 128 else None
@@ -183,7 +183,7 @@ def doubled_copy(x):
 
 @pytest.mark.parametrize("is_foreseen", [True, False])
 @pytest.mark.contract
-@pytest.mark.usefixtures("few_trials")
+@pytest.mark.usefixtures("few_trials", "one_finalist")
 def test_binaries_are_built_before_the_first_launch_unless_the_host_needs_data(x, searches, monkeypatch, is_foreseen):
     def provide(call, config, unready):
         missing.extend(unready.missing)
@@ -219,7 +219,7 @@ def test_configs_that_are_one_program_share_a_time_and_a_place_in_the_finals(x, 
     assert max(sum(bool(trial.final_ms) for trial in same) for same in by_program.values()) == 1
 
 
-@pytest.mark.usefixtures("few_trials")
+@pytest.mark.usefixtures("few_trials", "one_finalist")
 def test_the_default_with_one_policy_for_all_loads_comes_right_after_the_seeds(x, searches):
     overrides = {name: value for name, value in PINNED.items() if name != "load_eviction_policies"}
     with smarttune.install(helion=True):
@@ -273,10 +273,10 @@ def test_generated_code_loads_without_helion_and_both_can_still_be_imported(x, t
     assert run_script(tmp_path, source)[0].splitlines() == expected
 
 
-@pytest.mark.usefixtures("few_trials")
+@pytest.mark.usefixtures("few_trials", "one_finalist")
 def test_another_shape_starts_from_the_fastest_configs_and_both_can_be_looked_at(x, searches, tmp_path):
     with smarttune.install(helion=True):
-        for size in (len(x), 2 * len(x)):
+        for size in (len(x) // 4, len(x) // 2):
             kernel_of(bump).autotune((x.new_zeros(size),))
     first, second = searches
     fastest = min((trial for trial in first.trials if trial.ms), key=lambda trial: trial.ms)

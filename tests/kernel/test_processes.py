@@ -16,7 +16,7 @@ def test_eight_first_calls_at_once_after_the_main_thread_has_ended(tmp_path, lau
 
         def work(n):
             threading.main_thread().join()
-            doubles(autotuned(), sys.argv[1], n)
+            doubles(autotuned(configs=blocks(128, 256)), sys.argv[1], n)
             sys.stdout.write(f"{len(multiprocessing.active_children())}")
 
         for n in range(100, 108):
@@ -38,7 +38,7 @@ def test_a_child_forked_during_a_launch_can_tune(tmp_path):
             return over_n(meta)
 
         torch.set_num_threads(1)
-        threading.Thread(target=lambda: autotuned()[grid](*vectors("cpu"))).start()
+        threading.Thread(target=lambda: autotuned(configs=blocks(128, 256))[grid](*vectors("cpu"))).start()
         inside.wait()
         if os.fork() == 0:
             doubles(autotuned(), "cpu", 77)

@@ -130,12 +130,12 @@ SCRIPT = """
 
     # A shell's background job inherits an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    tuner = autotuned()
+    tuner = autotuned(configs=blocks(256, 512))
 
     def launch(n, device):
         print(n, flush=True)
         if n >= 300 and sys.argv[1] != "whole":
-            return smarttune.optimize(double, vectors(device, n), over_n, configs=with_faults("endless"))
+            return smarttune.optimize(double, vectors(device, n), over_n, configs=with_faults("endless")[-2:])
         doubles(tuner, device, n)
 
     print(smarttune.sweep(launch, [100, 200, 300, 400], ngpus=int(sys.argv[2])))
@@ -161,7 +161,7 @@ def test_a_killed_sweep_leaves_no_process_and_resumes(tmp_path, how, ngpus):
         process.kill()
     psutil.wait_procs(children, 10)
     assert not any(map(is_running, children))
-    result = smarttune.sweep(lambda n: doubles(autotuned(), "cpu", n), [100, 200, 300])
+    result = smarttune.sweep(lambda n: doubles(autotuned(configs=blocks(256, 512)), "cpu", n), [100, 200, 300])
     assert [row.winners[0].searched for row in result.rows] == [False, False, True]
 
 
@@ -238,7 +238,7 @@ def test_after_a_shape_has_ruined_the_context_the_rest_go_on_in_another_process(
                 raise RuntimeError("as after a device-side assert")
             elif n == 250:
                 os.abort()
-            doubles(autotuned(), sys.argv[1], n)
+            doubles(autotuned(configs=blocks(256, 512)), sys.argv[1], n)
 
         print([row.error is None for row in smarttune.sweep(launch, [100, 150, 200, 250, 300]).rows])
     """

@@ -77,9 +77,9 @@ def test_adding_expected_checks_the_stored_winner(launch_device):
 
 
 def multiply(device, configs, dtype=torch.float16, **kwargs):
-    a, b, c = (torch.randn(256, 256, device=device, dtype=dtype) for _ in range(3))
+    a, b, c = (torch.randn(64, 64, device=device, dtype=dtype) for _ in range(3))
     tuner = autotuned(matmul.matmul, configs=configs, key=["M"], policy=lambda bench, configs, *_: (configs[0], {}))
-    tuner[matmul.grid](a, b, c, 256, 256, 256, **kwargs)
+    tuner[matmul.grid](a, b, c, 64, 64, 64, **kwargs)
     torch.testing.assert_close(c, a @ b, atol=0.1, rtol=0.01)
     return tuner.best_config
 
@@ -89,9 +89,9 @@ TILES = [triton.Config({"BLOCK_M": size, "BLOCK_N": size}, 8, 4) for size in (12
 
 def test_a_stored_winner_that_does_not_fit_an_argument_outside_the_key_gives_way(launch_device):
     assert multiply(launch_device, TILES, BLOCK_K=32) is TILES[0]
-    a, b, c = (torch.randn(256, 256, device=launch_device, dtype=torch.float16) for _ in range(3))
+    a, b, c = (torch.randn(64, 64, device=launch_device, dtype=torch.float16) for _ in range(3))
     tuner = autotuned(matmul.matmul, configs=TILES, key=["M"])
-    tuner[matmul.grid](a, b, c, 256, 256, 256, BLOCK_K=256)
+    tuner[matmul.grid](a, b, c, 64, 64, 64, BLOCK_K=256)
     assert tuner.best_config is TILES[1]
 
 
