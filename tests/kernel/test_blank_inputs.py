@@ -10,7 +10,7 @@ from smarttune.bench.blank_inputs import can_be_checked_better
 from tests.kernel.parts import blocks, statuses
 from tests.kernel.stored import latest_winner
 
-GROUP, N = 16, 256
+GROUP, N = 16, 128
 
 
 @triton.jit
@@ -51,8 +51,8 @@ def test_configs_vote_on_random_values_even_if_expected_holds_only_for_the_given
     args, before = (x, scales, torch.empty(N, device=device), N), x.clone()
     expected = {"out": scaled(x, scales)} if kind in ("zeros", "constant scales") else None
     with pytest.warns(smarttune.TuningWarning, match="1 of 3.*random values in place of") as caught:
-        result = smarttune.optimize(scale_groups, args, grid, configs=blocks(8, 16, 256), expected=expected)
-    assert (rejected(result), len(caught)) == ([256], 1)
+        result = smarttune.optimize(scale_groups, args, grid, configs=blocks(8, 16, 128), expected=expected)
+    assert (rejected(result), len(caught)) == ([128], 1)
     assert torch.equal(x.view(torch.uint8), before.view(torch.uint8))
 
 
@@ -62,7 +62,7 @@ def test_an_expected_function_is_called_on_the_random_values_and_overrules_a_wro
     def expected(x, scales):
         return {"out": scaled(x, scales)}
 
-    tuner = smarttune.autotune(blocks(256, 128, 64, 16), ["n"], expected=expected, mode=mode)(scale_groups)
+    tuner = smarttune.autotune(blocks(128, 64, 32, 16), ["n"], expected=expected, mode=mode)(scale_groups)
     x, scales = torch.zeros(N, device=launch_device), torch.zeros(N // GROUP, device=launch_device)
     tuner[grid](x, scales, out := torch.empty_like(x), N)
     assert tuner.best_config.kwargs == {"BLOCK": 16}
@@ -87,7 +87,7 @@ def test_a_tensor_of_zeros_that_is_updated_in_place_gets_random_values(device, i
     x, scales = torch.zeros(N, device=device), torch.rand(N // GROUP, device=device)
     call = (scale_in_place, (x, scales)) if is_function else (scale_groups, (x, scales, x, N), grid)
     with pytest.warns(smarttune.TuningWarning, match="1 of 3") as caught:
-        assert rejected(smarttune.optimize(*call, space={"BLOCK": [8, 16, 256]})) == [256]
+        assert rejected(smarttune.optimize(*call, space={"BLOCK": [8, 16, 128]})) == [128]
     assert (len(caught), x.any()) == (1, False)
 
 
@@ -156,7 +156,7 @@ def test_a_warm_ups_indices_leave_a_doubt_though_its_floats_were_replaced(device
 def test_implementations_are_compared_on_random_values(device):
     offered = [
         smarttune.TritonImplementation(name, scale_groups, grid, configs=blocks(size))
-        for name, size in (("first", 8), ("second", 16), ("third", 256))
+        for name, size in (("first", 8), ("second", 16), ("third", 128))
     ]
     x, scales = torch.zeros(N, device=device), torch.rand(N // GROUP, device=device)
     with pytest.warns(smarttune.TuningWarning, match="third is left out") as caught:

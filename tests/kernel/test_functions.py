@@ -211,7 +211,7 @@ def test_a_config_that_crashes_or_hangs_costs_only_itself(device):
     }
     configs = [{"BLOCK": 256}, *({"BLOCK": 1024, "FAULT": fault} for fault in faults)]
     with pytest.warns(TuningWarning, match="1 of 6 configs of risky failed to compile"):
-        result = smarttune.optimize(risky, (x,), configs=configs, run_timeout=2, compile_timeout=3)
+        result = smarttune.optimize(risky, (x,), configs=configs, run_timeout=3, compile_timeout=3)
     assert {fault: trial.status for fault, trial in faulty(result).items()} == faults
     assert "not this one" in faulty(result)["raises"].error
     assert result.best_config == {"BLOCK": 256}

@@ -80,7 +80,8 @@ def few_trials(monkeypatch):
 
 @pytest.fixture
 def x(launch_device):
-    return torch.randn(512 if launch_device == "cpu" else 1 << 20, device=launch_device)
+    """The interpreter's time goes by the number of programs, and Helion's blocks can be as small as one element."""
+    return torch.randn(128 if launch_device == "cpu" else 1 << 20, device=launch_device)
 
 
 @pytest.fixture
@@ -98,7 +99,7 @@ def helions_own(monkeypatch):
 
 @pytest.mark.contract
 def test_an_unchanged_kernel_is_tuned_on_copies_and_helions_cache_keeps_the_winner(x, searches, caplog, monkeypatch):
-    before, seed = x.clone(), helion.Config(block_sizes=[256], num_warps=8)
+    before, seed = x.clone(), helion.Config(block_sizes=[128], num_warps=8)
     with smarttune.install(helion=True) as installation, caplog.at_level("INFO", "smarttune"):
         winner = kernel_of(bump, autotune_seed_configs=[seed]).autotune((x,), force=False)
         assert kernel_of(bump).autotune((x,), force=False) == winner
@@ -111,7 +112,7 @@ def test_an_unchanged_kernel_is_tuned_on_copies_and_helions_cache_keeps_the_winn
         result.best_config["num_warps"],
     )
     baseline, first, *_ = result.trials
-    assert (baseline.is_baseline, first.config["block_sizes[0]"], first.config["num_warps"]) == (True, 256, 8)
+    assert (baseline.is_baseline, first.config["block_sizes[0]"], first.config["num_warps"]) == (True, 128, 8)
     assert {str(trial.status) for trial in result.trials} <= {"ok", "skipped", "compile_timeout"}
     assert result.best_ms <= result.baseline_ms
     assert len(result.study.trials) >= sum(trial.status == "ok" for trial in result.trials) > 5
@@ -136,17 +137,19 @@ def test_an_unchanged_kernel_is_tuned_on_copies_and_helions_cache_keeps_the_winn
 @pytest.mark.filterwarnings("ignore:.*give wrong results", "ignore:the baseline of")
 @pytest.mark.usefixtures("few_trials")
 def test_helions_baseline_and_tolerance_decide_what_is_wrong(x, searches, settings, rejects):
-    seeds = [helion.Config(block_sizes=[size]) for size in (64, 512)]
+    seeds = [helion.Config(block_sizes=[size]) for size in (64, 128)]
     with smarttune.install(helion=True):
         winner = kernel_of(wrong_with_large_blocks, autotune_seed_configs=seeds, **settings).autotune((x,))
     tried = [trial for trial in searches[0].trials if trial.status in ("ok", "wrong_result")]
     assert all((t.status == "wrong_result") == (rejects and t.config["block_sizes[0]"] > 64) for t in tried)
-    assert any(trial.config["block_sizes[0]"] == 512 for trial in tried)
+    assert any(trial.config["block_sizes[0]"] == 128 for trial in tried)
     assert winner.block_sizes[0] <= 64 or not rejects
 
 
 @pytest.mark.usefixtures("few_trials", "one_finalist")
 def test_the_filter_holds_and_sources_are_generated_here_if_a_fork_cannot(x, searches, monkeypatch, caplog):
+    x = x.repeat(4)
+
     def two_warps_and_large_blocks(config):
         return helion.Config(**{**config, "num_warps": 2}) if config.block_sizes[0] >= 128 else None
 
@@ -192,7 +195,7 @@ def test_binaries_are_built_before_the_first_launch_unless_the_host_needs_data(x
     missing, usual = [], FunctionCall._provide
     monkeypatch.setattr(FunctionCall, "_provide", provide)
     # The second argument is not aligned.
-    function, args = (largest, (x[:256].view(16, 16), x[1:17])) if is_foreseen else (doubled_copy, (x,))
+    function, args = (largest, (x[:128].view(16, 8), x[1:17])) if is_foreseen else (doubled_copy, (x,))
     overrides = {name: value for name, value in PINNED.items() if name != "load_eviction_policies"}
     with smarttune.install(helion=True):
         kernel_of(function, autotune_config_overrides=overrides, ignore_warnings=[helion.exc.BaseWarning]).autotune(
@@ -206,14 +209,14 @@ def test_binaries_are_built_before_the_first_launch_unless_the_host_needs_data(x
 
 @pytest.mark.usefixtures("few_trials")
 def test_configs_that_are_one_program_share_a_time_and_a_place_in_the_finals(x, searches):
-    seeds = [helion.Config(block_sizes=[256], num_warps=2, num_stages=stages) for stages in (1, 2, 3)]
+    seeds = [helion.Config(block_sizes=[128], num_warps=2, num_stages=stages) for stages in (1, 2, 3)]
     overrides = {name: value for name, value in PINNED.items() if name != "num_stages"}
     with smarttune.install(helion=True):
         kernel_of(bump, autotune_config_overrides=overrides, autotune_seed_configs=seeds).autotune((x,))
     by_program = {}
     for trial in (trial for trial in searches[0].trials if trial.ms):
         by_program.setdefault((trial.config["block_sizes[0]"], trial.config["num_warps"]), []).append(trial)
-    assert len(by_program[256, 2]) >= 3
+    assert len(by_program[128, 2]) >= 3
     assert {len({(trial.program, trial.ms) for trial in same}) for same in by_program.values()} == {1}
     assert len({same[0].program for same in by_program.values()}) == len(by_program)
     assert max(sum(bool(trial.final_ms) for trial in same) for same in by_program.values()) == 1
@@ -223,7 +226,7 @@ def test_configs_that_are_one_program_share_a_time_and_a_place_in_the_finals(x, 
 def test_the_default_with_one_policy_for_all_loads_comes_right_after_the_seeds(x, searches):
     overrides = {name: value for name, value in PINNED.items() if name != "load_eviction_policies"}
     with smarttune.install(helion=True):
-        kernel_of(largest, autotune_config_overrides=overrides).autotune((x[:256].view(16, 16), x[:16]))
+        kernel_of(largest, autotune_config_overrides=overrides).autotune((x[:128].view(16, 8), x[:16]))
     default, *others = searches[0].trials
     loads = [name for name in default.config if name.startswith("load_eviction_policies")]
     before_the_initial_design = [trial.config for trial in itertools.takewhile(lambda trial: not trial.blind, others)]
@@ -255,7 +258,7 @@ def test_a_traceback_quotes_the_source_that_failed():
 
 @pytest.mark.contract
 def test_generated_code_loads_without_helion_and_both_can_still_be_imported(x, tmp_path):
-    bound = kernel_of(largest, autotune_config_overrides={}).bind((x[:256].view(16, 16), x[:16]))
+    bound = kernel_of(largest, autotune_config_overrides={}).bind((x[:128].view(16, 8), x[:16]))
     source = f"""
         import sys
         from smarttune.integrations.helion_source import Runtime, _loaded
@@ -276,7 +279,7 @@ def test_generated_code_loads_without_helion_and_both_can_still_be_imported(x, t
 @pytest.mark.usefixtures("few_trials", "one_finalist")
 def test_another_shape_starts_from_the_fastest_configs_and_both_can_be_looked_at(x, searches, tmp_path):
     with smarttune.install(helion=True):
-        for size in (len(x) // 4, len(x) // 2):
+        for size in (len(x) // 2, len(x)):
             kernel_of(bump).autotune((x.new_zeros(size),))
     first, second = searches
     fastest = min((trial for trial in first.trials if trial.ms), key=lambda trial: trial.ms)
