@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from cachetools import TTLCache
 
 from smarttune.core.config import config_key
 from smarttune.core.keys import KeyShape
+from smarttune.core.threads import fork_safe_lock
 from smarttune.dispatch.lookup import Lookup, Pick
 from smarttune.engine.session import SESSION
 from smarttune.search.prediction import MAX_KNOWN_SHAPES, TimedShape, rank_configs
@@ -30,6 +30,8 @@ MAX_REMEMBERED = 1024
 # They then differ by an eighth at most, and have as many tiles of any power of two that is large enough to matter.
 SIZE_DIGITS = 4
 _UNSEEN: Any = object()
+# Launches of several threads read and fill the caches.
+_lock = fork_safe_lock()
 
 
 class Guesser:
@@ -42,19 +44,13 @@ class Guesser:
         self.has_seen_fault = False
         # Whether its tensors may hold addresses. Only the first snapshot looks if they do not, as that takes a wait.
         self.may_see_tables = True
-        # Launches of several threads read and fill these.
-        self._lock = threading.Lock()
         self._rankings = TTLCache[Hashable, dict[str, Winner]](MAX_REMEMBERED, MEMORY_SECONDS)
         self._compiled = TTLCache[Hashable, bool | None](MAX_REMEMBERED, MEMORY_SECONDS)
         self._not_compiled = TTLCache[Hashable, bool | None](MAX_REMEMBERED, MISSING_SECONDS)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process starts afresh."""
-        return Guesser, ()
-
     def note_winner(self, key: str) -> None:
         self.note_use(key)
-        with self._lock:
+        with _lock:
             # A ranking that another thread is still working out goes into the old cache.
             self._rankings = TTLCache(MAX_REMEMBERED, MEMORY_SECONDS)
             self._not_compiled.clear()
@@ -93,14 +89,14 @@ class Guesser:
         shape = KeyShape.of({**key.key, **lookup.call.description.arguments})
         sizes = {name: _rounded_up(size) for name, size in shape.sizes.items()}
         place = _kernel_of(lookup), lookup.config_set.digest, repr((sizes, shape.others))
-        with self._lock:
+        with _lock:
             rankings = self._rankings
             found = rankings.get(place)
         if found is None:
             own = SESSION.store.nearby_winners(key, lookup.call.description.arguments, MAX_KNOWN_SHAPES)
             found = self._ranked(lookup, own, minds_binaries=False)
             if own:
-                with self._lock:
+                with _lock:
                     rankings[place] = found
         return found
 
@@ -124,11 +120,11 @@ class Guesser:
     def _has_binary(self, lookup: Lookup, key: str) -> bool:
         config = lookup.config_set.alike(key)
         place = _kernel_of(lookup), key, lookup.call.specialisation_of(config)
-        with self._lock:
+        with _lock:
             known = self._compiled.get(place) or self._not_compiled.get(place, _UNSEEN)
         if known is _UNSEEN:
             known = None if config is None else lookup.call.has_binary(config)
-            with self._lock:
+            with _lock:
                 (self._compiled if known else self._not_compiled)[place] = known
         return key in self._used if known is None else bool(known)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Set
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import triton
 
+from smarttune.calls.keyed import KeyedCall
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import InputError
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import resolve_settings
+from smarttune.core.threads import SEARCH_THREAD, in_thread
 from smarttune.core.trial import FAULTS, Trial
 from smarttune.dispatch.lookup import Lookup, Pick, listed
 from smarttune.dispatch.policies import Bench
@@ -23,6 +26,7 @@ from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.store.locks import acquire
 from smarttune.store.winner import Winner
+from smarttune.torch_compat.state import TorchState
 from smarttune.triton_compat.loading import hash_triton
 from smarttune.triton_compat.routing import outside_route
 
@@ -106,8 +110,11 @@ def search(job: Job[Any], lookup: Lookup, options: SearchOptions) -> Steps[Outco
     # Behind the caller, trials in this process would launch between the caller's own kernels.
     lookup.call.may_run_in_caller = job.priority is Priority.BLOCKING
     settings, options = lookup.before_search(settings, options)
-    with outside_route():
-        call = lookup.call.prepared()
+    if job.priority is Priority.BLOCKING or not lookup.call.can_compute_expected:
+        with outside_route():
+            call = lookup.call.prepared()
+    else:
+        call = yield from _prepared_in_a_thread(job, lookup)
     _warm_up_triton()
     try:
         return (yield from SESSION.search(job, call, settings, options))
@@ -120,6 +127,22 @@ def note_faults(lookup: Lookup, trials: Iterable[Trial]) -> None:
     """Keep the configs that were wrong, crashed or hung from being guessed, even if the search finds no winner."""
     if faulty := [trial.key for trial in trials if trial.status in FAULTS]:
         SESSION.store.note_rejected(lookup.key, faulty)
+
+
+def _prepared_in_a_thread(job: Job[Any], lookup: Lookup) -> Steps[KeyedCall]:
+    """The user's `expected` may be slow, or launch a kernel whose own search needs the background thread."""
+    state = TorchState.capture(lookup.machine.device)
+
+    def prepare() -> KeyedCall:
+        threading.current_thread().name = SEARCH_THREAD
+        with lookup.machine.behind_caller(), state.in_this_thread():
+            return lookup.call.prepared()
+
+    prepared = in_thread(prepare)
+    prepared.add_done_callback(lambda _: job.wake())
+    while not prepared.done():
+        yield math.inf
+    return prepared.result()
 
 
 def _reason(lookup: Lookup, stored: list[Winner], tried: list[Winner], mode: str) -> str:

@@ -280,3 +280,16 @@ def test_a_fault_among_configs_that_are_timed_in_a_batch_is_its_own(device, faul
     assert max(sizes) > 1
     assert statuses(result) == sorted(["ok"] * 4 + ["wrong_result" if fault == "wrong" else "launch_error"])
     assert faulty(result)[fault].status != "ok"
+
+
+def test_a_background_search_may_compute_its_expected_values_with_another_tuned_kernel(launch_device, one_finalist):
+    def expected(x, n):
+        out = torch.empty_like(x)
+        reference[over_n](x, out, n)
+        return {"out": out}
+
+    reference = autotuned(triton.jit(double.fn), configs=blocks(64, 128), mode="background")
+    tuner = autotuned(configs=blocks(256, 512), mode="background", expected=expected)
+    doubles(tuner, launch_device)
+    assert smarttune.wait(60)
+    assert len(tuner.cache) == len(reference.cache) == 1
