@@ -7,9 +7,10 @@ import sys
 import warnings
 from collections.abc import Callable, Hashable
 from pathlib import Path
+from types import FrameType
 
 LOGGER = logging.getLogger("smarttune")
-_PACKAGE = str(Path(__file__).parent.parent)
+_PACKAGE = f"{Path(__file__).parent.parent}/"
 _warned: set[Hashable] = set()
 
 
@@ -52,10 +53,15 @@ def warn(message: str) -> None:
     """Issue a `TuningWarning` that points at the user's line."""
     frame = sys._getframe()
     level = 1
-    while frame.f_back is not None and is_library(frame.f_code.co_filename):
+    while frame.f_back is not None and (is_library(frame.f_code.co_filename) or _is_standard(frame)):
         frame = frame.f_back
         level += 1
     warnings.warn(printable(message), TuningWarning, stacklevel=level)
+
+
+def _is_standard(frame: FrameType) -> bool:
+    """Whether the frame is the standard library's, as when `contextlib` runs the end of a search."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
 
 
 def warn_or_log(message: str) -> None:

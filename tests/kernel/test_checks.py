@@ -84,6 +84,17 @@ def test_an_exemption_clears_an_earlier_verdict_and_ends_with_its_removal(launch
     assert statuses(tune_double(vectors(launch_device), configs=with_faults("wrong"), check=check)) == ["ok"] * 4
 
 
+@pytest.mark.parametrize("through", ["optimize", "decorator"])
+def test_a_warning_points_at_the_users_line(launch_device, through):
+    configs, args = with_faults("wrong"), vectors(launch_device)
+    with pytest.warns(smarttune.TuningWarning, match="differs") as caught:
+        if through == "optimize":
+            smarttune.optimize(double, args, over_n, configs=configs)
+        else:
+            autotuned(configs=configs)[over_n](*args)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_install_takes_checks_by_kernel_name(launch_device, searches):
     with smarttune.install(check={"several": CHECK}):
         triton.autotune(SEVERAL[:4], ["n"])(several)[over_n](**several_arguments(launch_device))
