@@ -14,7 +14,7 @@ from smarttune.core.modes import EFFORTS
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.search.constants import SearchConstants
-from smarttune.search.search import PriorKnowledge, Search
+from smarttune.search.search import PriorKnowledge, Search, first_points
 from smarttune.search.space import Space
 from tests.made_up import SHAPE, VALUES, ExactReplay, bowl, landscape, product, row
 
@@ -239,3 +239,22 @@ def test_no_search_ends_next_to_a_much_faster_config(seed):
     configs = product({"A": range(1, 17), "B": range(1, 17)})
     found = landscape(row(each, 0.01 + 0.5 * (abs(each["A"] - 5) + abs(each["B"] - 2))) for each in configs)
     assert ExactReplay(found, Settings(2)).run(SHAPE, seed).winner.config == {"A": 5, "B": 2}
+
+
+@pytest.mark.parametrize("values", [VALUES, VALUES | {name: list(range(1, 9)) for name in "ABC"}])
+def test_a_design_that_was_chosen_ahead_is_the_initial_design(values):
+    space = Space.of_values(values)
+    design = first_points(space, SETTINGS)
+    assert len(set(design)) == SearchConstants().initial_design
+    search = Search(space, PriorKnowledge(design=design), SETTINGS)
+    for point in design:
+        trial = search.ask()
+        search.started(trial)
+        assert space.point(trial.config) == point
+        assert trial.blind
+    assert not search.owes_initial_design()
+
+
+def test_all_points_of_a_short_list_come_first():
+    space = Space.of_configs(product(VALUES)[:20])
+    assert first_points(space, SETTINGS) == space.points

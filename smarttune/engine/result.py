@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import optuna
 
     from smarttune.search.search import PolicyFunction
+    from smarttune.search.space import Point
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,8 @@ class SearchOptions:
     past_searches: Sequence[PastSearch] | None = None
     # Configs to try before any other.
     first: Sequence[Config] = ()
+    # The initial design, if it was chosen ahead of the search, by `first_points`.
+    design: "Sequence[Point]" = ()
     constants: SearchConstants = DEFAULT_CONSTANTS
     # The time of another implementation, which bounds what this one could save.
     rival_ms: float | None = None

@@ -94,6 +94,7 @@ class SearchRun:
             resumed=[trial for trial in earlier if options.resume and not self._deserves_more_time(trial)],
             past_searches=self._past,
             first=first,
+            design=options.design,
             max_registers=call.max_registers,
             shares_binaries=call.shares_binaries,
             grid_of=call.foreseen_grid,

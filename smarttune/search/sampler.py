@@ -25,13 +25,20 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
     """
 
     def __init__(
-        self, surrogate: Surrogate, rng: np.random.Generator, first: Sequence[Point], constants: SearchConstants
+        self,
+        surrogate: Surrogate,
+        rng: np.random.Generator,
+        first: Sequence[Point],
+        constants: SearchConstants,
+        design: Sequence[Point] = (),
     ) -> None:
+        """The initial design begins with the points of `design`."""
         self._history = surrogate.history
         self._surrogate = surrogate
         self._rng = rng
         self._constants = constants
         self._first = deque(first)
+        self._design = deque(design)
         self.follow_other_shapes()
         self._choice: Point = ()
         # Whether the last choice was made without regard to run times.
@@ -84,10 +91,8 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         constants = self._constants
         rows = surrogate.untried()
         self.blind = False
-        while self._first and (history.is_spent(self._first[0]) or history.is_too_large(self._first[0])):
-            self._first.popleft()
-        if self._first:
-            return self._first[0]
+        if (first := self._next_of(self._first)) is not None:
+            return first
         if self.has_stalled and (neighbours := self.untried_neighbours()):
             return neighbours[0]
         if (step := self._step_from_spills()) is not None:
@@ -107,6 +112,12 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
             return neighbours[0]
         return surrogate.points[int(rows[top[np.argmax(improvement / costs[top])]])]
 
+    def _next_of(self, queue: deque[Point]) -> Point | None:
+        """The first point that is still worth trying. It stays in the queue until it has been tried."""
+        while queue and (self._history.is_spent(queue[0]) or self._history.is_too_large(queue[0])):
+            queue.popleft()
+        return queue[0] if queue else None
+
     def _trial_costs(self, rows: Rows) -> Floats:
         surrogate = self._surrogate
         fixed = self._constants.fixed_cost * float(np.median(surrogate.compile_s))
@@ -117,6 +128,8 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         surrogate = self._surrogate
         constants = self._constants
         self.blind = True
+        if (planned := self._next_of(self._design)) is not None:
+            return planned
         rows = self._rng.choice(rows, min(len(rows), constants.design_candidates), replace=False)
         ranks = surrogate.features.ranks
         tried = ranks[surrogate.rows_of(self._history.points)]

@@ -42,6 +42,7 @@ class PriorKnowledge:
     resumed: Sequence[Trial] = ()  # Trials of the same study, whose configs are in plain form.
     past_searches: Sequence[PastSearch] = ()
     first: Sequence[Config] = ()  # Configs to try first.
+    design: Sequence[Point] = ()  # The initial design, if it was chosen ahead of the search.
     max_registers: int = 255  # The most registers that the target gives a thread.
     shares_binaries: bool = True  # Whether searches with the same specialisation are sure to have the same binaries.
     grid_of: Callable[[Config], Sequence[int] | None] = lambda config: None  # A config's grid at this shape.
@@ -107,7 +108,8 @@ class Search:
             first += predicted[: constants.warm_predicted]
         self._own_sampler: ExpectedImprovementSampler | None = None
         if sampler is None:
-            sampler = self._own_sampler = ExpectedImprovementSampler(self._surrogate, rng, first, constants)
+            self._own_sampler = ExpectedImprovementSampler(self._surrogate, rng, first, constants, knowledge.design)
+            sampler = self._own_sampler
         self._sampler = sampler
         self._rng = rng
         if self._own_sampler is None:
@@ -333,6 +335,18 @@ class Search:
             history.add(point, trial)
             self._observe_compile(point, trial, earlier=True)
             self.ended(trial)
+
+
+def first_points(space: Space, settings: Settings) -> list[Point]:
+    """What a search with no earlier results would start with: all of a short list, or else an initial design."""
+    constants = DEFAULT_CONSTANTS.for_effort(settings.effort)
+    if space.points is not None and is_tried_exhaustively(space, settings, constants):
+        return list(space.points)
+    search = Search(space, PriorKnowledge(), settings, constants=constants)
+    count = min(constants.initial_design, settings.max_trials or constants.initial_design)
+    while len(search.trials) < count and (trial := search.ask()) is not None:
+        search.started(trial)
+    return [point for trial in search.trials if (point := space.point(trial.config)) is not None]
 
 
 def _results_since_progress(results: Sequence[Trial], constants: SearchConstants) -> float:
