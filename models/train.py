@@ -1,4 +1,4 @@
-"""Train the compile-time prior, and print the model card's table: `python -m models.train`."""
+"""Train the compile-time models, and print the model card's tables: `python -m models.train`."""
 
 import json
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from scipy.stats import spearmanr
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
+from models.lists import read_lists
+from models.train_source import fit_weights, print_scores
 from smarttune.calls.landscape import read_landscape
 from smarttune.core.trial import Status
 from smarttune.search.compile_model import CompileModel, Observation, Prior, Ramp
@@ -123,8 +125,12 @@ def train(recordings: Sequence[Recording]) -> dict[str, Prior]:
 
 def main() -> None:
     recordings = read_recordings()
-    priors = (f'"{name}": {json.dumps(asdict(prior))}' for name, prior in train(recordings).items())
+    lists = read_lists()
+    fitted = {name: asdict(prior) for name, prior in train(recordings).items()} | {"source": fit_weights(lists)}
+    priors = (f'"{name}": {json.dumps(prior)}' for name, prior in fitted.items())
     PRIOR_FILE.write_text("{\n" + ",\n".join(priors) + "\n}\n")
+    print_scores(lists)
+    print()
     scores = leave_one_kernel_out(recordings)
     print(f"| Kernel | Configs | Spearman | AUC, slowest tenth | Median error after {OBSERVATIONS} |")
     print("|---|---|---|---|---|")

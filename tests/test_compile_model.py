@@ -3,7 +3,10 @@ from statistics import fmean
 import numpy as np
 import pytest
 
+from models.lists import read_lists
 from models.train import leave_one_kernel_out, read_recordings, train
+from models.train_source import fit_weights, leaving_out, score, with_weights
+from smarttune.calls.compile_cost import source_weights
 from smarttune.search.compile_model import CompileModel, Observation, load_prior
 from smarttune.search.features import Encoder
 from smarttune.search.space import Space
@@ -39,6 +42,20 @@ def test_the_prior_ranks_kernels_that_it_never_saw(recordings):
     assert fmean(each.spearman for each in scores) >= 0.85
     assert fmean(each.auc for each in scores) >= 0.96
     assert max(each.median_error for each in scores) <= 0.25
+
+
+def test_the_shipped_source_model_is_what_the_data_trains():
+    lists = read_lists()
+    shipped, trained = (with_weights(weights) for weights in (source_weights(), fit_weights(lists)))
+    for each in lists:
+        assert shipped(each) == pytest.approx(trained(each), rel=0.03)
+
+
+def test_the_source_model_ranks_the_binaries_of_libraries_that_it_never_saw():
+    lists = read_lists()
+    found = score(leaving_out(lists, "library"), lists)
+    assert min(found.spearman, found.spearman_in_a_list) >= 0.9
+    assert found.median_error <= 0.25
 
 
 def test_it_adapts_to_a_slow_host():

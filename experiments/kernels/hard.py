@@ -51,7 +51,7 @@ def tma_matmul(
 def launch_tma_matmul(shape: tuple[int, ...], device: str) -> Launch:
     m, n, k = shape
     a, b, c = (torch.randn(s, device=device, dtype=torch.float16) for s in ((m, k), (n, k), (m, n)))
-    sms = 2 if device == "cpu" else torch.cuda.get_device_properties(device).multi_processor_count
+    sms = 2 if device in ("cpu", "meta") else torch.cuda.get_device_properties(device).multi_processor_count
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
 
     def grid(meta: dict[str, Any]) -> tuple[int]:

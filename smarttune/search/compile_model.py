@@ -2,10 +2,10 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,11 +40,15 @@ class Prior:
         return total
 
 
+def read_priors() -> dict[str, Any]:
+    """All that `models/train.py` has fitted."""
+    return dict(json.loads(resources.files("smarttune.search").joinpath("prior.json").read_text()))
+
+
 @functools.cache
 def load_prior(*, for_replay: bool = False) -> Prior:
     """Replay has a prior of its own, trained on no kernel that a recorded landscape has."""
-    data = json.loads(resources.files("smarttune.search").joinpath("prior.json").read_text())
-    chosen = data["replay" if for_replay else "tuning"]
+    chosen = read_priors()["replay" if for_replay else "tuning"]
     return Prior(chosen["level"], tuple(Ramp(*ramp) for ramp in chosen["ramps"]))
 
 
@@ -118,9 +122,12 @@ class CompileModel:
         prior: Prior,
         constants: SearchConstants = DEFAULT_CONSTANTS,
         fitter: Fitter | None = fit_here,
+        from_source: Mapping[Point, float] | None = None,
     ) -> None:
+        """`from_source` has every point's seconds as predicted from the kernel's source. They replace the prior's."""
         self.encode = encode
-        self.prior = prior
+        self._prior = prior
+        self._from_source = from_source
         # It grows whenever the predictions change.
         self.version = 0
         self._constants = constants
@@ -144,7 +151,7 @@ class CompileModel:
         self._new_observations = 0
         seen = list(self._observations.values())
         features = self.encode([each.point for each in seen])
-        prior = self.prior.log_seconds(features.tiles)
+        prior = self.prior_log_seconds(features)
         errors = np.log([max(each.seconds, 1e-3) for each in seen]) - prior
         bound = np.array([each.lower_bound for each in seen])
         level = float(np.median(errors[~bound])) if not bound.all() else max(float(errors.max()), 0.0)
@@ -158,9 +165,14 @@ class CompileModel:
 
     def predict(self, features: Features) -> Floats:
         level, centre, weights = self._correction
-        prior = self.prior.log_seconds(features.tiles)
+        prior = self.prior_log_seconds(features)
         terms = 0.0 if weights is None else self._basis(features, prior - centre) @ weights
         return np.exp(np.clip(prior + level + terms, -7.0, 12.0))
+
+    def prior_log_seconds(self, features: Features) -> Floats:
+        if self._from_source:
+            return np.log([self._from_source[point] for point in features.points])
+        return self._prior.log_seconds(features.tiles)
 
     def _adopt(self, correction: Correction) -> None:
         self._correction = correction

@@ -133,6 +133,20 @@ class SearchConstants:
     min_deadline_s: float = 0.5  # A kill saves too little on a shorter compilation.
     retry_factor: float = 2.0  # A killed config is tried again only with a deadline this many times as long.
 
+    # Pruning a list, by the compile times that are predicted from the kernel's source
+    prunes: bool = True
+    longest_list: int = (
+        64  # A larger space has only the prior of its configs' values, since each prediction costs time.
+    )
+    quick_compile_s: float = 0.6  # Up to this prediction a config is no outlier. A matmul's best tiles are just below.
+    costlier: float = 1.25  # An outlier costs this many medians, and a dropped config this many times the leader.
+    as_fast: float = 1.03  # The leader is the costliest config that runs for at most this many times the best time.
+    past_the_best: float = 1.1  # A config that costs this many times the leader shows that the times rise again.
+    far_costlier: float = 3.0  # Up to this many times the leader, a config is dropped only if a neighbour is timed.
+    spill_ratio: float = 1.5  # Any config that costs this many times the leader is dropped once a cheaper one spills.
+    overrun: float = 1.5  # Other costlier configs may compile for this many times what the leader took,
+    min_overrun_s: float = 1.0  # and for at least this long.
+
     # Switches for the ablations
     fixed_compile_s: float | None = None  # Predict this for every config, in place of the compile-time model.
     fixed_deadline_s: float | None = None  # Give every compilation this long, in place of the multiples above.
@@ -158,12 +172,20 @@ THOROUGH: dict[str, Any] = {
     "progress": 0.005,
     "min_resource_probability": 0.2,
     # It waits for slower compilations.
+    "prunes": False,
     "worth_finishing": 0.001,
     "improvement_per_factor": 0.001,
     "finalist_improvement": 0.0005,
     "finalist_size": 2.0,
 }
 DEFAULT_CONSTANTS = SearchConstants()
+
+
+def turn_off_compile_model() -> None:
+    """For benchmarks: from now on, this process predicts the same compile time for every binary."""
+    object.__setattr__(DEFAULT_CONSTANTS, "fixed_compile_s", 0.3)
+
+
 # For a `SeededSpace`, where most parameters do little.
 HIGH_DIMENSIONAL = SearchConstants(
     # Most configs share their seed's minor values, and the baseline's output is the reference.

@@ -21,6 +21,7 @@ TILE_FEATURES = ("tile_per_warp", "volume_per_warp", "side_per_warp", "warps", "
 class Features:
     """Configs as matrices, with a row for each config."""
 
+    points: Sequence[Point]
     ranks: Floats  # Each parameter's rank from 0 to 1. An unordered parameter is one-hot encoded.
     logs: Floats  # The logarithm of each parameter that has one, else its rank.
     tiles: Floats  # The columns of `TILE_FEATURES`.
@@ -65,7 +66,7 @@ class Encoder:
         tiles = np.column_stack([tile - warps, volume - warps, side - warps, warps, stages])
         derived = np.column_stack([volume, volume - warps, tile - warps]) / self._tile_range
         inputs = np.hstack([ranks * self._scales, look_up(self._alignments), derived])
-        return Features(ranks, look_up(self._logs), tiles, inputs)
+        return Features(points, ranks, look_up(self._logs), tiles, inputs)
 
     def _log_sizes(self, indices: NDArray[np.intp]) -> Floats:
         """The logarithms of each point's sizes in rising order, after a 0 that serves a space without sizes."""

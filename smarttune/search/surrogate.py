@@ -260,7 +260,7 @@ class Surrogate:
     @functools.cached_property
     def prior_compile_s(self) -> Floats:
         """The compile time that the prior alone predicts, from the config's size."""
-        return np.exp(self._compile_model.prior.log_seconds(self.features.tiles))
+        return np.exp(self._compile_model.prior_log_seconds(self.features))
 
     @functools.cached_property
     def posterior(self) -> Posterior | None:
