@@ -81,7 +81,7 @@ def _current_winner(
     winners = SESSION.store.winners_of(key).winners(space)
     stored = [each for each in winners if each.search == search and each.suffices_for(effort, configs)]
     for winner in [*exported, *reversed(stored)]:
-        covers = winner.space == space or (configs is not None and configs <= winner.timings.keys())
+        covers = winner.was_chosen_from(space, configs)
         if covers and winner.holds_under(key) and is_offered(winner) and are_kernels_unchanged(winner.traits):
             SESSION.announce(Decision.of(winner, "export" if winner in exported else "store"))
             return winner

@@ -59,7 +59,7 @@ class ConfigSet:
 
     def is_covered_by(self, winner: Winner) -> bool:
         """Whether the winner was chosen from all of these configs."""
-        return winner.space == self.digest or (self.keys is not None and self.keys <= winner.timings.keys())
+        return winner.was_chosen_from(self.digest, self.keys)
 
     def alike(self, key: str) -> Config | None:
         """The config with this key, whether or not the two spell out the launch options that have their defaults."""

@@ -16,6 +16,7 @@ from smarttune.bench.launch import FileSource, Launch, Pointer, map_leaves
 from smarttune.bench.machine import Machine
 from smarttune.bench.sandbox import Sandbox, Snapshot
 from smarttune.bench.tensors import Layout, dtype_name, is_tensor, launch_device, named_tensors, unwrap
+from smarttune.calls.compile_cost import predicted_launch_seconds
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.function_clones import is_self_contained, with_present_variables
 from smarttune.calls.identity import (
@@ -151,6 +152,16 @@ class KernelCall(KeyedCall):
             with contextlib.suppress(Exception):
                 return is_cached(bound.function, self.specialise(arguments), self.machine.target)
         return None
+
+    def predicted_compile_s(self, config: Config) -> float | None:
+        bound = self.bound
+        arguments = None if bound.is_interpreted else final_arguments(bound, config)
+        return None if arguments is None else predicted_launch_seconds(bound.function, bound.defaults | arguments)
+
+    def is_cached(self, config: Config) -> bool:
+        with contextlib.suppress(Exception):
+            return is_cached(self.bound.function, self._prepare(config).specialisation, self.machine.target)
+        return False
 
     def specialise(self, arguments: Mapping[str, Any]) -> Specialisation:
         """What Triton's own launch would hand to the compiler, for these arguments by name."""

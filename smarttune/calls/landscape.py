@@ -51,6 +51,8 @@ class Row:
     # By shape: the truth, and the noisier measurement that a search gets.
     ms: dict[str, float]
     quick_ms: dict[str, float]
+    # Its compile time as predicted from the kernel's source. A landscape's file has none.
+    predicted_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,12 @@ class LandscapeCall(Call):
     def builds(self, config: Config) -> Needs | Failure:
         key = config_key(config)
         return Needs({key: Task(self._compile, (key,), name=f"{self.name} {key}")}, is_whole=True)
+
+    def predicted_compile_s(self, config: Config) -> float | None:
+        return self._rows[config_key(config)].predicted_s
+
+    def is_cached(self, config: Config) -> bool:
+        return config_key(config) in self._binaries
 
     def open_task(self, kept: Sequence[str]) -> Task:
         return Task(Simulated, (0.0, None))

@@ -125,6 +125,14 @@ class Call(Launches, abc.ABC):
         """Whether the config is known to need no compilation, or None if only past searches can tell."""
         return None
 
+    def predicted_compile_s(self, config: Config) -> float | None:
+        """The config's compile time as predicted from the source. Without one, no config of a list is dropped."""
+        return None
+
+    def is_cached(self, config: Config) -> bool:
+        """Whether the compiler's cache has the binary now. It is asked only of a config that would be dropped."""
+        return False
+
     def on_result(self, trial: Trial) -> None:
         """Hear of a trial whose result is final."""
 

@@ -155,6 +155,20 @@ class CompileQueue:
         killed, self._killed = self._killed, []
         return killed
 
+    def unfinished(self) -> dict[Trial, float]:
+        """The trials that wait for one binary, each with the seconds for which that has been compiling."""
+        builds = {trial: self._wanted.get(each[0]) for trial, each in self._waiting.items() if len(each) == 1}
+        return {trial: self._compilers.seconds_of(each) for trial, each in builds.items() if each and not each.result}
+
+    def drop(self, trial: Trial) -> None:
+        """Stop waiting for the binary of one of the `unfinished` trials. It may be started again."""
+        (binary,) = self._waiting.pop(trial)
+        trial.compile_s = self._compilers.seconds_of(self._wanted[binary]) or None
+        if not self._waiting_for(binary):
+            self._give_up(binary, "killed")
+            trial.start_s = binary.start_s
+            trial.end_s = binary.end_s
+
     def abandon(self) -> None:
         """Stop waiting for all binaries."""
         cut_short = [binary for binary, build in self._wanted.items() if build.began is not None]

@@ -9,6 +9,7 @@ from smarttune.engine.builds import Compilers
 from smarttune.engine.call import Call
 from smarttune.engine.compile_queue import CompileQueue
 from smarttune.engine.deadlines import Deadlines, Payback
+from smarttune.engine.dropping import Dropper
 from smarttune.engine.job import Steps
 from smarttune.engine.recorder import TrialRecorder
 from smarttune.engine.timing_queue import RepeatCheck, TimingQueue
@@ -110,6 +111,7 @@ class Scheduler:
         self.recorder = TrialRecorder(search, self.vote, on_result)
         self._compiling = CompileQueue(call, compilers, self.recorder, self._deadlines)
         self._timing = TimingQueue(call, timer, self.recorder, self._deadlines)
+        self.dropper = Dropper(search, call, self._compiling, self.recorder)
         self._repeats = RepeatCheck(search, self._timing, self.recorder)
         self.stopwatch = Stopwatch(self._job.now)
         self.baseline = search.baseline_trial()
@@ -184,6 +186,8 @@ class Scheduler:
             more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_initial_design())
             self.recorder.judge(more_voters=more_voters)
             timing.queue = [each for each in timing.queue if not self.recorder.share_result(each, self._job.now())]
+            self.dropper.review(self._job.now(), more_voters=more_voters)
+            self._deferred += self.dropper.take_back()
             self._deferred += compiling.kill_overdue()
             if self._race is not None:
                 is_timing = bool(timing.queue or timing.running)
@@ -272,6 +276,8 @@ class Scheduler:
             self._deferred.remove(trial)
             return trial
         trial = self._search.ask()
+        if trial is not None and self.dropper.drop_unstarted(trial):
+            return None
         if trial is None or self._deadlines.is_affordable(trial):
             self._unpaying = 0
             return trial
@@ -326,6 +332,7 @@ class Scheduler:
             # The vote may reject the best config so far, and the search then goes on.
             self.vote.close()
             self.recorder.judge(more_voters=False)
+            self._deferred += self.dropper.take_back()
             return self._is_over()
         # Stored times are trusted. Outputs are checked again, because the data or `expected` may have changed.
         timed = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.vote.has_output(t)))
@@ -366,6 +373,7 @@ class Scheduler:
         if has_more:
             yield 0.0
         else:
-            until = min(self._compiling.next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
+            next_check = min(self._compiling.next_check, self.dropper.next_check)
+            until = min(next_check, timing.deadline, now + 60, budget if budget > now else math.inf)
             yield from self._job.wait(min(until, self._race.next_check) if self._race else until)
         self.stopwatch.charge(phase)

@@ -130,6 +130,14 @@ class OutputVote:
         found = {name: self._majority(name, cast, 0) for name in self._disputed}
         return [trial for trial in cast if self._belongs(trial, found)]
 
+    def can_spare_voters(self, *, more_to_come: bool) -> bool:
+        """Whether the configs that have not voted could not outvote those that have, which are a quorum and agree."""
+        if not self.is_open:
+            return not (self.lacks_quorum or self.doubt)
+        cast = [trial for trial in self._cast() if trial in self._voters]
+        seats = self._max_voters if more_to_come else len(self._voters)
+        return self._baseline is None and not self._disputed and len(cast) >= max(QUORUM, seats / 2)
+
     def votes_needed(self) -> int:
         return max(QUORUM - len(self._trusted()), 0) if self.lacks_quorum and self._baseline is None else 0
 

@@ -1,7 +1,7 @@
 """The default sampler, and asking any Optuna sampler so that each proposal is in the space and comes once."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import optuna
@@ -72,10 +72,9 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         self._first += [point for shape in shapes for point in shape.fastest(constants.warm_configs)]
         self._initial_design = constants.warm_initial_design if shapes else constants.initial_design
 
-    def put_slowest_first(self) -> None:
-        seconds = self._surrogate.compile_s
-        rows = self._surrogate.rows
-        self._first = deque(sorted(self._first, key=lambda point: -seconds[rows[point]]))
+    def reorder(self, key: Callable[[Point], tuple[bool, float]]) -> None:
+        """Sort the points that come first."""
+        self._first = deque(sorted(self._first, key=key))
 
     def owes_initial_design(self) -> bool:
         return sum(map(self._is_voter, self._history.points)) < self._initial_design

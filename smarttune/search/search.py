@@ -5,12 +5,12 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import optuna
 
-from smarttune.core.config import Config, format_config
+from smarttune.core.config import Config, config_key, format_config
 from smarttune.core.errors import warn
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.settings import Settings
@@ -19,6 +19,7 @@ from smarttune.search.compile_model import CompileModel, Fitter, Observation, Pr
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.features import Encoder
 from smarttune.search.prediction import predicted_fastest
+from smarttune.search.pruning import Limit, Pruner
 from smarttune.search.sampler import AskTell, ExpectedImprovementSampler
 from smarttune.search.space import Point, Space
 from smarttune.search.surrogate import History, Surrogate
@@ -46,6 +47,8 @@ class PriorKnowledge:
     max_registers: int = 255  # The most registers that the target gives a thread.
     shares_binaries: bool = True  # Whether searches with the same specialisation are sure to have the same binaries.
     grid_of: Callable[[Config], Sequence[int] | None] = lambda config: None  # A config's grid at this shape.
+    # A config's compile time as predicted from the kernel's source, if that can be done.
+    compile_s_of: Callable[[Config], float | None] = lambda config: None
     processors: int | None = None  # The GPU's multiprocessors.
     cheap_first: bool = False  # Whether a caller waits for the first usable config.
     fitter: Fitter | None = None  # What solves the compile-time model's regressions.
@@ -82,7 +85,8 @@ class Search:
         # A list is compiled in full, so the prior is good enough to put it in order.
         fitter = None if is_exhaustive else knowledge.fitter
         prior = knowledge.prior if fixed_s is None else Prior(math.log(fixed_s), ())
-        self._compile_model = CompileModel(Encoder(space, constants), prior, constants, fitter)
+        from_source = _predictions_from_source(space, knowledge, constants)
+        self._compile_model = CompileModel(Encoder(space, constants), prior, constants, fitter, from_source)
         self._knowledge = knowledge
         if knowledge.study_key is not None and not is_exhaustive:
             history.recall(knowledge.study_key, knowledge.past_searches)
@@ -96,11 +100,14 @@ class Search:
         self._surrogate.update()
         first = [point for config in knowledge.first if (point := space.point(config)) is not None]
         self._may_end_early = bool(settings.max_seconds or settings.expected_calls)
+        self._pruner: Pruner | None = None
+        self._never_dropped = {*first, space.baseline}
+        if from_source and constants.prunes and sampler is None and not settings.exhaustive:
+            self._pruner = Pruner({config_key(space.config(at)): each for at, each in from_source.items()}, constants)
         if is_exhaustive or knowledge.cheap_first:
-            # Slow compilations go first so that none is left running alone, or last if the search may end early.
             is_hurried = self._may_end_early or knowledge.cheap_first
-            order = np.argsort(self._surrogate.compile_s * (1 if is_hurried else -1), kind="stable")
-            first += [self._surrogate.points[row] for row in order[: None if is_exhaustive else constants.racers]]
+            order = sorted(self._surrogate.points, key=functools.partial(self._place_in_queue, is_hurried=is_hurried))
+            first += order[: None if is_exhaustive else constants.racers]
         if knowledge.study_key is not None and history.nearby_shapes and sampler is None:
             key = knowledge.study_key
             past_searches = knowledge.past_searches
@@ -165,7 +172,7 @@ class Search:
         """Nobody waits for a first config any more, so the slowest compilations that are left can go first."""
         if self.tries_all and self._own_sampler is not None:
             self._surrogate.update()
-            self._own_sampler.put_slowest_first()
+            self._own_sampler.reorder(self._place_in_queue)
 
     def baseline_trial(self) -> Trial | None:
         """The trial of the user's baseline: an earlier run's, or a new one."""
@@ -201,6 +208,12 @@ class Search:
     def predicted_compile_s(self, trial: Trial) -> float:
         self._surrogate.update()
         return float(self._surrogate.compile_s[self._surrogate.rows_of([trial])[0]])
+
+    def pruning_limit(self, trial: Trial) -> Limit:
+        """How long the config may compile before the times so far say that it cannot win."""
+        if self._pruner is None or trial.built or self._history.points[trial] in self._never_dropped:
+            return Limit()
+        return self._pruner.limit(trial, self.ranking())
 
     def has_binary(self, trial: Trial) -> bool:
         return self._history.is_compiled(self._history.points[trial])
@@ -272,6 +285,16 @@ class Search:
     def _ask_tell(self) -> AskTell:
         return AskTell(self._history, self._sampler, self._rng, self.constants)
 
+    def _place_in_queue(self, point: Point, *, is_hurried: bool = False) -> tuple[bool, float]:
+        """Slow compilations go first, so that none is left running alone.
+
+        They go last if the search `is_hurried`, and so do outliers, which may never be needed.
+        """
+        seconds = float(self._surrogate.compile_s[self._surrogate.rows[point]])
+        is_outlier = self._pruner is not None and self._pruner.is_outlier(config_key(self._history.space.config(point)))
+        is_deferred = is_hurried or is_outlier
+        return is_deferred, seconds if is_deferred else -seconds
+
     def _ask_for_normal_form(self) -> Point | None:
         history = self._history
         # A list's order is settled from the start, so there is nothing to ask Optuna.
@@ -337,6 +360,18 @@ class Search:
             self.ended(trial)
 
 
+def _predictions_from_source(space: Space, knowledge: PriorKnowledge, constants: SearchConstants) -> dict[Point, float]:
+    """The seconds of all configs of a list, or of none."""
+    if not space.is_list or space.size > constants.longest_list or constants.fixed_compile_s is not None:
+        return {}
+    found = {}
+    for point in space.points or ():
+        if (seconds := knowledge.compile_s_of(space.config(point))) is None:
+            return {}
+        found[point] = seconds
+    return found
+
+
 def first_points(space: Space, settings: Settings) -> list[Point]:
     """What a search with no earlier results would start with: all of a short list, or else an initial design."""
     constants = DEFAULT_CONSTANTS.for_effort(settings.effort)
@@ -371,7 +406,7 @@ class PolicySearch(Search):
         driver: PolicyFunction,
         constants: SearchConstants = DEFAULT_CONSTANTS,
     ) -> None:
-        super().__init__(space, knowledge, settings, constants=constants)
+        super().__init__(space, knowledge, settings, constants=replace(constants, prunes=False))
         self._driver = driver
         self._requested: deque[Point] = deque()
         self._first_batch = True

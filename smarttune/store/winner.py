@@ -24,7 +24,7 @@ _JSON_TYPES: dict[str, Any] = {
     **dict.fromkeys(("kernel", "source", "device", "compiler", "timer", "space", "search", "study"), str),
     **dict.fromkeys(("architecture", "effort", "doubt", "program"), str),
     **dict.fromkeys(("key", "config", "arguments", "traits"), dict),
-    **dict.fromkeys(("timings", "rejected"), list),
+    **dict.fromkeys(("timings", "rejected", "dropped"), list),
     **dict.fromkeys(("ms", "published"), int | float),
     **dict.fromkeys(("is_adopted", "has_hook", "is_cleared"), bool),
     "conditions": dict | None,
@@ -123,6 +123,8 @@ class Winner:
     effort: str = "default"
     # The keys of the configs that gave a wrong result, crashed or hung in its search.
     rejected: frozenset[str] = frozenset()
+    # The keys of the configs that its search dropped untimed, since they could not win.
+    dropped: frozenset[str] = frozenset()
     # Why the output check could not vouch for it, as a sentence without a full stop. Empty if it could.
     doubt: str = ""
     # Whether its config has a `pre_hook`, without which a launch may be wrong.
@@ -190,17 +192,22 @@ class Winner:
             given["grids"] = {key: tuple(map(int, each["grid"])) for key, each in entries.items() if "grid" in each}
         except (KeyError, TypeError):
             raise ValueError("'timings' holds a value of the wrong type") from None
-        try:
-            given["rejected"] = frozenset(stored_config_key(**config) for config in given.get("rejected", ()))
-        except TypeError:
-            raise ValueError("'rejected' holds a value of the wrong type") from None
+        for name in ("rejected", "dropped"):
+            try:
+                given[name] = frozenset(stored_config_key(**config) for config in given.get(name, ()))
+            except TypeError:
+                raise ValueError(f"{name!r} holds a value of the wrong type") from None
         return cls(**given)
 
     def to_json(self) -> dict[str, Any]:
         record = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "grids"}
         grids = {key: {"grid": list(grid)} for key, grid in self.grids.items()}
         timings = [{"config": json.loads(key), "ms": ms, **grids.get(key, {})} for key, ms in self.timings.items()]
-        return record | {"timings": timings, "rejected": _as_configs(self.rejected)}
+        return record | {
+            "timings": timings,
+            "rejected": _as_configs(self.rejected),
+            "dropped": _as_configs(self.dropped),
+        }
 
     def to_file(self) -> str:
         """The text of its file in the store."""
@@ -220,6 +227,10 @@ class Winner:
         if self.rejected:
             record["rejected"] = _as_configs(self.rejected)
         return record
+
+    def was_chosen_from(self, space: str, configs: Set[str] | None) -> bool:
+        """Whether its search had the space with this digest, or has tried or dropped all of these configs."""
+        return self.space == space or (configs is not None and configs <= self.timings.keys() | self.dropped)
 
     def suffices_for(self, effort: str, configs: Set[str] | None) -> bool:
         """Whether its search was as thorough as that effort asks, or has tried all the configs with these keys."""
