@@ -20,7 +20,7 @@ from smarttune.calls.landscape import Landscape
 Scored = list[tuple[Landscape, Run]]
 # A run on these ends either near the optimum or far from it, so their mean needs many seeds.
 HUB_SEEDS_PER_SEED = 20
-# No constant of the search was chosen on these. Of the last one's 161 shapes, every 14th is used.
+# No constant of the sampler was chosen on these. Of the last one's 161 shapes, every 14th is used.
 HELD_OUT = dict.fromkeys(sorted((FOLDER.parent / "held_out").glob("*.csv")), 1)
 HELD_OUT[FOLDER.parent / "matmul_shapes.csv"] = 14
 
