@@ -174,14 +174,19 @@ class Collectives:
         self._skipped.append((name, group.group_name, [(each.dtype, each.shape) for each in tensors]))
         if self._keeps_sent:
             self.sent += [each.detach().clone() for each in tensors]
-        done: torch.futures.Future[Any] = torch.futures.Future()
-        done.set_result(tensors)
-        work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
-        return (None, work, (tensors, work))[len(operator._schema.returns)]
+        return finished_work(operator, tensors)
 
     def _refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
         self.raise_refusal()
+
+
+def finished_work(operator: Any, outputs: Any) -> Any:
+    """What an operator of `c10d` would give once it had filled these outputs."""
+    done: torch.futures.Future[Any] = torch.futures.Future()
+    done.set_result(outputs)
+    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+    return (None, work, (outputs, work))[len(operator._schema.returns)]
 
 
 def _has_peers() -> bool:
