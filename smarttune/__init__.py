@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.core.errors import TuningError as TuningError
 from smarttune.core.errors import TuningWarning as TuningWarning
-from smarttune.core.libraries import explaining_missing_triton
+from smarttune.core.libraries import explaining_missing_triton, once_imported
 
 if TYPE_CHECKING:
     from smarttune.api.choose import Choice as Choice
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from smarttune.api.optimize import optimize as optimize
     from smarttune.api.session import load_winners as load_winners
     from smarttune.api.session import wait as wait
+    from smarttune.api.warmup import warmup as warmup
     from smarttune.dispatch.keys import register_strategy as register_strategy
     from smarttune.dispatch.policies import Policy as Policy
     from smarttune.dispatch.policies import register_policy as register_policy
@@ -52,11 +53,15 @@ _LAZY = {
     "sweep": "smarttune.sweeps.sweep",
     "uninstall": "smarttune.api.install",
     "wait": "smarttune.api.session",
+    "warmup": "smarttune.api.warmup",
 }
 __all__ = sorted(["TuningError", "TuningWarning", *_LAZY])
 
 if os.environ.get("HELION_AUTOTUNER", "").strip() == "smarttune":
     importlib.import_module("smarttune.integrations.helion_entry")
+if os.environ.get("SMARTTUNE_WINNERS", "").strip():
+    # A library may start Triton's driver as it is imported, before the program has called `install`.
+    once_imported("triton", importlib.import_module("smarttune.api.launch_hooks").use_bundled_modules)
 
 
 def __getattr__(name: str) -> Any:

@@ -81,7 +81,7 @@ def make_parser() -> argparse.ArgumentParser:
     dashboard.add_argument("--port", type=int, default=8080, metavar="N", help="default: 8080; 0 takes a free one")
     dashboard.add_argument("--storage", metavar="URL", help="a URL or a journal that was given as storage=")
 
-    summary = "write the stored winners as JSON, as a table or as a Python module"
+    summary = "write the stored winners as JSON, a table, a Python module or a bundle with binaries"
     export = add_command("export", _export, summary, "export winners.json")
     export.add_argument("file", nargs="?", metavar="FILE", help="the file to write (default: standard output)")
     export.add_argument("--kernel", default="*", metavar="KERNEL", help=_KERNEL_HELP)
@@ -89,9 +89,10 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("--where", action="append", default=[], metavar="NAME=VALUE", help=explanation)
     explanation = (
         "json, which smarttune loads (default); table, with one config for each size, as in vLLM and SGLang; "
-        "or python, a module with select(kernel, **key) that needs no other package"
+        "python, a module with select(kernel, **key) that needs no other package; "
+        "or bundle, which smarttune loads, with the binaries of all recorded launches"
     )
-    export.add_argument("--format", choices=("json", "table", "python"), default="json", help=explanation)
+    export.add_argument("--format", choices=("json", "table", "python", "bundle"), default="json", help=explanation)
     explanation = "include winners that later ones have replaced, as after an edit of the kernel or its configs"
     export.add_argument("--all", action="store_true", help=explanation)
     export.add_argument("--superseded", dest="all", action="store_true", help=argparse.SUPPRESS)
@@ -225,7 +226,17 @@ def _export(options: Namespace) -> None:
     elif options.by is not None:
         raise InputError("--by names the keys of a table: add --format table")
     by = options.by or ""
-    export(options.file, options.format, options.kernel, options.where, by=by, with_superseded=options.all)
+    if options.format == "json" and str(options.file).endswith(".bundle"):
+        raise InputError(f"{options.file} would get no binaries: add --format bundle")
+    arguments = options.file, options.format, options.kernel, options.where
+    export(*arguments, by=by, with_superseded=options.all, collect=_collect_binaries)
+
+
+def _collect_binaries(records: Any) -> Any:
+    """Only a bundle needs Triton."""
+    from smarttune.api.bundling import collect
+
+    return collect(records)
 
 
 def _clean(options: Namespace) -> None:

@@ -15,6 +15,7 @@ from smarttune.core.keys import StudyKey
 from smarttune.engine.session import SESSION
 from smarttune.store.exports import read_export
 from smarttune.store.store import load_past_searches
+from smarttune.triton_compat.plain_launches import is_of_this_build
 from tests.kernel.parts import blocks, over_n, vectors
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
@@ -84,3 +85,17 @@ def test_a_winner_without_conditions_takes_those_of_its_first_plain_run(empty_st
     assert len(searches) == 1
     monkeypatch.setenv("TRITON_DEBUG", "0")
     assert (launch(), len(searches)) == ({"BLOCK": 1024}, 1)
+
+
+def test_a_bundle_and_its_record_are_used_and_exported_whole(empty_store, searches, tmp_path, capsys, monkeypatch):
+    folder = SAMPLE.parent / "bundle"
+    shutil.copytree(folder / "launches", empty_store / "launches")
+    main(["export"])
+    (record,) = read_export(folder / "app.bundle").records
+    assert json.loads(capsys.readouterr().out)["launches"] == [[launch.to_json() for launch in record.launches]]
+    main(["export", copy := shutil.copy(folder / "app.bundle", tmp_path), "--format", "bundle"])
+    assert len(read_export(Path(copy)).bundle.binaries) == 3 and smarttune.load_winners(copy) == 1
+    # Its binaries are for the one build of Triton that has compiled them.
+    is_for_here = is_of_this_build(read_export(Path(copy)).bundle.binaries[0].launch)
+    monkeypatch.setenv("SMARTTUNE_MODE", "strict" if is_for_here else "frozen")
+    assert (launch(), searches) == ({"BLOCK": 1024}, [])

@@ -11,6 +11,7 @@ import triton
 from triton.runtime import Autotuner, KernelInterface
 
 from smarttune.api.install import install
+from smarttune.api.launch_hooks import follow_launches
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.function_arguments import Parameters
 from smarttune.core.checks import Checks
@@ -56,6 +57,7 @@ class Tuner(TraceableTuner):
             if unknown:
                 known = ", ".join(fn.arg_names)
                 raise InputError(f"{argument} names {unknown[0]!r}, but the kernel's arguments are {known}")
+        follow_launches()
         self._options = options
         space = options.space
         # What torch has been shown, and a tuner for just those configs.
@@ -219,6 +221,7 @@ class FunctionTuner:
     prepare = staticmethod(install)
 
     def __init__(self, function: Callable[..., Any], key: Sequence[str], options: TunerOptions) -> None:
+        follow_launches()
         functools.update_wrapper(self, function, updated=())
         parameters = Parameters(function)
         self.__name__ = parameters.name
@@ -297,8 +300,8 @@ def autotune(
         a list with one for each, or a dict by name.
     policy : str, callable or Policy, default "bayesian"
         "bayesian", "exhaustive", "random", a registered name, a `Policy`, or a function like `Policy.choose`.
-    mode : {"tune", "background", "frozen", "retune"}, optional
-        What a new key does: wait for a search, launch a guess while one runs, never time, or always time again. By
+    mode : {"tune", "background", "frozen", "strict", "retune"}, optional
+        What a new key does: wait for a search, launch a guess while one runs, guess, raise, or always time again. By
         default the mode that `install` was given, or `SMARTTUNE_MODE`.
     compile_timeout, run_timeout, max_seconds, max_trials, timer, effort : optional
         As in `optimize`, for each key's search.

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from smarttune.api.launch_hooks import following_launches
 from smarttune.core.checks import Checks
 from smarttune.core.config import format_config
 from smarttune.core.errors import InputError, NothingLaunched, SettingError, printable, warn_or_log
@@ -153,6 +154,9 @@ class Installation:
     def _add(self, call: _InstallCall) -> None:
         if not self._calls:
             self._undoing.enter_context(after_import(TUNER_MODULE, self._patch))
+            self._undoing.enter_context(
+                after_import("triton", lambda: self._undoing.enter_context(following_launches()))
+            )
         self._follow([*self._calls, call])
 
     def _latest_call(self, *, has_block: bool) -> _InstallCall | None:
@@ -254,6 +258,11 @@ class Installation:
         return [0.0] * 3 if self._forbids_timing(tuner) else None
 
     def _forbids_timing(self, tuner: "Autotuner") -> bool:
+        if _active is self and read_mode() == "strict":
+            from smarttune.dispatch.strict import refusal
+            from smarttune.triton_compat.tuners import tuner_name
+
+            raise refusal(f"{tuner_name(tuner)} is left to Triton's own tuner, and so has no winner")
         return _active is self and (_fails_check(tuner) or read_mode() == "frozen")
 
     def _dispatcher_of(self, tuner: "Autotuner") -> "Dispatcher | None":
@@ -351,7 +360,7 @@ def install(
 
     Parameters
     ----------
-    mode : {"tune", "background", "frozen", "retune"}, optional
+    mode : {"tune", "background", "frozen", "strict", "retune"}, optional
         The mode of every tuner that names none itself, in place of `SMARTTUNE_MODE`.
     check : dict or False, optional
         By kernel name, the `check=` of `optimize`: `{"layer_norm_bwd": {"scratch": False}}`. False compares nothing.

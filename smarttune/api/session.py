@@ -5,7 +5,9 @@ import os
 import threading
 from pathlib import Path
 
+from smarttune.api.launch_hooks import follow_launches
 from smarttune.core.errors import InputError, TuningError
+from smarttune.core.libraries import once_imported
 from smarttune.engine.session import SESSION
 from smarttune.store.exports import read_export
 
@@ -14,7 +16,8 @@ def load_winners(path: "str | os.PathLike[str]") -> int:
     """Use the winners in a file that `smarttune export` wrote, ahead of those in the store.
 
     A winner applies to the same kernel source, GPU model, Triton version, timer and key, and only if the kernel's
-    live list of configs holds it. Keys that were already launched keep their config.
+    live list of configs holds it. Keys that were already launched keep their config. A bundle also gives every
+    Triton kernel its binaries. Those are code, so load only a bundle that you trust.
 
     Returns
     -------
@@ -30,6 +33,8 @@ def load_winners(path: "str | os.PathLike[str]") -> int:
         raise InputError(f"path must name a file, got {path!r}")
     file = Path(path).expanduser().absolute()
     SESSION.store.exports[file] = read_export(file)
+    if SESSION.store.exports[file].bundle is not None:
+        once_imported("triton", follow_launches)
     return len(SESSION.store.exports[file])
 
 

@@ -24,7 +24,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from triton.runtime import Autotuner, Heuristics
 
@@ -46,7 +45,7 @@ from smarttune.core.fingerprints import LIBRARIES, Walk, exact, fingerprint, ine
 from smarttune.core.keys import TensorEntry
 from smarttune.core.syntax import MUTATING_METHODS, parse, tree_digest
 from smarttune.torch_compat.objects import children_of, custom_op_functions
-from smarttune.triton_compat.compiler import compiler_hooks, compiler_switches, compiler_variables, override_folder
+from smarttune.triton_compat.compiler import compiler_hooks, compiler_switches, override_folder
 from smarttune.triton_compat.functions import innermost, is_jit
 from smarttune.triton_compat.shipping import is_users_file
 from smarttune.triton_compat.sources import Source
@@ -133,11 +132,6 @@ def _prints_in_full(value: Any, depth: int) -> bool:
         items = [*value, *value.values()] if isinstance(value, dict) else value
         return depth > 0 and all(_prints_in_full(item, depth - 1) for item in items)
     return type(value) in (bool, int, float, str, bytes, type(None)) or isinstance(value, PurePath)
-
-
-def compiler_name() -> str:
-    variables = "".join(f" {name}={value}" for name, value in sorted(compiler_variables().items()))
-    return f"triton {triton.__version__}{variables}"
 
 
 def conditions_of(call: BoundKernel, constants: Mapping[str, Any]) -> dict[str, str]:

@@ -144,13 +144,20 @@ class KernelCall(KeyedCall):
         return self.description.specialisation + derived
 
     def has_binary(self, config: Config) -> bool | None:
+        spec = self.foreseen_specialisation(config)
+        with contextlib.suppress(Exception):
+            return None if spec is None else is_cached(self.bound.function, spec, self.machine.target)
+        return None
+
+    def foreseen_specialisation(self, config: Config) -> Specialisation | None:
+        """What the config's launch would compile, if that is known without running a hook or reading a tensor."""
         bound = self.bound
         if bound.is_interpreted or bound.has_hooks or self.config_set.has_pre_hooks:
             return None
         if (arguments := final_arguments(bound, config)) is not None:
             # Whatever is wrong with the config shows when it is launched.
             with contextlib.suppress(Exception):
-                return is_cached(bound.function, self.specialise(arguments), self.machine.target)
+                return self.specialise(arguments)
         return None
 
     def predicted_compile_s(self, config: Config) -> float | None:
@@ -176,8 +183,11 @@ class KernelCall(KeyedCall):
             traits[f"heuristics at {outline_digest(self.bound.given)}"] = values
         return traits
 
+    def has_empty_grids(self) -> bool:
+        return self._grids.is_empty()
+
     def layout_to_copy(self, *, reads_tables: bool) -> Layout:
-        if self._grids.is_empty():
+        if self.has_empty_grids():
             raise EmptyLaunch
         return Layout(self.bound.given, reads_tables=reads_tables)
 

@@ -29,18 +29,16 @@ from smarttune.core.errors import InputError, UnsupportedError
 from smarttune.core.fingerprints import exact
 from smarttune.search.space import ABSENT, Space
 from smarttune.triton_compat.functions import (
-    as_compilable,
     by_name,
     defaults_of,
     is_interpreted,
     is_jit,
     launch_hooks,
     parameters_of,
-    pin_hash,
     variadic_name,
 )
 from smarttune.triton_compat.patches import intercepted
-from smarttune.triton_compat.sources import Source
+from smarttune.triton_compat.sources import Source, compilable_with_hash
 from smarttune.triton_compat.tuners import tuner_name
 
 # Tells apart configs of a list that differ only in their `pre_hook`.
@@ -92,13 +90,10 @@ class BoundKernel:
         self.after_trial: Callable[..., Any] | None = None
         # The options that every `triton.Config` passes.
         self.option_defaults = {name: value for name, value in CONFIG_OPTIONS.items() if value is not None}
-        self.function = as_compilable(kernel)
+        self.function = compilable_with_hash(kernel)
         self.name: str = self.function.__name__
         self.source = Source.of(kernel)
         self.is_interpreted = self.function is not kernel
-        if self.is_interpreted:
-            # Triton cannot hash interpreted helpers.
-            pin_hash(self.function, self.source.as_written)
         self.parameters = parameters_of(self.function)
         self._variadic = variadic_name(self.function)
         self._names = list(getattr(self.wrapper, "arg_names", self.parameters))

@@ -14,7 +14,6 @@ from smarttune.bench.sandbox import Snapshot
 from smarttune.bench.tensors import Layout, may_be_address
 from smarttune.calls.function_arguments import BoundFunction
 from smarttune.calls.function_clones import with_present_variables
-from smarttune.calls.identity import compiler_name
 from smarttune.calls.kernel_arguments import BoundKernel
 from smarttune.calls.on_device import DeviceCall, Inputs
 from smarttune.core.checks import Checks
@@ -22,6 +21,7 @@ from smarttune.core.config import Config, Plain
 from smarttune.core.keys import DispatchKey, StudyKey
 from smarttune.engine.call import value_traits
 from smarttune.torch_compat.state import keeping_random_state
+from smarttune.triton_compat.compiler import compiler_name
 
 C = TypeVar("C", bound="KeyedCall")
 

@@ -34,6 +34,10 @@ class NothingLaunched(UnsupportedError):
     """An error raised before the caller's kernel was launched, so Triton's own tuner can still take the call."""
 
 
+class StrictModeError(TuningError):
+    """An error for a launch that strict mode would have to guess a config for, or to compile."""
+
+
 class EmptyLaunch(Exception):
     """The signal that every config's grid is empty, so there is nothing to time."""
 

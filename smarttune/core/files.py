@@ -41,14 +41,16 @@ def write_atomically(path: Path, content: str | bytes, *, replace: bool = True) 
         draft.unlink(missing_ok=True)
 
 
-def read_user_file(path: Path) -> bytes:
+def read_user_file(path: Path, limit: int = MAX_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            # A pipe has no size.
+            size = os.fstat(file.fileno()).st_size
+            content = b"" if size > limit else file.read((size or limit) + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB: split it into smaller files")
+    if max(size, len(content)) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB: split it into smaller files")
     return content
 
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from smarttune.core.errors import InputError, SettingError
 
-MODES = ("tune", "background", "frozen", "retune")
+MODES = ("tune", "background", "frozen", "strict", "retune")
+# The modes that never time a config.
+FROZEN = ("frozen", "strict")
 # The mode of a process that runs `sweep --check`. Nothing is timed, and only a winner that `tune` would use counts.
 CHECK = "check"
 EFFORTS = ("default", "thorough")
@@ -34,7 +36,7 @@ class Mode(NamedTuple):
 
     @property
     def may_time(self) -> bool:
-        return self.name not in ("frozen", CHECK)
+        return self.name not in (*FROZEN, CHECK)
 
 
 # What `install` and `sweep --check` have put in the place of SMARTTUNE_MODE.
@@ -48,13 +50,13 @@ def mode_of(own: str | None = None) -> Mode:
     """The mode of a call in this thread, for a tuner that may have its `own`.
 
     That comes first, except in a sweep, which is there to tune what is later frozen. The threads that a sweep's
-    function starts belong to the sweep of their device, unless they serve in `frozen` or `background`.
+    function starts belong to the sweep of their device, unless they serve in a mode that never waits.
     """
     sweep = _own_sweep.get()
     if sweep is not None or CHECK in _overrides:
         own = None
     name = own or read_mode()
-    if sweep is None and name not in ("frozen", "background"):
+    if sweep is None and name not in (*FROZEN, "background"):
         sweep = next((each for each in list(RUNNING_SWEEPS) if each.is_on_its_device()), None)
     return Mode("tune" if sweep is not None and name == "background" else name, sweep)
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import replace
@@ -19,13 +20,15 @@ from triton.runtime import Autotuner
 from smarttune.bench.blank_inputs import ON_BLANK_INPUTS
 from smarttune.core.config import Plain, config_key, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once, warn_or_log
-from smarttune.core.modes import CHECK, RUNNING_SWEEPS, say_mode
+from smarttune.core.modes import CHECK, FROZEN, RUNNING_SWEEPS, say_mode
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.kernels import KernelLookup
 from smarttune.dispatch.keys import CacheKey, Key, Keys, PrunedLists, without_list
 from smarttune.dispatch.lookup import Lookup, Pick, TunerOptions
 from smarttune.dispatch.pending import PendingKey
+from smarttune.dispatch.recording import recording
 from smarttune.dispatch.searching import searched
+from smarttune.dispatch.strict import refuse_to_guess
 from smarttune.dispatch.traced import launchable
 from smarttune.engine.events import EMPTY_GRID, GUESSES, Decision, is_logging, log_decision
 from smarttune.engine.session import SESSION
@@ -33,6 +36,7 @@ from smarttune.store.store import note_use
 from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import unobserved
 from smarttune.triton_compat.cpu_launch import is_in_trial, stand_in_launcher
+from smarttune.triton_compat.functions import innermost
 from smarttune.triton_compat.tuners import base_function, set_search_seconds, set_timings, tuner_name
 
 # A key whose winner was checked on blank inputs has its tensors looked at in so many calls, and then ever more rarely.
@@ -183,6 +187,10 @@ class Dispatcher:
         tuner = lookup.tuner
         args = lookup.args
         kwargs = lookup.kwargs
+        if SESSION.foresee is not None:
+            config = SESSION.foresee(lookup, lambda config: self._launch(tuner, config, args, kwargs))
+            self._memory.put(tuner.cache, key, config, None)
+            return self._launch(tuner, config, args, kwargs)
         if not lookup.can_search:
             if (config := self._memory.get(tuner.cache, key)) is not None:
                 return self._launch(tuner, config, args, kwargs)
@@ -207,6 +215,11 @@ class Dispatcher:
         asks keeps the answer, perhaps on disk, so background mode searches at once.
         """
         key = self.keys.quick(args, kwargs)
+        if SESSION.foresee is not None:
+            if key not in self._fallbacks:
+                lookup = self._lookup(tuner, args, kwargs)
+                self._fallbacks[key] = SESSION.foresee(lookup, lambda each: self._launch(tuner, each, args, kwargs))
+            return [0.0 if config is self._fallbacks[key] else math.inf] * 3
         # Inside a search, this thread may hold the GPU, for which the holder of the key's lock may be waiting.
         with contextlib.nullcontext() if SESSION.is_searching() else SESSION.lock_for((self, key)):
             # A config that is asked about again starts a new round, perhaps on a list that was pruned otherwise.
@@ -226,6 +239,13 @@ class Dispatcher:
             asked.add(config)
             return [times.get(config, math.inf)] * 3
 
+    def key_names(self, tuner: Autotuner, function: object) -> tuple[Set[str], Set[str]]:
+        """Of a jit function's arguments, those that choose a winner by their exact values, and those by buckets."""
+        names = set(tuner.keys or ()) if innermost(getattr(tuner, "fn", None)) is function else set()
+        if not names or self._only[0] is not None:
+            return set(), set()
+        return self.keys.exact, names - self.keys.exact
+
     def _is_wanted(self, key: CacheKey) -> bool:
         """Whether the call belongs to a sweep that has yet to look the key up for its shape."""
         sweep = SESSION.mode_of(self.options.mode).sweep
@@ -235,14 +255,15 @@ class Dispatcher:
         mode = lookup.mode
         if may_search and mode.may_time:
             return lookup.picks(mode.name, searched)
-        return lookup.picks(CHECK if mode.name == CHECK else "frozen", self._guesser.picks)
+        otherwise = refuse_to_guess if mode.name == "strict" else self._guesser.picks
+        return lookup.picks(CHECK if mode.name == CHECK else "frozen", otherwise)
 
     def _settle(self, lookup: Lookup, key: CacheKey) -> Any:
         """A key's first call: find its config, launch it, and remember it."""
         began = time.perf_counter()
         pick, launched = self._launch_first_fit(lookup, self._picks(lookup), resets=self._is_first(key))
         self._remember(key, lookup, pick, time.perf_counter() - began)
-        if pick.origin in GUESSES and lookup.mode.name != CHECK:
+        if pick.origin in GUESSES and lookup.mode.name not in (CHECK, "strict"):
             baseline = lookup.config_set.baseline
             source = (
                 "its baseline" if baseline and lookup.live(baseline) is pick.config else "the first config that fits"
@@ -296,6 +317,7 @@ class Dispatcher:
         """A background search's winner gives way to what a user has put into `.configs` or `.cache` meanwhile."""
         if self._choices(lookup.tuner) == choices and self._memory.get(lookup.tuner.cache, key) is None:
             self._remember(key, lookup, pick, seconds)
+            recording().add_winner(lookup, pick.config)
         else:
             self._pending.pop(key, None)
             self._announce(lookup, key, pick, seconds)
@@ -331,7 +353,7 @@ class Dispatcher:
                 if rejected:
                     self._withdraw_doubted(lookup, rejected)
             is_doubted = pick.winner is not None and ON_BLANK_INPUTS in pick.winner.doubt
-            is_unchecked = is_doubted and lookup.mode.name != "frozen"
+            is_unchecked = is_doubted and lookup.mode.name not in FROZEN
             self._memory.put(tuner.cache, key, pick.config, pick.winner if is_unchecked else None)
             set_search_seconds(tuner, seconds)
         self._pending.pop(key, None)
@@ -363,7 +385,7 @@ class Dispatcher:
                 config = next(lookup.fallbacks())
             return self._launch(lookup.tuner, config, lookup.args, lookup.kwargs)
         is_first = key not in self._fallbacks and not lookup.is_warmup
-        is_sound = key in self._fallbacks and not self._guesser.has_seen_fault
+        is_sound = key in self._fallbacks and not (self._guesser.has_seen_fault or lookup.mode.name == "strict")
         earlier = [Pick(self._fallbacks[key], "fallback")] if is_sound else []
         offered = itertools.chain(earlier, self._picks(lookup, may_search=False))
         pick, launched = self._launch_first_fit(lookup, offered, resets=is_first)
@@ -445,3 +467,14 @@ class Dispatcher:
                     f"{self.name} has now been tuned for {MANY_KEYS} keys, mostly because {name} keeps changing. "
                     'With smarttune.autotune(strategy="log"), similar sizes share a winner.'
                 )
+
+
+_RUN = Dispatcher.run.__code__
+
+
+def launching_tuner() -> tuple[Dispatcher | None, Any]:
+    """The innermost tuner that is launching in this thread. Reading the stack costs known keys nothing."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not _RUN:
+        frame = frame.f_back
+    return (None, None) if frame is None else (frame.f_locals["self"], frame.f_locals["tuner"])

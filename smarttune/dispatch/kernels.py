@@ -81,6 +81,10 @@ class KernelLookup(Lookup):
     def triton_can_take_over(self) -> bool:
         return self.options.is_foreign and (wraps_interpreted(self.tuner.fn) or torch.accelerator.is_available())
 
+    @property
+    def launches_nothing(self) -> bool:  # type: ignore[override]
+        return self.call.has_empty_grids()
+
     @functools.cached_property
     def machine(self) -> Machine:
         machine = machine_of(self.arguments)

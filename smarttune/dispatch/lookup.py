@@ -26,6 +26,7 @@ from smarttune.core.errors import (
     InputError,
     NothingLaunched,
     SettingError,
+    StrictModeError,
     TuningError,
     UnsupportedError,
     describe,
@@ -100,6 +101,8 @@ class Lookup(abc.ABC):
     is_warmup = False
     # Whether the winner of another key is a fair guess, where no search can run.
     may_guess = True
+    # Whether it is plain that no config would launch anything, so that the key never gets a winner.
+    launches_nothing = False
     # Whether the list of configs depends on the call's arguments.
     is_pruned = False
     # Whether the user has named the key, and so could make it coarser.
@@ -168,6 +171,10 @@ class Lookup(abc.ABC):
         return has_no_data((self.args, self.kwargs), self.name)
 
     @property
+    def reads_only_exports(self) -> bool:
+        return SESSION.reads_only_exports(self.mode)
+
+    @property
     def triton_can_take_over(self) -> bool:
         """Whether Triton's own tuner can do the job if smarttune cannot."""
         return False
@@ -201,7 +208,7 @@ class Lookup(abc.ABC):
     def rejections(self) -> dict[str, bool]:
         """The configs that were wrong, crashed or hung at any key, by `usual_key`: True if it was at this key."""
         found: dict[str, bool] = {}
-        if stored := SESSION.store.rejections(self.key):
+        if stored := SESSION.store.rejections(self.key, only_exports=self.reads_only_exports):
             here = {key_text(self.key.key), key_text(self.call.description.arguments)}
             for key, places in stored.items():
                 usual = self.usual_key(key)
@@ -218,7 +225,7 @@ class Lookup(abc.ABC):
                 if pick is None:
                     return
                 yield pick
-        except (SettingError, EmptyLaunch, Warning):
+        except (SettingError, StrictModeError, EmptyLaunch, Warning):
             raise
         except Exception as error:
             # With no GPU Triton's tuner fails too, and its error would hide the report on the trials.
@@ -365,6 +372,8 @@ class Lookup(abc.ABC):
         for winner in sorted(exported, key=lambda winner: winner.space != space):
             if mode == "frozen" or not self.can_check_better(winner):
                 yield winner, "export"
+        if self.reads_only_exports:
+            return
         files = SESSION.store.winners_of(self.key)
         stored = files.winners(space, self.search_name)
         if mode == "frozen":

@@ -18,8 +18,10 @@ from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import resolve_settings
 from smarttune.core.threads import SEARCH_THREAD, in_thread
 from smarttune.core.trial import FAULTS, Trial
+from smarttune.dispatch.expecting import topic_of
 from smarttune.dispatch.lookup import Lookup, Pick, listed
 from smarttune.dispatch.policies import Bench
+from smarttune.dispatch.recording import recording
 from smarttune.engine.events import why_searched
 from smarttune.engine.job import Job, Priority, Steps
 from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
@@ -40,6 +42,7 @@ def searched(lookup: Lookup, tried: list[Winner]) -> Iterator[Pick]:
     # Another host's clock may differ from ours, so a winner's time only serves to recognise it.
     older = {each.published for each in SESSION.store.winners_of(lookup.key).winners()} if is_retune else set()
     options = SearchOptions(resume=not is_retune)
+    recording().compile_ahead(lookup.name)
     while True:
         picks = SESSION.engine.start(lambda job: settle(job, lookup, tried, options, older)).result()
         yield from picks
@@ -116,11 +119,15 @@ def search(job: Job[Any], lookup: Lookup, options: SearchOptions) -> Steps[Outco
     else:
         call = yield from _prepared_in_a_thread(job, lookup)
     _warm_up_triton()
+    topic = topic_of(lookup)
+    options = replace(options, design=SESSION.designs.get(topic, ()))
     try:
         return (yield from SESSION.search(job, call, settings, options))
     except NoValidConfigError as error:
         note_faults(lookup, error.trials)
         raise
+    finally:
+        SESSION.ahead.cancel(topic)
 
 
 def note_faults(lookup: Lookup, trials: Iterable[Trial]) -> None:

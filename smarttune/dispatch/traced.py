@@ -25,15 +25,16 @@ from triton.runtime import Autotuner, Heuristics
 
 from smarttune.bench.machine import Machine
 from smarttune.calls.config_set import ConfigSet, with_default_options
-from smarttune.calls.identity import compiler_name
 from smarttune.calls.kernel_arguments import python_values, triton_config
 from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, config_key, digest, format_config
 from smarttune.core.errors import TuningError, warn_once, warn_or_log
 from smarttune.core.keys import DispatchKey
+from smarttune.core.modes import FROZEN
 from smarttune.dispatch.lookup import TunerOptions, fallback_configs
 from smarttune.engine.session import SESSION
 from smarttune.search.space import MAX_LISTED
 from smarttune.store.winner import Winner
+from smarttune.triton_compat.compiler import compiler_name
 from smarttune.triton_compat.functions import defaults_of, innermost
 from smarttune.triton_compat.sources import Source
 from smarttune.triton_compat.targets import UNEVEN_OPTIONS
@@ -60,11 +61,15 @@ class Preference:
         own = own_configs(tuner, options)
         baseline = baseline_of(tuner, options)
         usual = [*baseline, *(_as_listed(own, config) for config in own.configs or fallback_configs(own.space))]
-        self._rejected = set(map(with_default_options, SESSION.store.rejections(_store_key(tuner))))
+        only_exports = SESSION.reads_only_exports(SESSION.mode_of(options.mode))
+        rejections = SESSION.store.rejections(_store_key(tuner), only_exports=only_exports)
+        self._rejected = set(map(with_default_options, rejections))
         won: list[triton.Config] = []
         # Whether `first` has passed the output check at this very key.
         self.is_checked = False
-        for winner in sorted(_stored(tuner), key=lambda each: each.key != key) if winners else ():
+        for winner in (
+            sorted(stored_winners_of(tuner, options.mode), key=lambda each: each.key != key) if winners else ()
+        ):
             found = own.space.find(winner.config)
             name = with_default_options(config_key(winner.config))
             live = [each for each in baseline if _name_of(each) == name] if found is None else [_as_listed(own, found)]
@@ -102,9 +107,9 @@ def shortlist(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     if options.baseline is None:
         return shown
     (own,) = baseline_of(tuner, options)
-    if SESSION.mode_of(options.mode).name != "frozen":
+    if SESSION.mode_of(options.mode).name not in FROZEN:
         return shown if own in shown else [*shown, own]
-    return shown if any(winner.speedup != 1 for winner in _stored(tuner)) else [own]
+    return shown if any(winner.speedup != 1 for winner in stored_winners_of(tuner, options.mode)) else [own]
 
 
 def baseline_of(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
@@ -121,7 +126,7 @@ def own_configs(tuner: Autotuner, options: TunerOptions) -> ConfigSet:
 
 def _from_own_configs(tuner: Autotuner, options: TunerOptions) -> list[triton.Config]:
     """The winners so far, or failing that a few configs with mid-sized tiles."""
-    frozen = SESSION.mode_of(options.mode).name == "frozen"
+    frozen = SESSION.mode_of(options.mode).name in FROZEN
     own = options.configs
     is_pruned = has_pruning(tuner)
     if own is not None and (is_pruned or len(own) == 1):
@@ -130,7 +135,7 @@ def _from_own_configs(tuner: Autotuner, options: TunerOptions) -> list[triton.Co
     if own is not None and len(own) <= SHORT_LIST and not frozen and options.constraint is None:
         return launchable(tuner, own)
     config_set = own_configs(tuner, options)
-    stored = (config_set.space.find(winner.config) for winner in _stored(tuner))
+    stored = (config_set.space.find(winner.config) for winner in stored_winners_of(tuner, options.mode))
     chosen = [config for config in stored if config is not None]
     if is_pruned:
         # At another shape the pruner may remove all of the winners, so others must be there too.
@@ -177,9 +182,11 @@ def _store_key(tuner: Autotuner) -> DispatchKey:
     return DispatchKey(*identity, "", {})
 
 
-def _stored(tuner: Autotuner) -> list[Winner]:
+def stored_winners_of(tuner: Autotuner, mode: str | None = None, count: int = sys.maxsize) -> list[Winner]:
     """The kernel's stored and exported winners, those with the largest keys first."""
-    return sorted(SESSION.store.nearby_winners(_store_key(tuner), {}, sys.maxsize), key=Winner.order, reverse=True)
+    only_exports = SESSION.reads_only_exports(SESSION.mode_of(mode))
+    found = SESSION.store.nearby_winners(_store_key(tuner), {}, count, only_exports=only_exports)
+    return sorted(found, key=Winner.order, reverse=True)
 
 
 class NoGridError(TuningError):

@@ -1,14 +1,12 @@
-"""The work behind the caller: the queue of keys that wait for their search, and compiling ahead of need."""
+"""The searches behind the caller: the queue of keys that wait for theirs."""
 
 import abc
 import functools
 import sys
 import threading
-from collections import Counter, deque
-from collections.abc import Hashable, Iterable
+from collections import Counter
+from collections.abc import Hashable
 
-from smarttune.core.backend import Role, Task
-from smarttune.engine.builds import Build
 from smarttune.engine.engine import EXIT_SECONDS, Engine
 from smarttune.engine.job import Job, Priority, Steps
 
@@ -22,8 +20,6 @@ DISPLACING_FACTOR = 2
 # A thread that wants the interpreter gets it after this long, and not after Python's 5 ms. The caller's thread lets go
 # of it in every torch operation, and would wait that long each time.
 SWITCH_SECONDS = 0.0002
-# A build ahead of need is given up after so long. It goes on if a search wants it by then.
-AHEAD_SECONDS = 5.0
 
 
 class QueuedKey(abc.ABC):
@@ -192,44 +188,3 @@ class Background:
         self.departures += 1
         self._bytes[key.device] -= key.size
         self._changed.notify_all()
-
-
-class CompileAhead:
-    """A queue of tasks whose answers nobody reads, and the job that builds them while there are any."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._lock = threading.Lock()
-        self._queue: deque[tuple[object, Task]] = deque()
-        self.job: Job[None] | None = None
-
-    def add(self, topic: object, tasks: Iterable[Task], role: Role, workers: int) -> None:
-        """All tasks in the queue must suit the same role."""
-        with self._lock:
-            self._queue.extend((topic, task) for task in tasks)
-            if self.job is None or self.job.done():
-                self.job = self._engine.start_behind(lambda job: self._steps(job, role, workers), Priority.AHEAD)
-            else:
-                self.job.wake()
-
-    def cancel(self, topic: object) -> None:
-        """Forget the topic's tasks that have not started."""
-        with self._lock:
-            self._queue = deque(entry for entry in self._queue if entry[0] is not topic)
-
-    def _steps(self, job: Job[None], role: Role, workers: int) -> Steps[None]:
-        builds: list[Build] = []
-        with self._engine.compilers(job, role, workers, workers) as compilers:
-            while True:
-                for build in list(builds):
-                    if build.result is not None or compilers.seconds_of(build) >= AHEAD_SECONDS:
-                        compilers.give_up(build)
-                        builds.remove(build)
-                with self._lock:
-                    if not (builds or self._queue):
-                        self.job = None
-                        return
-                    tasks = [self._queue.popleft()[1] for _ in range(min(compilers.room(), len(self._queue)))]
-                    compilers.lacks_room = bool(self._queue)
-                builds += map(compilers.want, tasks)
-                yield AHEAD_SECONDS - max(map(compilers.seconds_of, builds), default=0.0)

@@ -35,6 +35,10 @@ class Build:
     def priority(self) -> Priority:
         return min(each.job.priority for each in self.wanted_by)
 
+    @property
+    def gives_way(self) -> bool:
+        return all(each.gives_way for each in self.wanted_by)
+
 
 class Compilers:
     """One job's access to the compile workers."""
@@ -48,6 +52,8 @@ class Compilers:
         self.unfinished: set[Build] = set()
         # Whether it has had work and found no room for it since it was last woken.
         self.lacks_room = False
+        # Whether it only gets workers that would be idle, and gives them back when another job has work for them.
+        self.gives_way = False
         self._table = table
 
     def room(self) -> int:
@@ -142,10 +148,14 @@ class Builds:
         Compiling ahead gets its share too: its builds will be needed, while a search's further guesses may not.
         """
         limit = self._limit(user)
+        if user.gives_way:
+            return limit - len(self._running) - len(self._queued)
         is_behind = user.job.priority is Priority.BACKGROUND
-        peers = sum((other.job.priority is Priority.BACKGROUND) == is_behind for other in self._users)
-        queued = sum(is_behind or build.priority is not Priority.BACKGROUND for build in self._queued)
-        return max(math.ceil(limit / peers) - len(user.unfinished), limit - len(self._running) - queued)
+        others = (other for other in self._users if not other.gives_way)
+        peers = sum((other.job.priority is Priority.BACKGROUND) == is_behind for other in others)
+        queued = [build for build in self._queued if is_behind or build.priority is not Priority.BACKGROUND]
+        taken = sum(not build.gives_way for build in [*self._running, *queued])
+        return max(math.ceil(limit / peers) - len(user.unfinished), limit - taken)
 
     def advance(self) -> None:
         """Collect what has finished, start what waits, and wake the jobs that this concerns."""
@@ -183,8 +193,8 @@ class Builds:
 
     def _start_queued(self) -> None:
         """The most urgent build goes first, then the one that most jobs want, and then the oldest."""
-        for build in sorted(self._queued, key=lambda build: (build.priority, -len(build.wanted_by))):
-            if not self._may_start(build):
+        for build in sorted(self._queued, key=lambda build: (build.priority, build.gives_way, -len(build.wanted_by))):
+            if not (self._may_start(build) or self._make_way_for(build)):
                 return
             if (found := self._idle_worker(build.owner.role)) is None:
                 continue
@@ -199,6 +209,16 @@ class Builds:
             self._running[build] = slot
             for user in build.wanted_by:
                 user.job.wake()
+
+    def _make_way_for(self, build: Build) -> bool:
+        """Put the youngest build that gives way back into the queue, if a caller needs this one. Says if it has."""
+        stopped = next((other for other in reversed(self._running) if other.gives_way), None)
+        if stopped is None or build.gives_way or build.priority is Priority.BACKGROUND:
+            return False
+        self._running.pop(stopped).kill()
+        stopped.began = None
+        self._queued.append(stopped)
+        return True
 
     def _idle_worker(self, role: Role) -> tuple[int, Slot] | None:
         """A worker that is ready, with its number. If all are busy, one more is started."""

@@ -186,6 +186,11 @@ class Engine:
             self.pool.slots(role, 1)
             self.turns.end_when_idle(role)
 
+    def has_ready_workers(self, role: Role) -> bool:
+        """Whether any worker of the role has finished starting."""
+        with self.lock:
+            return any(slot.busy or slot.ready() for slot in self.pool.slots(role, 0))
+
     def run_task(self, role: Role, task: Task, seconds: float = math.inf) -> TaskResult:
         """Run one task in the role's first worker, which is killed if the task takes longer than `seconds`."""
 

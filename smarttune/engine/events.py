@@ -124,7 +124,9 @@ def why_searched(
     return reason
 
 
-def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherwise: str, effort: str) -> str:
+def why_not_current(
+    store: Store, key: StoreKey, space: str, search: str, otherwise: str, effort: str, *, only_exports: bool = False
+) -> str:
     """How the stored winner that is most like the wanted one differs from it.
 
     `space` and `search` are as in a `Winner`. The reason is `otherwise` if one differs in nothing that is stored.
@@ -154,7 +156,7 @@ def why_not_current(store: Store, key: StoreKey, space: str, search: str, otherw
 
     # Only autotuners use exports.
     exported = store.exported_of_same_name(key) if isinstance(key, DispatchKey) else []
-    alike = store.winners_of(key).of_same_name() + exported
+    alike = exported if only_exports else store.winners_of(key).of_same_name() + exported
     nearest = min(alike, key=lambda winner: (len(differences(winner)), -winner.published), default=None)
     return NEW_KEY if nearest is None else " and ".join(differences(nearest)) or otherwise
 

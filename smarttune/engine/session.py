@@ -14,13 +14,15 @@ from smarttune.core.libraries import import_in_thread
 from smarttune.core.modes import Mode, mode_of, read_mode
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial, has_new_results
-from smarttune.engine.background import Background, CompileAhead
+from smarttune.engine.ahead import CompileAhead
+from smarttune.engine.background import Background
 from smarttune.engine.call import Call
 from smarttune.engine.engine import Engine
 from smarttune.engine.events import Decision, Listener, log_decision, why_searched
 from smarttune.engine.family import Families
 from smarttune.engine.job import Job, Steps, within
 from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
+from smarttune.search.space import Point
 from smarttune.store.locks import searching_in
 from smarttune.store.store import Store
 from smarttune.store.winner import Winner
@@ -61,6 +63,10 @@ class Session:
         """The mode of a call in this thread. A tuner inside a function that is being timed must end with its winner."""
         mode = mode_of(own)
         return Mode("tune") if mode.name == "background" and is_worker() else mode
+
+    def reads_only_exports(self, mode: Mode) -> bool:
+        """In strict mode, no machine's own store may change what it launches."""
+        return mode.name == "strict" and bool(self.store.loaded_exports())
 
     def is_searching(self) -> bool:
         """Whether this thread is inside a search, as a user's hook or timer is."""
@@ -133,7 +139,13 @@ class Session:
     def _reset(self) -> None:
         self.engine = Engine(self.pool)
         self.background = Background(self.engine)
+        # What this process will need, and what an earlier run has needed.
         self.ahead = CompileAhead(self.engine)
+        self.recalled = CompileAhead(self.engine, gives_way=True)
+        # By topic, the initial designs whose binaries `ahead` has.
+        self.designs: dict[Hashable, Sequence[Point]] = {}
+        # Only in the fork of a look-ahead: what gives a new key its config, in place of a search.
+        self.foresee: Callable[..., Any] | None = None
         self.families = Families()
         # Held while this process runs a sweep.
         self.sweep_lock = threading.Lock()

@@ -15,10 +15,12 @@ from smarttune.core.config import counted, format_config, key_text
 from smarttune.core.errors import InputError, printable
 from smarttune.core.files import MAX_JSON_VALUES, has_content, is_standard_output, read_user_file, write_user_file
 from smarttune.export import python_template
+from smarttune.export.bundle import Collect, bundle_of, records_to_export
 from smarttune.export.python import module_text
 from smarttune.export.selection import RejectedConfigs, Where, listed, note, timed_key, winners_to_export
 from smarttune.export.table import size_of, table_rows, table_text
-from smarttune.store.exports import exports_in_variable, read_export, read_json, to_json
+from smarttune.store.bundles import is_bundle
+from smarttune.store.exports import Export, exports_in_variable, read_export, read_json, to_json
 from smarttune.store.legacy import renamed_winners
 from smarttune.store.usage import grouped
 from smarttune.store.winner import Winner
@@ -26,6 +28,8 @@ from smarttune.store.winners import stored_winners
 
 # A syntax tree takes several times the memory of parsed JSON.
 _MAX_MODULE_VALUES = MAX_JSON_VALUES // 10
+# The formats that smarttune itself loads.
+_WHOLE_FORMATS = ("json", "bundle")
 _ADVICE = "Name another file, or remove this one first"
 
 
@@ -43,6 +47,8 @@ class Target:
     rows: dict[int, Any] = field(default_factory=dict)
     # Why it must not be replaced, if it is no export.
     objection: str = ""
+    # The whole of a JSON export or a bundle.
+    export: Export = field(default_factory=Export)
 
     @classmethod
     def read(cls, file: str | None) -> "Target":
@@ -51,6 +57,12 @@ class Target:
         path = Path(file)
         if not has_content(path):
             return cls(path)
+        if is_bundle(path):
+            try:
+                found = read_export(path)
+            except InputError as error:
+                return cls(path, objection=f"{error}. It is left alone")
+            return cls(path, "bundle", renamed_winners(found), export=found)
         content = read_user_file(path)
         winners = _module_winners(content)
         if winners is not None:
@@ -60,7 +72,8 @@ class Target:
             if rows is not None:
                 return cls(path, "table", rows=rows)
         try:
-            return cls(path, "json", renamed_winners(read_export(path)))
+            found = read_export(path)
+            return cls(path, "json", renamed_winners(found), export=found)
         except InputError as error:
             cause = f" ({error})" if b'"winners"' in content and b"WINNERS" not in content else ""
             return cls(path, objection=f"{path} is no export, or was changed by hand, so it is left alone{cause}")
@@ -116,11 +129,19 @@ def _winners_in(kernel: str, about: dict[str, Any]) -> list[Winner]:
 
 
 def export(
-    file: str | None, form: str, kernel: str, where: Sequence[str], *, by: str = "", with_superseded: bool = False
+    file: str | None, form: str, kernel: str, where: Sequence[str], *, by: str, with_superseded: bool, collect: Collect
 ) -> None:
-    """Write the export. `form` is "json", "python" or "table", and `by` names a table's size."""
+    """Write the export. `form` is as `--format` names it, and `by` names a table's size."""
     target = Target.read(file)
-    known = _known_winners(target, form)
+    if form == "bundle" and target.path is None:
+        raise InputError("a bundle is no text, so it needs a file: smarttune export app.bundle --format bundle")
+    # The target may not exist yet. If it does, it counts only where the new export keeps all of each winner.
+    exports = exports_in_variable(but_for=target.path)
+    is_whole = form in _WHOLE_FORMATS
+    if target.path and is_whole and target.format in _WHOLE_FORMATS:
+        exports[target.path] = target.export
+    known = _known_winners(exports)
+    records = records_to_export(exports.values(), kernel) if is_whole else []
     of_kernel = [winner for winner in known if fnmatch.fnmatchcase(winner.kernel, kernel)]
     if form == "table":
         rows = table_rows(of_kernel, kernel, where, by)
@@ -128,32 +149,38 @@ def export(
         winners = list(rows.values())
         _check_rows(target, rows, of_kernel, by)
     else:
-        winners = winners_to_export(of_kernel, kernel, where, with_superseded=with_superseded)
+        # A program whose kernels have no tuner has only launches.
+        has_winners = bool(of_kernel or where or not records)
+        winners = winners_to_export(of_kernel, kernel, where, with_superseded=with_superseded) if has_winners else []
         if form == "python":
             text, winners = module_text(winners, RejectedConfigs(of_kernel))
         else:
-            text = to_json(winners)
+            text = to_json(winners, records)
     if target.objection:
         raise InputError(f"{target.objection}. {_ADVICE}")
     if target.format == "table" and form != "table":
         raise InputError(f"{target.path} is a table, whose rows --format {form} would lose. {_ADVICE}")
+    if target.format == "bundle" and form != "bundle":
+        raise InputError(f"{target.path} is a bundle, whose binaries --format {form} would lose. {_ADVICE}")
     _check_winners(target, known, kernel, where)
     _note_doubts(winners)
     if target.path is None:
         sys.stdout.write(text)
-    else:
-        write_user_file(target.path, text.encode())
-        print(printable(f"{counted(len(winners), 'winner')} written to {target.path}"), file=sys.stderr)
+        return
+    content = text.encode()
+    written = counted(len(winners), "winner")
+    if form == "bundle":
+        earlier = [each.bundle for each in exports.values() if each.bundle is not None]
+        content, count = bundle_of(winners, records, earlier, kernel, collect)
+        written += f" and {counted(count, 'binary', 'binaries')}"
+    write_user_file(target.path, content)
+    print(printable(f"{written} written to {target.path}"), file=sys.stderr)
 
 
-def _known_winners(target: Target, form: str) -> list[Winner]:
+def _known_winners(exports: Mapping[Path, Export]) -> list[Winner]:
     """The winners of the store, and those of exports unless their call was tuned again on the same configs."""
-    # The target may not exist yet. If it does, it counts only where the new export keeps all of each winner.
-    exports = {path: renamed_winners(winners) for path, winners in exports_in_variable(but_for=target.path).items()}
-    if target.path and target.format == form == "json":
-        exports[target.path] = target.winners
     known = stored_winners()
-    for path, winners in exports.items():
+    for path, winners in zip(exports, map(renamed_winners, exports.values()), strict=True):
         identities = {winner.identity for winner in known}
         choices = {_choice(winner, winner.conditions) for winner in known}
         # An earlier release's winner, which has no conditions, was found under the ordinary ones.

@@ -23,6 +23,7 @@ from smarttune.core.config import Config, config_key, digest
 from smarttune.core.errors import LOGGER, SettingError, UnsupportedError, describe, warn_once, warn_or_log
 from smarttune.core.settings import read_flag, resolve_settings
 from smarttune.core.syntax import text_digest
+from smarttune.dispatch.strict import refusal
 from smarttune.engine.events import Decision
 from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
@@ -181,6 +182,8 @@ def installed(takeover: Takeover) -> Iterator[None]:
 
 def _tune(open_kernel: Callable[[], HelionKernel], name: str, skips_cache: bool) -> helion.Config | None:
     takeover = next(iter(_takeovers), Takeover())
+    if SESSION.mode_of().name == "strict":
+        raise refusal(f"Helion's cache has no winner of {name} for this call")
     if not SESSION.mode_of().may_time:
         SESSION.announce(Decision(name, {}, {}, "fallback", reason="Helion's cache has no winner for it"))
         raise Untimed

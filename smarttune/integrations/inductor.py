@@ -25,6 +25,7 @@ from smarttune.core.config import Config, config_key
 from smarttune.core.errors import SettingError, describe, warn_or_log
 from smarttune.core.host import Environment
 from smarttune.core.settings import resolve_settings
+from smarttune.engine.ahead import Expected
 from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, before_generating, in_place_of_descent
@@ -135,7 +136,7 @@ class InductorTuner:
             raise Untimed
         try:
             kernel = open_kernel()
-            SESSION.ahead.cancel(kernel.function)
+            SESSION.ahead.cancel(id(kernel.function))
             is_worth_it = kernel.baseline and not is_too_small(kernel)
             return kernel.as_own(self._search(kernel, args) if is_worth_it else kernel.baseline)
         except SettingError:
@@ -165,7 +166,8 @@ class InductorTuner:
                 return
             kernels = [open_kernel() for open_kernel in openers]
             if not is_too_small(kernels[0]):
-                SESSION.ahead.add(kernels[0].function, _tasks_ahead(kernels), COMPILER, settings.workers)
+                expected = map(Expected, _tasks_ahead(kernels))
+                SESSION.ahead.add(id(kernels[0].function), expected, COMPILER, settings.workers)
                 SESSION.engine.start_early(timing_role_on(Machine.default()))
 
 

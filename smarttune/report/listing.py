@@ -26,6 +26,7 @@ _CLEANED = {
     "study": ("study", "studies"),
     "past search": ("past search", "past searches"),
     "binaries": ("folder of binaries", "folders of binaries"),
+    "launches": ("record of launches", "records of launches"),
     "leftover": ("leftover file", "leftover files"),
 }
 

@@ -200,10 +200,10 @@ def is_terminal() -> bool:
 
 
 @contextlib.contextmanager
-def bar(title: str, total: int | None) -> Iterator[Callable[[int, Callable[[], str]], None]]:
-    """Show a bar. Yields `update(count, describe)`, which calls `describe` for its text only if the bar is shown."""
+def bar(title: str, total: int | None) -> Iterator[Callable[..., None]]:
+    """Show a bar. Yields `update(count, describe, total=None)`, which calls `describe` only if the bar is shown."""
     if not (is_terminal() and _shown.acquire(blocking=False)):
-        yield lambda count, describe: None
+        yield lambda count, describe, total=None: None
         return
     try:
         from rich.console import Console
@@ -214,7 +214,9 @@ def bar(title: str, total: int | None) -> Iterator[Callable[[int, Callable[[], s
         columns = heading, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description
         with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as shown:
             task = shown.add_task("", total=total, title=printable(title))
-            yield lambda count, describe: shown.update(task, completed=count, description=describe())
+            yield lambda count, describe, total=None: shown.update(
+                task, total=total, completed=count, description=describe()
+            )
     finally:
         _shown.release()
 

@@ -135,9 +135,7 @@ class SearchConstants:
 
     # Pruning a list, by the compile times that are predicted from the kernel's source
     prunes: bool = True
-    longest_list: int = (
-        64  # A larger space has only the prior of its configs' values, since each prediction costs time.
-    )
+    longest_list: int = 64  # A longer one has only the prior of its configs' values, since predictions cost time.
     quick_compile_s: float = 0.6  # Up to this prediction a config is no outlier. A matmul's best tiles are just below.
     costlier: float = 1.25  # An outlier costs this many medians, and a dropped config this many times the leader.
     as_fast: float = 1.03  # The leader is the costliest config that runs for at most this many times the best time.

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from smarttune.core.errors import InputError
+from smarttune.store import records
 from smarttune.store.format import FORMAT, REJECTED_SUFFIX, WINNER_SUFFIX, store_root, store_time
 from smarttune.store.legacy import ALIAS_NAME, USAGE_FILE, Aliases
 from smarttune.store.locks import AbandonedLocks, remove_if_empty
@@ -48,7 +49,7 @@ def read_age(text: str) -> float:
 class Cleaned:
     """What a cleaning has removed, or in a dry run would remove."""
 
-    # By kernel, how many of each kind: "winner", "study", "past search", "binaries" or "leftover".
+    # By kernel, how many of each kind: "winner", "study", "past search", "binaries", "launches" or "leftover".
     counts: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     sizes: Counter[str] = field(default_factory=Counter)
     # The kernels that were left alone because a search is running.
@@ -124,6 +125,7 @@ class Cleaning:
         self._remove_binaries(binaries, with_results)
         for kernel in {folder.path.name.rpartition("-")[0] for folder in had_results} - with_results:
             self._remove_aliases(kernel)
+        self._remove_launches()
         return self._report
 
     def _folders_in(self, name: str) -> list[tuple[Path, str]]:
@@ -209,6 +211,13 @@ class Cleaning:
                 else:
                     configs = [each for each in _children(path, Path.is_dir) if re.fullmatch(_ID, each.name)]
                     self._remove_parts(name, "binaries", path, configs + _locks_in(path))
+
+    def _remove_launches(self) -> None:
+        """A program's record of launches goes by the name of its first kernel."""
+        folder = self._root / records.FOLDER
+        for path in _children(folder, Path.is_file) if _is_real(folder, Path.is_dir) else ():
+            if (named := records.FILE_NAME.fullmatch(path.name)) and self._is_selected(named[1], [path]):
+                self._remove_parts(named[1], "launches", folder, [path])
 
     def _remove_aliases(self, kernel: str) -> None:
         folder = Aliases(kernel).folder

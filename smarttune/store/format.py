@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Mapping
@@ -42,6 +43,12 @@ _FIELDS: Mapping[str, type | tuple[type, ...]] = {
 def store_root() -> Path:
     chosen = os.environ.get("SMARTTUNE_DIR", "").strip()
     return Path(chosen).expanduser().absolute() if chosen else user_cache_path("smarttune")
+
+
+def program_name() -> str:
+    """A digest of the script's name, which tells apart the programs that share a store."""
+    script = Path(sys.argv[0] if sys.argv else "")
+    return stable_digest(script.parent.name if script.name == "__main__.py" else script.name)
 
 
 def warn_unwritable(error: BaseException, place: object = None) -> None:

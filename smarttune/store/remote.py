@@ -92,6 +92,8 @@ def _merge_past_search(path: Path, content: bytes) -> None:
 class RemoteStore(Store):
     """A Dask worker's temporary store. It starts empty, and fetches a key's files from the caller when first asked."""
 
+    keeps_records = False
+
     def __init__(self, root: Path, fetch: Callable[[StoreKey], Files], local: Store) -> None:
         super().__init__()
         self.root = root

@@ -14,7 +14,8 @@ from smarttune.core.files import write_atomically
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import KeyShape, PastSearch, StoreKey, StudyKey
 from smarttune.core.trial import Status, Trial
-from smarttune.store.exports import exports_in_variable
+from smarttune.store.bundles import Bundle
+from smarttune.store.exports import Export, exports_in_variable
 from smarttune.store.format import (
     FORMAT,
     PAST_SUFFIX,
@@ -40,10 +41,13 @@ _SAME, *_RELATED = sorted(itertools.product((False, True), repeat=3), key=sum)
 class Store:
     """The folder that `SMARTTUNE_DIR` names, and the exports that are used ahead of it."""
 
+    # Whether this process's launches are recorded in it.
+    keeps_records = True
+
     def __init__(self) -> None:
-        # The winners of each file that `load_winners` has read, and of each value that SMARTTUNE_WINNERS has had.
-        self.exports: dict[Path, list[Winner]] = {}
-        self._by_variable: dict[str, list[Winner]] = {}
+        # Each file that `load_winners` has read, and the files of each value that SMARTTUNE_WINNERS has had.
+        self.exports: dict[Path, Export] = {}
+        self._by_variable: dict[str, list[Export]] = {}
         # By process and by the `id` of an export's list. After a fork, a thread that is gone may hold an index's lock.
         self._export_indexes: dict[tuple[int, int], ExportIndex] = {}
         # By kernel's folder, those that could not be written there.
@@ -71,14 +75,16 @@ class Store:
         indexes = self._exports()
         return winners_at_key(indexes, self.folder_of(key), key, space) if indexes else []
 
-    def nearby_winners(self, key: StoreKey, arguments: Mapping[str, Plain], count: int) -> list[Winner]:
+    def nearby_winners(
+        self, key: StoreKey, arguments: Mapping[str, Plain], count: int, *, only_exports: bool = False
+    ) -> list[Winner]:
         """Up to `count` stored and exported winners of this kernel, source, device and compiler, of any timer.
 
         `arguments` is like a study's key, and may be empty. Winners with the fewest differing values other than sizes
         come first, and among those the ones with the nearest sizes.
         """
         migration = Migration(self.folder_of(key), key)
-        indexes = [*self._exports(), *map(kernel_folder, migration.folders())]
+        indexes = [*self._exports(), *map(kernel_folder, () if only_exports else migration.folders())]
         return _nearest(indexes, migration, arguments, count, _SAME)
 
     def related_winners(self, key: StoreKey, arguments: Mapping[str, Plain], count: int) -> list[Winner]:
@@ -102,7 +108,7 @@ class Store:
                 found += _nearest(indexes, migration, arguments, count - len(found), differences)
         return found
 
-    def rejections(self, key: StoreKey, *, with_related: bool = False) -> Rejections:
+    def rejections(self, key: StoreKey, *, with_related: bool = False, only_exports: bool = False) -> Rejections:
         """By config key, the `key_text` of each key at which the config gave a wrong result, crashed or hung.
 
         All that is stored or exported for this kernel, source, device and compiler counts, whatever its list, checks
@@ -111,8 +117,8 @@ class Store:
         own = self.folder_of(key)
         migration = Migration(own, key)
         folders = folders_of_same_name(own, key.kernel) if with_related else map(kernel_folder, migration.folders())
-        found = [self._unstored_rejections.get(own, {})]
-        for index in [*self._exports(), *folders]:
+        found = [] if only_exports else [self._unstored_rejections.get(own, {})]
+        for index in [*self._exports(), *(() if only_exports else folders)]:
             for theirs, rejections in index.rejections().items():
                 if theirs.can_run_like(key) and (
                     with_related or theirs.differences(migration.key_for(theirs)) == _SAME
@@ -133,12 +139,18 @@ class Store:
             warn_unwritable(error)
         kernel_folder(folder).refresh()
 
-    def _exports(self) -> list[ExportIndex]:
+    def loaded_exports(self) -> list[Export]:
         names = os.environ.get("SMARTTUNE_WINNERS", "")
         if names not in self._by_variable:
-            self._by_variable[names] = [winner for winners in exports_in_variable().values() for winner in winners]
+            self._by_variable[names] = list(exports_in_variable().values())
+        return [*self._by_variable[names], *self.exports.values()]
+
+    def bundles(self) -> list[Bundle]:
+        return [each.bundle for each in self.loaded_exports() if each.bundle is not None]
+
+    def _exports(self) -> list[ExportIndex]:
         indexes = {}
-        for winners in filter(None, [self._by_variable[names], *self.exports.values()]):
+        for winners in filter(None, self.loaded_exports()):
             name = os.getpid(), id(winners)
             indexes[name] = self._export_indexes.get(name) or ExportIndex(winners)
         self._export_indexes = indexes

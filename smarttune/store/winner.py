@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import sys
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
@@ -15,7 +14,7 @@ from smarttune.core.config import Plain, config_key, key_text, plain_config, sta
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import KeyShape, StoreKey
 from smarttune.core.trial import FAULTS, Status, Trial
-from smarttune.store.format import FORMAT, REJECTED_SUFFIX, study_id
+from smarttune.store.format import FORMAT, REJECTED_SUFFIX, program_name, study_id
 
 # The fields that every record of a winner has.
 _REQUIRED = ("kernel", "source", "device", "compiler", "timer", "key", "config", "ms", "space")
@@ -146,7 +145,6 @@ class Winner:
     ) -> "Winner":
         """The winner of a search. `study` is the key of its trials, if that is not `key`."""
         tried = [trial for trial in trials if trial.status is not Status.SKIPPED]
-        script = Path(sys.argv[0] if sys.argv else "")
         return cls(
             kernel=key.kernel,
             source=key.source,
@@ -167,7 +165,7 @@ class Winner:
             grids={trial.key: trial.grid for trial in tried if trial.grid},
             architecture=key.architecture or (study or key).architecture,
             rejected=frozenset(trial.key for trial in tried if trial.status in FAULTS and not trial.had_host_trouble),
-            program=stable_digest(script.parent.name if script.name == "__main__.py" else script.name),
+            program=program_name(),
         )
 
     @classmethod

@@ -23,6 +23,7 @@ from smarttune.core.libraries import import_extra
 from smarttune.core.modes import read_mode
 from smarttune.core.settings import default_workers
 from smarttune.engine.session import SESSION
+from smarttune.store.exports import Export
 from smarttune.store.format import store_root
 from smarttune.store.remote import RemoteStore, apply_changes, files_for
 from smarttune.store.winner import Winner
@@ -87,7 +88,7 @@ def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Callable[[str, objec
     folder = ScratchFolder()
     local = SESSION.store
     SESSION.store = store = RemoteStore(folder.path, functools.partial(ask, "fetch"), local)
-    store.exports = {**store.exports, Path(job.name): job.exported}
+    store.exports = {**store.exports, Path(job.name): Export(job.exported)}
     try:
         with reaching_every_tuner(only_checks=job.only_checks):
             row = tune_shape(

@@ -16,7 +16,7 @@ import torch
 from smarttune.api.install import reaching_every_tuner
 from smarttune.bench.machine import current_device
 from smarttune.core.errors import InputError, TuningError
-from smarttune.core.modes import read_effort, read_mode
+from smarttune.core.modes import FROZEN, read_effort, read_mode
 from smarttune.core.settings import checked_int
 from smarttune.core.threads import in_thread
 from smarttune.engine.session import SESSION
@@ -199,8 +199,8 @@ def in_tuning_order(table: Sequence[Shape]) -> list[tuple[int, Shape]]:
 
 def _check_that_winners_can_be_stored() -> None:
     """Other entry points only warn of an unwritable store, but storing winners is a sweep's whole purpose."""
-    if read_mode() == "frozen":
-        raise InputError("SMARTTUNE_MODE is frozen, so a sweep would tune nothing")
+    if read_mode() in FROZEN:
+        raise InputError(f"SMARTTUNE_MODE is {read_mode()}, so a sweep would tune nothing")
     root = store_root()
     try:
         root.mkdir(parents=True, exist_ok=True)

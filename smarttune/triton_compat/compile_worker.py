@@ -7,7 +7,7 @@ import pickle
 import re
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,15 +52,19 @@ class _Caller(NamedTuple):
 _callers: dict[tuple[int, Target], _Caller] = {}
 
 
+def _cache_digest(target: Target) -> str:
+    """What besides the kernel decides where Triton's cache keeps a binary."""
+    parts = target, compiler.backend_hash(target), compiler.compiler_name(), compiler.override_folder()
+    return stable_digest(repr(parts), compiler.cache_folder())
+
+
 def describe_caller(environment: Environment, target: Target) -> _Caller:
     """This takes milliseconds, and at first runs ptxas. A search has one environment, so its jobs share the result."""
     place = id(environment), target
     if place not in _callers:
         with PATCH_LOCK:
             members = {} if knobs.runtime.interpret else installation.digests()
-        backend_hash = compiler.backend_hash(target)
-        whole = stable_digest(repr((target, backend_hash, members, environment)))
-        _callers[place] = _Caller(shipping.THIS_IMPORT, backend_hash, members, whole)
+        _callers[place] = _Caller(shipping.THIS_IMPORT, compiler.backend_hash(target), members, _cache_digest(target))
         weakref.finalize(environment, _callers.pop, place, None)
     return _callers[place]
 
@@ -131,11 +135,21 @@ class ShippedKernel:
         return binary_task(job, f"{self._cache_key} {spec.digest}{_salt(spec, job.specialisation)}")
 
 
+def build_names(kernel: JITFunction, spec: Specialisation, target: Target) -> tuple[str, str]:
+    """The names of the tasks that would build a launch's binary and its launcher."""
+    caller = _cache_digest(target)
+    return f"{caller} {kernel.cache_key} {spec.digest}", _launcher_name(caller, spec.plain_signature)
+
+
+def _launcher_name(caller: str, signature: dict[str, Any]) -> str:
+    return f"{caller} launcher {list(signature.values())}"
+
+
 def launcher_tasks(signatures: Iterable[dict[str, Any]], target: Target, environment: Environment) -> list[Task]:
     """The builds of the launchers for kernels with these signatures. Only some releases of Triton need any."""
     caller = describe_caller(environment, target).digest
-    names = {f"{caller} launcher {list(each.values())}": each for each in signatures if needs_launcher(each, target)}
-    return [Task(_launcher_job, (signature, environment), name=name) for name, signature in names.items()]
+    names = {_launcher_name(caller, each): each for each in signatures if needs_launcher(each, target)}
+    return [Task(in_environment, (environment, build_launcher, each), name=name) for name, each in names.items()]
 
 
 def _salt(spec: Specialisation, pickled: bytes) -> str:
@@ -143,9 +157,9 @@ def _salt(spec: Specialisation, pickled: bytes) -> str:
     return hashlib.sha256(pickled).hexdigest() if " at 0x" in repr(spec.constexprs) else ""
 
 
-def _launcher_job(signature: dict[str, Any], environment: Environment) -> None:
+def in_environment(environment: Environment, function: Callable[..., Any], *args: Any) -> Any:
     environment.apply()
-    build_launcher(signature)
+    return function(*args)
 
 
 def compile_here(

@@ -162,6 +162,15 @@ def compiler_variables() -> dict[str, str]:
     return dict(get_cache_invalidating_env_vars())
 
 
+def compiler_name() -> str:
+    variables = "".join(f" {name}={value}" for name, value in sorted(compiler_variables().items()))
+    return f"triton {triton.__version__}{variables}"
+
+
+def cache_folder() -> str:
+    return str(knobs.cache.dir)
+
+
 def compiler_hooks() -> list[object]:
     """What this process has added to the compiler's passes, as Proton's instrumentation does. No worker has it."""
     from triton.backends import backends
@@ -180,6 +189,11 @@ def compiler_switches() -> dict[str, Any]:
 def override_folder() -> str | None:
     """Where Triton looks for files that replace its own IR, if it does."""
     return str(knobs.cache.override_dir) if knobs.compilation.override else None
+
+
+def is_compiling_anew() -> bool:
+    """Whether Triton has been told to pass over its cache, or to replace parts of its IR."""
+    return bool(knobs.compilation.always_compile or knobs.compilation.override)
 
 
 def follow_callers_knobs(spec: Specialisation) -> None:
@@ -218,7 +232,7 @@ def compile_kernel(
     with patching() as undo, stand_in_driver(target):
         patch(undo, compiler_module, "make_backend", in_this_thread(lambda _: backend, compiler_module.make_backend))
         patch(undo, compiler_module, "get_cache_manager", in_this_thread(checking_cache_manager, get_cache_manager))
-        source = _source_of(kernel, spec)
+        source = source_of(kernel, spec)
         if salt:
             source.hash = functools.partial(str, source.hash() + salt)
         compiled = triton.compiler.compile(source, target=target.for_triton(), options=spec.options)
@@ -227,14 +241,28 @@ def compile_kernel(
 
 def is_cached(kernel: JITFunction, spec: Specialisation, target: Target) -> bool:
     """Whether Triton's cache has the binary, so that a launch would compile nothing."""
-    source = _source_of(kernel, spec)
+    return cached_files(kernel.__name__, cache_name(kernel, spec, target)) is not None
+
+
+def cached_files(kernel: str, name: str) -> dict[str, str] | None:
+    """The paths of a binary's files, if Triton's cache has them all."""
+    try:
+        files: dict[str, str] | None = checking_cache_manager(name).get_group(f"{kernel[:150]}.json")
+    except (OSError, ValueError):
+        return None  # Triton makes the binary's folder before it looks into it, which a read-only cache refuses.
+    return files
+
+
+def cache_name(kernel: JITFunction, spec: Specialisation, target: Target) -> str:
+    """The binary's name in Triton's cache."""
+    source = source_of(kernel, spec)
     backend = make_backend(target.for_triton())
     options = backend.parse_options(spec.options | source.parse_options())
     key = get_cache_key(source, backend, options, env_vars=get_cache_invalidating_env_vars())
-    return bool(checking_cache_manager(hashlib.sha256(key.encode()).hexdigest()).get_group(f"{source.name[:150]}.json"))
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
-def _source_of(kernel: JITFunction, spec: Specialisation) -> ASTSource:
+def source_of(kernel: JITFunction, spec: Specialisation) -> ASTSource:
     kind = (
         importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
         if kernel.is_gluon()

@@ -16,12 +16,13 @@ from triton.runtime import KernelInterface, _allocation
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from smarttune.triton_compat.compiler import Specialisation, Specialiser, compile_kernel
-from smarttune.triton_compat.functions import as_compilable, by_name, innermost, is_interpreted
+from smarttune.triton_compat.first_launches import FirstLaunch, binary_for
+from smarttune.triton_compat.functions import by_name, innermost, is_interpreted
 from smarttune.triton_compat.interpreter import explaining_limits, interpreting, patch_interpreter
 from smarttune.triton_compat.patches import PATCH_LOCK, intercepted
 from smarttune.triton_compat.routing import current_route, routed
 from smarttune.triton_compat.shipping import ship
-from smarttune.triton_compat.sources import Source
+from smarttune.triton_compat.sources import compilable_with_hash, renew_hash
 from smarttune.triton_compat.targets import Target, stated_target
 
 # Raised before a launch, by a config that does not suit these arguments or this GPU.
@@ -72,10 +73,22 @@ class Interpreted:
             # The kernel, or a global or a helper of it, has been edited.
             self._compiled.clear()
             vars(self).pop("_interpretable", None)
-        if repr(spec) not in self._compiled:
-            self._compiled[repr(spec)] = compile_kernel(self._function, spec, target)[0]
+        # A GPU's launches are watched for new sizes. Here each set of sizes is a first launch instead.
+        arguments = by_name(self._function, args) | kwargs
+        name = repr((spec, [value for value in arguments.values() if type(value) is int]))
+        if name not in self._compiled:
+            renew_hash(self._function)
+            parts = spec.signature, spec.constexprs, spec.attrs, spec.options
+            launch = FirstLaunch(
+                self._function,
+                parts,
+                target.for_triton(),
+                lambda: compile_kernel(self._function, spec, target)[0],
+                arguments,
+            )
+            self._compiled[name] = binary_for(launch)
             self._hash = self._function.hash
-        compiled = self._compiled[repr(spec)]
+        compiled = self._compiled[name]
         return compiled if warmup else self.launch(compiled, args, kwargs, grid)
 
     def launch(self, compiled: CompiledKernel, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> Any:
@@ -131,11 +144,8 @@ class PrebuiltKernel:
     """A jit function that asks `find` for a binary where it would compile one. Its own cache is left alone."""
 
     def __init__(self, kernel: JITFunction, target: Target, find: Find, *, on_gpu: bool) -> None:
-        self.function = as_compilable(kernel)
+        self.function = compilable_with_hash(kernel)
         self._find = find
-        if self.function is not kernel:
-            # Triton cannot hash interpreted helpers.
-            self.function.hash = Source.of(kernel).as_written
         with PATCH_LOCK:
             self._hash = self.function.cache_key
         self._specialiser = Specialiser(self.function, target, remembers=True)

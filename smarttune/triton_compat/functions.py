@@ -99,11 +99,6 @@ def source_text(function: JITFunction) -> str:
     return str(as_compilable(function).src)
 
 
-def pin_hash(function: JITFunction, digest: str) -> None:
-    """Have Triton take this digest for the function's hash, and compute none."""
-    function.hash = digest
-
-
 def as_compilable(function: JITFunction) -> JITFunction:
     """The function as it would be without TRITON_INTERPRET."""
     return JITFunction(function.fn, **function.kwargs) if is_interpreted(function) else function

@@ -6,7 +6,7 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,38 @@ def use_cuda_without_torch(utilities: object, device: int, stream: int, capabili
     made.get_current_stream = lambda _: stream
     made.get_device_capability = lambda _: capability
     driver.set_active(made)
+
+
+def launches_on_cuda() -> bool:
+    """Whether launches in this process go through Triton's own launchers for NVIDIA's GPUs."""
+    from triton.backends.nvidia.driver import CudaDriver
+
+    active = driver._active
+    return bool(CudaDriver.is_active()) if active is None else isinstance(active, CudaDriver)
+
+
+def replace_driver(target: Target, gpus: Sequence[tuple[int, int | None]]) -> None:
+    """In a fork, which cannot use the GPUs: answer from each one's shared memory and count of multiprocessors."""
+    import torch
+
+    def properties(device: int) -> dict[str, int | None]:
+        shared_bytes, processors = gpus[device] if gpus else (target.shared_limit, None)
+        limits = {"max_num_regs": 65536, "warpSize": target.warp_size}
+        return {"max_shared_mem": shared_bytes, "multiprocessor_count": processors, **limits}
+
+    def current_device() -> int:
+        return int(torch.cuda.current_device()) if gpus else 0
+
+    driver.set_active(
+        types.SimpleNamespace(
+            utils=types.SimpleNamespace(get_device_properties=properties),
+            get_current_target=target.for_triton,
+            get_current_device=current_device,
+            get_current_stream=lambda _=None: 0,
+            get_device_interface=lambda: torch.cuda,
+            get_active_torch_device=lambda: torch.device("cuda", current_device()) if gpus else torch.device("cpu"),
+        )
+    )
 
 
 def set_profile_allocator(allocate: Callable[..., Any]) -> None:

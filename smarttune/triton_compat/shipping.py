@@ -218,8 +218,10 @@ def _rebuild(
     sender: _Sender,
 ) -> JITFunction:
     is_from_here = sender.process == THIS_IMPORT
-    if is_from_here and getattr(_thread, "wants_originals", False) and sender.original in _originals:
-        return _originals[sender.original]
+    original = _originals.get(sender.original) if is_from_here and getattr(_thread, "wants_originals", False) else None
+    # The sender may have been a fork, in which the id was another function's.
+    if original is not None and original.src == source:
+        return original
     code = code_and_file[0].replace(co_filename=code_and_file[1])
     # The interpreter looks for `triton.language` among the globals, under any name.
     scope = {"__builtins__": builtins, "__name__": details["__module__"], "__triton_language__": tl}

@@ -53,6 +53,14 @@ class Source:
         return _source_digest(self._kernel, as_written=True)
 
 
+def compilable_with_hash(kernel: JITFunction) -> JITFunction:
+    """`as_compilable`. An interpreted kernel gets our digest as its hash, since Triton cannot hash its helpers."""
+    function = as_compilable(kernel)
+    if function is not kernel:
+        function.hash = Source.of(kernel).as_written
+    return function
+
+
 def _source_digest(kernel: JITFunction, *, as_written: bool = False) -> str:
     return stable_digest(_outline(kernel, [], as_written=as_written))
 
@@ -242,6 +250,40 @@ def _with_fixed_globals(kind: type) -> type:
     """Which globals enter the hash depends, on Triton 3.6, on the helpers that were hashed before."""
     recorded = property(lambda self: vars(self)["used_global_vals"], lambda self, value: None)
     return type(kind.__name__, (kind,), {"used_global_vals": recorded})
+
+
+def code_digest(function: JITFunction) -> str:
+    """A digest of the text of the function and its helpers, and of all values that they name."""
+    return _read(function)[0]
+
+
+def functions_in(function: JITFunction) -> list[JITFunction]:
+    """The function and its helpers."""
+    return _read(function)[1]
+
+
+def has_unhashed_values(function: JITFunction) -> bool:
+    """Whether it names a value that Triton's cache key overlooks, such as a constant of a module or a class.
+
+    If such a kernel were compiled before the program has set that value, its launch would find a wrong binary.
+    """
+
+    def is_overlooked(value: Any, attributes: set[str], *, is_member: bool) -> bool:
+        if isinstance(value, ModulePart):
+            return any(
+                is_overlooked(each, attributes, is_member=True) for each in value.with_computed_members().values()
+            )
+        if isinstance(value, type) and not is_installed(value.__module__):
+            return any(
+                is_overlooked(vars(value)[name], set(), is_member=True) for name in attributes & vars(value).keys()
+            )
+        if isinstance(value, tl.constexpr):
+            return is_member
+        return not (isinstance(value, types.ModuleType) or callable(value))
+
+    own = (each for each in functions_in(function) if not is_installed(each.fn.__module__))
+    uses = ((value, named_attributes(each)) for each in own for value in used_names(each).values())
+    return any(is_overlooked(*use, is_member=False) for use in uses)
 
 
 def _read(function: JITFunction) -> tuple[str, list[JITFunction]]:

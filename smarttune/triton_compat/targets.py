@@ -26,6 +26,10 @@ class Target:
         """The limit for one thread. On AMD's CDNA, with its waves of 64, it includes the accumulation registers."""
         return 512 if self.warp_size == 64 else 255
 
+    def as_seen_by(self, tritons: GPUTarget) -> "Target":
+        """This target, unless Triton compiles for another, as it does under a driver of the program's own."""
+        return Target(tritons.backend, tritons.arch, tritons.warp_size, self.shared_limit)
+
     def for_triton(self) -> GPUTarget:
         return GPUTarget(self.backend, self.arch, self.warp_size)
 

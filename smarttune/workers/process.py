@@ -73,6 +73,12 @@ class Spawned:
         code: int | None = self._process.exitcode
         return code
 
+    def close(self) -> None:
+        """Clear up after a process that has been killed."""
+        self._process.join()
+        self.pipe.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
 
 class ForkServer:
     """A spawned process that has done a role's start-up work, and from then on only forks workers and reaps them.
@@ -123,10 +129,8 @@ class ForkServer:
         # Another thread may be reaping one. The pipe's lock would not do, since it is held while the server warms up.
         with self._reaping:
             self._process.kill()
-        self._process.join()
         with self._lock:
-            self._process.pipe.close()
-        shutil.rmtree(self._process.folder, ignore_errors=True)
+            self._process.close()
 
 
 class Forked:

@@ -30,7 +30,7 @@ def is_worker() -> bool:
 
 def serve(pipe: Connection, folder: str, lifeline: str) -> None:
     os.set_inheritable(pipe.fileno(), False)
-    _isolate(folder, lifeline)
+    isolate(folder, lifeline)
     _serving.set()
     while True:
         try:
@@ -54,7 +54,7 @@ def serve_as_fork(pipe: Connection, folder: str, lifeline: str) -> None:
 def serve_forks(pipe: Connection, folder: str, lifeline: str) -> None:
     """The loop of a fork server. A folder asks for a new worker, and a pid for that worker's exit code."""
     os.set_inheritable(pipe.fileno(), False)
-    _isolate(folder, lifeline)
+    isolate(folder, lifeline)
     # Each worker does the start-up work again, which takes no time if it has succeeded here, and reports it if not.
     with contextlib.suppress(Exception):
         pipe.recv()()
@@ -83,19 +83,21 @@ def _serve_and_exit(pipe: Connection, folder: str, lifeline: str) -> None:
     os._exit(0)
 
 
-def _isolate(folder: str, lifeline: str) -> None:
+def isolate(folder: str, lifeline: str) -> int:
+    """Gives the descriptor that must stay open for this process to end with the caller."""
     # With its own process group, one signal also kills its ptxas, and the terminal's Ctrl-C reaches only the caller.
     os.setsid()
-    _die_with_caller(lifeline)
+    descriptor = _die_with_caller(lifeline)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     # Output goes to a file, because a ptxas failure prints the whole PTX and a kernel may print on every launch.
     output = os.open(Path(folder, OUTPUT_FILE), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    return descriptor
 
 
-def _die_with_caller(lifeline: str) -> None:
+def _die_with_caller(lifeline: str) -> int:
     """Have Linux kill this process group when the caller's end of the pipe closes.
 
     A watchdog thread would starve while the compiler holds the GIL, and PR_SET_PDEATHSIG would leave ptxas running.
@@ -107,5 +109,5 @@ def _die_with_caller(lifeline: str) -> None:
     try:
         os.read(pipe, 1)
     except BlockingIOError:
-        return
+        return pipe
     os._exit(1)  # The caller died before the signal was armed.

@@ -250,7 +250,7 @@ def test_one_config_launches_at_once(launch_device, options, empty_store):
     before = {worker.pid for worker in workers()}
     assert doubles(autotuned(**options), launch_device).kwargs == {"BLOCK": 128}
     assert {worker.pid for worker in workers()} <= before
-    assert not empty_store.exists()
+    assert not (empty_store / "v1").exists()
 
 
 @pytest.mark.parametrize("as_space", [False, True])

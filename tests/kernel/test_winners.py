@@ -174,7 +174,9 @@ def test_retune_times_everything_again_and_replaces_the_winner(launch_device, mo
     main(["show", "--json"])
     assert [winner["ms"] for winner in json.loads(capsys.readouterr().out)] == [searches[1].best_ms]
     monkeypatch.setenv("SMARTTUNE_MODE", "fast")
-    with pytest.raises(smarttune.TuningError, match="SMARTTUNE_MODE must be one of tune, background, frozen, retune"):
+    with pytest.raises(
+        smarttune.TuningError, match="SMARTTUNE_MODE must be one of tune, background, frozen, strict, retune"
+    ):
         doubles(tuner, launch_device, 7)
 
 

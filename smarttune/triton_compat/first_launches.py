@@ -1,0 +1,130 @@
+"""The hook at the point where a launch finds no binary in memory. Imports neither torch nor Triton.
+
+Triton calls `_do_compile` once for each specialisation of a jit function, so later launches do not pay for the hook.
+"""
+
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from smarttune.triton_compat.autotuner import keep_dynamo_out
+
+# A kernel's sizes are followed for so many launches, at about a microsecond each.
+WATCHED_LAUNCHES = 512
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class FirstLaunch:
+    """A launch that needs a binary."""
+
+    function: Any
+    # The parts of a `Specialisation`, and Triton's own target.
+    specialisation: tuple[Any, Any, Any, dict[str, Any]]
+    target: Any
+    # Has Triton compile the binary, or read it from its cache.
+    compile: Callable[[], Any]
+    # The arguments by name.
+    arguments: Mapping[str, Any]
+    # None if the launch is interpreted.
+    device: int | None = None
+
+    def watch_sizes(self, but_for: Collection[str], on_new: Callable[[Sizes], None]) -> None:
+        """Report the whole-number arguments of this launch, and of the kernel's next ones wherever they differ."""
+        names = [each.name for each in self.function.params if not (each.is_constexpr or each.name in but_for)]
+        sizes = {name: self.arguments[name] for name in names if type(self.arguments.get(name)) is int}
+        on_new(sizes)
+        if sizes and self.device is not None:
+            *rest, binder = self.function.device_caches[self.device]
+            watch = _Watch(self.function.device_caches, self.device, getattr(binder, "binder", binder), sizes, on_new)
+            self.function.device_caches[self.device] = *rest, watch
+
+
+class _Watch:
+    """A stand-in for the function that binds a kernel's arguments. After a while it puts Triton's own back."""
+
+    def __init__(self, caches: Any, device: int, binder: Any, sizes: Sizes, on_new: Callable[[Sizes], None]) -> None:
+        self.binder = binder
+        self._place = caches, device
+        self._names = list(sizes)
+        self._read = operator.itemgetter(*sizes)
+        self._last = self._read(sizes)
+        self._on_new = on_new
+        self._left = WATCHED_LAUNCHES
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        bound = self.binder(*args, **kwargs)
+        values = self._read(bound[0])
+        with contextlib.suppress(Exception):  # An argument may be a tensor this time.
+            if values != self._last:
+                self._last = values
+                self._on_new({name: bound[0][name] for name in self._names if type(bound[0][name]) is int})
+        self._left -= 1
+        if not self._left:
+            caches, device = self._place
+            caches[device] = *caches[device][:-1], self.binder
+        return bound
+
+
+Handler = Callable[[FirstLaunch], Any]
+# The latest one is in force.
+_handlers: list[Handler] = []
+
+
+def binary_for(launch: FirstLaunch) -> Any:
+    handlers = _handlers[-1:]
+    return handlers[0](launch) if handlers else launch.compile()
+
+
+@contextlib.contextmanager
+def first_launches_to(handler: Handler) -> Iterator[None]:
+    """Meanwhile, the handler gives each launch its binary. Triton must have been imported."""
+    _patch()
+    _handlers.append(handler)
+    try:
+        yield
+    finally:
+        _handlers.remove(handler)
+
+
+@functools.cache
+def _patch() -> None:
+    owner = sys.modules["triton.runtime.jit"].JITFunction
+    tritons = owner._do_compile
+
+    @functools.wraps(tritons)
+    def do_compile(function: Any, key: Any, signature: Any, device: int, *args: Any, **kwargs: Any) -> Any:
+        if not _handlers:
+            return tritons(function, key, signature, device, *args, **kwargs)
+        arguments = sys._getframe(1).f_locals.get("bound_args", {})
+        view = _View(function, arguments, device)
+        return tritons(view, key, signature, device, *args, **kwargs)
+
+    keep_dynamo_out(do_compile)
+    owner._do_compile = do_compile
+
+
+class _View:
+    """A jit function as `_do_compile` sees it: with another `compile`. All of Triton's own hooks are thus called."""
+
+    def __init__(self, function: Any, arguments: Mapping[str, Any], device: int) -> None:
+        self._function = function
+        self._arguments = arguments
+        self._device = device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+    def ASTSource(self, _: object, *args: Any) -> Any:
+        return self._function.ASTSource(self._function, *args)
+
+    def compile(self, source: Any, *, target: Any, options: dict[str, Any], **kwargs: Any) -> Any:
+        compile = functools.partial(self._function.compile, source, target=target, options=options, **kwargs)
+        # A function that cannot be hashed is left with a placeholder for a hash, so nobody must catch that error.
+        self._function.cache_key  # noqa: B018
+        parts = source.signature, source.constants, source.attrs, dict(options)
+        return binary_for(FirstLaunch(self._function, parts, target, compile, self._arguments, self._device))
