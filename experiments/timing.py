@@ -58,7 +58,7 @@ def seconds(call: Call, repeats: int = 1) -> float:
     return (time.perf_counter() - began) / repeats
 
 
-def kernel_ms(call: Call, prefix: str = "", repeats: int = 10) -> float:
+def kernel_ms(call: Call, prefix: str | tuple[str, ...] = "", repeats: int = 10) -> float:
     """The GPU time of one call's kernels whose names start with `prefix`. Unlike events, the profiler omits gaps."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         seconds(call, repeats)
