@@ -3,8 +3,8 @@
     pip install fla-core liger-kernel && python -m experiments.benchmarks.cold_start [--model transformers] [--rows ...]
 
 "Untuned" is Triton with each list cut to its first config. Times run from just before `install` or `warmup` until the
-step has ended on the GPU. The row "triton" takes several minutes, and so runs only if it is named. The row "full search"
-starts from the binaries of the rows before it, so only its kernels' time is of interest.
+step has ended on the GPU. The row "triton" takes several minutes, and so runs only if it is named. The row
+"full search" starts from the binaries of the rows before it, so only its kernels' time is of interest.
 """
 
 import json
