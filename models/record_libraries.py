@@ -25,7 +25,7 @@ from triton import JITFunction
 from triton.runtime import Autotuner
 
 from models.lists import LISTS_FILE, Binary, RecordedList
-from smarttune.calls.compile_cost import workload_of
+from smarttune.calls.compile_cost import named_constants, workload_of
 from smarttune.core.backend import Compiled, Task
 from smarttune.core.config import stable_digest
 from smarttune.core.host import Environment
@@ -185,7 +185,7 @@ class Recorder:
 
 def constants_of(function: JITFunction, spec: Specialisation) -> Row:
     """The launch's constants that are plain data."""
-    named = {function.arg_names[path[0]]: value for path, value in spec.constexprs.items() if len(path) == 1}
+    named = named_constants(function, spec)
     return {name: value for name, value in named.items() if isinstance(value, int | float | str | None)}
 
 

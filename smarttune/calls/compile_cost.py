@@ -16,11 +16,8 @@ from smarttune.core.config import CONFIG_OPTIONS
 from smarttune.core.errors import LOGGER
 from smarttune.search.compile_model import read_priors
 from smarttune.search.constants import DEFAULT_CONSTANTS
-from smarttune.search.pruning import outliers
 from smarttune.triton_compat.compiler import Specialisation
 from smarttune.triton_compat.functions import parameters_of
-
-__all__ = ["Workload", "outliers", "predicted_launch_seconds", "predicted_seconds", "workload_of"]
 
 _WARP_SIZE = 32
 
@@ -63,9 +60,12 @@ _workloads: dict[Hashable, Workload] = {}
 
 def predicted_seconds(function: JITFunction, spec: Specialisation) -> float:
     """The seconds that one binary is predicted to compile for."""
-    names = function.arg_names
-    constants = {names[path[0]]: value for path, value in spec.constexprs.items() if len(path) == 1}
-    return predicted_launch_seconds(function, spec.options | constants)
+    return predicted_launch_seconds(function, spec.options | named_constants(function, spec))
+
+
+def named_constants(function: JITFunction, spec: Specialisation) -> dict[str, Any]:
+    """The arguments that are constants as a whole. Those inside tuples have no name."""
+    return {function.arg_names[path[0]]: value for path, value in spec.constexprs.items() if len(path) == 1}
 
 
 def predicted_launch_seconds(function: JITFunction, arguments: Mapping[str, Any]) -> float:

@@ -84,6 +84,11 @@ def format_config(config: Mapping[str, object]) -> str:
     return printable(", ".join(f"{name}={value}" for name, value in plain_config(config).items()))
 
 
+def different_names(ours: Mapping[str, object], theirs: Mapping[str, object]) -> list[str]:
+    """The names whose values differ. Unlike `==`, this tells 1, 1.0 and True apart."""
+    return [name for name in {**ours, **theirs} if repr(ours.get(name)) != repr(theirs.get(name))]
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     """Such as "1 winner" or "2 winners"."""
     return f"{count} {noun if count == 1 else plural or noun + 's'}"

@@ -10,13 +10,13 @@ import cloudpickle
 import triton
 from triton import JITFunction
 
-from smarttune.calls.compile_cost import outliers
 from smarttune.core.settings import resolve_settings
 from smarttune.dispatch.expecting import Deferred, Expecting, topic_of
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.lookup import Lookup, Pick
 from smarttune.engine.ahead import Expected
 from smarttune.search.constants import DEFAULT_CONSTANTS
+from smarttune.search.pruning import outliers
 from smarttune.search.space import Point
 from smarttune.triton_compat.compiler import Specialisation, Specialiser
 from smarttune.triton_compat.functions import is_interpreted

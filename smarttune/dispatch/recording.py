@@ -12,7 +12,6 @@ from triton import JITFunction
 from triton.runtime import Autotuner
 
 from smarttune.bench.machine import Machine
-from smarttune.calls.compile_cost import outliers
 from smarttune.calls.kernel import KernelCall
 from smarttune.core.config import counted
 from smarttune.core.errors import LOGGER, SettingError, describe
@@ -23,6 +22,7 @@ from smarttune.dispatch.lookup import Lookup
 from smarttune.dispatch.traced import launchable, stored_winners_of
 from smarttune.engine.session import SESSION
 from smarttune.search.constants import DEFAULT_CONSTANTS
+from smarttune.search.pruning import outliers
 from smarttune.store.format import store_root
 from smarttune.store.records import RecordedLaunch, RecordFile, record_from
 from smarttune.triton_compat.compile_worker import COMPILER

@@ -1,10 +1,10 @@
 """The errors of strict mode, and the reasons why a bundle has no binary for a launch."""
 
 import glob
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from smarttune.core.config import format_config
+from smarttune.core.config import different_names, format_config
 from smarttune.core.errors import StrictModeError, printable
 from smarttune.core.modes import say_mode
 from smarttune.dispatch.lookup import Lookup, Pick
@@ -55,8 +55,8 @@ def _why_no_winner(lookup: Lookup) -> str:
         near = [winner for winner in others if winner.kernel == key.kernel]
     if not near:
         return f"{'the exports have' if is_exported else 'the store has'} none of this kernel"
-    nearest = min(near, key=lambda winner: (winner.mismatch(key), len(_different(key.key, winner.key))))
-    names = _different(key.key, nearest.key)
+    nearest = min(near, key=lambda winner: (winner.mismatch(key), len(different_names(key.key, winner.key))))
+    names = different_names(key.key, nearest.key)
     causes = [f"{name} is {key.key.get(name)}, and the nearest winner has {nearest.key.get(name)}" for name in names]
     if mismatch := nearest.mismatch(key):
         causes.append(f"its winners were tuned with {mismatch}")
@@ -92,10 +92,6 @@ def why_not_for_here(launch: RecordedLaunch, bundles: Sequence[Bundle]) -> str:
     return f"{bundle.path} is for " + "; and for ".join(cause for cause, applies in causes.items() if applies)
 
 
-def _different(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
-    return [name for name in {**ours, **theirs} if repr(ours.get(name)) != repr(theirs.get(name))]
-
-
 def _causes(launch: RecordedLaunch, other: RecordedLaunch) -> list[str]:
     ours, theirs = (
         {name: ["constexpr", value] for name, value in each.options.items()} | dict(each.arguments)
@@ -103,7 +99,7 @@ def _causes(launch: RecordedLaunch, other: RecordedLaunch) -> list[str]:
     )
     return [
         f"{name} is {_in_words(ours.get(name))}, and the nearest binary has {_in_words(theirs.get(name))}"
-        for name in _different(ours, theirs)
+        for name in different_names(ours, theirs)
     ]
 
 

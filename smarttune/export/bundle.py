@@ -7,7 +7,7 @@ from dataclasses import replace
 from smarttune.core.config import counted
 from smarttune.export.selection import listed, note
 from smarttune.store.bundles import Bundle, BundledBinary, bundle_content
-from smarttune.store.exports import Export, to_json
+from smarttune.store.exports import Export
 from smarttune.store.records import Record, record_files
 from smarttune.store.winner import Winner
 
@@ -30,9 +30,17 @@ def records_to_export(exports: Iterable[Export], kernel: str) -> list[Record]:
 
 
 def bundle_of(
-    winners: Sequence[Winner], records: Sequence[Record], earlier: Iterable[Bundle], kernel: str, collect: Collect
+    text: str,
+    winners: Sequence[Winner],
+    records: Sequence[Record],
+    earlier: Iterable[Bundle],
+    kernel: str,
+    collect: Collect,
 ) -> tuple[bytes, int]:
-    """The file's content, and how many binaries it has. Those of `earlier` bundles are carried over."""
+    """The file's content, and how many binaries it has. Those of `earlier` bundles are carried over.
+
+    `text` is the JSON export of the winners and the records.
+    """
     collected, modules = collect(records)
     binaries = {binary.launch.binary_identity: (binary, files) for binary, files in collected}
     for bundle in earlier:
@@ -46,4 +54,4 @@ def bundle_of(
     if lacking := sorted({winner.kernel for winner in of_kernels} - kernels):
         count = counted(len(lacking), "kernel has", "kernels have")
         note(f"{count} winners but no binary: {listed(lacking, 3)}. Run it once in the mode tune, and export again")
-    return bundle_content(to_json(winners, records), binaries.values(), modules), len(binaries)
+    return bundle_content(text, binaries.values(), modules), len(binaries)

@@ -171,7 +171,7 @@ def export(
     written = counted(len(winners), "winner")
     if form == "bundle":
         earlier = [each.bundle for each in exports.values() if each.bundle is not None]
-        content, count = bundle_of(winners, records, earlier, kernel, collect)
+        content, count = bundle_of(text, winners, records, earlier, kernel, collect)
         written += f" and {counted(count, 'binary', 'binaries')}"
     write_user_file(target.path, content)
     print(printable(f"{written} written to {target.path}"), file=sys.stderr)

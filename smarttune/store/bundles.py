@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from smarttune.core.config import different_names
 from smarttune.core.errors import InputError
 from smarttune.core.files import read_user_file
 from smarttune.store.format import UNREADABLE
@@ -38,7 +39,7 @@ class BundledBinary:
     def less_specialised(self, arguments: Mapping[str, Any]) -> list[str] | None:
         """The arguments of which it assumes less than it could, or None if it cannot take them all."""
         own = self.launch.arguments
-        different = [name for name in own.keys() | arguments.keys() if repr(own.get(name)) != repr(arguments.get(name))]
+        different = different_names(own, arguments)
         for name in different:
             kind = self.varying.get(name)
             is_general = own.get(name) in ([kind, ""], [kind, None])

@@ -59,10 +59,9 @@ def plain_launch(function: JITFunction, spec: Specialisation, target: Target, bi
     # Triton's own cache key would not do: it has the kernel's line, and depends on the order of first launches.
     parsed = make_backend(target.for_triton()).parse_options(spec.options)
     source = code_digest(function), Source.of(function).definitions, function.is_gluon()
-    code = stable_digest(source, parsed.hash(), compiler_build(), target.name)
-    return RecordedLaunch(
-        function.__name__, place_of(function), arguments, options, compiler_build(), target.name, code, binary
-    )
+    build = compiler_build()
+    code = stable_digest(source, parsed.hash(), build, target.name)
+    return RecordedLaunch(function.__name__, place_of(function), arguments, options, build, target.name, code, binary)
 
 
 def compiler_build() -> str:
