@@ -35,7 +35,7 @@ def check_output(launch: Launch) -> None:
 @dataclass(frozen=True)
 class Problem:
     kernel: Any
-    space: dict[str, list[int]]
+    space: dict[str, list[Any]]
     shapes: list[tuple[int, ...]]
     launch: Callable[[tuple[int, ...], str], Launch]
     allowed: Callable[[dict[str, int]], bool] = lambda config: True

@@ -27,7 +27,7 @@ SMALL = {
 def test_a_recording_matches_pytorch_and_can_be_resumed(name, launch_device, tmp_path, searches):
     space, shapes = SMALL[name]
     problem = replace(HARD_PROBLEMS[name], space=space, shapes=shapes[:1])
-    options = Namespace(output=tmp_path / "landscape.csv", cache=tmp_path / "work", cutoff=60, seconds=-1)
+    options = Namespace(output=tmp_path / "landscape.csv", cache=tmp_path / "work", cutoff=60, seconds=-1, quick=False)
     with pytest.raises(SystemExit, match="out of time"):
         record_kernel(problem, launch_device, options)
 
