@@ -16,8 +16,7 @@ from models.lists import read_lists
 from models.train_source import fit_weights, print_scores
 from smarttune.calls.landscape import read_landscape
 from smarttune.core.trial import Status
-from smarttune.search.compile_model import CompileModel, Observation, Prior, Ramp
-from smarttune.search.constants import DEFAULT_CONSTANTS
+from smarttune.search.compile_model import BEYOND_THE_KILL, CompileModel, Observation, Prior, Ramp
 from smarttune.search.features import Encoder, Floats
 from smarttune.search.space import Point, Space
 
@@ -79,7 +78,7 @@ def read_recordings() -> list[Recording]:
 def fit(recordings: Sequence[Recording]) -> Prior:
     """Ridge regression with a level and an equal weight for each recording. No ramp may fall as a config grows."""
     bases = [np.column_stack([ramp(each.tiles) for ramp in RAMPS]) for each in recordings]
-    targets = [np.log(each.seconds) + DEFAULT_CONSTANTS.beyond_the_kill * each.killed for each in recordings]
+    targets = [np.log(each.seconds) + BEYOND_THE_KILL * each.killed for each in recordings]
     regressor = Ridge(alpha=0.1, fit_intercept=False, positive=True).fit(
         np.vstack([basis - basis.mean(axis=0) for basis in bases]),
         np.concatenate([target - target.mean() for target in targets]),

@@ -15,8 +15,8 @@ from smarttune.api.replay import nearest_runs
 from smarttune.cli import main
 from smarttune.core.config import config_key
 from smarttune.core.settings import Settings
-from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.prediction import TimedShape, rank_configs
+from smarttune.search.search import WARM_PREDICTED
 from tests.made_up import ExactReplay
 
 TILES = (16, 32, 64, 128, 256)
@@ -146,7 +146,7 @@ def test_a_warm_search_starts_with_the_guess(swept):
     runs = runs[:8]
     nearest = {shape: nearest_runs(runs, shape)[0].winner.config for shape in others}
     shape, guess = next((p.shape, p.config) for p in replay.predict(others, runs) if p.config != nearest[p.shape])
-    started = replay.run(shape, 0, earlier=runs).trials[: DEFAULT_CONSTANTS.warm_predicted]
+    started = replay.run(shape, 0, earlier=runs).trials[:WARM_PREDICTED]
     assert guess in [trial.config for trial in started]
     assert started[0].config != nearest[shape]
 

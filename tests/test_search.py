@@ -14,6 +14,7 @@ from smarttune.core.modes import EFFORTS
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.search.constants import SearchConstants
+from smarttune.search.sampler import MAX_VOTERS
 from smarttune.search.search import PriorKnowledge, Search, first_points
 from smarttune.search.space import Space
 from tests.made_up import SHAPE, VALUES, ExactReplay, bowl, landscape, product, row
@@ -174,7 +175,7 @@ def test_any_sampler_covers_a_space_with_holes_and_proposes_nothing_twice(make):
 @pytest.mark.parametrize("seed", range(3))
 def test_no_value_is_that_of_half_the_voters(values, seed):
     search = Search(Space.of_values(values), PriorKnowledge(), replace(SETTINGS, seed=seed))
-    for _ in range(search.constants.max_voters):
+    for _ in range(MAX_VOTERS):
         search.started(search.ask())
     counts = Counter(item for trial in search.trials for item in trial.config.items())
     assert max(counts.values()) < len(search.trials) / 2

@@ -27,9 +27,9 @@ from smarttune.core.keys import StudyKey
 from smarttune.core.modes import CHECK, read_mode
 from smarttune.core.settings import Settings, checked_positive
 from smarttune.core.trial import Status
+from smarttune.engine.deadlines import RETRY_FACTOR
 from smarttune.engine.session import SESSION
 from smarttune.search.compile_model import Prior
-from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.space import Space
 from smarttune.store.binaries import Binaries, kept_binaries
 from smarttune.store.store import load_past_searches
@@ -293,7 +293,7 @@ def _min_compile_seconds(study_key: StudyKey, guess: float | None) -> float | No
     trials = [trial for each in past for trial in each.trials if not trial.cached]
     built = [trial.compile_s for trial in trials if trial.built and trial.compile_s]
     killed = [trial.compile_s or 0.0 for trial in trials if trial.status is Status.COMPILE_TIMEOUT]
-    return min(built, default=max(guess or 0.0, DEFAULT_CONSTANTS.retry_factor * min(killed, default=0.0))) or None
+    return min(built, default=max(guess or 0.0, RETRY_FACTOR * min(killed, default=0.0))) or None
 
 
 def _kernel_launcher(

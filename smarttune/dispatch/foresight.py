@@ -15,8 +15,8 @@ from smarttune.dispatch.expecting import Deferred, Expecting, topic_of
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.lookup import Lookup, Pick
 from smarttune.engine.ahead import Expected
-from smarttune.search.constants import DEFAULT_CONSTANTS
-from smarttune.search.pruning import outliers
+from smarttune.search.pruning import LONGEST_LIST, outliers
+from smarttune.search.search import RACERS
 from smarttune.search.space import Point
 from smarttune.triton_compat.compiler import Specialisation, Specialiser
 from smarttune.triton_compat.functions import is_interpreted
@@ -113,7 +113,7 @@ def _picks_without_search(lookup: Lookup) -> Iterator[Pick]:
 
 def _all_but_racers(seconds: Sequence[float]) -> list[bool]:
     """In background mode, a caller waits only for the cheapest few configs."""
-    racers = sorted(range(len(seconds)), key=seconds.__getitem__)[: DEFAULT_CONSTANTS.racers]
+    racers = sorted(range(len(seconds)), key=seconds.__getitem__)[:RACERS]
     return [at not in racers for at in range(len(seconds))]
 
 
@@ -124,7 +124,7 @@ def _first_points(lookup: Lookup) -> tuple[list[Point], bool]:
     """
     space = lookup.config_set.space
     is_limited = lookup.options.limits.get("max_trials") is not None
-    is_small = space.size <= DEFAULT_CONSTANTS.longest_list and not is_limited
+    is_small = space.size <= LONGEST_LIST and not is_limited
     if space.points is not None and (is_small or lookup.options.policy == "exhaustive"):
         return list(space.points), True
     # This imports Optuna.

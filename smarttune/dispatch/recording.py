@@ -21,8 +21,7 @@ from smarttune.dispatch.expecting import Expecting
 from smarttune.dispatch.lookup import Lookup
 from smarttune.dispatch.traced import launchable, stored_winners_of
 from smarttune.engine.session import SESSION
-from smarttune.search.constants import DEFAULT_CONSTANTS
-from smarttune.search.pruning import outliers
+from smarttune.search.pruning import LONGEST_LIST, outliers
 from smarttune.store.format import store_root
 from smarttune.store.records import RecordedLaunch, RecordFile, record_from
 from smarttune.triton_compat.compile_worker import COMPILER
@@ -139,7 +138,7 @@ def _specialisations(
     if tuner is None or SESSION.mode_of().name not in ("tune", "retune"):
         return
     configs = launchable(tuner, tuner.configs)
-    if 1 < len(configs) <= DEFAULT_CONSTANTS.longest_list and not stored_winners_of(tuner, count=1):
+    if 1 < len(configs) <= LONGEST_LIST and not stored_winners_of(tuner, count=1):
         for config in configs:
             with contextlib.suppress(Exception):
                 yield live_specialisation(function, launch, expecting.target, config.all_kwargs())

@@ -17,6 +17,12 @@ RUN_FACTOR = 100.0
 # A kernel that waits for another GPU never ends on copied tensors. With a fallback tuner, it gets a few short tries.
 FALLBACK_RUN_SECONDS = 3.0
 FALLBACK_TRIES = 3
+# A compilation may take at least this many times as long as those of the top configs.
+MIN_DEADLINE_FACTOR = 3.0
+# A kill saves too little on a shorter compilation.
+MIN_DEADLINE_S = 0.5
+# A killed config is tried again only with a deadline this many times as long.
+RETRY_FACTOR = 2.0
 
 
 @dataclass(frozen=True)
@@ -58,13 +64,13 @@ class Deadlines:
         gets_the_most = search.is_exhaustive or search.is_likely_finalist(trial)
         improvement = None if gets_the_most else search.expected_improvement(trial)
         earned = math.inf if improvement is None else improvement / constants.improvement_per_factor
-        factor = min(max(earned, constants.min_deadline_factor), constants.max_deadline_factor)
+        factor = min(max(earned, MIN_DEADLINE_FACTOR), constants.max_deadline_factor)
         if trial.built or trial.is_baseline:
             return self._settings.compile_timeout
         return min(self._scaled(factor), self._paying_seconds() if self._must_pay(trial) else math.inf)
 
     def soonest_kill(self) -> float:
-        return min(self._scaled(self._constants.min_deadline_factor), self._paying_seconds())
+        return min(self._scaled(MIN_DEADLINE_FACTOR), self._paying_seconds())
 
     def is_absolute(self, seconds: float) -> bool:
         return seconds >= self._settings.compile_timeout
@@ -82,7 +88,7 @@ class Deadlines:
         return self._payback.objection(self._search.predicted_compile_s(trial), self._search.ranking())
 
     def may_retry(self, trial: Trial, killed_after: float) -> bool:
-        return self.compile_seconds(trial) >= self._constants.retry_factor * killed_after
+        return self.compile_seconds(trial) >= RETRY_FACTOR * killed_after
 
     def is_affordable(self, trial: Trial) -> bool:
         """Whether the config is expected to compile before its deadline. If not, it is deferred."""
@@ -94,7 +100,7 @@ class Deadlines:
             return False
         if self.cannot_pay(trial):
             return False
-        if self.is_absolute(self._scaled(self._constants.min_deadline_factor)) or search.has_binary(trial):
+        if self.is_absolute(self._scaled(MIN_DEADLINE_FACTOR)) or search.has_binary(trial):
             return True
         return search.predicted_compile_s(trial) <= self.compile_seconds(trial)
 
@@ -119,7 +125,7 @@ class Deadlines:
 
     def _paying_seconds(self) -> float:
         could_save = self._payback.could_save(self._search.ranking()) if self._payback else math.inf
-        return max(could_save, self._constants.min_deadline_s)
+        return max(could_save, MIN_DEADLINE_S)
 
     def _scaled(self, factor: float) -> float:
         search = self._search
@@ -130,4 +136,4 @@ class Deadlines:
         if search.is_exhaustive or (search.is_exhausted() and not search.ranking()):
             return limit
         usual = search.usual_compile_s()
-        return limit if usual is None else min(max(usual * factor, self._constants.min_deadline_s), limit)
+        return limit if usual is None else min(max(usual * factor, MIN_DEADLINE_S), limit)

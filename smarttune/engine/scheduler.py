@@ -16,6 +16,7 @@ from smarttune.engine.timing_queue import RepeatCheck, TimingQueue
 from smarttune.engine.turns import Timer
 from smarttune.engine.vote import OutputVote, lost_dispute
 from smarttune.search.gaussian_process import one_blas_thread
+from smarttune.search.sampler import MAX_VOTERS
 from smarttune.search.search import Search
 
 # Two copies of one binary can differ by this share on a GPU, however steady each is.
@@ -28,6 +29,10 @@ OUTLIER_FACTOR = 10.0
 MIN_OUTLIER_SECONDS = 10.0
 # How often configs that met trouble with the host are tried again, each time after all the others.
 HOST_RETRIES = 2
+# A binary for each worker may wait for the GPU, and at least so many. More would be chosen on stale results.
+MIN_BACKLOG = 4
+# The search ends after so many proposals in a row that cannot repay their compile time.
+MAX_UNPAYING = 20
 _WORTH_LAUNCHING = (Status.SKIPPED, Status.OK, Status.WRONG_RESULT, Status.COMPILE_TIMEOUT)
 
 
@@ -103,7 +108,7 @@ class Scheduler:
         self._race = race
         self._deadlines = Deadlines(search, settings, payback)
         rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
-        max_voters = search.size if search.is_exhaustive else search.constants.max_voters
+        max_voters = search.size if search.is_exhaustive else MAX_VOTERS
         all_rejected = {**(rejected_before or {}), **rejected}
         self.vote = OutputVote(
             votes=call.votes, max_voters=max_voters, rejected_before=all_rejected, position=call.space.position
@@ -265,7 +270,7 @@ class Scheduler:
     def _backlog(self) -> float:
         """How many binaries may wait for the GPU."""
         constants = self._search.constants
-        usual = max(constants.backlog_per_worker * self._settings.workers, constants.min_backlog)
+        usual = max(self._settings.workers, MIN_BACKLOG)
         return usual if self._timing.is_open or self._search.ranking() else max(usual, constants.first_backlog)
 
     def _next_trial(self) -> Trial | None:
@@ -302,7 +307,7 @@ class Scheduler:
 
     def _may_ask(self) -> bool:
         has_budget = len(self._started) < (self._settings.max_trials or math.inf)
-        return has_budget and self._unpaying < self._search.constants.max_unpaying and not self._is_out_of_time()
+        return has_budget and self._unpaying < MAX_UNPAYING and not self._is_out_of_time()
 
     def _is_out_of_time(self) -> bool:
         """A search with no valid config yet goes on: a late answer is of more use than none."""

@@ -10,9 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.features import TILE_FEATURES, Encoder, Features, Floats
 from smarttune.search.space import Point
+
+# With fewer observations, only the prior's level is corrected.
+MIN_COMPILATIONS = 6
+# The model is fitted again once more than one observation in so many is new.
+REFIT_DIVISOR = 10
+# About how much longer a compilation that was killed would have taken, in the natural logarithm of seconds.
+BEYOND_THE_KILL = 0.4
+# The weight of an earlier search's observation, when the host may have been busier.
+EARLIER_WEIGHT = 0.5
+# The regression's L2 penalty, and the scale of the parameters' own terms, which weakens that penalty on them.
+RIDGE = 1.0
+PARAMETER_SCALE = 2.0
+# Larger residuals lose weight in each round of reweighting, so that one moment of a busy host cannot bend a fit.
+HUBER_THRESHOLD = 0.25
+HUBER_ROUNDS = 2
 
 
 class Ramp(NamedTuple):
@@ -80,27 +94,25 @@ class Regression:
     is_lower_bound: NDArray[np.bool_]
     trust: Floats
     start: Correction
-    constants: SearchConstants
 
     def solve(self) -> Correction:
         from sklearn import config_context
         from sklearn.linear_model import ridge_regression
 
-        constants = self.constants
         bound = self.is_lower_bound
         fitted = np.full(len(self.errors), self.start.level)
         weights = self.trust
         with config_context(assume_finite=True, skip_parameter_validation=True):
-            for _ in range(constants.huber_rounds):
-                targets = np.where(bound, np.maximum(self.errors + constants.beyond_the_kill, fitted), self.errors)
+            for _ in range(HUBER_ROUNDS):
+                targets = np.where(bound, np.maximum(self.errors + BEYOND_THE_KILL, fitted), self.errors)
                 # The `Ridge` class gives the same, and spends 2 ms on checking its input.
                 centre = np.average(self.basis, axis=0, weights=weights)
                 level = np.average(targets, weights=weights)
                 root = np.sqrt(weights)
                 inputs = (self.basis - centre) * root[:, None]
-                slopes = ridge_regression(inputs, (targets - level) * root, constants.compile_ridge, check_input=False)
+                slopes = ridge_regression(inputs, (targets - level) * root, RIDGE, check_input=False)
                 fitted = (self.basis - centre) @ slopes + level
-                outlier = np.maximum(np.abs(targets - fitted) / constants.huber_threshold, 1.0)
+                outlier = np.maximum(np.abs(targets - fitted) / HUBER_THRESHOLD, 1.0)
                 weights = self.trust / np.where(bound, 1.0, outlier)
         return Correction(float(level - centre @ slopes), self.start.centre, slopes)
 
@@ -120,7 +132,6 @@ class CompileModel:
         self,
         encode: Encoder,
         prior: Prior,
-        constants: SearchConstants = DEFAULT_CONSTANTS,
         fitter: Fitter | None = fit_here,
         from_source: Mapping[Point, float] | None = None,
     ) -> None:
@@ -130,7 +141,6 @@ class CompileModel:
         self._from_source = from_source
         # It grows whenever the predictions change.
         self.version = 0
-        self._constants = constants
         self._fitter = fitter
         self._observations: dict[Point, Observation] = {}
         self._new_observations = 0
@@ -145,8 +155,7 @@ class CompileModel:
 
     def refit(self) -> None:
         """Fit the correction again, if enough observations are new."""
-        constants = self._constants
-        if self._new_observations <= len(self._observations) // constants.compile_refit_divisor:
+        if self._new_observations <= len(self._observations) // REFIT_DIVISOR:
             return
         self._new_observations = 0
         seen = list(self._observations.values())
@@ -158,10 +167,10 @@ class CompileModel:
         start = Correction(level, float(prior.mean()))
         if self._correction.weights is None:
             self._adopt(start)
-        if self._fitter is not None and len(seen) >= constants.min_compilations:
-            trust = np.array([constants.earlier_weight if each.earlier else 1.0 for each in seen])
+        if self._fitter is not None and len(seen) >= MIN_COMPILATIONS:
+            trust = np.array([EARLIER_WEIGHT if each.earlier else 1.0 for each in seen])
             basis = self._basis(features, prior - start.centre)
-            self._fitter(Regression(basis, errors, bound, trust, start, constants), self._adopt)
+            self._fitter(Regression(basis, errors, bound, trust, start), self._adopt)
 
     def predict(self, features: Features) -> Floats:
         level, centre, weights = self._correction
@@ -181,6 +190,5 @@ class CompileModel:
     def _basis(self, features: Features, centred_prior: Floats) -> Floats:
         """Terms that change the prior's slope, and give each parameter a linear, a square and an interaction term."""
         ranks = features.ranks - 0.5
-        scale = self._constants.parameter_scale
         prior_term = centred_prior[:, None]
-        return np.hstack([prior_term, scale * ranks, scale * ranks**2, ranks * prior_term])
+        return np.hstack([prior_term, PARAMETER_SCALE * ranks, PARAMETER_SCALE * ranks**2, ranks * prior_term])

@@ -25,6 +25,23 @@ _Z = np.linspace(-8.0, 8.0, 801)
 _CDF = np.array([0.5 * math.erfc(-z / math.sqrt(2)) for z in _Z])
 _IMPROVEMENT = _Z * _CDF + np.exp(-(_Z**2) / 2) / math.sqrt(2 * math.pi)
 
+# The log-normal priors of the hyperparameters, for inputs with a range of about 1 and for standardised targets. A sigma
+# is the standard deviation of the logarithm.
+LENGTH_SCALE_SIGMA = 0.8
+SIGNAL_MEDIAN = 1.5
+SIGNAL_SIGMA = 1.0
+NOISE_MEDIAN = 0.01
+NOISE_SIGMA = 1.2
+# A fit never leaves these bounds.
+LOG_HYPERPARAMETER_RANGE = (-9.0, 5.0)
+# Keeps standardising from magnifying the noise among nearly equal times.
+MIN_TARGET_STD = 0.02
+# Rprop's steps in the logarithm of a hyperparameter. One shrinks when its gradient changes sign, and else it grows.
+FIT_STEPS = 8
+FIRST_STEP = 0.2
+STEP_SHRINK = 0.5
+STEP_GROWTH = 1.2
+
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
@@ -62,16 +79,16 @@ class Posterior:
     variance: Floats
     noise: float
     signal: float
-    scaled: Floats  # X* / l
-    v: Floats  # L⁻¹ k(X, X*), so that the posterior covariance is k(X*, X*) - vᵀv.
+    scaled: NDArray[np.float32]  # X* / l
+    v: NDArray[np.float32]  # L⁻¹ k(X, X*) / √signal, so that the posterior covariance is k(X*, X*) - signal * vᵀv.
 
     def variance_after(self, rows: Rows, pending: list[int]) -> Floats:
         """The variance of the rows once the pending rows have been observed, which does not depend on the outcome."""
         if not pending:
             return self.variance[rows]
         both = np.concatenate([pending, rows])
-        covariance = self.signal * _matern(_distances(self.scaled[pending], self.scaled[both]))
-        covariance -= self.v[:, pending].T @ self.v[:, both]
+        prior = _matern(_distances(self.scaled[pending], self.scaled[both]))
+        covariance = self.signal * (prior - self.v[:, pending].T @ self.v[:, both]).astype(float)
         among = covariance[:, : len(pending)]
         across = covariance[:, len(pending) :]
         solved = np.linalg.solve(among + (self.noise + 1e-4 * self.signal) * np.eye(len(pending)), across)
@@ -86,20 +103,20 @@ class GaussianProcess:
     noise, and L its Cholesky factor. The hyperparameters are the logarithms of l, `signal` and `noise`, in that order.
     """
 
-    def __init__(self, dimensions: int, constants: SearchConstants) -> None:
-        self._constants = constants
-        medians = [constants.length_scale_median] * dimensions + [constants.signal_median, constants.noise_median]
-        sigmas = [constants.length_scale_sigma] * dimensions + [constants.signal_sigma, constants.noise_sigma]
+    def __init__(self, dimensions: int, constants: SearchConstants, groups: Rows | None = None) -> None:
+        """Inputs with the same number in `groups` share their length scale."""
+        self._groups = np.arange(dimensions) if groups is None else groups
+        medians = [constants.length_scale_median] * dimensions + [SIGNAL_MEDIAN, NOISE_MEDIAN]
+        sigmas = [LENGTH_SCALE_SIGMA] * dimensions + [SIGNAL_SIGMA, NOISE_SIGMA]
         self._prior_mean = np.log(medians)
         self._prior_std = np.array(sigmas)
         self.hyperparameters = self._prior_mean.copy()
 
-    def fit(self, inputs: Floats, targets: Floats, steps: int) -> None:
+    def fit(self, inputs: Floats, targets: Floats, steps: int = FIT_STEPS) -> None:
         """Move the hyperparameters towards their MAP estimate by Rprop, which follows only the gradient's sign."""
-        constants = self._constants
         theta = self.hyperparameters
-        y = (targets - targets.mean()) / self._std(targets)
-        step = np.full(len(theta), constants.first_step)
+        y = (targets - targets.mean()) / _std(targets)
+        step = np.full(len(theta), FIRST_STEP)
         previous = np.zeros(len(theta))
         for _ in range(steps):
             signal, noise = np.exp(theta[-2:])
@@ -112,45 +129,81 @@ class GaussianProcess:
             by_k = 0.5 * (np.outer(alpha, alpha) - inverse)
             by_pair = by_k * (3 * signal * np.exp(-r))
             by_length = 2 * (by_pair.sum(axis=1) @ scaled**2 - (scaled * (by_pair @ scaled)).sum(axis=0))
-            gradient = np.append(by_length, [(by_k * kernel).sum(), noise * np.trace(by_k)])
+            by_group = np.bincount(self._groups, by_length)[self._groups]
+            gradient = np.append(by_group, [(by_k * kernel).sum(), noise * np.trace(by_k)])
             direction = np.sign(gradient - (theta - self._prior_mean) / self._prior_std**2)
-            step *= np.where(direction * previous < 0, constants.step_shrink, constants.step_growth)
-            theta = np.clip(theta + step * direction, *constants.log_hyperparameter_range)
+            step *= np.where(direction * previous < 0, STEP_SHRINK, STEP_GROWTH)
+            theta = np.clip(theta + step * direction, *LOG_HYPERPARAMETER_RANGE)
             previous = direction
         self.hyperparameters = theta
 
     def posterior(self, inputs: Floats, targets: Floats, table: Floats) -> Posterior:
-        level = targets.mean()
-        signal, noise = np.exp(self.hyperparameters[-2:]) * self._std(targets) ** 2
-        scale = np.exp(-self.hyperparameters[:-2])
-        known = inputs * scale
-        wanted = table * scale
-        kernel = signal * _matern(_distances(known, known)) + (noise + 1e-5 * signal) * np.eye(len(targets))
-        l_inverse = np.linalg.inv(np.linalg.cholesky(kernel))
-        # Single precision halves the time of the one large product.
-        across = _matern(_distances(known.astype(np.float32), wanted.astype(np.float32)))
-        v = (signal * l_inverse).astype(np.float32) @ across
-        mean = level + (l_inverse @ (targets - level)).astype(np.float32) @ v
-        variance = np.maximum(signal - np.einsum("ij,ij->j", v, v), 1e-5 * signal)
-        return Posterior(mean.astype(float), variance.astype(float), float(noise), float(signal), wanted, v)
+        conditioned = Conditioned(self, table)
+        conditioned.add(inputs)
+        return conditioned.posterior(targets)
 
     def correlation(self, inputs: Floats, table: Floats) -> Floats:
-        """k(X, X*) / signal, with no length scale above its prior's median.
-
-        An input that hardly affects the run time gets a long scale, yet it may decide whether a config fails.
-        """
-        scale = np.exp(-np.minimum(self.hyperparameters, self._prior_mean)[:-2])
+        """k(X, X*) / signal, in single precision."""
+        scale = np.exp(-self.hyperparameters[:-2])
         return _matern(_distances((inputs * scale).astype(np.float32), (table * scale).astype(np.float32)))
 
-    def _std(self, targets: Floats) -> float:
-        return max(float(targets.std()), self._constants.min_target_std)
+    def variances(self, targets: Floats) -> tuple[float, float]:
+        """`signal` and `noise` in the units of these targets."""
+        signal, noise = np.exp(self.hyperparameters[-2:]) * _std(targets) ** 2
+        return float(signal), float(noise)
+
+
+class Conditioned:
+    """A process over a table, given the inputs that have been observed so far. It serves until the next fit.
+
+    One more input adds a row to L⁻¹ and to v, and leaves the others as they are. The targets may all change.
+    """
+
+    def __init__(self, process: GaussianProcess, table: Floats) -> None:
+        self._process = process
+        self._scale = np.exp(-process.hyperparameters[:-2])
+        # Everything here is in units in which `signal` is 1.
+        self._noise = float(np.exp(process.hyperparameters[-1] - process.hyperparameters[-2])) + 1e-5
+        # Single precision halves the time of the large products.
+        self._table = (table * self._scale).astype(np.float32)
+        self._known = np.empty((0, table.shape[1]))
+        self._l_inverse = np.empty((0, 0))
+        self._v = np.empty((0, len(table)), dtype=np.float32)
+        self._variance = np.ones(len(table))
+
+    def add(self, inputs: Floats) -> None:
+        new = inputs * self._scale
+        # L grows by the rows [below, corner].
+        below = _matern(_distances(new, self._known)) @ self._l_inverse.T
+        rest = _matern(_distances(new, new)) + self._noise * np.eye(len(new)) - below @ below.T
+        corner_inverse = np.linalg.inv(np.linalg.cholesky(rest))
+        across = _matern(_distances(new.astype(np.float32), self._table)) - below.astype(np.float32) @ self._v
+        v = corner_inverse.astype(np.float32) @ across
+        self._l_inverse = np.block(
+            [[self._l_inverse, np.zeros(below.T.shape)], [-corner_inverse @ (below @ self._l_inverse), corner_inverse]]
+        )
+        self._known = np.vstack([self._known, new])
+        self._v = np.vstack([self._v, v])
+        self._variance -= np.einsum("ij,ij->j", v, v)
+
+    def posterior(self, targets: Floats) -> Posterior:
+        """The targets are in the order in which their inputs were added."""
+        level = targets.mean()
+        signal, noise = self._process.variances(targets)
+        mean = level + (self._l_inverse @ (targets - level)).astype(np.float32) @ self._v
+        variance = signal * np.maximum(self._variance, 1e-5)
+        return Posterior(mean.astype(float), variance, noise, signal, self._table, self._v)
+
+
+def _std(targets: Floats) -> float:
+    return max(float(targets.std()), MIN_TARGET_STD)
 
 
 def _distances(first: NDArray[np.floating], second: NDArray[np.floating]) -> Floats:
     """r for each pair of rows, which have been divided by the length scales already."""
-    squares = first @ (-6 * second.T)
+    squares = (-6 * first) @ second.T
     squares += 3 * (first**2).sum(axis=1)[:, None]
-    squares += 3 * (second**2).sum(axis=1)
+    squares += 3 * np.einsum("ij,ij->i", second, second)
     return np.asarray(np.sqrt(np.maximum(squares, 0, out=squares), out=squares))
 
 

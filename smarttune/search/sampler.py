@@ -13,9 +13,32 @@ from smarttune.core.config import Plain
 from smarttune.core.libraries import quiet_optuna
 from smarttune.core.trial import Status, Trial
 from smarttune.search.constants import SearchConstants
+from smarttune.search.feasibility import ResourceModel
 from smarttune.search.features import Floats, Rows
 from smarttune.search.space import Point
-from smarttune.search.surrogate import History, ResourceModel, Surrogate
+from smarttune.search.surrogate import WARM_SHAPES, History, Surrogate
+
+# So many of the fastest configs of each nearby shape are tried early.
+WARM_CONFIGS = 4
+# Configs that vote on the reference output, unless the space is tried in full.
+MAX_VOTERS = 12
+# Configs of the initial design that fail are replaced until it has grown by this factor.
+MAX_DESIGN_FACTOR = 2
+# Each config of it is the pick of so many random ones. Those that cost more than this quantile are penalised.
+DESIGN_CANDIDATES = 200
+CHEAP_QUANTILE = 0.6
+# A candidate's score is divided by e to this for each size that is no power of two, since GPUs favour those.
+UNALIGNED_PENALTY = 0.4
+# Added to each trial's cost, in median compile times. Less would favour tiny configs.
+FIXED_COST = 1.0
+# So many of the top configs are scored again, with the trials in flight taken into account.
+SHORTLIST = 60
+# A step away from a best config that spills must cut log2(registers) by this much.
+MIN_RELIEF = 0.15
+# After so many repeated or disallowed proposals of a user's sampler, the nearest untried config is taken. If the space
+# is too large to list, that is the nearest of so many random ones.
+MAX_ASKS = 4
+NEAREST_AMONG = 1000
 
 
 class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
@@ -68,8 +91,8 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
     def follow_other_shapes(self) -> None:
         """Try the fastest configs of the nearest shapes soon. With those, a smaller initial design will do."""
         constants = self._constants
-        shapes = self._history.nearby_shapes[: constants.warm_shapes]
-        self._first += [point for shape in shapes for point in shape.fastest(constants.warm_configs)]
+        shapes = self._history.nearby_shapes[:WARM_SHAPES]
+        self._first += [point for shape in shapes for point in shape.fastest(WARM_CONFIGS)]
         self._initial_design = constants.warm_initial_design if shapes else constants.initial_design
 
     def reorder(self, key: Callable[[Point], tuple[bool, float]]) -> None:
@@ -96,7 +119,7 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
             return neighbours[0]
         if (step := self._step_from_spills()) is not None:
             return step
-        largest_design = constants.max_design_factor * self._initial_design
+        largest_design = MAX_DESIGN_FACTOR * self._initial_design
         if self.owes_initial_design() and sum(trial.blind for trial in history.points) < largest_design:
             return self._spread_out(rows)
         if surrogate.improvement is None:
@@ -105,7 +128,7 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
             slowness = surrogate.nearby_slowness[rows] - np.log(surrogate.success_probability[rows] + 1e-9)
             return surrogate.points[int(rows[np.argmin(slowness)])]
         costs = self._trial_costs(rows)
-        top = np.argsort(-surrogate.improvement[rows] / costs)[: constants.shortlist]
+        top = np.argsort(-surrogate.improvement[rows] / costs)[:SHORTLIST]
         improvement = surrogate.improvement_after_pending(rows[top])
         if improvement.max() < constants.neighbours_below and (neighbours := self.untried_neighbours()):
             return neighbours[0]
@@ -119,7 +142,7 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
 
     def _trial_costs(self, rows: Rows) -> Floats:
         surrogate = self._surrogate
-        fixed = self._constants.fixed_cost * float(np.median(surrogate.compile_s))
+        fixed = FIXED_COST * float(np.median(surrogate.compile_s))
         return fixed + np.where(surrogate.compiled[rows], 0.0, surrogate.compile_s[rows])
 
     def _spread_out(self, rows: Rows) -> Point:
@@ -129,21 +152,22 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         self.blind = True
         if (planned := self._next_of(self._design)) is not None:
             return planned
-        rows = self._rng.choice(rows, min(len(rows), constants.design_candidates), replace=False)
+        rows = self._rng.choice(rows, min(len(rows), DESIGN_CANDIDATES), replace=False)
         ranks = surrogate.features.ranks
         tried = ranks[surrogate.rows_of(self._history.points)]
         distances = np.abs(ranks[rows, None] - tried).sum(axis=2).min(axis=1, initial=ranks.shape[1]) + 1e-3
         costs = self._trial_costs(rows)
-        cheap = np.minimum(np.quantile(costs, constants.cheap_quantile) / costs, 1.0) ** constants.cost_penalty_power
+        cheap = np.minimum(np.quantile(costs, CHEAP_QUANTILE) / costs, 1.0) ** 2
         central = np.exp(-constants.edge_penalty * ((2 * ranks[rows] - 1) ** 2).mean(axis=1))
-        scores = distances * cheap * central * surrogate.success_probability[rows] * self._balance(rows)
+        aligned = np.exp(-UNALIGNED_PENALTY * surrogate.features.unaligned[rows])
+        scores = distances * cheap * central * aligned * surrogate.success_probability[rows] * self._balance(rows)
         return surrogate.points[int(rows[np.argmax(scores)])]
 
     def _balance(self, rows: Rows) -> Floats:
         """Keeps each value to under half of the voters where it can, so that a bug at one value is outvoted."""
         history = self._history
         voters = [point for trial, point in history.points.items() if self._is_voter(trial)]
-        if not voters or len(voters) >= self._constants.max_voters:
+        if not voters or len(voters) >= MAX_VOTERS:
             return np.ones(len(rows))
         candidates = np.array([self._surrogate.points[row] for row in rows])
         shares = ((candidates[:, None] == np.array(voters)).sum(axis=1) + 1) / (len(voters) + 1)
@@ -163,12 +187,12 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
             return None
         trials = list(history.points)
         here = history.points[best]
-        registers = ResourceModel(surrogate.features, surrogate.rows_of(trials), trials, self._constants).registers()
+        registers = ResourceModel(surrogate.features, surrogate.rows_of(trials), trials).registers()
         steps = [step for step in history.space.neighbours(here) if step in rows and not history.is_spent(step)]
         if registers is None or not steps:
             return None
         step = min(steps, key=lambda step: registers.mean[rows[step]])
-        return step if registers.mean[rows[step]] < registers.mean[rows[here]] - self._constants.min_relief else None
+        return step if registers.mean[rows[step]] < registers.mean[rows[here]] - MIN_RELIEF else None
 
 
 class _Study(optuna.Study):
@@ -181,12 +205,9 @@ class _Study(optuna.Study):
 class AskTell:
     """A sampler with an in-memory study of its own, since the stored study may hold trials from other spaces."""
 
-    def __init__(
-        self, history: History, sampler: BaseSampler, rng: np.random.Generator, constants: SearchConstants
-    ) -> None:
+    def __init__(self, history: History, sampler: BaseSampler, rng: np.random.Generator) -> None:
         self._history = history
         self._rng = rng
-        self._constants = constants
         storage = optuna.storages.InMemoryStorage()
         with quiet_optuna():
             storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], "search")
@@ -200,7 +221,7 @@ class AskTell:
     def ask(self) -> Point | None:
         history = self._history
         space = self._history.space
-        for _ in range(self._constants.max_asks):
+        for _ in range(MAX_ASKS):
             asked = self._study.ask(self._distributions)
             params = asked.params
             point = tuple(axis.index(params[axis.name]) or 0 for axis in space.axes)
@@ -212,7 +233,7 @@ class AskTell:
                 self._study.tell(asked, state=TrialState.FAIL)
             else:
                 self._answer(asked, known)
-        candidates = space.points or space.sample(self._rng, self._constants.nearest_among)
+        candidates = space.points or space.sample(self._rng, NEAREST_AMONG)
         fresh = [each for each in candidates if each not in history.trials]
         return space.nearest(point, fresh)[0] if fresh else None
 

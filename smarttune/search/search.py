@@ -19,13 +19,25 @@ from smarttune.search.compile_model import CompileModel, Fitter, Observation, Pr
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.features import Encoder
 from smarttune.search.prediction import predicted_fastest
-from smarttune.search.pruning import Limit, Pruner
+from smarttune.search.pruning import LONGEST_LIST, Limit, Pruner
 from smarttune.search.sampler import AskTell, ExpectedImprovementSampler
 from smarttune.search.space import Point, Space
 from smarttune.search.surrogate import History, Surrogate
 
 Measure = Callable[[Sequence[Config]], list[Trial]]
 PolicyFunction = Callable[[Measure], Config]
+
+# A caller who waits gets so many of the cheapest configs first. Three can outvote a wrong one.
+RACERS = 3
+# A warm search starts with so many of the configs that the dispatcher would guess.
+WARM_PREDICTED = 4
+# With no valid config among so many, the kernel itself is probably at fault.
+MAX_FAILURES = 200
+# The top configs are at most so many of the fastest, and run for at most this many times the best time so far.
+TOP_CONFIGS = 5
+TOP_WITHIN = 1.10
+# Multiplies the patience for a user's sampler, which tries no neighbours at the end.
+OTHER_SAMPLER_PATIENCE = 2.0
 
 
 def is_tried_exhaustively(space: Space, settings: Settings, constants: SearchConstants = DEFAULT_CONSTANTS) -> bool:
@@ -86,7 +98,7 @@ class Search:
         fitter = None if is_exhaustive else knowledge.fitter
         prior = knowledge.prior if fixed_s is None else Prior(math.log(fixed_s), ())
         from_source = _predictions_from_source(space, knowledge, constants)
-        self._compile_model = CompileModel(Encoder(space, constants), prior, constants, fitter, from_source)
+        self._compile_model = CompileModel(Encoder(space), prior, fitter, from_source)
         self._knowledge = knowledge
         if knowledge.study_key is not None and not is_exhaustive:
             history.recall(knowledge.study_key, knowledge.past_searches)
@@ -103,16 +115,16 @@ class Search:
         self._pruner: Pruner | None = None
         self._never_dropped = {*first, space.baseline}
         if from_source and constants.prunes and sampler is None and not settings.exhaustive:
-            self._pruner = Pruner({config_key(space.config(at)): each for at, each in from_source.items()}, constants)
+            self._pruner = Pruner({config_key(space.config(at)): each for at, each in from_source.items()})
         if is_exhaustive or knowledge.cheap_first:
             is_hurried = self._may_end_early or knowledge.cheap_first
             order = sorted(self._surrogate.points, key=functools.partial(self._place_in_queue, is_hurried=is_hurried))
-            first += order[: None if is_exhaustive else constants.racers]
+            first += order[: None if is_exhaustive else RACERS]
         if knowledge.study_key is not None and history.nearby_shapes and sampler is None:
             key = knowledge.study_key
             past_searches = knowledge.past_searches
             predicted = predicted_fastest(space, key, past_searches, knowledge.grid_of, knowledge.processors)
-            first += predicted[: constants.warm_predicted]
+            first += predicted[:WARM_PREDICTED]
         self._own_sampler: ExpectedImprovementSampler | None = None
         if sampler is None:
             self._own_sampler = ExpectedImprovementSampler(self._surrogate, rng, first, constants, knowledge.design)
@@ -266,7 +278,7 @@ class Search:
     def is_exhausted(self) -> bool:
         """Whether the space has no more to offer."""
         tried = len(self._history.trials)
-        return self._exhausted or tried >= self.size or (tried >= self.constants.max_failures and not self.ranking())
+        return self._exhausted or tried >= self.size or (tried >= MAX_FAILURES and not self.ranking())
 
     def is_settled(self) -> bool:
         """Whether there is no reason to ask for more."""
@@ -283,7 +295,7 @@ class Search:
 
     @functools.cached_property
     def _ask_tell(self) -> AskTell:
-        return AskTell(self._history, self._sampler, self._rng, self.constants)
+        return AskTell(self._history, self._sampler, self._rng)
 
     def _place_in_queue(self, point: Point, *, is_hurried: bool = False) -> tuple[bool, float]:
         """Slow compilations go first, so that none is left running alone.
@@ -297,8 +309,8 @@ class Search:
 
     def _ask_for_normal_form(self) -> Point | None:
         history = self._history
-        # A list's order is settled from the start, so there is nothing to ask Optuna.
-        ask = self._own_sampler.choose if self._own_sampler and self.is_exhaustive else self._ask_tell.ask
+        # The default sampler reads the history, so a study around it would only cost time.
+        ask = self._own_sampler.choose if self._own_sampler else self._ask_tell.ask
         while len(self._surrogate.untried()) and (point := ask()) is not None:
             if (normal := history.space.normalised(point)) == point:
                 return point
@@ -315,8 +327,8 @@ class Search:
         return trial
 
     def _top_configs(self) -> list[Trial]:
-        ranking = self._history.ranking()[: self.constants.top_configs]
-        return [trial for trial in ranking if (trial.ms or 0) <= self.constants.top_within * (ranking[0].ms or 0)]
+        ranking = self._history.ranking()[:TOP_CONFIGS]
+        return [trial for trial in ranking if (trial.ms or 0) <= TOP_WITHIN * (ranking[0].ms or 0)]
 
     def _has_stalled(self) -> bool:
         """The stopping rule: too many results in a row without progress, and more while the posterior promises some."""
@@ -328,13 +340,13 @@ class Search:
         parameters = sum(len(axis) > 1 for axis in history.space.axes)
         patience: float = max(constants.min_patience, constants.patience_per_parameter * (parameters - 2))
         patience *= constants.warm_patience if history.nearby_shapes else 1.0
-        patience *= 1.0 if self._own_sampler else constants.other_sampler_patience
+        patience *= 1.0 if self._own_sampler else OTHER_SAMPLER_PATIENCE
         waited = _results_since_progress(history.results, constants)
         if waited < patience:
             return False
         surrogate.update()
         if surrogate.improvement is None:
-            return len(history.trials) >= constants.max_failures
+            return len(history.trials) >= MAX_FAILURES
         highest = float(surrogate.improvement[surrogate.untried()].max(initial=0.0))
         return waited >= patience * min(highest / constants.worth_waiting, constants.longest_patience)
 
@@ -362,7 +374,7 @@ class Search:
 
 def _predictions_from_source(space: Space, knowledge: PriorKnowledge, constants: SearchConstants) -> dict[Point, float]:
     """The seconds of all configs of a list, or of none."""
-    if not space.is_list or space.size > constants.longest_list or constants.fixed_compile_s is not None:
+    if not space.is_list or space.size > LONGEST_LIST or constants.fixed_compile_s is not None:
         return {}
     found = {}
     for point in space.points or ():

@@ -18,6 +18,8 @@ Constraint = Callable[[Config], object]
 
 # Listing this many configs takes about 30 ms. Larger spaces are sampled.
 MAX_LISTED = 10_000
+# A longer list of configs is taken to be a product with a constraint.
+MAX_WRITTEN = 1000
 # Draws after which a constraint counts as too tight to sample.
 MAX_DRAWS = 200_000
 # A random config has about so many minor parameters that differ from a seed's. With more, most would be slow.
@@ -245,8 +247,8 @@ class Space:
             for way in ways if axis.ordered else [[index] for index in range(len(axis)) if index != here]:
                 steps = ((*point[:place], index, *point[place + 1 :]) for index in way[:8])
                 found += itertools.islice(filter(self.allows, steps), 1)
-        if self.is_list and len(found) < len(self.axes):
-            # The entries of a list may all differ in several parameters.
+        if self.is_list and len(found) < len(self.axes) and self.size <= MAX_WRITTEN:
+            # The entries of a list that somebody wrote may all differ in several parameters.
             found = list(dict.fromkeys(found + self.nearest(point, self.points or [])[1 : len(self.axes) + 1]))
         return found
 

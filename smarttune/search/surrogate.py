@@ -1,27 +1,57 @@
 """The surrogate: each config's expected improvement, compile time and resources, given the history so far."""
 
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from smarttune.core.keys import PastSearch, StudyKey
-from smarttune.core.trial import Status, Trial
+from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.search.compile_model import CompileModel
 from smarttune.search.constants import SearchConstants
-from smarttune.search.features import TILE_FEATURES, Features, Floats, Rows, steps_from
-from smarttune.search.gaussian_process import GaussianProcess, Posterior, expected_improvement, normal_cdf
+from smarttune.search.feasibility import success_probability
+from smarttune.search.features import Floats, Rows, steps_from
+from smarttune.search.gaussian_process import Conditioned, GaussianProcess, Posterior, expected_improvement
 from smarttune.search.space import Point, Space
 
-# On both vendors' GPUs, a block's warps share this many registers for each of their lanes.
-REGISTERS_PER_LANE = 2048
-_TILE_PER_WARP = TILE_FEATURES.index("tile_per_warp")
-_WARPS = TILE_FEATURES.index("warps")
+# The models are updated once this many results for each trial in flight are new.
+LAG_PER_TRIAL_IN_FLIGHT = 0.2
+# Timed configs before there is a posterior.
+MIN_OBSERVATIONS = 3
+# More are thinned out, for the posterior and for a fit of the hyperparameters, whose costs grow with their cube.
+MAX_OBSERVATIONS = 800
+MAX_FITTED = 150
+# The hyperparameters are fitted again once the observations have grown by this factor, and by so many more.
+REFIT_GROWTH = 1.25
+REFIT_MARGIN = 4
+# Spills cost nothing if the best config has them after so many results.
+RESULTS_TO_ACCEPT_SPILLS = 10
+
+# A larger space is scored through a table of candidates, which starts with so many random ones.
+MAX_ROWS = 12_000
+FIRST_ROWS = 1000
+# That table is rebuilt after so many results, or when there is a new best config.
+TABLE_LIFETIME = 15
+# It keeps the configs with the most expected improvement, and adds mutations of the fastest configs and random ones.
+KEPT_ROWS = 300
+MUTATED_CONFIGS = 5
+MUTATIONS = 150
+RANDOM_ROWS = 500
+RANDOM_DRAWS = 2000
+
+# How many of the nearest shapes a warm start uses. Each has the weight 1 / (this offset + its distance) ** 2.
+WARM_SHAPES = 3
+SHAPE_DISTANCE_OFFSET = 0.5
+# The slope of this shape's slowness against theirs is pulled towards 1 by this ridge, and has this upper limit.
+TREND_RIDGE = 0.2
+MAX_TREND_SLOPE = 1.5
+
 # The columns that a new result makes stale.
-_FROM_RESULTS = "posterior", "improvement", "resource_probability", "success_probability", "next_to_best", "last_steps"
+_FROM_RESULTS = "posterior", "improvement", "success_probability", "next_to_best", "last_steps"
+
+T = TypeVar("T")
 
 
 class NearbyShape(NamedTuple):
@@ -97,83 +127,6 @@ class History:
         return known is not None and not known.built and known.status is Status.OUT_OF_RESOURCES
 
 
-class Estimate(NamedTuple):
-    """A regression's prediction of log2 of a resource for each row of the table, and its typical error."""
-
-    mean: Floats
-    std: float
-
-
-class ResourceModel:
-    """Ridge regressions of registers and shared memory over a table of configs, of which `trials` are at `rows`.
-
-    Each starts from the guess that the two largest sizes fill the resource, and learns every parameter's share from
-    there, so it blames whichever size does cause the pressure.
-    """
-
-    def __init__(self, table: Features, rows: list[int], trials: Sequence[Trial], constants: SearchConstants) -> None:
-        self._table = table
-        self._constants = constants
-        self._observed = list(zip(rows, trials, strict=True))
-
-    def registers(self) -> Estimate | None:
-        """The registers that each config's tiles need, spilled ones included. None until a binary has reported any."""
-        constants = self._constants
-        known = [(row, t.registers + (t.spills or 0)) for row, t in self._observed if t.registers is not None]
-        if not known:
-            return None
-        needed = np.log2([max(count - constants.base_registers, constants.min_tile_registers) for _, count in known])
-        least, most = constants.register_weight_range
-        weights = np.clip(needed - constants.register_weight_offset, least, most) / most
-        tile = self._table.tiles[:, _TILE_PER_WARP]
-        return self._regress(tile, constants.register_slope, [row for row, _ in known], needed, weights)
-
-    def spill_probability(self, max_registers: int) -> Floats:
-        constants = self._constants
-        tiles = self._table.tiles
-        needed = self.registers()
-        probability = np.zeros(len(tiles))
-        if needed is not None:
-            limit = np.minimum(max_registers, REGISTERS_PER_LANE / 2 ** tiles[:, _WARPS])
-            available = np.log2(np.maximum(limit - constants.base_registers, constants.min_tile_registers))
-            probability = normal_cdf((needed.mean - available) / needed.std)
-        for row, trial in self._observed:
-            if trial.spills is not None:
-                probability[row] = float(trial.spills > 0)
-        return probability
-
-    def overflow_probability(self) -> Floats:
-        """The probability of needing too much shared memory, whose limit lies between what fitted and what did not."""
-        constants = self._constants
-        tiles = self._table.tiles
-        known = [(row, trial) for row, trial in self._observed if trial.shared_bytes]
-        over = [math.log2(t.shared_bytes or 1) for _, t in known if t.status is Status.OUT_OF_RESOURCES and not t.built]
-        if not over:
-            return np.zeros(len(tiles))
-        sizes = np.log2([trial.shared_bytes or 1 for _, trial in known])
-        limit = (min(over) + max(sizes[sizes < min(over)], default=min(over) - 1)) / 2
-        tile = tiles[:, _TILE_PER_WARP] + tiles[:, _WARPS]
-        needed = self._regress(
-            tile, constants.shared_memory_slope, [row for row, _ in known], sizes, np.ones(len(sizes))
-        )
-        return normal_cdf((needed.mean - limit) / needed.std)
-
-    def _regress(self, tile: Floats, slope: float, rows: list[int], targets: Floats, weights: Floats) -> Estimate:
-        """Weighted ridge regression of what the guess `slope * tile` leaves unexplained."""
-        basis = np.column_stack([tile, self._table.logs])
-        guess = slope * tile
-        errors = targets - guess[rows]
-        level = np.average(errors, weights=weights)
-        centre = np.average(basis[rows], axis=0, weights=weights)
-        known = basis[rows] - centre
-        gram = known.T @ (known * weights[:, None]) + self._constants.resource_ridge * np.eye(basis.shape[1])
-        slopes = np.linalg.solve(gram, known.T @ (weights * (errors - level)))
-        residuals = errors - level - known @ slopes
-        imagined = self._constants.pseudo_residuals
-        std = math.sqrt((weights @ residuals**2 + imagined) / (weights.sum() + imagined))
-        return Estimate(guess + level + (basis - centre) @ slopes, std)
-
-
 class _ShapeModel(NamedTuple):
     """A Gaussian process that was fitted to the times at a nearby shape."""
 
@@ -206,20 +159,23 @@ class Surrogate:
         self._max_registers = max_registers
         self._constants = constants
         space = history.space
-        whole = space.points if exhaustive or space.size <= constants.max_rows else None
+        whole = space.points if exhaustive or space.size <= MAX_ROWS else None
         self._has_whole_space = whole is not None
         self._version = self._compile_version = -1
         self._observations_at_fit = self._results_at_rebuild = 0
         self._results_in_posterior = 0
         self._best: Trial | None = None
         self._best_at_rebuild: Trial | None = None
-        self._set_table(whole or space.sample(rng, constants.first_rows) + space.examples)
-        self._process = GaussianProcess(self.features.inputs.shape[1], constants)
+        # The process over the present table, and the rows that it has observed.
+        self._conditioned: Conditioned | None = None
+        self._observed: list[int] = []
+        self._set_table(whole or space.sample(rng, FIRST_ROWS) + space.examples)
+        self._process = GaussianProcess(self.features.inputs.shape[1], constants, self.features.groups)
 
     def update(self) -> None:
         history = self.history
         # With many trials in flight, a few more results that the models have not seen make little difference.
-        may_lag = min(len(history.in_flight), len(history.ranking())) * self._constants.lag_per_trial_in_flight
+        may_lag = min(len(history.in_flight), len(history.ranking())) * LAG_PER_TRIAL_IN_FLIGHT
         if history.version > self._version + may_lag or history.best() is not self._best:
             self._version = history.version
             self._best = history.best()
@@ -266,53 +222,41 @@ class Surrogate:
     def posterior(self) -> Posterior | None:
         """The posterior of the slowness, which is 0 for the best config so far. None until a few have been timed."""
         timed = self.history.ranking()
-        constants = self._constants
         self._results_in_posterior = len(self.history.results)
-        if len(timed) < constants.min_observations:
+        if len(timed) < MIN_OBSERVATIONS:
             return None
-        if len(timed) > constants.max_observations:
-            half = constants.max_observations // 2
-            timed = timed[:half] + [timed[int(at)] for at in np.linspace(half, len(timed) - 1, half)]
+        timed = _thinned(timed, MAX_OBSERVATIONS)
         rows = self.rows_of(timed)
-        targets = self._slowness([trial.ms or 0.0 for trial in timed])
-        trend = self._trend(rows, targets)
-        inputs = self.features.inputs[rows]
-        targets = targets - trend[rows]
-        if len(timed) >= constants.refit_growth * self._observations_at_fit + constants.refit_margin:
-            self._process.fit(inputs, targets, constants.fit_steps)
+        slowness = self._slowness([trial.ms or 0.0 for trial in timed])
+        trend = self._trend(rows, slowness)
+        inputs = self.features.inputs
+        targets = np.zeros(len(inputs))
+        targets[rows] = slowness - trend[rows]
+        if len(timed) >= REFIT_GROWTH * self._observations_at_fit + REFIT_MARGIN:
+            fitted = _thinned(rows, MAX_FITTED)
+            self._process.fit(inputs[fitted], targets[fitted])
             self._observations_at_fit = len(timed)
-        detrended = self._process.posterior(inputs, targets, self.features.inputs)
+            self._conditioned = None
+        if self._conditioned is None or not set(self._observed) <= set(rows):
+            self._conditioned = Conditioned(self._process, inputs)
+            self._observed = []
+        new = sorted(set(rows) - set(self._observed))
+        self._conditioned.add(inputs[new])
+        self._observed += new
+        detrended = self._conditioned.posterior(targets[self._observed])
         return replace(detrended, mean=detrended.mean + trend)
 
     @functools.cached_property
-    def resource_probability(self) -> Floats:
-        """The probability that a config fits in shared memory, and is not held back by spills."""
-        history = self.history
-        constants = self._constants
-        best = self.history.best()
-        known = history.binaries | {at: t for at, t in history.trials.items() if t.built or t.shared_bytes}
-        model = ResourceModel(self.features, [self.rows[point] for point in known], list(known.values()), constants)
-        probability = 1 - constants.overflow_penalty * model.overflow_probability()
-        if not (best and best.spills) or len(history.results) < constants.results_to_accept_spills:
-            probability *= 1 - (1 - constants.spill_discount) * model.spill_probability(self._max_registers)
-        return probability
-
-    @functools.cached_property
     def success_probability(self) -> Floats:
-        """The probability that a config fits, runs and gives the right result, by kernel regression on the failures."""
-        results = self.history.results
-        constants = self._constants
-        inputs = self.features.inputs
-        failed = np.array([trial.status is not Status.OK for trial in results], dtype=float)
-        if not failed.any():
-            return self.resource_probability
-        latest = slice(-constants.failure_window, None)
-        near = self._process.correlation(inputs[self.rows_of(results[latest])], inputs) ** constants.correlation_power
-        rate = (failed[latest] @ near) / (near.sum(axis=0) + constants.pseudo_successes)
-        # Failures give no run time, so the posterior stays optimistic among them. The cut-off makes up for that.
-        hopeless = constants.hopeless_failure_rate
-        cut_off = np.clip((hopeless - rate) / (hopeless - constants.doubtful_failure_rate), 1e-3, 1.0)
-        return np.asarray(self.resource_probability * (1 - rate) * cut_off)
+        """The probability that a config fits, runs, gives the right result, and is not held back by spills."""
+        history = self.history
+        best = history.best()
+        # What compiling gave holds at every shape that shares the binary. A fault in its launch may not.
+        known = {at: trial for at, trial in history.binaries.items() if trial.status not in FAULTS}
+        known |= {at: trial for at, trial in history.trials.items() if trial.is_instructive}
+        avoids_spills = not (best and best.spills) or len(history.results) < RESULTS_TO_ACCEPT_SPILLS
+        rows = [self.rows[point] for point in known]
+        return success_probability(self.features, rows, list(known.values()), self._max_registers, avoids_spills)
 
     @functools.cached_property
     def improvement(self) -> Floats | None:
@@ -336,12 +280,12 @@ class Surrogate:
 
     @functools.cached_property
     def last_steps(self) -> list[Point]:
-        """What is tried before stopping: the best config's neighbours that may fit, the likeliest winner first."""
+        """What is tried before stopping: the best config's neighbours that may work, the likeliest winner first."""
         constants = self._constants
         posterior = self.posterior
         by_row = {self.rows[point]: point for point in self.next_to_best}
         rows = np.array(list(by_row), dtype=np.intp)
-        rows = rows[self.resource_probability[rows] > constants.min_resource_probability]
+        rows = rows[self.success_probability[rows] > constants.min_success_probability]
         if posterior is not None:
             rows = rows[np.argsort(posterior.mean[rows] / np.sqrt(posterior.variance[rows] + posterior.noise))]
         return [by_row[row] for row in rows]
@@ -358,13 +302,13 @@ class Surrogate:
     def _shape_models(self) -> list[_ShapeModel]:
         models = []
         constants = self._constants
-        for shape in self.history.nearby_shapes[: constants.warm_shapes]:
-            fastest = shape.fastest(constants.max_observations)
+        for shape in self.history.nearby_shapes[:WARM_SHAPES]:
+            fastest = shape.fastest(MAX_FITTED)
             inputs = self._encode(fastest).inputs
             targets = self._slowness([shape.ms[point] for point in fastest])
-            process = GaussianProcess(inputs.shape[1], constants)
-            process.fit(inputs, targets, constants.warm_fit_steps)
-            weight = 1 / (constants.shape_distance_offset + shape.distance) ** 2
+            process = GaussianProcess(inputs.shape[1], constants, self.features.groups)
+            process.fit(inputs, targets)
+            weight = 1 / (SHAPE_DISTANCE_OFFSET + shape.distance) ** 2
             models.append(_ShapeModel(weight, process, inputs, targets))
         return models
 
@@ -382,40 +326,48 @@ class Surrogate:
     def _trend(self, rows: list[int], targets: Floats) -> Floats:
         """The prior mean: the slowness at nearby shapes, scaled by how well it predicts the times at this one."""
         nearby = self.nearby_slowness
-        ridge = self._constants.trend_ridge
         if nearby is None:
             return np.zeros(len(self.points))
         known = nearby[rows] - nearby[rows].mean()
-        slope = (known @ (targets - targets.mean()) + ridge) / (known @ known + ridge)
-        return float(np.clip(slope, 0.0, self._constants.max_trend_slope)) * nearby
+        slope = (known @ (targets - targets.mean()) + TREND_RIDGE) / (known @ known + TREND_RIDGE)
+        return float(np.clip(slope, 0.0, MAX_TREND_SLOPE)) * nearby
 
     def _follow_the_best(self) -> None:
         """Rebuild the table around the fastest configs, if it is out of date."""
         history = self.history
         constants = self._constants
-        is_recent = len(history.results) < self._results_at_rebuild + constants.table_lifetime
+        is_recent = len(history.results) < self._results_at_rebuild + TABLE_LIFETIME
         if is_recent and history.best() is self._best_at_rebuild:
             return
         self._best_at_rebuild = history.best()
         self._results_at_rebuild = len(history.results)
         # The old column is used only if it is there, since computing it would cost a posterior.
         old = self.__dict__.get("improvement")
-        points = [] if old is None else [self.points[row] for row in np.argsort(-old)[: constants.kept_rows]]
-        fastest = [*history.ranking()[: constants.mutated_configs], history.first_as_fast(constants.tie)]
+        points = [] if old is None else [self.points[row] for row in np.argsort(-old)[:KEPT_ROWS]]
+        fastest = [*history.ranking()[:MUTATED_CONFIGS], history.first_as_fast(constants.tie)]
         for point in (history.points[trial] for trial in dict.fromkeys(filter(None, fastest))):
-            points += steps_from(history.space, point) + history.space.mutations(point, self._rng, constants.mutations)
-        self._set_table(points + history.space.sample(self._rng, constants.random_rows, constants.random_draws))
+            points += steps_from(history.space, point) + history.space.mutations(point, self._rng, MUTATIONS)
+        self._set_table(points + history.space.sample(self._rng, RANDOM_ROWS, RANDOM_DRAWS))
 
     def _set_table(self, points: list[Point]) -> None:
         history = self.history
-        earlier = [point for shape in history.nearby_shapes[: self._constants.warm_shapes] for point in shape.ms]
+        earlier = [point for shape in history.nearby_shapes[:WARM_SHAPES] for point in shape.ms]
         self.points = list(dict.fromkeys([*points, *history.trials, *history.binaries, *earlier]))
         self.rows = {point: row for row, point in enumerate(self.points)}
         self.features = self._encode(self.points)
         self.compiled = np.array([history.is_compiled(point) for point in self.points], dtype=bool)
         self._too_large = np.array([history.is_too_large(point) for point in self.points], dtype=bool)
+        self._conditioned = None
         self._forget(*_FROM_RESULTS, "compile_s", "prior_compile_s", "nearby_slowness")
 
     def _forget(self, *columns: str) -> None:
         for column in columns:
             self.__dict__.pop(column, None)
+
+
+def _thinned(fastest_first: list[T], count: int) -> list[T]:
+    """At most so many: the fastest for one half, and others at even steps for the rest."""
+    if len(fastest_first) <= count:
+        return fastest_first
+    half = count // 2
+    return fastest_first[:half] + [fastest_first[int(at)] for at in np.linspace(half, len(fastest_first) - 1, half)]
