@@ -304,6 +304,8 @@ class TimedLaunch:
     prepare: Callable[[], None]
     launch: Callable[[], None]
     method: Method = "GPU events"
+    # The share of the memory that it uses which it writes.
+    written_share: float = 1.0
 
 
 class TunedFunction(Protocol):

@@ -312,9 +312,16 @@ class Runner:
                 self.copies[index].restore(span)
 
         if self._function is None:
-            return TimedLaunch(prepare, run.call)
+            return TimedLaunch(prepare, run.call, written_share=self._written_share(run))
         prepare()
-        return TimedLaunch(prepare, *self._function.for_timing(run.launch, run.observed, run.timeout))
+        call, method = self._function.for_timing(run.launch, run.observed, run.timeout)
+        return TimedLaunch(prepare, call, method, self._written_share(run))
+
+    def _written_share(self, run: Run) -> float:
+        read = {index: self.copies[index].region.shown for index in self.regions(run.launch, "reads")}
+        written = sum(end - start for start, end in run.changes.values())
+        used = sum(end - start for start, end in (run.changes | read).values())
+        return written / max(used, written, 1)
 
     def regions(self, launch: Launch, use: Literal["reads", "writes"]) -> set[int]:
         """The regions that the launch may read, or may write."""
