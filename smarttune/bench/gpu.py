@@ -16,12 +16,13 @@ from triton.compiler import CompiledKernel
 
 from smarttune.bench import driver
 from smarttune.bench.compare import SIGNATURE, Comparer
+from smarttune.bench.flush import flush
 from smarttune.bench.launch import FileSource, Launch, Memory, Source, Span, TimedLaunch
 from smarttune.core.backend import Binary
 from smarttune.core.errors import RunTimeout
 from smarttune.triton_compat import loading
 
-# Writing twice the L2's size leaves nothing of the previous launch in it.
+# A pass over twice the L2's size leaves nothing of the previous launch in it.
 FLUSH_FACTOR = 2
 # If the gate stays shut this long, a call is waiting for the GPU behind it, as happens under CUDA_LAUNCH_BLOCKING.
 STUCK_SECONDS = 0.25
@@ -162,6 +163,8 @@ class _Shared:
                 self._flush_buffer = driver.allocate(size), size
             except MemoryError:
                 self._flush_buffer = 0, 0
+            # Loading the flush's kernel may wait for the GPU, so its first launch must not be behind a shut gate.
+            flush(*self._flush_buffer, 1.0)
         return self._flush_buffer
 
 
@@ -272,12 +275,11 @@ class Gpu:
 
     def _device_time(self, timed: TimedLaunch, timeout: float) -> float:
         """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
-        flush, flush_size = self._shared.flush_buffer()
+        buffer = self._shared.flush_buffer()
         driver.release_persisting_lines()
         with contextlib.nullcontext() if timed.method == "GPU events with host gaps" else self._gate.shut():
             timed.prepare()
-            if flush_size:
-                self.fill(flush, 0, flush_size)
+            flush(*buffer, timed.written_share)
             self._enqueue(timed.launch)
         return self._elapsed_ms(timeout)
 

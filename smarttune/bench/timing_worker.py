@@ -45,6 +45,10 @@ TIE = 0.002
 # Telling a gain over the baseline from noise takes so many rounds, if they fit this time.
 BASELINE_ROUNDS = 15
 BASELINE_BUDGET_MS = 1000.0
+# The timer and a CUDA graph over rotating inputs can disagree on a gain by this share, but by no more than this time,
+# since they differ only in what the caches hold at the start. Each finalist's noise counts as at least half of that.
+BIAS = 0.025
+MAX_BIAS_MS = 0.002
 # A finalist's output is checked on as many more launches as fit the search's budget, within these limits.
 MAX_REPEATS = 16
 MIN_REPEATS = 3
@@ -123,8 +127,9 @@ class Bench:
         while len(series[0]) < rounds and not _is_decided(series):
             more = self._in_turns(timed, min(rounds - len(series[0]), BATCH_ROUNDS), timeout)
             series = [own + added for own, added in zip(series, more, strict=True)]
-        on_host = self.problem.gpu is None or self.problem.timer == "wall"
-        return [_timing(own, "wall clock" if on_host else each.method) for own, each in zip(series, timed, strict=True)]
+        if self.problem.gpu is None or self.problem.timer == "wall":
+            return [_timing(own, "wall clock") for own in series]
+        return [with_bias(_timing(own, each.method)) for own, each in zip(series, timed, strict=True)]
 
     def _in_turns(
         self, timed: Sequence[TimedLaunch], rounds: int, timeout: float, warm_up: int = 0
@@ -166,6 +171,11 @@ def _is_decided(series: Sequence[Sequence[float]]) -> bool:
 def _timing(times: Sequence[float], method: str) -> Timing:
     low, _, high = statistics.quantiles(times, method="inclusive")
     return Timing(_middle_mean(times), (high - low) / 2, method)
+
+
+def with_bias(timing: Timing) -> Timing:
+    """A GPU's timing, with a noise that also covers the timer's systematic error."""
+    return timing._replace(noise_ms=max(timing.noise_ms, min(BIAS * timing.ms, MAX_BIAS_MS) / 2))
 
 
 class _Open(threading.local):
