@@ -40,12 +40,36 @@ def new_store() -> None:
     os.environ["SMARTTUNE_DIR"] = tempfile.mkdtemp(dir=Path(os.environ["SMARTTUNE_DIR"]).parent)
 
 
-def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a module's function in a new Python. The arguments and the result travel as JSON."""
+def checkouts(beside: Path | None) -> dict[str, Path | None]:
+    """By label, what `in_new_process` takes to measure this checkout and perhaps another."""
+    if beside and not (beside / "smarttune" / "__init__.py").exists():
+        raise SystemExit(f"{beside} is no checkout of smarttune")
+    return {"this": None, "other": beside} if beside else {"this": None}
+
+
+@contextlib.contextmanager
+def _importing_from(checkout: Path | None) -> Iterator[dict[str, Any]]:
+    """The options for `subprocess.run` with which a Python finds these benchmarks, and the checkout's smarttune."""
+    if checkout is None:
+        yield {}
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(__file__).resolve().parents[1]
+        for package in (checkout.resolve() / "smarttune", root / "experiments", root / "models"):
+            Path(folder, package.name).symlink_to(package)
+        path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        yield {"cwd": folder, "env": {**os.environ, "PYTHONPATH": path}}
+
+
+def in_new_process(function: Callable[..., Any], *args: Any, checkout: Path | None = None) -> Any:
+    """Call a module's function in a new Python. The arguments and the result travel as JSON.
+
+    With a `checkout`, that Python imports smarttune from there.
+    """
     spec: Any = sys.modules[function.__module__].__spec__
-    with tempfile.NamedTemporaryFile("r") as result:
+    with tempfile.NamedTemporaryFile("r") as result, _importing_from(checkout) as options:
         call = json.dumps([spec.name, function.__name__, args, result.name])
-        subprocess.run([sys.executable, "-m", __name__, call], check=True)
+        subprocess.run([sys.executable, "-m", __name__, call], check=True, **options)
         return json.load(result)
 
 

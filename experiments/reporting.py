@@ -13,8 +13,6 @@ import torch
 import triton
 
 import smarttune
-from smarttune.engine.events import Listener
-from smarttune.engine.session import SESSION
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -55,6 +53,9 @@ def log_result(result: smarttune.Result) -> None:
 
 def after_each_search(callback: Callable[[smarttune.Result], None] = log_result) -> AbstractContextManager[Any]:
     """Within this context, hand the result of every search that finds a winner to the callback."""
+    # The rest of this module also serves other checkouts, which may lack these private names.
+    from smarttune.engine.events import Listener
+    from smarttune.engine.session import SESSION
 
     def on_search(phases: object, result: smarttune.Result | None) -> None:
         if result is not None:

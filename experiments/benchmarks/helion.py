@@ -3,7 +3,8 @@
     python -m experiments.benchmarks.helion --record full --kernels matmul    # three to eleven minutes for each kernel
     python -m experiments.benchmarks.helion [--kernels matmul softmax]
 
-Each tuner and kernel gets a new process. All winners and Helion's untuned default are then timed again, in turns.
+Each tuner and kernel gets a new process. All winners and Helion's untuned default are then timed again, each in a
+CUDA graph over rotating inputs.
 """
 
 import importlib.metadata
@@ -13,14 +14,13 @@ from typing import Any
 
 import helion
 
-from experiments.benchmarks.helion_timing import one_search_by_smarttune, time_configs, time_tuning
+from experiments.benchmarks.helion_timing import one_search_by_smarttune, time_configs_in_series, time_tuning
 from experiments.kernels.helion import HELION_PROBLEMS
 from experiments.processes import empty_caches, in_new_process
 from experiments.reporting import after_each_search, host, log, make_parser, print_header, print_row, require_gpu
 
 # Helion's own winners and tuning times, by kernel and effort.
 RECORDED = Path(__file__).with_name("helion_runs.json")
-ROUNDS = 200
 
 
 def recorded() -> dict[str, dict[str, Any]]:
@@ -40,7 +40,7 @@ def tune_with_smarttune(name: str) -> tuple[float, dict[str, float]]:
         winner, seconds = time_tuning(problem, autotune_effort="full")
     log({"kernel": name, "winner": json.loads(winner.to_json())})
     theirs = {effort: helion.Config.from_json(run["config"]) for effort, run in recorded().get(name, {}).items()}
-    return seconds, time_configs(problem, {"smarttune": winner, **theirs}, ROUNDS)
+    return seconds, time_configs_in_series(problem, {"smarttune": winner, **theirs})
 
 
 def compare(name: str) -> None:

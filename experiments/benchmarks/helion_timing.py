@@ -1,10 +1,9 @@
 """Timing a Helion kernel's tuning and its configs, by means that belong to neither tuner."""
 
 import contextlib
-import ctypes
 import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -13,7 +12,14 @@ import torch
 
 import smarttune
 from experiments.kernels.helion import HelionProblem
-from experiments.timing import Graphs, relative_error, time_in_turns
+from experiments.timing import (
+    Graphs,
+    relative_error,
+    release_kept_lines,
+    rotating,
+    time_in_turns,
+    time_over_rotating_inputs,
+)
 
 MAX_ERROR = 5e-3
 
@@ -39,26 +45,35 @@ def one_search_by_smarttune() -> Iterator[None]:
         raise SystemExit(f"smarttune made {installation.searches} searches, and not one")
 
 
-def time_configs(problem: HelionProblem, configs: Mapping[Any, helion.Config], rounds: int) -> dict[Any, float]:
-    """Each config's milliseconds, and those of Helion's untuned "default"."""
+def checked_functions(problem: HelionProblem, configs: Mapping[Any, helion.Config]) -> dict[Any, Callable[..., Any]]:
+    """The kernel as compiled for each config, and for Helion's untuned "default"."""
     args = problem.arguments()
     expected = problem.reference(*args)
     bound = helion.kernel(problem.function).bind(args)
-    graphs = Graphs()
     configs = {"default": bound.config_spec.default_config(), **configs}
-    for name, config in configs.items():
-        call = functools.partial(bound.compile_config(config), *args)
-        output = call()
+    functions = {name: bound.compile_config(config) for name, config in configs.items()}
+    for name, function in functions.items():
+        output = function(*args)
         torch.testing.assert_close(output, expected, rtol=2e-2, atol=0.02 * float(expected.float().std()))
         error = relative_error(output, expected)
         if not error < MAX_ERROR:
             raise SystemExit(f"the config {name} of {problem.function.__name__} has an error of {error:.3g}")
-        graphs.add(call)
-    return dict(zip(configs, time_in_turns(graphs.replays, rounds, release_kept_lines), strict=True))
+    return functions
 
 
-def release_kept_lines() -> None:
-    """What one config loads with `evict_last` stays in the L2 through a flush, and would speed up the other configs."""
-    torch.cuda.synchronize()
-    if error := ctypes.CDLL("libcuda.so.1").cuCtxResetPersistingL2Cache():
-        raise SystemExit(f"the L2's persisting lines could not be released: CUDA error {error}")
+def time_configs(problem: HelionProblem, configs: Mapping[Any, helion.Config], rounds: int) -> dict[Any, float]:
+    """The milliseconds of a single call with each config, and with the "default"."""
+    functions = checked_functions(problem, configs)
+    args = problem.arguments()
+    graphs = Graphs()
+    for function in functions.values():
+        graphs.add(functools.partial(function, *args))
+    return dict(zip(functions, time_in_turns(graphs.replays, rounds, release_kept_lines), strict=True))
+
+
+def time_configs_in_series(problem: HelionProblem, configs: Mapping[Any, helion.Config]) -> dict[Any, float]:
+    """The same for a call in a CUDA graph over rotating inputs."""
+    functions = checked_functions(problem, configs)
+    sets = rotating(problem.arguments, lambda args: args)
+    series = [[functools.partial(function, *args) for args in sets] for function in functions.values()]
+    return dict(zip(functions, time_over_rotating_inputs(series), strict=True))

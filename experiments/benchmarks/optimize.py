@@ -1,27 +1,33 @@
-"""Time `optimize` on large spaces from empty caches, and compare each winner with the best config of its landscape.
+"""Time `optimize` on twelve large spaces from empty caches, and compare each winner with the best config known.
 
-    python -m experiments.benchmarks.optimize [--runs 3] [--kernels matmul attention]
+    python -m experiments.benchmarks.optimize [--runs 3] [--kernels matmul attention] [--beside CHECKOUT]
 
 Each run is a new process. It tunes the first kernel once as the workers start, and then every kernel with warm workers.
+All winners are then checked, and timed in turns with the three best configs of the kernel's recorded landscape: in a
+CUDA graph over rotating inputs, and as single launches after a write over the L2 cache, as Triton's `do_bench` does.
 """
 
 import csv
 import functools
 import time
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 import torch
-from triton.testing import do_bench
 
 import smarttune
 from experiments.kernels import PROBLEMS, Launch, check_output
 from experiments.kernels.hard import HARD_PROBLEMS
-from experiments.processes import empty_caches, fork_servers, in_new_process, workers
+from experiments.kernels.serving import SERVING_PROBLEMS
+from experiments.processes import checkouts, empty_caches, fork_servers, in_new_process, workers
 from experiments.reporting import log_result, make_parser, print_header, print_row, require_gpu
+from experiments.timing import rotating, time_in_turns, time_over_rotating_inputs
 
+Config = dict[str, int]
+Measured = dict[str, Any]
 MODELS = Path(__file__).parents[2] / "models"
+ALL_PROBLEMS = PROBLEMS | HARD_PROBLEMS | SERVING_PROBLEMS
 SHAPES = {
     "matmul": (2048, 2048, 2048),
     "attention": (32, 1024),
@@ -29,35 +35,36 @@ SHAPES = {
     "softmax": (4096, 1024),
     "tma_matmul": (2048, 2048, 2048),
     "attention_backward": (32, 1024, 64),
+    **{name: problem.shapes[0] for name, problem in SERVING_PROBLEMS.items()},
 }
 # Workers that were killed at a search's end start again, which would slow whatever is measured next.
-SETTLE_SECONDS = 1.5
+SETTLE_SECONDS = 0.5
+REFERENCES = 3
+ROUNDS = 100
 
 
-def recorded_best(name: str) -> dict[str, int]:
-    folder = "held_out" if name in HARD_PROBLEMS else "landscapes"
+def recorded_best(name: str) -> list[Config]:
+    (path,) = (path for folder in ("landscapes", "held_out", "serving") for path in MODELS.glob(f"{folder}/{name}.csv"))
     column = "ms@" + "x".join(map(str, SHAPES[name]))
-    with (MODELS / folder / f"{name}.csv").open() as file:
+    with path.open() as file:
         valid = [row for row in csv.DictReader(file) if row["status"] == "ok" and row[column]]
-    best = min(valid, key=lambda row: float(row[column]))
-    return {parameter: int(best[parameter]) for parameter in (PROBLEMS | HARD_PROBLEMS)[name].space}
+    fastest = sorted(valid, key=lambda row: float(row[column]))[:REFERENCES]
+    return [{parameter: int(row[parameter]) for parameter in ALL_PROBLEMS[name].space} for row in fastest]
 
 
-def slowdown(kernel: Any, launch: Launch, winner: dict[str, Any], recorded: dict[str, int]) -> float:
-    """Check the winner, and time it in turns with the recorded best config, by Triton's timer."""
+def slowdown(kernel: Any, launch: Launch, winner: dict[str, Any], recorded: Config) -> float:
+    """Check the winner, and time single launches of it in turns with those of the recorded best config."""
     call = functools.partial(kernel[launch.grid], *launch.args, **launch.fixed)
     call(**winner)
     check_output(launch)
     if recorded.items() <= winner.items():
         return 1.0
-    calls = [functools.partial(call, **config) for config in (winner, recorded)]
-    rounds = [[do_bench(each, warmup=5, rep=20, return_mode="median") for each in calls] for _ in range(7)]
-    ours, theirs = (median(times) for times in zip(*rounds, strict=True))
-    return float(ours / theirs)
+    ours, theirs = time_in_turns([functools.partial(call, **config) for config in (winner, recorded)], ROUNDS)
+    return ours / theirs
 
 
-def tune(name: str, seed: int) -> dict[str, float]:
-    problem = (PROBLEMS | HARD_PROBLEMS)[name]
+def tune(name: str, seed: int) -> Measured:
+    problem = ALL_PROBLEMS[name]
     launch = problem.launch(SHAPES[name], "cuda")
     options: dict[str, Any] = {"kwargs": launch.fixed, "space": problem.space, "constraint": problem.allowed}
     with empty_caches():
@@ -67,33 +74,97 @@ def tune(name: str, seed: int) -> dict[str, float]:
         seconds = time.perf_counter() - began
         log_result(result)
         time.sleep(SETTLE_SECONDS)
+        winner = result.best_config.all_kwargs()
         return {
             "seconds": seconds,
             "trials": len(result.trials),
             "gpu_mib": (free_bytes - torch.cuda.mem_get_info()[0]) / 2**20,
             # PSS splits shared libraries among the processes that map them.
             "host_mib": sum(each.memory_full_info().pss for each in workers() + fork_servers()) / 2**20,
-            "slowdown": slowdown(problem.kernel, launch, result.best_config.all_kwargs(), recorded_best(name)),
+            "winner": {parameter: winner[parameter] for parameter in problem.space},
         }
 
 
-def one_run(names: list[str], run: int) -> list[dict[str, float]]:
+def one_run(names: list[str], run: int) -> list[Measured]:
     return [tune(name, 100 * turn + run) for turn, name in enumerate([names[0], *names])]
+
+
+def compile_together(configs: dict[str, list[Config]]) -> None:
+    launches = {name: ALL_PROBLEMS[name].launch(SHAPES[name], "cuda") for name in configs}
+
+    def launch_all() -> None:
+        for name, launch in launches.items():
+            for config in configs[name]:
+                ALL_PROBLEMS[name].kernel[launch.grid](*launch.args, **launch.fixed, **config)
+
+    smarttune.warmup(launch_all)
+
+
+def slowdowns(name: str, configs: list[Config]) -> list[tuple[float, float]]:
+    """Check the configs. Gives each one's time over the least of them, in a graph and as a single launch."""
+    problem = ALL_PROBLEMS[name]
+    launches = rotating(lambda: problem.launch(SHAPES[name], "cuda"), lambda launch: launch.args)
+    calls = [functools.partial(problem.kernel[each.grid], *each.args, **each.fixed) for each in launches]
+    series = [[functools.partial(call, **config) for call in calls] for config in configs]
+    for first, *_ in series:
+        launches[0].out.zero_()
+        first()
+        check_output(launches[0])
+    in_graph = time_over_rotating_inputs(series)
+    alone = time_in_turns([first for first, *_ in series], ROUNDS)
+    return [(first / min(in_graph), second / min(alone)) for first, second in zip(in_graph, alone, strict=True)]
+
+
+def add_slowdowns(searches: dict[str, list[Measured]]) -> None:
+    configs = {name: recorded_best(name) for name in searches}
+    for name, own in searches.items():
+        for search in own:
+            if search["winner"] not in configs[name]:
+                configs[name].append(search["winner"])
+    with empty_caches():
+        compile_together(configs)
+        for name, own in searches.items():
+            found = slowdowns(name, configs[name])
+            for search in own:
+                search["in_graph"], search["alone"] = found[configs[name].index(search["winner"])]
+
+
+def print_means(name: str, label: str, searches: list[Measured]) -> None:
+    seconds, trials, *ratios = ([each[key] for each in searches] for key in ("seconds", "trials", "in_graph", "alone"))
+    cells = (f"{fmean(each):.3f} ({max(each):.3f})" for each in ratios)
+    print_row(name, label, f"{fmean(seconds):.2f}", f"{fmean(trials):.0f}", *cells)
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--kernels", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="also measure this checkout of smarttune")
     options = parser.parse_args()
     require_gpu()
-    runs = [in_new_process(one_run, options.kernels, run) for run in range(options.runs)]
-    print_header("Kernel", "Mean seconds", "Configs tried", "Winner / recorded best (worst)")
-    for name, *rows in zip([f"{options.kernels[0]}, as the workers start", *options.kernels], *runs, strict=True):
-        seconds, trials, slowdowns = ([row[field] for row in rows] for field in ("seconds", "trials", "slowdown"))
-        ratio = f"{fmean(slowdowns):.3f} ({max(slowdowns):.3f})"
-        print_row(name, f"{fmean(seconds):.2f}", f"{fmean(trials):.0f}", ratio)
-    print("\nThe workers hold {host_mib:.0f} MiB on the host, and {gpu_mib:.0f} MiB on the GPU.".format(**runs[0][0]))
+    paths = checkouts(options.beside)
+    runs: dict[str, list[list[Measured]]] = {label: [] for label in paths}
+    for run in range(options.runs):
+        for label, path in paths.items():
+            runs[label].append(in_new_process(one_run, options.kernels, run, checkout=path))
+    searches: dict[str, list[Measured]] = {name: [] for name in options.kernels}
+    for each in (each for own in runs.values() for each in own):
+        for name, search in zip([options.kernels[0], *options.kernels], each, strict=True):
+            searches[name].append(search)
+    add_slowdowns(searches)
+
+    print_header("Kernel", "Checkout", "Mean seconds", "Configs tried", "Slowdown in a graph (worst)", "Alone (worst)")
+    for turn, name in enumerate([f"{options.kernels[0]}, as the workers start", *options.kernels]):
+        for label, own in runs.items():
+            print_means(name, label, [each[turn] for each in own])
+    warm = {label: [search for each in own for search in each[1:]] for label, own in runs.items()}
+    for label, own_searches in warm.items():
+        print_means("all, with warm workers", label, own_searches)
+    if options.beside:
+        ours, theirs = (sum(search["seconds"] for search in own) for own in warm.values())
+        print(f"\nThis checkout tunes {theirs / ours:.2f} times as fast as the other.")
+    first = runs["this"][0][0]
+    print(f"\nThe workers hold {first['host_mib']:.0f} MiB on the host, and {first['gpu_mib']:.0f} MiB on the GPU.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Example kernels, written as a user would bring them. Five of them are behind the recorded landscapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ def check_output(launch: Launch) -> None:
 class Problem:
     kernel: Any
     space: dict[str, list[Any]]
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     launch: Callable[[tuple[int, ...], str], Launch]
     allowed: Callable[[dict[str, int]], bool] = lambda config: True
 
