@@ -48,7 +48,18 @@ def flush_arguments(address: int, written_share: float) -> tuple[object, ...]:
     return *[Memory(address, "int32")] * 5, round(PARTS * written_share), 0.0, 0.0, WORDS, PARTS, 0, 0
 
 
-def flush(address: int, size: int, written_share: float) -> None:
-    """Queue a pass over this buffer on Triton's current stream."""
-    if size:
-        _flush.run(*flush_arguments(address, written_share), grid=(size // (4 * WORDS),), warmup=False)
+class Flush:
+    """A buffer, and the passes over it on Triton's current stream. An empty buffer flushes nothing."""
+
+    def __init__(self, address: int, size: int) -> None:
+        """It makes a first pass, since loading the kernel may wait for the GPU, which a timed launch must not."""
+        self.address = address
+        self.size = size
+        if size:
+            grid = size // (4 * WORDS), 1, 1
+            # A launch of the binary takes the host 6 us, and one of the jit function 14 us.
+            self._launch = _flush.run(*flush_arguments(address, 1.0), grid=grid, warmup=False)[grid]
+
+    def __call__(self, written_share: float) -> None:
+        if self.size:
+            self._launch(*flush_arguments(self.address, written_share))

@@ -16,7 +16,7 @@ from triton.compiler import CompiledKernel
 
 from smarttune.bench import driver
 from smarttune.bench.compare import SIGNATURE, Comparer
-from smarttune.bench.flush import flush
+from smarttune.bench.flush import Flush
 from smarttune.bench.launch import FileSource, Launch, Memory, Source, Span, TimedLaunch
 from smarttune.core.backend import Binary
 from smarttune.core.errors import RunTimeout
@@ -121,7 +121,7 @@ class _Shared:
         self._index = index
         self._users: set[object] = set()
         self._kernels: dict[tuple[str, bool], tuple[CompiledKernel, set[object]]] = {}
-        self._flush_buffer: tuple[int, int] | None = None
+        self._flush: Flush | None = None
         self._stack_limit = 0
 
     def join(self, user: object) -> None:
@@ -139,9 +139,9 @@ class _Shared:
                 driver.unload_module(loading.release_module(kernel))
         if self._users:
             return
-        buffer, self._flush_buffer = self._flush_buffer, None
-        if buffer and buffer[1]:
-            driver.free(buffer[0])
+        flush, self._flush = self._flush, None
+        if flush and flush.size:
+            driver.free(flush.address)
         # A kernel that spills makes the driver reserve a larger stack for every thread that the GPU can hold.
         if driver.stack_limit() != self._stack_limit:
             driver.set_stack_limit(self._stack_limit)
@@ -155,17 +155,14 @@ class _Shared:
         users.add(user)
         return kernel
 
-    def flush_buffer(self) -> tuple[int, int]:
-        """Its address and size."""
-        if self._flush_buffer is None:
+    def flush(self) -> Flush:
+        if self._flush is None:
             size = min(FLUSH_FACTOR * driver.cache_bytes(self._index), driver.free_bytes() // 2)
             try:
-                self._flush_buffer = driver.allocate(size), size
+                self._flush = Flush(driver.allocate(size), size)
             except MemoryError:
-                self._flush_buffer = 0, 0
-            # Loading the flush's kernel may wait for the GPU, so its first launch must not be behind a shut gate.
-            flush(*self._flush_buffer, 1.0)
-        return self._flush_buffer
+                self._flush = Flush(0, 0)
+        return self._flush
 
 
 _shared_on = functools.cache(_Shared)
@@ -275,11 +272,11 @@ class Gpu:
 
     def _device_time(self, timed: TimedLaunch, timeout: float) -> float:
         """Each launch is queued alone. On an H200, commands that wait behind one add 0.8 us and double its noise."""
-        buffer = self._shared.flush_buffer()
+        flush = self._shared.flush()
         driver.release_persisting_lines()
         with contextlib.nullcontext() if timed.method == "GPU events with host gaps" else self._gate.shut():
             timed.prepare()
-            flush(*buffer, timed.written_share)
+            flush(timed.written_share)
             self._enqueue(timed.launch)
         return self._elapsed_ms(timeout)
 

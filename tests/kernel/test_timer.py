@@ -19,6 +19,7 @@ from smarttune.core.trial import Trial
 from smarttune.engine.scheduler import LEAST_GAIN, with_ties_to_baseline
 from smarttune.triton_compat.compiler import Specialiser
 from smarttune.triton_compat.targets import DEFAULT_TARGET, TARGETS
+from tests.kernel import cuda_stand_in
 from tests.kernel.parts import over_n, run_script
 from tests.kernel.test_compiling import compile_here
 
@@ -54,12 +55,31 @@ def test_the_flush_spreads_its_writes_evenly(tmp_path):
     assert run_script(tmp_path, source, TRITON_INTERPRET="1")[0].split() == ["77777777", "07770777", "00000000"]
 
 
+@pytest.mark.contract
+def test_the_flush_goes_through_tritons_launcher_with_one_binary(tmp_path):
+    source = """
+        import torch, triton
+        from smarttune.bench import flush
+        from tests.kernel import cuda_stand_in
+
+        buffer = torch.zeros(flush.WORDS, dtype=torch.int32, device=cuda_stand_in.activate())
+        launches = []
+        triton.knobs.runtime.launch_enter_hook.add(lambda about: launches.append(about.get()["name"]))
+        for each in (flush.Flush(buffer.data_ptr(), buffer.nbytes), flush.Flush(0, 0)):
+            each(0.0)
+            each(1 / flush.PARTS)
+        print(launches, len(flush._flush.device_caches[0][0]))
+    """
+    environment = {} if torch.cuda.is_available() else cuda_stand_in.build(tmp_path)
+    assert run_script(tmp_path, source, TRITON_INTERPRET="0", **environment)[0] == f"{['_flush'] * 3} 1\n"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
 def test_the_timer_dirties_the_launchs_share_of_the_cache(share):
     x = torch.ones(1024, device="cuda")
     with contextlib.closing(Gpu("device", can_abandon=False)) as gpu:
-        address, size = gpu._shared.flush_buffer()
+        address, size = gpu._shared.flush().address, gpu._shared.flush().size
         gpu.fill(address, 7, size)
         gpu.time([TimedLaunch(lambda: None, x.zero_, written_share=share)], 10.0)
         content = torch.empty(size, dtype=torch.uint8, device="cuda")
