@@ -5,14 +5,14 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from smarttune.core.errors import InputError, TuningError, printable
 from smarttune.core.libraries import explaining_missing_triton
 from smarttune.core.modes import EFFORTS, MODES
-from smarttune.core.settings import resolve_settings
+from smarttune.core.settings import checked_int, resolve_settings
 
 _KERNEL_HELP = "a kernel's name, or a pattern such as 'chunk_*' (default: all)"
 
@@ -40,6 +40,8 @@ def make_parser() -> argparse.ArgumentParser:
     shapes = replay.add_mutually_exclusive_group()
     shapes.add_argument("--shape", metavar="S", help="one of the file's shapes (default: all)")
     shapes.add_argument("--untuned", metavar="S1,S2", help="tune the other shapes, warm, and predict configs for these")
+    shapes.add_argument("--together", action="store_true", help="search all shapes together, as a sweep does")
+    replay.add_argument("--max-configs", type=int, metavar="K", help="with --together, pick at most K distinct winners")
     replay.add_argument("--seeds", type=int, default=1, metavar="N", help="run with the seeds 0 to N-1 (default: 1)")
     replay.add_argument("--workers", type=int, default=15, metavar="N", help="simulated compile workers (default: 15)")
     replay.add_argument("--effort", choices=EFFORTS, help="a thorough search takes longer and misses less")
@@ -65,6 +67,7 @@ def make_parser() -> argparse.ArgumentParser:
     where.add_argument("--ngpus", metavar="N", help="how many GPUs to time on, or which, as in 0,2 or cuda:3")
     where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
     sweep.add_argument("--effort", choices=EFFORTS, help="a thorough search takes longer and misses less")
+    sweep.add_argument("--max-configs", type=int, metavar="K", help="pick at most K distinct winners for each kernel")
     sweep.add_argument("--check", action="store_true", help="time nothing; exit 1 if a shape has no current winner")
     sweep.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
@@ -164,6 +167,7 @@ def _sweep(options: Namespace) -> None:
         options.ngpus,
         options.scheduler,
         options.effort,
+        options.max_configs,
         as_json=options.json,
         only_checks=options.check,
     )
@@ -258,12 +262,16 @@ def _clean(options: Namespace) -> None:
 
 
 def _replay(options: Namespace) -> None:
-    from smarttune.api.replay import Replay
+    from smarttune.api.replay import Replay, Run
     from smarttune.calls.landscape import read_landscape
     from smarttune.report.listing import ReplayRow, print_predictions, print_replays
 
     if options.seeds < 1:
         raise InputError(f"--seeds must be at least 1, got {options.seeds}")
+    if options.together and options.warm:
+        raise InputError("--together searches all shapes at once and --warm one after another: give only one of them")
+    if checked_int("--max-configs", options.max_configs) and not options.together:
+        raise InputError("--max-configs chooses among the winners of all shapes: add --together")
     names = [] if options.untuned is None else [name.strip().lower() for name in options.untuned.split(",")]
     if not all(names):
         raise InputError(f"--untuned takes the names of shapes, separated by commas; got {options.untuned!r}")
@@ -279,10 +287,14 @@ def _replay(options: Namespace) -> None:
         return
     rows = []
     for seed in range(options.seeds):
-        for run in replay.runs(seed, options.shape, warm=options.warm):
+        if options.together:
+            runs: Iterable[Run] = replay.together(seed, options.max_configs)
+        else:
+            runs = replay.runs(seed, options.shape, warm=options.warm)
+        for run in runs:
             if options.json:
                 print(json.dumps(run.to_json()), flush=True)
             configs = sum(trial.start_s is not None for trial in run.trials)
             rows.append(ReplayRow(run.shape, run.seconds, run.slowdown, configs))
     if not options.json:
-        print_replays(replay.landscape.name, rows)
+        print_replays(replay.landscape.name, rows, is_one_job=options.together)

@@ -12,12 +12,12 @@ import functools
 import time
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import smarttune
-from experiments.kernels import PROBLEMS, Launch, check_output
+from experiments.kernels import PROBLEMS, check_output
 from experiments.kernels.hard import HARD_PROBLEMS
 from experiments.kernels.serving import SERVING_PROBLEMS
 from experiments.processes import checkouts, empty_caches, fork_servers, in_new_process, workers
@@ -43,24 +43,22 @@ REFERENCES = 3
 ROUNDS = 100
 
 
-def recorded_best(name: str) -> list[Config]:
-    (path,) = (path for folder in ("landscapes", "held_out", "serving") for path in MODELS.glob(f"{folder}/{name}.csv"))
-    column = "ms@" + "x".join(map(str, SHAPES[name]))
+class Case(NamedTuple):
+    """Configs to compare at one shape of a kernel."""
+
+    name: str
+    shape: tuple[int, ...]
+    configs: list[Config]
+
+
+def recorded_best(name: str, shape: tuple[int, ...], path: Path | None = None) -> list[Config]:
+    folders = "landscapes", "held_out", "serving"
+    path = path or next(path for folder in folders for path in MODELS.glob(f"{folder}/{name}.csv"))
+    column = "ms@" + "x".join(map(str, shape))
     with path.open() as file:
         valid = [row for row in csv.DictReader(file) if row["status"] == "ok" and row[column]]
     fastest = sorted(valid, key=lambda row: float(row[column]))[:REFERENCES]
     return [{parameter: int(row[parameter]) for parameter in ALL_PROBLEMS[name].space} for row in fastest]
-
-
-def slowdown(kernel: Any, launch: Launch, winner: dict[str, Any], recorded: Config) -> float:
-    """Check the winner, and time single launches of it in turns with those of the recorded best config."""
-    call = functools.partial(kernel[launch.grid], *launch.args, **launch.fixed)
-    call(**winner)
-    check_output(launch)
-    if recorded.items() <= winner.items():
-        return 1.0
-    ours, theirs = time_in_turns([functools.partial(call, **config) for config in (winner, recorded)], ROUNDS)
-    return ours / theirs
 
 
 def tune(name: str, seed: int) -> Measured:
@@ -89,23 +87,23 @@ def one_run(names: list[str], run: int) -> list[Measured]:
     return [tune(name, 100 * turn + run) for turn, name in enumerate([names[0], *names])]
 
 
-def compile_together(configs: dict[str, list[Config]]) -> None:
-    launches = {name: ALL_PROBLEMS[name].launch(SHAPES[name], "cuda") for name in configs}
+def compile_together(cases: list[Case]) -> None:
+    launches = [ALL_PROBLEMS[case.name].launch(case.shape, "cuda") for case in cases]
 
     def launch_all() -> None:
-        for name, launch in launches.items():
-            for config in configs[name]:
-                ALL_PROBLEMS[name].kernel[launch.grid](*launch.args, **launch.fixed, **config)
+        for case, launch in zip(cases, launches, strict=True):
+            for config in case.configs:
+                ALL_PROBLEMS[case.name].kernel[launch.grid](*launch.args, **launch.fixed, **config)
 
     smarttune.warmup(launch_all)
 
 
-def slowdowns(name: str, configs: list[Config]) -> list[tuple[float, float]]:
+def slowdowns(case: Case) -> list[tuple[float, float]]:
     """Check the configs. Gives each one's time over the least of them, in a graph and as a single launch."""
-    problem = ALL_PROBLEMS[name]
-    launches = rotating(lambda: problem.launch(SHAPES[name], "cuda"), lambda launch: launch.args)
+    problem = ALL_PROBLEMS[case.name]
+    launches = rotating(lambda: problem.launch(case.shape, "cuda"), lambda launch: launch.args)
     calls = [functools.partial(problem.kernel[each.grid], *each.args, **each.fixed) for each in launches]
-    series = [[functools.partial(call, **config) for call in calls] for config in configs]
+    series = [[functools.partial(call, **config) for call in calls] for config in case.configs]
     for first, *_ in series:
         launches[0].out.zero_()
         first()
@@ -116,15 +114,16 @@ def slowdowns(name: str, configs: list[Config]) -> list[tuple[float, float]]:
 
 
 def add_slowdowns(searches: dict[str, list[Measured]]) -> None:
-    configs = {name: recorded_best(name) for name in searches}
+    configs = {name: recorded_best(name, SHAPES[name]) for name in searches}
     for name, own in searches.items():
         for search in own:
             if search["winner"] not in configs[name]:
                 configs[name].append(search["winner"])
     with empty_caches():
-        compile_together(configs)
+        cases = {name: Case(name, SHAPES[name], configs[name]) for name in searches}
+        compile_together(list(cases.values()))
         for name, own in searches.items():
-            found = slowdowns(name, configs[name])
+            found = slowdowns(cases[name])
             for search in own:
                 search["in_graph"], search["alone"] = found[configs[name].index(search["winner"])]
 

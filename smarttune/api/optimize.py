@@ -1,11 +1,16 @@
 """`smarttune.optimize`."""
 
+import contextlib
+import copy
+import inspect
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 import triton
 
 from smarttune.api.checking import check_optimize
@@ -17,14 +22,18 @@ from smarttune.calls.function_arguments import Parameters, is_plain_function
 from smarttune.calls.kernel import KernelCall
 from smarttune.core.checks import Checks
 from smarttune.core.errors import InputError
+from smarttune.core.keys import key_name
 from smarttune.core.libraries import import_in_thread
-from smarttune.core.modes import CHECK, read_mode
+from smarttune.core.modes import CHECK, mode_of, read_mode
 from smarttune.core.settings import resolve_settings
-from smarttune.engine.result import Result, SearchOptions
+from smarttune.dispatch.deferring import group_for
+from smarttune.engine.job import Job, Steps
+from smarttune.engine.result import Outcome, Result, SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.report.summary import is_terminal
 from smarttune.store.store import note_use
-from smarttune.torch_compat.state import require_data, unobserved
+from smarttune.torch_compat.objects import map_tensors
+from smarttune.torch_compat.state import TorchState, require_data, unobserved
 
 if TYPE_CHECKING:
     import optuna
@@ -121,52 +130,111 @@ def optimize(
     TuningError
         For bad input, before any worker starts, and if no config is valid.
     """
-    began = time.perf_counter()
-    require_data((args, kwargs))
-    settings = resolve_settings(
-        workers=workers,
-        overlap=overlap,
-        timer=timer,
-        top_k=top_k,
-        max_trials=max_trials,
-        max_seconds=max_seconds,
-        compile_timeout=compile_timeout,
-        run_timeout=run_timeout,
-        seed=seed,
-        expected_calls=expected_calls,
-        effort=effort,
-    )
-    call: KernelCall | FunctionCall
-    how: dict[str, Any] = {"timer": settings.timer, "checks": Checks.read(check)}
-    if grid is None and is_plain_function(kernel):
-        function = kernel.__wrapped__ if isinstance(kernel, FunctionTuner) else kernel
-        config_set = Parameters(function).read_configs(space, configs, constraint, baseline)
-        call = FunctionCall(function, args, kwargs, config_set, install, **how).prepared(expected)
-        code = kernel
-    else:
-        call = KernelCall(kernel, args, kwargs, grid, ConfigSet.read(space, configs, constraint), baseline, **how)
-        code = call.prepared(expected).bound.function.fn
-    resolved = _check_optuna_arguments(sampler, storage)
-    mode = read_mode()
-    if mode == CHECK:
-        return check_optimize(call, has_storage=storage is not None, effort=settings.effort)
-    options = SearchOptions(began=began, name="optimize", sampler=sampler, storage=resolved, resume=mode != "retune")
-    outcome = SESSION.submit(call, settings, options).result()
-    result = outcome.result
-    stores = storage is None and not call.launches_nothing
-    winner = SESSION.conclude(
-        call.study_key,
-        outcome.winner,
-        result.trials,
-        stores=stores,
-        otherwise="the study had configs left to try",
-        seconds=time.perf_counter() - began,
-    )
-    if stores:
-        note_use(SESSION.store, call.study_key, winner, code, is_new=True)
-    if is_terminal():
-        print(result, file=sys.stderr)
-    return result
+    return _Optimization(**locals()).run()
+
+
+def optimize_in_sweep(**arguments: Any) -> None:
+    """`optimize` for a sweep, which needs no result. The search may go on beside those of later shapes."""
+    given = inspect.signature(optimize).bind(**arguments)
+    given.apply_defaults()
+    with unobserved():
+        optimization = _Optimization(**given.arguments)
+        if not optimization.defer():
+            optimization.run()
+
+
+class _Optimization:
+    """One call of `optimize`, with its arguments checked."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        args: Sequence[Any],
+        grid: Any,
+        kwargs: Mapping[str, Any] | None,
+        space: Any,
+        configs: Any,
+        constraint: Any,
+        expected: Any,
+        check: Any,
+        baseline: Any,
+        sampler: Any,
+        storage: Any,
+        **limits: Any,
+    ) -> None:
+        self._began = time.perf_counter()
+        require_data((args, kwargs))
+        self._settings = resolve_settings(**limits)
+        self._expected = expected
+        self._call: KernelCall | FunctionCall
+        how: dict[str, Any] = {"timer": self._settings.timer, "checks": Checks.read(check)}
+        if grid is None and is_plain_function(kernel):
+            function = kernel.__wrapped__ if isinstance(kernel, FunctionTuner) else kernel
+            config_set = Parameters(function).read_configs(space, configs, constraint, baseline)
+            self._call = FunctionCall(function, args, kwargs, config_set, install, **how).prepared(expected)
+            self._code = kernel
+        else:
+            config_set = ConfigSet.read(space, configs, constraint)
+            self._call = KernelCall(kernel, args, kwargs, grid, config_set, baseline, **how).prepared(expected)
+            self._code = self._call.bound.function.fn
+        resolved = _check_optuna_arguments(sampler, storage)
+        self._sweep = sweep = mode_of().sweep
+        self._options = SearchOptions(
+            began=self._began,
+            name="optimize",
+            sampler=sampler,
+            storage=resolved,
+            resume=read_mode() != "retune",
+            only=sweep.only.get(key_name(self._call.study_key)) if sweep else None,
+        )
+
+    def run(self) -> Result:
+        call = self._call
+        if read_mode() == CHECK:
+            return check_optimize(call, has_storage=self._options.storage is not None, effort=self._settings.effort)
+        result = self._conclude(call, SESSION.submit(call, self._settings, self._options).result())
+        if is_terminal():
+            print(result, file=sys.stderr)
+        return result
+
+    def defer(self) -> bool:
+        """Start the search in the sweep's group, on a snapshot. Says whether that could be done."""
+        sweep = self._sweep
+        options = self._options
+        group = group_for(sweep, self._call, self._settings)
+        if sweep is None or group is None or options.sampler or options.only or read_mode() == CHECK:
+            return False
+        self._options = replace(options, planners=group.planners)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            room = group.room_for(self._call)
+            call = room and self._call.on_snapshot(*room)
+            if call and call.snapshot and call.freeze_callbacks():
+                call.may_run_in_caller = False
+                call.prepared(map_tensors(torch.clone, self._expected))
+                state = TorchState.capture(call.machine.device)
+                # The search must not keep the caller's tensors alive.
+                later = copy.copy(self)
+                vars(later).update(_call=call, _expected=None)
+                search = group.defer(sweep, call.snapshot, state, later.steps, replace(options, began=None))
+                return not group.has_failed_to_start(sweep, search)
+        return False
+
+    def steps(self, job: Job[None], options: SearchOptions) -> Steps[None]:
+        self._conclude(self._call, (yield from SESSION.search(job, self._call, self._settings, options)))
+
+    def _conclude(self, call: KernelCall | FunctionCall, outcome: Outcome) -> Result:
+        stores = self._options.storage is None and not call.launches_nothing
+        winner = SESSION.conclude(
+            call.study_key,
+            outcome.winner,
+            outcome.result.trials,
+            stores=stores,
+            otherwise="the study had configs left to try",
+            seconds=time.perf_counter() - self._began,
+        )
+        if stores:
+            note_use(SESSION.store, call.study_key, winner, self._code, is_new=True)
+        return outcome.result
 
 
 def _check_optuna_arguments(sampler: Any, storage: Any) -> Any:

@@ -1,5 +1,6 @@
 """Running the real scheduler, sampler and models on a recorded landscape, against a simulated clock."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,17 +10,22 @@ from typing import Any
 import optuna
 
 from smarttune.calls.landscape import PROCESSORS, Landscape, LandscapeCall, sizes_in
-from smarttune.core.config import Config, config_key, plain_config
-from smarttune.core.errors import InputError
+from smarttune.core.config import Config, config_key, counted, plain_config
+from smarttune.core.errors import InputError, TuningError
 from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.libraries import import_in_thread
 from smarttune.core.settings import Settings
-from smarttune.core.trial import Trial
-from smarttune.engine.result import SearchOptions
+from smarttune.core.trial import Status, Trial
+from smarttune.engine.group import Group
+from smarttune.engine.job import Job, Steps
+from smarttune.engine.result import Outcome, SearchOptions
 from smarttune.engine.session import Session
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
+from smarttune.search.cover import Cover, Timed
+from smarttune.search.exhaustive import is_tried_exhaustively
 from smarttune.search.prediction import rank_configs
 from smarttune.search.tiling import TimedShape, by_position
+from smarttune.store.format import from_record, to_record
 from smarttune.store.store import MAX_PAST_SEARCHES
 from smarttune.workers.simulation import SimulatedPool
 
@@ -45,6 +51,28 @@ class Run:
 
     def as_past_search(self) -> PastSearch:
         return PastSearch("", sizes_in(self.shape), self.trials)
+
+    def as_stored(self) -> list[Trial]:
+        """Its trials as a later search of the same shape would read them from the store."""
+        stored = (from_record(to_record(trial)) for trial in self.trials if trial.status is not Status.SKIPPED)
+        return [trial for trial in stored if trial is not None]
+
+    @property
+    def timed(self) -> Timed:
+        tried = (trial for trial in self.trials if trial.status is not Status.SKIPPED)
+        return Timed(sizes_in(self.shape), self.winner.key, {each.key: each.final_ms or each.ms for each in tried})
+
+    def on_clock_of(self, job: Job[Any], earlier: "Run | None") -> "Run":
+        """The run with its trials' times counted from the start of the job's sweep. It has resumed `earlier`."""
+        before = {trial.key: trial for trial in earlier.trials} if earlier else {}
+        for trial in self.trials:
+            if trial.resumed:
+                trial.start_s = before[trial.key].start_s
+                trial.end_s = before[trial.key].end_s
+            elif trial.start_s is not None and trial.end_s is not None:
+                trial.start_s += job.began
+                trial.end_s += job.began
+        return self
 
     def to_json(self) -> dict[str, Any]:
         fields = ("status", "start_s", "end_s", "predicted_compile_s")
@@ -118,9 +146,49 @@ class Replay:
     def sweep(self, shapes: Sequence[str], seed: int) -> list[Run]:
         """Warm searches in the order of `smarttune.sweep`, which starts with the smallest shape."""
         runs: list[Run] = []
-        for shape in sorted(shapes, key=lambda each: math.prod(size or 1 for size in sizes_in(each))):
+        for shape in _in_tuning_order(shapes):
             runs.append(self.run(shape, seed, earlier=runs))
         return runs
+
+    def together(self, seed: int, max_configs: int | None = None) -> list[Run]:
+        """All shapes as one sweep, in the file's order. A run's seconds count from the start of the whole sweep."""
+        pool = SimulatedPool(self.real_clock)
+        session = Session(pool)
+        shapes = _in_tuning_order(self.landscape.shapes)
+        settings = replace(self.settings, seed=seed)
+        binaries: set[str] = set()
+        runs: dict[str, Run] = {}
+
+        def search(shape: str, job: Job[None], options: SearchOptions) -> Steps[None]:
+            outcome = yield from session.search(job, LandscapeCall(self.landscape, shape, binaries), settings, options)
+            runs[shape] = self._as_run(shape, seed, outcome, pool.now()).on_clock_of(job, runs.get(shape))
+            binaries.update(_binaries_of([runs[shape]]))
+
+        def search_alone(shape: str, options: SearchOptions) -> None:
+            session.engine.start(lambda job: search(shape, job, options)).result()
+
+        options = SearchOptions(past_searches=(), constants=self._constants)
+        if len(shapes) == 1 or is_tried_exhaustively(self.landscape.space, settings):
+            for shape in shapes:
+                search_alone(shape, options)
+        else:
+            group = Group(session.engine, {})
+            searches = []
+            for shape in shapes:
+                searches.append(group.start(functools.partial(search, shape), options))
+                searches[-1].wait_for_valid_config()
+            group.finish()
+            for each in searches:
+                each.job.result()
+        cover = Cover[str](max_configs or 0)
+        while max_configs and (again := cover.next_round({shape: runs[shape].timed for shape in shapes})):
+            for shape, only in again.items():
+                search_alone(shape, replace(options, only=only, resumed=runs[shape].as_stored()))
+        if max_configs and any(run.winner.key not in cover.chosen for run in runs.values()):
+            raise TuningError(f"no {counted(max_configs, 'config')} of {self.landscape.name} can serve all its shapes")
+        # Under a limit, no shape's winner is final before the end.
+        end = {"seconds": pool.now()} if max_configs else {}
+        return [replace(runs[shape], **end) for shape in self.landscape.shapes]
 
     def predict(self, shapes: Sequence[str], runs: Sequence[Run], grid_of: GridOf = _no_grid) -> list[Prediction]:
         """What the dispatcher makes of these searches' results."""
@@ -149,11 +217,11 @@ class Replay:
         session = Session(SimulatedPool(self.real_clock))
         options = SearchOptions(sampler=self.sampler(seed), past_searches=past, first=first, constants=self._constants)
         outcome = session.submit(call, replace(self.settings, seed=seed), options).result()
-        result = outcome.result
+        return self._as_run(shape, seed, outcome, sum(outcome.result.breakdown.values()))
+
+    def _as_run(self, shape: str, seed: int, outcome: Outcome, seconds: float) -> Run:
         slowdown = self.landscape.slowdown(outcome.trial.config, shape)
-        return Run(
-            shape, seed, sum(result.breakdown.values()), outcome.trial, slowdown, result.trials, result.breakdown
-        )
+        return Run(shape, seed, seconds, outcome.trial, slowdown, outcome.result.trials, outcome.result.breakdown)
 
     def _find(self, name: str) -> str:
         shape = name.strip().lower()
@@ -167,6 +235,10 @@ def nearest_runs(runs: Sequence[Run], shape: str) -> list[Run]:
     """The runs in the order of their distance from the shape."""
     key = StudyKey("", "", "", "", "", {}, "", sizes_in(shape))
     return sorted(runs, key=lambda run: key.distance(run.as_past_search()))
+
+
+def _in_tuning_order(shapes: Sequence[str]) -> list[str]:
+    return sorted(shapes, key=lambda each: math.prod(size or 1 for size in sizes_in(each)))
 
 
 def _binaries_of(runs: Sequence[Run]) -> set[str]:

@@ -1,13 +1,16 @@
 """The functions that act on the process's session: `smarttune.load_winners` and `smarttune.wait`."""
 
+import math
 import numbers
 import os
 import threading
+import time
 from pathlib import Path
 
 from smarttune.api.launch_hooks import follow_launches
 from smarttune.core.errors import InputError, TuningError
 from smarttune.core.libraries import once_imported
+from smarttune.core.modes import own_sweep
 from smarttune.engine.session import SESSION
 from smarttune.store.exports import read_export
 
@@ -41,7 +44,8 @@ def load_winners(path: "str | os.PathLike[str]") -> int:
 def wait(timeout: float | None = None) -> bool:
     """Wait until the background searches have ended. Meanwhile they get all workers, and the whole GPU.
 
-    A key that found no room for its snapshot has no search yet. It gets one at a later call.
+    A key that found no room for its snapshot has no search yet. It gets one at a later call. In a sweep's function,
+    this also waits for the searches of its shape.
 
     Parameters
     ----------
@@ -64,4 +68,10 @@ def wait(timeout: float | None = None) -> bool:
         raise InputError(f"timeout must be None, or a number of seconds of at least 0; got {timeout!r}")
     if SESSION.is_searching():
         raise TuningError("wait() cannot be called from a search's grid, hook or constraint: it would wait for itself")
+    sweep = own_sweep()
+    if sweep is not None and sweep.group is not None:
+        end = time.monotonic() + (math.inf if timeout is None else timeout)
+        sweep.group.wait_until(lambda: all(each.job.done() for each in sweep.searches) or time.monotonic() >= end)
+        if not all(each.job.done() for each in sweep.searches):
+            return False
     return SESSION.background.wait(None if timeout is None else min(float(timeout), threading.TIMEOUT_MAX))

@@ -123,6 +123,29 @@ class _Shared:
         self._kernels: dict[tuple[str, bool], tuple[CompiledKernel, set[object]]] = {}
         self._flush: Flush | None = None
         self._stack_limit = 0
+        # While one search's copies replace another's: the addresses that have been freed, each with its size.
+        self.spares: dict[int, int] | None = None
+
+    def allocate(self, size: int) -> int:
+        spares = self.spares or {}
+        if address := next((address for address, own in spares.items() if own == size), None):
+            del spares[address]
+            return address
+        if spares:
+            with contextlib.suppress(MemoryError):
+                return driver.allocate(size)
+            self.free_spares()
+        return driver.allocate(size)
+
+    def free(self, address: int, size: int) -> None:
+        if self.spares is None:
+            driver.free(address)
+        else:
+            self.spares[address] = size
+
+    def free_spares(self) -> None:
+        while self.spares:
+            driver.free(self.spares.popitem()[0])
 
     def join(self, user: object) -> None:
         if not self._users:
@@ -168,6 +191,23 @@ class _Shared:
 _shared_on = functools.cache(_Shared)
 
 
+@contextlib.contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Around the change from one search to another. The driver takes long to free and allocate large tensors."""
+    shared = _shared_on(loading.current_device_and_stream()[0])
+    user = object()
+    shared.join(user)
+    shared.spares = {}
+    try:
+        yield
+    finally:
+        # After a fault every call fails, and the worker is replaced.
+        with contextlib.suppress(driver.DriverError):
+            shared.free_spares()
+            shared.leave(user)
+        shared.spares = None
+
+
 class Gpu:
     """The `Device` for GPU tensors. It works in the current context, on Triton's current stream."""
 
@@ -176,8 +216,8 @@ class Gpu:
         # A worker with a hung kernel is killed. The caller's process can only wait.
         self._can_abandon = can_abandon
         self._index, self._stream = loading.current_device_and_stream()
-        # By address: whether the allocation is pinned host memory.
-        self._allocations: dict[int, bool] = {}
+        # By address: the allocation's size, and whether it is pinned host memory.
+        self._allocations: dict[int, tuple[int, bool]] = {}
         self._shared = _shared_on(self._index)
         self._events = driver.create_event(), driver.create_event()
         self._flag = driver.allocate_flag()
@@ -190,13 +230,17 @@ class Gpu:
         self._shared.join(self)
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
-        address = driver.allocate_pinned(size) if on_host else driver.allocate(size)
-        self._allocations[address] = on_host
+        address = driver.allocate_pinned(size) if on_host else self._shared.allocate(size)
+        self._allocations[address] = size, on_host
         return address
 
     def free(self, address: int) -> None:
         self.synchronize()
-        (driver.free_pinned if self._allocations.pop(address) else driver.free)(address)
+        size, on_host = self._allocations.pop(address)
+        if on_host:
+            driver.free_pinned(address)
+        else:
+            self._shared.free(address, size)
 
     def abandon(self, address: int) -> None:
         del self._allocations[max(start for start in self._allocations if start <= address)]

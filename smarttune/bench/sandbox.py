@@ -1,7 +1,7 @@
 """Copies in the caller's process: a sandbox for a config's hooks and grid, and a snapshot that outlasts a call."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ METADATA = {
 _MAX_TABLE_BYTES = 1 << 20
 # Every allocator aligns to this, and a copy keeps its original's offset from it.
 _SNAPSHOT_ALIGNMENT = 64
+# A snapshot's bytes, by the address and the size of their originals.
+SnapshotBlocks = dict[tuple[int, int], torch.Tensor]
 
 
 class Sandbox:
@@ -245,11 +247,26 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     return all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in pairs)
 
 
+def equal_blocks(layout: Layout, earlier: Iterable[tuple[tuple[int, int], torch.Tensor]]) -> SnapshotBlocks:
+    """The blocks of earlier snapshots that still equal the layout's, as a model's weights do at each shape."""
+    blocks = {(each.start, each.size): each for at, each in enumerate(layout.blocks) if not layout.addresses_in(at)}
+    with torch.no_grad(), without_torch_functions():
+        return {place: copy for place, copy in earlier if place in blocks and _equal(copy, blocks[place].content())}
+
+
 class Snapshot:
     """A copy of each block of a layout, queued on the caller's stream. It keeps none of the originals alive."""
 
-    def __init__(self, layout: Layout, arguments: Mapping[str, Any], *, keeps_grad: bool = False) -> None:
-        """With `keeps_grad`, a copy requires a gradient even if its original is no leaf."""
+    def __init__(
+        self,
+        layout: Layout,
+        arguments: Mapping[str, Any],
+        shared: SnapshotBlocks | None = None,
+        *,
+        keeps_grad: bool = False,
+    ) -> None:
+        """The `shared` blocks are not copied again. With `keeps_grad`, a copy of no leaf requires a gradient too."""
+        self.blocks = dict(shared or {})
         self._keeps_grad = keeps_grad
         # For each original storage: the storage of its copy, and the byte at which the copy starts there.
         self._copies: dict[StorageWeakRef, tuple[torch.UntypedStorage, int]] = {}
@@ -300,12 +317,13 @@ class Snapshot:
         block = layout.blocks[index]
         padding = block.start % _SNAPSHOT_ALIGNMENT
         is_pinned = block.device != layout.device
-        room = _allocate(padding + block.size, block.device, is_pinned=is_pinned)
-        if padding:
-            room[:padding].zero_()
-        copy = room[padding:].copy_(block.content())
+        if (copy := self.blocks.get((block.start, block.size))) is None:
+            room = _allocate(padding + block.size, block.device, is_pinned=is_pinned)
+            if padding:
+                room[:padding].zero_()
+            copy = self.blocks[block.start, block.size] = room[padding:].copy_(block.content())
         for storage in (unwrap(view).untyped_storage() for _, view in block.views):
-            self._copies[StorageWeakRef(storage)] = room.untyped_storage(), padding + storage.data_ptr() - block.start
+            self._copies[StorageWeakRef(storage)] = copy.untyped_storage(), padding + storage.data_ptr() - block.start
         return copy
 
 

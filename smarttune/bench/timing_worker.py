@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 from smarttune.bench import driver
 from smarttune.bench.checking import Checker
 from smarttune.bench.compare import Comparer
-from smarttune.bench.gpu import Gpu, enter_gpu, enter_gpu_with_torch
+from smarttune.bench.gpu import Gpu, enter_gpu, enter_gpu_with_torch, reusing_memory
 from smarttune.bench.interpreter import Interpreter, enter_interpreter
 from smarttune.bench.launch import (
     Device,
@@ -39,6 +39,10 @@ SEARCH_ROUNDS = 11
 FINAL_ROUNDS = 101
 SEARCH_BUDGET_MS = 40.0
 FINALS_BUDGET_MS = 125.0
+# A config is timed only once if that launch and its first both take this many times the best time so far. The first
+# may take so much longer for being the first.
+HOPELESS = 1.5
+FIRST_LAUNCH_MS = 0.02
 # The finals run in batches of so many rounds, until the winner is known to within this share.
 BATCH_ROUNDS = 25
 TIE = 0.002
@@ -71,7 +75,7 @@ class Bench:
         if floats_too:
             self._checker.warm_up()
 
-    def trial(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
+    def trial(self, launch: Launch, references: Sequence[Launch], timeout: float, best_ms: float) -> Measurement:
         run, measurement = self._checker.check(launch, references, timeout, only_likely=True)
         if self._is_interpreted(launch) and launch.kernels is None:
             return replace(measurement, ms=run.ms)
@@ -81,7 +85,12 @@ class Bench:
         # One very long launch measures as well as a series would.
         if ms > 10 * SEARCH_BUDGET_MS or self._is_interpreted(launch):
             return replace(measurement, ms=ms)
-        times = self._device.time([timed] * _rounds(SEARCH_BUDGET_MS, ms, 1, SEARCH_ROUNDS), timeout)
+        rounds = _rounds(SEARCH_BUDGET_MS, ms, 1, SEARCH_ROUNDS)
+        if ms > HOPELESS * best_ms + FIRST_LAUNCH_MS:
+            (again,) = self._device.time([timed], timeout)
+            if again > HOPELESS * best_ms:
+                return replace(measurement, ms=min(ms, again))
+        times = self._device.time([timed] * rounds, timeout)
         return replace(measurement, ms=_middle_mean(times))
 
     def repeats(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
@@ -216,16 +225,17 @@ def open_problem(problem: Problem, kept: Collection[str]) -> Failure | None:
         bench.warm_up(floats_too=_opened.has_worked and problem.gpu is not None)
         _opened.has_worked = True
 
-    close_problems(kept)
-    return _on_bench(problem, prepare)
+    with reusing_memory() if problem.gpu else contextlib.nullcontext():
+        close_problems(kept)
+        return _on_bench(problem, prepare)
 
 
 def time_trial(
-    problem: Problem, launch: Launch, references: Sequence[Launch], timeout: float
+    problem: Problem, launch: Launch, references: Sequence[Launch], timeout: float, best_ms: float = math.inf
 ) -> Measurement | Unready | Failure:
     def trial(bench: Bench) -> Measurement | Unready:
         try:
-            return bench.trial(launch, references, timeout)
+            return bench.trial(launch, references, timeout, best_ms)
         except Unready as unready:
             return replace(unready, has_ruined_context=not _context_lives(problem))
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from triton import JITFunction
 
 from smarttune.bench.compare import coarsest
-from smarttune.bench.launch import Launch, Problem, Unready
+from smarttune.bench.launch import Launch, MissingBinary, Problem, Unready
 from smarttune.bench.machine import Machine
 from smarttune.bench.output_rules import Reduction
-from smarttune.bench.sandbox import Snapshot
+from smarttune.bench.sandbox import Snapshot, SnapshotBlocks
 from smarttune.bench.tensors import Layout, Workspace, launch_device
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.function_arguments import BoundFunction
@@ -27,6 +28,7 @@ from smarttune.calls.identity import (
     binary_variables,
     call_traits,
     describe_arguments,
+    kernel_at,
     kernel_traits,
     settings_of,
 )
@@ -40,6 +42,7 @@ from smarttune.core.fingerprints import inexact_values
 from smarttune.torch_compat.side_effects import Collectives, is_distributed
 from smarttune.torch_compat.state import TorchState
 from smarttune.triton_compat.compile_worker import CompileJob, binary_task
+from smarttune.triton_compat.compiler import Specialisation
 from smarttune.triton_compat.shipping import pack
 
 
@@ -66,6 +69,8 @@ class FunctionCall(KeyedCall):
         self._prepare_worker = prepare_worker
         # A snapshot's pickle of the function, with its state at the time of the call.
         self._packed_earlier: PackedCall | None = None
+        # By config key: the binaries that its trial has asked for.
+        self._asked_for: dict[str, dict[str, MissingBinary]] = {}
 
     @functools.cached_property
     def bound(self) -> BoundFunction:
@@ -97,6 +102,11 @@ class FunctionCall(KeyedCall):
     def winner_traits(self, config: Mapping[str, Any]) -> dict[str, str]:
         return super().winner_traits(config) | self._kernel_traits
 
+    def foreseen_launches(self, config: Config) -> list[tuple[JITFunction, Specialisation]]:
+        asked = self._asked_for.get(config_key(config), {}).values()
+        found = ((kernel_at(*each.place), each.specialisation) for each in asked)
+        return [(kernel, pickle.loads(spec)) for kernel, spec in found if isinstance(kernel, JITFunction)]
+
     def compute_expected(self) -> Any:
         # Only the rank that searches calls `expected`, so that must not wait for the others.
         collectives = Collectives(f"the `expected` of {self.name}", ", though only one rank may call it")
@@ -110,8 +120,8 @@ class FunctionCall(KeyedCall):
             raise UnsupportedError(f"it cannot be sent to another process: {self._packed_earlier.error}")
         return Layout(self.bound.tensors, reads_tables=reads_tables)
 
-    def on_snapshot(self, layout: Layout) -> "FunctionCall":
-        snapshot = Snapshot(layout, {}, keeps_grad=True)
+    def on_snapshot(self, layout: Layout, shared: SnapshotBlocks | None = None) -> "FunctionCall":
+        snapshot = Snapshot(layout, {}, shared, keeps_grad=True)
         bound = self.bound.on_copies(snapshot.counterpart)
         moved = self._moved_to(snapshot, bound.args, bound.kwargs)
         vars(moved).update(bound=bound, _call_traits=self._call_traits)
@@ -143,6 +153,7 @@ class FunctionCall(KeyedCall):
         # The modules that the function imports, and that need the program's state first.
         self._stateful: list[str] = []
         self._configs: dict[str, bytes] = {}
+        self._needed_elsewhere: dict[str, dict[str, MissingBinary]] = {}
         # By config key: the kernels that it has launched, and that the function's code does not name.
         self._unnamed: dict[str, set[Place]] = {}
 
@@ -152,8 +163,13 @@ class FunctionCall(KeyedCall):
             yield
         self._collectives.raise_refusal()
 
+    def share_among_shapes(self, shared: dict[str, Any]) -> None:
+        self._needed_elsewhere = shared
+
     def builds(self, config: Config) -> Needs:
-        return Needs()
+        """The binaries that the config has needed at another shape mostly save this one its dry run."""
+        likely = self._needed_elsewhere.get(config_key(config))
+        return replace(self._provide(config, Unready(likely)), is_whole=True) if likely else Needs()
 
     def launch_of(self, compiled: CompiledConfig) -> Launch:
         kernels: Mapping[str, Binary] = compiled.binaries
@@ -230,6 +246,9 @@ class FunctionCall(KeyedCall):
 
     def _note(self, compiled: CompiledConfig, measurement: Measurement) -> None:
         self._is_primed = True
+        key = config_key(compiled.config)
+        asked = self._asked_for.get(key, {})
+        self._needed_elsewhere.setdefault(key, {name: asked[name] for name in compiled.binaries if name in asked})
         for name, tensor in self.bound.tensors.items():
             if not tensor.is_leaf and f"{name}.grad" in measurement.returned:
                 message = (
@@ -254,6 +273,7 @@ class FunctionCall(KeyedCall):
         elif namespace:
             self._imports[namespace] = modules_with_operators(namespace)
             self._problem = None
+        self._asked_for.setdefault(config_key(config), {}).update(unready.missing)
         places = {each.place for each in unready.missing.values()} - self.bound.source.places
         self._unnamed.setdefault(config_key(config), set()).update(places)
         self._kernel_traits |= kernel_traits(places)

@@ -400,10 +400,16 @@ def are_kernels_unchanged(traits: Mapping[str, str]) -> bool:
     return True
 
 
-def _digests(module: str, name: str) -> tuple[str, str]:
+def kernel_at(module: str, name: str) -> Any:
+    """The jit function with this qualified name, or None if this process has none there."""
     loaded = sys.modules.get(module)
     kernel = innermost(functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), loaded))
-    return _source_digest(kernel) if is_jit(kernel) else "", _module_digest(_file_of(module) or "")
+    return kernel if is_jit(kernel) else None
+
+
+def _digests(module: str, name: str) -> tuple[str, str]:
+    kernel = kernel_at(module, name)
+    return "" if kernel is None else _source_digest(kernel), _module_digest(_file_of(module) or "")
 
 
 def _file_of(module: str) -> str | None:

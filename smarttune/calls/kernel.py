@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 import triton
+from triton import JITFunction
 from triton.runtime.errors import OutOfResources
 
 from smarttune.bench.launch import FileSource, Launch, Pointer, map_leaves
 from smarttune.bench.machine import Machine
-from smarttune.bench.sandbox import Sandbox, Snapshot
+from smarttune.bench.sandbox import Sandbox, Snapshot, SnapshotBlocks
 from smarttune.bench.tensors import Layout, dtype_name, is_tensor, launch_device, named_tensors, unwrap
 from smarttune.calls.compile_cost import predicted_launch_seconds
 from smarttune.calls.config_set import ConfigSet
@@ -87,6 +88,8 @@ class KernelCall(KeyedCall):
         self._grid = grid
         self._configs = configs
         self._baseline = baseline
+        # By key, what the configs of a search were compiled for. That outlasts the search.
+        self._tried: dict[str, Specialisation] = {}
 
     @functools.cached_property
     def bound(self) -> BoundKernel:
@@ -160,6 +163,10 @@ class KernelCall(KeyedCall):
                 return self.specialise(arguments)
         return None
 
+    def foreseen_launches(self, config: Config) -> list[tuple[JITFunction, Specialisation]]:
+        spec = self._tried.get(config_key(config)) or self.foreseen_specialisation(config)
+        return [] if spec is None or self.bound.is_interpreted else [(self.bound.function, spec)]
+
     def predicted_compile_s(self, config: Config) -> float | None:
         bound = self.bound
         arguments = None if bound.is_interpreted else final_arguments(bound, config)
@@ -191,8 +198,8 @@ class KernelCall(KeyedCall):
             raise EmptyLaunch
         return Layout(self.bound.given, reads_tables=reads_tables)
 
-    def on_snapshot(self, layout: Layout) -> "KernelCall":
-        snapshot = Snapshot(layout, self.bound.given)
+    def on_snapshot(self, layout: Layout, shared: SnapshotBlocks | None = None) -> "KernelCall":
+        snapshot = Snapshot(layout, self.bound.given, shared)
         bound = copy.copy(self.bound)
         bound.given = snapshot.arguments
         bound.counterpart = snapshot.counterpart
@@ -361,7 +368,8 @@ class KernelCall(KeyedCall):
         if key not in self._prepared:
             try:
                 self.bound.check_config(config)
-                self._prepared[key] = self._run_callbacks(config)
+                self._prepared[key] = prepared = self._run_callbacks(config)
+                self._tried[key] = prepared.specialisation
             except Exception as error:
                 if is_host_trouble(describe(error)):
                     raise

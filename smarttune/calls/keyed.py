@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from triton import JITFunction
 
-from smarttune.bench.sandbox import Snapshot
+from smarttune.bench.sandbox import Snapshot, SnapshotBlocks
 from smarttune.bench.tensors import Layout, may_be_address
 from smarttune.calls.function_arguments import BoundFunction
 from smarttune.calls.function_clones import with_present_variables
@@ -21,7 +22,7 @@ from smarttune.core.config import Config, Plain
 from smarttune.core.keys import DispatchKey, StudyKey
 from smarttune.engine.call import value_traits
 from smarttune.torch_compat.state import keeping_random_state
-from smarttune.triton_compat.compiler import compiler_name
+from smarttune.triton_compat.compiler import Specialisation, compiler_name
 
 C = TypeVar("C", bound="KeyedCall")
 
@@ -75,8 +76,8 @@ class KeyedCall(DeviceCall):
         """The memory that a search needs. Raises `EmptyLaunch` if it is plain that there is nothing to time."""
 
     @abc.abstractmethod
-    def on_snapshot(self, layout: Layout) -> "KeyedCall":
-        """The same call on copies of that memory, which holds none of the caller's tensors."""
+    def on_snapshot(self, layout: Layout, shared: SnapshotBlocks | None = None) -> "KeyedCall":
+        """The same call on copies of that memory, which holds none of the caller's tensors. Some may be `shared`."""
 
     @abc.abstractmethod
     def _read_inputs(self, expected: object) -> Inputs: ...
@@ -111,6 +112,10 @@ class KeyedCall(DeviceCall):
     def has_binary(self, config: Config) -> bool | None:
         """Whether the caller could launch the config without compiling, or None if that cannot be known."""
         return None
+
+    def foreseen_launches(self, config: Config) -> list[tuple[JITFunction, Specialisation]]:
+        """The binaries that the config would launch, if a search has found that out or it is plain without one."""
+        return []
 
     def launch_traits(self, tuned: Mapping[str, Any]) -> dict[str, str]:
         """Digests of what a launch with these values depends on, and that a stored config does not show."""

@@ -237,7 +237,9 @@ class DeviceCall(Call):
         if repeats:
             task = self.timing_task(timing_worker.check_repeats, launch, others, timeout)
         else:
-            task = self.timing_task(timing_worker.time_trial, self._trial_launch(compiled), others, timeout)
+            task = self.timing_task(
+                timing_worker.time_trial, self._trial_launch(compiled), others, timeout, self.best_ms
+            )
         check = Check(compiled.config, launch, others, timeout, repeats, other_winner)
         return replace(task, then=functools.partial(self._checks.complete, self, check))
 

@@ -3,12 +3,12 @@
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from smarttune.core.concealing import concealed_name, text_digest_of
-from smarttune.core.config import Plain
+from smarttune.core.config import Plain, key_text
 from smarttune.core.trial import Trial
 
 _INTEGERS = r"(?:-?\d{1,18}(?:, -?\d{1,18})*)?"
@@ -70,6 +70,11 @@ class PastSearch:
     specialisation: str
     sizes: tuple[int, ...]
     trials: Sequence[Trial]
+
+
+def key_name(keyed: Any) -> Hashable:
+    """What tells a `StoreKey`, or that of a winner, from the others of a sweep."""
+    return keyed.kernel, keyed.source, keyed.timer, key_text(keyed.key)
 
 
 def shape_distance(ours: Sequence[float], theirs: Sequence[float]) -> float:

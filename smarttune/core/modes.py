@@ -5,7 +5,7 @@ import contextvars
 import os
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from smarttune.core.errors import InputError, SettingError
 
@@ -24,6 +24,17 @@ class Sweep:
     effort: str
     # Whether this thread's device is the one that the shape is tuned on.
     is_on_its_device: Callable[[], bool] = lambda: False
+    # The `SweepGroup` in which searches may go on after their launch, and those of this shape that are in it.
+    group: Any = None
+    searches: list[Any] = field(default_factory=list)
+    # By tuner and key: the checked config that is launched until such a search has ended.
+    interim: dict[tuple[object, Hashable], Any] = field(default_factory=dict)
+    # Whether it has `max_configs`. Then `only` has the keys to search again, each with the configs that may win.
+    is_limited: bool = False
+    only: dict[Hashable, frozenset[str]] = field(default_factory=dict)
+    # Whether its winners are final. A record of launches leaves out other winners, and interim configs.
+    records: bool = True
+    is_launching_interim: bool = False
     # The tuners and keys that have been looked up for the shape. Any other is, even if it is in memory.
     settled: set[tuple[object, Hashable]] = field(default_factory=set)
 
@@ -79,16 +90,29 @@ def read_effort(own: object = None) -> str:
     return str(own or (sweep.effort if sweep else "default"))
 
 
+def own_sweep() -> Sweep | None:
+    return _own_sweep.get()
+
+
 @contextlib.contextmanager
-def sweeping(sweep: Sweep) -> Iterator[None]:
+def belonging_to(sweep: Sweep) -> Iterator[None]:
     """Meanwhile this thread's calls belong to the sweep."""
     token = _own_sweep.set(sweep)
-    RUNNING_SWEEPS.append(sweep)
     try:
         yield
     finally:
-        RUNNING_SWEEPS.remove(sweep)
         _own_sweep.reset(token)
+
+
+@contextlib.contextmanager
+def sweeping(sweep: Sweep) -> Iterator[None]:
+    """Around a shape's function. Its calls belong to the sweep, as do those of threads that it starts."""
+    RUNNING_SWEEPS.append(sweep)
+    try:
+        with belonging_to(sweep):
+            yield
+    finally:
+        RUNNING_SWEEPS.remove(sweep)
 
 
 @contextlib.contextmanager

@@ -68,6 +68,7 @@ class Trial:
     built: bool = field(default=False, repr=False)  # It has a binary.
     cached: bool = field(default=False, repr=False)  # The binary was cached, so `compile_s` is not its real cost.
     blind: bool = field(default=False, repr=False)  # It was chosen before any time was known, so its output may vote.
+    needs_vote: bool = field(default=True, repr=False)  # Some of its output could only be compared with other configs'.
     is_baseline: bool = field(default=False, repr=False)  # It is what the user would launch without tuning.
     noise_ms: float = field(default=0.0, repr=False)  # The noise of `final_ms`.
     timed_by: str = field(default="", repr=False)  # How `final_ms` was measured.

@@ -60,7 +60,10 @@ def binary_for(request: FirstLaunch) -> CompiledKernel:
     record = recording()
     # What a hook or an override has made of a kernel does not belong in a bundle.
     stores = mode.may_time and SESSION.store.keeps_records and not _is_altered()
-    record.add(launch, stores=stores)
+    if stores and mode.sweep and (mode.sweep.is_launching_interim or not mode.sweep.records):
+        record.withhold(launch, request.forget)
+    else:
+        record.add(launch, stores=stores)
     if stores:
         # Each value of an exact key has its own winner, so other specialisations of it would be of no use.
         exact, bucketed = dispatcher.key_names(tuner, function) if dispatcher else ((), ())

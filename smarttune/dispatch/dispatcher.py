@@ -21,10 +21,11 @@ from smarttune.bench.blank_inputs import ON_BLANK_INPUTS
 from smarttune.core.config import Plain, config_key, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once, warn_or_log
 from smarttune.core.modes import CHECK, FROZEN, RUNNING_SWEEPS, say_mode
+from smarttune.dispatch.deferring import searched_in_sweep
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.kernels import KernelLookup
 from smarttune.dispatch.keys import CacheKey, Key, Keys, PrunedLists, without_list
-from smarttune.dispatch.lookup import Lookup, Pick, TunerOptions
+from smarttune.dispatch.lookup import Lookup, Otherwise, Pick, TunerOptions
 from smarttune.dispatch.pending import PendingKey
 from smarttune.dispatch.recording import recording
 from smarttune.dispatch.searching import searched
@@ -227,9 +228,9 @@ class Dispatcher:
                 lookup = self._lookup(tuner, args, kwargs)
                 began = time.perf_counter()
                 try:
-                    pick = next(self._picks(lookup, may_search=lookup.can_search))
+                    pick = next(self._picks(lookup, searched if lookup.can_search else None))
                 except EmptyLaunch:
-                    pick = next(self._picks(lookup, may_search=False))
+                    pick = next(self._picks(lookup, None))
                 times = {} if pick.winner is None or pick.origin == "nearest" else lookup.timings_of(pick.winner)
                 least = times.get(pick.config, 0.0)
                 ranked = {each: max(ms, math.nextafter(least, math.inf)) for each, ms in times.items()}
@@ -251,17 +252,25 @@ class Dispatcher:
         sweep = SESSION.mode_of(self.options.mode).sweep
         return sweep is not None and (self, key) not in sweep.settled
 
-    def _picks(self, lookup: Lookup, *, may_search: bool = True) -> Iterator[Pick]:
+    def _picks(self, lookup: Lookup, search: Otherwise | None) -> Iterator[Pick]:
         mode = lookup.mode
-        if may_search and mode.may_time:
-            return lookup.picks(mode.name, searched)
+        if search is not None and mode.may_time:
+            return lookup.picks(mode.name, search)
         otherwise = refuse_to_guess if mode.name == "strict" else self._guesser.picks
         return lookup.picks(CHECK if mode.name == CHECK else "frozen", otherwise)
 
     def _settle(self, lookup: Lookup, key: CacheKey) -> Any:
         """A key's first call: find its config, launch it, and remember it."""
         began = time.perf_counter()
-        pick, launched = self._launch_first_fit(lookup, self._picks(lookup), resets=self._is_first(key))
+        sweep = lookup.mode.sweep
+        if sweep is not None and (self, key) in sweep.interim:
+            return self._launch_pick(lookup, Pick(sweep.interim[self, key], "trial"))
+        search = functools.partial(searched_in_sweep, functools.partial(self._remember, key)) if sweep else searched
+        pick, launched = self._launch_first_fit(lookup, self._picks(lookup, search), resets=self._is_first(key))
+        if sweep is not None and pick.origin == "trial":
+            # A launch that cannot look anything up, as in the capture of a CUDA graph, takes the fallback.
+            sweep.interim[self, key] = self._fallbacks[key] = pick.config
+            return launched
         self._remember(key, lookup, pick, time.perf_counter() - began)
         if pick.origin in GUESSES and lookup.mode.name not in (CHECK, "strict"):
             baseline = lookup.config_set.baseline
@@ -387,7 +396,7 @@ class Dispatcher:
         is_first = key not in self._fallbacks and not lookup.is_warmup
         is_sound = key in self._fallbacks and not (self._guesser.has_seen_fault or lookup.mode.name == "strict")
         earlier = [Pick(self._fallbacks[key], "fallback")] if is_sound else []
-        offered = itertools.chain(earlier, self._picks(lookup, may_search=False))
+        offered = itertools.chain(earlier, self._picks(lookup, None))
         pick, launched = self._launch_first_fit(lookup, offered, resets=is_first)
         if not lookup.is_warmup:
             self._fallbacks[key] = pick.config
@@ -409,7 +418,7 @@ class Dispatcher:
                 with unobserved():
                     lookup.before_first_launch(pick.config)
             try:
-                return pick, self._launch(lookup.tuner, pick.config, lookup.args, lookup.kwargs)
+                return pick, self._launch_pick(lookup, pick)
             except lookup.misfits as error:
                 if pick.origin in ("search", "only"):
                     raise
@@ -421,6 +430,19 @@ class Dispatcher:
             )
         config, first = next(iter(errors.items()))
         raise TuningError(f"none of {len(errors)} configs of {self.name} fits, such as {config}: {describe(first)}")
+
+    def _launch_pick(self, lookup: Lookup, pick: Pick) -> Any:
+        sweep = lookup.mode.sweep
+        if sweep is None:
+            return self._launch(lookup.tuner, pick.config, lookup.args, lookup.kwargs)
+        was_interim = sweep.is_launching_interim
+        sweep.is_launching_interim |= pick.origin == "trial"
+        if sweep.records and not sweep.is_launching_interim:
+            recording().release_withheld()
+        try:
+            return self._launch(lookup.tuner, pick.config, lookup.args, lookup.kwargs)
+        finally:
+            sweep.is_launching_interim = was_interim
 
     def _launch(self, tuner: Autotuner, config: triton.Config, args: Args, kwargs: Kwargs) -> Any:
         tuner.best_config = config

@@ -10,10 +10,10 @@ import cloudpickle
 import triton
 from triton import JITFunction
 
-from smarttune.core.settings import resolve_settings
 from smarttune.dispatch.expecting import Deferred, Expecting, topic_of
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.lookup import Lookup, Pick
+from smarttune.dispatch.searching import settings_of
 from smarttune.engine.ahead import Expected
 from smarttune.search.pruning import LONGEST_LIST, outliers
 from smarttune.search.search import RACERS
@@ -130,6 +130,6 @@ def _first_points(lookup: Lookup) -> tuple[list[Point], bool]:
     # This imports Optuna.
     from smarttune.search.search import first_points
 
-    settings = resolve_settings(**{**lookup.options.limits, "effort": lookup.effort})
+    settings = settings_of(lookup)
     points = first_points(space, settings)
     return points, len(points) == space.size

@@ -12,6 +12,7 @@ import triton
 from triton.runtime import Autotuner
 
 from smarttune.bench.machine import Machine
+from smarttune.bench.sandbox import SnapshotBlocks
 from smarttune.bench.tensors import Layout, named_tensors, unwrap
 from smarttune.calls.config_set import ConfigSet, with_default_options
 from smarttune.calls.kernel import KernelCall, machine_of
@@ -106,8 +107,8 @@ class KernelLookup(Lookup):
             return replace(guess, origin="only", winner=None, notes=(EMPTY_GRID,))
         return super().explain_missing(config, guess)
 
-    def on_snapshot(self, layout: Layout) -> Lookup:
-        moved = super().on_snapshot(layout)
+    def on_snapshot(self, layout: Layout, shared: SnapshotBlocks | None = None) -> Lookup:
+        moved = super().on_snapshot(layout, shared)
         # The variables that change the binaries are read again, as the search will find them.
         del moved.key
         return moved

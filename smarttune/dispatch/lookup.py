@@ -16,6 +16,7 @@ from triton.runtime import Autotuner
 
 from smarttune.bench.blank_inputs import can_be_checked_better
 from smarttune.bench.machine import Machine
+from smarttune.bench.sandbox import SnapshotBlocks
 from smarttune.bench.tensors import Layout
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.keyed import KeyedCall
@@ -32,7 +33,7 @@ from smarttune.core.errors import (
     describe,
 )
 from smarttune.core.fingerprints import fingerprint, function_name
-from smarttune.core.keys import DispatchKey
+from smarttune.core.keys import DispatchKey, key_name
 from smarttune.core.modes import CHECK, Mode
 from smarttune.core.settings import Settings
 from smarttune.dispatch.keys import Keys, Pruned, Strategy
@@ -139,6 +140,12 @@ class Lookup(abc.ABC):
         return self.options.limits.get("effort") or (self.mode.sweep.effort if self.mode.sweep else "default")
 
     @functools.cached_property
+    def only(self) -> frozenset[str] | None:
+        """The keys of the configs that may win, if a sweep with `max_configs` wants this key searched again."""
+        sweep = self.mode.sweep
+        return sweep.only.get(key_name(self.key)) if sweep and sweep.only else None
+
+    @functools.cached_property
     def arguments(self) -> dict[str, Any]:
         """Everything that the tuner was called with, by name."""
         return self.call.bound.given
@@ -242,6 +249,9 @@ class Lookup(abc.ABC):
         """Whether a stored winner can be used, because a search would have nothing new to try."""
         if winner.search not in (self.search_name, self.search_with_budget):
             return False
+        sweep = self.mode.sweep if self.mode.may_time else None
+        if sweep and (self.only is not None or (winner.is_limited and not sweep.is_limited)):
+            return False
         is_enough = self.config_set.is_covered_by(winner) and winner.suffices_for(self.effort, self.config_set.keys)
         return is_enough and self.still_holds(winner) and not self.can_check_better(winner)
 
@@ -327,10 +337,10 @@ class Lookup(abc.ABC):
         reason = why_not_current(SESSION.store, self.key, space, self.search_with_budget, self.why_stale, self.effort)
         return replace(guess, reason=reason)
 
-    def on_snapshot(self, layout: Layout) -> "Lookup":
+    def on_snapshot(self, layout: Layout, shared: SnapshotBlocks | None = None) -> "Lookup":
         """The same look-up for a snapshot of the call. It holds none of the caller's tensors."""
         moved = copy.copy(self)
-        call = self.call.on_snapshot(layout)
+        call = self.call.on_snapshot(layout, shared)
         vars(moved).update(call=call, args=call.args, kwargs=call.kwargs, arguments=call.bound.given)
         vars(moved).update(key=self.key, search_name=self.search_name, effort=self.effort, mode=self.mode)
         return moved
@@ -369,6 +379,8 @@ class Lookup(abc.ABC):
     def _known_winners(self, mode: str) -> Iterator[tuple[Winner, Origin]]:
         space = self.config_set.digest
         exported = [each for each in SESSION.store.exported(self.key, space) if self.still_holds(each, ["constraint"])]
+        if self.mode.sweep and self.mode.sweep.is_limited:
+            exported = []  # They have no timings to choose by.
         for winner in sorted(exported, key=lambda winner: winner.space != space):
             if mode == "frozen" or not self.can_check_better(winner):
                 yield winner, "export"

@@ -1,9 +1,10 @@
 """Recording this process's launches, and compiling ahead those that an earlier run has made after the same start."""
 
 import contextlib
+import json
 import os
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,7 +13,6 @@ from triton import JITFunction
 from triton.runtime import Autotuner
 
 from smarttune.bench.machine import Machine
-from smarttune.calls.kernel import KernelCall
 from smarttune.core.config import counted
 from smarttune.core.errors import LOGGER, SettingError, describe
 from smarttune.core.settings import default_workers
@@ -49,6 +49,7 @@ class Recording:
         self._met: dict[str, bool] = {}
         # Recorded launches that may be yet to come, but whose kernels have not been imported.
         self._awaited: list[RecordedLaunch] = []
+        self._withheld: list[Callable[[], object]] = []
         # The launches so far, also those of modes that store nothing.
         self.launches: dict[str, RecordedLaunch] = {}
 
@@ -60,11 +61,24 @@ class Recording:
                 self._file = self._file or RecordFile(launch.kernel)
                 self._file.add(launch)
 
+    def withhold(self, launch: RecordedLaunch, forget: Callable[[], object]) -> None:
+        """Leave out a launch whose config is no winner. `forget` has its binary's next launch count as the first."""
+        with self._lock:
+            self._file = self._file or RecordFile(launch.kernel)
+            self._withheld.append(forget)
+
+    def release_withheld(self) -> None:
+        """From now on, a launch of a binary that was withheld is recorded as any other."""
+        with self._lock:
+            while self._withheld:
+                self._withheld.pop()()
+
     def add_winner(self, lookup: Lookup, config: triton.Config) -> None:
-        """Record a background search's winner, which the program may end without having launched."""
+        """Record the winner of a search that has outlasted its launch. The program may never launch that."""
         call = lookup.call
-        if isinstance(call, KernelCall) and (spec := call.foreseen_specialisation(config.all_kwargs())) is not None:
-            parts = call.bound.function, spec, call.machine.target
+        own = call.config_set.space.find(json.loads(lookup.key_of(config)))
+        for function, spec in call.foreseen_launches(own or config.all_kwargs()) if SESSION.store.keeps_records else ():
+            parts = function, spec, call.machine.target
             self.add(plain_launch(*parts, cache_name(*parts)), stores=True)
 
     def add_sizes(self, place: str, sizes: Sizes, varying: Collection[str] = ()) -> None:

@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,9 @@ import triton
 from smarttune.calls.keyed import KeyedCall
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import InputError
+from smarttune.core.keys import key_name
 from smarttune.core.libraries import import_in_thread
-from smarttune.core.settings import resolve_settings
+from smarttune.core.settings import Settings, resolve_settings
 from smarttune.core.threads import SEARCH_THREAD, in_thread
 from smarttune.core.trial import FAULTS, Trial
 from smarttune.dispatch.expecting import topic_of
@@ -23,7 +24,7 @@ from smarttune.dispatch.lookup import Lookup, Pick, listed
 from smarttune.dispatch.policies import Bench
 from smarttune.dispatch.recording import recording
 from smarttune.engine.events import why_searched
-from smarttune.engine.job import Job, Priority, Steps
+from smarttune.engine.job import POLL_SECONDS, Job, Priority, Steps
 from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.store.locks import acquire
@@ -36,33 +37,46 @@ if TYPE_CHECKING:
     from smarttune.search.search import Measure, PolicyFunction
 
 
-def searched(lookup: Lookup, tried: list[Winner]) -> Iterator[Pick]:
+def search_options(lookup: Lookup) -> SearchOptions:
+    return SearchOptions(resume=lookup.mode.name != "retune", only=lookup.only)
+
+
+def settings_of(lookup: Lookup) -> Settings:
+    return resolve_settings(**{**lookup.options.limits, "effort": lookup.effort})
+
+
+def searched(lookup: Lookup, tried: list[Winner], planners: dict[Hashable, Any] | None = None) -> Iterator[Pick]:
     """The picks of a caller who waits for the whole search. `tried` has the winners that did not fit its call."""
-    is_retune = lookup.mode.name == "retune"
-    # Another host's clock may differ from ours, so a winner's time only serves to recognise it.
-    older = {each.published for each in SESSION.store.winners_of(lookup.key).winners()} if is_retune else set()
-    options = SearchOptions(resume=not is_retune)
+    options = replace(search_options(lookup), planners=planners)
     recording().compile_ahead(lookup.name)
     while True:
-        picks = SESSION.engine.start(lambda job: settle(job, lookup, tried, options, older)).result()
+        picks = SESSION.engine.start(lambda job: settle(job, lookup, tried, options)).result()
         yield from picks
         if picks[-1].origin == "search":
             return
 
 
 def settle(
-    job: Job[Any], lookup: Lookup, tried: list[Winner], options: SearchOptions, older: Set[float] = frozenset()
+    job: Job[Any], lookup: Lookup, tried: list[Winner], options: SearchOptions, after: Job[Any] | None = None
 ) -> Steps[list[Pick]]:
     """Under the key's lock, take a winner that has appeared meanwhile, or else search and store one.
 
-    Winners that were published at the `older` times do not count.
+    It first waits for the job `after`, which is searching the same key.
     """
     key = lookup.key
     space = lookup.config_set.digest
     files = SESSION.store.winners_of(key)
+    # Another host's clock may differ from ours, so a winner's time only serves to recognise it.
+    older = set() if options.resume else {each.published for each in files.winners()}
+    while after is not None and not after.done():
+        yield POLL_SECONDS
+    sweep = lookup.mode.sweep
     with contextlib.ExitStack() as lock:
         purpose = f"tuning {lookup.name}"
-        if job.priority is Priority.BLOCKING:
+        if sweep and sweep.group and sweep.group.stands_still:
+            # One of its searches may have the lock. `publish` then settles who wins.
+            yield from acquire(files.lock_path, purpose, lock, gives_up=lambda: True)
+        elif job.priority is Priority.BLOCKING or sweep:
             # The lock may be held by a background search of this very process.
             with SESSION.engine.hurried():
                 yield from acquire(files.lock_path, purpose, lock)
@@ -87,7 +101,10 @@ def settle(
         found = lookup.trusted(found) or found
         rivals = [each for each in files.winners(space) if each.holds_under(key) and each.space == space]
         is_stale = not all(map(lookup.still_holds, rivals)) or any(map(lookup.can_check_better, rivals))
-        replaces = not options.resume or bool(tried) or is_stale
+        is_limited = found.is_limited or any(each.is_limited for each in rivals)
+        replaces = not options.resume or bool(tried) or is_stale or is_limited
+        if sweep:
+            sweep.only.pop(key_name(key), None)
         winner = SESSION.publish(key, found, outcome.result.trials, replace=replaces)
     others = [] if winner is found else lookup.if_trusted(winner, "store")
     return [*others, Pick(lookup.live(found.config), "search", found, reason)]
@@ -97,8 +114,7 @@ def search(job: Job[Any], lookup: Lookup, options: SearchOptions) -> Steps[Outco
     """The search itself, with the tuner's limits and its policy."""
     began = time.perf_counter()
     policy = lookup.options.policy
-    settings = resolve_settings(**{**lookup.options.limits, "effort": lookup.effort})
-    settings = replace(settings, has_fallback=lookup.triton_can_take_over)
+    settings = replace(settings_of(lookup), has_fallback=lookup.triton_can_take_over)
     options = replace(options, began=began, name=lookup.search_with_budget, key=lookup.key, needs_work=True)
     if policy == "random":
         import_in_thread("optuna")
@@ -108,12 +124,12 @@ def search(job: Job[Any], lookup: Lookup, options: SearchOptions) -> Steps[Outco
     elif policy != "bayesian":
         listed(lookup.config_set, "this policy")
         settings = replace(settings, exhaustive=True)
-    if not isinstance(policy, str):
+    if not isinstance(policy, str) and options.only is None:
         options = replace(options, policy=_as_policy_function(lookup, policy))
     # Behind the caller, trials in this process would launch between the caller's own kernels.
     lookup.call.may_run_in_caller = job.priority is Priority.BLOCKING
     settings, options = lookup.before_search(settings, options)
-    if job.priority is Priority.BLOCKING or not lookup.call.can_compute_expected:
+    if job.priority is Priority.BLOCKING or lookup.mode.sweep or not lookup.call.can_compute_expected:
         with outside_route():
             call = lookup.call.prepared()
     else:
@@ -156,6 +172,8 @@ def _reason(lookup: Lookup, stored: list[Winner], tried: list[Winner], mode: str
     """Why there is a search, for the log."""
     if any(map(lookup.can_check_better, stored)):
         otherwise = "the stored winner was checked only on inputs that hide errors"
+    elif lookup.only is not None or any(each.is_limited for each in stored):
+        otherwise = "max_configs has changed which configs may win"
     elif not tried:
         otherwise = lookup.why_stale
     elif all(map(lookup.trusted, tried)):

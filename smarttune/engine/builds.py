@@ -151,8 +151,9 @@ class Builds:
         if user.gives_way:
             return limit - len(self._running) - len(self._queued)
         is_behind = user.job.priority is Priority.BACKGROUND
-        others = (other for other in self._users if not other.gives_way)
-        peers = sum((other.job.priority is Priority.BACKGROUND) == is_behind for other in others)
+        # A sweep's planner asks for no more than the workers can take, however many its searches.
+        others = (each for each in self._users if not each.gives_way and each.job.priority is not Priority.SWEEP)
+        peers = sum((other.job.priority is Priority.BACKGROUND) == is_behind for other in others) or 1
         queued = [build for build in self._queued if is_behind or build.priority is not Priority.BACKGROUND]
         taken = sum(not build.gives_way for build in [*self._running, *queued])
         return max(math.ceil(limit / peers) - len(user.unfinished), limit - taken)

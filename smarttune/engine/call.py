@@ -51,6 +51,8 @@ class Call(Launches, abc.ABC):
     prior: Prior | None = None
     # Whether the user chose the configs, and should hear of those that do not compile.
     is_users_space = True
+    # The best valid time of its search so far, which the scheduler keeps up to date. Far slower trials are cut short.
+    best_ms = math.inf
     # Lines for the summary, about options that were left out of the space.
     notes: Sequence[str] = ()
 
@@ -132,6 +134,9 @@ class Call(Launches, abc.ABC):
     def is_cached(self, config: Config) -> bool:
         """Whether the compiler's cache has the binary now. It is asked only of a config that would be dropped."""
         return False
+
+    def share_among_shapes(self, shared: dict[str, Any]) -> None:
+        """Take a dict in which the calls of a sweep that have this specialisation can pass things on."""
 
     def on_result(self, trial: Trial) -> None:
         """Hear of a trial whose result is final."""

@@ -32,6 +32,8 @@ BURST_SECONDS = 1.0
 FIRST_CALL_SECONDS = 0.03
 # At exit, a job gets so long to store its trials. Only a user's own function, or an import, can hold it up.
 EXIT_SECONDS = 3.0
+# In a caller's own thread, only the searches of a sweep have these.
+_OF_SWEEPS = Priority.FIRST_CONFIG, Priority.SWEEP
 
 
 class TokenBucket:
@@ -84,9 +86,9 @@ class Engine:
         self._line: dict[Job[Any], bool] = {}
         pool.on_news = self._wake_threads
 
-    def start(self, work: Callable[[Job[T]], Steps[T]]) -> Job[T]:
+    def start(self, work: Callable[[Job[T]], Steps[T]], priority: Priority = Priority.BLOCKING) -> Job[T]:
         """Add a job that this thread will wait for. It advances whenever the thread waits for any job."""
-        return self._add(Job(self, work, Priority.BLOCKING, self._thread.news, None))
+        return self._add(Job(self, work, priority, self._thread.news, None))
 
     def start_behind(
         self, work: Callable[[Job[T]], Steps[T]], priority: Priority, on_end: Callable[[], None] | None = None
@@ -106,6 +108,23 @@ class Engine:
             return self._add(Job(self, work, priority, self._news_behind, on_end))
 
     def run_until(self, is_over: Callable[[], bool]) -> None:
+        """Step this thread's jobs until the condition holds.
+
+        If a sweep's searches are among them, they then finish their turn on the GPU, for the user's code to have it.
+        """
+        self._loop(is_over)
+        if self._thread.stepping or self._thread.news is self._news_behind:
+            return
+        paused = [job for job in list(self._jobs) if job.news is self._thread.news and job.priority in _OF_SWEEPS]
+        try:
+            for job in paused:
+                job.is_paused = True
+            self._loop(lambda: not any(timer.job in paused for timer in list(self.turns.holders.values())))
+        finally:
+            for job in paused:
+                job.is_paused = False
+
+    def _loop(self, is_over: Callable[[], bool]) -> None:
         """The loop. It steps this thread's jobs, each when it is due and the most urgent first."""
         news = self._thread.news
         try:
@@ -147,11 +166,19 @@ class Engine:
                 other
                 for other, their_overlap in self._line.items()
                 if not (overlap and their_overlap)
-                and (other.priority is Priority.BLOCKING or job.priority is Priority.BACKGROUND)
+                and (
+                    other.priority is Priority.BLOCKING or job.priority is Priority.BACKGROUND or other.news is job.news
+                )
             ]
             self._line[job] = overlap
         stack.callback(self._leave_line, job)
-        while any(other in self._line for other in conflicts) or (self.turns.on(device) and lacks_room()):
+
+        def may_get_room() -> bool:
+            # A sweep's searches stand still while its function waits for this thread.
+            others = (timer.job for timer in self.turns.on(device))
+            return any(other.priority is not Priority.SWEEP or other.news is job.news for other in others)
+
+        while any(other in self._line for other in conflicts) or (may_get_room() and lacks_room()):
             yield POLL_SECONDS
 
     @contextlib.contextmanager
@@ -231,7 +258,7 @@ class Engine:
     def interrupt(self) -> None:
         """Pass Ctrl-C on to the jobs that other threads wait for."""
         for job in list(self._jobs):
-            if job.priority is Priority.BLOCKING:
+            if job.news is not self._news_behind:
                 job.cancel(KeyboardInterrupt)
 
     def _add(self, job: Job[T]) -> Job[T]:

@@ -28,7 +28,9 @@ class Priority(enum.IntEnum):
     FIRST_CONFIG = 1
     # It compiles what a caller will soon wait for.
     AHEAD = 2
-    BACKGROUND = 3
+    # A sweep has gone on to later shapes, and waits for it only at its end.
+    SWEEP = 3
+    BACKGROUND = 4
 
 
 class Loop(Protocol):
@@ -80,6 +82,8 @@ class Job(Generic[T]):
         self.began = self.due = loop.now()
         # Whether it has reached the part in which the user's hooks and grids may run.
         self.is_searching = False
+        # Whether it must not begin a turn on the GPU, since its thread is about to go back to the user's code.
+        self.is_paused = False
         self._loop = loop
         self._on_end = on_end
         self._stop: type[BaseException] | None = None

@@ -1,5 +1,6 @@
 """Keeping the trials, the search and the vote up to date with what the workers answer."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from smarttune.core.backend import Compiled, CompiledConfig, Failure, Measurement
@@ -25,6 +26,16 @@ class TrialRecorder:
         self._readings: dict[str, float] = {}  # By program.
         self._accepted: dict[str, Trial] = {}  # By program: the first trial whose output passed for good.
         self.spans: list[Span] = []
+
+    @property
+    def is_planned(self) -> bool:
+        return self._search.is_planned
+
+    @property
+    def best_ms(self) -> float:
+        """The best time of a config whose output has passed for good."""
+        final = (trial.ms for trial in self._search.ranking() if trial.ms and trial not in self._provisional)
+        return next(final, math.inf)
 
     def compiled_config(self, trial: Trial) -> CompiledConfig:
         return CompiledConfig(trial.config, self.binaries[trial])
@@ -98,6 +109,7 @@ class TrialRecorder:
         trial.error = None
         trial.ms = trial.reading_ms
         trial.differing = ()
+        trial.needs_vote = not measurement.needs_no_vote
         self.vote.record(trial, measurement)
         self._provisional.append(trial)
         self._search.ended(trial)

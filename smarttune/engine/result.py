@@ -1,7 +1,7 @@
 """What an entry point asks of a search, and what it gets back."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,11 +42,17 @@ class SearchOptions:
     resume: bool = True
     # If given, these stand in for the store, and the search reads, stores and shows nothing.
     past_searches: Sequence[PastSearch] | None = None
+    # With those, these stand in for the stored trials of the same study.
+    resumed: Sequence[Trial] = ()
     # Configs to try before any other.
     first: Sequence[Config] = ()
     # The initial design, if it was chosen ahead of the search, by `first_points`.
     design: "Sequence[Point]" = ()
     constants: SearchConstants = DEFAULT_CONSTANTS
+    # In a sweep: the planners that search a space at several shapes together. The search adds its own if it is new.
+    planners: dict[Hashable, Any] | None = None
+    # If given, the winner is one of the configs with these keys, unless none of them is valid.
+    only: Collection[str] | None = None
     # The time of another implementation, which bounds what this one could save.
     rival_ms: float | None = None
     # A config must be faster than the baseline by this share, and by the noise, to replace it.

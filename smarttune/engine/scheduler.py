@@ -46,6 +46,11 @@ def with_ties_to_baseline(finalists: Sequence[Trial], least_gain: float) -> list
     return list(dict.fromkeys([baseline, *finalists] if is_tie else finalists))
 
 
+def _fastest_resumed(ranking: Sequence[Trial]) -> list[Trial]:
+    """An earlier run's best config is a finalist too, since that run's timer or clock rate may have read higher."""
+    return [trial for trial in ranking if trial.resumed][:1]
+
+
 class Race:
     """The watch for a config that has run on copies without a fault, and whose output something has confirmed.
 
@@ -214,11 +219,12 @@ class Scheduler:
 
     def _finalists(self) -> list[Trial]:
         """The baseline and the fastest configs. Of those that are one program, the first stands for all."""
-        ranking = self._search.ranking()
+        ranking = self._search.likely_winners()
         first = {trial.program or trial: trial for trial in reversed(ranking)}
         first |= {trial.program or trial: trial for trial in ranking if trial.is_baseline}
         distinct = (trial for trial in ranking if first[trial.program or trial] is trial)
-        return [trial for at, trial in enumerate(distinct) if at < self._settings.top_k or trial.is_baseline]
+        also = _fastest_resumed(ranking)
+        return [t for at, t in enumerate(distinct) if at < self._settings.top_k or t.is_baseline or t in also]
 
     def _feed_timer(self) -> None:
         timing = self._timing
@@ -231,17 +237,18 @@ class Scheduler:
             if self._compiling.is_busy or (self._batch < count and self._has_more_to_start()):
                 return
             self._batch = count
+        in_any_order = self._search.tries_all or self._search.is_planned
         # A launch that finds binaries is short, and gives the compile workers their work.
         urgent = (
             lambda trial: trial is timing.doubted,
             self._compiling.needs_launch,
             lambda trial: trial.is_baseline,
             self.vote.awaits,
-            lambda trial: self._search.tries_all,
+            lambda trial: in_any_order,
         )
         trial = next((trial for is_urgent in urgent for trial in timing.queue if is_urgent(trial)), None)
         trial = trial or max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
-        others = [each for each in timing.queue if each is not trial] if self._search.tries_all else []
+        others = [each for each in timing.queue if each is not trial] if in_any_order else []
         self.stopwatch.charge("sampler")
         timing.start([trial, *others][: timing.batch_size])
         self.stopwatch.charge("timing")
@@ -250,6 +257,8 @@ class Scheduler:
         """Start at most one config, so that the GPU is fed between two proposals. Says whether to look again."""
         timing = self._timing
         count = self._settings.workers
+        if self._search.is_planned:
+            return self._follow_plan()
         if not self._settings.overlap:
             if not (self._compiling.running or timing.queue or timing.running):
                 self._batch = 0
@@ -260,12 +269,24 @@ class Scheduler:
         at_timer = [*timing.queue, *timing.running]
         if not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
             return False
-        trial = self._next_trial()
-        if trial is not None:
+        self._start_next()
+        return True
+
+    def _follow_plan(self) -> bool:
+        """Start all that the planner has asked for, since it has seen to the room. Says whether to look again."""
+        has_started = False
+        while self._has_more_to_start() and self._search.is_planned:
+            has_started = True
+            self._start_next()
+        if not self._may_ask():
+            self._search.close()
+        return has_started or not self._search.is_planned
+
+    def _start_next(self) -> None:
+        if (trial := self._next_trial()) is not None:
             self._batch += 1
             self._started.add(trial)
             self._compiling.start(trial)
-        return True
 
     def _backlog(self) -> float:
         """How many binaries may wait for the GPU."""
@@ -316,7 +337,7 @@ class Scheduler:
     def _is_over(self) -> bool:
         compiling = self._compiling.running
         queue = self._timing.queue
-        if self._timing.running or self._has_more_to_start():
+        if self._timing.running or self._has_more_to_start() or self._search.is_planned:
             return False
         if any(trial in self._needed for trial in (*compiling, *queue)):
             return False
@@ -342,6 +363,8 @@ class Scheduler:
         # Stored times are trusted. Outputs are checked again, because the data or `expected` may have changed.
         timed = (t for t in self._search.trials if t.reading_ms and (t.ms or not self.vote.has_output(t)))
         fastest = sorted(timed, key=lambda trial: trial.reading_ms or 0.0)[: self._settings.top_k]
+        likely = self._search.likely_winners()
+        fastest += likely[: self._settings.top_k] + _fastest_resumed(likely)
         fastest_and_chosen = dict.fromkeys([*fastest, *(trial for trial in self._search.chosen if trial.reading_ms)])
         return self._rerun([trial for trial in fastest_and_chosen if not self.vote.has_output(trial)])
 
@@ -372,7 +395,7 @@ class Scheduler:
         if self._compiling.is_busy and (timing.is_open or not timing.queue):
             phase = "compile"
         else:
-            phase = "timing" if timing.running else "start"
+            phase = "timing" if timing.running or timing.is_open else "start"
         budget = self._settings.max_seconds or math.inf
         self.stopwatch.charge("sampler")
         if has_more:

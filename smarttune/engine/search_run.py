@@ -18,7 +18,7 @@ from smarttune.engine.builds import Compilers
 from smarttune.engine.call import Call
 from smarttune.engine.deadlines import MIN_RUN_SECONDS, Payback
 from smarttune.engine.events import log_trial
-from smarttune.engine.family import Family
+from smarttune.engine.family import Family, family_name
 from smarttune.engine.job import Priority, Steps, T, within
 from smarttune.engine.regressor import Regressor
 from smarttune.engine.result import Outcome, Result, SearchOptions
@@ -27,7 +27,12 @@ from smarttune.engine.turns import Timer
 from smarttune.engine.vote import QUORUM
 from smarttune.report.summary import progress_bar, report_compile_errors, warn_about_results
 from smarttune.search.compile_model import load_prior
+from smarttune.search.constants import SearchConstants
+from smarttune.search.cover import LimitedSearch
+from smarttune.search.exhaustive import is_tried_exhaustively
+from smarttune.search.planner import Planner
 from smarttune.search.search import PolicySearch, PriorKnowledge, Search
+from smarttune.search.together import SharedSearch
 from smarttune.store.format import warn_unwritable
 from smarttune.store.store import Store, load_past_searches, save_past_search
 from smarttune.store.studies import StudyLog
@@ -76,7 +81,7 @@ class SearchRun:
         self._past = options.past_searches or ()
         key = call.study_key
         space = call.space
-        earlier = []
+        earlier = list(options.resumed)
         first = list(options.first)
         if options.past_searches is None:
             self._folder = store.folder_of(key)
@@ -100,12 +105,13 @@ class SearchRun:
             grid_of=call.foreseen_grid,
             compile_s_of=call.predicted_compile_s,
             processors=call.processors,
+            has_expected=call.has_expected,
             cheap_first=options.on_usable is not None,
             fitter=regressor.fit,
         )
         constants = options.constants.for_effort(settings.effort)
         self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, constants)
-        self.search = self._policy or Search(space, knowledge, settings, options.sampler, constants)
+        self.search = self._policy or self._new_search(knowledge, constants)
         if not self.search.is_exhaustive:
             regressor.start()
         observers: list[Callable[[Trial], None]] = [functools.partial(log_trial, call.name), call.on_result]
@@ -141,7 +147,7 @@ class SearchRun:
             # A policy is an ordinary function that waits.
             self._job.finish(within(self._call.active, self._in_steps(scheduler.run_trials(), family)))
 
-        with self._following_trials():
+        with self._following_trials(), contextlib.closing(self.search):
             steps = scheduler.run(functools.partial(policy.drive, catch_up) if policy else None)
             finalists = yield from self._in_steps(steps, family)
         if finalists and policy:
@@ -193,9 +199,24 @@ class SearchRun:
             dropped=frozenset(trial.key for trial in self._scheduler.dropper.dropped),
             traits=call.winner_traits(best.config),
             effort=self._settings.effort,
+            is_limited=options.only is not None,
             has_hook=getattr(result.best_config, "pre_hook", None) is not None,
         )
         return Outcome(result, best, self._scheduler.recorder.compiled_config(best), winner)
+
+    def _new_search(self, knowledge: PriorKnowledge, constants: SearchConstants) -> Search:
+        call = self._call
+        settings = self._settings
+        options = self._options
+        if options.only is not None:
+            return LimitedSearch(call.space, knowledge, settings, options.only, constants)
+        if options.planners is None or options.sampler or is_tried_exhaustively(call.space, settings, constants):
+            return Search(call.space, knowledge, settings, options.sampler, constants)
+        name = family_name(call.study_key), call.space_digest, settings.effort
+        call.share_among_shapes(options.planners.setdefault((name, call.study_key.specialisation), {}))
+        if name not in options.planners:
+            options.planners.setdefault(name, Planner(call.space, knowledge, settings, constants))
+        return SharedSearch(call.space, knowledge, settings, options.planners[name], self._job.wake, constants)
 
     @property
     def _doubt(self) -> str:

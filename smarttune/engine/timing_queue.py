@@ -82,13 +82,15 @@ class TimingQueue:
         """How many trials may go to the worker together. A round trip takes half as long as a short kernel's trial."""
         is_alone = not (self._timer.is_exposed or self._timer.neighbours())
         is_waited_for = self._job.priority is Priority.BLOCKING
-        return MAX_BATCH if self._may_batch and is_alone and is_waited_for and self._call.can_batch() else 1
+        may_keep_gpu = (is_alone and is_waited_for) or self._recorder.is_planned
+        return MAX_BATCH if self._may_batch and may_keep_gpu and self._call.can_batch() else 1
 
     def start(self, trials: Sequence[Trial]) -> None:
         """Time these, one after another."""
         self.queue = [trial for trial in self.queue if trial not in trials]
         self.running = list(trials)
         self._limit = self._deadlines.run_seconds()
+        self._call.best_ms = self._recorder.best_ms
         references = self._references()
         compiled = map(self._recorder.compiled_config, trials)
         tasks = [self._call.time_task(each, references, self._limit) for each in compiled]

@@ -161,6 +161,8 @@ class Turns:
 
     def _can_have_turn(self, timer: Timer) -> bool:
         """A background job also stands back for a blocking one that has nothing to time just now."""
+        if timer.job.is_paused:
+            return False
         own = timer.job.priority
         for other in self.on(timer.device):
             is_blocked = own is Priority.BACKGROUND and other.job.priority is Priority.BLOCKING

@@ -111,13 +111,16 @@ def print_predictions(name: str, rows: Sequence[tuple[str, Mapping[str, object],
     _print_table(f"{name}, at shapes that were not tuned", table)
 
 
-def print_replays(name: str, runs: Sequence[ReplayRow]) -> None:
+def print_replays(name: str, runs: Sequence[ReplayRow], *, is_one_job: bool = False) -> None:
+    """If the shapes were searched as one job, their seconds count from its start, and those of all are the latest."""
     table = Table("shape", title=Text(f"{printable(name)}, on the replay clock"), box=box.SIMPLE)
     for heading in ("runs", "configs", "seconds", "slowdown", "worst", "within 2%"):
         table.add_column(heading, justify="right")
     groups = {each.shape: [run for run in runs if run.shape == each.shape] for each in runs}
     for shape, group in [*groups.items(), *([("all", list(runs))] if len(groups) > 1 else [])]:
         _, seconds, slowdowns, configs = zip(*group, strict=True)
+        if is_one_job and shape == "all":
+            seconds = tuple(max(seconds[at : at + len(groups)]) for at in range(0, len(runs), len(groups)))
         means = f"{fmean(configs):.0f}", f"{geometric_mean(seconds):.2f}", f"{geometric_mean(slowdowns):.3f}"
         near = fmean(slowdown <= 1.02 for slowdown in slowdowns)
         table.add_row(Text(printable(shape)), str(len(group)), *means, f"{max(slowdowns):.3f}", f"{near:.0%}")

@@ -17,6 +17,7 @@ from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
 from smarttune.search.compile_model import CompileModel, Fitter, Observation, Prior, load_prior
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
+from smarttune.search.exhaustive import is_tried_exhaustively
 from smarttune.search.features import Encoder
 from smarttune.search.prediction import predicted_fastest
 from smarttune.search.pruning import LONGEST_LIST, Limit, Pruner
@@ -40,12 +41,6 @@ TOP_WITHIN = 1.10
 OTHER_SAMPLER_PATIENCE = 2.0
 
 
-def is_tried_exhaustively(space: Space, settings: Settings, constants: SearchConstants = DEFAULT_CONSTANTS) -> bool:
-    small = max(constants.exhaustive_per_worker * settings.workers, constants.always_exhaustive)
-    most = space.size if settings.exhaustive else small + space.is_extended
-    return space.size <= min(most, settings.max_trials or space.size)
-
-
 @dataclass(frozen=True)
 class PriorKnowledge:
     """What a search starts from."""
@@ -62,6 +57,7 @@ class PriorKnowledge:
     # A config's compile time as predicted from the kernel's source, if that can be done.
     compile_s_of: Callable[[Config], float | None] = lambda config: None
     processors: int | None = None  # The GPU's multiprocessors.
+    has_expected: bool = False  # Whether the user has said what the outputs must be.
     cheap_first: bool = False  # Whether a caller waits for the first usable config.
     fitter: Fitter | None = None  # What solves the compile-time model's regressions.
 
@@ -76,7 +72,8 @@ class Search:
     awaits_policy = False
     # What a user's policy has picked. It is checked as a finalist is, however slow it may be.
     chosen: Sequence[Trial] = ()
-    has_ended = False
+    # Whether a planner of several shapes says what it tries. It then waits for more until that lets it go.
+    is_planned = False
 
     def __init__(
         self,
@@ -151,8 +148,19 @@ class Search:
         """Whether every config will be timed, so that their order does not matter."""
         return self.is_exhaustive and not self._may_end_early
 
+    @property
+    def learns_from_family(self) -> bool:
+        return not self.is_exhaustive
+
     def ranking(self) -> list[Trial]:
         return self._history.ranking()
+
+    def likely_winners(self) -> list[Trial]:
+        """The part of the ranking that the finalists are taken from."""
+        return self.ranking()
+
+    def close(self) -> None:
+        """The search has ended, or was cancelled."""
 
     def learn_from(self, relatives: Sequence[PastSearch]) -> None:
         """Take in what searches of other shapes, which run beside this one, have found so far."""

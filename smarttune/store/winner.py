@@ -25,7 +25,7 @@ _JSON_TYPES: dict[str, Any] = {
     **dict.fromkeys(("key", "config", "arguments", "traits"), dict),
     **dict.fromkeys(("timings", "rejected", "dropped"), list),
     **dict.fromkeys(("ms", "published"), int | float),
-    **dict.fromkeys(("is_adopted", "has_hook", "is_cleared"), bool),
+    **dict.fromkeys(("is_adopted", "has_hook", "is_cleared", "is_limited"), bool),
     "conditions": dict | None,
     "baseline_ms": int | float | None,
     "is_pruned": bool | None,
@@ -133,6 +133,8 @@ class Winner:
     is_pruned: bool | None = False
     # Whether its search cleared a rejection of its config at the same key, as a new `check=` rule can.
     is_cleared: bool = False
+    # Whether a sweep's `max_configs` has left it only a few configs to be chosen from.
+    is_limited: bool = False
     # A digest of the name of the script or module that was run. Empty if it was not recorded.
     program: str = ""
 

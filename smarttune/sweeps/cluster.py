@@ -28,7 +28,7 @@ from smarttune.store.format import store_root
 from smarttune.store.remote import RemoteStore, apply_changes, files_for
 from smarttune.store.winner import Winner
 from smarttune.sweeps.columns import Shape
-from smarttune.sweeps.one_shape import is_ruined, tune_shape
+from smarttune.sweeps.one_shape import Entry, Pass, StartedShape, is_ruined
 from smarttune.sweeps.result import Row
 from smarttune.triton_compat.shipping import pack, pack_each
 
@@ -49,9 +49,8 @@ class SweepJob:
     name: str
     function: bytes
     mode: str
-    effort: str
+    how: Pass
     workers_by_host: Mapping[str, int]
-    only_checks: bool
     # For a check, the winners in the caller's exports.
     exported: list[Winner]
 
@@ -90,11 +89,9 @@ def _tune_and_send(job: SweepJob, packed_shape: bytes, ask: Callable[[str, objec
     SESSION.store = store = RemoteStore(folder.path, functools.partial(ask, "fetch"), local)
     store.exports = {**store.exports, Path(job.name): Export(job.exported)}
     try:
-        with reaching_every_tuner(only_checks=job.only_checks):
-            row = tune_shape(
-                _unpack(job.function), pickle.loads(packed_shape), current_device(), job.effort, alone=True
-            )
-        return row, job.only_checks or ask("store", store.changes())
+        with reaching_every_tuner(only_checks=job.how.only_checks):
+            row = StartedShape(_unpack(job.function), pickle.loads(packed_shape), current_device(), job.how).row()
+        return row, job.how.only_checks or ask("store", store.changes())
     finally:
         SESSION.store = local
         folder.remove()
@@ -178,12 +175,10 @@ def joblibs_client() -> Any:
 
 def run_on_cluster(
     function: Callable[..., Any],
-    shapes: Sequence[tuple[int, Shape]],
+    entries: Sequence[Entry],
     scheduler: Any,
     on_done: Callable[[int, Row], None],
-    effort: str,
-    *,
-    only_checks: bool,
+    how: Pass,
 ) -> None:
     distributed = import_extra("distributed", "dask")
     packed = pack(function, "make_launch")
@@ -191,16 +186,16 @@ def run_on_cluster(
         hosts = Counter(worker["host"] for worker in client.scheduler_info(n_workers=-1)["workers"].values())
         if not hosts:
             warn("the cluster has no workers yet, so the sweep waits for one")
-        exported = SESSION.store.exported_winners() if only_checks else []
-        job = SweepJob(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), effort, dict(hosts), only_checks, exported)
+        exported = SESSION.store.exported_winners() if how.only_checks else []
+        job = SweepJob(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), how, dict(hosts), exported)
         requests = stack.enter_context(contextlib.closing(distributed.Queue(job.name, client)))
         root = store_root()
         # A worker that is still tuning then finds its task cancelled, and stops.
         running: dict[Any, tuple[int, Shape]] = {}
         stack.callback(lambda: client.cancel(list(running)))
         shared = client.submit(pickle.loads, pickle.dumps(job), key=job.name)
-        packed_shapes = pack_each([shape for _, shape in shapes], "a shape")
-        for turn, (place, shape) in enumerate(shapes):
+        packed_shapes = pack_each(entries, "a shape")
+        for turn, (place, shape, _) in enumerate(entries):
             task = client.submit(tune_remotely, shared, packed_shapes[turn], key=f"{job.name}-{place}", priority=-turn)
             running[task] = place, shape
         while running:

@@ -12,7 +12,7 @@ from typing import Any
 from smarttune.api.install import reaching_every_tuner
 from smarttune.core.config import plain_config
 from smarttune.core.errors import InputError, TuningError, describe
-from smarttune.sweeps.result import SweepResult, check_summary
+from smarttune.sweeps.result import SweepResult, TunedKernel, check_summary
 
 
 def run_command(
@@ -21,6 +21,7 @@ def run_command(
     ngpus: str | None,
     scheduler: str | None,
     effort: str | None,
+    max_configs: int | None,
     *,
     as_json: bool,
     only_checks: bool,
@@ -31,7 +32,9 @@ def run_command(
         # Imported late, because the user's module may set variables that Triton reads when it is imported.
         from smarttune.sweeps.sweep import run_sweep
 
-        result = run_sweep(function, shapes, _read_ngpus(ngpus), scheduler, effort, only_checks=only_checks)
+        result = run_sweep(
+            function, shapes, _read_ngpus(ngpus), scheduler, effort, max_configs, only_checks=only_checks
+        )
     if as_json:
         print(json.dumps(_as_json(result, only_checks=only_checks), indent=2))
     else:
@@ -74,9 +77,14 @@ def _read_ngpus(text: str | None) -> int | list[str] | None:
 
 def _as_json(result: SweepResult, *, only_checks: bool) -> dict[str, object]:
     rows = [
-        {"shape": plain_config(row.shape), "winners": list(map(asdict, row.winners))}
+        {"shape": plain_config(row.shape), "winners": list(map(_winner_as_json, row.winners))}
         | {"error": row.error, "device": row.device, "seconds": row.seconds}
         | ({"missing": list(map(asdict, row.missing))} if only_checks else {})
         for row in result.rows
     ]
-    return {"seconds": result.seconds, "breakdown": result.breakdown, "rows": rows}
+    limits = {"limits": list(map(asdict, result.limits))} if result.limits else {}
+    return {"seconds": result.seconds, "breakdown": result.breakdown, "rows": rows, **limits}
+
+
+def _winner_as_json(tuned: TunedKernel) -> dict[str, object]:
+    return {name: value for name, value in asdict(tuned).items() if name != "stored"}

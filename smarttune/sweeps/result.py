@@ -12,6 +12,7 @@ from smarttune.core.config import Plain, counted, format_config
 from smarttune.core.errors import printable
 from smarttune.core.trial import PHASES
 from smarttune.report.summary import brief_config, time_by_phase
+from smarttune.store.winner import Winner
 
 OWN_PHASE = "launch"
 SWEEP_PHASES = {**PHASES, OWN_PHASE: "the function itself: its tensors and its launches"}
@@ -31,6 +32,27 @@ class TunedKernel:
     notes: tuple[str, ...] = ()
     # None without a baseline.
     speedup: float | None = None
+    # Only while a sweep with `max_configs` runs: the winner with all its timings.
+    stored: Winner | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Limited:
+    """The configs that `max_configs` has left a kernel, and what that costs.
+
+    A key's slowdown is its winner's time over the best that its search has measured.
+    """
+
+    kernel: str
+    configs: Sequence[Mapping[str, Plain]]
+    mean_slowdown: float
+    worst_slowdown: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel} uses {counted(len(self.configs), 'config')}, which costs {self.mean_slowdown - 1:.1%} on "
+            f"average and {self.worst_slowdown - 1:.1%} at worst, against each shape's best"
+        )
 
 
 @dataclass(frozen=True)
@@ -73,10 +95,13 @@ class SweepResult:
         The elapsed time.
     breakdown : dict of str to float
         Seconds by phase, summed over the GPUs.
+    limits : list
+        With `max_configs`, one for each kernel, with `kernel`, `configs`, `mean_slowdown` and `worst_slowdown`.
     """
 
     rows: list[Row] = field(repr=False)
     seconds: float
+    limits: Sequence[Limited] = ()
 
     @property
     def failed(self) -> list[Row]:
@@ -92,6 +117,7 @@ class SweepResult:
         for row in rows:
             lines += [f"{format_config(row.shape)}: {note}" for each in row.winners for note in each.notes]
             lines += _error_lines(row)
+        lines += map(str, self.limits)
         failed = len(self.failed)
         searched = sum(row.error is None and any(each.searched for each in row.winners) for row in rows)
         counts = f"{searched} searched, {len(rows) - searched - failed} from the store, {failed} failed"

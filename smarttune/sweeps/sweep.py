@@ -1,32 +1,28 @@
-"""`smarttune.sweep`. On this machine, each GPU has a thread and a timing worker, and all share the compile workers."""
+"""`smarttune.sweep`."""
 
-import contextlib
 import math
 import re
 import sys
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from smarttune.api.install import reaching_every_tuner
 from smarttune.bench.machine import current_device
 from smarttune.core.errors import InputError, TuningError
-from smarttune.core.modes import FROZEN, read_effort, read_mode
+from smarttune.core.modes import FROZEN, overriding_mode, read_effort, read_mode
 from smarttune.core.settings import checked_int
-from smarttune.core.threads import in_thread
 from smarttune.engine.session import SESSION
 from smarttune.report.summary import bar, is_terminal
 from smarttune.store.format import store_root
-from smarttune.sweeps import one_shape
 from smarttune.sweeps.cluster import joblibs_client, run_on_cluster
 from smarttune.sweeps.columns import Shape
-from smarttune.sweeps.one_shape import tune_shape
-from smarttune.sweeps.result import Row, SweepResult
+from smarttune.sweeps.devices import run_on_devices
+from smarttune.sweeps.one_shape import Entry, Pass
+from smarttune.sweeps.result import Limited, Row, SweepResult
 from smarttune.sweeps.shapes import read_shapes
 
 
@@ -56,47 +52,6 @@ def _index(device: object) -> int:
     return int(found[1])
 
 
-def run_on_devices(
-    function: Callable[..., Any],
-    shapes: Sequence[tuple[int, Shape]],
-    devices: Sequence[int],
-    on_done: Callable[[int, Row], None],
-    effort: str,
-    *,
-    only_checks: bool,
-) -> None:
-    """The first shape goes alone, so that all others start warm, and no two GPUs ask for the same first binaries."""
-    waiting = deque(shapes)
-    alone = len(devices) == 1
-
-    def work(device: int, most: int = len(shapes)) -> None:
-        with contextlib.ExitStack() as stack:
-            tune_apart = None
-            for _ in range(most):
-                try:
-                    place, shape = waiting.popleft()
-                except IndexError:
-                    return
-                if tune_apart is None and one_shape.is_ruined(device):
-                    tune_apart = stack.enter_context(one_shape.in_another_process(function, device, effort))
-                on_done(
-                    place, tune_apart(shape) if tune_apart else tune_shape(function, shape, device, effort, alone=alone)
-                )
-
-    with reaching_every_tuner(only_checks=only_checks):
-        work(devices[0], len(shapes) if alone else 1)
-        lanes = []
-        try:
-            lanes += [in_thread(work, device) for device in devices if waiting]
-            for lane in wait(lanes, return_when=FIRST_EXCEPTION).done:
-                lane.result()
-        except BaseException:
-            waiting.clear()
-            while wait(lanes, 0.05).not_done:
-                SESSION.engine.interrupt()
-            raise
-
-
 def sweep(
     make_launch: Callable[..., Any],
     shapes: Any,
@@ -104,10 +59,12 @@ def sweep(
     ngpus: int | Iterable[Any] | None = None,
     scheduler: Any = None,
     effort: str | None = None,
+    max_configs: int | None = None,
 ) -> SweepResult:
     """Tune kernels for a table of shapes ahead of time, into the store that the decorator reads.
 
-    A shape that fails does not stop the rest. Running a sweep again resumes it.
+    Large spaces are searched at many shapes together. A shape that fails does not stop the rest. Running a sweep again
+    resumes it.
 
     Parameters
     ----------
@@ -123,6 +80,9 @@ def sweep(
         A Dask cluster to run on. By default that of joblib's Dask backend, if it is in force.
     effort : {"default", "thorough"}, default "default"
         As in `optimize`, for every search that has no `effort` of its own.
+    max_configs : int, optional
+        The most distinct winners for each kernel. They are chosen for the least slowdown over the table, and
+        `make_launch` is then called several times for a shape.
 
     Returns
     -------
@@ -140,7 +100,7 @@ def sweep(
     ...     matmul[grid](a, b, c, M, N, K)
     >>> print(smarttune.sweep(launch, "shapes.csv", ngpus=4))
     """
-    result = run_sweep(make_launch, shapes, ngpus, scheduler, effort)
+    result = run_sweep(make_launch, shapes, ngpus, scheduler, effort, max_configs)
     if is_terminal():
         print(result, file=sys.stderr)
     return result
@@ -152,13 +112,17 @@ def run_sweep(
     ngpus: Any,
     scheduler: Any,
     effort: str | None,
+    max_configs: int | None = None,
     *,
     only_checks: bool = False,
 ) -> SweepResult:
     """With `only_checks`, nothing is timed or stored, and each row lists its keys that have no current winner."""
     began = time.perf_counter()
     effort = read_effort(effort)
-    table = read_shapes(shapes, make_launch)
+    max_configs = checked_int("max_configs", max_configs)
+    if max_configs and only_checks:
+        raise InputError("a check chooses no configs, so it cannot take --max-configs")
+    entries = in_tuning_order(read_shapes(shapes, make_launch))
     if scheduler is not None and ngpus is not None:
         raise InputError("give ngpus or scheduler, not both: on a cluster, each worker has one GPU")
     if scheduler is None and ngpus is None:
@@ -169,32 +133,51 @@ def run_sweep(
         SESSION.store.exported_winners()
     else:
         _check_that_winners_can_be_stored()
-    rows: dict[int, Row] = {}
-    if not SESSION.sweep_lock.acquire(blocking=False):
-        raise TuningError("this process is running a sweep already")
-    try:
-        with bar("checking" if only_checks else "sweeping", len(table)) as update:
+
+    def run_pass(title: str, entries: Sequence[Entry], how: Pass) -> dict[int, Row]:
+        rows: dict[int, Row] = {}
+        with bar(title, len(entries)) as update:
 
             def on_done(place: int, row: Row) -> None:
                 rows[place] = row
                 update(len(rows), lambda: f"{sum(each.error is not None for each in list(rows.values()))} failed")
 
             if scheduler is None:
-                run_on_devices(make_launch, in_tuning_order(table), devices, on_done, effort, only_checks=only_checks)
+                run_on_devices(make_launch, entries, devices, on_done, how)
             else:
-                run_on_cluster(make_launch, in_tuning_order(table), scheduler, on_done, effort, only_checks=only_checks)
+                run_on_cluster(make_launch, entries, scheduler, on_done, how)
+        return rows
+
+    if not SESSION.sweep_lock.acquire(blocking=False):
+        raise TuningError("this process is running a sweep already")
+    limits: Sequence[Limited] = ()
+    try:
+        how = Pass(effort, only_checks, is_limited=bool(max_configs), records=not max_configs)
+        rows = run_pass("checking" if only_checks else "sweeping", entries, how)
+        if max_configs:
+            # This imports Optuna, which a sweep that finds all its winners stored does without.
+            from smarttune.sweeps.limiting import Limiter
+
+            limiter = Limiter(entries, rows, max_configs)
+            with overriding_mode("tune"):
+                limiter.limit(lambda again: run_pass("choosing configs", again, how))
+                if scheduler is None:
+                    limiter.add(run_pass("launching the winners", limiter.launching(), replace(how, records=True)))
+            rows = limiter.rows()
+            limits = limiter.costs()
     finally:
         SESSION.sweep_lock.release()
-    return SweepResult(rows=[rows[place] for place in range(len(table))], seconds=time.perf_counter() - began)
+    in_order = [rows[place] for place in range(len(entries))]
+    return SweepResult(rows=in_order, seconds=time.perf_counter() - began, limits=limits)
 
 
-def in_tuning_order(table: Sequence[Shape]) -> list[tuple[int, Shape]]:
-    """Each shape with its place in the table."""
+def in_tuning_order(table: Sequence[Shape]) -> list[Entry]:
+    """Small shapes first, so that those which are searched together are alike."""
 
     def size(shape: Shape) -> float:
         return sum(math.log(value) for value in shape.values() if type(value) is int and value > 0)
 
-    return sorted(enumerate(table), key=lambda placed: size(placed[1]))
+    return sorted((Entry(*placed) for placed in enumerate(table)), key=lambda entry: size(entry.shape))
 
 
 def _check_that_winners_can_be_stored() -> None:

@@ -85,6 +85,7 @@ class Interpreted:
                 target.for_triton(),
                 lambda: compile_kernel(self._function, spec, target)[0],
                 arguments,
+                functools.partial(self._compiled.pop, name, None),
             )
             self._compiled[name] = binary_for(launch)
             self._hash = self._function.hash

@@ -30,6 +30,8 @@ class FirstLaunch:
     compile: Callable[[], Any]
     # The arguments by name.
     arguments: Mapping[str, Any]
+    # Takes the binary out of the kernel's memory, so that its next launch is a first one again.
+    forget: Callable[[], object]
     # None if the launch is interpreted.
     device: int | None = None
 
@@ -73,6 +75,7 @@ class _Watch:
 Handler = Callable[[FirstLaunch], Any]
 # The latest one is in force.
 _handlers: list[Handler] = []
+_forgotten: list[Any] = []
 
 
 def binary_for(launch: FirstLaunch) -> Any:
@@ -101,7 +104,7 @@ def _patch() -> None:
         if not _handlers:
             return tritons(function, key, signature, device, *args, **kwargs)
         arguments = sys._getframe(1).f_locals.get("bound_args", {})
-        view = _View(function, arguments, device)
+        view = _View(function, arguments, device, key)
         return tritons(view, key, signature, device, *args, **kwargs)
 
     keep_dynamo_out(do_compile)
@@ -111,8 +114,9 @@ def _patch() -> None:
 class _View:
     """A jit function as `_do_compile` sees it: with another `compile`. All of Triton's own hooks are thus called."""
 
-    def __init__(self, function: Any, arguments: Mapping[str, Any], device: int) -> None:
+    def __init__(self, function: Any, arguments: Mapping[str, Any], device: int, key: Any) -> None:
         self._function = function
+        self._key = key
         self._arguments = arguments
         self._device = device
 
@@ -127,4 +131,10 @@ class _View:
         # A function that cannot be hashed is left with a placeholder for a hash, so nobody must catch that error.
         self._function.cache_key  # noqa: B018
         parts = source.signature, source.constants, source.attrs, dict(options)
-        return binary_for(FirstLaunch(self._function, parts, target, compile, self._arguments, self._device))
+        forget = functools.partial(_forget, self._function.device_caches[self._device][0], self._key)
+        return binary_for(FirstLaunch(self._function, parts, target, compile, self._arguments, forget, self._device))
+
+
+def _forget(binaries: dict[Any, Any], key: Any) -> None:
+    """The binary stays loaded, since a CUDA graph may have it."""
+    _forgotten.append(binaries.pop(key, None))

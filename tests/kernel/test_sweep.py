@@ -1,4 +1,3 @@
-import gc
 import json
 import signal
 import threading
@@ -13,12 +12,10 @@ import triton
 import smarttune
 from smarttune.api.install import is_installed
 from smarttune.cli import main
-from smarttune.core.trial import Trial
 from smarttune.engine.session import SESSION
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import (
     BLOCKS,
-    LARGE_SPACE,
     autotuned,
     blocks,
     double,
@@ -60,25 +57,6 @@ def test_the_decorator_reads_what_a_sweep_stored_and_a_failing_shape_stops_nothi
         assert doubles(autotuned(), launch_device, row.shape["n"]).all_kwargs() == row.winners[0].config
     assert "0 searched, 3 from the store" in str(smarttune.sweep(launch, table))
     assert len(searches) == 4
-
-
-def test_shapes_share_binaries_and_warm_starts_and_no_trial_is_kept(launch_device, empty_cache, searches):
-    tuner = autotuned(space=LARGE_SPACE | {"BLOCK": [256, 512, 1024]}, constraint=lambda c: c["num_stages"] < 4)
-    smarttune.sweep(lambda n: doubles(tuner, launch_device, n), [512, 256])
-    first, second = ({trial.key: trial for trial in result.trials if trial.built} for result in searches)
-    assert all(trial.cached for key, trial in second.items() if key in first)
-    # Four guesses come first, in an order that depends on noise, and then the four fastest of the other shape.
-    times = {key: trial.ms for key, trial in first.items() if trial.ms}
-    assert set(sorted(times, key=times.get)[:4]) <= {trial.key for trial in searches[1].trials[:8]}
-    del first, second
-    searches.clear()
-    gc.collect()
-    before = sum(type(each) is Trial for each in gc.get_objects())
-    result = smarttune.sweep(lambda n: doubles(autotuned(), launch_device, n), [16, 32])
-    searches.clear()
-    gc.collect()
-    assert not result.failed
-    assert sum(type(each) is Trial for each in gc.get_objects()) <= before
 
 
 def test_every_way_to_give_a_launch(launch_device):

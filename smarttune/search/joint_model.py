@@ -1,0 +1,215 @@
+"""One model of a kernel's run time, over its configs and its shapes.
+
+It is a Gaussian process that is solved for one shape s at a time, from the timings that say most about that shape:
+
+    slowness(c, a) = f(c) + g_a(c) + noise
+
+Here f is the slowness at s, and g_a is how shape a differs from s. Both are smooth in the config c, plus a part that
+belongs to that config alone. The size of g_a is the dissimilarity of the two shapes. It is first guessed from their
+sizes, and then measured on the configs that both have timed, so that shapes which behave alike pool their timings.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smarttune.search.constants import SearchConstants
+from smarttune.search.features import Features, Floats, Rows
+from smarttune.search.gaussian_process import GaussianProcess
+
+# Slowness is log(1 + log(time / best) / KNEE), which plays down the gaps among slow configs.
+KNEE = 0.35
+# A prediction reads so many of the most similar shapes, and a timing of at most so many configs. The fastest few get
+# a second one.
+MAX_SHAPES = 24
+MAX_CONFIGS = 140
+MAX_REPEATS = 20
+NEAR = 0.02
+# The guess at the variance of g: this much for any other shape, and so much more for each doubling of a size.
+LEAST_DISSIMILARITY = 0.003
+DISSIMILARITY_PER_DOUBLING = 0.02
+# Another specialisation counts as so many doublings.
+OTHER_SPECIALISATION = 0.5
+# The guess weighs as much as so many configs that both shapes have timed.
+GUESS_WEIGHT = 3.0
+# A config's weight in that measurement falls by a factor of e for each such step in its slowness.
+SLOW = 1.0
+# This share of g's variance is each config's own, as when its last wave is nearly empty.
+OWN_SHARE = 0.3
+NOISE = 0.015
+NOISE_PER_SLOWNESS = 0.05
+ROUGH = 1.0
+LEVEL = 4.0
+SIGNAL = 1.0
+
+
+class Estimate(NamedTuple):
+    """The posterior of each config's slowness at one shape, where 0 is the best time so far."""
+
+    mean: Floats
+    std: Floats
+
+
+class JointModel:
+    """The timings of one kernel, as a matrix with a row for each shape and a column for each config."""
+
+    def __init__(self, configs: Features, constants: SearchConstants) -> None:
+        self._inputs = configs.inputs
+        self._process = GaussianProcess(configs.inputs.shape[1], constants, configs.groups)
+        self._shapes: list[tuple[str, Floats]] = []
+        self._log_ms: list[dict[int, float]] = []
+        # By config: its correlation with all configs.
+        self._correlations: dict[int, NDArray[np.float32]] = {}
+        self._timed: set[int] = set()
+        self._timed_at_fit = 0
+        # By shape: the nearest shapes, each with its distance.
+        self._nearest: list[dict[int, float]] = []
+        self._neighbours: dict[int, list[int]] = {}
+
+    def add_configs(self, inputs: Floats) -> None:
+        self._inputs = np.vstack([self._inputs, inputs])
+        self._correlations = {}
+
+    def add_shape(self, specialisation: str, sizes: Sequence[float]) -> int:
+        """Gives the shape's number."""
+        shape = len(self._shapes)
+        kinds = [1 if size == 1 else 16 * (size % 16 == 0) for size in sizes]
+        self._shapes.append(
+            (f"{specialisation} {kinds}", np.log2(np.maximum(np.abs(np.array(sizes, dtype=float)), 1.0)))
+        )
+        self._log_ms.append({})
+        distances = {other: self._distance(shape, other) for other in range(shape)}
+        self._nearest.append(distances)
+        for other, distance in distances.items():
+            self._nearest[other][shape] = distance
+        return shape
+
+    def observe(self, shape: int, config: int, ms: float | None) -> None:
+        """With None, a time is taken back, as after the config's output was rejected."""
+        if len(self._log_ms[shape]) <= 1:
+            self._neighbours = {}
+        if ms is None:
+            self._log_ms[shape].pop(config, None)
+        else:
+            self._log_ms[shape][config] = math.log(max(ms, 1e-9))
+            self._timed.add(config)
+
+    def fastest(self, shape: int) -> int | None:
+        times = self._log_ms[shape]
+        return min(times, key=times.__getitem__, default=None)
+
+    def neighbours(self, shape: int) -> list[int]:
+        """The nearest other shapes that have timings, the nearest first."""
+        if shape not in self._neighbours:
+            distances = self._nearest[shape]
+            timed = filter(self._log_ms.__getitem__, distances)
+            self._neighbours[shape] = sorted(timed, key=distances.__getitem__)[:MAX_SHAPES]
+        return self._neighbours[shape]
+
+    def correlation(self, config: int) -> Floats:
+        return np.asarray(
+            self._correlations[config] if config in self._correlations else self._correlations_of([config])[0]
+        )
+
+    def predict(self, shape: int, wanted: Rows) -> Estimate | None:
+        """The posterior of the `wanted` configs. It is None until a few have been timed."""
+        shapes = [shape, *self.neighbours(shape)]
+        configs = np.array(sorted({config for each in shapes for config in self._log_ms[each]}), dtype=np.intp)
+        if len(configs) < 3:
+            return None
+        slowness = self._slowness(shapes, configs)
+        differences = self._differences(shapes, slowness)
+        places, columns = _most_telling(slowness, differences.diagonal())
+        targets = slowness[places, columns]
+        timed = configs[columns]
+        _, firsts = np.unique(timed, return_index=True)
+        self._refit(timed[firsts], targets[firsts])
+        signal, rough = np.multiply(self._process.variances(targets[firsts]), (SIGNAL, ROUGH))
+
+        across = self._correlations_of(timed.tolist())
+        smooth = across[:, timed].astype(float)
+        is_same = timed[:, None] == timed
+        of_g = (1 - OWN_SHARE) * smooth / max(1 - float(smooth.mean()), 0.2) + OWN_SHARE * is_same + 1.0
+        covariance = signal * smooth + rough * is_same + differences[np.ix_(places, places)] * of_g
+        # While a shape has few timings, its best so far may be far from its best.
+        levels = np.array([LEVEL / max(len(self._log_ms[each]), 1) ** 2 for each in shapes])
+        covariance += (places > 0) * (places > 0)[:, None] * (levels[0] + (places[:, None] == places) * levels[places])
+        covariance[np.diag_indices(len(timed))] += NOISE**2 + (NOISE_PER_SLOWNESS * targets) ** 2 + 1e-4 * signal
+        across = np.float32(signal) * across[:, wanted] + np.float32(rough) * (timed[:, None] == wanted)
+        level = float(targets[firsts].mean())
+        l_inverse = np.linalg.inv(np.linalg.cholesky(covariance))
+        v = l_inverse.astype(np.float32) @ across
+        mean = level + (l_inverse @ (targets - level)).astype(np.float32) @ v
+        variance = np.maximum(signal + rough - np.einsum("ij,ij->j", v, v), NOISE**2)
+        # A config whose timings were left out is judged by the most similar one alone.
+        left_out = np.setdiff1d(np.intersect1d(configs, wanted), timed, assume_unique=False)
+        at = np.searchsorted(wanted, left_out)
+        theirs = slowness[:, np.searchsorted(configs, left_out)]
+        nearest = np.where(np.isnan(theirs), np.inf, differences.diagonal()[:, None]).argmin(axis=0)
+        weight = variance[at] / (variance[at] + 2 * differences.diagonal()[nearest] + NOISE**2)
+        mean[at] += weight * (theirs[nearest, np.arange(len(at))] - mean[at])
+        variance[at] *= 1 - weight
+        return Estimate(mean.astype(float), np.sqrt(variance + 1e-9).astype(float))
+
+    def _correlations_of(self, configs: list[int]) -> NDArray[np.float32]:
+        if new := list(set(configs) - self._correlations.keys()):
+            self._correlations.update(zip(new, self._process.correlation(self._inputs[new], self._inputs), strict=True))
+        return np.array([self._correlations[config] for config in configs])
+
+    def _distance(self, first: int, second: int) -> float:
+        """The doublings between two shapes. A size that several tensors have counts once."""
+        our_kind, ours = self._shapes[first]
+        their_kind, theirs = self._shapes[second]
+        if len(ours) != len(theirs):
+            return 10.0
+        return math.hypot(*set(np.abs(ours - theirs).tolist())) + OTHER_SPECIALISATION * (our_kind != their_kind)
+
+    def _slowness(self, shapes: list[int], configs: Rows) -> Floats:
+        """NaN where a config has not been timed."""
+        log_ms = np.full((len(shapes), len(configs)), np.nan)
+        for place, shape in enumerate(shapes):
+            if times := self._log_ms[shape]:
+                log_ms[place, np.searchsorted(configs, list(times))] = list(times.values())
+                log_ms[place] -= min(times.values())
+        return np.asarray(np.log1p(log_ms / KNEE))
+
+    def _differences(self, shapes: list[int], slowness: Floats) -> Floats:
+        """The covariance of the g of each pair of shapes. The first shape is the one that they differ from."""
+        weights = np.nan_to_num(np.exp(-slowness / (2 * SLOW)))
+        values = np.nan_to_num(slowness)
+        # Over the configs that both have timed: the sum of the weights, and of the differences and their squares.
+        total = weights @ weights.T
+        sums = (weights * values) @ weights.T
+        squares = (weights * values**2) @ weights.T
+        squares = squares + squares.T - 2 * (weights * values) @ (weights * values).T
+        squares -= (sums - sums.T) ** 2 / (total + 1)
+        distances = np.array([[self._nearest[a].get(b, 0.0) for b in shapes] for a in shapes])
+        guess = LEAST_DISSIMILARITY + DISSIMILARITY_PER_DOUBLING * distances
+        variogram = (squares + GUESS_WEIGHT * guess) / (total + GUESS_WEIGHT)
+        np.fill_diagonal(variogram, 0.0)
+        covariance = (variogram[0, :, None] + variogram[0] - variogram) / 2
+        # Pairs were measured on different configs, so the matrix may lack the form of a covariance.
+        eigenvalues, vectors = np.linalg.eigh(covariance)
+        return np.asarray((vectors * np.maximum(eigenvalues, 0.0)) @ vectors.T)
+
+    def _refit(self, configs: Rows, targets: Floats) -> None:
+        if len(self._timed) >= 1.25 * self._timed_at_fit + 4:
+            self._timed_at_fit = len(self._timed)
+            self._process.fit(self._inputs[configs], targets)
+            self._correlations = {}
+
+
+def _most_telling(slowness: Floats, dissimilarity: Floats) -> tuple[Rows, Rows]:
+    """The places of the timings to predict from. Each config's first is at the most similar shape that has one."""
+    order = np.argsort(dissimilarity, kind="stable")
+    is_timed = ~np.isnan(slowness[order])
+    repeats = is_timed.cumsum(axis=0)
+    places, columns = np.nonzero(is_timed & (repeats <= 2))
+    costs = (dissimilarity[order[places]] + NEAR) * (0.5 + slowness[order[places], columns])
+    ranked = np.argsort(costs, kind="stable")
+    is_first = repeats[places, columns][ranked] == 1
+    kept = np.sort(np.append(ranked[is_first][: int(MAX_CONFIGS)], ranked[~is_first][:MAX_REPEATS]))
+    return order[places[kept]], columns[kept]
