@@ -20,23 +20,24 @@ class SearchConstants:
     # The sampler
     initial_design: int = 15  # Configs chosen without regard to run time. They start the surrogate off, and they vote.
     warm_initial_design: int = 6  # The same in a warm search.
-    edge_penalty: float = 3.0  # In a corner of the space, where winners are rare, a score is divided by e to this.
+    edge_penalty: float = 5.0  # In a corner of the space, where winners are rare, a score is divided by e to this.
     majority_penalty: float = 0.01  # Multiplies the score for each value that half of the voters would then have.
-    neighbours_below: float = 0.03  # The best config's neighbours come first once no config promises this much.
+    neighbours_below: float = 0.015  # The best config's neighbours come first once no config promises this much.
     knee: float = 0.35  # Slowness is log(1 + log(time / best) / knee), which plays down gaps among slow configs.
     length_scale_median: float = 1.1  # The median of each length scale's prior in the Gaussian process.
 
     # Stopping
     progress: float = 0.02  # The least improvement that counts as progress.
-    patience_per_parameter: int = 8  # The patience, in results without progress, for each parameter after the second.
-    min_patience: int = 10  # The least patience, however few the parameters.
+    patience_per_parameter: int = 4  # The patience, in results without progress, for each parameter after the second.
+    min_patience: int = 14  # The least patience, however few the parameters.
     warm_patience: float = 0.7  # Multiplies the patience of a warm search.
     cached_weight: float = 0.5  # How much a cached binary's result counts. It was chosen for another shape.
-    worth_waiting: float = 0.006  # The patience grows in proportion while some expected improvement is above this.
-    longest_patience: float = 5.0  # It grows by at most this factor.
+    patience_per_promise: float = 250.0  # The patience grows by this for each unit of the surrogate's `promise`.
+    longest_patience: float = 10.0  # It grows by at most this factor.
     worth_finishing: float = 0.003  # A stalled search waits for a trial with this expected improvement.
     min_success_probability: float = 0.4  # It also tries the best config's neighbours that are this likely to work.
-    tie: float = 0.0  # Of configs this close to the best, it is the first whose neighbours are tried.
+    worth_a_step: float = 0.0005  # They must have this expected improvement.
+    tie: float = 0.01  # Of configs this close to the best, it is the first whose neighbours are tried.
 
     # Compile deadlines, as multiples of what the top configs took to compile
     improvement_per_factor: float = 0.003  # A config's multiple is its expected improvement divided by this.
@@ -57,7 +58,7 @@ THOROUGH: dict[str, Any] = {
     # It looks more widely, and assumes a rougher landscape.
     "initial_design": 30,
     "warm_initial_design": 15,
-    "edge_penalty": 1.0,
+    "edge_penalty": 2.0,
     "length_scale_median": 0.8,
     "knee": 0.5,
     # It goes on for longer, even if the posterior promises nothing.
@@ -65,9 +66,11 @@ THOROUGH: dict[str, Any] = {
     "min_patience": 120,
     "warm_patience": 0.4,
     "longest_patience": 3.0,
-    "worth_waiting": 0.005,
+    "patience_per_promise": 1000.0,
     "progress": 0.005,
     "min_success_probability": 0.2,
+    "worth_a_step": 0.0,
+    "tie": 0.0,
     # It waits for slower compilations.
     "prunes": False,
     "worth_finishing": 0.001,

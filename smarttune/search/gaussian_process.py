@@ -71,6 +71,23 @@ def expected_improvement(mean: Floats, std: Floats, best: float) -> Floats:
     return np.asarray(std * np.where(z > _Z[-1], z, np.interp(z, _Z, _IMPROVEMENT, left=0.0)))
 
 
+def student_cdf(z: Floats) -> Floats:
+    """The distribution function of Student's t with four degrees of freedom."""
+    x = z / np.sqrt(4 + z * z)
+    return np.asarray(0.5 + x * (3 - x * x) / 4)
+
+
+def student_improvement(mean: Floats, scale: Floats, best: float) -> Floats:
+    """E[max(best - f, 0)] for an f that has Student's t distribution with four degrees of freedom.
+
+    A process's errors on run times have such heavy tails: most configs are close to the prediction, and a few are many
+    standard deviations off. Under a normal distribution, a search soon takes every config for hopeless.
+    """
+    z = np.maximum((best - mean) / scale, -1e3)
+    spread = 4 + z * z
+    return np.asarray(scale * (z * student_cdf(z) + 4 / (spread * np.sqrt(spread))))
+
+
 @dataclass(frozen=True)
 class Posterior:
     """The posterior of f at each row of a table X*, in the units of the targets. See `GaussianProcess` for notation."""
@@ -79,6 +96,7 @@ class Posterior:
     variance: Floats
     noise: float
     signal: float
+    roughness: float  # The mean leave-one-out error of the third of the targets that the others predict to be lowest.
     scaled: NDArray[np.float32]  # X* / l
     v: NDArray[np.float32]  # L⁻¹ k(X, X*) / √signal, so that the posterior covariance is k(X*, X*) - signal * vᵀv.
 
@@ -188,11 +206,16 @@ class Conditioned:
 
     def posterior(self, targets: Floats) -> Posterior:
         """The targets are in the order in which their inputs were added."""
-        level = targets.mean()
+        # The generalised least squares estimate, in which a cluster of similar configs counts little more than one.
+        ones = self._l_inverse.sum(axis=1)
+        level = ones @ (self._l_inverse @ targets) / (ones @ ones)
         signal, noise = self._process.variances(targets)
-        mean = level + (self._l_inverse @ (targets - level)).astype(np.float32) @ self._v
+        whitened = self._l_inverse @ (targets - level)
+        mean = level + whitened.astype(np.float32) @ self._v
+        errors = whitened @ self._l_inverse / np.einsum("ij,ij->j", self._l_inverse, self._l_inverse)
+        roughness = float(np.abs(errors[np.argsort(targets - errors)[: len(targets) // 3 + 1]]).mean())
         variance = signal * np.maximum(self._variance, 1e-5)
-        return Posterior(mean.astype(float), variance, noise, signal, self._table, self._v)
+        return Posterior(mean.astype(float), variance, noise, signal, roughness, self._table, self._v)
 
 
 def _std(targets: Floats) -> float:

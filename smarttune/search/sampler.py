@@ -30,7 +30,7 @@ CHEAP_QUANTILE = 0.6
 # A candidate's score is divided by e to this for each size that is no power of two, since GPUs favour those.
 UNALIGNED_PENALTY = 0.4
 # Added to each trial's cost, in median compile times. Less would favour tiny configs.
-FIXED_COST = 1.0
+FIXED_COST = 2.0
 # So many of the top configs are scored again, with the trials in flight taken into account.
 SHORTLIST = 60
 # A step away from a best config that spills must cut log2(registers) by this much.

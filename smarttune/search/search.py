@@ -297,9 +297,9 @@ class Search:
     def is_worth_waiting_for(self, trial: Trial) -> bool:
         if not self._has_stalled():
             return True
-        near = self._history.points[trial] in self._surrogate.last_steps
-        worth = self.constants.worth_finishing
-        return near or (self.expected_improvement(trial) or 0.0) >= worth or self.is_likely_finalist(trial)
+        if self._history.points[trial] in self._surrogate.last_steps and self.is_likely_finalist(trial):
+            return True
+        return (self.expected_improvement(trial) or 0.0) >= self.constants.worth_finishing
 
     @functools.cached_property
     def _ask_tell(self) -> AskTell:
@@ -353,10 +353,11 @@ class Search:
         if waited < patience:
             return False
         surrogate.update()
-        if surrogate.improvement is None:
+        if surrogate.promise is None:
             return len(history.trials) >= MAX_FAILURES
-        highest = float(surrogate.improvement[surrogate.untried()].max(initial=0.0))
-        return waited >= patience * min(highest / constants.worth_waiting, constants.longest_patience)
+        return waited >= min(
+            patience + constants.patience_per_promise * surrogate.promise, constants.longest_patience * patience
+        )
 
     def _compile_times(self, trials: Sequence[Trial]) -> list[float]:
         """Measured compile times, with predictions for binaries that came from the cache."""

@@ -13,7 +13,7 @@ from smarttune.search.compile_model import CompileModel
 from smarttune.search.constants import SearchConstants
 from smarttune.search.feasibility import success_probability
 from smarttune.search.features import Floats, Rows, steps_from
-from smarttune.search.gaussian_process import Conditioned, GaussianProcess, Posterior, expected_improvement
+from smarttune.search.gaussian_process import Conditioned, GaussianProcess, Posterior, student_improvement
 from smarttune.search.space import Point, Space
 
 # The models are updated once this many results for each trial in flight are new.
@@ -49,7 +49,7 @@ TREND_RIDGE = 0.2
 MAX_TREND_SLOPE = 1.5
 
 # The columns that a new result makes stale.
-_FROM_RESULTS = "posterior", "improvement", "success_probability", "next_to_best", "last_steps"
+_FROM_RESULTS = "posterior", "improvement", "promise", "success_probability", "next_to_best", "last_steps"
 
 T = TypeVar("T")
 
@@ -264,6 +264,16 @@ class Surrogate:
         rows = np.arange(len(self.points))
         return None if self.posterior is None else self._improvement(rows, self.posterior.variance, 0.0)
 
+    @functools.cached_property
+    def promise(self) -> float | None:
+        """How much may still be hidden: the sum of the untried configs' expected improvements, times the roughness.
+
+        On a rugged landscape no single config promises much, but thousands have a small chance each.
+        """
+        if self.posterior is None or self.improvement is None:
+            return None
+        return float(self.improvement[self.untried()].sum()) * self.posterior.roughness
+
     def improvement_after_pending(self, rows: Rows) -> Floats:
         """The expected improvement if trials that the posterior lacks turn out at its mean (the kriging believer)."""
         assert self.posterior is not None
@@ -286,7 +296,8 @@ class Surrogate:
         by_row = {self.rows[point]: point for point in self.next_to_best}
         rows = np.array(list(by_row), dtype=np.intp)
         rows = rows[self.success_probability[rows] > constants.min_success_probability]
-        if posterior is not None:
+        if posterior is not None and self.improvement is not None:
+            rows = rows[self.improvement[rows] >= constants.worth_a_step]
             rows = rows[np.argsort(posterior.mean[rows] / np.sqrt(posterior.variance[rows] + posterior.noise))]
         return [by_row[row] for row in rows]
 
@@ -320,7 +331,7 @@ class Surrogate:
         assert self.posterior is not None
         # Most of what the model takes for noise is the landscape's own roughness, from which a config can gain.
         std = np.sqrt(variance + self.posterior.noise)
-        in_slowness = expected_improvement(self.posterior.mean[rows], std, best)
+        in_slowness = student_improvement(self.posterior.mean[rows], std, best)
         return self._constants.knee * in_slowness * self.success_probability[rows]
 
     def _trend(self, rows: list[int], targets: Floats) -> Floats:
