@@ -16,9 +16,10 @@ def test_the_gate_opens_after_each_launch_and_stays_open_once_a_launch_has_waite
             with gate.shut():
                 while flag.value < tickets[-1]:
                     time.sleep(0.01)
-    assert tickets == [1, 2]
-    with gate.watched(), gate.shut():
-        assert (flag.value, tickets) == (2, [1, 2, 3])
+        assert tickets == [1, 2]
+        gate.is_stuck = False
+        with gate.shut():
+            assert (flag.value, tickets) == (2, [1, 2, 3])
 
 
 def test_the_gate_stays_open_where_streams_cannot_wait():

@@ -57,7 +57,7 @@ def shapes_of(name: str) -> list[tuple[int, ...]]:
         return [tuple(map(int, row.values())) for row in csv.DictReader(file)]
 
 
-def sweep(name: str, options: dict[str, int]) -> dict[str, Any]:
+def sweep(name: str, options: dict[str, Any]) -> dict[str, Any]:
     rows = [{f"size{at}": size for at, size in enumerate(shape)} for shape in shapes_of(name)]
     with empty_caches():
         result = smarttune.sweep(lambda device, **sizes: launch_kernel(name, device, **sizes), rows, **options)

@@ -186,9 +186,10 @@ class Replay:
                 search_alone(shape, replace(options, only=only, resumed=runs[shape].as_stored()))
         if max_configs and any(run.winner.key not in cover.chosen for run in runs.values()):
             raise TuningError(f"no {counted(max_configs, 'config')} of {self.landscape.name} can serve all its shapes")
+        found = [runs[shape] for shape in self.landscape.shapes]
         # Under a limit, no shape's winner is final before the end.
-        end = {"seconds": pool.now()} if max_configs else {}
-        return [replace(runs[shape], **end) for shape in self.landscape.shapes]
+        end = pool.now()
+        return [replace(run, seconds=end) for run in found] if max_configs else found
 
     def predict(self, shapes: Sequence[str], runs: Sequence[Run], grid_of: GridOf = _no_grid) -> list[Prediction]:
         """What the dispatcher makes of these searches' results."""

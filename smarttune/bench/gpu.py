@@ -26,6 +26,8 @@ from smarttune.triton_compat import loading
 FLUSH_FACTOR = 2
 # If the gate stays shut this long, a call is waiting for the GPU behind it, as happens under CUDA_LAUNCH_BLOCKING.
 STUCK_SECONDS = 0.25
+# So many binaries that no search uses may stay loaded. The shapes of a sweep take turns, and launch the same ones.
+SPARE_BINARIES = 1000
 
 
 @functools.cache
@@ -79,8 +81,7 @@ class Gate:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        """Watch a series of launches. If the gate gets stuck, it is opened for the rest of the series."""
-        self.is_stuck = False
+        """Meanwhile a gate that gets stuck is opened, and stays open until `is_stuck` is reset."""
         over = threading.Event()
 
         def watch() -> None:
@@ -92,7 +93,7 @@ class Gate:
                     self._passed.value = ticket
                 seen = ticket
 
-        watcher = threading.Thread(target=watch)
+        watcher = threading.Thread(target=watch, daemon=True)
         watcher.start()
         try:
             yield
@@ -153,13 +154,13 @@ class _Shared:
         self._users.add(user)
 
     def leave(self, user: object) -> None:
-        """Free all that no other search uses."""
+        """Free all that no other search uses. While there is one, the latest binaries stay for its sake."""
         self._users.remove(user)
-        for name, (kernel, users) in list(self._kernels.items()):
+        for _, users in self._kernels.values():
             users.discard(user)
-            if not users:
-                del self._kernels[name]
-                driver.unload_module(loading.release_module(kernel))
+        unused = [name for name, (_, users) in reversed(self._kernels.items()) if not users]
+        for name in unused[SPARE_BINARIES if self._users else 0 :]:
+            driver.unload_module(loading.release_module(self._kernels.pop(name)[0]))
         if self._users:
             return
         flush, self._flush = self._flush, None
@@ -228,6 +229,8 @@ class Gpu:
         self._launch_context.run(triton.set_allocator, functools.partial(self._allocate_scratch, "kernel"))
         self.comparer = Comparer(self, 8, lambda kernel, grid, *args: kernel.run(*args, grid=grid, warmup=False))
         self._shared.join(self)
+        self._watching = contextlib.ExitStack()
+        self._watching.enter_context(self._gate.watched())
 
     def allocate(self, size: int, *, on_host: bool = False) -> int:
         address = driver.allocate_pinned(size) if on_host else self._shared.allocate(size)
@@ -295,12 +298,13 @@ class Gpu:
     def time(self, launches: Sequence[TimedLaunch], timeout: float) -> list[float]:
         if self._wall:
             return [self._wall_time(timed, timeout) for timed in launches]
-        with self._gate.watched():
-            times = [self._device_time(timed, timeout) for timed in launches]
-            # The time of the launch that met a stuck gate includes that wait.
-            return [self._device_time(timed, timeout) for timed in launches] if self._gate.is_stuck else times
+        self._gate.is_stuck = False
+        times = [self._device_time(timed, timeout) for timed in launches]
+        # The time of the launch that met a stuck gate includes that wait.
+        return [self._device_time(timed, timeout) for timed in launches] if self._gate.is_stuck else times
 
     def close(self) -> None:
+        self._watching.close()
         self.synchronize()
         self._shared.leave(self)
         for address in list(self._allocations):

@@ -52,6 +52,8 @@ class FunctionCall(KeyedCall):
     has_functions = specialises_in_worker = True
     # The function may derive constexprs from the sizes of its tensors.
     shares_binaries = False
+    # Each trial calls the function under watch, and then captures it in a graph.
+    trial_cost = 4.0
 
     def __init__(
         self,

@@ -51,6 +51,8 @@ class Call(Launches, abc.ABC):
     prior: Prior | None = None
     # Whether the user chose the configs, and should hear of those that do not compile.
     is_users_space = True
+    # How long a trial takes beside its launches, as a multiple of a plain kernel's.
+    trial_cost = 1.0
     # The best valid time of its search so far, which the scheduler keeps up to date. Far slower trials are cut short.
     best_ms = math.inf
     # Lines for the summary, about options that were left out of the space.

@@ -33,6 +33,8 @@ HOST_RETRIES = 2
 MIN_BACKLOG = 4
 # The search ends after so many proposals in a row that cannot repay their compile time.
 MAX_UNPAYING = 20
+# After its turn on the GPU, a search of a sweep pauses so long for the next one to start its own.
+HAND_OVER_SECONDS = 0.001
 _WORTH_LAUNCHING = (Status.SKIPPED, Status.OK, Status.WRONG_RESULT, Status.COMPILE_TIMEOUT)
 
 
@@ -190,6 +192,7 @@ class Scheduler:
         compiling = self._compiling
         timing = self._timing
         while True:
+            had_turn = bool(timing.running)
             if lacking := timing.collect():
                 compiling.add(*lacking)
             timing.queue += compiling.collect()
@@ -211,6 +214,10 @@ class Scheduler:
                 compiling.feed()
             self._feed_timer()
             self.recorder.report()
+            if had_turn and not timing.running and self._search.is_planned:
+                # Planning takes about as long as a trial, so the next shape gets the GPU first.
+                yield from self._job.wait(self._job.now() + HAND_OVER_SECONDS)
+                continue
             yield from self._wait(has_more=self._feed_compiler())
         compiling.abandon()
         while timing.queue:
@@ -275,6 +282,7 @@ class Scheduler:
     def _follow_plan(self) -> bool:
         """Start all that the planner has asked for, since it has seen to the room. Says whether to look again."""
         has_started = False
+        self._search.plan()
         while self._has_more_to_start() and self._search.is_planned:
             has_started = True
             self._start_next()
@@ -337,7 +345,7 @@ class Scheduler:
     def _is_over(self) -> bool:
         compiling = self._compiling.running
         queue = self._timing.queue
-        if self._timing.running or self._has_more_to_start() or self._search.is_planned:
+        if self._timing.running or self._search.is_planned or self._has_more_to_start():
             return False
         if any(trial in self._needed for trial in (*compiling, *queue)):
             return False

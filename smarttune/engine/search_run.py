@@ -105,6 +105,7 @@ class SearchRun:
             grid_of=call.foreseen_grid,
             compile_s_of=call.predicted_compile_s,
             processors=call.processors,
+            trial_cost=call.trial_cost,
             has_expected=call.has_expected,
             cheap_first=options.on_usable is not None,
             fitter=regressor.fit,

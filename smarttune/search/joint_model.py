@@ -18,39 +18,53 @@ from numpy.typing import NDArray
 
 from smarttune.search.constants import SearchConstants
 from smarttune.search.features import Features, Floats, Rows
-from smarttune.search.gaussian_process import GaussianProcess
+from smarttune.search.gaussian_process import GaussianProcess, student_improvement
 
 # Slowness is log(1 + log(time / best) / KNEE), which plays down the gaps among slow configs.
 KNEE = 0.35
-# A prediction reads so many of the most similar shapes, and a timing of at most so many configs. The fastest few get
-# a second one.
-MAX_SHAPES = 24
-MAX_CONFIGS = 140
-MAX_REPEATS = 20
+# A prediction reads so many of the most similar shapes, and one timing each of at most so many configs.
+MAX_SHAPES = 12
+MAX_CONFIGS = 100
+# When those are picked, shapes that are less dissimilar than about this count as equally near.
 NEAR = 0.02
+# A shape's spread is the logarithm of the ratio of its tenth best time to its best, up to this limit.
+SPREAD_AMONG = 10
+MAX_SPREAD = 0.3
 # The guess at the variance of g: this much for any other shape, and so much more for each doubling of a size.
 LEAST_DISSIMILARITY = 0.003
 DISSIMILARITY_PER_DOUBLING = 0.02
 # Another specialisation counts as so many doublings.
 OTHER_SPECIALISATION = 0.5
 # The guess weighs as much as so many configs that both shapes have timed.
-GUESS_WEIGHT = 3.0
+GUESS_WEIGHT = 6.0
 # A config's weight in that measurement falls by a factor of e for each such step in its slowness.
 SLOW = 1.0
 # This share of g's variance is each config's own, as when its last wave is nearly empty.
-OWN_SHARE = 0.3
+OWN_SHARE = 0.5
+# The standard deviation of the noise, and what it grows by with the slowness.
 NOISE = 0.015
 NOISE_PER_SLOWNESS = 0.05
-ROUGH = 1.0
-LEVEL = 4.0
-SIGNAL = 1.0
 
 
 class Estimate(NamedTuple):
-    """The posterior of each config's slowness at one shape, where 0 is the best time so far."""
+    """The posterior of each config's slowness at one shape, where 0 is the best time so far, or the best predicted."""
 
     mean: Floats
     std: Floats
+    spread: float
+
+
+def expected_gain(estimate: Estimate, chance: Floats, steps: Floats, fruitless: int) -> Floats:
+    """The share of a shape's best time that each config is expected to save.
+
+    `chance` is that of a config's success, and `steps` its distance from the best. The shape has had `fruitless`
+    results since its last progress. The expected improvement alone promises seven times too much, mostly for configs
+    that look slow and at shapes whose fastest configs tie. The correction is rounded from Poisson regressions on the
+    true gains in replayed sweeps.
+    """
+    improvement = KNEE * student_improvement(estimate.mean, estimate.std, 0.0)
+    correction = np.exp(-2.5 * np.maximum(estimate.mean, 0.0)) * chance**1.5
+    return np.asarray(10 * improvement * correction * np.sqrt((estimate.spread + 0.005) / (steps * (1 + fruitless))))
 
 
 class JointModel:
@@ -122,37 +136,42 @@ class JointModel:
             return None
         slowness = self._slowness(shapes, configs)
         differences = self._differences(shapes, slowness)
-        places, columns = _most_telling(slowness, differences.diagonal())
-        targets = slowness[places, columns]
-        timed = configs[columns]
-        _, firsts = np.unique(timed, return_index=True)
-        self._refit(timed[firsts], targets[firsts])
-        signal, rough = np.multiply(self._process.variances(targets[firsts]), (SIGNAL, ROUGH))
+        # Each config is known by its timing at the most similar shape that has one.
+        dissimilarity = differences.diagonal()
+        nearest = np.where(np.isnan(slowness), np.inf, dissimilarity[:, None]).argmin(axis=0)
+        known = slowness[nearest, np.arange(len(configs))]
+        ranked = np.argsort((dissimilarity[nearest] + NEAR) * (0.5 + known), kind="stable")
+        kept = ranked[:MAX_CONFIGS]
+        places = nearest[kept]
+        mean, variance = self._posterior(configs[kept], known[kept], differences[np.ix_(places, places)], wanted)
+        # The timing of a config that was left out corrects only that config's estimate.
+        _, at, among = np.intersect1d(wanted, configs[ranked[MAX_CONFIGS:]], assume_unique=True, return_indices=True)
+        left_out = ranked[MAX_CONFIGS:][among]
+        weight = variance[at] / (variance[at] + 2 * dissimilarity[nearest[left_out]] + NOISE**2)
+        mean[at] += weight * (known[left_out] - mean[at])
+        variance[at] *= 1 - weight
+        if not self._log_ms[shape]:
+            mean -= mean.min(initial=np.inf)
+        return Estimate(mean, np.sqrt(variance + 1e-9), self._spread(shape))
 
+    def _posterior(self, timed: Rows, targets: Floats, differences: Floats, wanted: Rows) -> tuple[Floats, Floats]:
+        """The mean and the variance of f. `differences` is the covariance of the g of the timings' shapes."""
+        self._refit(timed, targets)
+        signal, rough = self._process.variances(targets)
         across = self._correlations_of(timed.tolist())
         smooth = across[:, timed].astype(float)
-        is_same = timed[:, None] == timed
-        of_g = (1 - OWN_SHARE) * smooth / max(1 - float(smooth.mean()), 0.2) + OWN_SHARE * is_same + 1.0
-        covariance = signal * smooth + rough * is_same + differences[np.ix_(places, places)] * of_g
-        # While a shape has few timings, its best so far may be far from its best.
-        levels = np.array([LEVEL / max(len(self._log_ms[each]), 1) ** 2 for each in shapes])
-        covariance += (places > 0) * (places > 0)[:, None] * (levels[0] + (places[:, None] == places) * levels[places])
-        covariance[np.diag_indices(len(timed))] += NOISE**2 + (NOISE_PER_SLOWNESS * targets) ** 2 + 1e-4 * signal
+        of_g = (1 - OWN_SHARE) * smooth / max(1 - float(smooth.mean()), 0.2) + OWN_SHARE * np.eye(len(timed)) + 1.0
+        noise = rough + NOISE**2 + (NOISE_PER_SLOWNESS * targets) ** 2 + 1e-4 * signal
+        l_inverse = np.linalg.inv(np.linalg.cholesky(signal * smooth + differences * of_g + np.diag(noise)))
         across = np.float32(signal) * across[:, wanted] + np.float32(rough) * (timed[:, None] == wanted)
-        level = float(targets[firsts].mean())
-        l_inverse = np.linalg.inv(np.linalg.cholesky(covariance))
         v = l_inverse.astype(np.float32) @ across
+        level = float(targets.mean())
         mean = level + (l_inverse @ (targets - level)).astype(np.float32) @ v
-        variance = np.maximum(signal + rough - np.einsum("ij,ij->j", v, v), NOISE**2)
-        # A config whose timings were left out is judged by the most similar one alone.
-        left_out = np.setdiff1d(np.intersect1d(configs, wanted), timed, assume_unique=False)
-        at = np.searchsorted(wanted, left_out)
-        theirs = slowness[:, np.searchsorted(configs, left_out)]
-        nearest = np.where(np.isnan(theirs), np.inf, differences.diagonal()[:, None]).argmin(axis=0)
-        weight = variance[at] / (variance[at] + 2 * differences.diagonal()[nearest] + NOISE**2)
-        mean[at] += weight * (theirs[nearest, np.arange(len(at))] - mean[at])
-        variance[at] *= 1 - weight
-        return Estimate(mean.astype(float), np.sqrt(variance + 1e-9).astype(float))
+        return mean.astype(float), np.maximum(signal + rough - np.einsum("ij,ij->j", v, v), NOISE**2).astype(float)
+
+    def _spread(self, shape: int) -> float:
+        fastest = sorted(self._log_ms[shape].values())[:SPREAD_AMONG]
+        return min(fastest[-1] - fastest[0], MAX_SPREAD) if len(fastest) == SPREAD_AMONG else MAX_SPREAD
 
     def _correlations_of(self, configs: list[int]) -> NDArray[np.float32]:
         if new := list(set(configs) - self._correlations.keys()):
@@ -200,16 +219,3 @@ class JointModel:
             self._timed_at_fit = len(self._timed)
             self._process.fit(self._inputs[configs], targets)
             self._correlations = {}
-
-
-def _most_telling(slowness: Floats, dissimilarity: Floats) -> tuple[Rows, Rows]:
-    """The places of the timings to predict from. Each config's first is at the most similar shape that has one."""
-    order = np.argsort(dissimilarity, kind="stable")
-    is_timed = ~np.isnan(slowness[order])
-    repeats = is_timed.cumsum(axis=0)
-    places, columns = np.nonzero(is_timed & (repeats <= 2))
-    costs = (dissimilarity[order[places]] + NEAR) * (0.5 + slowness[order[places], columns])
-    ranked = np.argsort(costs, kind="stable")
-    is_first = repeats[places, columns][ranked] == 1
-    kept = np.sort(np.append(ranked[is_first][: int(MAX_CONFIGS)], ranked[~is_first][:MAX_REPEATS]))
-    return order[places[kept]], columns[kept]

@@ -22,29 +22,28 @@ from smarttune.search.compile_model import CompileModel, Observation
 from smarttune.search.constants import SearchConstants
 from smarttune.search.feasibility import success_probability
 from smarttune.search.features import Encoder, Floats, steps_from
-from smarttune.search.gaussian_process import expected_improvement
-from smarttune.search.joint_model import KNEE, JointModel
+from smarttune.search.joint_model import JointModel, expected_gain
 from smarttune.search.search import PriorKnowledge, first_points
 from smarttune.search.space import Point, Space
 
 # A compiled config is timed at a shape for this gain, and a config is compiled for this sum of gains over the shapes.
-WORTH_TIMING = 0.001
-WORTH_COMPILING = 0.008
-WORTH_IDLE = 0.008
-# Kernels are less smooth than the model, so a neighbour of a shape's best config promises at least this.
-NEIGHBOUR_GAIN = 0.003
-PLAUSIBLE = 3.0
-WAITS_FOR = 24
-OWN_LAG = 2
-LAG = 30
-PATIENCE = 20
-FULL_EVERY = 4
-STICKY = 0.5
-RIVALS = 6
-RIVAL_GAIN = 0.008
+WORTH_TIMING = 0.0004
+WORTH_COMPILING = 0.004
+# The least improvement that counts as progress.
+PROGRESS = 0.01
+# A shape stays open while any of so many of its nearest is searching, since that may yet find a config for it.
+WAITS_FOR = 8
 # A shape gets so many compiled configs at a time, and so many may wait for the GPU over all shapes.
 BATCH = 4
 BACKLOG = 8
+# The GPU takes time to change shapes, so a shape's claim to a new config grows by this for each trial that it awaits.
+STICKINESS = 0.5
+# No config is compiled for a shape's gains if they lack so many of its own results, or so many of all shapes.
+OWN_LAG = 2
+LAG = 30
+# One prediction in so many covers all configs. The others cover those that had this share of `WORTH_TIMING`.
+FULL_EVERY = 4
+CANDIDATE_SHARE = 0.1
 # So many configs of the initial design vote on the output at every shape.
 VOTERS = 6
 # What is left of a config's gain once it has failed at the nearest shape that tried it.
@@ -105,6 +104,7 @@ class Planner:
         self.lock = threading.RLock()
         self._space = space
         self._workers = settings.workers
+        self._trial_cost = knowledge.trial_cost
         self._max_registers = knowledge.max_registers
         self._rng = np.random.default_rng(settings.seed)
         self._encode = Encoder(space)
@@ -116,6 +116,7 @@ class Planner:
         self._design_size = len(design)
         self._rows = {point: row for row, point in enumerate(self._points)}
         self._features = self._encode(self._points)
+        self._indices = np.array(self._points)
         self._model = JointModel(self._features, constants)
         self._shapes: list[Shape] = []
         self._open: list[Shape] = []
@@ -191,7 +192,7 @@ class Planner:
         shape.own_results_unseen += 1
         shape.fruitless += 1
         if trial.ms and trial.ms < shape.to_beat:
-            shape.to_beat = 0.99 * trial.ms
+            shape.to_beat = (1 - PROGRESS) * trial.ms
             shape.fruitless = 0
         shape.binaries.coming.discard(row)
         if shape.is_open and not (trial.built or trial.had_host_trouble):
@@ -232,18 +233,17 @@ class Planner:
             self._plan_compilations()
 
     def _close_settled(self) -> None:
-        """A shape stays open while one of its nearest is still searching, since that may yet find a config for it."""
-        busy = {shape.number for shape in self._open if shape.pending}
-        idle = [shape for shape in self._open if not shape.pending and busy.isdisjoint(self._waits_for(shape))]
-        for shape in idle:
+        busy = {shape.number for shape in self._open if shape.pending or self._may_gain(shape)}
+
+        def is_settled(shape: Shape) -> bool:
+            return busy.isdisjoint([shape.number, *self._model.neighbours(shape.number)[:WAITS_FOR]])
+
+        for shape in filter(is_settled, self._open):
             self._predict(shape)
             if self._may_gain(shape):
-                return
-        for shape in idle:
+                busy.add(shape.number)
+        for shape in list(filter(is_settled, self._open)):
             self._close(shape)
-
-    def _waits_for(self, shape: Shape) -> list[int]:
-        return self._model.neighbours(shape.number)[:WAITS_FOR]
 
     def _plan_timings(self) -> None:
         """The GPU gets its work just in time, so that each choice can use the latest results."""
@@ -273,7 +273,7 @@ class Planner:
             binaries = max(scores, key=lambda each: scores[each].max())
             row = int(scores[binaries].argmax())
             shape, _ = max(
-                self._gains_by_shape(binaries), key=lambda pair: pair[1][row] * (1 + STICKY * len(pair[0].pending))
+                self._gains_by_shape(binaries), key=lambda pair: pair[1][row] * (1 + STICKINESS * len(pair[0].pending))
             )
             if shape.own_results_unseen >= OWN_LAG or self._results > shape.results_seen + LAG:
                 self._predict(shape)
@@ -323,7 +323,7 @@ class Planner:
         """The acquisition function: the summed gain for each second of compiling, or 0 if the gain is too small."""
         gains = self._summed_gains(binaries)
         seconds = self._predicted_compile_s()
-        scores = np.where(gains >= WORTH_IDLE, gains, 0.0)
+        scores = np.where(gains >= WORTH_COMPILING, gains, 0.0)
         scores[[*binaries.built, *binaries.lost, *binaries.coming]] = 0.0
         if scores.any():
             scores /= seconds + np.median(seconds)
@@ -342,23 +342,18 @@ class Planner:
         shape.own_results_unseen = 0
         fastest = self._model.fastest(shape.number)
         near = [] if fastest is None else self._next_to(fastest)
-        rivals = [self._model.fastest(other) or 0 for other in self._model.neighbours(shape.number)[:RIVALS]]
         is_wanted = np.full(len(self._points), shape.predictions % FULL_EVERY == 0)
-        is_wanted[[*shape.candidates, *shape.binaries.built, *near, *rivals]] = True
+        is_wanted[[*shape.candidates, *shape.binaries.built, *near]] = True
         is_wanted[[*shape.tried, *shape.binaries.lost]] = False
         rows = np.flatnonzero(is_wanted)
         if (estimate := self._model.predict(shape.number, rows)) is None:
             return
-        mean, std = estimate
-        found = KNEE * expected_improvement(mean, std, float(mean.min(initial=np.inf)) if fastest is None else 0.0)
+        steps = np.ones(len(rows)) if fastest is None else np.abs(self._indices[rows] - self._indices[fastest]).sum(1)
+        found = expected_gain(estimate, self._chance_of_success()[rows], steps, shape.fruitless)
         gains = np.zeros(len(self._points))
-        gains[near] = NEIGHBOUR_GAIN
-        gains[rivals] = RIVAL_GAIN
-        found = np.maximum(found, gains[rows] * (mean < PLAUSIBLE * std + 0.1))
-        gains[:] = 0.0
-        gains[rows] = found * self._chance_of_success()[rows] / (1 + (shape.fruitless / PATIENCE) ** 2)
+        gains[rows] = found / self._trial_cost
         gains[list(self._suspects(shape))] *= AFTER_FAILURE
-        shape.candidates = np.flatnonzero(gains > WORTH_TIMING / 10).tolist()
+        shape.candidates = np.flatnonzero(gains > CANDIDATE_SHARE * WORTH_TIMING).tolist()
         shape.predictions += 1
         gains[gains < WORTH_TIMING] = 0.0
         shape.gains = gains
@@ -392,6 +387,7 @@ class Planner:
         self._rows |= {point: row for row, point in enumerate(new, len(self._points))}
         self._points += new
         self._features = self._encode(self._points)
+        self._indices = np.array(self._points)
         self._model.add_configs(self._features.inputs[-len(new) :])
         for shape in self._open:
             shape.gains = None if shape.gains is None else np.pad(shape.gains, (0, len(new)))

@@ -58,6 +58,7 @@ class PriorKnowledge:
     compile_s_of: Callable[[Config], float | None] = lambda config: None
     processors: int | None = None  # The GPU's multiprocessors.
     has_expected: bool = False  # Whether the user has said what the outputs must be.
+    trial_cost: float = 1.0  # How long a trial takes beside its launches, as a multiple of a plain kernel's.
     cheap_first: bool = False  # Whether a caller waits for the first usable config.
     fitter: Fitter | None = None  # What solves the compile-time model's regressions.
 
@@ -287,6 +288,9 @@ class Search:
         """Whether the space has no more to offer."""
         tried = len(self._history.trials)
         return self._exhausted or tried >= self.size or (tried >= MAX_FAILURES and not self.ranking())
+
+    def plan(self) -> None:
+        """While it `is_planned`: have the planner take in the latest results."""
 
     def is_settled(self) -> bool:
         """Whether there is no reason to ask for more."""

@@ -22,6 +22,7 @@ class SharedSearch(Search):
     config to a later check.
     """
 
+    # It is None while the resumed trials are taken in, which the planner gets all at once.
     _shape: Shape | None = None
 
     def __init__(
@@ -65,11 +66,14 @@ class SharedSearch(Search):
         with self._planner.lock:
             self._planner.leave(self._own)
 
+    def plan(self) -> None:
+        with self._planner.lock:
+            self._planner.plan()
+
     def is_settled(self) -> bool:
         if self._goes_on_alone:
             return super().is_settled()
         with self._planner.lock:
-            self._planner.plan()
             if self._own.is_open:
                 return not self._own.requests
             best = self._history.best()
