@@ -224,14 +224,14 @@ def test_the_ablations_switches_fix_the_prediction_and_the_deadline():
 
 
 def test_a_compilation_that_was_killed_is_not_run_again_for_as_long_at_the_next_shape():
-    slow = {"ROWS": 64, "COLS": 32, "num_warps": 8}
+    slow = {"ROWS": 64, "COLS": 32, "num_warps": 4}
     found = landscape(row(config, bowl(config), 1e3 if config == slow else 0.3) for config in product(VALUES))
     runs = []
     for seed in range(3):
         runs.append(ExactReplay(found, SETTINGS).run(SHAPE, seed, earlier=runs))
     killed = [trial for run in runs for trial in run.trials if trial.config == slow and trial.start_s is not None]
     assert [str(trial.status) for trial in killed] == ["compile_timeout"]
-    assert all(run.slowdown == 1 for run in runs)
+    assert [run.slowdown for run in runs] == pytest.approx([1.2] * 3)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -9,6 +9,9 @@ belongs to that config alone. The size of g_a is the dissimilarity of the two sh
 sizes, and then measured on the configs that both have timed, so that shapes which behave alike pool their timings.
 """
 
+import bisect
+import functools
+import heapq
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -46,6 +49,25 @@ NOISE = 0.015
 NOISE_PER_SLOWNESS = 0.05
 
 
+class _Place(NamedTuple):
+    """Where a shape lies among the others."""
+
+    kind: str
+    log_sizes: tuple[float, ...]
+
+    def distance(self, other: "_Place") -> float:
+        """The doublings between them. A size that several tensors have counts once."""
+        if len(self.log_sizes) != len(other.log_sizes):
+            return 10.0
+        steps = {abs(ours - theirs) for ours, theirs in zip(self.log_sizes, other.log_sizes, strict=True)}
+        return math.hypot(*steps) + OTHER_SPECIALISATION * (self.kind != other.kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _distances(places: tuple[_Place, ...]) -> Floats:
+    return np.array([[first.distance(second) for second in places] for first in places])
+
+
 class Estimate(NamedTuple):
     """The posterior of each config's slowness at one shape, where 0 is the best time so far, or the best predicted."""
 
@@ -73,15 +95,15 @@ class JointModel:
     def __init__(self, configs: Features, constants: SearchConstants) -> None:
         self._inputs = configs.inputs
         self._process = GaussianProcess(configs.inputs.shape[1], constants, configs.groups)
-        self._shapes: list[tuple[str, Floats]] = []
+        self._shapes: list[_Place] = []
         self._log_ms: list[dict[int, float]] = []
         # By config: its correlation with all configs.
         self._correlations: dict[int, NDArray[np.float32]] = {}
         self._timed: set[int] = set()
         self._timed_at_fit = 0
-        # By shape: the nearest shapes, each with its distance.
-        self._nearest: list[dict[int, float]] = []
-        self._neighbours: dict[int, list[int]] = {}
+        self._timed_shapes: set[int] = set()
+        # By shape: the nearest of those, each after its distance.
+        self._nearest: list[list[tuple[float, int]]] = []
 
     def add_configs(self, inputs: Floats) -> None:
         self._inputs = np.vstack([self._inputs, inputs])
@@ -91,25 +113,26 @@ class JointModel:
         """Gives the shape's number."""
         shape = len(self._shapes)
         kinds = [1 if size == 1 else 16 * (size % 16 == 0) for size in sizes]
-        self._shapes.append(
-            (f"{specialisation} {kinds}", np.log2(np.maximum(np.abs(np.array(sizes, dtype=float)), 1.0)))
-        )
+        place = _Place(f"{specialisation} {kinds}", tuple(math.log2(max(abs(size), 1)) for size in sizes))
+        self._shapes.append(place)
         self._log_ms.append({})
-        distances = {other: self._distance(shape, other) for other in range(shape)}
-        self._nearest.append(distances)
-        for other, distance in distances.items():
-            self._nearest[other][shape] = distance
+        others = ((place.distance(self._shapes[other]), other) for other in self._timed_shapes)
+        self._nearest.append(heapq.nsmallest(MAX_SHAPES, others))
         return shape
 
     def observe(self, shape: int, config: int, ms: float | None) -> None:
         """With None, a time is taken back, as after the config's output was rejected."""
-        if len(self._log_ms[shape]) <= 1:
-            self._neighbours = {}
         if ms is None:
             self._log_ms[shape].pop(config, None)
-        else:
-            self._log_ms[shape][config] = math.log(max(ms, 1e-9))
-            self._timed.add(config)
+            return
+        self._log_ms[shape][config] = math.log(max(ms, 1e-9))
+        self._timed.add(config)
+        if shape not in self._timed_shapes:
+            self._timed_shapes.add(shape)
+            for other, nearest in enumerate(self._nearest):
+                if other != shape:
+                    bisect.insort(nearest, (self._shapes[shape].distance(self._shapes[other]), shape))
+                    del nearest[MAX_SHAPES:]
 
     def fastest(self, shape: int) -> int | None:
         times = self._log_ms[shape]
@@ -117,11 +140,7 @@ class JointModel:
 
     def neighbours(self, shape: int) -> list[int]:
         """The nearest other shapes that have timings, the nearest first."""
-        if shape not in self._neighbours:
-            distances = self._nearest[shape]
-            timed = filter(self._log_ms.__getitem__, distances)
-            self._neighbours[shape] = sorted(timed, key=distances.__getitem__)[:MAX_SHAPES]
-        return self._neighbours[shape]
+        return [other for _, other in self._nearest[shape] if self._log_ms[other]]
 
     def correlation(self, config: int) -> Floats:
         return np.asarray(
@@ -178,14 +197,6 @@ class JointModel:
             self._correlations.update(zip(new, self._process.correlation(self._inputs[new], self._inputs), strict=True))
         return np.array([self._correlations[config] for config in configs])
 
-    def _distance(self, first: int, second: int) -> float:
-        """The doublings between two shapes. A size that several tensors have counts once."""
-        our_kind, ours = self._shapes[first]
-        their_kind, theirs = self._shapes[second]
-        if len(ours) != len(theirs):
-            return 10.0
-        return math.hypot(*set(np.abs(ours - theirs).tolist())) + OTHER_SPECIALISATION * (our_kind != their_kind)
-
     def _slowness(self, shapes: list[int], configs: Rows) -> Floats:
         """NaN where a config has not been timed."""
         log_ms = np.full((len(shapes), len(configs)), np.nan)
@@ -205,7 +216,7 @@ class JointModel:
         squares = (weights * values**2) @ weights.T
         squares = squares + squares.T - 2 * (weights * values) @ (weights * values).T
         squares -= (sums - sums.T) ** 2 / (total + 1)
-        distances = np.array([[self._nearest[a].get(b, 0.0) for b in shapes] for a in shapes])
+        distances = _distances(tuple(self._shapes[each] for each in shapes))
         guess = LEAST_DISSIMILARITY + DISSIMILARITY_PER_DOUBLING * distances
         variogram = (squares + GUESS_WEIGHT * guess) / (total + GUESS_WEIGHT)
         np.fill_diagonal(variogram, 0.0)

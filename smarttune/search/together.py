@@ -140,4 +140,7 @@ class SharedSearch(Search):
         return self._goes_on_alone and super().is_likely_finalist(trial)
 
     def is_worth_waiting_for(self, trial: Trial) -> bool:
-        return super().is_worth_waiting_for(trial) if self._goes_on_alone else self._own.is_open
+        if self._goes_on_alone:
+            return super().is_worth_waiting_for(trial)
+        # `max_trials` closes a shape while its last trials are still in flight.
+        return self._own.is_open or trial in self._history.in_flight or not self.ranking()
