@@ -147,6 +147,7 @@ def main() -> None:
     require_gpu()
     paths = checkouts(options.beside)
     sweeps = {label: in_new_process(sweep, options.sizes, checkout=path) for label, path in paths.items()}
+    log(sweeps)
     with empty_caches():
         compare(options.sizes, sweeps)
     if options.sample:

@@ -112,7 +112,7 @@ def main() -> None:
             sweeps["limited"] = in_new_process(
                 sweep, name, {"ngpus": options.ngpus, "max_configs": options.max_configs}
             )
-        log({label: round(each["seconds"], 2) for label, each in sweeps.items()})
+        log(sweeps)
         for label, ratios in slowdowns_of(name, sweeps).items():
             each = sweeps[label]
             log({"sweep": label, "slowdowns": [round(ratio, 2) for ratio in ratios]})

@@ -32,8 +32,8 @@ class SearchConstants:
     min_patience: int = 14  # The least patience, however few the parameters.
     warm_patience: float = 0.7  # Multiplies the patience of a warm search.
     cached_weight: float = 0.5  # How much a cached binary's result counts. It was chosen for another shape.
-    patience_per_promise: float = 250.0  # The patience grows by this for each unit of the surrogate's `promise`.
-    longest_patience: float = 10.0  # It grows by at most this factor.
+    patience_per_promise: float = 500.0  # The patience grows by this for each unit of the surrogate's `promise`.
+    longest_patience: float = 16.0  # It grows by at most this factor.
     worth_finishing: float = 0.003  # A stalled search waits for a trial with this expected improvement.
     min_success_probability: float = 0.4  # It also tries the best config's neighbours that are this likely to work.
     worth_a_step: float = 0.0005  # They must have this expected improvement.
