@@ -50,6 +50,11 @@ class Unready(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         return Unready, (), vars(self)
 
+    @property
+    def ends_batch(self) -> bool:
+        """Missing binaries concern one config. Whatever else the call lacks, the next config's would lack too."""
+        return any(value for name, value in vars(self).items() if name != "missing")
+
 
 class FunctionFailed(Exception):
     """The error of a user's function, as text with its traceback. The error itself is the cause."""

@@ -43,6 +43,9 @@ FINALS_BUDGET_MS = 125.0
 # may take so much longer for being the first.
 HOPELESS = 1.5
 FIRST_LAUNCH_MS = 0.02
+# A config gets only so many launches if they all take more than this many times the best time so far.
+FIRST_ROUNDS = 3
+BEHIND = 1.05
 # The finals run in batches of so many rounds, until the winner is known to within this share.
 BATCH_ROUNDS = 25
 TIE = 0.002
@@ -90,7 +93,9 @@ class Bench:
             (again,) = self._device.time([timed], timeout)
             if again > HOPELESS * best_ms:
                 return replace(measurement, ms=min(ms, again))
-        times = self._device.time([timed] * rounds, timeout)
+        times = self._device.time([timed] * min(rounds, FIRST_ROUNDS), timeout)
+        if min(times) <= BEHIND * best_ms + MAX_BIAS_MS:
+            times += self._device.time([timed] * (rounds - len(times)), timeout)
         return replace(measurement, ms=_middle_mean(times))
 
     def repeats(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:

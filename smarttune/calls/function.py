@@ -193,6 +193,9 @@ class FunctionCall(KeyedCall):
 
         return replace(task, then=complete)
 
+    def can_batch(self) -> bool:
+        return super().can_batch() and not self._times_spoiled
+
     def shapes_of(self, config: Config, measurement: Measurement) -> Mapping[str, Any]:
         reductions = self.rules.reductions
         returned = ((name, shape) for name, (_, shape) in measurement.returned.items() if name in reductions)

@@ -292,9 +292,6 @@ class KernelCall(KeyedCall):
             task = Task(compile_here, arguments, in_caller=True, name=task.name)
         return Needs({task.name: task}, self._launchers([prepared.specialisation.plain_signature]), is_whole=True)
 
-    def can_batch(self) -> bool:
-        return not self._in_caller and (self._checks.keeps_the_inputs or not self.checks_outputs)
-
     def launch_of(self, compiled: CompiledConfig) -> Launch:
         ready = self._prepare(compiled.config)
         key = config_key(compiled.config)

@@ -105,6 +105,9 @@ class KeyedCall(DeviceCall):
         """What a tuner's winner is stored under, given the values that the user's `key=` names."""
         return DispatchKey(*self._identity(timer), key, conditions=conditions, architecture=self.machine.target.name)
 
+    def can_batch(self) -> bool:
+        return not self._in_caller and (self._checks.keeps_the_inputs or not self.checks_outputs)
+
     def specialisation_of(self, config: Config | None) -> str:
         """Calls that give the same text for a config need the same binary for it."""
         return self.description.specialisation

@@ -56,11 +56,11 @@ class Failure:
 
 
 def run_until_failure(tasks: Sequence[Task]) -> list[Any]:
-    """The answers of these tasks, up to and with the first `Failure`."""
+    """The answers of these tasks, up to and with the first `Failure`, or the first that says it `ends_batch`."""
     answers: list[Any] = []
     for task in tasks:
         answers.append(task())
-        if isinstance(answers[-1], Failure):
+        if isinstance(answers[-1], Failure) or getattr(answers[-1], "ends_batch", False):
             break
     return answers
 

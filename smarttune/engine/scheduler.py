@@ -193,8 +193,9 @@ class Scheduler:
         timing = self._timing
         while True:
             had_turn = bool(timing.running)
-            if lacking := timing.collect():
-                compiling.add(*lacking)
+            timing.collect()
+            while timing.lacking:
+                compiling.add(*timing.lacking.pop(0))
             timing.queue += compiling.collect()
             more_voters = bool(self._reruns) or (self._may_ask() and self._search.owes_initial_design())
             self.recorder.judge(more_voters=more_voters)

@@ -38,6 +38,8 @@ class TimingQueue:
         self._deadlines = deadlines
         self.queue: list[Trial] = []
         self.running: list[Trial] = []
+        # Trials whose launch has found that they lack binaries. The scheduler takes them away.
+        self.lacking: list[tuple[Trial, Needs]] = []
         # A trial in the queue whose result was in doubt, and that goes first once the copies are fresh.
         self.doubted: Trial | None = None
         # Whether a timing worker has loaded this search's copies. They may have been unloaded since, to make room.
@@ -100,22 +102,18 @@ class TimingQueue:
         task = together if self._batch else tasks[0]
         self._submit(task, len(tasks) + len(references))
 
-    def collect(self) -> tuple[Trial, Needs] | None:
-        """Record the worker's answer, if there is one. Gives a trial that turned out to lack something."""
+    def collect(self) -> None:
+        """Record the worker's answer, if there is one."""
         ended, answer = self._poll()
         if not ended:
-            return None
+            return
         trials, self.running = self.running, []
         if not trials:
             self._opened(answer)
         elif self._batch:
             self._record_batch(trials, answer)
-        elif isinstance(answer, Needs):
-            self._note("ok")
-            return trials[0], answer
         else:
             self._record(trials[0], answer)
-        return None
 
     def repeat(self, trial: Trial) -> Steps[Measurement | None]:
         """Check several launches of a finalist. None if one of them failed, and the config is then marked so."""
@@ -162,8 +160,11 @@ class TimingQueue:
             yield from self._answer()
             self._timer.copies = None
 
-    def _record(self, trial: Trial, answer: Measurement | Failure) -> None:
-        if self._is_in_doubt(answer):
+    def _record(self, trial: Trial, answer: Measurement | Needs | Failure) -> None:
+        if isinstance(answer, Needs):
+            self._note("ok")
+            self.lacking.append((trial, answer))
+        elif self._is_in_doubt(answer):
             self.queue.append(trial)
             self.doubted = trial
         elif isinstance(answer, Failure):
@@ -174,7 +175,7 @@ class TimingQueue:
             trial.timed_s = self._job.now()
             self._recorder.timed(trial, answer)
 
-    def _record_batch(self, trials: list[Trial], answers: list[Measurement | Failure] | Failure) -> None:
+    def _record_batch(self, trials: list[Trial], answers: list[Any] | Failure) -> None:
         """Trials that have no answer go back to the queue, as do those that a new reference output has outdated."""
         tasks, self._batch = self._batch, []
         if isinstance(answers, Failure):

@@ -128,6 +128,7 @@ class Planner:
         # Columns of the table, each with the state that it was computed in.
         self._chance = 0, np.zeros(0)
         self._compile_s = -1, np.zeros(0)
+        self._median_compile_s = 0.0
         self._usual_s: tuple[int, float | None] = 0, None
         self._results = 0
         self._has_news = True
@@ -326,7 +327,7 @@ class Planner:
         scores = np.where(gains >= WORTH_COMPILING, gains, 0.0)
         scores[[*binaries.built, *binaries.lost, *binaries.coming]] = 0.0
         if scores.any():
-            scores /= seconds + np.median(seconds)
+            scores /= seconds + self._median_compile_s
             for row in binaries.coming:
                 scores *= self._unlike(row)
         return scores
@@ -434,6 +435,7 @@ class Planner:
         version, seconds = self._compile_s
         if version != model.version or len(seconds) < len(self._points):
             self._compile_s = model.version, model.predict(self._features)
+            self._median_compile_s = float(np.median(self._compile_s[1]))
         return self._compile_s[1]
 
     def _chance_of_success(self) -> Floats:
