@@ -10,13 +10,14 @@ import cloudpickle
 import triton
 from triton import JITFunction
 
+from smarttune.core.libraries import import_in_thread
 from smarttune.dispatch.expecting import Deferred, Expecting, topic_of
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.lookup import Lookup, Pick
 from smarttune.dispatch.searching import settings_of
 from smarttune.engine.ahead import Expected
+from smarttune.search.constants import RACERS
 from smarttune.search.pruning import LONGEST_LIST, outliers
-from smarttune.search.search import RACERS
 from smarttune.search.space import Point
 from smarttune.triton_compat.compiler import Specialisation, Specialiser
 from smarttune.triton_compat.functions import is_interpreted
@@ -127,7 +128,7 @@ def _first_points(lookup: Lookup) -> tuple[list[Point], bool]:
     is_small = space.size <= LONGEST_LIST and not is_limited
     if space.points is not None and (is_small or lookup.options.policy == "exhaustive"):
         return list(space.points), True
-    # This imports Optuna.
+    import_in_thread("smarttune.search.search")
     from smarttune.search.search import first_points
 
     settings = settings_of(lookup)

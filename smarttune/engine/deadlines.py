@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from smarttune.core.config import Config
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
-from smarttune.search.search import Search
+
+if TYPE_CHECKING:
+    from smarttune.search.search import Search
 
 # Without `run_timeout`, one launch may take this long until a config has been timed.
 FIRST_RUN_SECONDS = 60.0
@@ -51,7 +54,7 @@ class Payback:
 class Deadlines:
     """The time limits of a search. They move with every result, and apply to compilations that are already running."""
 
-    def __init__(self, search: Search, settings: Settings, payback: Payback | None = None) -> None:
+    def __init__(self, search: "Search", settings: Settings, payback: Payback | None = None) -> None:
         self._search = search
         self._settings = settings
         self._payback = payback

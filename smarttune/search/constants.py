@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+# A caller who waits gets so many of the cheapest configs first. Three can outvote a wrong one.
+RACERS = 3
+
 
 @dataclass(frozen=True)
 class SearchConstants:

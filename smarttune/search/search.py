@@ -16,7 +16,7 @@ from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
 from smarttune.search.compile_model import CompileModel, Fitter, Observation, Prior, load_prior
-from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
+from smarttune.search.constants import DEFAULT_CONSTANTS, RACERS, SearchConstants
 from smarttune.search.exhaustive import is_tried_exhaustively
 from smarttune.search.features import Encoder
 from smarttune.search.prediction import predicted_fastest
@@ -28,8 +28,6 @@ from smarttune.search.surrogate import History, Surrogate
 Measure = Callable[[Sequence[Config]], list[Trial]]
 PolicyFunction = Callable[[Measure], Config]
 
-# A caller who waits gets so many of the cheapest configs first. Three can outvote a wrong one.
-RACERS = 3
 # A warm search starts with so many of the configs that the dispatcher would guess.
 WARM_PREDICTED = 4
 # With no valid config among so many, the kernel itself is probably at fault.
