@@ -1,28 +1,33 @@
-"""Score the search on the replay clock: beside Helion's, with parts taken out, and on unfair landscapes.
+"""Score the search on the replay clock: on recorded and made-up landscapes, with parts taken out, and in sweeps.
 
-    python -m experiments.benchmarks.replay [--hub FOLDER] [--seeds 5]
+    python -m experiments.benchmarks.replay [--parts triton recorded rugged sweeps] [--hub FOLDER ...] [--seeds 5]
 
 The sampler's real time counts on that clock, so run it on an idle machine.
 """
 
 import csv
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
 from experiments.landscapes.ablations import THOROUGH, VARIANTS, WHOLE
+from experiments.landscapes.rugged import KINDS, rugged
 from experiments.reporting import make_parser, print_header, print_row
 from smarttune.api.replay import Run
 from smarttune.calls.landscape import Landscape
 
 Scored = list[tuple[Landscape, Run]]
 # A run on these ends either near the optimum or far from it, so their mean needs many seeds.
-HUB_SEEDS_PER_SEED = 20
-# No constant of the sampler was chosen on these. Of the last one's 161 shapes, every 14th is used.
-HELD_OUT = dict.fromkeys(sorted((FOLDER.parent / "held_out").glob("*.csv")), 1)
-HELD_OUT[FOLDER.parent / "matmul_shapes.csv"] = 14
+HUB_SEEDS_PER_SEED = 10
+MODELS = FOLDER.parent
+# Constants were chosen on the rugged landscapes of the seeds below 10, and never on these.
+RUGGED_SEEDS = range(100, 110)
+MAX_CONFIGS = 8
+
+
+def recorded_in(folder: Path, pattern: str = "*.csv") -> list[Landscape]:
+    return [recorded(path) for path in sorted(folder.glob(pattern))]
 
 
 def cold_runs(landscapes: Iterable[Landscape], seeds: int, variant: str = WHOLE) -> Scored:
@@ -39,7 +44,7 @@ def pairs(runs: Scored) -> list[tuple[float, float]]:
 
 def helion_pairs(landscapes: Iterable[Landscape]) -> list[tuple[float, float]]:
     wanted = {(each.name, shape, "helion_full") for each in landscapes for shape in each.shapes}
-    with (FOLDER.parent / "peers.csv").open() as file:
+    with (MODELS / "peers.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if (row["landscape"], row["shape"], row["peer"]) in wanted]
     return [(float(row["seconds"]), float(row["slowdown"])) for row in rows]
 
@@ -57,7 +62,7 @@ def score_both_efforts(name: str, landscapes: list[Landscape], seeds: int) -> No
 
 
 def score_triton_kernels(seeds: int) -> None:
-    landscapes = [recorded(path) for path in sorted(FOLDER.glob("*.csv"))]
+    landscapes = recorded_in(FOLDER)
     cold = {}
     for name in VARIANTS:
         cold[name] = cold_runs(landscapes, seeds, name)
@@ -73,22 +78,50 @@ def score_triton_kernels(seeds: int) -> None:
         print_scores(name, pairs(runs))
 
 
+def score_recorded(seeds: int) -> None:
+    for folder in ("held_out", "serving"):
+        score_both_efforts(folder, recorded_in(MODELS / folder), seeds)
+
+
+def score_rugged(seeds: int) -> None:
+    score_both_efforts("rugged", [rugged(kind, seed) for kind in KINDS for seed in RUGGED_SEEDS], seeds)
+
+
+def score_sweeps(seeds: int) -> None:
+    """A run is one shape, with the seconds of its whole sweep."""
+
+    def score(name: str, sweeps: Iterable[list[Run]], total: Callable[[Iterable[float]], float]) -> None:
+        print_scores(name, [(total(each.seconds for each in runs), run.slowdown) for runs in sweeps for run in runs])
+
+    for name, landscapes in (
+        ("serving", recorded_in(MODELS / "serving")),
+        ("matmul_shapes", [recorded(MODELS / "matmul_shapes.csv")]),
+    ):
+        replays = [(VARIANTS[WHOLE](each), seed) for each in landscapes for seed in range(seeds)]
+        score(f"{name}: in turn", (each.sweep(each.landscape.shapes, seed) for each, seed in replays), sum)
+        score(f"{name}: together", (each.together(seed) for each, seed in replays), max)
+    score(f"{name}: {MAX_CONFIGS} configs", (each.together(seed, MAX_CONFIGS) for each, seed in replays), max)
+
+
+PARTS = {"triton": score_triton_kernels, "recorded": score_recorded, "rugged": score_rugged, "sweeps": score_sweeps}
+
+
 def main() -> None:
     parser = make_parser(__doc__)
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seeds", type=int, default=5, help=f"{HUB_SEEDS_PER_SEED} times as many for hub_ files")
-    parser.add_argument("--hub", type=Path, metavar="FOLDER", help="where the hub_*.csv landscapes are")
+    parser.add_argument("--hub", type=Path, nargs="+", default=[], metavar="FOLDER", help="folders of hub_*.csv files")
     options = parser.parse_args()
-    hub = [recorded(path) for path in sorted(options.hub.glob("hub_*.csv"))] if options.hub else []
-    if options.hub and not hub:
-        parser.error(f"no landscapes in {options.hub}")
+    hubs = {folder: recorded_in(folder, "hub_*.csv") for folder in options.hub}
+    for folder in (folder for folder, landscapes in hubs.items() if not landscapes):
+        parser.error(f"no landscapes in {folder}")
     print_header("", "Runs", "Seconds", "Slowdown", "Worst", "Within 2%")
-    score_triton_kernels(options.seeds)
-    if hub:
-        score_both_efforts("hub", hub, HUB_SEEDS_PER_SEED * options.seeds)
-        print_scores("hub: Helion, full", helion_pairs(hub))
-    for path, step in HELD_OUT.items():
-        landscape = recorded(path)
-        score_both_efforts(path.stem, [replace(landscape, shapes=landscape.shapes[::step])], options.seeds)
+    for part in options.parts:
+        PARTS[part](options.seeds)
+    for folder, landscapes in hubs.items():
+        score_both_efforts(folder.name, landscapes, HUB_SEEDS_PER_SEED * options.seeds)
+        if theirs := helion_pairs(landscapes):
+            print_scores(f"{folder.name}: Helion, full", theirs)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ class FunctionCall(KeyedCall):
     # The function may derive constexprs from the sizes of its tensors.
     shares_binaries = False
     # Each trial calls the function under watch, and then captures it in a graph.
-    trial_cost = 4.0
+    trial_cost = 6.0
 
     def __init__(
         self,

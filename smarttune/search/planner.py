@@ -27,8 +27,8 @@ from smarttune.search.search import PriorKnowledge, first_points
 from smarttune.search.space import Point, Space
 
 # A compiled config is timed at a shape for this gain, and a config is compiled for this sum of gains over the shapes.
-WORTH_TIMING = 0.0004
-WORTH_COMPILING = 0.004
+WORTH_TIMING = 0.0002
+WORTH_COMPILING = 0.008
 # The least improvement that counts as progress.
 PROGRESS = 0.01
 # A shape stays open while any of so many of its nearest is searching, since that may yet find a config for it.
