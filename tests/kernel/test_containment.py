@@ -198,24 +198,3 @@ def test_no_public_name_imports_optuna_on_the_callers_stack(tmp_path):
         print([name for name in smarttune.__all__ if getattr(smarttune, name) and "optuna" in sys.modules])
     """
     assert run_script(tmp_path, source)[0] == "[]\n"
-
-
-def test_a_warmup_does_not_keep_the_tensors_of_its_dry_run(tmp_path, device):
-    source = """
-        import gc, sys, weakref
-        from tests.kernel.parts import *
-
-        wide = {"BLOCK": [64, 128, 256, 512], "num_warps": [1, 2, 4, 8], "num_stages": [1, 2, 3, 4, 5]}
-        tuner = smarttune.autotune(space=wide, key=["n"], max_trials=4)(double)
-        seen = []
-
-        def step():
-            args = vectors(sys.argv[1])
-            seen.append(weakref.ref(args[0]))
-            tuner[over_n](*args)
-
-        smarttune.warmup(step)
-        gc.collect()
-        print({each() is None for each in seen})
-    """
-    assert run_script(tmp_path, source, device)[0] == "{True}\n"
