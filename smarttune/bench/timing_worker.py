@@ -88,15 +88,8 @@ class Bench:
         # One very long launch measures as well as a series would.
         if ms > 10 * SEARCH_BUDGET_MS or self._is_interpreted(launch):
             return replace(measurement, ms=ms)
-        rounds = _rounds(SEARCH_BUDGET_MS, ms, 1, SEARCH_ROUNDS)
-        if ms > HOPELESS * best_ms + FIRST_LAUNCH_MS:
-            (again,) = self._device.time([timed], timeout)
-            if again > HOPELESS * best_ms:
-                return replace(measurement, ms=min(ms, again))
-        times = self._device.time([timed] * min(rounds, FIRST_ROUNDS), timeout)
-        if min(times) <= BEHIND * best_ms + MAX_BIAS_MS:
-            times += self._device.time([timed] * (rounds - len(times)), timeout)
-        return replace(measurement, ms=_middle_mean(times))
+        ms = time_in_search(lambda count: self._device.time([timed] * count, timeout), ms, best_ms)
+        return replace(measurement, ms=ms)
 
     def repeats(self, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
         return self._repeats(self._checker, launch, references, timeout)
@@ -180,6 +173,19 @@ def _is_decided(series: Sequence[Sequence[float]]) -> bool:
     # For normal noise, the standard error of such a mean is 1.6 times half the interquartile range over the root of n.
     errors = [1.6 * math.hypot(leader.noise_ms, each.noise_ms) / math.sqrt(len(series[0])) for each in others]
     return all(each.ms - 2 * error >= (1 - TIE) * leader.ms for each, error in zip(others, errors, strict=True))
+
+
+def time_in_search(launch: Callable[[int], list[float]], first_ms: float, best_ms: float) -> float:
+    """A config's time, from fewer launches the farther it is behind. `launch` gives the times of so many."""
+    rounds = _rounds(SEARCH_BUDGET_MS, first_ms, 1, SEARCH_ROUNDS)
+    if first_ms > HOPELESS * best_ms + FIRST_LAUNCH_MS:
+        (again,) = launch(1)
+        if again > HOPELESS * best_ms:
+            return min(first_ms, again)
+    times = launch(min(rounds, FIRST_ROUNDS))
+    if min(times) <= BEHIND * best_ms + MAX_BIAS_MS:
+        times += launch(rounds - len(times))
+    return _middle_mean(times)
 
 
 def _timing(times: Sequence[float], method: str) -> Timing:

@@ -29,6 +29,7 @@ from tests.kernel.parts import (
     autotuned,
     blocks,
     double,
+    doubled,
     doubles,
     faulty,
     over_n,
@@ -280,6 +281,20 @@ def test_a_fault_among_configs_that_are_timed_in_a_batch_is_its_own(device, faul
     assert max(sizes) > 1
     assert statuses(result) == sorted(["ok"] * 4 + ["wrong_result" if fault == "wrong" else "launch_error"])
     assert faulty(result)[fault].status != "ok"
+
+
+@pytest.mark.parametrize("fault", ["wrong", "wild"])
+def test_a_functions_batch_sorts_out_missing_binaries_and_faults(device, fault, empty_cache, monkeypatch):
+    configs = [*blocks(64, 128), triton.Config({"BLOCK": 1024, "FAULT": fault}), *blocks(256, 512)]
+    sizes, start = [], TimingQueue.start
+    monkeypatch.setattr(TimingQueue, "start", lambda queue, trials: sizes.append(len(trials)) or start(queue, trials))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", smarttune.TuningWarning)
+        result = smarttune.optimize(doubled, vectors(device)[:1], configs=configs, workers=5, overlap=False, top_k=1)
+    assert max(sizes) > 1
+    assert statuses(result) == sorted(["ok"] * 4 + ["wrong_result" if fault == "wrong" else "launch_error"])
+    assert faulty(result)[fault].status != "ok"
+    assert all(trial.registers for trial in result.trials if trial.status == "ok")
 
 
 def test_a_background_search_may_compute_its_expected_values_with_another_tuned_kernel(launch_device, one_finalist):

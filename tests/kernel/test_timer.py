@@ -1,6 +1,7 @@
-"""What the L2 cache holds when a launch is timed, and which gains over a baseline count."""
+"""What the L2 cache holds when a launch is timed, how often it is timed, and which gains over a baseline count."""
 
 import contextlib
+import math
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from smarttune.bench.gpu import Gpu
 from smarttune.bench.launch import TimedLaunch
 from smarttune.bench.machine import Machine
 from smarttune.bench.runner import Runner
-from smarttune.bench.timing_worker import with_bias
+from smarttune.bench.timing_worker import time_in_search, with_bias
 from smarttune.core.backend import Timing
 from smarttune.core.trial import Trial
 from smarttune.engine.scheduler import LEAST_GAIN, with_ties_to_baseline
@@ -127,3 +128,21 @@ def test_a_gain_within_the_timers_bias_keeps_the_baseline(baseline_ms, gain, is_
     fastest, baseline = (Trial({"A": each.ms}, final_ms=each.ms, noise_ms=each.noise_ms) for each in timings)
     baseline.is_baseline = True
     assert with_ties_to_baseline([fastest, baseline], LEAST_GAIN)[0] is (baseline if is_kept else fastest)
+
+
+@pytest.mark.parametrize(
+    ("first_ms", "ms", "best_ms", "launches"),
+    [
+        (1.0, 1.0, math.inf, 11),
+        (1.04, 1.04, 1.0, 11),
+        (1.1, 1.1, 1.0, 3),
+        (2.0, 2.0, 1.0, 1),
+        # A slow first launch, and a gap of a microsecond, prove nothing.
+        (5.0, 1.0, 1.0, 9),
+        (0.004, 0.004, 0.003, 11),
+    ],
+)
+def test_only_a_config_that_may_win_gets_all_its_launches(first_ms, ms, best_ms, launches):
+    counts = []
+    assert time_in_search(lambda count: counts.append(count) or [ms] * count, first_ms, best_ms) == pytest.approx(ms)
+    assert sum(counts) == launches
