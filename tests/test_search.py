@@ -12,8 +12,10 @@ from experiments.landscapes.ablations import VARIANTS
 from smarttune.core.config import TRITON_OPTIONS, config_key
 from smarttune.core.modes import EFFORTS
 from smarttune.core.settings import Settings
-from smarttune.core.trial import Status
+from smarttune.core.trial import Status, Trial
 from smarttune.search.constants import SearchConstants
+from smarttune.search.feasibility import failure_probability
+from smarttune.search.features import Encoder
 from smarttune.search.sampler import MAX_VOTERS
 from smarttune.search.search import PriorKnowledge, Search, first_points
 from smarttune.search.space import Space
@@ -181,10 +183,29 @@ def test_no_value_is_that_of_half_the_voters(values, seed):
     assert max(counts.values()) < len(search.trials) / 2
 
 
-def test_a_thorough_search_misses_less_on_rough_landscapes():
+@pytest.mark.parametrize("seed", range(3))
+def test_failures_that_follow_a_rule_are_foreseen_and_scattered_ones_rule_out_nothing(seed):
+    def probabilities(fails):
+        trials = [Trial(config, status=Status.COMPILE_ERROR if fails(config) else Status.OK) for config in tried]
+        return failure_probability(table, rows, trials)
+
+    def by_rule(config):
+        return config["ROWS"] >= 64 and config["num_warps"] <= 2
+
+    rng, space = np.random.default_rng(seed), Space.of_values(VALUES | {"VARIANT": range(4)})
+    table, rows = Encoder(space)(space.points), rng.permutation(space.size)[:60].tolist()
+    tried = [space.config(space.points[each]) for each in rows]
+    truth = np.array([by_rule(space.config(point)) for point in space.points])
+    assert np.mean((probabilities(by_rule) > 0.5) == truth) > 0.95
+    assert probabilities(lambda config: rng.random() < 0.3).max() < 0.5
+
+
+def test_a_thorough_search_finds_more_configs_that_nothing_points_to():
     def slowdown(effort, seed):
-        rng, configs = np.random.default_rng(seed), product(VALUES | {"VARIANT": range(8)})
-        rows = (row(each, bowl({name: each[name] for name in VALUES}) * rng.uniform(1, 3)) for each in configs)
+        configs = product(VALUES | {"VARIANT": range(2)})
+        times = np.array([bowl({name: each[name] for name in VALUES}) for each in configs])
+        times[np.random.default_rng(seed).choice(np.flatnonzero(times < 0.2))] = 0.08
+        rows = map(row, configs, times.tolist())
         return ExactReplay(landscape(rows), replace(SETTINGS, effort=effort)).run(SHAPE, seed).slowdown
 
     default, thorough = (geometric_mean(slowdown(effort, seed) for seed in range(8)) for effort in EFFORTS)

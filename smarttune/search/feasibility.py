@@ -59,6 +59,9 @@ def failure_probability(table: Features, rows: list[int], trials: Sequence[Trial
     Such failures mostly follow rules of one or two conditions, such as "`num_stages` is above 3 and `FLATTEN` is set".
     A rule's posterior weight grows with each failure that it covers, and falls with each success. The failures of the
     likeliest rule are then set aside, and the next rule is sought among the rest (sequential covering).
+
+    Some rule can always be found for failures that are scattered at random, and it would keep the search from ever
+    disproving it. So the rules count only as far as they explain the results better than one rate for all configs does.
     """
     ended = list(zip(rows, trials, strict=True))
     failed = table.conditions[[row for row, trial in ended if _follows_a_rule(trial)]]
@@ -75,18 +78,28 @@ def failure_probability(table: Features, rows: list[int], trials: Sequence[Trial
     before = (np.log(prior) + math.log(EXCEPTION) * (passed.T @ passed)).astype(np.float32)
     # The posterior weights, summed over the rules that are sought.
     expected = np.zeros_like(before)
+    log_odds = _log_odds_of_rare_failures(len(failed), len(passed))
     for _ in range(MAX_RULES):
         covered = failed.T @ failed
         scores = np.where(covered > 0, before - math.log(UNEXPLAINED) * covered, -np.inf)
         first, second = np.unravel_index(np.argmax(scores), scores.shape)
         top = max(float(scores[first, second]), 0.0)
         weights = np.exp(np.maximum(scores - top, -30.0))
-        expected += weights / (weights.sum() + math.exp(-top))
+        total = float(weights.sum()) + math.exp(-top)
+        expected += weights / total
+        log_odds += top + math.log(total)
         failed = failed[failed[:, first] * failed[:, second] == 0]
         if not failed.any():
             break
     conditions = table.conditions[:, relevant].astype(np.float32)
-    return np.asarray(np.minimum(np.einsum("ij,ij->i", conditions @ expected, conditions), 1.0), dtype=float)
+    by_rules = np.minimum(np.einsum("ij,ij->i", conditions @ expected, conditions), 1.0)
+    return np.asarray(by_rules / (1 + math.exp(min(-log_odds, 30.0))), dtype=float)
+
+
+def _log_odds_of_rare_failures(failed: int, passed: int) -> float:
+    """The likelihood of the rate `UNEXPLAINED`, over that of a rate about which nothing is known."""
+    any_rate = math.lgamma(failed + 1) + math.lgamma(passed + 1) - math.lgamma(failed + passed + 2)
+    return failed * math.log(UNEXPLAINED) + passed * math.log(1 - UNEXPLAINED) - any_rate
 
 
 def _follows_a_rule(trial: Trial) -> bool:
