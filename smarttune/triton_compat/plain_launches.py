@@ -172,7 +172,7 @@ class LiveKernels:
                 break
             tuner = found if isinstance(found, Autotuner) else tuner
             found = vars(found).get("fn")
-        if issubclass(type(found), JITFunction) and place_of(found) == place:
+        if issubclass(type(found), JITFunction) and _has_function(found) and place_of(found) == place:
             return found, tuner
         alike = self._all.get(place, ()) if self._may_scan and (found is not None or "." in name) else ()
         return (alike[0], None) if len(alike) == 1 else None
@@ -182,9 +182,14 @@ class LiveKernels:
         """It takes some 50 ms."""
         found: dict[str, list[JITFunction]] = {}
         for each in gc.get_referrers(JITFunction):
-            if type(each) is JITFunction and "_do_compile" not in vars(each):
+            if type(each) is JITFunction and _has_function(each) and "_do_compile" not in vars(each):
                 found.setdefault(place_of(each), []).append(each)
         return found
+
+
+def _has_function(kernel: JITFunction) -> bool:
+    """Inductor removes the Python function of a kernel that it has compiled, and another thread may be making one."""
+    return vars(kernel).get("fn") is not None
 
 
 @contextlib.contextmanager

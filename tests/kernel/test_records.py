@@ -21,7 +21,7 @@ from smarttune.engine.session import SESSION
 from smarttune.store import records
 from smarttune.store.records import Record, RecordedLaunch, RecordFile, record_files
 from smarttune.triton_compat.compiler import Specialiser, cache_name, is_cached
-from smarttune.triton_compat.plain_launches import live_specialisation, plain_launch
+from smarttune.triton_compat.plain_launches import LiveKernels, live_specialisation, place_of, plain_launch
 from tests.kernel.parts import autotuned, blocks, double, doubles, over_n, vectors
 
 pytestmark = [pytest.mark.contract, pytest.mark.usefixtures("one_finalist")]
@@ -138,6 +138,19 @@ def test_a_value_that_is_set_after_the_start_gives_no_wrong_binary(launch_device
         assert not is_cached(kernel, Specialiser(kernel, target).of_call((x, out, n), {"BLOCK": 64}), target)
         only(kernel)[over_n](x, out, n)
         assert torch.equal(out, 3 * x)
+
+
+def test_a_kernel_that_inductor_has_stripped_of_its_function_hides_no_other(monkeypatch):
+    @triton.jit
+    def local(x):
+        pass
+
+    stripped = triton.jit(negated.fn)
+    stripped.fn = None
+    monkeypatch.setitem(globals(), "stripped", stripped)
+    kernels = LiveKernels(may_scan=True)
+    assert kernels.find(place_of(local)) == (local, None)
+    assert kernels.find(f"{__name__}:stripped") is None
 
 
 def test_a_stale_or_damaged_record_imports_nothing_and_runs_nothing(launch_device, new_process, tmp_path, monkeypatch):
