@@ -93,14 +93,15 @@ def score_sweeps(seeds: int) -> None:
     def score(name: str, sweeps: Iterable[list[Run]], total: Callable[[Iterable[float]], float]) -> None:
         print_scores(name, [(total(each.seconds for each in runs), run.slowdown) for runs in sweeps for run in runs])
 
-    for name, landscapes in (
-        ("serving", recorded_in(MODELS / "serving")),
-        ("matmul_shapes", [recorded(MODELS / "matmul_shapes.csv")]),
+    for name, landscapes, limits in (
+        ("serving", recorded_in(MODELS / "serving"), []),
+        ("matmul_shapes", [recorded(MODELS / "matmul_shapes.csv")], [MAX_CONFIGS]),
     ):
         replays = [(VARIANTS[WHOLE](each), seed) for each in landscapes for seed in range(seeds)]
         score(f"{name}: in turn", (each.sweep(each.landscape.shapes, seed) for each, seed in replays), sum)
         score(f"{name}: together", (each.together(seed) for each, seed in replays), max)
-    score(f"{name}: {MAX_CONFIGS} configs", (each.together(seed, MAX_CONFIGS) for each, seed in replays), max)
+        for limit in limits:
+            score(f"{name}: {limit} configs", (each.together(seed, limit) for each, seed in replays), max)
 
 
 PARTS = {"triton": score_triton_kernels, "recorded": score_recorded, "rugged": score_rugged, "sweeps": score_sweeps}
@@ -113,8 +114,9 @@ def main() -> None:
     parser.add_argument("--hub", type=Path, nargs="+", default=[], metavar="FOLDER", help="folders of hub_*.csv files")
     options = parser.parse_args()
     hubs = {folder: recorded_in(folder, "hub_*.csv") for folder in options.hub}
-    for folder in (folder for folder, landscapes in hubs.items() if not landscapes):
-        parser.error(f"no landscapes in {folder}")
+    for folder, landscapes in hubs.items():
+        if not landscapes:
+            parser.error(f"no landscapes in {folder}")
     print_header("", "Runs", "Seconds", "Slowdown", "Worst", "Within 2%")
     for part in options.parts:
         PARTS[part](options.seeds)

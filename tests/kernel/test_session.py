@@ -1,6 +1,7 @@
 """Several searches at once, on one device and one set of workers."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import time
@@ -269,31 +270,29 @@ def test_a_timer_that_only_calls_tritons_is_not_run_again_once_it_has_agreed(who
     assert calls.count("passing on") == 1 and calls.count("doing more") >= 3
 
 
-@pytest.mark.parametrize("fault", ["wrong", "overruns", "wild"])
-def test_a_fault_among_configs_that_are_timed_in_a_batch_is_its_own(device, fault, monkeypatch):
+def only_the_fault_fails_in_a_batch(tune, args, fault, monkeypatch):
     configs = [*blocks(64, 128), triton.Config({"BLOCK": 1024, "FAULT": fault}), *blocks(256, 512)]
     sizes, start = [], TimingQueue.start
     monkeypatch.setattr(TimingQueue, "start", lambda queue, trials: sizes.append(len(trials)) or start(queue, trials))
     # Nothing is timed until all are compiled.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", smarttune.TuningWarning)
-        result = tune_double(vectors(device), configs=configs, workers=5, overlap=False, top_k=1)
+        result = tune(args, configs=configs, workers=5, overlap=False, top_k=1)
     assert max(sizes) > 1
     assert statuses(result) == sorted(["ok"] * 4 + ["wrong_result" if fault == "wrong" else "launch_error"])
     assert faulty(result)[fault].status != "ok"
+    return result
+
+
+@pytest.mark.parametrize("fault", ["wrong", "overruns", "wild"])
+def test_a_fault_among_configs_that_are_timed_in_a_batch_is_its_own(device, fault, monkeypatch):
+    only_the_fault_fails_in_a_batch(tune_double, vectors(device), fault, monkeypatch)
 
 
 @pytest.mark.parametrize("fault", ["wrong", "wild"])
 def test_a_functions_batch_sorts_out_missing_binaries_and_faults(device, fault, empty_cache, monkeypatch):
-    configs = [*blocks(64, 128), triton.Config({"BLOCK": 1024, "FAULT": fault}), *blocks(256, 512)]
-    sizes, start = [], TimingQueue.start
-    monkeypatch.setattr(TimingQueue, "start", lambda queue, trials: sizes.append(len(trials)) or start(queue, trials))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", smarttune.TuningWarning)
-        result = smarttune.optimize(doubled, vectors(device)[:1], configs=configs, workers=5, overlap=False, top_k=1)
-    assert max(sizes) > 1
-    assert statuses(result) == sorted(["ok"] * 4 + ["wrong_result" if fault == "wrong" else "launch_error"])
-    assert faulty(result)[fault].status != "ok"
+    tune = functools.partial(smarttune.optimize, doubled)
+    result = only_the_fault_fails_in_a_batch(tune, vectors(device)[:1], fault, monkeypatch)
     assert all(trial.registers for trial in result.trials if trial.status == "ok")
 
 
