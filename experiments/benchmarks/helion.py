@@ -1,4 +1,4 @@
-"""Tune four Helion kernels from empty caches with smarttune, and compare with the recorded runs of Helion's own tuner.
+"""Tune five Helion kernels from empty caches with smarttune, and compare with the recorded runs of Helion's own tuner.
 
     python -m experiments.benchmarks.helion --record full --kernels matmul    # three to eleven minutes for each kernel
     python -m experiments.benchmarks.helion [--kernels matmul softmax]

@@ -103,6 +103,7 @@ def _with_rows_of(size: int) -> dict[str, HelionProblem]:
 HELION_PROBLEMS = {
     "matmul": HelionProblem(matmul, [(2048, 2048)] * 2, torch.matmul),
     **_with_rows_of(4096),
+    "wide_softmax": HelionProblem(softmax, [(4096, 8192)], lambda x: x.softmax(1)),
     "attention": HelionProblem(attention, [(32, 1024, 64)] * 3, functional.scaled_dot_product_attention),
 }
 SMALL_PROBLEMS = {
