@@ -55,12 +55,17 @@ def enter_gpu_with_torch(uuid: bytes) -> None:
 
     The stream is then the default one, whose events also cover a launch that names no stream.
     """
-    import torch
+    with ThreadPoolExecutor(3) as threads:
+        # These run while torch is imported, and only save later work. On AMD's GPUs they fail, to no harm.
+        threads.submit(loading.build_cuda_utilities)
+        threads.submit(loading.build_launcher, SIGNATURE)
+        threads.submit(loading.hash_triton)
+        import torch
 
-    if torch.version.hip is not None:
-        driver.use_hip(loading.hip_library())
-    torch.cuda.set_device(driver.find_device(uuid))
-    torch.cuda.synchronize()
+        if torch.version.hip is not None:
+            driver.use_hip(loading.hip_library())
+        torch.cuda.set_device(driver.find_device(uuid))
+        torch.cuda.synchronize()
     loading.warm_up_compiler()
 
 

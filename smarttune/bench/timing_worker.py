@@ -219,9 +219,9 @@ def timing_role(place: str, gpu: bytes | None, *, with_torch: bool, specialises:
 
 
 def warm_up(gpu: bytes | None, with_torch: bool) -> None:
-    if with_torch:
-        importlib.import_module("torch")
     if gpu is None:
+        if with_torch:
+            importlib.import_module("torch")
         enter_interpreter()
     else:
         (enter_gpu_with_torch if with_torch else enter_gpu)(gpu)
