@@ -173,6 +173,12 @@ class Checker:
             return self.launch(each, timeout)
 
         self._references.forget_if_outdated()
+        if references and all(each.is_confirmed for each in references) and not self._runner.fills:
+            # Two outputs that are both as expected need no comparison, which saves the references' launches.
+            run, measurement = self.check(launch, (), timeout)
+            if measurement.needs_no_vote:
+                return run, replace(measurement, differences={each.key: {} for each in references})
+            launch = run.launch
         chosen = self._references.likeliest(launch, references, run_once) if only_likely else references
         saved = self._references.saved(chosen, run_once)
         run = run_once(launch)

@@ -251,6 +251,8 @@ class Launch:
     code: bytes = b""
     # Whether this is the winner of another implementation, whose outputs stand in for `expected`.
     is_other_winner: bool = False
+    # For a reference config: whether `expected` has confirmed all that it writes, on the call's own inputs.
+    is_confirmed: bool = False
     # For the problem's function, whose `arguments` are a pickled config: the binaries of its kernels, by name.
     kernels: Mapping[str, Binary] | None = None
     # Only a trial's first call may end with `Unready`.

@@ -91,6 +91,8 @@ class OutputChecks:
         self._reduced: tuple[dict[str, Reduced], dict[str, Reduced]] = {}, {}
         # By the key of each finalist.
         self.doubts: dict[str, str] = {}
+        # The keys of the configs of which `expected` has confirmed all outputs on the call's inputs.
+        self.confirmed: set[str] = set()
 
     @property
     def keeps_the_inputs(self) -> bool:
@@ -116,6 +118,8 @@ class OutputChecks:
 
     def _steps(self, harness: Harness, check: Check, measurement: Measurement) -> Steps:
         real = self._reduce(harness, harness.rules, check, measurement, is_random=False)
+        if real.needs_no_vote and harness.rules.expected and not harness.rules.reductions:
+            self.confirmed.add(check.launch.key)
         random = None
         is_exempt = real.needs_no_vote and not (real.glimpse.samples or harness.rules.expected)
         is_checked = harness.rules.checks.is_on and not is_exempt and 0 not in check.launch.grid

@@ -228,12 +228,16 @@ class DeviceCall(Call):
     def _trial_launch(self, compiled: CompiledConfig) -> Launch:
         return self.launch_of(compiled)
 
+    def _reference_launch(self, compiled: CompiledConfig) -> Launch:
+        launch = self.launch_of(compiled)
+        return replace(launch, is_confirmed=launch.key in self._checks.confirmed)
+
     def _checking_task(
         self, compiled: CompiledConfig, references: Sequence[CompiledConfig], timeout: float, *, repeats: bool
     ) -> Task:
         other_winner = self._other_winner
         launch = self.launch_of(compiled)
-        others = [other_winner.launch] if other_winner else list(map(self.launch_of, references))
+        others = [other_winner.launch] if other_winner else list(map(self._reference_launch, references))
         if repeats:
             task = self.timing_task(timing_worker.check_repeats, launch, others, timeout)
         else:

@@ -126,6 +126,27 @@ def test_naming_an_input_in_expected_leaves_the_output_checked(device):
 
 
 @triton.jit
+def copy_and_scribble(x, out, other, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at))
+    if BLOCK == 256:
+        tl.store(other + at, 7.0)
+
+
+def test_a_config_with_the_expected_output_is_still_outvoted_for_changing_another_tensor(device):
+    x, out, other = (torch.randn(256, device=device) for _ in range(3))
+    with pytest.warns(smarttune.TuningWarning, match="other is not what most configs give"):
+        result = smarttune.optimize(
+            copy_and_scribble,
+            (x, out, other),
+            lambda meta: (256 // meta["BLOCK"],),
+            configs=blocks(16, 32, 64, 128, 256),
+            expected={"out": x},
+        )
+    assert rejected(result) == [256]
+
+
+@triton.jit
 def partial_sums(x, parts, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = None):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(x + tl.program_id(1) * n + at, at < n - 40 * (FAULT == "short"), 0.0)
