@@ -37,6 +37,12 @@ def twice(x, *, BLOCK, unused):
     return doubled(x, BLOCK=BLOCK)
 
 
+@pytest.fixture(autouse=True)
+def never_launched():
+    """Only a binary's first launch in a process is recorded, and an earlier test has had another store."""
+    double.device_caches.clear()
+
+
 def recorded_configs():
     launches = [launch for path in record_files() for launch in Record.read(path).launches]
     return {(each.arguments["BLOCK"][1], each.options.get("num_warps", 4)) for each in launches}
