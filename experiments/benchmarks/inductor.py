@@ -1,14 +1,17 @@
-"""Compile two decoder layers and a loss from empty caches, with Inductor's coordinate descent and with smarttune.
+"""Compile two decoder layers from empty caches, with Inductor's own tuners and with smarttune.
 
-    python -m experiments.benchmarks.inductor [--tuners none smarttune again descent]
+    python -m experiments.benchmarks.inductor [--jobs training decoding descent] [--tuners default smarttune inductor]
 
-Each tuner gets a new process. "none" has the same graph and keeps Inductor's first configs, and "again" has the caches
-that "smarttune" has left. A tuner's time is what it adds to the first forward and backward pass of "none".
+"training" is a forward and backward pass with a loss, and "decoding" a step for 16 rows, both under max-autotune.
+"descent" is the training step with only coordinate descent turned on. Each tuner gets a new process. "default" is plain
+`torch.compile`, and "again" has the caches that "smarttune" has left. Tuning is what a first step takes beyond that of
+"default", and a step's time is that of its kernels.
 """
 
 import os
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +19,16 @@ from torch.nn import functional
 
 import smarttune
 from experiments.processes import cache_variables, empty_caches, in_new_process
-from experiments.reporting import after_each_search, make_parser, print_header, print_row, require_gpu
+from experiments.reporting import after_each_search, log, make_parser, print_header, print_row, require_gpu
 from experiments.timing import kernel_ms, largest_error
 
-TUNERS = ("none", "smarttune", "again", "descent")
+TUNERS = ("default", "smarttune", "again", "inductor")
+JOBS: dict[str, dict[str, Any]] = {
+    "training": {"mode": "max-autotune-no-cudagraphs"},
+    "decoding": {"mode": "max-autotune-no-cudagraphs"},
+    "descent": {"options": {"coordinate_descent_tuning": True}},
+}
+ROWS, CACHED = 16, 256
 BATCH, TOKENS, WIDTH, HEAD, VOCABULARY, LAYERS = 4, 1024, 2048, 128, 32_000, 2
 Weights = dict[str, torch.Tensor]
 
@@ -58,26 +67,47 @@ def loss_of(weights: Weights, tokens: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(logits.float().flatten(0, 1), tokens.roll(-1, 1).flatten())
 
 
-def measure(tuner: str) -> dict[str, Any]:
-    torch.manual_seed(0)
+def next_logits(weights: Weights, tokens: torch.Tensor, caches: torch.Tensor) -> torch.Tensor:
+    """One token for each row. `caches` has each layer's keys and values."""
+    x = functional.embedding(tokens, weights["embedding"])
+    for layer in range(LAYERS):
+        qkv = functional.linear(normed(x, weights[f"norm{2 * layer}"]), weights[f"qkv{layer}"])
+        q, k, v = qkv.unflatten(-1, (3, -1, 1, HEAD)).unbind(1)
+        caches[layer, :, :, :, -1:] = torch.stack([k, v])
+        mixed = functional.scaled_dot_product_attention(q, *caches[layer])
+        x = x + functional.linear(mixed.flatten(1), weights[f"out{layer}"])
+        gate, up = functional.linear(normed(x, weights[f"norm{2 * layer + 1}"]), weights[f"up{layer}"]).chunk(2, -1)
+        x = x + functional.linear(functional.silu(gate) * up, weights[f"down{layer}"])
+    return functional.linear(normed(x, weights[f"norm{2 * LAYERS}"]), weights["head"])
+
+
+def step_of(job: str) -> tuple[Callable[..., torch.Tensor], Callable[[Any], Sequence[torch.Tensor]]]:
+    """The function to compile, and what makes a step with it."""
     weights = make_weights(WIDTH, VOCABULARY, "cuda")
-    tokens = torch.randint(VOCABULARY, (BATCH, TOKENS), device="cuda")
+    if job != "decoding":
+        tokens = torch.randint(VOCABULARY, (BATCH, TOKENS), device="cuda")
+        return loss_of, lambda function: torch.autograd.grad(function(weights, tokens), list(weights.values()))
+    tokens = torch.randint(VOCABULARY, (ROWS,), device="cuda")
+    caches = torch.randn(LAYERS, 2, ROWS, WIDTH // HEAD, CACHED, HEAD, device="cuda").bfloat16()
+    return next_logits, torch.no_grad()(lambda function: [function(weights, tokens, caches)])
 
-    def gradients(function: Any) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.autograd.grad(function(weights, tokens), list(weights.values())))
 
-    eager = gradients(loss_of)
-    installation = smarttune.install("frozen" if tuner == "none" else "tune", inductor=tuner != "descent")
-    compiled = torch.compile(loss_of, options={"coordinate_descent_tuning": True})
+def measure(job: str, tuner: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+    function, step = step_of(job)
+    eager = step(function)
+    installation = smarttune.install(inductor=tuner in ("smarttune", "again"))
+    compiled = torch.compile(function, **({} if tuner == "default" else JOBS[job]))
     began = time.perf_counter()
     with after_each_search():
-        ours = gradients(compiled)
+        step(compiled)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - began
+    log({"job": job, "tuner": tuner, "report": str(installation)})
     return {
         "seconds": seconds,
-        "ms": statistics.median(kernel_ms(lambda: gradients(compiled), "triton_") for _ in range(3)),
-        "error": largest_error(ours, eager),
+        "ms": statistics.median(kernel_ms(lambda: step(compiled)) for _ in range(3)),
+        "error": largest_error(step(compiled), eager),
         "searches": installation.searches,
         "left": len(installation.left_to_inductor),
     }
@@ -85,15 +115,17 @@ def measure(tuner: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = make_parser(__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--tuners", nargs="+", choices=TUNERS, default=TUNERS)
     options = parser.parse_args()
     require_gpu()
-    print_header("Tuner", "First step (s)", "Searches", "Left to Inductor", "Generated kernels (ms)", "Largest error")
-    with empty_caches() as scratch:
-        for tuner in options.tuners:
-            os.environ |= cache_variables(scratch / ("smarttune" if tuner == "again" else tuner))
-            row = in_new_process(measure, tuner)
-            print_row(tuner, "{seconds:.1f} | {searches} | {left} | {ms:.3f} | {error:.4f}".format(**row))
+    print_header("Job", "Tuner", "First step (s)", "Searches", "Left to Inductor", "Step (ms)", "Largest error")
+    for job in options.jobs:
+        with empty_caches() as scratch:
+            for tuner in options.tuners:
+                os.environ |= cache_variables(scratch / ("smarttune" if tuner == "again" else tuner))
+                row = in_new_process(measure, job, tuner)
+                print_row(job, tuner, "{seconds:.1f} | {searches} | {left} | {ms:.3f} | {error:.4f}".format(**row))
 
 
 if __name__ == "__main__":

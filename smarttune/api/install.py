@@ -64,7 +64,7 @@ class Installation:
     left_to_triton : list of str
         Kernels that smarttune could not take, each with a warning, and that Triton tuned itself.
     left_to_helion, left_to_inductor : list of str
-        The same for those compilers. Of Inductor's kernels, only the first has a warning.
+        The same for those compilers. Of Inductor's generated kernels, only the first has a warning.
     """
 
     def __init__(self) -> None:
@@ -93,7 +93,8 @@ class Installation:
 
     @property
     def kernels(self) -> list[str]:
-        generated = (name for takeover in self._takeovers.values() for name, _ in takeover.searched)
+        generated = [name for takeover in self._takeovers.values() for name, _ in takeover.searched]
+        generated += [name for takeover in self._takeovers.values() for name in takeover.from_store]
         return [dispatcher.name for dispatcher in self._tuned] + list(dict.fromkeys(generated))
 
     @property
@@ -134,6 +135,7 @@ class Installation:
     def __str__(self) -> str:
         kernels = "1 kernel" if len(self.kernels) == 1 else f"{len(self.kernels)} kernels"
         stored = self._origins["store"] + self._origins["export"]
+        stored += sum(len(takeover.from_store) for takeover in self._takeovers.values())
         guessed = self._origins["nearest"] + self._origins["fallback"]
         text = f"smarttune tuned {kernels}: {self.searches} searched, {stored} from the store"
         if guessed:
@@ -145,10 +147,11 @@ class Installation:
         lines = [f"{printable(name)}: {_describe_gain(winners)}" for name, winners in self._gains.items()]
         for compiler, takeover in self._takeovers.items():
             if takeover.left:
-                text += f"; left to {compiler}: {', '.join(takeover.left)}"
+                text += f"; left to {compiler}: {', '.join(dict.fromkeys(takeover.left))}"
             for name, gain in takeover.searched:
                 if gain > 1:
                     lines.append(f"{printable(name)}: {gain:.2f}x over {compiler}'s config")
+            lines += takeover.notes
         return "\n  ".join([text, *lines])
 
     def _add(self, call: _InstallCall) -> None:
@@ -186,18 +189,20 @@ class Installation:
                 self._take_over(switch)
 
     def _take_over(self, compiler: str) -> None:
-        for module, hook in HOOKS[compiler].items():
-            patch = functools.partial(self._patch_other, compiler, hook)
-            self._switches[compiler].enter_context(after_import(module, patch))
+        for module, hooks in HOOKS[compiler].items():
+            for hook in hooks:
+                patch = functools.partial(self._patch_other, compiler, hook)
+                self._switches[compiler].enter_context(after_import(module, patch))
 
     def _patch_other(self, compiler: str, hook: str) -> None:
-        if compiler in self._unhookable:
+        if hook in self._unhookable:
             return
+        module, _, function = hook.partition(".")
         try:
-            integration = importlib.import_module(f"smarttune.integrations.{compiler.lower()}")
-            self._switches[compiler].enter_context(getattr(integration, hook)(self._takeovers[compiler]))
+            integration = importlib.import_module(f"smarttune.integrations.{module}")
+            self._switches[compiler].enter_context(getattr(integration, function)(self._takeovers[compiler]))
         except PRIVATE_API_ERRORS as error:
-            self._unhookable.add(compiler)
+            self._unhookable.add(hook)
             warn_or_log(f"{compiler} keeps its own tuner: {error}")
 
     def _patch(self) -> None:
@@ -370,7 +375,8 @@ def install(
     helion : bool, default False
         Also tune Helion's kernels, unless they or `HELION_AUTOTUNER` name another tuner.
     inductor : bool, default False
-        Also search the kernels that `torch.compile` generates, wherever Inductor would run its coordinate descent.
+        Also search wherever Inductor would tune under `torch.compile`: its matrix products, FlexAttention, and the
+        kernels that it generates.
 
     Examples
     --------

@@ -58,7 +58,9 @@ class Reducer:
         unstable = dict(measurement.unstable)
         values = {}
         differences = {key: dict(found) for key, found in measurement.differences.items()}
-        for name, contents in measurement.contents.items():
+        # The functions are called in the order of the arguments, so that one can build on what an earlier one has seen.
+        for name in filter(measurement.contents.__contains__, self._reductions):
+            contents = measurement.contents[name]
             reduction = self._reductions[name]
             view = views.get(name, reduction.view)
             types = {dtype_name(view), *measurement.roundings[name]}

@@ -271,7 +271,8 @@ class SearchRun:
         if self._finalists:
             is_users_space = self._call.is_users_space and not self._settings.needs_baseline
             report_compile_errors(name, trials, warns=self._call.prior is None and is_users_space)
-            warn_about_results(name, trials, self._doubt, sorted({*vote.undecided, *vote.unstable}))
+            disputed = sorted({*vote.undecided, *vote.unstable})
+            warn_about_results(name, trials, self._doubt, disputed, baseline_may_not_fit=not self._call.is_users_space)
 
     def _payback(self) -> Payback | None:
         call = self._call

@@ -1,10 +1,11 @@
 """The modules of other compilers that smarttune hooks into once they are imported. It imports none of them."""
 
-# By compiler: each module to wait for, with the function of our integration that then hooks into it.
+# By compiler: each module to wait for, with the functions of `integrations` that then hook into it.
 HOOKS = {
-    "Helion": {"helion": "installed"},
+    "Helion": {"helion": ["helion.installed"]},
     "Inductor": {
-        "torch._inductor.runtime.triton_heuristics": "installed",
-        "torch._inductor.codegen.triton": "starting_workers_early",
+        "torch._inductor.runtime.triton_heuristics": ["inductor.installed"],
+        "torch._inductor.codegen.triton": ["inductor.starting_workers_early"],
+        "torch._inductor.compile_fx": ["inductor.tuning_graphs_together", "gemm.installed", "flex.installed"],
     },
 }

@@ -1,45 +1,53 @@
 """Searching the kernels that `torch.compile` generates, where Inductor would run its coordinate descent.
 
-A model has dozens of such kernels, and Inductor's own config is mostly near the best. So a search starts with that
-config's neighbours, which are compiled before the kernel's first launch, and it goes further only while it gains.
+A model has dozens of such kernels, and Inductor's own configs are mostly near the best. So a search starts with those
+and the first one's neighbours, which are compiled before the kernel's first launch. It goes further only while it
+gains. A graph's first run takes a snapshot of each launch, and its searches run together when that run ends.
 """
 
 import contextlib
 import functools
-import itertools
 import math
-import time
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import triton
-
 from smarttune.bench.machine import Machine
+from smarttune.bench.sandbox import Snapshot
+from smarttune.bench.tensors import Layout
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.kernel import KernelCall
 from smarttune.calls.on_device import timing_role_on
-from smarttune.core.backend import Failure, Needs, Task
+from smarttune.core.backend import Failure, Needs
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
-from smarttune.core.errors import SettingError, describe, warn_or_log
+from smarttune.core.errors import SettingError, describe
 from smarttune.core.host import Environment
-from smarttune.core.settings import resolve_settings
+from smarttune.core.settings import resolve_settings, snapshot_cap
 from smarttune.engine.ahead import Expected
+from smarttune.engine.group import MAX_SEARCHES
 from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
-from smarttune.integrations.inductor_hooks import GeneratedKernel, Opener, before_generating, in_place_of_descent
-from smarttune.integrations.takeover import Takeover, Untimed
+from smarttune.integrations.inductor_hooks import (
+    Descent,
+    GeneratedKernel,
+    around_graphs,
+    before_generating,
+    in_place_of_descent,
+)
+from smarttune.integrations.takeover import Takeover
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.features import steps_from
 from smarttune.search.space import Space
+from smarttune.torch_compat.state import unobserved
 from smarttune.triton_compat.compile_worker import COMPILER, ShippedKernel
 from smarttune.triton_compat.compiler import Specialisation
 
 # A block size or the number of warps may be doubled or halved so many times.
 STEPS = 4
-# So many configs of a kernel are compiled ahead, which is about one for each worker of a usual host.
-MAX_AHEAD = 16
+# A build ahead of need is given up after so long. Attention's backward pass takes several seconds.
+AHEAD_SECONDS = 20.0
 # A kernel with at most so many elements takes about as long as an empty one, whatever its config.
 TOO_SMALL = 4096
 # Beyond the neighbours, a config must repay its compile time within so many launches.
@@ -66,33 +74,34 @@ CONSTANTS = replace(
 
 
 def space_of(kernel: GeneratedKernel) -> Space:
-    return Space.of_values(kernel.values(STEPS), kernel.allows).with_baseline(kernel.baseline)
+    near = kernel.values(STEPS)
+    values = {name: sorted({*near[name], *(each[name] for each in kernel.alternatives)}) for name in near}
+    return Space.of_values(values, kernel.allows).with_baseline(kernel.baseline)
 
 
-def neighbours_of_baseline(space: Space) -> list[Config]:
+def first_configs(kernel: GeneratedKernel, space: Space) -> list[Config]:
+    """Inductor's other configs, and the neighbours of its first."""
     assert space.baseline is not None
-    return list(map(space.config, steps_from(space, space.baseline)))
+    configs = [*kernel.alternatives, *map(space.config, steps_from(space, space.baseline))]
+    return list({config_key(config): config for config in configs}.values())
 
 
 def is_too_small(kernel: GeneratedKernel) -> bool:
     return bool(kernel.size_hints) and math.prod(kernel.size_hints) <= TOO_SMALL
 
 
-class GeneratedCall(KernelCall):
-    """One launch of a generated kernel. It is compiled as Inductor would compile it."""
+class InductorCall(KernelCall):
+    """One launch of one of Inductor's kernels. It is compiled as Inductor would compile it."""
 
     # A launch that already works is not worth the risk of trials on the model's own tensors.
     may_run_in_caller = False
 
-    def __init__(self, kernel: GeneratedKernel, args: Sequence[Any], timer: str, checks: Checks) -> None:
-        space = space_of(kernel)
+    def __init__(self, kernel: GeneratedKernel, args: Sequence[Any], space: Space, timer: str, checks: Checks) -> None:
         arguments = kernel.fixed_arguments(args)
         grid = functools.partial(kernel.grid, args)
         super().__init__(kernel.function, (), arguments, grid, ConfigSet(space, {}), timer=timer, checks=checks)
         self.name = kernel.name
-        self.neighbours = neighbours_of_baseline(space)
         self._generated = kernel
-        self._compiled_ahead = set(map(config_key, self.neighbours))
 
     def specialise(self, arguments: Mapping[str, Any]) -> Specialisation:
         return self._generated.specialise(arguments)
@@ -102,27 +111,86 @@ class GeneratedCall(KernelCall):
         needs = super().builds(config)
         return needs if isinstance(needs, Failure) else replace(needs, launchers=())
 
+
+class GeneratedCall(InductorCall):
+    """One launch of a generated kernel."""
+
+    def __init__(self, kernel: GeneratedKernel, args: Sequence[Any], timer: str, checks: Checks) -> None:
+        space = space_of(kernel)
+        super().__init__(kernel, args, space, timer, checks)
+        self.first = first_configs(kernel, space)
+        self._compiled_ahead = set(map(config_key, self.first))
+
     def is_compiled(self, config: Config) -> bool:
         return config_key(config) in self._compiled_ahead
 
 
 def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:
     """Entering it raises `UnsupportedError` if this torch lacks the hook."""
-    tuner = InductorTuner(takeover)
-    return in_place_of_descent(tuner.tune, tuner.compile_ahead)
+    return in_place_of_descent(InductorTuner(takeover))
 
 
 def starting_workers_early(_: Takeover) -> contextlib.AbstractContextManager[None]:
+    return before_generating(start_workers)
+
+
+def tuning_graphs_together(_: Takeover) -> contextlib.AbstractContextManager[None]:
+    return around_graphs(_graph.running)
+
+
+def start_workers() -> None:
     """The workers take over a second to start, and Inductor takes longer than that to generate a model's kernels."""
+    # The search meets the same trouble, and reports it.
+    with contextlib.suppress(Exception):
+        if SESSION.mode_of().may_time:
+            SESSION.engine.start_early(COMPILER)
+            SESSION.engine.start_early(timing_role_on(Machine.default()))
 
-    def start() -> None:
-        # The search meets the same trouble, and reports it.
-        with contextlib.suppress(Exception):
-            if SESSION.mode_of().may_time:
-                SESSION.engine.start_early(COMPILER)
-                SESSION.engine.start_early(timing_role_on(Machine.default()))
 
-    return before_generating(start)
+def compile_ahead(kernel: GeneratedKernel, configs: Iterable[Config]) -> None:
+    """Its search cancels these builds by the id of the kernel's function."""
+    # The search meets the same trouble, and reports it.
+    with contextlib.suppress(Exception):
+        settings = resolve_settings()
+        if SESSION.mode_of().may_time and settings.overlap:
+            machine = Machine.default()
+            shipped = ShippedKernel(kernel.function, machine.target, Environment.capture())
+            expected = [Expected(shipped.task(kernel.specialise(config)), limit=AHEAD_SECONDS) for config in configs]
+            SESSION.ahead.add(id(kernel.function), expected, COMPILER, settings.workers)
+            SESSION.engine.start_early(timing_role_on(machine))
+
+
+class _Graph(threading.local):
+    """The searches that the compiled graph which this thread is running has put off until its end."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        # By the id of its autotuner, each kernel's search and the bytes of its snapshot.
+        self.searches: dict[int, tuple[Generator[None, None, None], int]] = {}
+
+    def running(self, run: Callable[[], Any]) -> Any:
+        self.depth += 1
+        try:
+            answer = run()
+        except BaseException:
+            self.searches.clear()
+            raise
+        finally:
+            self.depth -= 1
+        if self.searches:
+            self.finish()
+        return answer
+
+    def finish(self) -> None:
+        """The first step of each search starts its job, and the second waits for it."""
+        searches = [search for search, _ in self.searches.values()]
+        self.searches.clear()
+        with unobserved():
+            for search in searches * 2:
+                next(search, None)
+
+
+_graph = _Graph()
 
 
 class InductorTuner:
@@ -131,53 +199,59 @@ class InductorTuner:
     def __init__(self, takeover: Takeover) -> None:
         self._takeover = takeover
 
-    def tune(self, name: str, open_kernel: Opener, args: Sequence[Any]) -> triton.Config | None:
-        if not SESSION.mode_of().may_time:
-            raise Untimed
+    def may_time(self) -> bool:
+        return SESSION.mode_of().may_time
+
+    def tune(self, descent: Descent, args: Sequence[Any]) -> None:
+        if descent.id in _graph.searches:
+            return
+        with self._leaving_on_error(descent):
+            kernel = descent.open()
+            if not kernel.baseline or is_too_small(kernel):
+                descent.settle(kernel.as_own(kernel.baseline))
+                return
+            snapshot, size = _snapshot_of(args)
+            _graph.searches[descent.id] = self._search(descent, kernel, snapshot or args), size
+            if snapshot is None:
+                _graph.finish()
+
+    def foresee(self, kernel: GeneratedKernel) -> None:
+        if kernel.baseline and not is_too_small(kernel):
+            compile_ahead(kernel, first_configs(kernel, space_of(kernel)))
+
+    def _search(self, descent: Descent, kernel: GeneratedKernel, args: Sequence[Any]) -> Generator[None, None, None]:
+        with self._leaving_on_error(descent), contextlib.ExitStack() as stack:
+            stack.callback(SESSION.ahead.cancel, id(kernel.function))
+            settings = replace(resolve_settings(expected_calls=EXPECTED_CALLS, top_k=TOP_K), needs_baseline=True)
+            call = GeneratedCall(kernel, args, settings.timer, self._takeover.checks_of(kernel.name)).prepared()
+            # Inductor's cache keeps the winner, so the search stores nothing.
+            job = SESSION.submit(call, settings, SearchOptions(past_searches=(), first=call.first, constants=CONSTANTS))
+            yield
+            descent.settle(kernel.as_own(self._takeover.keep(call, job.result(), "Inductor has no winner for it")))
+
+    @contextlib.contextmanager
+    def _leaving_on_error(self, descent: Descent) -> Iterator[None]:
         try:
-            kernel = open_kernel()
-            SESSION.ahead.cancel(id(kernel.function))
-            is_worth_it = kernel.baseline and not is_too_small(kernel)
-            return kernel.as_own(self._search(kernel, args) if is_worth_it else kernel.baseline)
+            yield
         except SettingError:
             raise
         except Exception as error:
-            self._takeover.left.append(name)
-            if len(self._takeover.left) == 1:
-                warn_or_log(
-                    f"{name} is left to Inductor's own tuner, as further such kernels will be: {describe(error)}"
-                )
-            return None
-
-    def _search(self, kernel: GeneratedKernel, args: Sequence[Any]) -> Config:
-        began = time.perf_counter()
-        settings = replace(resolve_settings(expected_calls=EXPECTED_CALLS, top_k=TOP_K), needs_baseline=True)
-        call = GeneratedCall(kernel, args, settings.timer, self._takeover.checks_of(kernel.name)).prepared()
-        # Inductor's cache keeps the winner, so the search stores nothing.
-        options = SearchOptions(began=began, past_searches=(), first=call.neighbours, constants=CONSTANTS)
-        outcome = SESSION.submit(call, settings, options).result()
-        return self._takeover.keep(call, outcome, "Inductor has no winner for it")
-
-    def compile_ahead(self, openers: Sequence[Opener]) -> None:
-        # The search meets the same trouble, and reports it.
-        with contextlib.suppress(Exception):
-            settings = resolve_settings()
-            if not (SESSION.mode_of().may_time and settings.overlap):
-                return
-            kernels = [open_kernel() for open_kernel in openers]
-            if not is_too_small(kernels[0]):
-                expected = map(Expected, _tasks_ahead(kernels))
-                SESSION.ahead.add(id(kernels[0].function), expected, COMPILER, settings.workers)
-                SESSION.engine.start_early(timing_role_on(Machine.default()))
+            descent.leave()
+            message = f"{descent.name} is left to Inductor's own tuner, as further such kernels will be"
+            self._takeover.leave(descent.name, f"{message}: {describe(error)}", "generated")
 
 
-def _tasks_ahead(kernels: Sequence[GeneratedKernel]) -> list[Task]:
-    """`kernels` is one kernel, seen from each config that Inductor may yet pick. Their neighbours take turns."""
-    first = kernels[0]
-    machine = Machine.default()
-    environment = Environment.capture()
-    in_turns = itertools.chain(*itertools.zip_longest(*(neighbours_of_baseline(space_of(each)) for each in kernels)))
-    known = [kernel.baseline for kernel in kernels]
-    configs = {config_key(config): config for config in in_turns if config and config not in known}
-    shipped = ShippedKernel(first.function, machine.target, environment)
-    return [shipped.task(first.specialise(config)) for config in list(configs.values())[:MAX_AHEAD]]
+def _snapshot_of(args: Sequence[Any]) -> tuple[list[Any] | None, int]:
+    """Copies of a launch's arguments and their bytes, if its search can wait for the end of the graph."""
+    arguments = {str(place): value for place, value in enumerate(args)}
+    layout = Layout(arguments, reads_tables=False)
+    machine = Machine.of(layout.device)
+    size = sum(block.size for block in layout.blocks)
+    cap = snapshot_cap(machine.memory_bytes)
+    if len(_graph.searches) >= MAX_SEARCHES or sum(held for _, held in _graph.searches.values()) + size > cap:
+        _graph.finish()
+    # The graph must not run out of memory for it, and the timing worker needs two further copies.
+    if not _graph.depth or size > cap or machine.is_crowded() or machine.lack_of_room(3 * size):
+        return None, 0
+    with unobserved():
+        return list(Snapshot(layout, arguments).arguments.values()), size

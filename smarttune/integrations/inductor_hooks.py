@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 import triton
@@ -12,29 +12,34 @@ from torch._inductor.runtime import coordinate_descent_tuner, triton_heuristics
 from triton import JITFunction
 
 from smarttune.core.config import Config
-from smarttune.integrations.takeover import PRIVATE_API_ERRORS, Untimed, hooked
+from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
 from smarttune.triton_compat.compiler import Specialisation
 
 # Inductor runs no descent on these kinds of kernel.
 _NOT_DESCENDED = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
+# Attributes of an autotuner: the launchers that Inductor has not timed, and whether smarttune has left it to Inductor.
+_UNTIMED = "_smarttune_untimed"
+_LEFT = "_smarttune_left"
 
 
 class GeneratedKernel:
-    """One of Inductor's kernels, seen from a config that Inductor has compiled for it."""
+    """One of Inductor's kernels, with the configs that Inductor has for it. The first is the baseline."""
 
-    def __init__(self, autotuner: Any, own: triton.Config) -> None:
+    def __init__(self, autotuner: Any, configs: Sequence[triton.Config], tuned: Iterable[str] | None = None) -> None:
+        """By default, what Inductor's descent would tune is `tuned`."""
         if autotuner.fn.fn is None:
             # It was compiled in another process, and came back without its Python function.
             autotuner.fn = autotuner._reload_kernel().fn
         self._autotuner = autotuner
-        self._own = own
+        self._own = own = configs[0]
         self.function: JITFunction = autotuner.fn
         self.name: str = self.function.__name__
-        fields = {
-            name: coordinate_descent_tuner.get_field(own, name) for name in autotuner.coordesc_tuner.tunable_fields
-        }
-        # Inductor's values of what its descent would tune.
+        names = autotuner.coordesc_tuner.tunable_fields if tuned is None else tuned
+        fields = {name: coordinate_descent_tuner.get_field(own, name) for name in names}
+        # Inductor's values of what is tuned.
         self.baseline: Config = {name: value for name, value in fields.items() if value is not None}
+        others = ({name: coordinate_descent_tuner.get_field(each, name) for name in self.baseline} for each in configs)
+        self.alternatives: list[Config] = [each for each in others if each != self.baseline]
         # Its loops' lengths, each rounded up to a power of two.
         self.size_hints: Sequence[int] = list((autotuner.size_hints or {}).values())
 
@@ -44,7 +49,8 @@ class GeneratedKernel:
         return {name: near(name, value, radius=steps, include_self=True) for name, value in self.baseline.items()}
 
     def allows(self, config: Config) -> bool:
-        return config == self.baseline or bool(self._autotuner.coordesc_tuner.is_valid_config(self.as_own(config)))
+        is_inductors = config == self.baseline or config in self.alternatives
+        return is_inductors or bool(self._autotuner.coordesc_tuner.is_valid_config(self.as_own(config)))
 
     def as_own(self, config: Mapping[str, Any]) -> triton.Config:
         """Inductor's config with these values of the tuned fields."""
@@ -87,58 +93,113 @@ class _Answer:
         return getattr(self._descent, name)
 
 
-# Gives the kernel when called. That may fail, and the callee decides what to do then.
-Opener = Callable[[], GeneratedKernel]
+class Descent:
+    """A kernel's coordinate descent, which is due. Until it is settled or left, Inductor launches its first config."""
+
+    def __init__(self, autotuner: Any, launcher: Any, inductors_descent: Callable[..., Any]) -> None:
+        self._autotuner = autotuner
+        self._launcher = launcher
+        self._inductors_descent = inductors_descent
+        self.id = id(autotuner)
+        self.name: str = autotuner.fn.__name__
+
+    def open(self) -> GeneratedKernel:
+        launchers = [self._launcher, *vars(self._autotuner).get(_UNTIMED, ())]
+        return GeneratedKernel(self._autotuner, [each.config for each in launchers])
+
+    def settle(self, winner: triton.Config) -> None:
+        """Inductor's own code loads the winner's binary, and puts the winner into its caches."""
+        autotuner = self._autotuner
+        descent = autotuner.coordesc_tuner
+        own = self._launcher.config
+        autotuner.coordesc_tuner = _Answer(descent, own if winner == own else winner)
+        try:
+            self._use([self._inductors_descent(autotuner, self._launcher)])
+        finally:
+            autotuner.coordesc_tuner = descent
+
+    def leave(self) -> None:
+        """Inductor tunes the kernel at its next launch."""
+        vars(self._autotuner)[_LEFT] = True
+        self._use([self._launcher, *vars(self._autotuner).get(_UNTIMED, ())])
+
+    def _use(self, launchers: list[Any]) -> None:
+        self._autotuner.launchers = launchers
+        # Newer releases of torch launch past all tuning once they have this.
+        self._autotuner._cached_launcher = None
+        vars(self._autotuner).pop(_UNTIMED, None)
+
+
+class DescentTuner(Protocol):
+    def may_time(self) -> bool: ...
+
+    def foresee(self, kernel: GeneratedKernel) -> None:
+        """Inductor has compiled a kernel whose descent will be due."""
+
+    def tune(self, descent: Descent, args: Sequence[Any]) -> None:
+        """Settle or leave the descent, now or later. `args` are those of the launch that is about to happen."""
 
 
 @contextlib.contextmanager
-def in_place_of_descent(
-    tune: Callable[[str, Opener, Sequence[Any]], triton.Config | None], foresee: Callable[[Sequence[Opener]], None]
-) -> Iterator[None]:
-    """Meanwhile, `tune` gets each kernel's name and arguments where the descent would run. None leaves it to that.
+def in_place_of_descent(tuner: DescentTuner) -> Iterator[None]:
+    """Entering it raises `UnsupportedError` if this torch has no descent to replace."""
 
-    `foresee` hears of such a kernel once Inductor has compiled it, from each config that the descent may start at.
-    Entering it raises `UnsupportedError` if this torch has no descent to replace.
-    """
+    def pick(inductors_pick: Callable[..., None], autotuner: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Before its descent, Inductor times its own configs. The search does that sooner."""
+        with _if_this_torch_allows():
+            if not kwargs and _will_descend(autotuner) and tuner.may_time():
+                vars(autotuner)[_UNTIMED] = autotuner.launchers[1:]
+                autotuner.launchers = autotuner.launchers[:1]
+                return
+        inductors_pick(autotuner, *args, **kwargs)
 
     def descend(inductors_descent: Callable[..., Any], autotuner: Any, /, *call: Any, **kwargs: Any) -> Any:
         try:
             launcher, *args = call
-            name = autotuner.fn.__name__
-            opener = functools.partial(GeneratedKernel, autotuner, launcher.config)
+            descent = Descent(autotuner, launcher, inductors_descent)
             is_candidate = _is_candidate(autotuner)
         except PRIVATE_API_ERRORS:
             return inductors_descent(autotuner, *call, **kwargs)
-        try:
-            if is_candidate:
-                raise Untimed
-            winner = None if kwargs else tune(name, opener, tuple(args))
-        except Untimed:
+        if is_candidate or not tuner.may_time():
             launcher.config.found_by_coordesc = True  # Or Inductor would ask again at each launch.
             return launcher
-        if winner is None:
-            return inductors_descent(autotuner, launcher, *args, **kwargs)
-        # Inductor's own code loads the winner's binary, and puts the winner into its caches.
-        descent = autotuner.coordesc_tuner
-        autotuner.coordesc_tuner = _Answer(descent, launcher.config if winner == launcher.config else winner)
-        try:
-            return inductors_descent(autotuner, launcher, *args)
-        finally:
-            autotuner.coordesc_tuner = descent
+        if not kwargs and _LEFT not in vars(autotuner):
+            tuner.tune(descent, tuple(args))
+            if _LEFT not in vars(autotuner):
+                return autotuner.launchers[0]
+        if len(autotuner.launchers) > 1:
+            autotuner.autotune_to_one_config(*args, **kwargs)
+        return inductors_descent(autotuner, autotuner.launchers[0], *args, **kwargs)
 
     def precompile(inductors_precompile: Callable[..., Any], autotuner: Any, *args: Any, **kwargs: Any) -> Any:
         answer = inductors_precompile(autotuner, *args, **kwargs)
-        with _if_this_torch_allows():
-            configs = [launcher.config for launcher in autotuner.launchers]
-            if configs and _will_descend(autotuner, configs):
-                foresee([functools.partial(GeneratedKernel, autotuner, config) for config in configs])
+        # The search meets the same trouble, and reports it.
+        with contextlib.suppress(Exception):
+            if autotuner.launchers and _will_descend(autotuner) and tuner.may_time():
+                tuner.foresee(GeneratedKernel(autotuner, [each.config for each in autotuner.launchers]))
         return answer
 
     owner = triton_heuristics.CachingAutotuner
     with hooked(owner, "_coordinate_descent_tuning", descend), contextlib.ExitStack() as others:
-        for name, hook in (("precompile", precompile), ("recheck_autotune_cache", _recheck)):
+        hooks = {"precompile": precompile, "autotune_to_one_config": pick, "recheck_autotune_cache": _recheck}
+        for name, hook in hooks.items():
             with _if_this_torch_allows():
                 others.enter_context(hooked(owner, name, hook))
+        yield
+
+
+@contextlib.contextmanager
+def around_graphs(around: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Meanwhile, each run of a compiled graph is handed to `around` as a function."""
+
+    def call(inductors_call: Callable[..., Any], *args: Any) -> Any:
+        return around(functools.partial(inductors_call, *args))
+
+    with contextlib.ExitStack() as stack:
+        with _if_this_torch_allows():
+            from torch._inductor.output_code import CompiledFxGraph
+
+            stack.enter_context(hooked(CompiledFxGraph, "__call__", call))
         yield
 
 
@@ -185,10 +246,13 @@ def _recheck(inductors_recheck: Callable[..., None], autotuner: Any, *args: Any,
             autotuner.compile_results[0].config.found_by_coordesc = True
 
 
-def _will_descend(autotuner: Any, configs: Sequence[triton.Config]) -> bool:
+def _will_descend(autotuner: Any) -> bool:
+    """Whether smarttune will be asked in place of the descent."""
     is_wanted = autotuner.inductor_meta.get("coordinate_descent_tuning") and not autotuner.deterministic_mode
-    is_tuned = any(getattr(config, "found_by_coordesc", False) for config in configs)
-    is_left_out = autotuner.heuristic_type.name in _NOT_DESCENDED or _is_candidate(autotuner)
+    is_tuned = any(getattr(each.config, "found_by_coordesc", False) for each in autotuner.launchers)
+    is_left_out = (
+        autotuner.heuristic_type.name in _NOT_DESCENDED or _is_candidate(autotuner) or _LEFT in vars(autotuner)
+    )
     return bool(is_wanted) and not is_tuned and not is_left_out
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, plain_config
-from smarttune.core.errors import UnsupportedError
+from smarttune.core.errors import UnsupportedError, warn_or_log
 from smarttune.core.trial import Status, Trial, has_new_results
 
 if TYPE_CHECKING:
@@ -64,6 +64,18 @@ class Takeover:
     searched: list[tuple[str, float]] = field(default_factory=list)
     # Those that the compiler had to tune itself.
     left: list[str] = field(default_factory=list)
+    # A kernel for each key whose winner has come from the store.
+    from_store: list[str] = field(default_factory=list)
+    # Lines for the installation's report.
+    notes: list[str] = field(default_factory=list)
+    _warned: set[str] = field(default_factory=set)
+
+    def leave(self, name: str, message: str, topic: str = "") -> None:
+        """Record a kernel that smarttune cannot tune. Each `topic`, which by default is the message, warns once."""
+        self.left.append(name)
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
+            warn_or_log(message)
 
     def keep(self, call: "Call", outcome: "Outcome", reason: str) -> Config:
         """Announce how a search has ended, and give the config that the compiler is to keep."""

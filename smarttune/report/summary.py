@@ -141,7 +141,9 @@ def report_compile_errors(kernel: str, trials: Sequence[Trial], *, warns: bool) 
         (warn_or_log if warns else log_warning)(message)
 
 
-def warn_about_results(kernel: str, trials: Sequence[Trial], doubt: str, disputed: Sequence[str]) -> None:
+def warn_about_results(
+    kernel: str, trials: Sequence[Trial], doubt: str, disputed: Sequence[str], *, baseline_may_not_fit: bool
+) -> None:
     """Warn of failures. `doubt` is why the winner may be wrong, and `disputed` has the outputs at issue."""
 
     def count(some: Sequence[Trial]) -> str:
@@ -152,7 +154,8 @@ def warn_about_results(kernel: str, trials: Sequence[Trial], doubt: str, dispute
             f"{count(troubled)} met trouble with the host, so no winner is stored and the next run tries them again. "
             f"One is {_example(troubled)}"
         )
-    if failed := [trial for trial in trials if trial.is_baseline and trial.status not in (Status.OK, Status.SKIPPED)]:
+    excused = Status.OK, Status.SKIPPED, *[Status.OUT_OF_RESOURCES] * baseline_may_not_fit
+    if failed := [trial for trial in trials if trial.is_baseline and trial.status not in excused]:
         warn(f"the baseline of {kernel} ended as {failed[0].status}, so there is no speedup. It is {_example(failed)}")
     rejected = [trial for trial in trials if trial.status is Status.WRONG_RESULT and not trial.is_baseline]
     if wrong := [trial for trial in rejected if not trial.differing]:

@@ -4,6 +4,9 @@ import contextlib
 
 import pytest
 
+from smarttune.engine.events import Listener
+from smarttune.engine.session import SESSION
+
 
 @pytest.fixture(autouse=True)
 def triton_cache(run_folder, monkeypatch):
@@ -54,8 +57,26 @@ def launch_device(request):
 @pytest.fixture
 def inductor_device(launch_device, tmp_path, monkeypatch):
     """A device for which Inductor generates Triton kernels, with an empty cache."""
-    from tests.kernel.inductor_on_cpu import inductor_on_cpu
+    from tests.kernel.inductor_on_cpu import inductor_on_cpu, wait_for_compiling_ahead
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     with inductor_on_cpu() if launch_device == "cpu" else contextlib.nullcontext():
         yield launch_device
+        wait_for_compiling_ahead()
+
+
+@pytest.fixture
+def configure(inductor_device):
+    """Sets one of Inductor's options for the rest of the test."""
+    from torch._inductor import config
+
+    with contextlib.ExitStack() as stack:
+        yield lambda name, value: stack.enter_context(config.patch({name: value}))
+
+
+@pytest.fixture
+def results():
+    """The result of every search, stored or not, in the order of their ends."""
+    found = []
+    with SESSION.listening(Listener(on_search=lambda _, result: found.append(result))):
+        yield found

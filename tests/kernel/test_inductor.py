@@ -1,9 +1,7 @@
 """`install(inductor=True)`, under the real torch.compile."""
 
-import contextlib
 import functools
 import itertools
-import time
 import types
 
 import pytest
@@ -15,11 +13,10 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 import smarttune
 from smarttune.bench.machine import Machine
 from smarttune.core.trial import Status
-from smarttune.engine.events import Listener
 from smarttune.engine.session import SESSION
 from smarttune.integrations import inductor, inductor_hooks
 from smarttune.integrations.takeover import hooked, trial_to_keep
-from tests.kernel.inductor_on_cpu import forget_compilations
+from tests.kernel.inductor_on_cpu import forget_compilations, wait_for_compiling_ahead
 from tests.kernel.parts import run_script
 
 pytestmark = [
@@ -27,30 +24,11 @@ pytestmark = [
 ]
 
 
-def wait_for_compiling_ahead():
-    while SESSION.ahead.job is not None:
-        time.sleep(0.01)
-
-
 @pytest.fixture
 def x(inductor_device, monkeypatch):
     # The interpreter is slow with small blocks.
     monkeypatch.setattr(inductor, "STEPS", 1 if inductor_device == "cpu" else inductor.STEPS)
-    yield torch.randn((4, 2048) if inductor_device == "cpu" else (512, 4096), device=inductor_device)
-    wait_for_compiling_ahead()
-
-
-@pytest.fixture
-def results():
-    found = []
-    with SESSION.listening(Listener(on_search=lambda _, result: found.append(result))):
-        yield found
-
-
-@pytest.fixture
-def configure(x):
-    with contextlib.ExitStack() as stack:
-        yield lambda name, value: stack.enter_context(torch._inductor.config.patch({name: value}))
+    return torch.randn((4, 2048) if inductor_device == "cpu" else (512, 4096), device=inductor_device)
 
 
 def compiled(function, descends=True):
@@ -82,11 +60,14 @@ def test_a_search_replaces_the_descent_and_inductors_cache_keeps_its_winner(x, r
     monkeypatch.delattr("smarttune.workers.process.Spawner.fork_caller")
     expected = x.clone()
     with smarttune.install(inductor=True) as installation:
-        for _ in range(2):
-            torch.testing.assert_close(compiled(step)(x), step(expected), rtol=1e-4, atol=0)
+        for is_new_process in (True, False, True):
+            if is_new_process:
+                function = compiled(step)
+            torch.testing.assert_close(function(x), step(expected), rtol=1e-4, atol=0)
             assert torch.equal(x, expected)
             assert not descent_has_run()
     (result,) = results
+    assert result.trials[0].config.items() <= launched.pop(0).items()
     assert [result.best_config.kwargs.items() <= each.items() for each in launched] == [True, True]
     assert {each["num_warps"] for each in launched} == {result.best_config.num_warps}
     assert sum(trial.status == "ok" for trial in result.trials) > 4
@@ -132,12 +113,53 @@ def test_workers_start_before_a_new_graphs_kernels_are_compiled_and_only_if_a_se
 
     events, start_early = [], SESSION.engine.start_early
     monkeypatch.setattr(SESSION.engine, "start_early", lambda role: (events.append(role.name), start_early(role)))
-    monkeypatch.setattr(inductor.InductorTuner, "compile_ahead", lambda *_: events.append(None))
+    monkeypatch.setattr(inductor.InductorTuner, "foresee", lambda *_: events.append(None))
     assert started_before_compiling("tune", twice) == {"compile", "timing"}
     # The graph is now in Inductor's cache.
     assert not started_before_compiling("tune", twice)
     assert not started_before_compiling("frozen", torch.neg)
     assert not started_before_compiling("tune", torch.neg, descends=False)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.contract
+def test_a_graphs_kernels_are_searched_together_on_snapshots_if_those_fit(x, results, monkeypatch, has_room):
+    def step(x, y):
+        x += 1
+        y *= 2
+
+    def submit(*args):
+        submitted_after.append(len(results))
+        return real_submit(*args)
+
+    submitted_after, real_submit = [], SESSION.submit
+    monkeypatch.setattr(SESSION, "submit", submit)
+    monkeypatch.setenv("SMARTTUNE_SNAPSHOT_MB", "100" if has_room else "0")
+    ours = x, torch.cat([x, x])
+    expected = [each.clone() for each in ours]
+    with smarttune.install(inductor=True):
+        function = compiled(step)
+        for _ in range(2):
+            function(*ours)
+            step(*expected)
+            assert all(map(torch.equal, ours, expected))
+    assert submitted_after == ([0, 0] if has_room else [0, 1])
+    assert (len(results), descent_has_run()) == (2, False)
+
+
+def test_inductors_own_configs_are_tried_by_the_search_and_not_timed_by_inductor(x, results, configure, monkeypatch):
+    def precompile(autotuner, *args, **kwargs):
+        inductors_precompile(autotuner, *args, **kwargs)
+        own.extend((each.config.kwargs["XBLOCK"], each.config.num_warps) for each in autotuner.launchers)
+
+    own, inductors_precompile = [], CachingAutotuner.precompile
+    monkeypatch.setattr(CachingAutotuner, "precompile", precompile)
+    monkeypatch.delattr(CachingAutotuner, "benchmark_all_configs")
+    configure("max_autotune_pointwise", True)
+    with smarttune.install(inductor=True):
+        assert torch.equal(compiled(twice)(x), 2 * x)
+    tried = {(trial.config["XBLOCK"], trial.config["num_warps"]) for trial in results[0].trials if trial.ms}
+    assert len(set(own)) > 1 and set(own) <= tried
 
 
 def test_a_doubted_winner_gives_way_to_the_compilers_own_config_unless_that_has_failed():
@@ -227,7 +249,7 @@ def test_a_torch_without_the_hook_keeps_its_descent_and_undoing_restores_it(monk
     ) as caught:
         installation = smarttune.install(inductor=True)
         smarttune.install(inductor=True)
-    assert (len(caught), methods()) == (1, before)
+    assert (len(caught), methods()[0]) == (1, before[0])
     installation.undo()
     with pytest.raises(smarttune.TuningError, match="inductor must be True or False"):
         smarttune.install(inductor="yes")

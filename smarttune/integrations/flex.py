@@ -1,0 +1,245 @@
+"""Tuning FlexAttention's kernels at their first launch, on the real mask and the real captured tensors."""
+
+import contextlib
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.runtime.errors import OutOfResources
+
+from smarttune.core.checks import Checks
+from smarttune.core.config import Config, config_key, format_config, plain_config
+from smarttune.core.errors import SettingError, UnsupportedError, describe
+from smarttune.core.settings import resolve_settings
+from smarttune.engine.events import Decision
+from smarttune.engine.result import SearchOptions
+from smarttune.engine.session import SESSION
+from smarttune.integrations.flex_hooks import BACKWARD, DECODING, Attention, in_place_of_attentions_tuner
+from smarttune.integrations.inductor import compile_ahead, start_workers
+from smarttune.integrations.takeover import Takeover, trial_to_keep
+from smarttune.integrations.templates import TemplateKey
+from smarttune.search.constants import DEFAULT_CONSTANTS
+from smarttune.search.space import Space
+from smarttune.torch_compat.state import unobserved
+
+# Inductor drops its bounds checks for lengths that are multiples of 128, so no tile may be larger.
+TILES = (16, 32, 64, 128)
+WARPS = (2, 4, 8)
+STAGES = (1, 2, 3, 4, 5)
+TOP_K = 3
+# These kernels take seconds to compile, so a search that has stalled does not go on for long.
+CONSTANTS = replace(DEFAULT_CONSTANTS, patience_per_parameter=3, min_patience=12, longest_patience=1.5)
+# Reading a mask waits for the GPU. So many new masks of a kernel are read, and then one in so many seconds.
+MASKS_READ = 16
+READ_SECONDS = 1.0
+
+
+def space_of(kernel: Attention) -> Space:
+    def allows(tuned: Config) -> bool:
+        config = {**kernel.options, **tuned}
+        # A tile that the user has set is Inductor's to check.
+        sides = {name: "Q" if name.startswith("BLOCK_M") else "KV" for name in tuned if name.startswith("BLOCK_")}
+        if any(config[f"SPARSE_{side}_BLOCK_SIZE"] % config[name] for name, side in sides.items()):
+            return False
+        is_backward = kernel.kind == BACKWARD
+        return not (
+            is_backward and (config["BLOCK_N1"] % config["BLOCK_M1"] or config["BLOCK_M2"] % config["BLOCK_N2"])
+        )
+
+    usual = {"num_warps": WARPS, "num_stages": STAGES}
+    values = {
+        name: sorted({*usual.get(name, TILES), *(each[name] for each in kernel.inductors)}) for name in kernel.baseline
+    }
+    return Space.of_values(values, allows).with_baseline(kernel.baseline)
+
+
+def as_kernel_options(kind: str, config: Config) -> dict[str, Any]:
+    return {f"{'bwd' if kind == BACKWARD else 'fwd'}_{name}": value for name, value in plain_config(config).items()}
+
+
+def merging_splits() -> Checks:
+    """Decoding leaves a partial result for each split of the keys, and where those are split depends on the tile.
+
+    So the merged results are compared. The functions are called in the order of the kernel's arguments.
+    """
+    weights: list[torch.Tensor] = []
+
+    def greatest(maxima: torch.Tensor, _: Config) -> torch.Tensor:
+        weights[:] = [(maxima - maxima.amax(1, keepdim=True)).exp2().nan_to_num(0.0)]
+        return maxima.amax(1)
+
+    def merged(parts: torch.Tensor, _: Config) -> torch.Tensor:
+        return (parts * weights[0].view(*weights[0].shape, *[1] * (parts.dim() - weights[0].dim()))).sum(1)
+
+    return Checks({"arg_M": greatest, "arg_L": merged, "out_ptr0": merged})
+
+
+class _Choice(NamedTuple):
+    config: Config
+    launch: Callable[..., Any]
+
+
+class TunedAttention:
+    """What a generated module has in place of one of FlexAttention's kernels.
+
+    A key is the dynamic sizes and the mask's density, which is its mean number of blocks in a row. Each is rounded up
+    to a power of two.
+    """
+
+    def __init__(self, kernel: Attention, takeover: Takeover) -> None:
+        self._kernel = kernel
+        self._takeover = takeover
+        self._space = space_of(kernel)
+        self._lock = threading.RLock()
+        self._launchers: dict[str, Callable[..., Any]] = {}
+        self._choices: dict[tuple[int, ...], _Choice] = {}
+        # By the id of its first tensor, the density of each mask that has been read and still exists.
+        self._densities: dict[int, int] = {}
+        self._latest_density = 0
+        self._reads = 0
+        self._next_read = 0.0
+
+    def run(self, *args: Any, stream: int | None, **kwargs: Any) -> Any:
+        """The last three arguments are the default config's grid."""
+        own = args[:-3]
+        key = self._density(own), *[each.bit_length() for each in own if type(each) is int]
+        config, launch = self._choices.get(key) or self._choose(key, args)
+        return launch(*own, *self._kernel.grid(args, config), stream=stream, **kwargs)
+
+    def _density(self, args: Sequence[Any]) -> int:
+        """A mask that is not read counts as the latest one."""
+        counts = [args[place] for place in self._kernel.counts]
+        if not counts:
+            return 0
+        density = self._densities.get(id(counts[0]))
+        is_due = self._reads < MASKS_READ or time.monotonic() > self._next_read
+        if density is None and is_due and not _is_capturing(counts[0].device):
+            with unobserved():
+                blocks = float(sum(each.sum() for each in counts)) / max(counts[0].numel(), 1)
+            density = self._densities[id(counts[0])] = triton.next_power_of_2(math.ceil(blocks))
+            weakref.finalize(counts[0], self._densities.pop, id(counts[0]), None)
+            self._reads += 1
+            self._next_read = time.monotonic() + READ_SECONDS
+        if density is not None:
+            self._latest_density = density
+        return self._latest_density
+
+    def _choose(self, key: tuple[int, ...], args: Sequence[Any]) -> _Choice:
+        kernel = self._kernel
+        device = args[0].device
+        density, *sizes = key
+        names = [name for name, value in zip(kernel.parameters, args, strict=False) if type(value) is int]
+        values = {name: 1 << bits for name, bits in zip(names, sizes, strict=True)}
+        # Masks of one kind may fall on both sides of a power of two, so a neighbour's winner will do.
+        keys = [
+            TemplateKey(kernel.kind, kernel, self._space, device, {**values, "blocks_per_row": each})
+            for each in (density, 2 * density, density // 2)
+        ]
+        with self._lock, unobserved():
+            if key in self._choices:
+                return self._choices[key]
+            # After a graph's capture or a tuned function's trial, a later launch may yet search.
+            is_final = not (_is_capturing(device) or SESSION.is_searching() or 0 in args[-3:])
+            may_search = is_final and SESSION.mode_of().may_time
+            choice = self._first_that_fits(self._configs_for(keys, args, may_search=may_search))
+            if is_final:
+                self._choices[key] = choice
+            return choice
+
+    def _configs_for(self, keys: Sequence[TemplateKey], args: Sequence[Any], *, may_search: bool) -> Iterator[Config]:
+        """The winner, and then the default and ever smaller configs, since the default may not fit the GPU."""
+        kernel = self._kernel
+        try:
+            with contextlib.ExitStack() as lock:
+                config = self._stored(keys)
+                if config is None and may_search:
+                    keys[0].lock(lock)
+                    config = self._stored(keys[:1]) or self._search(keys[0], args)
+        except SettingError:
+            raise
+        except Exception as error:
+            self._takeover.leave(kernel.kind, f"{kernel.kind} keeps Inductor's default config: {describe(error)}")
+            config = None
+        finally:
+            SESSION.ahead.cancel(id(kernel.function))
+        if config is not None:
+            yield config
+        SESSION.announce(Decision(kernel.kind, keys[0].values, plain_config(kernel.baseline), "fallback"))
+        yield kernel.baseline
+        config = dict(kernel.baseline)
+        while smaller := self._smaller(config):
+            yield (config := smaller)
+
+    def _smaller(self, config: Config) -> Config | None:
+        """With one stage less, or else with a tile of half the size."""
+        tiles = sorted((name for name in config if name.startswith("BLOCK_")), key=config.__getitem__, reverse=True)
+        changes = [{"num_stages": config["num_stages"] - 1}] if "num_stages" in config else []
+        changes += [{name: config[name] // 2} for name in tiles]
+        return next(filter(None, (self._space.find({**config, **change}) for change in changes)), None)
+
+    def _first_that_fits(self, configs: Iterator[Config]) -> _Choice:
+        errors = []
+        for config in configs:
+            try:
+                # A CUDA graph may have the binary, so its launcher is kept for good.
+                if (name := config_key(config)) not in self._launchers:
+                    self._launchers[name] = self._kernel.launcher(config)
+                return _Choice(config, self._launchers[name])
+            except (RuntimeError, OutOfResources) as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _stored(self, keys: Sequence[TemplateKey]) -> Config | None:
+        for key in keys:
+            if (winner := key.stored()) is not None:
+                self._takeover.from_store.append(key.name)
+                self._report(key, dict(winner.config), winner.speedup)
+                return dict(winner.config)
+        return None
+
+    def _search(self, key: TemplateKey, args: Sequence[Any]) -> Config:
+        began = time.perf_counter()
+        kernel = self._kernel
+        if kernel.grid(args, kernel.baseline) != tuple(args[-3:]):
+            raise UnsupportedError("Inductor launches it with a grid that smarttune cannot work out")
+        checks = self._takeover.checks_of(key.name)
+        if kernel.kind == DECODING:
+            checks = replace(checks, rules={**merging_splits().rules, **checks.rules})
+        resume = SESSION.mode_of().name != "retune"
+        options = SearchOptions(began=began, key=key.key, resume=resume, first=kernel.inductors, constants=CONSTANTS)
+        outcome = SESSION.submit(key.call(args, checks), resolve_settings(top_k=TOP_K), options).result()
+        kept = trial_to_keep(outcome.result.trials, outcome.trial, outcome.winner.doubt)
+        if not outcome.winner.doubt:
+            key.publish(outcome.winner, outcome, began)
+        self._takeover.searched.append((key.name, 1.0))
+        self._report(key, kept.config, outcome.result.speedup if kept is outcome.trial else 1.0)
+        return kept.config
+
+    def _report(self, key: TemplateKey, config: Config, speedup: float | None) -> None:
+        gain = f"{speedup:.2f}x over the default" if speedup else "the default does not work"
+        where = f"{key.name} with {format_config(key.values)}"
+        self._takeover.notes.append(f"{where}: {gain}; kernel_options={as_kernel_options(key.name, config)}")
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return bool(device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:
+    """Entering it raises `UnsupportedError` if this torch lacks a hook."""
+
+    def leave(name: str, reason: str) -> None:
+        takeover.leave(name, f"{name} is left to Inductor: {reason}")
+
+    def take(kernel: Attention, is_new: bool) -> TunedAttention:
+        if is_new:
+            compile_ahead(kernel, kernel.inductors)
+        return TunedAttention(kernel, takeover)
+
+    return in_place_of_attentions_tuner(start_workers, leave, take)
