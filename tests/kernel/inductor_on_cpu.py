@@ -72,7 +72,7 @@ def lowering_attention_as_on_a_gpu():
     heuristics = importlib.import_module(choices.InductorChoices().get_config_heuristics("cpu").__module__)
     scope = {}
     # torch turns this output off on a CPU, and the backward kernel needs it.
-    in_its_place = "kernel_options.update(OUTPUT_LOGSUMEXP=True)"
+    in_its_place = "not (kernel_options := {**kernel_options, 'OUTPUT_LOGSUMEXP': True})"
     exec(source.replace('query.get_device().type == "cpu"', in_its_place), vars(module), scope)
     with contextlib.ExitStack() as stack:
         lowered = {torch.ops.higher_order.flex_attention: scope["flex_attention"]}

@@ -14,6 +14,7 @@ from smarttune.integrations import gemm, gemm_hooks
 from smarttune.store.winners import stored_winners
 from tests.kernel.inductor_on_cpu import forget_compilations, forget_inductors_cache
 
+CONTRACT = pytest.mark.contract
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:TypedStorage"),
     pytest.mark.usefixtures("small_space"),
@@ -105,14 +106,16 @@ def test_where_aten_is_far_ahead_only_a_few_configs_are_tried_and_no_fusion_is_t
 @pytest.mark.parametrize(
     ("name", "function", "shapes"),
     [
-        ("addmm", lambda b, x, w: torch.addmm(b, x, w, beta=0.5, alpha=2), [(24,), (20, 64), (64, 24)]),
+        pytest.param(
+            "addmm", lambda b, x, w: b.addmm(x, w, beta=0.5, alpha=2), [(24,), (20, 64), (64, 24)], marks=CONTRACT
+        ),
+        # The newest Triton's interpreter cannot run this template.
         ("bmm", lambda x, w: x @ w.mT, [(2, 16, 64), (2, 32, 64)]),
-        ("mm", lambda x, w: x[1:] @ w, [(18, 40), (40, 24)]),
+        pytest.param("mm", lambda x, w: x[1:] @ w, [(18, 40), (40, 24)], marks=CONTRACT),
         ("mm", lambda x: x @ x.T, [(16, 64)]),
     ],
     ids=["addmm", "bmm", "an offset and an odd length", "one input twice"],
 )
-@pytest.mark.contract
 def test_each_kind_of_product_is_checked_against_aten(random, results, aten_takes, name, function, shapes):
     aten_takes(1e6)
     with smarttune.install(inductor=True) as installation:
