@@ -130,22 +130,15 @@ class Bench:
             fewest = _rounds(BASELINE_BUDGET_MS, slowest, 3, BASELINE_ROUNDS) if has_baseline else 3
             rounds = _rounds(FINALS_BUDGET_MS, slowest, fewest, FINAL_ROUNDS)
         # The warm-up rounds raise the GPU's clocks, and are not counted.
-        series = self._in_turns(timed, min(rounds, BATCH_ROUNDS), timeout, warm_up=min(rounds, BATCH_ROUNDS) // 4)
+        series = _in_turns(
+            self._device, timed, min(rounds, BATCH_ROUNDS), timeout, warm_up=min(rounds, BATCH_ROUNDS) // 4
+        )
         while len(series[0]) < rounds and not _is_decided(series):
-            more = self._in_turns(timed, min(rounds - len(series[0]), BATCH_ROUNDS), timeout)
+            more = _in_turns(self._device, timed, min(rounds - len(series[0]), BATCH_ROUNDS), timeout)
             series = [own + added for own, added in zip(series, more, strict=True)]
         if self.problem.gpu is None or self.problem.timer == "wall":
             return [_timing(own, "wall clock") for own in series]
         return [with_bias(_timing(own, each.method)) for own, each in zip(series, timed, strict=True)]
-
-    def _in_turns(
-        self, timed: Sequence[TimedLaunch], rounds: int, timeout: float, warm_up: int = 0
-    ) -> list[list[float]]:
-        """Each launch's times. The order rotates, so that clock drift and the place in a round affect all alike."""
-        order = [(turn + place) % len(timed) for turn in range(warm_up + rounds) for place in range(len(timed))]
-        times = self._device.time([timed[index] for index in order], timeout)
-        counted = list(zip(order, times, strict=True))[warm_up * len(timed) :]
-        return [[ms for index, ms in counted if index == own] for own in range(len(timed))]
 
     def _repeats(self, checker: Checker, launch: Launch, references: Sequence[Launch], timeout: float) -> Measurement:
         run, measurement = checker.check(launch, references, timeout)
@@ -155,6 +148,25 @@ class Bench:
     def _is_interpreted(self, launch: Launch) -> bool:
         """Such a launch's time means little, so it is repeated least. Native code is timed with care even on a CPU."""
         return self.problem.gpu is None and (not self.problem.has_functions or bool(launch.kernels))
+
+
+def time_here(launches: Sequence[TimedLaunch], timer: str, *, on_gpu: bool) -> list[float]:
+    """The times of launches that are known to be safe and have run before, taken in turns in the caller's process."""
+    device = Gpu(timer, can_abandon=False) if on_gpu else Interpreter(can_abandon=False)
+    with contextlib.closing(device):
+        slowest = max(device.time(launches, math.inf))
+        rounds = _rounds(SEARCH_BUDGET_MS, slowest, 3, BATCH_ROUNDS) if on_gpu else 1
+        return list(map(_middle_mean, _in_turns(device, launches, rounds, math.inf, warm_up=rounds // 4)))
+
+
+def _in_turns(
+    device: Device, timed: Sequence[TimedLaunch], rounds: int, timeout: float, warm_up: int = 0
+) -> list[list[float]]:
+    """Each launch's times. The order rotates, so that clock drift and the place in a round affect all alike."""
+    order = [(turn + place) % len(timed) for turn in range(warm_up + rounds) for place in range(len(timed))]
+    times = device.time([timed[index] for index in order], timeout)
+    counted = list(zip(order, times, strict=True))[warm_up * len(timed) :]
+    return [[ms for index, ms in counted if index == own] for own in range(len(timed))]
 
 
 def _rounds(budget_ms: float, launch_ms: float, fewest: int, most: int) -> int:

@@ -275,7 +275,7 @@ class Scheduler:
         elif len(timing.queue) >= self._backlog() and not self._search.is_exhaustive:
             return False
         at_timer = [*timing.queue, *timing.running]
-        if not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
+        if self._search.is_full or not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
             return False
         self._start_next()
         return True

@@ -25,6 +25,7 @@ from smarttune.integrations.inductor import compile_ahead, start_workers
 from smarttune.integrations.takeover import Takeover, trial_to_keep
 from smarttune.integrations.templates import TemplateKey
 from smarttune.search.constants import DEFAULT_CONSTANTS
+from smarttune.search.features import steps_from
 from smarttune.search.space import Space
 from smarttune.torch_compat.state import unobserved
 
@@ -33,8 +34,17 @@ TILES = (16, 32, 64, 128)
 WARPS = (2, 4, 8)
 STAGES = (1, 2, 3, 4, 5)
 TOP_K = 3
-# These kernels take seconds to compile, so a search that has stalled does not go on for long.
-CONSTANTS = replace(DEFAULT_CONSTANTS, patience_per_parameter=3, min_patience=12, longest_patience=1.5)
+CONSTANTS = replace(
+    DEFAULT_CONSTANTS,
+    # The default config's output is the reference. These few vote if that does not fit.
+    initial_design=4,
+    warm_initial_design=4,
+    # These kernels take seconds to compile, so a search that has stalled does not go on for long.
+    patience_per_parameter=0,
+    min_patience=12,
+    longest_patience=1.25,
+    max_deadline_factor=4.0,
+)
 # Reading a mask waits for the GPU. So many new masks of a kernel are read, and then one in so many seconds.
 MASKS_READ = 16
 READ_SECONDS = 1.0
@@ -57,6 +67,16 @@ def space_of(kernel: Attention) -> Space:
         name: sorted({*usual.get(name, TILES), *(each[name] for each in kernel.inductors)}) for name in kernel.baseline
     }
     return Space.of_values(values, allows).with_baseline(kernel.baseline)
+
+
+def first_configs(kernel: Attention, space: Space) -> list[Config]:
+    """One of Inductor's configs for each of its tiles and numbers of warps, and the default's neighbours."""
+    stages = kernel.baseline.get("num_stages", 0)
+    by_tile: dict[str, Config] = {}
+    for config in sorted(kernel.inductors, key=lambda each: abs(each.get("num_stages", 0) - stages)):
+        by_tile.setdefault(config_key({**config, "num_stages": 0}), config)
+    assert space.baseline is not None
+    return [*by_tile.values(), *map(space.config, steps_from(space, space.baseline))]
 
 
 def as_kernel_options(kind: str, config: Config) -> dict[str, Any]:
@@ -212,7 +232,8 @@ class TunedAttention:
         if kernel.kind == DECODING:
             checks = replace(checks, rules={**merging_splits().rules, **checks.rules})
         resume = SESSION.mode_of().name != "retune"
-        options = SearchOptions(began=began, key=key.key, resume=resume, first=kernel.inductors, constants=CONSTANTS)
+        first = first_configs(kernel, self._space)
+        options = SearchOptions(began=began, key=key.key, resume=resume, first=first, constants=CONSTANTS)
         outcome = SESSION.submit(key.call(args, checks), resolve_settings(top_k=TOP_K), options).result()
         kept = trial_to_keep(outcome.result.trials, outcome.trial, outcome.winner.doubt)
         if not outcome.winner.doubt:
@@ -239,7 +260,7 @@ def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:
 
     def take(kernel: Attention, is_new: bool) -> TunedAttention:
         if is_new:
-            compile_ahead(kernel, kernel.inductors)
+            compile_ahead(kernel, first_configs(kernel, space_of(kernel)))
         return TunedAttention(kernel, takeover)
 
     return in_place_of_attentions_tuner(start_workers, leave, take)

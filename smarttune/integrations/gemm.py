@@ -7,24 +7,28 @@ only if one of those comes near ATen. A graph's products take both steps togethe
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
 
+from smarttune.bench.launch import TimedLaunch
 from smarttune.bench.machine import Machine
+from smarttune.bench.timing_worker import time_here
 from smarttune.core.config import Config, format_config, key_text, stable_digest
 from smarttune.core.errors import SettingError, describe
 from smarttune.core.settings import resolve_settings, snapshot_cap
 from smarttune.engine.job import Job
-from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
+from smarttune.engine.result import NoValidConfigError, Outcome
 from smarttune.engine.session import SESSION
 from smarttune.integrations.gemm_hooks import OPERATIONS, Example, Gemm, Times, in_place_of_gemms_tuner
+from smarttune.integrations.inductor import compile_ahead, starting_with
 from smarttune.integrations.takeover import Takeover
 from smarttune.integrations.template_hooks import in_keys_of_graphs
 from smarttune.integrations.templates import TemplateKey
-from smarttune.search.constants import DEFAULT_CONSTANTS
+from smarttune.search.features import steps_from
 from smarttune.search.space import Space
 from smarttune.store.usage import winner_id
 from smarttune.store.winner import Winner
@@ -50,26 +54,13 @@ LADDER = (
 # A product first gets so many of them, from the largest that gives this share of the multiprocessors a tile.
 PROBES = 3
 BUSY_SHARE = 0.7
-# How far behind those may be for a search to catch up. Where the largest tiles fill the GPU, it finds little more.
+# How far behind ATen those may be for a search to catch up.
 REACH = 1.3
-REACH_WITH_LARGEST_TILES = 1.03
 # Triton replaces ATen only if it is faster by this factor. Two timings of one kernel differ by less.
 LEAST_GAIN = 1.02
 # What a fusion saves beside the output's way to memory and back.
 LAUNCH_MS = 0.003
 TOP_K = 3
-CONSTANTS = replace(
-    DEFAULT_CONSTANTS,
-    always_exhaustive=0,
-    exhaustive_per_worker=0,
-    # ATen's output is the reference, so no vote is needed.
-    initial_design=8,
-    warm_initial_design=0,
-    min_patience=10,
-    patience_per_parameter=0,
-    longest_patience=1.5,
-    max_deadline_factor=5.0,
-)
 
 
 def space_of(gemm: Gemm, shared_limit: int) -> Space:
@@ -126,10 +117,10 @@ class _Product:
             (place for place, each in enumerate(ladder) if math.prod(gemm.grid((), each)) >= busy), len(ladder)
         )
         self.probes = ladder[max(min(start, len(ladder) - PROBES), 0) :][:PROBES]
-        has_largest_tiles = start == 0 and gemm.m >= LADDER[0][0]
-        self.reach = REACH_WITH_LARGEST_TILES if has_largest_tiles else REACH
         inputs = (gemm.m + gemm.n) * gemm.k * gemm.input_bytes
-        self.bytes = sizes["batch"] * (inputs + 2 * gemm.m * gemm.n * gemm.output_bytes)
+        output = gemm.m * gemm.n * gemm.output_bytes
+        self.bytes = sizes["batch"] * (inputs + 2 * output)
+        self._written_share = output / (inputs + output)
 
     def adopt(self, winner: Winner) -> None:
         """Its `baseline_ms` is ATen's time. Inductor gets the config only if that can win, alone or fused."""
@@ -142,16 +133,40 @@ class _Product:
         for gemm in self.gemms:
             gemm.times = times
 
-    def is_near(self, triton_ms: float, aten_ms: float) -> bool:
-        saved = fusion_saves_ms(self.gemms[0]) if any(each.has_epilogue for each in self.gemms) else 0.0
-        return triton_ms <= self.reach * (aten_ms + saved)
+    def time(self, *launches: Callable[[], Any]) -> list[float]:
+        """Inductor's timer would add the host's time to a small product's."""
+        machine = self.key.machine
+        timed = [TimedLaunch(lambda: None, each, written_share=self._written_share) for each in launches]
+        with machine.current():
+            for launch in launches:
+                launch()
+            return time_here(timed, self.key.key.timer, on_gpu=machine.gpu is not None)
 
 
 @dataclass
 class _Search:
+    """A product's example, and how far its search has come."""
+
     product: _Product
     example: Example
+    aten_ms: float
     outcome: Outcome | None = None
+
+    @property
+    def is_near(self) -> bool:
+        saved = fusion_saves_ms(self.product.gemms[0])
+        return self.outcome is not None and self.outcome.result.best_ms <= REACH * (self.aten_ms + saved)
+
+    @property
+    def next_configs(self) -> list[Config]:
+        """Where the search goes on after the probes. Nothing beats the ladder's largest tile once that is the best."""
+        if self.outcome is None or not self.is_near:
+            return []
+        best = self.outcome.trial.config
+        space = self.product.key.space
+        point = space.point(best)
+        is_largest = (best["BLOCK_M"], best["BLOCK_N"]) == LADDER[0][:2]
+        return [] if is_largest or point is None else list(map(space.config, steps_from(space, point)))
 
 
 class GemmTuner:
@@ -175,7 +190,7 @@ class GemmTuner:
             return
         elif self.may_time():
             waiting[name] = product
-            product.key.compile_ahead(product.probes)
+            compile_ahead(gemm, product.probes)
         else:
             product.set_times(Times())
 
@@ -202,22 +217,23 @@ class GemmTuner:
                 product.key.lock(locks)
                 with self._leaving_on_error(product):
                     if not self._is_stored(product):
-                        searches.append(_Search(product, product.gemms[0].example()))
-            self._search_together(searches, is_probe=True)
-            near = [each for each in searches if each.outcome and each.product.is_near(*_times_of(each, each.outcome))]
-            self._search_together(near, is_probe=False)
+                        example = product.gemms[0].example()
+                        searches.append(_Search(product, example, product.time(example.aten)[0]))
+            self._search_together([(each, each.product.probes) for each in searches])
+            self._search_together([(each, first) for each in searches if (first := each.next_configs)])
             for search in searches:
                 with self._leaving_on_error(search.product):
                     self._conclude(search, began)
 
-    def _search_together(self, searches: Sequence[_Search], *, is_probe: bool) -> None:
+    def _search_together(self, searches: Sequence[tuple[_Search, Sequence[Config]]]) -> None:
+        """Each starts with its configs. Its first step tries only those, and its second resumes that study."""
         jobs: list[tuple[_Search, Job[Outcome]]] = []
-        for search in searches:
+        for search, first in searches:
             key = search.product.key
-            probes = search.product.probes
-            settings = resolve_settings(max_trials=len(probes), top_k=1) if is_probe else resolve_settings(top_k=TOP_K)
+            is_probe = search.outcome is None
+            settings = resolve_settings(max_trials=len(first), top_k=1) if is_probe else resolve_settings(top_k=TOP_K)
             resume = not is_probe or SESSION.mode_of().name != "retune"
-            options = SearchOptions(key=key.key, resume=resume, first=probes, constants=CONSTANTS)
+            options = replace(starting_with(first), key=key.key, resume=resume)
             with self._leaving_on_error(search.product):
                 call = key.call(search.example.args, self._takeover.checks_of(key.name), search.example.expected)
                 jobs.append((search, SESSION.submit(call, settings, options)))
@@ -230,9 +246,10 @@ class GemmTuner:
         if (outcome := search.outcome) is None:
             return
         product = search.product
-        ms, aten_ms = _times_of(search, outcome)
-        if ms <= REACH * (aten_ms + fusion_saves_ms(product.gemms[0])):
-            ms = product.gemms[0].time(outcome.trial.config, search.example.args)
+        ms, aten_ms = outcome.result.best_ms, search.aten_ms
+        if search.is_near:
+            launch = product.gemms[0].launch(outcome.trial.config, search.example.args)
+            ms, aten_ms = product.time(launch, search.example.aten)
         winner = replace(outcome.winner, ms=ms, baseline_ms=aten_ms)
         if winner.doubt:
             product.set_times(Times(aten_ms))
@@ -257,10 +274,6 @@ class GemmTuner:
             self._takeover.leave(name, f"{name} is left to ATen: {error}")
         except Exception as error:
             self.leave(name, describe(error))
-
-
-def _times_of(search: _Search, outcome: Outcome) -> tuple[float, float]:
-    return outcome.result.best_ms, search.example.aten_ms
 
 
 def _within_memory(products: Sequence[_Product]) -> Iterator[list[_Product]]:

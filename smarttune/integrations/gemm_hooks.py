@@ -43,7 +43,7 @@ class Example(NamedTuple):
 
     args: Sequence[Any]
     expected: Mapping[str, torch.Tensor]
-    aten_ms: float
+    aten: Callable[[], Any]
 
 
 class Gemm(Template):
@@ -65,7 +65,6 @@ class Gemm(Template):
         self.m, self.n, self.k = self._inputs.mnk_hinted()
         self.input_bytes: int = self._inputs.mat1mat2()[0].get_dtype().itemsize
         self.output_bytes: int = stand_in.layout.dtype.itemsize
-        self.has_epilogue = _has_pointwise_user(V.graph.current_node)
         self.times: Times | None = None
 
     def allows_block_k(self, block_k: int) -> bool:
@@ -79,15 +78,15 @@ class Gemm(Template):
             [self.aten, self.stand_in], self._inputs.nodes(), self.stand_in.layout, None
         )
         inputs, out = made.extern.unpack()
-        aten_ms = self.aten.benchmark(*inputs, out=out)
+        aten = self.aten.bmreq.make_run_fn(*inputs, out=out)
+        result = aten()
         args = *made.triton.input_tensors, torch.zeros_like(out), *self.stand_in.bmreq.extra_args
-        return Example(args, {self.parameters[len(made.triton.input_tensors)]: out}, aten_ms)
+        expected = out if self.aten.has_out_variant else result
+        return Example(args, {self.parameters[len(made.triton.input_tensors)]: expected}, aten)
 
-    def time(self, values: Config, args: Sequence[Any]) -> float:
-        """By Inductor's timer, which also times ATen and the fusions."""
+    def launch(self, values: Config, args: Sequence[Any]) -> Callable[[], Any]:
         stream = current_stream(self.device)
-        launch = functools.partial(self.launcher(values), *args[:-3], *self.grid(args, values), stream=stream)
-        return float(self.stand_in.bmreq.do_bench(launch, *filter(torch.is_tensor, args)))
+        return functools.partial(self.launcher(values), *args[:-3], *self.grid(args, values), stream=stream)
 
     def rendered(self, values: Config) -> Any:
         """Inductor's candidate for the config. Raises unless it has the code that was checked."""
@@ -113,16 +112,6 @@ class GemmTuner(Protocol):
 
 def _divides_k(inputs: Any, block_k: int) -> bool:
     return bool(V.graph.sizevars.statically_known_multiple_of(inputs.mnk_symbolic()[2], block_k))
-
-
-def _has_pointwise_user(node: Any) -> bool:
-    def is_view(target: Any) -> bool:
-        return getattr(target, "is_view", False)
-
-    return any(
-        torch.Tag.pointwise in getattr(user.target, "tags", ()) or (is_view(user.target) and _has_pointwise_user(user))
-        for user in getattr(node, "users", ())
-    )
 
 
 def _gemm_among(candidates: Sequence[Any]) -> Gemm | None:

@@ -86,6 +86,11 @@ def first_configs(kernel: GeneratedKernel, space: Space) -> list[Config]:
     return list({config_key(config): config for config in configs}.values())
 
 
+def starting_with(first: Sequence[Config]) -> SearchOptions:
+    """A short search around configs that are near the best. Further workers would only queue up guesses."""
+    return SearchOptions(first=first, constants=replace(CONSTANTS, most_in_flight=len(first) + 1))
+
+
 def is_too_small(kernel: GeneratedKernel) -> bool:
     return bool(kernel.size_hints) and math.prod(kernel.size_hints) <= TOO_SMALL
 
@@ -225,7 +230,7 @@ class InductorTuner:
             settings = replace(resolve_settings(expected_calls=EXPECTED_CALLS, top_k=TOP_K), needs_baseline=True)
             call = GeneratedCall(kernel, args, settings.timer, self._takeover.checks_of(kernel.name)).prepared()
             # Inductor's cache keeps the winner, so the search stores nothing.
-            job = SESSION.submit(call, settings, SearchOptions(past_searches=(), first=call.first, constants=CONSTANTS))
+            job = SESSION.submit(call, settings, replace(starting_with(call.first), past_searches=()))
             yield
             descent.settle(kernel.as_own(self._takeover.keep(call, job.result(), "Inductor has no winner for it")))
 

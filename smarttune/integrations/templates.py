@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +10,14 @@ import torch
 
 from smarttune.bench.machine import Machine
 from smarttune.core.checks import Checks
-from smarttune.core.config import Config, Plain, stable_digest
+from smarttune.core.config import Plain, stable_digest
 from smarttune.core.keys import DispatchKey
 from smarttune.core.settings import resolve_settings
 from smarttune.engine.events import NEW_KEY, Decision
 from smarttune.engine.job import Job, Steps
 from smarttune.engine.result import Outcome
 from smarttune.engine.session import SESSION
-from smarttune.integrations.inductor import InductorCall, compile_ahead
+from smarttune.integrations.inductor import InductorCall
 from smarttune.integrations.template_hooks import Template
 from smarttune.search.space import Space
 from smarttune.store.locks import acquire
@@ -60,9 +60,6 @@ class TemplateKey:
             yield from acquire(path, f"tuning {self.name}", stack)
 
         SESSION.engine.start(steps).result()
-
-    def compile_ahead(self, configs: Iterable[Config]) -> None:
-        compile_ahead(self.template, configs)
 
     def call(self, args: Sequence[Any], checks: Checks, expected: object = None) -> InductorCall:
         """The call for one search."""

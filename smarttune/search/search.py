@@ -143,6 +143,11 @@ class Search:
         return len(self._history.results)
 
     @property
+    def is_full(self) -> bool:
+        """Whether it wants a result before it proposes more."""
+        return len(self._history.in_flight) >= self.constants.most_in_flight
+
+    @property
     def tries_all(self) -> bool:
         """Whether every config will be timed, so that their order does not matter."""
         return self.is_exhaustive and not self._may_end_early

@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.device_interface import CpuInterface
 from torch._dynamo.utils import counters
 from torch._inductor import choices, config, lowering
-from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+from torch._inductor.codegen.common import get_device_op_overrides
 from torch._inductor.codegen.triton import TritonKernelOverrides
 from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
 from torch._inductor.utils import clear_caches
@@ -115,7 +115,8 @@ def inductor_on_cpu():
             (autotuner, "is_statically_launchable", lambda self: True),
             (triton_heuristics.TritonCompileResult, "reload_cubin_path", lambda self: None),
             # A fusion is timed in a module of its own, in which a CPU's definition would be wrongly indented.
-            (CpuDeviceOpOverrides, "import_get_raw_stream_as", lambda self, name: f"{name} = lambda _: 0"),
+            (get_device_op_overrides("cpu"), "import_get_raw_stream_as", lambda name: f"{name} = lambda _: 0"),
+            (get_device_op_overrides("cpu"), "device_guard", lambda _: "torch._ops.contextlib.nullcontext()"),
             (autotuner, "bench", lambda self, launcher, *args: 1.0),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value, create=True))

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from torch._inductor import scheduler, select_algorithm
+from torch._inductor import scheduler
 from torch._inductor.utils import run_and_get_code
 
 import smarttune
@@ -26,7 +26,7 @@ def small_space(inductor_device, monkeypatch, configure):
     configure("max_autotune_gemm_backends", "ATEN,TRITON")
     monkeypatch.setattr(gemm, "WARPS", (2, 4))
     monkeypatch.setattr(gemm, "STAGES", (2,))
-    monkeypatch.setattr(gemm, "LADDER", ((32, 32, 64, 4, 2), (16, 32, 64, 4, 2), (16, 16, 32, 2, 2)))
+    monkeypatch.setattr(gemm, "LADDER", ((64, 64, 64, 4, 2), (16, 32, 64, 4, 2), (16, 16, 32, 2, 2)))
     monkeypatch.setattr(gemm, "TOP_K", 1)
     monkeypatch.setattr(gemm, "PROBES", 2)
 
@@ -41,10 +41,8 @@ def aten_takes(monkeypatch):
     """Makes ATen seem to take so many milliseconds, and a fusion seem to save nothing."""
 
     def pretend(ms):
-        benchmark = select_algorithm.ExternKernelCaller.benchmark
-        monkeypatch.setattr(
-            select_algorithm.ExternKernelCaller, "benchmark", lambda *args, out: (benchmark(*args, out=out), ms)[1]
-        )
+        time = gemm._Product.time
+        monkeypatch.setattr(gemm._Product, "time", lambda *args: [*time(*args)[:-1], ms])
         monkeypatch.setattr(gemm, "fusion_saves_ms", lambda _: 0.0)
 
     return pretend
@@ -138,6 +136,14 @@ def test_a_scaled_product(random, results, aten_takes, by_rows):
     assert tiles_in(code)
 
 
+def test_nothing_more_is_tried_once_the_largest_tile_is_the_best(random, results, aten_takes, monkeypatch):
+    monkeypatch.setattr(gemm, "LADDER", gemm.LADDER[:1])
+    aten_takes(1e6)
+    with smarttune.install(inductor=True):
+        code = run(torch.mm, random(64, 64), random(64, 64))
+    assert ([len(result.trials) for result in results], tiles_in(code)["BLOCK_M"]) == ([1], 64)
+
+
 def test_with_dynamic_shapes_one_winner_serves_other_sizes(random, results, aten_takes):
     aten_takes(1e6)
     forget_compilations()
@@ -162,7 +168,7 @@ def test_if_every_config_is_wrong_aten_is_taken(random, aten_takes, monkeypatch)
     monkeypatch.setattr(gemm_hooks.Gemm, "grid", lambda *_: (1, 1, 1))
     aten_takes(1e6)
     with smarttune.install(inductor=True), pytest.warns(smarttune.TuningWarning, match="inductor_mm is left to ATen"):
-        code = run(torch.mm, random(128, 64), random(64, 128))
+        code = run(torch.mm, random(128, 64), random(64, 256))
     assert (tiles_in(code), inductor_has_timed(), stored_winners()) == ({}, False, [])
 
 
