@@ -6,6 +6,7 @@ a product's candidates, it gets those of ATen and of smarttune's winner. The fus
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -180,9 +181,12 @@ class _Hooks:
             return original(cache, *before, [*candidates, *_others(gemm.listed, gemm.stand_in)], precompile, **kwargs)
         # Beside ATen, those are split-K subgraphs, templates with TMA, CUTLASS and further ways to call ATen.
         others = [each for each in candidates if each is not gemm.stand_in]
-        if len(others) > 1 and self._tuner.may_time():
-            return original(cache, *before, others, precompile, **kwargs) | ours
-        return {gemm.aten: times.aten_ms} | ours
+        if len(others) == 1 or not self._tuner.may_time():
+            return {gemm.aten: times.aten_ms} | ours
+        theirs = original(cache, *before, others, precompile, **kwargs)
+        # Both timers have timed ATen, so that makes their times comparable.
+        scale = times.aten_ms / theirs[gemm.aten] if ours and 0 < theirs.get(gemm.aten, 0) < math.inf else 1.0
+        return {each: scale * ms for each, ms in theirs.items()} | ours
 
     def can_fuse(
         self, original: Callable[..., Any], owner: Any, first: Any, second: Any, *args: Any, **kwargs: Any

@@ -70,6 +70,8 @@ def test_the_winner_is_fused_with_its_epilogue_and_serves_another_graph_from_the
     random, results, aten_takes, monkeypatch, tmp_path, capsys
 ):
     aten_takes(1e6)
+    # The epilogue seems slow by itself, so that noise cannot decide against the fusion.
+    monkeypatch.setattr(scheduler.Scheduler, "benchmark_fused_nodes", lambda *_: (1e6, ""))
     x, w = random(32, 64), random(64, 32)
     with smarttune.install(inductor=True) as installation:
         code = run(lambda x, w: torch.relu(x @ w), x, w)
