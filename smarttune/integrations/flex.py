@@ -5,7 +5,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, format_config, plain_config
-from smarttune.core.errors import SettingError, UnsupportedError, describe
+from smarttune.core.errors import SettingError, describe
 from smarttune.core.settings import resolve_settings
 from smarttune.engine.events import Decision
 from smarttune.engine.result import SearchOptions
@@ -48,6 +48,8 @@ CONSTANTS = replace(
 # Reading a mask waits for the GPU. So many new masks of a kernel are read, and then one in so many seconds.
 MASKS_READ = 16
 READ_SECONDS = 1.0
+# A kernel remembers the grids of so many combinations of dynamic sizes.
+MAX_SIZES = 4096
 
 
 def space_of(kernel: Attention) -> Space:
@@ -119,6 +121,8 @@ class TunedAttention:
         self._lock = threading.RLock()
         self._launchers: dict[str, Callable[..., Any]] = {}
         self._choices: dict[tuple[int, ...], _Choice] = {}
+        # By the density and all whole-number arguments: the launcher and its grid.
+        self._launches: dict[tuple[int, ...], tuple[Callable[..., Any], tuple[int, ...]]] = {}
         # By the id of its first tensor, the density of each mask that has been read and still exists.
         self._densities: dict[int, int] = {}
         self._latest_density = 0
@@ -127,10 +131,9 @@ class TunedAttention:
 
     def run(self, *args: Any, stream: int | None, **kwargs: Any) -> Any:
         """The last three arguments are the default config's grid."""
-        own = args[:-3]
-        key = self._density(own), *[each.bit_length() for each in own if type(each) is int]
-        config, launch = self._choices.get(key) or self._choose(key, args)
-        return launch(*own, *self._kernel.grid(args, config), stream=stream, **kwargs)
+        sizes = self._density(args), *[each for each in args if type(each) is int]
+        launch, grid = self._launches.get(sizes) or self._launch_for(sizes, args)
+        return launch(*args[:-3], *grid, stream=stream, **kwargs)
 
     def _density(self, args: Sequence[Any]) -> int:
         """A mask that is not read counts as the latest one."""
@@ -150,27 +153,44 @@ class TunedAttention:
             self._latest_density = density
         return self._latest_density
 
-    def _choose(self, key: tuple[int, ...], args: Sequence[Any]) -> _Choice:
+    def _launch_for(self, sizes: tuple[int, ...], args: Sequence[Any]) -> tuple[Callable[..., Any], tuple[int, ...]]:
         kernel = self._kernel
-        device = args[0].device
-        density, *sizes = key
+        # After a graph's capture or a tuned function's trial, a later launch may yet search.
+        is_final = not (_is_capturing(args[0].device) or SESSION.is_searching() or 0 in args[-3:])
+        with self._lock, unobserved():
+            if kernel.has_known_grid(args):
+                config, launch = self._choose(sizes[0], sizes[1:-3], args, is_final=is_final)
+                found = launch, kernel.grid(args, config)
+            else:
+                self._keep_default("Inductor launches it with a grid that smarttune cannot work out")
+                found = self._first_that_fits([kernel.baseline]).launch, tuple(args[-3:])
+            if is_final:
+                if len(self._launches) >= MAX_SIZES:
+                    self._launches.clear()
+                self._launches[sizes] = found
+        return found
+
+    def _choose(self, density: int, sizes: Sequence[int], args: Sequence[Any], *, is_final: bool) -> _Choice:
+        kernel = self._kernel
+        key = density, *map(triton.next_power_of_2, sizes)
+        if key in self._choices:
+            return self._choices[key]
         names = [name for name, value in zip(kernel.parameters, args, strict=False) if type(value) is int]
-        values = {name: 1 << bits for name, bits in zip(names, sizes, strict=True)}
+        values = dict(zip(names, key[1:], strict=True))
         # Masks of one kind may fall on both sides of a power of two, so a neighbour's winner will do.
         keys = [
-            TemplateKey(kernel.kind, kernel, self._space, device, {**values, "blocks_per_row": each})
+            TemplateKey(kernel.kind, kernel, self._space, args[0].device, {**values, "blocks_per_row": each})
             for each in (density, 2 * density, density // 2)
         ]
-        with self._lock, unobserved():
-            if key in self._choices:
-                return self._choices[key]
-            # After a graph's capture or a tuned function's trial, a later launch may yet search.
-            is_final = not (_is_capturing(device) or SESSION.is_searching() or 0 in args[-3:])
-            may_search = is_final and SESSION.mode_of().may_time
-            choice = self._first_that_fits(self._configs_for(keys, args, may_search=may_search))
-            if is_final:
-                self._choices[key] = choice
-            return choice
+        choice = self._first_that_fits(
+            self._configs_for(keys, args, may_search=is_final and SESSION.mode_of().may_time)
+        )
+        if is_final:
+            self._choices[key] = choice
+        return choice
+
+    def _keep_default(self, reason: str) -> None:
+        self._takeover.leave(self._kernel.kind, f"{self._kernel.kind} keeps Inductor's default config: {reason}")
 
     def _configs_for(self, keys: Sequence[TemplateKey], args: Sequence[Any], *, may_search: bool) -> Iterator[Config]:
         """The winner, and then the default and ever smaller configs, since the default may not fit the GPU."""
@@ -184,7 +204,7 @@ class TunedAttention:
         except SettingError:
             raise
         except Exception as error:
-            self._takeover.leave(kernel.kind, f"{kernel.kind} keeps Inductor's default config: {describe(error)}")
+            self._keep_default(describe(error))
             config = None
         finally:
             SESSION.ahead.cancel(id(kernel.function))
@@ -203,7 +223,7 @@ class TunedAttention:
         changes += [{name: config[name] // 2} for name in tiles]
         return next(filter(None, (self._space.find({**config, **change}) for change in changes)), None)
 
-    def _first_that_fits(self, configs: Iterator[Config]) -> _Choice:
+    def _first_that_fits(self, configs: Iterable[Config]) -> _Choice:
         errors = []
         for config in configs:
             try:
@@ -226,8 +246,6 @@ class TunedAttention:
     def _search(self, key: TemplateKey, args: Sequence[Any]) -> Config:
         began = time.perf_counter()
         kernel = self._kernel
-        if kernel.grid(args, kernel.baseline) != tuple(args[-3:]):
-            raise UnsupportedError("Inductor launches it with a grid that smarttune cannot work out")
         checks = self._takeover.checks_of(key.name)
         if kernel.kind == DECODING:
             checks = replace(checks, rules={**merging_splits().rules, **checks.rules})

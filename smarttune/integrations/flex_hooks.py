@@ -49,6 +49,12 @@ class Attention(Template):
         # Where the mask has its numbers of partial and of full blocks in each row.
         self.counts = [place for name, place in self._places.items() if name.endswith("KV_NUM_BLKS")]
 
+    def has_known_grid(self, args: Sequence[Any]) -> bool:
+        """Whether `grid` gives for the default config what Inductor has passed."""
+        with contextlib.suppress(*PRIVATE_API_ERRORS):
+            return self.grid(args, self.baseline) == tuple(args[-3:])
+        return False
+
     def grid(self, args: Sequence[Any], config: Mapping[str, Any]) -> tuple[int, ...]:
         """The lengths are read from outputs. An input may be the whole buffer of which the kernel reads a view."""
         meta = {**self.options, **config}

@@ -20,10 +20,11 @@ from smarttune.bench.timing_worker import time_here
 from smarttune.core.config import Config, format_config, key_text, stable_digest
 from smarttune.core.errors import SettingError, describe
 from smarttune.core.settings import resolve_settings, snapshot_cap
+from smarttune.engine.events import Decision
 from smarttune.engine.job import Job
 from smarttune.engine.result import NoValidConfigError, Outcome
 from smarttune.engine.session import SESSION
-from smarttune.integrations.gemm_hooks import OPERATIONS, Example, Gemm, Times, in_place_of_gemms_tuner
+from smarttune.integrations.gemm_hooks import PREFIX, Example, Gemm, Times, in_place_of_gemms_tuner
 from smarttune.integrations.inductor import compile_ahead, starting_with
 from smarttune.integrations.takeover import Takeover
 from smarttune.integrations.template_hooks import in_keys_of_graphs
@@ -192,6 +193,7 @@ class GemmTuner:
             waiting[name] = product
             compile_ahead(gemm, product.probes)
         else:
+            SESSION.announce(Decision(product.key.name, product.key.values, {}, "fallback"))
             product.set_times(Times())
 
     def settle(self, gemm: Gemm) -> None:
@@ -277,10 +279,12 @@ class GemmTuner:
 
 
 def _within_memory(products: Sequence[_Product]) -> Iterator[list[_Product]]:
-    """Batches whose made-up tensors take no more memory than snapshots may."""
+    """Batches whose made-up tensors take no more memory than snapshots may, and leave room for their copies."""
     batch: list[_Product] = []
     for product in products:
-        if batch and sum(each.bytes for each in [*batch, product]) > snapshot_cap(product.key.machine.memory_bytes):
+        machine = product.key.machine
+        size = sum(each.bytes for each in [*batch, product])
+        if batch and (size > snapshot_cap(machine.memory_bytes) or machine.lack_of_room(4 * size)):
             yield batch
             batch = []
         batch.append(product)
@@ -293,9 +297,8 @@ def describe_mode() -> str | None:
     mode = SESSION.mode_of()
     if mode.may_time:
         return None if mode.name == "retune" else "tuned"
-    names = [f"inductor_{operation}" for operation in OPERATIONS]
-    winners = [*stored_winners("inductor_*"), *SESSION.store.exported_winners()]
-    return stable_digest(mode.name, sorted(winner_id(each) for each in winners if each.kernel in names))
+    exported = (each for each in SESSION.store.exported_winners() if each.kernel.startswith(PREFIX))
+    return stable_digest(mode.name, sorted(map(winner_id, [*stored_winners(folders=f"{PREFIX}*"), *exported])))
 
 
 @contextlib.contextmanager

@@ -18,11 +18,13 @@ from torch._inductor.utils import use_aten_gemm_kernels
 from torch._inductor.virtualized import V
 
 from smarttune.core.config import Config
-from smarttune.core.errors import UnsupportedError, describe
-from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
+from smarttune.core.errors import SettingError, UnsupportedError, describe
+from smarttune.integrations.takeover import hooked
 from smarttune.integrations.template_hooks import LAUNCH_OPTIONS, Template, current_stream
 
 OPERATIONS = ("mm", "addmm", "bmm", "baddbmm", "scaled_mm")
+# An operation's name in the store begins with this.
+PREFIX = "inductor_"
 TUNED = ("BLOCK_M", "BLOCK_N", "BLOCK_K", *LAUNCH_OPTIONS)
 _TEMPLATES = ("triton::mm", "triton::bmm")
 # The kernel does without masks along K only if that leaves it tiles at least this long.
@@ -54,7 +56,7 @@ class Gemm(Template):
         """`listed` has Inductor's own candidates, not yet rendered. Only the `stand_in` is."""
         request = stand_in.bmreq
         super().__init__(request.kernel_name, Path(request.module_path).read_text(), TUNED)
-        self.operation = f"inductor_{operation}"
+        self.operation = PREFIX + operation
         # For the tuner: what it has yet to settle in this graph.
         self.waiting: dict[str, Any] = vars(V.graph).setdefault("_smarttune_waiting", {})
         self.listed = listed
@@ -157,7 +159,9 @@ class _Hooks:
                 aten = [each for each in candidates if isinstance(each, select_algorithm.ExternKernelCaller)]
                 gemm = Gemm(operation, listed, inputs, stand_in, aten[0])
                 self._tuner.expect(gemm)
-            except PRIVATE_API_ERRORS as error:
+            except SettingError:
+                raise
+            except Exception as error:
                 self._tuner.leave(operation, describe(error))
                 # Inductor times this very list later.
                 candidates += _others(listed, stand_in)
@@ -174,7 +178,7 @@ class _Hooks:
         times = gemm.times
         try:
             ours = {gemm.rendered(times.config): times.triton_ms} if times and times.config else {}
-        except PRIVATE_API_ERRORS as error:
+        except Exception as error:
             self._tuner.leave(gemm.operation, describe(error))
             times = None
         if times is None:

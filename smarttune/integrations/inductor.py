@@ -209,6 +209,9 @@ class InductorTuner:
 
     def tune(self, descent: Descent, args: Sequence[Any]) -> None:
         if descent.id in _graph.searches:
+            # The graph's later layers may need the memory that the snapshots hold.
+            if Machine.default().is_crowded():
+                _graph.finish()
             return
         with self._leaving_on_error(descent):
             kernel = descent.open()

@@ -17,9 +17,11 @@ from smarttune.triton_compat.compiler import Specialisation
 
 # Inductor runs no descent on these kinds of kernel.
 _NOT_DESCENDED = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
-# Attributes of an autotuner: the launchers that Inductor has not timed, and whether smarttune has left it to Inductor.
+# Attributes of an autotuner: the launchers that Inductor has not timed, whether smarttune has left it to Inductor, and
+# whether it could take its fast path.
 _UNTIMED = "_smarttune_untimed"
 _LEFT = "_smarttune_left"
+_HAD_FAST_PATH = "_smarttune_had_fast_path"
 
 
 class GeneratedKernel:
@@ -102,6 +104,9 @@ class Descent:
         self._inductors_descent = inductors_descent
         self.id = id(autotuner)
         self.name: str = autotuner.fn.__name__
+        # Newer releases of torch would launch past all tuning from the second launch on.
+        vars(autotuner).setdefault(_HAD_FAST_PATH, getattr(autotuner, "_cache_eligible", False))
+        autotuner._cache_eligible = False
 
     def open(self) -> GeneratedKernel:
         launchers = [self._launcher, *vars(self._autotuner).get(_UNTIMED, ())]
@@ -125,8 +130,7 @@ class Descent:
 
     def _use(self, launchers: list[Any]) -> None:
         self._autotuner.launchers = launchers
-        # Newer releases of torch launch past all tuning once they have this.
-        self._autotuner._cached_launcher = None
+        self._autotuner._cache_eligible = vars(self._autotuner)[_HAD_FAST_PATH]
         vars(self._autotuner).pop(_UNTIMED, None)
 
 
@@ -156,7 +160,6 @@ def in_place_of_descent(tuner: DescentTuner) -> Iterator[None]:
     def descend(inductors_descent: Callable[..., Any], autotuner: Any, /, *call: Any, **kwargs: Any) -> Any:
         try:
             launcher, *args = call
-            descent = Descent(autotuner, launcher, inductors_descent)
             is_candidate = _is_candidate(autotuner)
         except PRIVATE_API_ERRORS:
             return inductors_descent(autotuner, *call, **kwargs)
@@ -164,7 +167,7 @@ def in_place_of_descent(tuner: DescentTuner) -> Iterator[None]:
             launcher.config.found_by_coordesc = True  # Or Inductor would ask again at each launch.
             return launcher
         if not kwargs and _LEFT not in vars(autotuner):
-            tuner.tune(descent, tuple(args))
+            tuner.tune(Descent(autotuner, launcher, inductors_descent), tuple(args))
             if _LEFT not in vars(autotuner):
                 return autotuner.launchers[0]
         if len(autotuner.launchers) > 1:

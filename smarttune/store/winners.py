@@ -133,10 +133,10 @@ def winners_at_key(indexes: Iterable[Index], folder: Path, key: StoreKey, space:
     return [migration.converted(winner, space) for winner in found if winner.kernel == key.kernel]
 
 
-def stored_winners(kernel: str = "*") -> list[Winner]:
-    """The winners of all kernels whose names fit the pattern."""
+def stored_winners(kernel: str = "*", *, folders: str = "*") -> list[Winner]:
+    """The winners of all kernels whose names fit the pattern. Only the `folders` that fit theirs are read."""
     paths = []
     with contextlib.suppress(OSError):
-        paths = sorted(store_root().glob(f"v{FORMAT}/*/*{WINNER_SUFFIX}"))
+        paths = sorted(store_root().glob(f"v{FORMAT}/{folders}/*{WINNER_SUFFIX}"))
     found = [winner for winner in map(read_winner, paths) if winner and fnmatch.fnmatchcase(winner.kernel, kernel)]
     return sorted(legacy.renamed_winners(found), key=lambda winner: (winner.order(), winner.published))

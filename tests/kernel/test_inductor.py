@@ -147,6 +147,26 @@ def test_a_graphs_kernels_are_searched_together_on_snapshots_if_those_fit(x, res
     assert (len(results), descent_has_run()) == (2, False)
 
 
+@pytest.mark.contract
+def test_snapshots_are_given_up_in_the_middle_of_a_graph_once_memory_gets_scarce(x, results, monkeypatch):
+    def layers(x, w):
+        for _ in range(3):
+            x = x.relu() @ w
+        return x
+
+    def run(autotuner, *args, **kwargs):
+        inductors_run(autotuner, *args, **kwargs)
+        searched.append(len(results))
+
+    searched, inductors_run = [], CachingAutotuner.run
+    monkeypatch.setattr(CachingAutotuner, "run", run)
+    monkeypatch.setattr(Machine, "is_crowded", lambda _: len(searched) >= 3)
+    w = torch.randn(x.shape[1], x.shape[1], device=x.device) / 64
+    with smarttune.install(inductor=True):
+        compiled(lambda x: layers(x @ w, w).relu() @ w)(x)
+    assert searched == [0, 0, 0, 1]
+
+
 def test_inductors_own_configs_are_tried_by_the_search_and_not_timed_by_inductor(x, results, configure, monkeypatch):
     def precompile(autotuner, *args, **kwargs):
         inductors_precompile(autotuner, *args, **kwargs)

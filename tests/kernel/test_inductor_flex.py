@@ -179,6 +179,14 @@ def test_a_config_with_another_output_than_the_defaults_cannot_win(inputs, resul
     assert {str(trial.status) for trial in results[0].trials if trial.config["BLOCK_M"] == 32} == {"wrong_result"}
 
 
+def test_a_kernel_whose_grid_cannot_be_worked_out_keeps_the_default_and_inductors_grid(inputs, results, monkeypatch):
+    monkeypatch.setattr(flex_hooks, "flex_attention_grid", lambda *_: (1, 1, 1))
+    q, k, v = inputs(256)
+    with smarttune.install(inductor=True), pytest.warns(smarttune.TuningWarning, match="keeps Inductor's default"):
+        assert_as_in_eager_mode(compiled(), q, k, v, block_mask=mask_for(q, k))
+    assert results == []
+
+
 @pytest.mark.parametrize("mode", ["tune", "frozen"])
 def test_the_call_works_if_the_default_does_not_fit_in_shared_memory(
     inductor_device, inputs, results, monkeypatch, mode

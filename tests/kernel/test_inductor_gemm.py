@@ -86,6 +86,11 @@ def test_the_winner_is_fused_with_its_epilogue_and_serves_another_graph_from_the
         assert tiles_in(run(lambda x, w: (x @ w).sigmoid(), x, w)) == tiles_in(code)
     assert (results, "1 searched, 1 from the store" in str(installation)) == ([], True)
     assert main(["show"]) == 0 and "inductor_mm" in capsys.readouterr().out
+    assert main(["export", str(tmp_path / "winners.json")]) == 0
+    monkeypatch.setenv("SMARTTUNE_DIR", str(tmp_path / "elsewhere"))
+    smarttune.load_winners(tmp_path / "winners.json")
+    with smarttune.install("strict", inductor=True):
+        assert tiles_in(run(torch.mm, x, w)) == tiles_in(code)
 
 
 @pytest.mark.contract
@@ -158,6 +163,7 @@ def test_with_dynamic_shapes_one_winner_serves_other_sizes(random, results, aten
 
 
 def test_a_config_with_another_output_than_atens_cannot_win(random, results, aten_takes, monkeypatch):
+    monkeypatch.setattr(gemm, "PROBES", 3)
     grid = gemm_hooks.Gemm.grid
     monkeypatch.setattr(gemm_hooks.Gemm, "grid", lambda *args: grid(*args) if args[2]["BLOCK_M"] == 32 else (1, 1, 1))
     aten_takes(1e6)
