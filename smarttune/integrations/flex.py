@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from smarttune.bench.machine import Machine
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, format_config, plain_config
 from smarttune.core.errors import SettingError, describe
@@ -53,16 +54,24 @@ MAX_SIZES = 4096
 
 
 def space_of(kernel: Attention) -> Space:
+    target = Machine.default().target
+
     def allows(tuned: Config) -> bool:
         config = {**kernel.options, **tuned}
         # A tile that the user has set is Inductor's to check.
         sides = {name: "Q" if name.startswith("BLOCK_M") else "KV" for name in tuned if name.startswith("BLOCK_")}
         if any(config[f"SPARSE_{side}_BLOCK_SIZE"] % config[name] for name, side in sides.items()):
             return False
-        is_backward = kernel.kind == BACKWARD
-        return not (
-            is_backward and (config["BLOCK_N1"] % config["BLOCK_M1"] or config["BLOCK_M2"] % config["BLOCK_N2"])
-        )
+        keys, values = config["QK_HEAD_DIM_ROUNDED"], config["V_HEAD_DIM_ROUNDED"]
+        if kernel.kind != BACKWARD:
+            accumulated = config["BLOCK_M"] * values
+        elif config["BLOCK_N1"] % config["BLOCK_M1"] or config["BLOCK_M2"] % config["BLOCK_N2"]:
+            return False
+        else:
+            accumulated = max(config["BLOCK_N1"] * (keys + values), config["BLOCK_M2"] * keys)
+        # Accumulators that exceed the registers are slow, and take longest to compile.
+        registers = (target.max_registers + 1) * target.warp_size * config["num_warps"]
+        return bool(accumulated <= registers or tuned == kernel.baseline)
 
     usual = {"num_warps": WARPS, "num_stages": STAGES}
     values = {
@@ -78,7 +87,7 @@ def first_configs(kernel: Attention, space: Space) -> list[Config]:
     for config in sorted(kernel.inductors, key=lambda each: abs(each.get("num_stages", 0) - stages)):
         by_tile.setdefault(config_key({**config, "num_stages": 0}), config)
     assert space.baseline is not None
-    return [*by_tile.values(), *map(space.config, steps_from(space, space.baseline))]
+    return [*filter(space.find, by_tile.values()), *map(space.config, steps_from(space, space.baseline))]
 
 
 def as_kernel_options(kind: str, config: Config) -> dict[str, Any]:

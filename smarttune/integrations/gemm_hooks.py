@@ -127,20 +127,11 @@ class _Hooks:
     def __init__(self, tuner: GemmTuner) -> None:
         self._tuner = tuner
 
-    def list_configs(
-        self,
-        original: Callable[..., Any],
-        handler: Any,
-        made: Any,
-        inputs: Any,
-        templates: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def list_configs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Rendering takes 10 to 40 ms for each config, so all but one are left out."""
-        listed = original(handler, made, inputs, templates, *args, **kwargs)
+        listed = original(*args, **kwargs)
+        inputs, _, operation = args[2:5]
         ours = [each for each in listed if each.template.uid in _TEMPLATES]
-        operation = args[0] if args else kwargs["op_name"]
         if len(ours) < 2 or config.deterministic:
             return listed
         if reason := _why_not(operation):
@@ -183,8 +174,11 @@ class _Hooks:
             times = None
         if times is None:
             return original(cache, *before, [*candidates, *_others(gemm.listed, gemm.stand_in)], precompile, **kwargs)
-        # Beside ATen, those are split-K subgraphs, templates with TMA, CUTLASS and further ways to call ATen.
-        others = [each for each in candidates if each is not gemm.stand_in]
+        # Beside ATen, those are split-K subgraphs, templates with TMA, and CUTLASS. An `addmm` that comes second only
+        # forgoes cuBLAS's fused bias.
+        others = [
+            each for each in candidates if each is gemm.aten or not (each is gemm.stand_in or each.name == "addmm")
+        ]
         if len(others) == 1 or not self._tuner.may_time():
             return {gemm.aten: times.aten_ms} | ours
         theirs = original(cache, *before, others, precompile, **kwargs)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ PRIVATE_API_ERRORS = (ImportError, AttributeError, LookupError, TypeError, Value
 def hooked(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]:
     """Meanwhile, calls of the owner's function go to `hook`, which gets that function as its first argument.
 
+    The hook gets all required arguments by position, however they were passed.
     Entering it raises `UnsupportedError` if the owner has no such function.
     """
     original = vars(owner).get(name)
@@ -31,8 +33,15 @@ def hooked(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]
     if not inspect.isfunction(original):
         raise UnsupportedError(f"{getattr(owner, '__name__', owner)} has no function {name} in this release")
 
+    parameters = inspect.signature(original).parameters.values()
+    required = [
+        each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and each.default is each.empty
+    ]
+
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args += tuple(map(kwargs.pop, itertools.takewhile(kwargs.__contains__, required[len(args) :])))
         return hook(original, *args, **kwargs) if is_active else original(*args, **kwargs)
 
     setattr(owner, name, call)

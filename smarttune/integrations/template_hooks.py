@@ -36,14 +36,15 @@ class Template(GeneratedKernel):
         autotuner = getattr(codecache.PyCodeCache.load(ast.unparse(tree)), name)
         meta = autotuner.triton_meta
         meta["signature"] |= dict.fromkeys(constants, "constexpr")
-        # All constants of the rendering.
-        self.options: Mapping[str, Any] = autotuner.inductor_meta["config_args"]
         own = copy.copy(autotuner.configs[0])
+        launch_options = {each: getattr(own, each) for each in LAUNCH_OPTIONS}
+        # All constants of the rendering, and its launch options.
+        self.options: Mapping[str, Any] = autotuner.inductor_meta["config_args"] | launch_options
         own.kwargs = {each: self.options[each] for each in constants}
         super().__init__(autotuner, [own], tuned)
         # The arguments of a launch, which the grid follows.
         self.parameters = [param.name for param in self.function.params if not param.is_constexpr]
-        fixed = {each: getattr(own, each) for each in LAUNCH_OPTIONS if each not in tuned}
+        fixed = {each: value for each, value in launch_options.items() if each not in tuned}
         self._code = _code_of(tree, name)
         # It has the shapes and strides that are static, and neither the config nor the kernel's name in its graph.
         self.digest = stable_digest(self._code, str(meta["signature"]), str(meta["configs"]), fixed)

@@ -2,13 +2,16 @@
 
 import functools
 import itertools
+import re
 import types
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.utils import run_and_get_code
 
 import smarttune
 from smarttune.bench.machine import Machine
@@ -187,6 +190,21 @@ def test_a_doubted_winner_gives_way_to_the_compilers_own_config_unless_that_has_
     assert [trial_to_keep([own, fastest], fastest, doubt) for doubt in ("", "its inputs are zeros")] == [fastest, own]
     own.status = Status.WRONG_RESULT
     assert trial_to_keep([own, fastest], fastest, "its inputs are zeros") is fastest
+
+
+def test_a_hook_gets_required_arguments_by_position_however_they_were_passed():
+    owner = types.SimpleNamespace(load=lambda name, source, device="cuda": None)
+    with hooked(owner, "load", lambda _, *args, **kwargs: (args, kwargs)):
+        assert owner.load(source=2, name=1) == owner.load(1, source=2) == ((1, 2), {})
+        assert owner.load(1, source=2, device=3) == ((1, 2), {"device": 3})
+
+
+@pytest.mark.contract
+def test_inductor_may_name_the_arguments_when_it_compiles_a_fusion(x):
+    _, (code,) = run_and_get_code(compiled(twice, descends=False), x)
+    name, source = re.search(r"async_compile.triton\('(\w+)', '''(.*?)'''", code, re.DOTALL).groups()
+    with smarttune.install(inductor=True):
+        assert AsyncCompile().triton(kernel_name=name, source_code=source) is not None
 
 
 def test_a_hook_that_a_library_has_wrapped_stays_and_passes_calls_on():

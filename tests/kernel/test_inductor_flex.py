@@ -166,6 +166,14 @@ def test_the_users_options_stay_and_tiles_divide_the_masks_blocks(inputs, result
     assert {trial.config["BLOCK_M"] for trial in results[0].trials} == {32, 64}
 
 
+def test_one_tensor_may_be_all_three_inputs_and_there_need_be_no_mask(inputs, results):
+    x, *_ = inputs()
+    with smarttune.install(inductor=True) as installation:
+        result = compiled(lambda x: flex_attention(x, x, x))(x)
+    torch.testing.assert_close(result, flex_attention(x, x, x), rtol=1e-2, atol=1e-2)
+    assert (installation.left_to_inductor, statuses(results[0])) == ([], {"ok"})
+
+
 def test_a_config_with_another_output_than_the_defaults_cannot_win(inputs, results, monkeypatch):
     def too_few_programs(kernel, args, config):
         return grid(kernel, args, {**config, "BLOCK_M": kernel.baseline["BLOCK_M"]})

@@ -127,7 +127,7 @@ def test_each_kind_of_product_is_checked_against_aten(random, results, aten_take
         code = run(function, *(random(*shape) for shape in shapes))
     assert (installation.kernels, installation.left_to_inductor) == ([f"inductor_{name}"], [])
     assert {str(trial.status) for trial in results[-1].trials} <= {"ok", "skipped", "compile_timeout"}
-    assert tiles_in(code)
+    assert tiles_in(code) and not inductor_has_timed()
 
 
 @pytest.mark.parametrize("by_rows", [False, True])
