@@ -6,7 +6,6 @@ Each tuner gets a new process. "default" is plain `torch.compile`, and the other
 descent. "again" has the caches that "smarttune" has left. The kernels' times are the profiler's, in bfloat16.
 """
 
-import os
 import statistics
 import time
 from collections.abc import Sequence
@@ -16,8 +15,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import smarttune
-from experiments.benchmarks.inductor import TUNERS
-from experiments.processes import cache_variables, empty_caches, in_new_process
+from experiments.benchmarks.inductor import TUNERS, by_each_tuner
 from experiments.reporting import after_each_search, log, make_parser, print_header, print_row, require_gpu
 from experiments.timing import kernel_ms, relative_error
 
@@ -108,15 +106,10 @@ def main() -> None:
     require_gpu()
     print_header("Mask", "Tuner", "First step (s)", "Searches", "Forward (us)", "Backward (us)", "Error")
     for name in options.masks:
-        with empty_caches() as scratch:
-            for tuner in options.tuners:
-                os.environ |= cache_variables(scratch / ("smarttune" if tuner == "again" else tuner))
-                row = in_new_process(measure, name, tuner)
-                print_row(
-                    name,
-                    tuner,
-                    "{seconds:.1f} | {searches} | {forward:.1f} | {backward:.1f} | {error:.4f}".format(**row),
-                )
+        for tuner, row in by_each_tuner(measure, name, options.tuners):
+            print_row(
+                name, tuner, "{seconds:.1f} | {searches} | {forward:.1f} | {backward:.1f} | {error:.4f}".format(**row)
+            )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -113,6 +113,13 @@ def measure(job: str, tuner: str) -> dict[str, Any]:
     }
 
 
+def by_each_tuner(measure: Callable[[str, str], Any], job: str, tuners: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    with empty_caches() as scratch:
+        for tuner in tuners:
+            os.environ |= cache_variables(scratch / ("smarttune" if tuner == "again" else tuner))
+            yield tuner, in_new_process(measure, job, tuner)
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
@@ -121,11 +128,8 @@ def main() -> None:
     require_gpu()
     print_header("Job", "Tuner", "First step (s)", "Searches", "Left to Inductor", "Step (ms)", "Largest error")
     for job in options.jobs:
-        with empty_caches() as scratch:
-            for tuner in options.tuners:
-                os.environ |= cache_variables(scratch / ("smarttune" if tuner == "again" else tuner))
-                row = in_new_process(measure, job, tuner)
-                print_row(job, tuner, "{seconds:.1f} | {searches} | {left} | {ms:.3f} | {error:.4f}".format(**row))
+        for tuner, row in by_each_tuner(measure, job, options.tuners):
+            print_row(job, tuner, "{seconds:.1f} | {searches} | {left} | {ms:.3f} | {error:.4f}".format(**row))
 
 
 if __name__ == "__main__":

@@ -146,7 +146,8 @@ def in_place_of_attentions_tuner(
 
     def load(inductors_load: Callable[..., Any], owner: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
         mark = _MARK_LINE.search(source)
-        if mark and mark[1].strip(";"):
+        # A kernel that Inductor only times, to decide on a fusion, has no name yet.
+        if mark and mark[1].strip(";") and "'kernel_name': 'Placeholder." not in source:
             try:
                 return take(Attention(name, source, mark[1]), isinstance(V.graph, graph.GraphLowering))
             except PRIVATE_API_ERRORS as error:

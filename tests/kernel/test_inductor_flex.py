@@ -166,6 +166,18 @@ def test_the_users_options_stay_and_tiles_divide_the_masks_blocks(inputs, result
     assert {trial.config["BLOCK_M"] for trial in results[0].trials} == {32, 64}
 
 
+def test_the_printed_options_can_be_pasted_and_leave_nothing_to_search(inputs, results):
+    q, k, v = inputs()
+    mask = mask_for(q, k)
+    with smarttune.install(inductor=True) as installation:
+        tuned, _ = assert_as_in_eager_mode(compiled(), q, k, v, block_mask=mask)
+        (options,) = options_to_paste(installation)
+        assert torch.equal(compiled()(q, k, v, block_mask=mask, kernel_options=options), tuned)
+    forget_compilations()
+    assert torch.equal(torch.compile(flex_attention)(q, k, v, block_mask=mask, kernel_options=options), tuned)
+    assert (len(results), installation.left_to_inductor) == (1, [])
+
+
 def test_one_tensor_may_be_all_three_inputs_and_there_need_be_no_mask(inputs, results):
     x, *_ = inputs()
     with smarttune.install(inductor=True) as installation:
