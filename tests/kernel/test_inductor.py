@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 import types
 
 import pytest
@@ -11,7 +10,6 @@ from torch._dynamo.utils import counters
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch._inductor.utils import run_and_get_code
 
 import smarttune
 from smarttune.bench.machine import Machine
@@ -201,8 +199,10 @@ def test_a_hook_gets_required_arguments_by_position_however_they_were_passed():
 
 @pytest.mark.contract
 def test_inductor_may_name_the_arguments_when_it_compiles_a_fusion(x):
-    _, (code,) = run_and_get_code(compiled(twice, descends=False), x)
-    name, source = re.search(r"async_compile.triton\('(\w+)', '''(.*?)'''", code, re.DOTALL).groups()
+    loaded = []
+    with hooked(AsyncCompile, "triton", lambda load, *args, **kwargs: loaded.append(args) or load(*args, **kwargs)):
+        compiled(twice, descends=False)(x)
+    _, name, source, *_ = loaded[0]
     with smarttune.install(inductor=True):
         assert AsyncCompile().triton(kernel_name=name, source_code=source) is not None
 
