@@ -61,7 +61,7 @@ class _Binaries:
     built: set[int] = field(default_factory=set)
     # Those that cannot be built, or take too long.
     lost: set[int] = field(default_factory=set)
-    # Those whose first trial has not ended.
+    # Those whose first trial, at an open shape, has not ended.
     coming: set[int] = field(default_factory=set)
     # Each config's gain over the shapes, or None if it has to be added up again.
     gains: Floats | None = None
@@ -173,7 +173,8 @@ class Planner:
         row = self._row_of(point)
         shape.tried.add(row)
         shape.pending.add(row)
-        if row not in shape.binaries.built:
+        # Nobody may wait for the trial of a shape that has left, since `plan` waits only for those of open ones.
+        if shape.is_open and row not in shape.binaries.built:
             shape.binaries.coming.add(row)
         if shape.gains is not None:
             shape.gains[row] = 0.0
