@@ -44,6 +44,11 @@ def on_device(number: int) -> Iterator[None]:
         _thread.interpreter = before
 
 
+def is_capturing() -> bool:
+    """Whether this thread's stream is being captured in a CUDA graph."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def wait_for_gpu(device: int) -> None:
     """A background search waits only for its own stream. Waiting for the whole GPU would spoil a graph capture."""
     if _thread.is_behind:

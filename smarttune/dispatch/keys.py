@@ -18,6 +18,7 @@ import triton
 from triton.runtime import Autotuner
 
 from smarttune.bench.launch import is_descriptor
+from smarttune.bench.machine import is_capturing
 from smarttune.bench.sandbox import METADATA, Redirect
 from smarttune.bench.tensors import is_tensor
 from smarttune.core.config import Plain, plain, python_value
@@ -275,7 +276,7 @@ class PrunedLists:
 
     def known(self, key: CacheKey, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CacheKey | None:
         """What `learn` gave for a call that the pruner cannot tell from this one."""
-        if self._has_read_data and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if self._has_read_data and not is_capturing():
             return None
         return self._keys.get(self._place(key, args, kwargs))
 

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import triton
 from triton.runtime import Autotuner
 
 from smarttune.bench.blank_inputs import can_be_checked_better
-from smarttune.bench.machine import Machine
+from smarttune.bench.machine import Machine, is_capturing
 from smarttune.bench.sandbox import SnapshotBlocks
 from smarttune.bench.tensors import Layout
 from smarttune.calls.config_set import ConfigSet
@@ -188,7 +187,7 @@ class Lookup(abc.ABC):
 
     @property
     def can_search(self) -> bool:
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        capturing = is_capturing()
         return not (capturing or SESSION.is_searching() or self.is_warmup or self.is_abstract)
 
     @functools.cached_property

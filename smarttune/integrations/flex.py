@@ -1,19 +1,20 @@
 """Tuning FlexAttention's kernels at their first launch, on the real mask and the real captured tensors."""
 
 import contextlib
+import functools
 import math
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from smarttune.bench.machine import Machine
+from smarttune.bench.machine import Machine, is_capturing
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, format_config, plain_config
 from smarttune.core.errors import SettingError, describe
@@ -22,11 +23,10 @@ from smarttune.engine.events import Decision
 from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.integrations.flex_hooks import BACKWARD, DECODING, Attention, in_place_of_attentions_tuner
-from smarttune.integrations.inductor import compile_ahead, start_workers
+from smarttune.integrations.inductor import compile_ahead, neighbours_of, start_workers
 from smarttune.integrations.takeover import Takeover, trial_to_keep
 from smarttune.integrations.templates import TemplateKey
 from smarttune.search.constants import DEFAULT_CONSTANTS
-from smarttune.search.features import steps_from
 from smarttune.search.space import Space
 from smarttune.torch_compat.state import unobserved
 
@@ -86,8 +86,7 @@ def first_configs(kernel: Attention, space: Space) -> list[Config]:
     by_tile: dict[str, Config] = {}
     for config in sorted(kernel.inductors, key=lambda each: abs(each.get("num_stages", 0) - stages)):
         by_tile.setdefault(config_key({**config, "num_stages": 0}), config)
-    assert space.baseline is not None
-    return [*filter(space.find, by_tile.values()), *map(space.config, steps_from(space, space.baseline))]
+    return [*filter(space.find, by_tile.values()), *neighbours_of(space, kernel.baseline)]
 
 
 def as_kernel_options(kind: str, config: Config) -> dict[str, Any]:
@@ -111,11 +110,6 @@ def merging_splits() -> Checks:
     return Checks({"arg_M": greatest, "arg_L": merged, "out_ptr0": merged})
 
 
-class _Choice(NamedTuple):
-    config: Config
-    launch: Callable[..., Any]
-
-
 class TunedAttention:
     """What a generated module has in place of one of FlexAttention's kernels.
 
@@ -123,13 +117,17 @@ class TunedAttention:
     to a power of two.
     """
 
-    def __init__(self, kernel: Attention, takeover: Takeover) -> None:
+    def __init__(self, takeover: Takeover, kernel: Attention, is_new: bool) -> None:
+        """A kernel of a new graph will probably be searched, so its first configs are compiled ahead."""
         self._kernel = kernel
         self._takeover = takeover
         self._space = space_of(kernel)
+        self._first = first_configs(kernel, self._space)
+        if is_new:
+            compile_ahead(kernel, self._first)
         self._lock = threading.RLock()
         self._launchers: dict[str, Callable[..., Any]] = {}
-        self._choices: dict[tuple[int, ...], _Choice] = {}
+        self._choices: dict[tuple[int, ...], Config] = {}
         # By the density and all whole-number arguments: the launcher and its grid.
         self._launches: dict[tuple[int, ...], tuple[Callable[..., Any], tuple[int, ...]]] = {}
         # By the id of its first tensor, the density of each mask that has been read and still exists.
@@ -151,7 +149,7 @@ class TunedAttention:
             return 0
         density = self._densities.get(id(counts[0]))
         is_due = self._reads < MASKS_READ or time.monotonic() > self._next_read
-        if density is None and is_due and not _is_capturing(counts[0].device):
+        if density is None and is_due and not is_capturing():
             with unobserved():
                 blocks = float(sum(each.sum() for each in counts)) / max(counts[0].numel(), 1)
             density = self._densities[id(counts[0])] = triton.next_power_of_2(math.ceil(blocks))
@@ -165,21 +163,23 @@ class TunedAttention:
     def _launch_for(self, sizes: tuple[int, ...], args: Sequence[Any]) -> tuple[Callable[..., Any], tuple[int, ...]]:
         kernel = self._kernel
         # After a graph's capture or a tuned function's trial, a later launch may yet search.
-        is_final = not (_is_capturing(args[0].device) or SESSION.is_searching() or 0 in args[-3:])
+        is_final = not (is_capturing() or SESSION.is_searching() or 0 in args[-3:])
         with self._lock, unobserved():
             if kernel.has_known_grid(args):
-                config, launch = self._choose(sizes[0], sizes[1:-3], args, is_final=is_final)
-                found = launch, kernel.grid(args, config)
+                config = self._choose(sizes[0], sizes[1:-3], args, is_final=is_final)
+                grid = kernel.grid(args, config)
             else:
                 self._keep_default("Inductor launches it with a grid that smarttune cannot work out")
-                found = self._first_that_fits([kernel.baseline]).launch, tuple(args[-3:])
+                config = kernel.baseline
+                grid = tuple(args[-3:])
+            found = self._launcher(config), grid
             if is_final:
                 if len(self._launches) >= MAX_SIZES:
                     self._launches.clear()
                 self._launches[sizes] = found
         return found
 
-    def _choose(self, density: int, sizes: Sequence[int], args: Sequence[Any], *, is_final: bool) -> _Choice:
+    def _choose(self, density: int, sizes: Sequence[int], args: Sequence[Any], *, is_final: bool) -> Config:
         kernel = self._kernel
         key = density, *map(triton.next_power_of_2, sizes)
         if key in self._choices:
@@ -232,17 +232,21 @@ class TunedAttention:
         changes += [{name: config[name] // 2} for name in tiles]
         return next(filter(None, (self._space.find({**config, **change}) for change in changes)), None)
 
-    def _first_that_fits(self, configs: Iterable[Config]) -> _Choice:
+    def _first_that_fits(self, configs: Iterable[Config]) -> Config:
         errors = []
         for config in configs:
             try:
-                # A CUDA graph may have the binary, so its launcher is kept for good.
-                if (name := config_key(config)) not in self._launchers:
-                    self._launchers[name] = self._kernel.launcher(config)
-                return _Choice(config, self._launchers[name])
+                self._launcher(config)
+                return config
             except (RuntimeError, OutOfResources) as error:
                 errors.append(error)
         raise errors[0]
+
+    def _launcher(self, config: Config) -> Callable[..., Any]:
+        """A CUDA graph may have the binary, so its launcher is kept for good."""
+        if (name := config_key(config)) not in self._launchers:
+            self._launchers[name] = self._kernel.launcher(config)
+        return self._launchers[name]
 
     def _stored(self, keys: Sequence[TemplateKey]) -> Config | None:
         for key in keys:
@@ -259,8 +263,7 @@ class TunedAttention:
         if kernel.kind == DECODING:
             checks = replace(checks, rules={**merging_splits().rules, **checks.rules})
         resume = SESSION.mode_of().name != "retune"
-        first = first_configs(kernel, self._space)
-        options = SearchOptions(began=began, key=key.key, resume=resume, first=first, constants=CONSTANTS)
+        options = SearchOptions(began=began, key=key.key, resume=resume, first=self._first, constants=CONSTANTS)
         outcome = SESSION.submit(key.call(args, checks), resolve_settings(top_k=TOP_K), options).result()
         kept = trial_to_keep(outcome.result.trials, outcome.trial, outcome.winner.doubt)
         if not outcome.winner.doubt:
@@ -275,19 +278,10 @@ class TunedAttention:
         self._takeover.notes.append(f"{where}: {gain}; kernel_options={as_kernel_options(key.name, config)}")
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return bool(device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-
-
 def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:
     """Entering it raises `UnsupportedError` if this torch lacks a hook."""
 
     def leave(name: str, reason: str) -> None:
         takeover.leave(name, f"{name} is left to Inductor: {reason}")
 
-    def take(kernel: Attention, is_new: bool) -> TunedAttention:
-        if is_new:
-            compile_ahead(kernel, first_configs(kernel, space_of(kernel)))
-        return TunedAttention(kernel, takeover)
-
-    return in_place_of_attentions_tuner(start_workers, leave, take)
+    return in_place_of_attentions_tuner(start_workers, leave, functools.partial(TunedAttention, takeover))

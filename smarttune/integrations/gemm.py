@@ -17,7 +17,7 @@ import triton
 from smarttune.bench.launch import TimedLaunch
 from smarttune.bench.machine import Machine
 from smarttune.bench.timing_worker import time_here
-from smarttune.core.config import Config, format_config, key_text, stable_digest
+from smarttune.core.config import Config, format_config, stable_digest
 from smarttune.core.errors import SettingError, describe
 from smarttune.core.settings import resolve_settings, snapshot_cap
 from smarttune.engine.events import Decision
@@ -25,11 +25,10 @@ from smarttune.engine.job import Job
 from smarttune.engine.result import NoValidConfigError, Outcome
 from smarttune.engine.session import SESSION
 from smarttune.integrations.gemm_hooks import PREFIX, Example, Gemm, Times, in_place_of_gemms_tuner
-from smarttune.integrations.inductor import compile_ahead, starting_with
+from smarttune.integrations.inductor import compile_ahead, neighbours_of, starting_with
 from smarttune.integrations.takeover import Takeover
 from smarttune.integrations.template_hooks import in_keys_of_graphs
 from smarttune.integrations.templates import TemplateKey
-from smarttune.search.features import steps_from
 from smarttune.search.space import Space
 from smarttune.store.usage import winner_id
 from smarttune.store.winner import Winner
@@ -164,10 +163,8 @@ class _Search:
         if self.outcome is None or not self.is_near:
             return []
         best = self.outcome.trial.config
-        space = self.product.key.space
-        point = space.point(best)
         is_largest = (best["BLOCK_M"], best["BLOCK_N"]) == LADDER[0][:2]
-        return [] if is_largest or point is None else list(map(space.config, steps_from(space, point)))
+        return [] if is_largest else neighbours_of(self.product.key.space, best)
 
 
 class GemmTuner:
@@ -183,14 +180,15 @@ class GemmTuner:
         self._takeover.leave(name, f"{name} is left to Inductor's own tuner: {reason}")
 
     def expect(self, gemm: Gemm) -> None:
-        product = _Product(gemm)
-        waiting = gemm.waiting
-        if known := waiting.get(name := key_text(product.key.key.key)):
+        name = f"{gemm.digest} {gemm.output_shape} {gemm.k}"
+        if known := gemm.waiting.get(name):
             known.gemms.append(gemm)
-        elif self._is_stored(product):
             return
-        elif self.may_time():
-            waiting[name] = product
+        product = _Product(gemm)
+        if self._is_stored(product):
+            return
+        if self.may_time():
+            gemm.waiting[name] = product
             compile_ahead(gemm, product.probes)
         else:
             SESSION.announce(Decision(product.key.name, product.key.values, {}, "fallback"))

@@ -28,10 +28,10 @@ from smarttune.engine.events import Decision
 from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.integrations import helion_hooks, helion_worker
-from smarttune.integrations.helion_hooks import RUNTIME, VERSION, HelionKernel
+from smarttune.integrations.helion_hooks import RUNTIME, VERSION, HelionKernel, Untimed
 from smarttune.integrations.helion_source import HostFunction
 from smarttune.integrations.helion_worker import Generated, Generator
-from smarttune.integrations.takeover import Takeover, Untimed
+from smarttune.integrations.takeover import Takeover
 from smarttune.search.constants import HIGH_DIMENSIONAL
 from smarttune.search.space import Axis, SeededSpace, Space
 from smarttune.triton_compat.compile_worker import COMPILER

@@ -25,7 +25,7 @@ from helion.autotuner.base_search import BaseSearch
 from smarttune.core.config import Config
 from smarttune.core.errors import UnsupportedError
 from smarttune.integrations.helion_source import Runtime
-from smarttune.integrations.takeover import PRIVATE_API_ERRORS, Untimed, hooked
+from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
 
 # These take effect in smarttune's search, or in the parts of Helion that stay around it.
 _HONOURED = (
@@ -58,6 +58,10 @@ _TOLERANCE = 1e-2
 _IS_ABOUT_TUNING = re.compile("autotun|benchmark")
 # Some of Helion's settings exist only as variables.
 _IS_VARIABLE = re.compile("HELION_(AUTOTUNE|BENCHMARK)_")
+
+
+class Untimed(Exception):
+    """The signal that a kernel keeps Helion's own config, which must not be stored as a winner."""
 
 
 def unhonoured_settings(settings: Any) -> list[str]:

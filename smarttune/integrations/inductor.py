@@ -79,10 +79,14 @@ def space_of(kernel: GeneratedKernel) -> Space:
     return Space.of_values(values, kernel.allows).with_baseline(kernel.baseline)
 
 
+def neighbours_of(space: Space, config: Config) -> list[Config]:
+    point = space.point(config)
+    return [] if point is None else list(map(space.config, steps_from(space, point)))
+
+
 def first_configs(kernel: GeneratedKernel, space: Space) -> list[Config]:
     """Inductor's other configs, and the neighbours of its first."""
-    assert space.baseline is not None
-    configs = [*kernel.alternatives, *map(space.config, steps_from(space, space.baseline))]
+    configs = [*kernel.alternatives, *neighbours_of(space, kernel.baseline)]
     return list({config_key(config): config for config in configs}.values())
 
 

@@ -60,10 +60,6 @@ def trial_to_keep(trials: Sequence[Trial], winner: Trial, doubt: str) -> Trial:
     return next(baselines, winner) if doubt else winner
 
 
-class Untimed(Exception):
-    """The signal that a kernel keeps its compiler's own config, which must not be stored as a winner."""
-
-
 @dataclass
 class Takeover:
     """The user's checks for another compiler's kernels, and the record of what became of those."""

@@ -289,6 +289,7 @@ def test_a_torch_without_the_hook_keeps_its_descent_and_undoing_restores_it(monk
         smarttune.install(inductor=True)
     assert (len(caught), methods()[0]) == (1, before[0])
     installation.undo()
+    assert methods() == before
     with pytest.raises(smarttune.TuningError, match="inductor must be True or False"):
         smarttune.install(inductor="yes")
 
