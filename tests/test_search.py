@@ -10,6 +10,7 @@ import pytest
 from experiments.landscapes import FOLDER, on_a_slow_host, recorded, with_costly_winners
 from experiments.landscapes.ablations import VARIANTS
 from smarttune.core.config import TRITON_OPTIONS, config_key
+from smarttune.core.keys import PastSearch, StudyKey
 from smarttune.core.modes import EFFORTS
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status, Trial
@@ -94,6 +95,15 @@ def test_a_warm_start_reuses_binaries_and_results():
         return sum(trial.built and not trial.cached for run in runs for trial in run.trials)
 
     assert compiled(warm) < compiled(cold) / 2
+
+
+def test_a_search_with_no_initial_design_learns_nothing_from_a_shape_that_has_no_time_in_its_space():
+    key = StudyKey("kernel", "", "", "", "", {}, specialisation="", sizes=(64,))
+    constants = replace(SearchConstants(), initial_design=0, always_exhaustive=0, exhaustive_per_worker=0)
+    search = Search(Space.of_values(VALUES), PriorKnowledge(study_key=key), SETTINGS, constants=constants)
+    elsewhere = Trial({"ROWS": 512, "COLS": 32, "num_warps": 4}, status=Status.OK, ms=0.1)
+    search.learn_from([PastSearch("", (128,), []), PastSearch("", (256,), [elsewhere])])
+    assert len({search.ask().key for _ in range(20)}) == 20
 
 
 def test_a_billion_points_are_searched_without_listing_them():

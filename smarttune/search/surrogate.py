@@ -116,7 +116,7 @@ class History:
                 known = {at: trial for at, trial in inside.items() if trial.is_instructive}
                 self.binaries |= {at: trial for at, trial in known.items() if not self.is_compiled(at)}
             times = {point: trial.ms for point, trial in inside.items() if trial.ms}
-            if len(times) >= least:
+            if times and len(times) >= least:
                 self.nearby_shapes.insert(0, NearbyShape(study_key.distance(past), times))
 
     def is_compiled(self, point: Point) -> bool:
