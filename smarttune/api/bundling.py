@@ -11,9 +11,6 @@ from typing import Any
 from smarttune.core.backend import Task
 from smarttune.core.config import counted
 from smarttune.core.host import Environment
-from smarttune.core.settings import DEFAULT_COMPILE_TIMEOUT, default_workers
-from smarttune.engine.builds import Build
-from smarttune.engine.job import Job, Steps
 from smarttune.engine.session import SESSION
 from smarttune.export.bundle import Binaries
 from smarttune.export.selection import listed, note
@@ -117,26 +114,5 @@ def _c_modules(seen: Binaries, environment: Environment) -> dict[str, bytes]:
 
 
 def _run(tasks: Sequence[Task], title: str) -> list[TaskResult]:
-    """Run the tasks in the compile workers."""
-
-    def steps(job: Job[list[TaskResult]]) -> Steps[list[TaskResult]]:
-        workers = default_workers()
-        results: dict[int, TaskResult] = {}
-        with SESSION.engine.compilers(job, COMPILER, workers, min(workers, len(tasks))) as compilers:
-            waiting = list(enumerate(tasks))
-            builds: dict[int, Build] = {}
-            while waiting or builds:
-                while waiting and compilers.room() > 0:
-                    at, task = waiting.pop()
-                    builds[at] = compilers.want(task)
-                for at, build in list(builds.items()):
-                    if build.result is not None or compilers.seconds_of(build) >= DEFAULT_COMPILE_TIMEOUT:
-                        results[at] = build.result or TaskResult(crash="it took too long to compile")
-                        compilers.give_up(builds.pop(at))
-                        job.wake()
-                show(len(results), str)
-                yield DEFAULT_COMPILE_TIMEOUT - max(map(compilers.seconds_of, builds.values()), default=0.0)
-        return [results[at] for at in range(len(tasks))]
-
     with bar(title, len(tasks)) as show:
-        return SESSION.engine.start(steps).result() if tasks else []
+        return SESSION.engine.build_all(COMPILER, tasks, lambda done: show(done, str))

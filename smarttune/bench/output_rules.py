@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from smarttune.bench.checking import inaccuracy
@@ -132,16 +133,20 @@ def _difference(
     for actual, reference in zip(ours, theirs, strict=True):
         limits = max(limits_for(dtype_name(each), roundings) for each in (actual, reference))
         tolerance = share * limits.element
-        x, y = (each.flatten().double() if tolerance else each.flatten() for each in (actual, reference))
+        # torch would use all cores, and wait for each that a compile worker keeps busy.
+        pair = (each.double() if tolerance or each.is_floating_point() else each for each in (actual, reference))
+        x, y = (each.flatten().numpy(force=True) for each in pair)
         is_wrong = x != y
         if tolerance:
-            sizes = torch.where(y.abs() < 1e18, y.abs(), 0.0)
-            errors = torch.where(is_wrong & ~(x.isnan() & y.isnan()), (x - y).abs().nan_to_num(math.inf), 0.0)
-            is_wrong = errors > tolerance * (y.abs().nan_to_num(0.0, 0.0) + sizes.square().mean().sqrt())
-            if errors.norm() > share * limits.overall * sizes.norm() > 0:
-                is_wrong = errors == errors.max()
+            with np.errstate(all="ignore"):
+                sizes = np.where(np.abs(y) < 1e18, np.abs(y), 0.0)
+                errors = np.where(is_wrong & ~(np.isnan(x) & np.isnan(y)), np.nan_to_num(np.abs(x - y), nan=np.inf), 0)
+                size = np.sqrt(np.square(sizes).sum())
+                is_wrong = errors > tolerance * (np.nan_to_num(np.abs(y), posinf=0.0) + size / math.sqrt(len(y) or 1))
+                if np.sqrt(np.square(errors).sum()) > share * limits.overall * size > 0:
+                    is_wrong = errors == errors.max()
         if is_wrong.any():
-            at = int(is_wrong.nonzero()[0])
+            at = int(is_wrong.argmax())
             return f"its check gives {x[at].item():.6g} against {y[at].item():.6g}"
     return None
 

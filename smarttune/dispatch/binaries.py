@@ -10,12 +10,10 @@ from smarttune.bench.machine import Machine
 from smarttune.core.backend import Task
 from smarttune.core.errors import LOGGER, TuningError, describe, warn_once, warn_or_log
 from smarttune.core.modes import CHECK, Mode
-from smarttune.core.settings import DEFAULT_COMPILE_TIMEOUT, default_workers
 from smarttune.core.threads import in_thread
 from smarttune.dispatch.dispatcher import launching_tuner
 from smarttune.dispatch.recording import recording
 from smarttune.dispatch.strict import refusal, why_no_binary, why_not_for_here
-from smarttune.engine.job import Job, Steps
 from smarttune.engine.session import SESSION
 from smarttune.store.records import Record, RecordedLaunch, record_files
 from smarttune.triton_compat.bundled import load_binary
@@ -109,7 +107,9 @@ def _from_triton(
     binary, launcher = map(_expected_task, build_names(request.function, spec, target))
     # Until a worker is up, this process compiles sooner itself.
     if (launcher if is_cached else binary) and engine.has_ready_workers(COMPILER):
-        _wait_for(list(filter(None, [None if is_cached else binary, launcher])))
+        # If a build fails, Triton meets the error again and reports it.
+        with contextlib.suppress(TuningError):
+            engine.build_all(COMPILER, list(filter(None, [None if is_cached else binary, launcher])))
     elif not is_cached:
         with _building_launcher(request, spec, target):
             return request.compile()
@@ -118,20 +118,6 @@ def _from_triton(
 
 def _expected_task(name: str) -> Task | None:
     return SESSION.ahead.find(name) or SESSION.recalled.find(name)
-
-
-def _wait_for(tasks: list[Task]) -> None:
-    """Put these builds first, and wait for them. If one fails, Triton meets the error again and reports it."""
-
-    def steps(job: Job[None]) -> Steps[None]:
-        with SESSION.engine.compilers(job, COMPILER, default_workers(), 1) as compilers:
-            builds = list(map(compilers.want, tasks))
-            while job.now() < DEFAULT_COMPILE_TIMEOUT and any(build.result is None for build in builds):
-                yield from job.wait(DEFAULT_COMPILE_TIMEOUT)
-
-    if tasks:
-        with contextlib.suppress(TuningError):
-            SESSION.engine.start(steps).result()
 
 
 @contextlib.contextmanager

@@ -11,12 +11,13 @@ import multiprocessing.util
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from smarttune.core.backend import Role, Task
+from smarttune.core.settings import DEFAULT_COMPILE_TIMEOUT, default_workers
 from smarttune.core.threads import SEARCH_THREAD
-from smarttune.engine.builds import Builds, Compilers
+from smarttune.engine.builds import Build, Builds, Compilers
 from smarttune.engine.job import POLL_SECONDS, Job, Priority, Steps, T
 from smarttune.engine.regressor import Regressor
 from smarttune.engine.turns import Timer, Turns
@@ -232,6 +233,32 @@ class Engine:
                 return TaskResult(crash=f"the worker did not answer in {seconds:.3g} s")
 
         return self.start(steps).result()
+
+    def build_all(
+        self, role: Role, tasks: Sequence[Task], on_progress: Callable[[int], object] = lambda done: None
+    ) -> list[TaskResult]:
+        """Run the tasks in the compile workers, before any builds that nobody waits for."""
+
+        def steps(job: Job[list[TaskResult]]) -> Steps[list[TaskResult]]:
+            workers = default_workers()
+            waiting = list(enumerate(tasks))[::-1]
+            builds: dict[int, Build] = {}
+            results: dict[int, TaskResult] = {}
+            with self.compilers(job, role, workers, min(workers, len(tasks))) as compilers:
+                while waiting or builds:
+                    while waiting and len(builds) <= workers:
+                        place, task = waiting.pop()
+                        builds[place] = compilers.want(task)
+                    for place, build in list(builds.items()):
+                        if build.result is not None or compilers.seconds_of(build) >= DEFAULT_COMPILE_TIMEOUT:
+                            results[place] = build.result or TaskResult(crash="it took too long to compile")
+                            compilers.give_up(builds.pop(place))
+                            job.wake()
+                    on_progress(len(results))
+                    yield DEFAULT_COMPILE_TIMEOUT - max(map(compilers.seconds_of, builds.values()), default=0.0)
+            return [results[place] for place in range(len(tasks))]
+
+        return self.start(steps).result() if tasks else []
 
     @contextlib.contextmanager
     def hurried(self) -> Iterator[None]:

@@ -69,9 +69,9 @@ def space_of(kernel: Attention) -> Space:
             return False
         else:
             accumulated = max(config["BLOCK_N1"] * (keys + values), config["BLOCK_M2"] * keys)
-        # Accumulators that exceed the registers are slow, and take longest to compile.
+        # Accumulators that fill the registers are slow, and take longest to compile.
         registers = (target.max_registers + 1) * target.warp_size * config["num_warps"]
-        return bool(accumulated <= registers or tuned == kernel.baseline)
+        return bool(accumulated < registers or tuned == kernel.baseline)
 
     usual = {"num_warps": WARPS, "num_stages": STAGES}
     values = {

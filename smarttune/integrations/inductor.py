@@ -19,7 +19,7 @@ from smarttune.bench.tensors import Layout
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.kernel import KernelCall
 from smarttune.calls.on_device import timing_role_on
-from smarttune.core.backend import Failure, Needs
+from smarttune.core.backend import Failure, Needs, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import SettingError, describe
@@ -34,6 +34,7 @@ from smarttune.integrations.inductor_hooks import (
     GeneratedKernel,
     around_graphs,
     before_generating,
+    before_timing_splits,
     in_place_of_descent,
 )
 from smarttune.integrations.takeover import Takeover
@@ -143,6 +144,10 @@ def starting_workers_early(_: Takeover) -> contextlib.AbstractContextManager[Non
     return before_generating(start_workers)
 
 
+def compiling_splits_together(_: Takeover) -> contextlib.AbstractContextManager[None]:
+    return before_timing_splits(compile_own_configs)
+
+
 def tuning_graphs_together(_: Takeover) -> contextlib.AbstractContextManager[None]:
     return around_graphs(_graph.running)
 
@@ -162,11 +167,21 @@ def compile_ahead(kernel: GeneratedKernel, configs: Iterable[Config]) -> None:
     with contextlib.suppress(Exception):
         settings = resolve_settings()
         if SESSION.mode_of().may_time and settings.overlap:
-            machine = Machine.default()
-            shipped = ShippedKernel(kernel.function, machine.target, Environment.capture())
-            expected = [Expected(shipped.task(kernel.specialise(config)), limit=AHEAD_SECONDS) for config in configs]
+            expected = [Expected(task, limit=AHEAD_SECONDS) for task in _builds_of(kernel, configs)]
             SESSION.ahead.add(id(kernel.function), expected, COMPILER, settings.workers)
-            SESSION.engine.start_early(timing_role_on(machine))
+            SESSION.engine.start_early(timing_role_on(Machine.default()))
+
+
+def compile_own_configs(kernels: Sequence[GeneratedKernel]) -> None:
+    """Inductor then finds their binaries in Triton's cache."""
+    if SESSION.mode_of().may_time:
+        tasks = [task for each in kernels for task in _builds_of(each, [each.baseline, *each.alternatives])]
+        SESSION.engine.build_all(COMPILER, tasks)
+
+
+def _builds_of(kernel: GeneratedKernel, configs: Iterable[Config]) -> list[Task]:
+    shipped = ShippedKernel(kernel.function, Machine.default().target, Environment.capture())
+    return [shipped.task(kernel.specialise(config)) for config in configs]
 
 
 class _Graph(threading.local):

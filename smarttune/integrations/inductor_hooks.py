@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -225,6 +226,41 @@ def before_generating(get_ready: Callable[[], None]) -> Iterator[None]:
             from torch._inductor.codegen.triton import TritonScheduling
 
             stack.enter_context(hooked(TritonScheduling, "__init__", init))
+        yield
+
+
+@contextlib.contextmanager
+def before_timing_splits(compile_all: Callable[[Sequence[GeneratedKernel]], None]) -> Iterator[None]:
+    """Meanwhile, `compile_all` gets the likely candidates whenever Inductor is about to time a reduction's splits.
+
+    That is a descent of its own, for a kernel that reduces along both axes. It compiles one config at a time.
+    """
+
+    def descend(inductors_descent: Callable[..., Any], bench: Any, start: Any, *limits: Any, **kwargs: Any) -> Any:
+        # Inductor meets the same trouble, and handles it.
+        with contextlib.suppress(Exception):
+            rendered.kernels = []
+            try:
+                for size in {max(start // 2, *limits[:1]), start, 2 * start, 4 * start}:
+                    bench(size)
+            finally:
+                kernels, rendered.kernels = rendered.kernels, None
+            compile_all([GeneratedKernel(each, each.configs) for each in kernels if each.configs])
+        return inductors_descent(bench, start, *limits, **kwargs)
+
+    def time(inductors_time: Callable[..., Any], owner: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(rendered, "kernels", None) is None:
+            return inductors_time(owner, module, *args, **kwargs)
+        rendered.kernels.append(module.triton_)
+        return 0.0, module.__file__
+
+    rendered = threading.local()
+    with contextlib.ExitStack() as stack:
+        with _if_this_torch_allows():
+            from torch._inductor.codegen.triton import TritonScheduling
+
+            stack.enter_context(hooked(TritonScheduling, "benchmark_codegened_module", time))
+            stack.enter_context(hooked(coordinate_descent_tuner.CoordescTuner, "autotune_single_field", descend))
         yield
 
 

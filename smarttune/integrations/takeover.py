@@ -28,7 +28,8 @@ def hooked(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]
     The hook gets all required arguments by position, however they were passed.
     Entering it raises `UnsupportedError` if the owner has no such function.
     """
-    original = vars(owner).get(name)
+    found = vars(owner).get(name)
+    original = found.__func__ if isinstance(found, staticmethod) else found
     is_active = True
     if not inspect.isfunction(original):
         raise UnsupportedError(f"{getattr(owner, '__name__', owner)} has no function {name} in this release")
@@ -44,14 +45,15 @@ def hooked(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]
             args += tuple(map(kwargs.pop, itertools.takewhile(kwargs.__contains__, required[len(args) :])))
         return hook(original, *args, **kwargs) if is_active else original(*args, **kwargs)
 
-    setattr(owner, name, call)
+    ours = call if found is original else staticmethod(call)
+    setattr(owner, name, ours)
     try:
         yield
     finally:
         is_active = False
         # If a library has wrapped ours meanwhile, it has to stay. It then passes all calls on.
-        if vars(owner)[name] is call:
-            setattr(owner, name, original)
+        if vars(owner)[name] is ours:
+            setattr(owner, name, found)
 
 
 def trial_to_keep(trials: Sequence[Trial], winner: Trial, doubt: str) -> Trial:

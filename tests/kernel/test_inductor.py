@@ -7,6 +7,7 @@ import types
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor import scheduler
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -316,3 +317,31 @@ def test_the_command_reaches_an_inductor_that_is_imported_later(tmp_path):
     )
     output, _ = run_script(tmp_path, f"from smarttune.cli import main; main(['run', '--inductor', {str(script)!r}])")
     assert output.split() == ["False", "True", "True"]
+
+
+@pytest.mark.contract
+def test_the_splits_of_a_reduction_along_both_axes_are_compiled_by_the_workers(x, configure, monkeypatch, empty_cache):
+    def timed(autotuner, *args, **kwargs):
+        if "RSPLIT_SIZE" in autotuner.inductor_meta and inductor_hooks._is_candidate(autotuner):
+            compiled_here[autotuner.inductor_meta["RSPLIT_SIZE"]] = count_binaries(lambda: precompile(autotuner))
+        precompile(autotuner, *args, **kwargs)
+
+    def count_binaries(work):
+        before = len(list(empty_cache.rglob("*.cubin")))
+        work()
+        return len(list(empty_cache.rglob("*.cubin"))) - before
+
+    if not x.is_cuda:
+        if not hasattr(scheduler, "_is_gpu_triton_backend"):
+            pytest.skip("this torch fuses the two reductions only on a GPU")
+        monkeypatch.setattr(scheduler, "_is_gpu_triton_backend", lambda *_: True)
+    configure("compile_threads", 1)
+    configure("split_reductions", False)
+    configure("triton.mix_order_reduction_non_strict_mode", True)
+    monkeypatch.setattr(inductor, "TOO_SMALL", 2**30)
+    compiled_here, precompile = {}, CachingAutotuner.precompile
+    monkeypatch.setattr(CachingAutotuner, "precompile", timed)
+    x = x.view(-1, 256)[:64]
+    with smarttune.install(inductor=True):
+        torch.testing.assert_close(compiled(lambda x: (x.sum(0), x.sum(1)))(x), (x.sum(0), x.sum(1)), rtol=0, atol=1e-3)
+    assert [compiled_here[size] for size in (8, 16, 32)] == [0, 0, 0]
