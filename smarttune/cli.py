@@ -15,6 +15,7 @@ from smarttune.core.modes import EFFORTS, MODES
 from smarttune.core.settings import checked_int, resolve_settings
 
 _KERNEL_HELP = "a kernel's name, or a pattern such as 'chunk_*' (default: all)"
+_WHERE_HELP = "select by a key's entry, as in N=768, or by device, compiler, timer or source; may be repeated"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -53,9 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
     run.add_argument("--mode", choices=MODES, help="what a new key does (default: SMARTTUNE_MODE, or else tune)")
     run.add_argument("--plain", action="store_true", help="also tune the launch options of kernels that have no tuner")
-    run.add_argument(
-        "--inductor", action="store_true", help="also take the place of torch.compile's coordinate descent"
-    )
+    run.add_argument("--inductor", action="store_true", help="also search wherever torch.compile would tune")
     run.add_argument("--helion", action="store_true", help="also take the place of Helion's tuner")
     run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]", help="the script and its own arguments")
 
@@ -78,6 +77,22 @@ def make_parser() -> argparse.ArgumentParser:
     form.add_argument("--json", action="store_true", help="print JSON, with all timings, or with --trials whole errors")
     form.add_argument("--plot", nargs="?", const="smarttune.png", metavar="FILE.png", help="draw the latest search")
 
+    summary = "say why a kernel's winners win, and give a short list of configs that covers its keys"
+    explain = add_command("explain", _explain, summary, "explain matmul --where M=16")
+    explain.add_argument("kernel", metavar="KERNEL", help="a kernel's name, or a pattern such as 'chunk_*'")
+    explain.add_argument("--where", action="append", default=[], metavar="NAME=VALUE", help=_WHERE_HELP)
+    explain.add_argument("--json", action="store_true", help="print JSON in place of the text")
+    explain.add_argument("--plot", nargs="?", const="smarttune.png", metavar="FILE.png", help="also draw a picture")
+
+    summary = "set the times of two stores or exports side by side, key by key"
+    compare = add_command("compare", _compare, summary, "compare before.json after.json --max-slowdown 1.05")
+    compare.add_argument("old", metavar="OLD", help="a store's folder, or a file that export has written")
+    compare.add_argument("new", metavar="NEW", help="the same, as after an edit of the kernel")
+    compare.add_argument("--kernel", default="*", metavar="KERNEL", help=_KERNEL_HELP)
+    explanation = "exit 1 if a key takes over R times as long as before, beyond the noise"
+    compare.add_argument("--max-slowdown", type=float, metavar="R", help=explanation)
+    compare.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
     example = "dashboard matmul --port 8081"
     dashboard = add_command("dashboard", _dashboard, "open stored studies in optuna-dashboard, on 127.0.0.1", example)
     dashboard.add_argument("kernel", nargs="?", default="*", metavar="KERNEL", help=_KERNEL_HELP)
@@ -88,8 +103,9 @@ def make_parser() -> argparse.ArgumentParser:
     export = add_command("export", _export, summary, "export winners.json")
     export.add_argument("file", nargs="?", metavar="FILE", help="the file to write (default: standard output)")
     export.add_argument("--kernel", default="*", metavar="KERNEL", help=_KERNEL_HELP)
-    explanation = "select by a key's entry, as in N=768, or by device, compiler, timer or source; may be repeated"
-    export.add_argument("--where", action="append", default=[], metavar="NAME=VALUE", help=explanation)
+    export.add_argument("--where", action="append", default=[], metavar="NAME=VALUE", help=_WHERE_HELP)
+    explanation = "merge these stores' folders and exports, in place of this machine's store"
+    export.add_argument("--from", dest="origins", nargs="+", action="extend", metavar="PATH", help=explanation)
     explanation = (
         "json, which smarttune loads (default); table, with one config for each size, as in vLLM and SGLang; "
         "python, a module with select(kernel, **key) that needs no other package; "
@@ -213,6 +229,18 @@ def _show_trials(options: Namespace) -> None:
         print(printable(missing), note, sep="\n", file=sys.stderr if options.json else sys.stdout)
 
 
+def _explain(options: Namespace) -> None:
+    from smarttune.report.explain import explain
+
+    explain(options.kernel, options.where, as_json=options.json, plot=options.plot)
+
+
+def _compare(options: Namespace) -> None:
+    from smarttune.report.compare import compare
+
+    compare(options.old, options.new, options.kernel, options.max_slowdown, as_json=options.json)
+
+
 def _dashboard(options: Namespace) -> None:
     from smarttune.report.dashboard import serve
 
@@ -233,7 +261,7 @@ def _export(options: Namespace) -> None:
     if options.format == "json" and str(options.file).endswith(".bundle"):
         raise InputError(f"{options.file} would get no binaries: add --format bundle")
     arguments = options.file, options.format, options.kernel, options.where
-    export(*arguments, by=by, with_superseded=options.all, collect=_collect_binaries)
+    export(*arguments, by=by, with_superseded=options.all, collect=_collect_binaries, origins=options.origins or ())
 
 
 def _collect_binaries(records: Any) -> Any:
