@@ -85,22 +85,10 @@ def test_the_next_run_removes_a_killed_processes_folder_and_no_other(start):
 
 
 @pytest.mark.parametrize(
-    ("variables", "cores", "gib", "workers"),
-    [
-        ({}, 16, 64, 15),
-        ({}, 16, 2, 4),
-        ({}, 16, 0.1, 1),
-        ({"LOCAL_WORLD_SIZE": "4"}, 16, 64, 3),
-        ({"SLURM_TASKS_PER_NODE": "4(x2),2"}, 16, 64, 3),
-        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, 16, 64, 7),
-        ({"MPI_LOCALNRANKS": "2"}, 16, 4, 4),
-        # Each rank is bound to its own four cores.
-        ({"SLURM_NTASKS_PER_NODE": "4"}, 4, 64, 3),
-    ],
+    ("cores", "gib", "workers"), [(16, 64, 15), (96, 64, 31), (1, 64, 2), (16, 2, 4), (16, 0.1, 1)]
 )
-def test_workers_fit_the_ranks_share(monkeypatch, variables, cores, gib, workers):
-    monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+def test_workers_fit_the_cores_and_the_memory_however_many_ranks_there_are(monkeypatch, cores, gib, workers):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     monkeypatch.setattr("joblib.cpu_count", lambda: cores)
     monkeypatch.setattr(host, "free_memory", lambda: gib * 2**30)
     assert host.room_for_workers() == workers

@@ -17,6 +17,8 @@ class Task:
     in_caller: bool = False
     # For a build: all tasks with the same name give the same result, so it runs once. Empty if it cannot be shared.
     name: str = ""
+    # Whether its result goes into a cache on disk, where other processes with a task of this name find it.
+    fills_cache: bool = False
     # Completes any answer but a `Failure` in the caller's process, which alone has the user's functions.
     # For a timing task it may give another task, whose answer then counts in this one's place.
     then: Callable[[Any], Any] | None = None

@@ -14,13 +14,6 @@ from pathlib import Path
 MAX_DEFAULT_WORKERS = 31
 # An idle compile worker holds about 150 MiB. LLVM and ptxas take the rest for a large config.
 BYTES_PER_WORKER = 512 << 20
-# How many ranks Slurm, Open MPI, MPICH and MVAPICH have started on this host.
-_RANK_VARIABLES = (
-    ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"),
-    ("OMPI_COMM_WORLD_LOCAL_SIZE",),
-    ("MPI_LOCALNRANKS",),
-    ("MV2_COMM_WORLD_LOCAL_SIZE",),
-)
 _HOST_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded|Read-only file system"
     r"|Input/output error|Stale file handle|Too many open files|Cannot allocate memory|std::bad_alloc"
@@ -42,19 +35,16 @@ def is_host_trouble(error: str | None) -> bool:
     return _HOST_TROUBLE.search(error or "") is not None
 
 
-def room_for_workers(sharers: int = 1) -> int:
-    """How many workers fit this process's share of the cores and memory, when `sharers` processes tune at once."""
+def room_on_host() -> int:
+    """How many workers fit the cores and the memory that this process can use."""
     from joblib import cpu_count
 
-    launched = max(_count(*names) for names in _RANK_VARIABLES)
-    ranks = max(launched, _count("LOCAL_WORLD_SIZE"), sharers)
-    # Slurm and MPI may bind each rank to its own cores, which are then not divided again. torchrun never does.
-    host_cores = _count("SLURM_CPUS_ON_NODE", default=os.cpu_count() or 1)
-    cores: int = cpu_count()
-    is_bound = cores * launched <= host_cores
-    cores //= max(_count("LOCAL_WORLD_SIZE"), sharers) if is_bound else ranks
-    by_memory = free_memory() / ranks / BYTES_PER_WORKER
-    return max(int(min(max(cores - 1, 2), MAX_DEFAULT_WORKERS, by_memory)), 1)
+    return max(int(min(max(cpu_count() - 1, 2), free_memory() / BYTES_PER_WORKER)), 1)
+
+
+def room_for_workers() -> int:
+    """The most workers for one process. Those of one host share its room by need, as `HostShare` says."""
+    return min(room_on_host(), MAX_DEFAULT_WORKERS)
 
 
 def free_memory(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> float:
@@ -75,14 +65,6 @@ def _field(path: Path, name: str, default: float = math.inf) -> float:
     with contextlib.suppress(OSError):
         if found := re.search(rf"^{name}\s*(\d+)", path.read_text(), re.MULTILINE):
             return int(found[1])
-    return default
-
-
-def _count(*names: str, default: int = 1) -> int:
-    """The first of these variables that is set. Slurm writes lists such as "8(x2),4", of which the largest counts."""
-    for name in names:
-        if counts := re.findall(r"(?:^|,)([1-9]\d*)", os.environ.get(name, "").strip()):
-            return max(map(int, counts))
     return default
 
 

@@ -113,11 +113,10 @@ def read_flag(variable: str, default: bool | None = None) -> bool | None:
     return _FLAGS.get(text, default)
 
 
-def default_workers(sharers: int = 1) -> int:
-    """`sharers` is the number of processes on this host that tune at once."""
+def default_workers() -> int:
     text = os.environ.get("SMARTTUNE_WORKERS", "").strip()
     if text:
         if not text.isdecimal() or int(text) < 1:
             raise SettingError(f"SMARTTUNE_WORKERS must be a whole number of at least 1, got {text!r}")
         return int(text)
-    return room_for_workers(sharers)
+    return room_for_workers()

@@ -34,7 +34,7 @@ def fork_safe_lock(wait_seconds: float = 1.0) -> "threading.RLock":
     return lock
 
 
-def in_thread(function: Callable[..., T], *args: object) -> "Future[T]":
+def in_thread(function: Callable[..., T], *args: object, is_daemon: bool | None = None) -> "Future[T]":
     """Call a function in a new thread. A `ThreadPoolExecutor` would refuse once the main thread has ended."""
     future: Future[T] = Future()
 
@@ -44,5 +44,5 @@ def in_thread(function: Callable[..., T], *args: object) -> "Future[T]":
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=call).start()
+    threading.Thread(target=call, daemon=is_daemon).start()
     return future

@@ -104,14 +104,15 @@ def _from_triton(
             # A search is likely to follow, and will report it if no worker can start.
             with contextlib.suppress(OSError):
                 engine.start_early(COMPILER)
-    binary, launcher = map(_expected_task, build_names(request.function, spec, target))
+    names = build_names(request.function, spec, target)
+    binary, launcher = map(_expected_task, names)
     # Until a worker is up, this process compiles sooner itself.
     if (launcher if is_cached else binary) and engine.has_ready_workers(COMPILER):
         # If a build fails, Triton meets the error again and reports it.
         with contextlib.suppress(TuningError):
             engine.build_all(COMPILER, list(filter(None, [None if is_cached else binary, launcher])))
     elif not is_cached:
-        with _building_launcher(request, spec, target):
+        with SESSION.pool.host.building(names[0]), _building_launcher(request, spec, target):
             return request.compile()
     return request.compile()
 

@@ -42,6 +42,7 @@ from smarttune.engine.session import SESSION
 from smarttune.search.compile_model import load_prior
 from smarttune.search.features import Encoder
 from smarttune.search.space import MAX_LISTED, Space
+from smarttune.store.ranks import Agreement
 from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import has_no_data, unobserved
 from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT
@@ -244,6 +245,17 @@ class Lookup(abc.ABC):
         trusted = self.trusted(winner)
         return [] if trusted is None else [Pick(self.live(trusted.config), origin, trusted)]
 
+    def agreement(self, tried: Collection[Winner]) -> Agreement:
+        """With the other ranks, on a winner that is none of those `tried`. A sweep's winners are its own affair."""
+
+        def accepts(winner: Winner) -> bool:
+            is_new = all(winner.identity != each.identity for each in tried)
+            return is_new and self.is_current(winner) and self.trusted(winner) is not None
+
+        terms = self.config_set.digest, self.search_with_budget, self.effort, self.mode.name == "retune"
+        is_on = self.mode.may_time and self.mode.sweep is None
+        return Agreement(self.key, SESSION.store.winners_of(self.key), accepts, terms, is_on=is_on)
+
     def is_current(self, winner: Winner) -> bool:
         """Whether a stored winner can be used, because a search would have nothing new to try."""
         if winner.search not in (self.search_name, self.search_with_budget):
@@ -369,8 +381,14 @@ class Lookup(abc.ABC):
         if space.size == 1:
             yield Pick(self.live(space.config(space.examples[0])), "only")
             return
-        tried = []
+        tried: list[Winner] = []
         for winner, origin in () if mode == "retune" else self._known_winners(mode):
+            # Other ranks may have other stores. Their winner goes first, and this one is offered again if it is no fit.
+            while origin == "store" and mode == "tune" and self.trusted(winner) is not None:
+                if (agreed := self.agreement(tried).offer(winner)) is winner:
+                    break
+                tried.append(agreed)
+                yield from self.if_trusted(agreed, origin)
             tried.append(winner)
             yield from self.if_trusted(winner, origin)
         yield from otherwise(self, tried)

@@ -27,7 +27,6 @@ from smarttune.engine.events import why_searched
 from smarttune.engine.job import POLL_SECONDS, Job, Priority, Steps
 from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
 from smarttune.engine.session import SESSION
-from smarttune.store.locks import acquire
 from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import TorchState
 from smarttune.triton_compat.loading import hash_triton
@@ -71,23 +70,28 @@ def settle(
     while after is not None and not after.done():
         yield POLL_SECONDS
     sweep = lookup.mode.sweep
+    agreement = lookup.agreement(tried)
     with contextlib.ExitStack() as lock:
-        purpose = f"tuning {lookup.name}"
+        wait = functools.partial(agreement.lock, f"tuning {lookup.name}", lock, replaces=not options.resume)
         if sweep and sweep.group and sweep.group.stands_still:
             # One of its searches may have the lock. `publish` then settles who wins.
-            yield from acquire(files.lock_path, purpose, lock, gives_up=lambda: True)
+            theirs = yield from wait(gives_up=lambda: True)
         elif job.priority is Priority.BLOCKING or sweep:
             # The lock may be held by a background search of this very process.
             with SESSION.engine.hurried():
-                yield from acquire(files.lock_path, purpose, lock)
+                theirs = yield from wait(before_claim=lookup.machine.wait_for_work)
         else:
             # A caller who waits for a first config cannot stand in line. `publish` then settles who wins.
-            yield from acquire(files.lock_path, purpose, lock, gives_up=lambda: job.priority is Priority.FIRST_CONFIG)
+            theirs = yield from wait(gives_up=lambda: job.priority is Priority.FIRST_CONFIG)
+        if theirs is not None:
+            tried.append(theirs)
+            return lookup.if_trusted(theirs, "store")
         stored = files.winners(space, lookup.search_name)
         for winner in stored:
             if winner not in tried and winner.published not in older and lookup.is_current(winner):
-                tried.append(winner)
-                if picks := lookup.if_trusted(winner, "store"):
+                agreed = agreement.offer(winner) if lookup.trusted(winner) else winner
+                tried.append(agreed)
+                if picks := lookup.if_trusted(agreed, "store"):
                     return picks
         reason = _reason(lookup, stored, tried, "tune" if options.resume else "retune")
         rejections = lookup.rejections
@@ -106,6 +110,7 @@ def settle(
         if sweep:
             sweep.only.pop(key_name(key), None)
         winner = SESSION.publish(key, found, outcome.result.trials, replace=replaces)
+        winner = agreement.offer(winner, trials=outcome.result.trials)
     others = [] if winner is found else lookup.if_trusted(winner, "store")
     return [*others, Pick(lookup.live(found.config), "search", found, reason)]
 

@@ -8,6 +8,7 @@ from smarttune.core.backend import Role, Task
 from smarttune.core.errors import describe
 from smarttune.core.host import is_host_trouble
 from smarttune.engine.job import Job, Priority
+from smarttune.workers.host_share import PATIENCE_SECONDS, POLL_SECONDS
 from smarttune.workers.interface import Slot, TaskResult
 from smarttune.workers.pool import Pool
 
@@ -30,6 +31,8 @@ class Build:
     ended: float = math.inf
     worker: int = 0
     result: TaskResult | None = None
+    # Since when it has waited for another process of this host, which is building the same.
+    held_since: float = math.inf
 
     @property
     def priority(self) -> Priority:
@@ -46,8 +49,7 @@ class Compilers:
     def __init__(self, table: "Builds", job: Job[Any], role: Role, workers: int) -> None:
         self.job = job
         self.role = role
-        # The most builds that may run in the process for one of this job's to start.
-        self.workers = workers
+        self._most_workers = workers
         self.builds: set[Build] = set()
         self.unfinished: set[Build] = set()
         # Whether it has had work and found no room for it since it was last woken.
@@ -55,6 +57,11 @@ class Compilers:
         # Whether it only gets workers that would be idle, and gives them back when another job has work for them.
         self.gives_way = False
         self._table = table
+
+    @property
+    def workers(self) -> int:
+        """The most builds that may run in the process for one of this job's to start."""
+        return self._table.pool.host.limit(self._most_workers)
 
     def room(self) -> int:
         """How many more builds it should ask for now. A sampler chooses best if it chooses just in time."""
@@ -98,7 +105,8 @@ class Builds:
 
     def join(self, job: Job[Any], role: Role, workers: int, at_once: int) -> Compilers:
         """`at_once` workers start now, side by side, and the others when a build finds none idle."""
-        self.pool.slots(role, at_once)
+        self.pool.host.announce(len(self._running))
+        self.pool.slots(role, self.pool.host.limit(at_once))
         self._users.append(Compilers(self, job, role, workers))
         return self._users[-1]
 
@@ -107,6 +115,13 @@ class Builds:
             self.remove(user, build)
         self._users.remove(user)
         self.pool.refresh(user.role)
+        if all(other.role.name != user.role.name for other in self._users):
+            self.pool.end_when_idle(user.role)
+
+    @property
+    def poll_seconds(self) -> float:
+        """How soon `advance` is due without any news. Other processes send none."""
+        return POLL_SECONDS if any(build.held_since < math.inf for build in self._queued) else math.inf
 
     def has(self, job: Job[Any]) -> bool:
         return any(user.job is job for user in self._users)
@@ -138,7 +153,7 @@ class Builds:
             return
         self._forget(build)
         if build in self._running:
-            self._running.pop(build).kill()
+            self._stop(build).kill()
         elif build in self._queued:
             self._queued.remove(build)
 
@@ -162,7 +177,7 @@ class Builds:
         """Collect what has finished, start what waits, and wake the jobs that this concerns."""
         for build, slot in list(self._running.items()):
             if (result := slot.poll()) is not None:
-                del self._running[build]
+                self._stop(build)
                 self._finish(build, result)
         self._start_queued()
         for user in self._users:
@@ -197,26 +212,41 @@ class Builds:
         for build in sorted(self._queued, key=lambda build: (build.priority, build.gives_way, -len(build.wanted_by))):
             if not (self._may_start(build) or self._make_way_for(build)):
                 return
-            if (found := self._idle_worker(build.owner.role)) is None:
+            if (found := self._idle_worker(build.owner.role)) is None or self._is_held(build):
                 continue
             build.worker, slot = found
             build.began = self.pool.now()
             self._queued.remove(build)
+            self._running[build] = slot
+            self.pool.host.announce(len(self._running))
             try:
                 slot.submit(build.task)
             except Exception as error:
+                self._stop(build)
                 self._finish(build, TaskResult(crash=describe(error)))
                 continue
-            self._running[build] = slot
             for user in build.wanted_by:
                 user.job.wake()
+
+    def _is_held(self, build: Build) -> bool:
+        """Whether another process is building it. If none is, the others now wait for this one."""
+        if not build.task.fills_cache or self.pool.host.claim(build.task.name):
+            return False
+        build.held_since = min(build.held_since, self.pool.now())
+        return self.pool.now() < build.held_since + PATIENCE_SECONDS
+
+    def _stop(self, build: Build) -> Slot:
+        slot = self._running.pop(build)
+        self.pool.host.release(build.task.name)
+        self.pool.host.announce(len(self._running))
+        return slot
 
     def _make_way_for(self, build: Build) -> bool:
         """Put the youngest build that gives way back into the queue, if a caller needs this one. Says if it has."""
         stopped = next((other for other in reversed(self._running) if other.gives_way), None)
         if stopped is None or build.gives_way or build.priority is Priority.BACKGROUND:
             return False
-        self._running.pop(stopped).kill()
+        self._stop(stopped).kill()
         stopped.began = None
         self._queued.append(stopped)
         return True

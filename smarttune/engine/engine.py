@@ -140,11 +140,12 @@ class Engine:
                     resting = [job for job in own if rest and job.priority is Priority.BACKGROUND]
                     awake = [job for job in own if job not in resting or job.is_cancelled]
                     now = self.now()
+                    longest = min(rest or 60.0, self.builds.poll_seconds, 60.0)
                     due = [job for job in awake if job.due <= now]
                 if due:
                     self._step(min(due, key=lambda job: (job.priority, job.due)))
                     continue
-                self.pool.sleep(news, min(rest or 60.0, *(job.due - now for job in awake), 60.0))
+                self.pool.sleep(news, min([longest, *(job.due - now for job in awake)]))
                 for job in resting:
                     job.began += self.now() - now
         except BaseException:

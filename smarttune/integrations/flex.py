@@ -28,6 +28,7 @@ from smarttune.integrations.takeover import Takeover, trial_to_keep
 from smarttune.integrations.templates import TemplateKey
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.space import Space
+from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import unobserved
 
 # Inductor drops its bounds checks for lengths that are multiples of 128, so no tile may be larger.
@@ -206,10 +207,9 @@ class TunedAttention:
         kernel = self._kernel
         try:
             with contextlib.ExitStack() as lock:
-                config = self._stored(keys)
+                config = next(filter(None, (self._adopt(key, key.stored()) for key in keys)), None)
                 if config is None and may_search:
-                    keys[0].lock(lock)
-                    config = self._stored(keys[:1]) or self._search(keys[0], args)
+                    config = self._adopt(keys[0], keys[0].lock(lock)) or self._search(keys[0], args)
         except SettingError:
             raise
         except Exception as error:
@@ -248,13 +248,12 @@ class TunedAttention:
             self._launchers[name] = self._kernel.launcher(config)
         return self._launchers[name]
 
-    def _stored(self, keys: Sequence[TemplateKey]) -> Config | None:
-        for key in keys:
-            if (winner := key.stored()) is not None:
-                self._takeover.from_store.append(key.name)
-                self._report(key, dict(winner.config), winner.speedup)
-                return dict(winner.config)
-        return None
+    def _adopt(self, key: TemplateKey, stored: Winner | None) -> Config | None:
+        if stored is None:
+            return None
+        self._takeover.from_store.append(key.name)
+        self._report(key, dict(stored.config), stored.speedup)
+        return dict(stored.config)
 
     def _search(self, key: TemplateKey, args: Sequence[Any]) -> Config:
         began = time.perf_counter()
@@ -265,12 +264,14 @@ class TunedAttention:
         resume = SESSION.mode_of().name != "retune"
         options = SearchOptions(began=began, key=key.key, resume=resume, first=self._first, constants=CONSTANTS)
         outcome = SESSION.submit(key.call(args, checks), resolve_settings(top_k=TOP_K), options).result()
-        kept = trial_to_keep(outcome.result.trials, outcome.trial, outcome.winner.doubt)
-        if not outcome.winner.doubt:
-            key.publish(outcome.winner, outcome, began)
         self._takeover.searched.append((key.name, 1.0))
-        self._report(key, kept.config, outcome.result.speedup if kept is outcome.trial else 1.0)
-        return kept.config
+        if outcome.winner.doubt:
+            kept = trial_to_keep(outcome.result.trials, outcome.trial, outcome.winner.doubt)
+            self._report(key, kept.config, outcome.result.speedup if kept is outcome.trial else 1.0)
+            return kept.config
+        winner = key.publish(outcome.winner, outcome, began)
+        self._report(key, dict(winner.config), winner.speedup)
+        return dict(winner.config)
 
     def _report(self, key: TemplateKey, config: Config, speedup: float | None) -> None:
         gain = f"{speedup:.2f}x over the default" if speedup else "the default does not work"

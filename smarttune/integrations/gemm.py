@@ -185,7 +185,7 @@ class GemmTuner:
             known.gemms.append(gemm)
             return
         product = _Product(gemm)
-        if self._is_stored(product):
+        if self._takes(product, product.key.stored()):
             return
         if self.may_time():
             gemm.waiting[name] = product
@@ -202,8 +202,9 @@ class GemmTuner:
             for batch in _within_memory(products):
                 self._tune(batch)
 
-    def _is_stored(self, product: _Product) -> bool:
-        if (winner := product.key.stored()) is not None:
+    def _takes(self, product: _Product, winner: Winner | None) -> bool:
+        """Says whether there is such a stored winner."""
+        if winner is not None:
             self._takeover.from_store.append(product.key.name)
             product.adopt(winner)
         return winner is not None
@@ -214,9 +215,9 @@ class GemmTuner:
             searches = []
             for product in products:
                 locks.callback(SESSION.ahead.cancel, id(product.key.template.function))
-                product.key.lock(locks)
+                winner = product.key.lock(locks)
                 with self._leaving_on_error(product):
-                    if not self._is_stored(product):
+                    if not self._takes(product, winner):
                         example = product.gemms[0].example()
                         searches.append(_Search(product, example, product.time(example.aten)[0]))
             self._search_together([(each, each.product.probes) for each in searches])
@@ -254,8 +255,7 @@ class GemmTuner:
         if winner.doubt:
             product.set_times(Times(aten_ms))
             return
-        product.key.publish(winner, outcome, began)
-        product.adopt(winner)
+        product.adopt(product.key.publish(winner, outcome, began))
         self._takeover.searched.append((product.key.name, 1.0))
         if LEAST_GAIN * ms < aten_ms:
             sizes = format_config(product.key.values)

@@ -13,14 +13,13 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import Plain, stable_digest
 from smarttune.core.keys import DispatchKey
 from smarttune.core.settings import resolve_settings
-from smarttune.engine.events import NEW_KEY, Decision
-from smarttune.engine.job import Job, Steps
+from smarttune.engine.events import NEW_KEY, Decision, Origin
 from smarttune.engine.result import Outcome
 from smarttune.engine.session import SESSION
 from smarttune.integrations.inductor import InductorCall
 from smarttune.integrations.template_hooks import Template
 from smarttune.search.space import Space
-from smarttune.store.locks import acquire
+from smarttune.store.ranks import Agreement
 from smarttune.store.winner import Winner
 from smarttune.triton_compat.compiler import compiler_name
 
@@ -38,6 +37,10 @@ class TemplateKey:
         self.machine = machine = Machine.of(device)
         identity = name, stable_digest(torch.__version__), machine.name, compiler_name(), resolve_settings().timer
         self.key = DispatchKey(*identity, {**values, "code": template.digest}, architecture=machine.target.name)
+        mode = SESSION.mode_of()
+        self._is_retuned = mode.name == "retune"
+        files = SESSION.store.winners_of(self.key)
+        self._agreement = Agreement(self.key, files, self._fits, self._is_retuned, is_on=mode.may_time)
 
     def stored(self) -> Winner | None:
         """The winner of an export or of the store, which is then announced."""
@@ -46,20 +49,21 @@ class TemplateKey:
             return None
         store = SESSION.store
         exported = store.exported(self.key)
-        for winner in [*exported, *(() if SESSION.reads_only_exports(mode) else store.winners_of(self.key).winners())]:
-            if self.space.find(winner.config) is not None:
-                SESSION.announce(Decision.of(winner, "export" if winner in exported else "store"))
-                return winner
-        return None
+        known = [*exported, *(() if SESSION.reads_only_exports(mode) else store.winners_of(self.key).winners())]
+        if (winner := next(filter(self._fits, known), None)) is not None:
+            origin: Origin = "export" if winner in exported else "store"
+            winner = winner if origin == "export" else self._agreement.offer(winner)
+            SESSION.announce(Decision.of(winner, origin))
+        return winner
 
-    def lock(self, stack: contextlib.ExitStack) -> None:
-        """Wait for any other process that is searching this key."""
-        path = SESSION.store.winners_of(self.key).lock_path
-
-        def steps(_: Job[None]) -> Steps[None]:
-            yield from acquire(path, f"tuning {self.name}", stack)
-
-        SESSION.engine.start(steps).result()
+    def lock(self, stack: contextlib.ExitStack) -> Winner | None:
+        """Wait for any other process or rank that is searching this key. Gives the winner, if there is one by then."""
+        options: dict[str, Any] = {"replaces": self._is_retuned, "before_claim": self.machine.wait_for_work}
+        winner = SESSION.engine.start(lambda _: self._agreement.lock(f"tuning {self.name}", stack, **options)).result()
+        if winner is None:
+            return self.stored()
+        SESSION.announce(Decision.of(winner, "store"))
+        return winner
 
     def call(self, args: Sequence[Any], checks: Checks, expected: object = None) -> InductorCall:
         """The call for one search."""
@@ -75,9 +79,14 @@ class TemplateKey:
         )
         return call
 
-    def publish(self, winner: Winner, outcome: Outcome, began: float) -> None:
+    def publish(self, winner: Winner, outcome: Outcome, began: float) -> Winner:
+        """Gives the winner to use, which is another rank's if that came first."""
         SESSION.publish(self.key, winner, outcome.result.trials, replace=True)
         SESSION.announce(Decision.of(winner, "search", seconds=time.perf_counter() - began, reason=NEW_KEY))
+        return self._agreement.offer(winner, trials=outcome.result.trials)
+
+    def _fits(self, winner: Winner) -> bool:
+        return self.space.find(winner.config) is not None
 
 
 class _TemplateCall(InductorCall):

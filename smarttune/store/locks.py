@@ -18,7 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from smarttune.core.config import stable_digest
 from smarttune.core.errors import warn_or_log
@@ -33,52 +33,87 @@ PATIENCE_SECONDS = 600.0
 WATCHED_HEARTBEATS = 3
 
 
-def acquire(
-    path: Path,
+class Lock(Protocol):
+    """What `wait_for` can wait for. It prints as a name for messages."""
+
+    def try_take(self) -> bool: ...
+
+    def state(self) -> Any:
+        """What can be seen of its holder, which differs after each heartbeat. None if it is free."""
+
+    def take_away(self, state: Any) -> None:
+        """Free it, if it is still in this state."""
+
+
+def wait_for(
+    lock: Lock,
     purpose: str,
-    stack: contextlib.ExitStack,
     *,
     gives_up: Callable[[], bool] | None = None,
     patience: float | None = None,
     silence: float | None = None,
 ) -> Iterator[float]:
-    """Take the lock without blocking: yield the seconds to wait before each further try. `stack` releases it.
+    """Take the lock without blocking: yield the seconds to wait before each further try.
 
-    It ends without the lock after `patience` seconds, or if the store cannot be written. With `gives_up`, the wait is
-    silent and lasts until that function says so. `purpose` completes "another process, which is ...". A holder loses
-    the lock after `silence` seconds without a heartbeat.
+    It ends without the lock after `patience` seconds. With `gives_up`, the wait is silent and lasts until that function
+    says so. `purpose` completes "another process, which is ...". A holder loses the lock after `silence` seconds
+    without a heartbeat.
     """
     patience = math.inf if gives_up else patience or PATIENCE_SECONDS
     silence = silence or SILENCE_SECONDS
     began = last_change = time.monotonic()
     seen = None
     is_announced = gives_up is not None
+    while not lock.try_take():
+        if gives_up is not None and gives_up():
+            return
+        now = time.monotonic()
+        waited = now - began
+        if waited > patience:
+            warn_or_log(f"going on without {lock}, after waiting {waited:.0f} s for its holder")
+            return
+        state = lock.state()
+        if state != seen:
+            seen = state
+            last_change = now
+        if state is not None and now - last_change > silence:
+            warn_or_log(f"taking over {lock}: the process that was {purpose} is stopped or dead")
+            lock.take_away(state)
+            last_change = now
+        elif waited > ANNOUNCE_SECONDS and not is_announced:
+            warn_or_log(f"waiting for another process, which is {purpose} and has {lock}")
+            is_announced = True
+        yield min(0.001 + waited / 10, 0.05)
+
+
+class _LockFile(NamedTuple):
+    """A lock file, and the stack that releases it."""
+
+    path: Path
+    stack: contextlib.ExitStack
+
+    def __str__(self) -> str:
+        return f"the lock {self.path}"
+
+    def try_take(self) -> bool:
+        return _try_lock(self.path, self.stack)
+
+    def state(self) -> "_State | None":
+        return _state_of(self.path)
+
+    def take_away(self, state: "_State") -> None:
+        _break(self.path, state)
+
+
+def acquire(path: Path, purpose: str, stack: contextlib.ExitStack, **options: Any) -> Iterator[float]:
+    """`wait_for` a lock file, which `stack` releases. It ends without the lock if the store cannot be written."""
     with contextlib.suppress(OSError):
-        while not _try_lock(path, stack):
-            if gives_up is not None and gives_up():
-                return
-            now = time.monotonic()
-            waited = now - began
-            if waited > patience:
-                warn_or_log(f"going on without the lock {path}, after waiting {waited:.0f} s for its holder")
-                return
-            state = _state_of(path)
-            if state != seen:
-                seen = state
-                last_change = now
-            if state is not None and now - last_change > silence:
-                warn_or_log(f"taking over the lock {path}: the process that was {purpose} is stopped or dead")
-                _break(path, state)
-                last_change = now
-            elif waited > ANNOUNCE_SECONDS and not is_announced:
-                warn_or_log(f"waiting for another process, which is {purpose} and has the lock {path}")
-                is_announced = True
-            yield min(0.001 + waited / 10, 0.05)
+        yield from wait_for(_LockFile(path, stack), purpose, **options)
 
 
 @contextlib.contextmanager
 def exclusive(path: Path, purpose: str, **options: Any) -> Iterator[None]:
-    """Wait for the lock, and hold it. The options are those of `acquire`."""
+    """Wait for the lock, and hold it. The options are those of `wait_for`."""
     with contextlib.ExitStack() as stack:
         for seconds in acquire(path, purpose, stack, **options):
             time.sleep(seconds)
@@ -155,37 +190,37 @@ class _State(NamedTuple):
 
 
 class _Heartbeat:
-    """One thread that touches all lock files of this process. It ends when there are none."""
+    """One thread that gives the signs of life of all this process's locks. It ends when there are none."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._files: set[int] = set()
+        self._beats: set[Callable[[], object]] = set()
         self._lock = threading.Lock()
         self._is_running = False
 
-    def add(self, file: int) -> None:
+    def add(self, beat: Callable[[], object]) -> None:
         with self._lock:
-            self._files.add(file)
+            self._beats.add(beat)
             if not self._is_running:
                 threading.Thread(target=self._run, daemon=True).start()
                 self._is_running = True
 
-    def remove(self, file: int) -> None:
+    def remove(self, beat: Callable[[], object]) -> None:
         with self._lock:
-            self._files.discard(file)
+            self._beats.discard(beat)
 
     def _run(self) -> None:
         while True:
             time.sleep(HEARTBEAT_SECONDS)
             with self._lock:
-                if not self._files:
+                if not self._beats:
                     self._is_running = False
                     return
-                for file in self._files:
+                for beat in self._beats:
                     with contextlib.suppress(OSError):
-                        os.utime(file)
+                        beat()
 
 
 def _try_lock(path: Path, stack: contextlib.ExitStack) -> bool:
@@ -201,16 +236,17 @@ def _try_lock(path: Path, stack: contextlib.ExitStack) -> bool:
             if state is None or state.is_alive is not False:
                 return False
             _break(path, state)
+    touch = functools.partial(os.utime, file)
     stack.callback(_release, path, file)
+    stack.callback(HEARTBEAT.remove, touch)
     # On a full disk the holder has no name, and shows only by its heartbeats.
     with contextlib.suppress(OSError):
         os.write(file, f"{_host()} {os.getpid()}".encode())
-    _heartbeat.add(file)
+    HEARTBEAT.add(touch)
     return True
 
 
 def _release(path: Path, file: int) -> None:
-    _heartbeat.remove(file)
     with contextlib.suppress(OSError):
         try:
             if os.path.samestat(os.fstat(file), path.lstat()):
@@ -249,6 +285,6 @@ def _host() -> str:
         return os.urandom(8).hex()
 
 
-_heartbeat = _Heartbeat()
-os.register_at_fork(after_in_child=_heartbeat.reset)
+HEARTBEAT = _Heartbeat()
+os.register_at_fork(after_in_child=HEARTBEAT.reset)
 os.register_at_fork(after_in_child=_host.cache_clear)

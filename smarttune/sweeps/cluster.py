@@ -9,8 +9,7 @@ import sys
 import time
 import uuid
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from smarttune.core.errors import InputError, TuningError, TuningWarning, descri
 from smarttune.core.files import ScratchFolder
 from smarttune.core.libraries import import_extra
 from smarttune.core.modes import read_mode
-from smarttune.core.settings import default_workers
 from smarttune.engine.session import SESSION
 from smarttune.store.exports import Export
 from smarttune.store.format import store_root
@@ -50,7 +48,6 @@ class SweepJob:
     function: bytes
     mode: str
     how: Pass
-    workers_by_host: Mapping[str, int]
     # For a check, the winners in the caller's exports.
     exported: list[Winner]
 
@@ -67,11 +64,7 @@ def tune_remotely(job: SweepJob, packed_shape: bytes) -> tuple[Row, list[str]]:
             # With a ruined CUDA context, this worker would fail every shape.
             # Dask restarts the worker, and hands this shape out again.
             os._exit(1)
-        workers = default_workers(job.workers_by_host.get(worker.ip, 1))
-        with (
-            _environment(SMARTTUNE_MODE=job.mode, SMARTTUNE_WORKERS=str(workers)),
-            warnings.catch_warnings(record=True) as caught,
-        ):
+        with _environment(SMARTTUNE_MODE=job.mode), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TuningWarning)
             row, is_first = _tune_and_send(job, packed_shape, ask)
             if not is_first:
@@ -183,11 +176,10 @@ def run_on_cluster(
     distributed = import_extra("distributed", "dask")
     packed = pack(function, "make_launch")
     with _connected(distributed, scheduler) as client, contextlib.ExitStack() as stack:
-        hosts = Counter(worker["host"] for worker in client.scheduler_info(n_workers=-1)["workers"].values())
-        if not hosts:
+        if not client.scheduler_info()["workers"]:
             warn("the cluster has no workers yet, so the sweep waits for one")
         exported = SESSION.store.exported_winners() if how.only_checks else []
-        job = SweepJob(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), how, dict(hosts), exported)
+        job = SweepJob(f"smarttune-{uuid.uuid4().hex}", packed, read_mode(), how, exported)
         requests = stack.enter_context(contextlib.closing(distributed.Queue(job.name, client)))
         root = store_root()
         # A worker that is still tuning then finds its task cancelled, and stops.

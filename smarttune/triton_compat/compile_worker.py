@@ -117,7 +117,7 @@ def compile_job(job: CompileJob) -> Compiled | Failure | NeedsFork:
 
 def binary_task(job: CompileJob, name: str) -> Task:
     """The build of a binary. `name` stands for the kernel's code and its specialisation."""
-    return Task(compile_job, (job,), name=f"{job.caller.digest} {name}")
+    return Task(compile_job, (job,), name=f"{job.caller.digest} {name}", fills_cache=True)
 
 
 class ShippedKernel:
@@ -149,7 +149,10 @@ def launcher_tasks(signatures: Iterable[dict[str, Any]], target: Target, environ
     """The builds of the launchers for kernels with these signatures. Only some releases of Triton need any."""
     caller = describe_caller(environment, target).digest
     names = {_launcher_name(caller, each): each for each in signatures if needs_launcher(each, target)}
-    return [Task(in_environment, (environment, build_launcher, each), name=name) for name, each in names.items()]
+    return [
+        Task(in_environment, (environment, build_launcher, each), name=name, fills_cache=True)
+        for name, each in names.items()
+    ]
 
 
 def _salt(spec: Specialisation, pickled: bytes) -> str:

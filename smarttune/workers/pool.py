@@ -1,5 +1,6 @@
 """Starting, keeping and ending the worker processes."""
 
+import contextlib
 import multiprocessing.util
 import os
 import threading
@@ -11,12 +12,15 @@ from joblib.externals.loky.backend import resource_tracker
 
 from smarttune.core.backend import Role
 from smarttune.core.files import ScratchFolder
+from smarttune.workers.host_share import LEAST_WORKERS, HostShare
 from smarttune.workers.interface import Slot
 from smarttune.workers.process import ProcessSlot, Spawner, start_resource_trackers
 from smarttune.workers.worker_loop import LIFELINE_FILE, is_worker
 
 # A CUDA context takes about half a gigabyte that the caller's job may come to need.
 DEVICE_IDLE_SECONDS = 30.0
+# Forked workers start in milliseconds, so where other processes have pools too, idle ones go after so long.
+FORKS_IDLE_SECONDS = 1.0
 # The compiler does not hand memory back after a huge config.
 MAX_WORKER_BYTES = 1 << 30
 
@@ -29,6 +33,7 @@ class Pool:
         self.lock = threading.RLock()
         # A worker's thread calls this when its task has ended.
         self.on_news: Callable[[], None] = lambda: None
+        self.host = HostShare()
         self._closes_at_exit = False
         self._slots: dict[str, list[Slot]] = {}
         self._spawners: dict[str, Spawner] = {}
@@ -67,18 +72,26 @@ class Pool:
                 slot.start()
 
     def end_when_idle(self, role: Role) -> None:
-        """End a worker that holds a device, unless a job asks for it soon."""
+        """End the workers whose memory others may need, unless a job asks for them soon."""
 
         def end() -> None:
             with self.lock:
-                if self._idle_timers.get(role.name) is timer:
-                    for slot in self._slots.get(role.name, ()):
+                if self._idle_timers.get(role.name) is not timer:
+                    return
+                slots = self._slots.get(role.name, [])
+                if role.holds_device:
+                    for slot in slots:
                         slot.kill()
+                elif self.host.has_company():
+                    while len(slots) > LEAST_WORKERS and not slots[-1].busy:
+                        slots.pop().kill()
 
-        if role.holds_device:
-            timer = self._idle_timers[role.name] = threading.Timer(DEVICE_IDLE_SECONDS, end)
+        if role.holds_device or (role.forks and len(self._slots.get(role.name, ())) > LEAST_WORKERS):
+            seconds = DEVICE_IDLE_SECONDS if role.holds_device else FORKS_IDLE_SECONDS
+            timer = self._idle_timers[role.name] = threading.Timer(seconds, end)
             timer.daemon = True
-            timer.start()
+            with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter shuts down.
+                timer.start()
 
     def retire(self, role: Role) -> None:
         """End the workers of a role that no job has."""
@@ -121,6 +134,7 @@ class Pool:
         """End every worker, and remove the folder."""
         with self.lock:
             self.kill_workers()
+            self.host.close()
         home, self._home = self._home, None
         if home is not None:
             os.close(self._lifeline)
@@ -132,6 +146,7 @@ class Pool:
         """A forked child must neither use its parent's workers nor keep them alive."""
         if self._home is not None:
             os.close(self._lifeline)
+        self.host.close()
         vars(self).update(vars(Pool()))
 
     def _new_slot(self, role: Role) -> Slot:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from smarttune.core.backend import Role, Simulated, Task
+from smarttune.workers.host_share import HostShare
 from smarttune.workers.interface import TaskResult
 from smarttune.workers.pool import Pool
 
@@ -55,6 +56,7 @@ class SimulatedPool(Pool):
 
     def __init__(self, real_clock: Callable[[], float] = time.perf_counter) -> None:
         super().__init__()
+        self.host = HostShare(None)
         self._real_clock = real_clock
         self._offset = -real_clock()
         self._last_sleep = 0.0
@@ -69,6 +71,9 @@ class SimulatedPool(Pool):
         # A hair later, so that rounding cannot leave the clock just short of the event.
         self._offset += max(min([now + seconds, *coming]) + 1e-9 - now, 0.0)
         self._last_sleep = self.now()
+
+    def end_when_idle(self, role: Role) -> None:
+        """Its workers hold nothing."""
 
     def has_workers(self) -> bool:
         return True
