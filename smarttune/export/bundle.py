@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from smarttune.core.config import counted
 from smarttune.export.selection import listed, note
@@ -16,17 +17,21 @@ Binaries = list[tuple[BundledBinary, Mapping[str, bytes]]]
 Collect = Callable[[Sequence[Record]], tuple[Binaries, dict[str, bytes]]]
 
 
-def records_to_export(exports: Iterable[Export], kernel: str) -> list[Record]:
-    """The launches of `--kernel` in the store's records, and in those of exports that have any others."""
-    stored = list(map(Record.read, record_files()))
-    known = [{launch.portable.identity for launch in record.launches} for record in stored]
-    loaded = (record for export in exports for record in export.records)
-    others = [each for each in loaded if not any({one.identity for one in each.launches} <= own for own in known)]
+def records_to_export(exports: Iterable[Export], kernel: str, roots: Sequence[Path]) -> list[Record]:
+    """The launches of `--kernel` in the records of the stores at `roots`, and in those of exports that have others."""
+    stored = [Record.read(path) for root in roots for path in record_files(root=root)]
+    loaded = [record for export in exports for record in export.records]
+    known = set(map(_identities, stored)) if loaded else set()
+    others = [each for each in loaded if not any(map(_identities(each).issubset, known))]
     selected = (
         replace(record, launches=[each for each in record.launches if fnmatch.fnmatchcase(each.kernel, kernel)])
         for record in stored + others
     )
     return [record for record in selected if record.launches]
+
+
+def _identities(record: Record) -> frozenset[str]:
+    return frozenset(launch.portable.identity for launch in record.launches)
 
 
 def bundle_of(
@@ -41,7 +46,9 @@ def bundle_of(
 
     `text` is the JSON export of the winners and the records.
     """
-    collected, modules = collect(records)
+    # Collecting imports Triton, and only a store's own records name binaries.
+    has_binaries = any(launch.binary for record in records for launch in record.launches)
+    collected, modules = collect(records) if has_binaries else ([], {})
     binaries = {binary.launch.binary_identity: (binary, files) for binary, files in collected}
     for bundle in earlier:
         for binary in bundle.binaries:

@@ -1,4 +1,4 @@
-"""`smarttune export`. It writes the winners of the store, of loaded exports and of the file that it replaces."""
+"""`smarttune export`. It writes the winners of the store and loaded exports, or of `--from`, and of the file itself."""
 
 import ast
 import contextlib
@@ -11,17 +11,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from smarttune.core.config import counted, format_config, key_text
+from smarttune.core.config import counted, key_text
 from smarttune.core.errors import InputError, printable
 from smarttune.core.files import MAX_JSON_VALUES, has_content, is_standard_output, read_user_file, write_user_file
 from smarttune.export import python_template
 from smarttune.export.bundle import Collect, bundle_of, records_to_export
+from smarttune.export.merging import Merge, choice_of
 from smarttune.export.python import module_text
-from smarttune.export.selection import RejectedConfigs, Where, listed, note, timed_key, winners_to_export
+from smarttune.export.selection import RejectedConfigs, Where, listed, named, note, timed_key, winners_to_export
 from smarttune.export.table import size_of, table_rows, table_text
 from smarttune.store.bundles import is_bundle
 from smarttune.store.exports import Export, exports_in_variable, read_export, read_json, to_json
+from smarttune.store.format import store_root
 from smarttune.store.legacy import renamed_winners
+from smarttune.store.origins import Origin
 from smarttune.store.usage import grouped
 from smarttune.store.winner import Winner
 from smarttune.store.winners import stored_winners
@@ -51,7 +54,7 @@ class Target:
     export: Export = field(default_factory=Export)
 
     @classmethod
-    def read(cls, file: str | None) -> "Target":
+    def read(cls, file: str | None, roots: Sequence[Path]) -> "Target":
         if file is None or file == "-" or is_standard_output(Path(file)):
             return cls(None)
         path = Path(file)
@@ -62,18 +65,18 @@ class Target:
                 found = read_export(path)
             except InputError as error:
                 return cls(path, objection=f"{error}. It is left alone")
-            return cls(path, "bundle", renamed_winners(found), export=found)
+            return cls(path, "bundle", renamed_winners(found, roots), export=found)
         content = read_user_file(path)
         winners = _module_winners(content)
         if winners is not None:
-            return cls(path, "python", renamed_winners(winners))
+            return cls(path, "python", renamed_winners(winners, roots))
         with contextlib.suppress(InputError):
             rows = _table_rows(read_json(path))
             if rows is not None:
                 return cls(path, "table", rows=rows)
         try:
             found = read_export(path)
-            return cls(path, "json", renamed_winners(found), export=found)
+            return cls(path, "json", renamed_winners(found, roots), export=found)
         except InputError as error:
             cause = f" ({error})" if b'"winners"' in content and b"WINNERS" not in content else ""
             return cls(path, objection=f"{path} is no export, or was changed by hand, so it is left alone{cause}")
@@ -129,31 +132,58 @@ def _winners_in(kernel: str, about: dict[str, Any]) -> list[Winner]:
 
 
 def export(
-    file: str | None, form: str, kernel: str, where: Sequence[str], *, by: str, with_superseded: bool, collect: Collect
+    file: str | None,
+    form: str,
+    kernel: str,
+    where: Sequence[str],
+    *,
+    by: str,
+    with_superseded: bool,
+    collect: Collect,
+    origins: Sequence[str] = (),
 ) -> None:
-    """Write the export. `form` is as `--format` names it, and `by` names a table's size."""
-    target = Target.read(file)
+    """Write the export. `form` is as `--format` names it, and `by` names a table's size.
+
+    With `origins`, those stores and exports take the place of this machine's store and of the loaded exports.
+    """
+    given = _read_origins(origins, kernel, file)
+    merge = Merge(given, where) if given else None
+    roots = merge.roots if merge else [store_root()]
+    target = Target.read(file, roots)
     if form == "bundle" and target.path is None:
-        raise InputError("a bundle is no text, so it needs a file: smarttune export app.bundle --format bundle")
-    # The target may not exist yet. If it does, it counts only where the new export keeps all of each winner.
-    exports = exports_in_variable(but_for=target.path)
+        example = f"smarttune export app.bundle --format bundle{' --from PATH...' if origins else ''}"
+        raise InputError(f"a bundle is no text, so it needs a file: {example}")
     is_whole = form in _WHOLE_FORMATS
-    if target.path and is_whole and target.format in _WHOLE_FORMATS:
+    is_origin = target.format in _WHOLE_FORMATS and any(_is_same(target.path, each.path) for each in given)
+    if is_origin and (kernel != "*" or where or not is_whole):
+        cause = "--kernel and --where" if is_whole else f"--format {form}"
+        raise InputError(f"{target.path} is one of the origins, and {cause} would drop parts of it. Name another file")
+    # The target may not exist yet. If it does, it counts only where the new export keeps all of each winner.
+    exports = {} if merge else exports_in_variable(but_for=target.path)
+    if target.path and is_whole and target.format in _WHOLE_FORMATS and not is_origin:
         exports[target.path] = target.export
-    known = _known_winners(exports)
-    records = records_to_export(exports.values(), kernel) if is_whole else []
-    of_kernel = [winner for winner in known if fnmatch.fnmatchcase(winner.kernel, kernel)]
+    if merge:
+        known = _with_exported(merge.winners, "the origins do", exports, kernel, roots)
+    else:
+        known = _with_exported(stored_winners(kernel, with_timings=False), "the store does", exports, kernel, roots)
+    files = [*(each.export for each in given if each.export is not None), *exports.values()]
+    records = records_to_export(files, kernel, roots) if is_whole else []
+    if given and not (known or (records and not where)):
+        of_kernel = "" if kernel == "*" else f" of {kernel}"
+        raise InputError(f"no winners{of_kernel} are in {listed(each.path for each in given)}")
     if form == "table":
-        rows = table_rows(of_kernel, kernel, where, by)
+        rows = table_rows(known, kernel, where, by, RejectedConfigs(known, roots))
         text = table_text(rows)
         winners = list(rows.values())
-        _check_rows(target, rows, of_kernel, by)
+        _check_rows(target, rows, known, by)
     else:
+        winners = []
         # A program whose kernels have no tuner has only launches.
-        has_winners = bool(of_kernel or where or not records)
-        winners = winners_to_export(of_kernel, kernel, where, with_superseded=with_superseded) if has_winners else []
+        if known or where or not records:
+            replaced = merge.superseded if merge else None
+            winners = winners_to_export(known, kernel, where, with_superseded=with_superseded, replaced=replaced)
         if form == "python":
-            text, winners = module_text(winners, RejectedConfigs(of_kernel))
+            text, winners = module_text(winners, RejectedConfigs(known, roots), roots)
         else:
             text = to_json(winners, records)
     if target.objection:
@@ -162,7 +192,9 @@ def export(
         raise InputError(f"{target.path} is a table, whose rows --format {form} would lose. {_ADVICE}")
     if target.format == "bundle" and form != "bundle":
         raise InputError(f"{target.path} is a bundle, whose binaries --format {form} would lose. {_ADVICE}")
-    _check_winners(target, known, kernel, where)
+    _check_winners(target, known, kernel, where, "give --from" if merge else "set SMARTTUNE_WINNERS to")
+    if merge:
+        merge.note_differences(winners)
     _note_doubts(winners)
     if target.path is None:
         sys.stdout.write(text)
@@ -170,35 +202,56 @@ def export(
     content = text.encode()
     written = counted(len(winners), "winner")
     if form == "bundle":
-        earlier = [each.bundle for each in exports.values() if each.bundle is not None]
+        earlier = [each.bundle for each in files if each.bundle is not None]
         content, count = bundle_of(text, winners, records, earlier, kernel, collect)
         written += f" and {counted(count, 'binary', 'binaries')}"
     write_user_file(target.path, content)
     print(printable(f"{written} written to {target.path}"), file=sys.stderr)
 
 
-def _known_winners(exports: Mapping[Path, Export]) -> list[Winner]:
-    """The winners of the store, and those of exports unless their call was tuned again on the same configs."""
-    known = stored_winners()
-    for path, winners in zip(exports, map(renamed_winners, exports.values()), strict=True):
+def _read_origins(names: Sequence[str], kernel: str, file: str | None) -> list[Origin]:
+    """The origins, in an order of their own. Without a `file`, the last one may have been meant as that."""
+    last = names[-1] if file is None and len(names) > 1 else ""
+    origins = []
+    for name in sorted(set(names)):
+        try:
+            origins.append(Origin.read(name, kernel))
+        except InputError as error:
+            if not last or name != last:
+                raise
+            raise InputError(f"{error}. If {last} is the file to write, put it before --from") from None
+    if has_content(Path(last)):
+        note(f"{last} is merged and not written, since it follows --from. The export goes to standard output")
+    return origins
+
+
+def _is_same(path: Path | None, other: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path is not None and path.samefile(other)
+    return False
+
+
+def _with_exported(
+    own: Sequence[Winner], owner_does: str, exports: Mapping[Path, Export], kernel: str, roots: Sequence[Path]
+) -> list[Winner]:
+    """The `own` winners, and those of `--kernel` in exports unless their call was tuned again on the same configs."""
+    known = list(own)
+    for path, found in exports.items():
         identities = {winner.identity for winner in known}
-        choices = {_choice(winner, winner.conditions) for winner in known}
-        # An earlier release's winner, which has no conditions, was found under the ordinary ones.
-        choices |= {_choice(winner, None) for winner in known if not winner.variables}
+        winners = renamed_winners((each for each in found if fnmatch.fnmatchcase(each.kernel, kernel)), roots)
         lacking = [winner for winner in winners if winner.identity not in identities]
-        added = [winner for winner in lacking if _choice(winner, winner.conditions) not in choices]
+        if not lacking:
+            continue
+        choices = {choice_of(winner, winner.conditions) for winner in known}
+        # An earlier release's winner, which has no conditions, was found under the ordinary ones.
+        choices |= {choice_of(winner, None) for winner in known if not winner.variables}
+        added = [winner for winner in lacking if choice_of(winner, winner.conditions) not in choices]
         if added:
-            note(f"found {counted(len(added), 'winner')} in {path} that the store does not have")
+            note(f"found {counted(len(added), 'winner')} in {path} that {owner_does} not have")
         if count := len(lacking) - len(added):
             note(f"left out {counted(count, 'winner')} of {path} whose keys were tuned again")
         known += added
     return sorted(known, key=Winner.order)
-
-
-def _choice(winner: Winner, conditions: Mapping[str, str] | None) -> Hashable:
-    """The call that a winner was chosen for, and the configs that it was chosen from."""
-    under = None if conditions is None else key_text(conditions)
-    return winner.provenance[:4], winner.timer, key_text(winner.key), winner.space, under
 
 
 def _places(winner: Winner) -> set[Hashable]:
@@ -207,16 +260,18 @@ def _places(winner: Winner) -> set[Hashable]:
     return {(*where, key_text(key)) for key in (winner.key, timed_key(winner))}
 
 
-def _check_winners(target: Target, known: Sequence[Winner], kernel: str, where: Sequence[str]) -> None:
+def _check_winners(target: Target, known: Sequence[Winner], kernel: str, where: Sequence[str], how: str) -> None:
     """Refuse to replace a file whose winners could not be carried over, and exist nowhere else."""
     filters = list(map(Where.parse, where))
     of_kernel = [winner for winner in target.winners if fnmatch.fnmatchcase(winner.kernel, kernel)]
     selected = [winner for winner in of_kernel if all(each.matches(winner) for each in filters)]
-    places = {place for winner in known for place in _places(winner)} if selected else set()
-    if lost := [winner for winner in selected if not _places(winner) & places]:
+    identities = {winner.identity for winner in known} if selected else set()
+    changed = [winner for winner in selected if winner.identity not in identities]
+    places = {place for winner in known for place in _places(winner)} if changed else set()
+    if lost := [winner for winner in changed if not _places(winner) & places]:
         raise InputError(
             f"{target.path} has {counted(len(lost), 'winner')} that this export would lose: "
-            f"{listed(map(_named, lost), 3)}. {_ADVICE}, or set SMARTTUNE_WINNERS to another JSON export that has them"
+            f"{listed(map(named, lost), 3)}. {_ADVICE}, or {how} another JSON export that has them"
         )
     if count := len(target.winners) - len(selected):
         note(f"left out {counted(count, 'winner')} of {target.path} that --kernel and --where do not select")
@@ -236,8 +291,4 @@ def _check_rows(target: Target, rows: dict[int, Winner], known: Sequence[Winner]
 
 def _note_doubts(winners: Sequence[Winner]) -> None:
     for alike in grouped((winner for winner in winners if winner.doubt), lambda winner: winner.doubt):
-        note(f"the output check could not vouch for {listed(map(_named, alike), 3)}: {alike[0].doubt}")
-
-
-def _named(winner: Winner) -> str:
-    return f"{winner.kernel}({format_config(winner.key)})"
+        note(f"the output check could not vouch for {listed(map(named, alike), 3)}: {alike[0].doubt}")

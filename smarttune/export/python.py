@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from smarttune.core.config import counted, key_text
@@ -31,20 +32,23 @@ _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 _MAX_DEPTH = 20
 
 
-def module_text(winners: Sequence[Winner], rejections: RejectedConfigs) -> tuple[str, list[Winner]]:
-    """The module, and the winners that it has."""
+def module_text(
+    winners: Sequence[Winner], rejections: RejectedConfigs, roots: Sequence[Path]
+) -> tuple[str, list[Winner]]:
+    """The module, and the winners that it has. The stores at `roots` say which were used last."""
     lines = [_PLACEHOLDER.removesuffix("}\n")]
     written = []
     right = [winner for winner in winners if not rejections.at_own_key(winner)]
     if count := len(winners) - len(right):
         note(f"left out {counted(count, 'winner')} that another search of the same key has rejected")
     for of_kernel in grouped(sorted(right, key=Winner.order), lambda winner: winner.kernel):
-        versions = versions_by_kernel(of_kernel)
+        versions = versions_by_kernel(of_kernel, roots)
         _note_limits(of_kernel, versions)
         lines.append(f"    {_literal(of_kernel[0].kernel)}: [")
-        for version in sorted(itertools.chain(*versions), key=_preference):
+        sets = list(itertools.chain(*versions))
+        for version in sorted(sets, key=_preference) if len(sets) > 1 else sets:
             rivals = grouped(version.winners, _call)
-            rows = [max(each, key=version.last_use_of) for each in rivals]
+            rows = [max(each, key=version.last_use_of) if len(each) > 1 else each[0] for each in rivals]
             lines += (f"        {line}" for line in _set_lines(rows, rejections))
             written += rows
         lines.append("    ],")
@@ -54,7 +58,7 @@ def module_text(winners: Sequence[Winner], rejections: RejectedConfigs) -> tuple
 
 def _call(winner: Winner) -> tuple[str, str]:
     """The call that a winner is for. With pruning a key has several, and `select` must know of their conflict."""
-    return (key_text(timed_key(winner)), winner.space) if winner.is_pruned else (key_text(winner.key), "")
+    return (key_text(timed_key(winner)), winner.space) if winner.is_pruned else (winner.key_text, "")
 
 
 def _preference(version: Version) -> tuple[bool, bool, bool, float]:

@@ -2,19 +2,22 @@
 
 import contextlib
 import fnmatch
+import functools
 import glob
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
+from pathlib import Path
 
 from smarttune.core.concealing import text_digest_of
-from smarttune.core.config import CONFIG_OPTIONS, Plain, counted, key_text, plain
+from smarttune.core.config import CONFIG_OPTIONS, Plain, counted, format_config, key_text, plain
 from smarttune.core.errors import InputError, printable
-from smarttune.store.format import FORMAT, REJECTED_SUFFIX, UNREADABLE, store_root
+from smarttune.store.format import REJECTED_SUFFIX, UNREADABLE, store_root
 from smarttune.store.usage import superseded
 from smarttune.store.winner import Rejection, Winner
+from smarttune.store.winners import stored_files
 
 # The fields that `--where` can name, besides the entries of a key.
 _SELECTABLE = ("device", "compiler", "timer", "source")
@@ -69,16 +72,36 @@ def note(text: str) -> None:
     print(printable(f"smarttune: {text}"), file=sys.stderr)
 
 
-def winners_to_export(known: list[Winner], kernel: str, where: Sequence[str], *, with_superseded: bool) -> list[Winner]:
-    """The selected winners, of which there is at least one. Standard error says how many superseded ones are not."""
-    selected = select_winners(known, kernel, where)
-    if with_superseded:
-        return selected
+def named(winner: Winner) -> str:
+    return f"{winner.kernel}({format_config(winner.key)})"
+
+
+def superseded_winners(known: Iterable[Winner], where: Sequence[str], root: Path | None = None) -> set[Winner]:
+    """Those that later winners of their store have replaced. `root` names any store but this machine's."""
     # A source that is asked for by name is not replaced by the others.
     by_source = [each for each in map(Where.parse, where) if each.name == "source"]
     # Nothing is known of when an export's winner was last used, so only the store's can be superseded.
-    stored = [winner for winner in known if winner.published]
-    replaced = superseded(winner for winner in stored if all(each.matches(winner) for each in by_source))
+    stored = (winner for winner in known if winner.published)
+    return superseded((winner for winner in stored if all(each.matches(winner) for each in by_source)), root)
+
+
+def winners_to_export(
+    known: list[Winner],
+    kernel: str,
+    where: Sequence[str],
+    *,
+    with_superseded: bool,
+    replaced: Set[Winner] | None = None,
+) -> list[Winner]:
+    """The selected winners, of which there is at least one. Standard error says how many superseded ones are not.
+
+    Those are the `replaced` ones, or by default the ones that this machine's store has replaced.
+    """
+    selected = select_winners(known, kernel, where)
+    if with_superseded:
+        return selected
+    if replaced is None:
+        replaced = superseded_winners(known, where)
     current = [winner for winner in selected if winner not in replaced]
     if not current:
         raise InputError(f"only superseded winners match --where {' and '.join(where)}; add --all to export them")
@@ -107,42 +130,54 @@ def select_winners(winners: list[Winner], kernel: str, where: Sequence[str]) -> 
 
 
 class RejectedConfigs:
-    """The configs that were found wrong, or that faulted, at any key of a kernel's source."""
+    """The configs that were found wrong, or that faulted, at any key of a kernel's source.
 
-    def __init__(self, winners: Iterable[Winner]) -> None:
+    They are those that the winners tell of, and the searches with no winner in the stores at `roots`.
+    """
+
+    def __init__(self, winners: Iterable[Winner], roots: Sequence[Path]) -> None:
         # By kernel and source, and then by config, the device and the key of each rejection.
         self._found: dict[tuple[str, str], dict[str, set[tuple[str, str]]]] = defaultdict(lambda: defaultdict(set))
+        # The configs' keys, by a winner's `code` and its key.
+        self._by_key: dict[tuple[tuple[str, ...], str], set[str]] = defaultdict(set)
+        kernels = set()
         for winner in winners:
-            self._add(Rejection(winner.provenance, winner.key, winner.rejected))
-        for path in store_root().glob(f"v{FORMAT}/*/*{REJECTED_SUFFIX}"):
+            kernels.add(winner.kernel[:80])
+            if winner.rejected:
+                self._add(Rejection(winner.provenance, winner.key, winner.rejected))
+        for path in (path for root in roots for path in stored_files(root, REJECTED_SUFFIX, kernels.__contains__)):
             with contextlib.suppress(*UNREADABLE):
                 self._add(Rejection.read(path))
 
     def of_any_config(self, winner: Winner) -> bool:
-        return bool(self._of_source(winner))
+        return (winner.kernel, winner.source) in self._found
 
     def at_any_key(self, winner: Winner) -> bool:
-        return bool(self._places(winner))
+        return any(place != (winner.device, winner.key_text) or not winner.is_cleared for place in self._places(winner))
 
     def at_own_key(self, winner: Winner) -> bool:
         """Whether another search of the winner's key has rejected its config."""
-        return (winner.device, key_text(winner.key)) in self._places(winner)
+        return not winner.is_cleared and (winner.device, winner.key_text) in self._places(winner)
 
-    def _places(self, winner: Winner) -> set[tuple[str, str]]:
-        cleared = {(winner.device, key_text(winner.key))} if winner.is_cleared else set()
-        return self._of_source(winner).get(_without_defaults(winner.config), set()) - cleared
+    def at_key_of(self, winner: Winner) -> frozenset[str]:
+        """The keys of all configs that were rejected at the winner's key, with its source, device and compiler."""
+        return frozenset(self._by_key.get((winner.code, winner.key_text), ()))
 
-    def _of_source(self, winner: Winner) -> Mapping[str, set[tuple[str, str]]]:
-        return self._found[winner.kernel, winner.source]
+    def _places(self, winner: Winner) -> Set[tuple[str, str]]:
+        of_source = self._found.get((winner.kernel, winner.source))
+        return of_source.get(_without_defaults(winner.config_text), set()) if of_source else set()
 
     def _add(self, rejection: Rejection) -> None:
         kernel, source, device, *_ = rejection.provenance
-        for config in map(json.loads, rejection.configs):
+        self._by_key[rejection.provenance[:4], rejection.key_text] |= rejection.configs
+        for config in rejection.configs:
             self._found[kernel, source][_without_defaults(config)].add((device, rejection.key_text))
 
 
-def _without_defaults(config: Mapping[str, Plain]) -> str:
+@functools.lru_cache(maxsize=1 << 14)
+def _without_defaults(config_key: str) -> str:
     """A config's key without Triton's default options, which a list's configs spell out and a space's do not."""
+    config = json.loads(config_key)
     return key_text({name: value for name, value in config.items() if (name, value) not in CONFIG_OPTIONS.items()})
 
 

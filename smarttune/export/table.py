@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -46,7 +47,9 @@ class _Variation(NamedTuple):
     choices: list[_Choice]
 
 
-def table_rows(stored: list[Winner], kernel: str, where: Sequence[str], by: str) -> dict[int, Winner]:
+def table_rows(
+    stored: list[Winner], kernel: str, where: Sequence[str], by: str, rejections: RejectedConfigs
+) -> dict[int, Winner]:
     """For each size in rising order, its winner among those of `--kernel`."""
     selected = select_winners(stored, kernel, where)
     if all(size_of(winner, by) is None for winner in selected):
@@ -62,7 +65,7 @@ def table_rows(stored: list[Winner], kernel: str, where: Sequence[str], by: str)
             raise _bad_by(winners, by)
         rows[size] = winner
     _note_variables(rows, winners, by)
-    return _right_at_any_size(dict(sorted(rows.items())), RejectedConfigs(stored), by)
+    return _right_at_any_size(dict(sorted(rows.items())), rejections, by)
 
 
 def table_text(rows: dict[int, Winner]) -> str:
@@ -78,7 +81,7 @@ def _right_at_any_size(rows: dict[int, Winner], rejections: RejectedConfigs, by:
         raise InputError(f"{kernel} has a winner with a pre_hook, which a table cannot hold: {advice}")
     if are_pruned(winners):
         raise InputError(f"{kernel} prunes its configs for each call, but a table's rows serve any size: {advice}")
-    if rejected := [size for size, winner in rows.items() if rejections.at_any_key(winner)]:
+    if rejected := {size: winner for size, winner in rows.items() if rejections.at_any_key(winner)}:
         problem = f"the winners for {by} = {listed(rejected)} failed at other keys, and a table's rows serve any size"
         if len(rejected) == len(rows):
             raise InputError(f"{problem}: {advice}")
@@ -137,7 +140,8 @@ def _note_variables(rows: dict[int, Winner], winners: Sequence[Winner], by: str)
         taken = [size for size in sorted(rows) if rows[size].variables == variables]
         if taken:
             note(f"the table has {counted(len(taken), 'winner')} found under {variables}, for {by} = {listed(taken)}")
-        if count := sum(size_of(winner, by) not in taken for winner in found):
+        sizes = set(taken)
+        if count := sum(size_of(winner, by) not in sizes for winner in found):
             option = _option("compiler", found[0].compiler_with_variables)
             note(
                 f"left out {counted(count, 'winner')} found under {variables}. To pick only such winners, add {option}"
@@ -175,9 +179,10 @@ def _count_rows(winners: Sequence[Winner], stored: Sequence[Winner], by: str) ->
 
 def _variation(winners: Sequence[Winner], stored: Sequence[Winner], by: str) -> _Variation | None:
     """The first reason why the winners make more than one table."""
-    kernels = sorted({winner.kernel for winner in winners})
+    kernels = Counter(winner.kernel for winner in winners)
     if len(kernels) > 1:
-        return _Variation("the kernel", [_kernel_choice(winners, kernel) for kernel in kernels])
+        largest = sorted(kernel for kernel, _ in kernels.most_common(_MAX_CHOICES))
+        return _Variation("the kernel", [_kernel_choice(winners, kernel) for kernel in largest])
     for name in ("device", "compiler", "timer"):
         values = sorted({getattr(winner, name) for winner in winners})
         if len(values) > 1:

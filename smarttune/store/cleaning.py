@@ -2,10 +2,12 @@
 
 import contextlib
 import fnmatch
-import json
+import functools
 import math
+import os
 import re
 import shutil
+import stat
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -13,7 +15,8 @@ from pathlib import Path
 
 from smarttune.core.errors import InputError
 from smarttune.store import records
-from smarttune.store.format import FORMAT, REJECTED_SUFFIX, WINNER_SUFFIX, store_root, store_time
+from smarttune.store.format import FORMAT, REJECTED_SUFFIX, UNREADABLE, WINNER_SUFFIX, store_root, store_time
+from smarttune.store.index import winner_in
 from smarttune.store.legacy import ALIAS_NAME, USAGE_FILE, Aliases
 from smarttune.store.locks import AbandonedLocks, remove_if_empty
 from smarttune.store.usage import USE_NAME, superseded
@@ -34,6 +37,7 @@ _KINDS = {
     # These only describe a folder's results, and go with the last of them.
     "record": re.compile(f"{re.escape(USAGE_FILE)}|{USE_NAME.pattern}"),
 }
+_KIND = re.compile("|".join(f"(?P<{kind.replace(' ', '_')}>{name.pattern})" for kind, name in _KINDS.items()))
 _RESULTS = ("winner", "study", "past search")
 
 
@@ -63,13 +67,17 @@ class _Folder:
 
     path: Path
     kernel: str
-    files: dict[str, list[Path]]
+    # The names of the files.
+    files: dict[str, set[str]]
     # None for a damaged file.
-    winners: dict[Path, Winner | None]
+    winners: dict[str, Winner | None]
 
     @property
     def sound_winners(self) -> list[Winner]:
-        return list(filter(None, map(self.winners.get, self.files["winner"])))
+        return [winner for name, winner in self.winners.items() if winner and name in self.files["winner"]]
+
+    def paths(self, kind: str) -> list[Path]:
+        return [self.path / name for name in sorted(self.files[kind])]
 
     @property
     def has_results(self) -> bool:
@@ -90,14 +98,16 @@ class Cleaning:
         self._locks = AbandonedLocks(())
         # The implementations that only removed winners of `choose` name. Their results are stored under these names.
         self._implementations: set[str] = set()
+        self._aliases_of = functools.cache(Aliases)
 
     def run(self) -> Cleaned:
         folders = [self._read(path, kernel) for path, kernel in self._folders_in(f"v{FORMAT}")]
         binaries = self._folders_in("binaries")
-        places = [*(folder.path for folder in folders), *(path for path, _ in binaries)]
-        self._locks = AbandonedLocks(lock for place in places for lock in _locks_in(place))
+        locks = [*(folder.paths("lock") for folder in folders), *(_locks_in(path) for path, _ in binaries)]
+        self._locks = AbandonedLocks(lock for of_folder in locks for lock in of_folder)
         before = [winner for folder in folders for winner in folder.sound_winners]
-        removable = superseded(before) if self._only_superseded else set(before)
+        named = (winner for winner in before if self._is_named(winner.kernel))
+        removable = superseded(named) if self._only_superseded else None
         had_results = {folder for folder in folders if folder.has_results}
         busy = set()
         for folder in folders:
@@ -106,7 +116,8 @@ class Cleaning:
             else:
                 self._remove_winners(folder, removable)
         kept = [winner for folder in folders for winner in folder.sound_winners]
-        self._implementations = _implementations(before) - _implementations(kept)
+        released_names = _implementations(before) - _implementations(kept)
+        self._implementations = released_names | {name[:80] for name in released_names}
         # A winner of `choose` has its study in another folder.
         used = {winner.study for winner in kept}
         released = {winner.study for winner in before} - used
@@ -138,10 +149,11 @@ class Cleaning:
         return [(path, match[1]) for path, match in named if match]
 
     def _read(self, path: Path, kernel: str) -> _Folder:
-        children = _children(path, Path.is_file)
-        files = {kind: [each for each in children if name.fullmatch(each.name)] for kind, name in _KINDS.items()}
-        aliases = Aliases(kernel)
-        winners = {each: _read_winner(each, aliases) for each in files["winner"]}
+        files: dict[str, set[str]] = {kind: set() for kind in _KINDS}
+        for entry in _entries(path):
+            if (match := _KIND.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
+                files[str(match.lastgroup).replace("_", " ")].add(entry.name)
+        winners = {name: _read_winner(path / name, self._aliases_of(kernel)) for name in sorted(files["winner"])}
         # A folder's name has only the start of a long name.
         return _Folder(path, next((each.kernel for each in winners.values() if each), kernel), files, winners)
 
@@ -149,8 +161,8 @@ class Cleaning:
         return any(map(self._locks.is_held, _locks_in(folder)))
 
     def _is_named(self, kernel: str) -> bool:
-        names = {self._pattern, *self._implementations}
-        return fnmatch.fnmatchcase(kernel, self._pattern) or any(kernel in (name, name[:80]) for name in names)
+        is_spelled_out = kernel in (self._pattern, self._pattern[:80]) or kernel in self._implementations
+        return is_spelled_out or fnmatch.fnmatchcase(kernel, self._pattern)
 
     def _is_old(self, when: float) -> bool:
         return self._cutoff is None or when < self._cutoff
@@ -159,43 +171,45 @@ class Cleaning:
         """Whether the files pass the filters. This is not for sound winners, which know when they were stored."""
         if self._only_superseded or not self._is_named(kernel):
             return False
-        return self._is_old(max(map(_modified, paths)))
+        return self._cutoff is None or self._is_old(max(map(_modified, paths)))
 
-    def _remove_winners(self, folder: _Folder, removable: set[Winner]) -> None:
-        for path, winner in folder.winners.items():
+    def _remove_winners(self, folder: _Folder, removable: set[Winner] | None) -> None:
+        """If there is a set of `removable` winners, all other sound ones stay."""
+        for name, winner in folder.winners.items():
             if winner is None:
-                goes = self._is_selected(folder.kernel, [path])
+                goes = self._is_selected(folder.kernel, [folder.path / name])
             else:
-                goes = self._is_named(winner.kernel) and self._is_old(winner.published or _modified(path))
-                goes = goes and winner in removable
+                goes = self._is_named(winner.kernel) and (removable is None or winner in removable)
+                goes = goes and self._is_old(winner.published or _modified(folder.path / name))
             if goes:
-                self._remove_file(folder, "winner", path)
+                self._remove_file(folder, "winner", name)
 
     def _remove_studies(self, folder: _Folder, used: set[str], released: set[str]) -> None:
-        studies: dict[str, dict[Path, str]] = defaultdict(dict)
+        studies: dict[str, dict[str, str]] = defaultdict(dict)
         for kind in ("study", "past search"):
-            for path in folder.files[kind]:
-                studies[path.name.partition(".")[0]][path] = kind
+            for name in sorted(folder.files[kind]):
+                studies[name.partition(".")[0]][name] = kind
         for study, files in studies.items():
-            if study in released or (study not in used and self._is_selected(folder.kernel, files)):
-                for path, kind in files.items():
-                    self._remove_file(folder, kind, path)
+            paths = map(folder.path.joinpath, files)
+            if study in released or (study not in used and self._is_selected(folder.kernel, paths)):
+                for name, kind in files.items():
+                    self._remove_file(folder, kind, name)
 
     def _is_abandoned(self, folder: _Folder) -> bool:
         """Whether a folder that had no results to begin with should go."""
-        records = folder.files["record"]
+        records = folder.paths("record")
         return self._is_selected(folder.kernel, records) if records else self._is_named(folder.kernel)
 
     def _remove_leftovers(self, folder: _Folder) -> None:
         """Remove what killed processes have left."""
-        stale = [path for path in folder.files["draft"] if _modified(path) < self._now - STALE_SECONDS]
+        stale = [path for path in folder.paths("draft") if _modified(path) < self._now - STALE_SECONDS]
         for path in stale:
             self._remove(folder.kernel, "leftover", path, _unlink)
-        for path in folder.files["lock"]:
+        for path in folder.paths("lock"):
             self._remove(folder.kernel, "leftover", path, self._locks.remove)
 
     def _remove_folder(self, folder: _Folder) -> None:
-        for path in folder.files["record"]:
+        for path in folder.paths("record"):
             self._remove(folder.kernel, None, path, _unlink)
         if not self._is_dry_run:
             remove_if_empty(folder.path)
@@ -222,8 +236,7 @@ class Cleaning:
     def _remove_aliases(self, kernel: str) -> None:
         folder = Aliases(kernel).folder
         if _is_real(folder, Path.is_dir):
-            ours = [each for each in _children(folder, Path.is_file) if ALIAS_NAME.fullmatch(each.name)]
-            self._remove_parts(kernel, None, folder, ours)
+            self._remove_parts(kernel, None, folder, _children(folder, Path.is_file, ALIAS_NAME))
 
     def _remove_parts(self, kernel: str, kind: str | None, folder: Path, parts: list[Path]) -> None:
         """Remove what smarttune has written in the folder, and the folder too if that was all."""
@@ -233,9 +246,9 @@ class Cleaning:
         if not self._is_dry_run:
             remove_if_empty(folder)
 
-    def _remove_file(self, folder: _Folder, kind: str, path: Path) -> None:
-        if self._remove(folder.kernel, kind, path, _unlink):
-            folder.files[kind].remove(path)
+    def _remove_file(self, folder: _Folder, kind: str, name: str) -> None:
+        if self._remove(folder.kernel, kind, folder.path / name, _unlink):
+            folder.files[kind].remove(name)
 
     def _remove(self, kernel: str, kind: str | None, path: Path, remove: Callable[[Path], object]) -> bool:
         """Remove the path, and say whether it is gone. Without a `kind`, only its bytes are counted."""
@@ -246,7 +259,8 @@ class Cleaning:
         except OSError as error:
             self._report.errors.append(f"cannot remove {path}: {error.strerror}")
             return False
-        self._report.counts[kernel].update([kind] if kind else [])
+        if kind:
+            self._report.counts[kernel][kind] += 1
         self._report.sizes[kernel] += size
         return True
 
@@ -257,8 +271,8 @@ def _implementations(winners: Iterable[Winner]) -> set[str]:
 
 def _read_winner(path: Path, aliases: Aliases) -> Winner | None:
     try:
-        return aliases.renamed_winner(Winner.from_json(json.loads(path.read_bytes())))
-    except (OSError, ValueError, RecursionError):
+        return aliases.renamed_winner(winner_in(path, with_timings=False))
+    except UNREADABLE:
         return None
 
 
@@ -266,15 +280,23 @@ def _is_real(path: Path, is_of_kind: Callable[[Path], bool]) -> bool:
     return not path.is_symlink() and is_of_kind(path)
 
 
-def _children(folder: Path, is_of_kind: Callable[[Path], bool]) -> list[Path]:
-    """The folder's files or folders, without links. There are none if it is gone or cannot be read."""
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    """There are none if the folder is gone or cannot be read."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return list(entries)
+    return []
+
+
+def _children(folder: Path, is_of_kind: Callable[[Path], bool], named: re.Pattern[str] | None = None) -> list[Path]:
+    """The folder's files or folders, without links."""
+    paths = (folder / entry.name for entry in _entries(folder) if named is None or named.fullmatch(entry.name))
     with contextlib.suppress(OSError):
-        return sorted(path for path in folder.iterdir() if _is_real(path, is_of_kind))
+        return sorted(path for path in paths if _is_real(path, is_of_kind))
     return []
 
 
 def _locks_in(folder: Path) -> list[Path]:
-    return [path for path in _children(folder, Path.is_file) if _KINDS["lock"].fullmatch(path.name)]
+    return _children(folder, Path.is_file, _KINDS["lock"])
 
 
 def _modified(path: Path) -> float:
@@ -285,7 +307,8 @@ def _modified(path: Path) -> float:
 
 def _size(path: Path) -> int:
     with contextlib.suppress(OSError):
-        return sum(map(_size, _children(path, Path.exists))) if path.is_dir() else path.lstat().st_size
+        found = path.lstat()
+        return sum(map(_size, _children(path, Path.exists))) if stat.S_ISDIR(found.st_mode) else found.st_size
     return 0
 
 

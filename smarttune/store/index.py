@@ -16,9 +16,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from smarttune.core.config import Plain, key_text
 from smarttune.core.errors import warn_once
@@ -26,6 +24,9 @@ from smarttune.core.keys import KeyShape
 from smarttune.store import legacy
 from smarttune.store.format import PAST_SUFFIX, REJECTED_SUFFIX, UNREADABLE, USE_SUFFIX, WINNER_SUFFIX
 from smarttune.store.winner import Provenance, Rejection, Winner, stored_config_key
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # Shapes that have no size in common count as this many doublings apart.
 UNRELATED_DOUBLINGS = 10.0
@@ -153,6 +154,8 @@ class _Block:
             column.pop()
 
     def nearest(self, shape: KeyShape, count: int, penalty: float) -> list[Neighbour]:
+        import numpy as np  # It would double the time of a command on a small store.
+
         distances = self._distances(shape, penalty)
         last = min(count, len(distances)) - 1
         limit = np.partition(distances, last)[last]
@@ -161,7 +164,9 @@ class _Block:
         found = [Neighbour(float(distances[place]), *self.rows[place]) for place in nearer]
         return found + [Neighbour(float(limit), *row) for row in heapq.nsmallest(count - len(found), tied)]
 
-    def _distances(self, shape: KeyShape, penalty: float) -> np.ndarray:
+    def _distances(self, shape: KeyShape, penalty: float) -> "np.ndarray":
+        import numpy as np
+
         shared = [name for name in self._sizes if name in shape.sizes]
         squares = np.zeros(len(self.rows))
         for name in shared:
@@ -429,15 +434,21 @@ def read_file(path: str | Path) -> bytes:
         return file.readall()
 
 
-def read_winner(path: Path) -> Winner | None:
+def read_winner(path: Path, *, with_timings: bool = True) -> Winner | None:
     """The winner in a file, or None if that is gone or damaged."""
     try:
-        content = read_file(path)
-        winner = _parsed(content)
+        return winner_in(path, with_timings=with_timings)
     except UNREADABLE as error:
         _warn_damaged(path, error)
         return None
-    return legacy.with_rejections(winner, path.parent) if legacy.lacks_rejections(content) else winner
+
+
+def winner_in(path: Path, *, with_timings: bool) -> Winner:
+    """`read_winner` that raises. Passing over the timings saves most of the time and the memory."""
+    content = read_file(path)
+    if legacy.lacks_rejections(content):
+        return legacy.with_rejections(_parsed(content), path.parent)
+    return _parsed(content) if with_timings else Winner.from_json(_without_timings(content))
 
 
 @functools.lru_cache(maxsize=256)

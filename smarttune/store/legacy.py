@@ -16,7 +16,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -63,13 +63,17 @@ def as_written(value: Any) -> Any:
 class Aliases:
     """The aliases of one kernel's results. Each is the name of a file, so processes need no lock to add one."""
 
-    def __init__(self, kernel: str, parent: Path | None = None) -> None:
-        self.folder = (parent or store_root() / f"v{FORMAT}") / f"{kernel[:80]}{ALIASES_SUFFIX}"
+    def __init__(self, kernel: str, parent: Path | None = None, *, roots: Sequence[Path] | None = None) -> None:
+        """With `roots`, it has the aliases of all those stores, and writes none."""
+        name = f"{kernel[:80]}{ALIASES_SUFFIX}"
+        self.folder = (parent or store_root() / f"v{FORMAT}") / name
+        self._is_read_only = roots is not None
         # Each is an alias and today's digest. The lambdas of one line share their alias.
         self._pairs: set[tuple[str, str]] = set()
-        with contextlib.suppress(OSError):
-            matches = map(ALIAS_NAME.fullmatch, os.listdir(self.folder))  # noqa: PTH208
-            self._pairs = {(match[1], match[2]) for match in matches if match and match[1]}
+        for folder in [self.folder] if roots is None else (f"{root}/v{FORMAT}/{name}" for root in roots):
+            with contextlib.suppress(OSError, ValueError):
+                matches = map(ALIAS_NAME.fullmatch, os.listdir(folder))  # noqa: PTH208
+                self._pairs |= {(match[1], match[2]) for match in matches if match and match[1]}
 
     def of(self, digest: str) -> list[str]:
         """The aliases that a digest may have: those in the store, and that of the code's present text."""
@@ -85,8 +89,9 @@ class Aliases:
     def remember(self, alias: str, digest: str) -> None:
         if alias != digest and (alias, digest) not in self._pairs:
             self._pairs.add((alias, digest))
-            with contextlib.suppress(OSError):
-                write_atomically(self.folder / f"{alias}-{digest}", "\n")
+            if not self._is_read_only:
+                with contextlib.suppress(OSError):
+                    write_atomically(self.folder / f"{alias}-{digest}", "\n")
 
     def renamed(self, text: str) -> str:
         """A stored text with today's digests in its labels."""
@@ -96,6 +101,8 @@ class Aliases:
         return {name: self.renamed(value) if isinstance(value, str) else value for name, value in config.items()}
 
     def renamed_winner(self, winner: Winner) -> Winner:
+        if not (self._pairs or NAMED_CODE):
+            return winner
         present = self._present_digests([winner.source, winner.space, *_labels_in(winner)])
         return _renamed_winner(winner, frozenset(present.items())) if present else winner
 
@@ -196,9 +203,12 @@ class Migration:
         return {renamed(config): set(map(renamed, keys)) if is_old else keys for config, keys in found.items()}
 
 
-def renamed_winners(winners: Iterable[Winner]) -> list[Winner]:
-    """The winners with today's digests, as far as the store knows them. Commands have no code to work out more."""
-    aliases_of = functools.cache(Aliases)
+def renamed_winners(winners: Iterable[Winner], roots: Sequence[Path] | None = None) -> list[Winner]:
+    """The winners with today's digests, as far as the store knows them. Commands have no code to work out more.
+
+    With `roots`, those stores are asked in place of this machine's.
+    """
+    aliases_of = functools.cache(functools.partial(Aliases, roots=roots))
     return [aliases_of(winner.kernel).renamed_winner(winner) for winner in winners]
 
 

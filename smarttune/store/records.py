@@ -10,7 +10,7 @@ import glob
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class RecordedLaunch:
         return cls(**known)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value != ""}
+        return {name: value for name in self.__dataclass_fields__ if (value := getattr(self, name)) != ""}
 
     @functools.cached_property
     def identity(self) -> str:
@@ -156,11 +156,12 @@ def _path_of(first_kernel: str) -> Path:
     return store_root() / FOLDER / f"{first_kernel[:80]}-{program_name()}.jsonl"
 
 
-def record_files(first_kernel: str | None = None) -> list[Path]:
-    """All of them, or those of the programs that begin with this kernel."""
+def record_files(first_kernel: str | None = None, root: Path | None = None) -> list[Path]:
+    """All of them, or those of the programs that begin with this kernel. `root` names another store."""
     pattern = "*" if first_kernel is None else f"{glob.escape(first_kernel[:80])}-{'?' * 16}.jsonl"
     with contextlib.suppress(OSError):
-        return sorted(path for path in (store_root() / FOLDER).glob(pattern) if FILE_NAME.fullmatch(path.name))
+        paths = ((root or store_root()) / FOLDER).glob(pattern)
+        return sorted(path for path in paths if FILE_NAME.fullmatch(path.name))
     return []
 
 

@@ -8,11 +8,12 @@ undo another's record.
 import contextlib
 import functools
 import inspect
+import math
 import re
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,11 +44,6 @@ class Usage:
         self.definitions = {name for name, _ in uses}
         # When a winner was last stored, or was used after another source of the same name had been.
         self.used = max((stamp for _, stamp in uses), default=0.0)
-
-    @property
-    def is_from_factory(self) -> bool:
-        """Whether it is a nested function, a lambda or an object, of which one definition may make several."""
-        return any(name.startswith("source-made-") for name in self.definitions)
 
     def last_use_of(self, winner: Winner) -> float:
         """When the winner was stored, or was last used although its key had a later one."""
@@ -162,62 +158,96 @@ def grouped(winners: Iterable[Winner], by: Callable[[Winner], Hashable]) -> list
 
 
 class Version:
-    """The winners of one source of a kernel, with the same device, compiler, timer, variables and entry point."""
+    """The winners of one source of a kernel, with the same device, compiler, timer, variables and entry point.
 
-    def __init__(self, winners: Sequence[Winner]) -> None:
+    What is known of their use is in the stores at `roots`, which are read only once it matters.
+    """
+
+    def __init__(self, winners: Sequence[Winner], roots: Sequence[Path]) -> None:
         self.winners = winners
-        first = winners[0]
-        key = StoreKey(first.kernel, first.source, first.device, first.compiler, first.timer, {})
-        self.usage = Usage(store_root() / kernel_place(key))
+        self._roots = roots
         self.first_stored = min(winner.published for winner in winners)
-        self.last_used = max(self.usage.used, *(winner.published for winner in winners))
+
+    @functools.cached_property
+    def definitions(self) -> frozenset[str]:
+        return frozenset(name for usage in self._usages for name in usage.definitions)
+
+    @property
+    def is_from_factory(self) -> bool:
+        """Whether it is a nested function, a lambda or an object, of which one definition may make several."""
+        return any(name.startswith("source-made-") for name in self.definitions)
+
+    @functools.cached_property
+    def last_used(self) -> float:
+        return max([*(usage.used for usage in self._usages), *(winner.published for winner in self.winners)])
 
     def last_use_of(self, winner: Winner) -> tuple[float, float]:
         """When it was last used, and when it was stored."""
-        return self.usage.last_use_of(winner), winner.published
+        return max((usage.last_use_of(winner) for usage in self._usages), default=0.0), winner.published
 
-    def superseded(self, versions: Iterable["Version"]) -> list[Winner]:
-        # Sources that were in use side by side are different kernels, or an edit that was reverted.
-        later = [other for other in versions if other.first_stored > self.last_used and self._may_be_edited_to(other)]
-        if self.usage.definitions and any(other.usage.definitions for other in later):
-            return list(self.winners)
-        # Without a record of where both are defined, only a key that was tuned again is evidence of an edit.
-        tuned_again = {outline for other in later for outline in other.outlines}
-        found = []
+    def replaced_winners(self) -> Iterator[Winner]:
+        """Those that have not been used since their key got a later winner of this source."""
         for rivals in grouped(self.winners, _exact_key):
-            for each in rivals:
-                replacing = [other.published for other in rivals if _may_replace(other, each)]
-                is_replaced = replacing and self.usage.last_use_of(each) < max(replacing)
-                if is_replaced or (later and _outline(each) in tuned_again):
-                    found.append(each)
-        return found
+            for each in rivals if len(rivals) > 1 else ():
+                used, _ = self.last_use_of(each)
+                if any(used < other.published and _may_replace(other, each) for other in reversed(rivals)):
+                    yield each
 
     @functools.cached_property
-    def outlines(self) -> set[Hashable]:
-        return set(map(_outline, self.winners))
-
-    def _may_be_edited_to(self, other: "Version") -> bool:
-        ours = self.usage
-        theirs = other.usage
-        if ours.is_from_factory or theirs.is_from_factory:
-            return False
-        return not theirs.definitions or ours.definitions <= theirs.definitions
+    def _usages(self) -> list[Usage]:
+        first = self.winners[0]
+        place = kernel_place(StoreKey(first.kernel, first.source, first.device, first.compiler, first.timer, {}))
+        return [Usage(root / place) for root in self._roots]
 
 
-def versions_by_kernel(winners: Iterable[Winner]) -> list[list[Version]]:
+def versions_by_kernel(winners: Iterable[Winner], roots: Sequence[Path]) -> list[list[Version]]:
     """Group winners by source. Each list has the versions that could replace each other."""
 
     def slot(winner: Winner) -> Hashable:
         return winner.kernel, winner.device, winner.compiler, winner.timer, winner.variables, winner.entry_point
 
-    return [list(map(Version, grouped(alike, lambda each: each.source))) for alike in grouped(winners, slot)]
+    by_source = (grouped(alike, lambda winner: winner.source) for alike in grouped(winners, slot))
+    return [[Version(each, roots) for each in sources] for sources in by_source]
 
 
-def superseded(winners: Iterable[Winner]) -> set[Winner]:
-    """Those of the winners that another of them has replaced."""
-    return {
-        winner for versions in versions_by_kernel(winners) for each in versions for winner in each.superseded(versions)
-    }
+def superseded(winners: Iterable[Winner], root: Path | None = None) -> set[Winner]:
+    """Those of a store's winners that another of them has replaced. `root` names any store but this machine's."""
+    found: set[Winner] = set()
+    for versions in versions_by_kernel(winners, [root or store_root()]):
+        found.update(*(version.replaced_winners() for version in versions))
+        if len(versions) > 1:
+            found.update(_of_edited_sources(versions))
+    return found
+
+
+def _of_edited_sources(versions: Iterable[Version]) -> Iterator[Winner]:
+    """The winners of the sources that were last used before an edit of them was first stored.
+
+    Sources that were in use side by side are different kernels, or an edit that was reverted.
+    """
+    # The latest comes last, so that each of these has the latest time at which such a version was first stored.
+    editable = sorted((each for each in versions if not each.is_from_factory), key=lambda each: each.first_stored)
+    by_definition: dict[str, dict[frozenset[str], float]] = defaultdict(dict)
+    for version in editable:
+        for name in version.definitions:
+            by_definition[name][version.definitions] = version.first_stored
+    # Without a record of where both are defined, only a key that was tuned again is evidence of an edit.
+    unrecorded = [version for version in editable if not version.definitions]
+    tuned_by_unrecorded = _when_tuned(unrecorded)
+    tuned_by_any = _when_tuned(editable if unrecorded else ())
+    for version in editable:
+        ours = version.definitions
+        sharing = min((by_definition[name] for name in ours), key=len, default={})
+        tuned = tuned_by_unrecorded if ours else tuned_by_any
+        if any(stored > version.last_used and ours <= theirs for theirs, stored in sharing.items()):
+            yield from version.winners
+        else:
+            yield from (each for each in version.winners if tuned.get(_outline(each), -math.inf) > version.last_used)
+
+
+def _when_tuned(versions: Iterable[Version]) -> dict[Hashable, float]:
+    """By outline, when the last of the versions that have it was first stored."""
+    return {_outline(winner): version.first_stored for version in versions for winner in version.winners}
 
 
 def _may_replace(later: Winner, earlier: Winner) -> bool:
@@ -227,9 +257,9 @@ def _may_replace(later: Winner, earlier: Winner) -> bool:
     return later.published > earlier.published and not (is_of_another_program or is_of_another_call)
 
 
-def _exact_key(winner: Winner) -> str:
+def _exact_key(winner: Winner) -> Hashable:
     """The key with the condition `constants`, which tells apart arguments that print alike, such as two lambdas."""
-    return stable_digest(winner.key, (winner.conditions or {}).get("constants"))
+    return winner.key_text, winner.condition("constants")
 
 
 def _outline(winner: Winner) -> Hashable:

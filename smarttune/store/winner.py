@@ -1,6 +1,7 @@
 """A winner: the config that a search chose, what it was chosen for, and its forms in the store and in an export."""
 
 import functools
+import itertools
 import json
 import re
 import time
@@ -240,10 +241,14 @@ class Winner:
         """Whether the traits that both have are equal."""
         return all(self.traits[name] == traits[name] for name in self.traits.keys() & traits.keys())
 
+    def condition(self, name: str) -> str:
+        """The value of one of its conditions. Empty if it has no such condition."""
+        return str(self.conditions.get(name, "")) if self.conditions else ""
+
     @property
     def variables(self) -> str:
         """The settings that changed the binaries when it was found. Ordinarily there are none."""
-        return str((self.conditions or {}).get("variables", ""))
+        return self.condition("variables")
 
     @property
     def compiler_with_variables(self) -> str:
@@ -255,9 +260,22 @@ class Winner:
         return self.search if self.search in ("optimize", "choose") else "autotune"
 
     @functools.cached_property
+    def key_text(self) -> str:
+        return key_text(self.key)
+
+    @functools.cached_property
+    def config_text(self) -> str:
+        return key_text(self.config)
+
+    @property
+    def code(self) -> tuple[str, str, str, str]:
+        """Its provenance without the architecture."""
+        return self.kernel, self.source, self.device, self.compiler
+
+    @functools.cached_property
     def identity(self) -> tuple[object, ...]:
         """What a stored winner has in common with its copy in an export, and with no other."""
-        return self.provenance[:4], self.timer, key_text(self.key), key_text(self.config), self.ms
+        return self.code, self.timer, self.key_text, self.config_text, self.ms
 
     @functools.cached_property
     def provenance(self) -> Provenance:
@@ -273,8 +291,8 @@ class Winner:
         return self.baseline_ms / self.ms if self.baseline_ms and self.ms else None
 
     def is_of(self, key: StoreKey) -> bool:
-        is_same_code = self.provenance[:4] == (key.kernel, key.source, key.device, key.compiler)
-        return is_same_code and self.timer == key.timer and key_text(self.key) == key_text(key.key)
+        is_same_code = self.code == (key.kernel, key.source, key.device, key.compiler)
+        return is_same_code and self.timer == key.timer and self.key_text == key_text(key.key)
 
     def mismatch(self, key: StoreKey) -> str:
         """In words, how its source, device and compiler differ from the key's. Empty if they do not."""
@@ -296,12 +314,19 @@ class Winner:
 
     def order(self) -> tuple[Any, ...]:
         """The order of tables and exports."""
-        key = [
-            (name, (0, value) if isinstance(value, int | float) else (1, str(value)))
-            for name, value in sorted(self.key.items())
-        ]
         where = self.kernel, self.device, self.compiler, self.source, self.timer, self.variables
-        return *where, key, self.space, self.ms
+        return *where, self.key_order, self.space, self.ms
+
+    @functools.cached_property
+    def key_order(self) -> tuple[tuple[str, int, float | str], ...]:
+        """The order of keys, in which numbers come before texts."""
+        return tuple(itertools.starmap(_entry_order, sorted(self.key.items())))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _entry_order(name: str, value: Plain) -> tuple[str, int, float | str]:
+    """Keys share most of their entries, so the cache saves memory too."""
+    return (name, 0, value) if isinstance(value, int | float) else (name, 1, str(value))
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 import contextlib
 import fnmatch
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from smarttune.core.config import key_text, stable_digest
+from smarttune.core.errors import warn_once
 from smarttune.core.files import write_atomically
 from smarttune.core.keys import StoreKey
 from smarttune.store import legacy
@@ -133,10 +134,39 @@ def winners_at_key(indexes: Iterable[Index], folder: Path, key: StoreKey, space:
     return [migration.converted(winner, space) for winner in found if winner.kernel == key.kernel]
 
 
-def stored_winners(kernel: str = "*", *, folders: str = "*") -> list[Winner]:
-    """The winners of all kernels whose names fit the pattern. Only the `folders` that fit theirs are read."""
-    paths = []
-    with contextlib.suppress(OSError):
-        paths = sorted(store_root().glob(f"v{FORMAT}/{folders}/*{WINNER_SUFFIX}"))
-    found = [winner for winner in map(read_winner, paths) if winner and fnmatch.fnmatchcase(winner.kernel, kernel)]
-    return sorted(legacy.renamed_winners(found), key=lambda winner: (winner.order(), winner.published))
+def stored_winners(
+    kernel: str = "*", *, folders: str = "*", root: Path | None = None, with_timings: bool = True
+) -> list[Winner]:
+    """The winners of all kernels whose names fit the pattern. Only the `folders` that fit theirs are read.
+
+    `root` names any store but this machine's.
+    """
+
+    def may_fit(start: str) -> bool:
+        return len(start) >= 80 or fnmatch.fnmatchcase(start, kernel)
+
+    paths = stored_files(root or store_root(), WINNER_SUFFIX, may_fit, folders)
+    read = (read_winner(path, with_timings=with_timings) for path in paths)
+    found = (winner for winner in read if winner and fnmatch.fnmatchcase(winner.kernel, kernel))
+    renamed = legacy.renamed_winners(found, None if root is None else [root])
+    return sorted(renamed, key=lambda winner: (winner.order(), winner.published))
+
+
+def stored_files(root: Path, suffix: str, is_wanted: Callable[[str], bool], folders: str = "*") -> Iterator[Path]:
+    """A store's files of one kind, in the `folders` that fit. `is_wanted` gets up to 80 letters of a kernel's name."""
+    parent = root / f"v{FORMAT}"
+    for name in fnmatch.filter(_names_in(parent), folders):
+        if is_wanted(name.rpartition("-")[0]):
+            folder = parent / name
+            yield from (folder / each for each in _names_in(folder) if each.endswith(suffix))
+
+
+def _names_in(folder: Path) -> list[str]:
+    """There are none if it is no folder, or has gone."""
+    try:
+        return sorted(os.listdir(folder))  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        warn_once(folder, f"{folder} cannot be read, and is passed over: {error.strerror}")
+        return []
