@@ -132,10 +132,11 @@ def select_winners(winners: list[Winner], kernel: str, where: Sequence[str]) -> 
 class RejectedConfigs:
     """The configs that were found wrong, or that faulted, at any key of a kernel's source.
 
-    They are those that the winners tell of, and the searches with no winner in the stores at `roots`.
+    They are those that the winners tell of, and the searches with no winner in this machine's store, or in those at
+    `roots`.
     """
 
-    def __init__(self, winners: Iterable[Winner], roots: Sequence[Path]) -> None:
+    def __init__(self, winners: Iterable[Winner], roots: Sequence[Path] | None = None) -> None:
         # By kernel and source, and then by config, the device and the key of each rejection.
         self._found: dict[tuple[str, str], dict[str, set[tuple[str, str]]]] = defaultdict(lambda: defaultdict(set))
         # The configs' keys, by a winner's `code` and its key.
@@ -145,6 +146,7 @@ class RejectedConfigs:
             kernels.add(winner.kernel[:80])
             if winner.rejected:
                 self._add(Rejection(winner.provenance, winner.key, winner.rejected))
+        roots = [store_root()] if roots is None else roots
         for path in (path for root in roots for path in stored_files(root, REJECTED_SUFFIX, kernels.__contains__)):
             with contextlib.suppress(*UNREADABLE):
                 self._add(Rejection.read(path))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
@@ -11,6 +12,7 @@ from typing import Any
 from smarttune.core.config import counted, different_names, format_config
 from smarttune.core.errors import InputError, TuningError, printable
 from smarttune.export.selection import listed, named, note
+from smarttune.report.columns import in_columns
 from smarttune.report.compare_pairs import Pair, current_winners, pairs_of, place_of
 from smarttune.store.origins import Origin
 from smarttune.store.winner import Winner
@@ -37,6 +39,8 @@ def compare(old: str, new: str, kernel: str, max_slowdown: float | None, *, as_j
         print("[\n  " + ",\n  ".join(lines) + "\n]")
     else:
         print(printable("\n".join([*_tables(pairs, max_slowdown), _summary(pairs)])))
+    # In a log that has both streams, what follows belongs below the table.
+    sys.stdout.flush()
     if count := sum(pair.is_ambiguous for pair in pairs):
         note(f"{old} has several versions of {counted(count, 'key')}, so the fastest was taken for each")
     if all(pair.obstacle for pair in pairs):
@@ -95,7 +99,7 @@ def _record(pair: Pair, max_slowdown: float | None) -> dict[str, Any]:
 
 
 def _tables(pairs: Sequence[Pair], max_slowdown: float | None) -> Iterator[str]:
-    """One for each kernel, device and timer. They are padded by hand, since rich takes a millisecond for a row."""
+    """One for each kernel, device and timer."""
     for place, group in itertools.groupby(pairs, lambda pair: place_of(pair.winner)):
         own = list(group)
         yield "{} on {}, timer: {}".format(*place)
@@ -111,9 +115,7 @@ def _tables(pairs: Sequence[Pair], max_slowdown: float | None) -> Iterator[str]:
             common = {}
         has_sources = any(len({each.source for each in side}) > 1 for side in sides.values())
         rows = [_HEADINGS, *(_row(pair, common, max_slowdown, with_sources=has_sources) for pair in own)]
-        widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        form = "  ".join(f"{{:{alignment}{width}}}" for alignment, width in zip(_ALIGNMENTS, widths, strict=True))
-        yield from ("", *(f"  {form.format(*row)}".rstrip() for row in rows), "")
+        yield from ("", *in_columns(rows, _ALIGNMENTS), "")
 
 
 def _row(pair: Pair, common: dict[str, Any], max_slowdown: float | None, *, with_sources: bool) -> tuple[str, ...]:
