@@ -83,7 +83,7 @@ def test_each_key_gets_its_fastest_winner_and_this_machines_store_has_no_say(job
     export("own.json")
     monkeypatch.setenv("SMARTTUNE_WINNERS", "own.json")
     assert blocks(text := merged("a", "b")) == [(1, 111), (2, 2), (3, 3), (4, 444)]
-    assert "differed on 1 of 4 keys: matmul(M=1)" in export.errors
+    assert "differed on 1 of 4 keys" in export.errors and export.errors.endswith(": matmul(M=1)\n")
     export("a.json", "--from", "a")
     export("b.bundle", "--format", "bundle", "--from", "b")
     assert merged("a.json", "b.bundle") == merged("a.json", "b", "b.bundle") == text

@@ -48,12 +48,13 @@ class Merge:
             note(f"found no winners to merge in {listed(empty)}")
         disputed = [winner for winner in exported if winner in self._disputed]
         if disputed or len(self._origins) > 1:
-            which = f": {listed(map(named, disputed), 3)}. Each got the fastest config that none has rejected"
-            note(f"the origins differed on {len(disputed)} of {counted(len(exported), 'key')}{which * bool(disputed)}")
+            text = f"the origins differed on {len(disputed)} of {counted(len(exported), 'key')}"
+            rule = f". Each got the fastest config that none has rejected: {listed(map(named, disputed), 3)}"
+            note(text + rule if disputed else text)
         if wrong := [each for each in exported if each.rejected and RejectedConfigs([each], ()).at_own_key(each)]:
             note(
-                f"every winner of {counted(len(wrong), 'key')} was rejected by another search: "
-                f"{listed(map(named, wrong), 3)}. The export says so, and they will not be launched. Tune them again"
+                f"every winner of {counted(len(wrong), 'key')} was rejected by another search, and will not be launched. "
+                f"Tune again: {listed(map(named, wrong), 3)}"
             )
 
     def _add(self, rivals: Sequence[Winner]) -> None:

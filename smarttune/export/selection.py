@@ -39,10 +39,10 @@ class Where:
 
     def matches(self, winner: Winner) -> bool:
         """Whether the winner has this value. If an argument is named like a field, such as `device`, either may."""
-        pattern = "*".join(map(glob.escape, self.value.split("*")))
+        pattern, digest = self._spellings
         entry = winner.key.get(self.name)
         texts = [] if entry is None else [str(entry)]
-        if entry == text_digest_of(self.value):
+        if entry == digest:
             return True
         if self.name == "source":
             if fnmatch.fnmatchcase(winner.source, f"{pattern}*"):
@@ -52,6 +52,11 @@ class Where:
         # An argument that is None leaves no dtype in a key, so a missing entry counts as None.
         is_missing = entry is None and self.value == "None"
         return is_missing or any(fnmatch.fnmatchcase(text, pattern) for text in texts)
+
+    @functools.cached_property
+    def _spellings(self) -> tuple[str, str]:
+        """The value as a pattern, and as a key has it if it is a concealed string."""
+        return "*".join(map(glob.escape, self.value.split("*"))), text_digest_of(self.value)
 
 
 def _shown_field(winner: Winner, name: str) -> str:
