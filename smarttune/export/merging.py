@@ -53,7 +53,7 @@ class Merge:
             note(text + rule if disputed else text)
         if wrong := [each for each in exported if each.rejected and RejectedConfigs([each], ()).at_own_key(each)]:
             note(
-                f"every winner of {counted(len(wrong), 'key')} was rejected by another search, and will not be launched. "
+                f"every winner of {counted(len(wrong), 'key')} was rejected elsewhere, and will not be launched. "
                 f"Tune again: {listed(map(named, wrong), 3)}"
             )
 
