@@ -16,7 +16,7 @@ from smarttune.core.errors import TuningError
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.engine.group import MAX_SEARCHES
-from smarttune.search.cover import least_slowdown
+from smarttune.core.facility_location import least_slowdown
 from tests.made_up import VALUES, ExactReplay, product
 
 ROTARY = str(FOLDER.parent / "serving" / "rotary.csv")

@@ -21,6 +21,8 @@ PHASES = {
 }
 
 GPU_LANE = -1
+# The attributes of a trial that say what its binary uses.
+RESOURCES = ("registers", "spills", "shared_bytes")
 
 
 class Status(str, Enum):

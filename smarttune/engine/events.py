@@ -13,7 +13,7 @@ from smarttune.core.keys import DispatchKey, StoreKey
 from smarttune.core.modes import read_mode, say_mode
 from smarttune.core.trial import Trial
 from smarttune.engine.result import Result
-from smarttune.report.summary import brief_config
+from smarttune.report.summary import brief_config, spill_note
 from smarttune.store.store import Store
 from smarttune.store.winner import Winner
 
@@ -38,6 +38,8 @@ class Decision:
     # For a search: how long it took, and why there was one. The reason is worked out only if the log is read.
     seconds: float = 0.0
     reason: str = ""
+    # For a search: how many registers its config spills, if that is known.
+    spills: int | None = None
     # What was left out, and why.
     notes: tuple[str, ...] = ()
     # For an autotuner, its dispatcher and the key in its memory.
@@ -54,7 +56,8 @@ class Decision:
         subject = printable(self.kernel) + (f" with key ({format_config(self.key)})" if self.key else "")
         config = brief_config(self.config)
         if self.origin == "search":
-            return f"{subject} took {self.seconds:.2f} s; best: {config}; searched because {printable(self.reason)}"
+            found = [f"{subject} took {self.seconds:.2f} s", f"best: {config}", *spill_note(self.spills)]
+            return "; ".join([*found, f"searched because {printable(self.reason)}"])
         sources = {
             "store": "from the store",
             "export": "from an export",

@@ -1,13 +1,11 @@
 """`smarttune dashboard` and `smarttune show --plot`: looking at stored studies."""
 
 import copy
-import io
 import json
 import re
 import threading
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
@@ -18,8 +16,8 @@ from optuna.trial import FrozenTrial
 
 from smarttune.core.config import counted, format_config
 from smarttune.core.errors import InputError, TuningError
-from smarttune.core.files import has_content, read_user_file, write_user_file
 from smarttune.core.libraries import import_extra, quiet_optuna
+from smarttune.report.picture_file import PictureFile
 from smarttune.report.sheet import draw_sheet
 from smarttune.store.format import store_root
 from smarttune.store.studies import StudyReader
@@ -28,9 +26,6 @@ HOST = "127.0.0.1"
 # A forwarded port has another number. Any other name may be that of a web page which has pointed it at this machine.
 _OWN_NAME = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 REFRESH_SECONDS = 2.0
-_PLOT_FORMATS = ("png", "svg", "pdf")
-# It is in each plot's metadata, and shows that a file may be replaced.
-_PLOT_CREATOR = "smarttune show --plot"
 _COLUMNS = ("status", "compile_s", "predicted_compile_s", "registers", "spills", "shared_bytes", "error")
 
 
@@ -139,20 +134,11 @@ def serve(kernel: str, storage: str | None, port: int) -> None:
 
 
 def plot_latest(kernel: str, file: str) -> None:
-    import_extra("matplotlib", "plots")
-    path = Path(file if Path(file).suffix else f"{file}.png")
-    form = path.suffix[1:].lower()
-    if form not in _PLOT_FORMATS:
-        raise InputError(f"cannot write {path}: name a .png, .svg or .pdf file")
-    is_default = path == Path("smarttune.png")
-    if has_content(path) and not is_default and _PLOT_CREATOR.encode() not in read_user_file(path):
-        raise InputError(f"{path} is no plot of smarttune, so it is left alone. Name another file, or remove it first")
+    picture = PictureFile(file)
     studies = list(StudyReader(kernel).changed())
     if not studies:
         raise TuningError(f"no study fits {kernel!r} in {store_root()}: tune the kernel first, or set SMARTTUNE_DIR")
     study = studies[-1]
     figure = draw_sheet(f"{study.name} on {study.identity.get('device')}", study.timeline, study.trials, None)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=form, dpi=100, metadata={"Creator": _PLOT_CREATOR})
-    write_user_file(path, picture.getvalue())
-    print(f"{path}: {study.name}" + (f", the latest of {len(studies)} studies" if len(studies) > 1 else ""))
+    picture.save(figure, "show")
+    print(f"{picture.path}: {study.name}" + (f", the latest of {len(studies)} studies" if len(studies) > 1 else ""))

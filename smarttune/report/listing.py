@@ -13,6 +13,7 @@ from rich.text import Text
 
 from smarttune.core.config import counted, format_config
 from smarttune.core.errors import printable
+from smarttune.core.trial import RESOURCES
 from smarttune.report.summary import brief_config
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from smarttune.store.studies import StoredStudy
     from smarttune.store.winner import Winner
 
+RESOURCE_HEADINGS = ("regs", "spills", "shared")
 # What `clean` calls one and several of each kind.
 _CLEANED = {
     "winner": ("winner", "winners"),
@@ -42,12 +44,12 @@ class ReplayRow(NamedTuple):
 
 def print_winners(winners: Sequence["Winner"]) -> None:
     """A table for each kernel, source, device, compiler and timer. The winners must be sorted by those."""
-    for title, group in itertools.groupby(winners, _title):
+    for title, group in itertools.groupby(winners, title_of):
         columns = Column("key", overflow="fold"), Column("winner", overflow="fold")
         table = Table(*columns, Column("ms", justify="right"), Column("tried", justify="right"), box=box.SIMPLE_HEAD)
         doubts = []
         for each in group:
-            key = format_config(each.key).replace(".dtype=", ": ")
+            key = brief_key(each.key)
             table.add_row(Text(key), Text(brief_config(each.config)), f"{each.ms:.4g}", str(len(each.timings)))
             if each.doubt:
                 doubts.append(f"The output check could not vouch for the winner of {key}: {each.doubt}.")
@@ -59,13 +61,28 @@ def print_trials(studies: Sequence["StoredStudy"]) -> None:
         config = Column("config", overflow="fold")
         cause = Column("cause", overflow="fold")
         status = Column("status", no_wrap=True)
-        ms = Column("ms", justify="right", no_wrap=True)
-        table = Table(config, status, ms, cause, box=box.SIMPLE_HEAD)
+        numbers = number_columns("ms", *RESOURCE_HEADINGS)
+        table = Table(config, status, *numbers, cause, box=box.SIMPLE_HEAD)
         for trial in study.ranked_trials():
             time = f"{trial.ms:.4g}" if trial.ms else ""
-            table.add_row(Text(brief_config(trial.config)), trial.status.value, time, Text(_cause(trial.error or "")))
-        device, compiler, timer = map(study.identity.get, ("device", "compiler", "timer"))
-        _print_table(f"{study.name} on {device}, {compiler}, timer: {timer}", table)
+            cells = trial.status.value, time, *resource_cells(trial), Text(_cause(trial.error or ""))
+            table.add_row(Text(brief_config(trial.config)), *cells)
+        source, device, compiler, timer = map(study.identity.get, ("source", "device", "compiler", "timer"))
+        _print_table(_heading(study.name, str(source), device, compiler, timer), table)
+
+
+def number_columns(*headings: str) -> list[Column]:
+    return [Column(heading, justify="right", no_wrap=True) for heading in headings]
+
+
+def resource_cells(binary: object) -> list[str]:
+    """The cells under `RESOURCE_HEADINGS`. One whose count is not known is empty."""
+    counts = (getattr(binary, name) for name in RESOURCES)
+    return ["" if count is None else str(count) for count in counts]
+
+
+def brief_key(key: Mapping[str, object]) -> str:
+    return format_config(key).replace(".dtype=", ": ")
 
 
 def _cause(error: str) -> str:
@@ -74,18 +91,26 @@ def _cause(error: str) -> str:
     return f"{lines[0]} {lines[-1].strip()}" if len(lines) > 1 and lines[0].endswith(":") else lines[0]
 
 
-def _print_table(title: str, table: Table, *notes: str) -> None:
+def open_console() -> Console:
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # In a pipe or a file, each row stays on one line.
+    return console
+
+
+def _print_table(title: str, table: Table, *notes: str) -> None:
+    console = open_console()
     console.print(Text(printable(title), style="bold"), table)
     for note in notes:
         console.print(Text(printable(note)))
 
 
-def _title(winner: "Winner") -> str:
-    compiler = winner.compiler_with_variables
-    return f"{winner.kernel} (source {winner.source[:8]}) on {winner.device}, {compiler}, timer: {winner.timer}"
+def title_of(winner: "Winner") -> str:
+    return _heading(winner.kernel, winner.source, winner.device, winner.compiler_with_variables, winner.timer)
+
+
+def _heading(name: str, source: str, device: object, compiler: object, timer: object) -> str:
+    return f"{name} (source {source[:8]}) on {device}, {compiler}, timer: {timer}"
 
 
 def print_cleaned(cleaned: "Cleaned", root: object, *, is_dry_run: bool) -> None:

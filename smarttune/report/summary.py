@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import json
 import math
 import sys
 import textwrap
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from smarttune.core.config import CONFIG_OPTIONS, format_config, plain, plain_config
+from smarttune.core.config import CONFIG_OPTIONS, counted, format_config, plain, plain_config
 from smarttune.core.errors import log_warning, printable, warn, warn_or_log
 from smarttune.core.libraries import import_extra
 from smarttune.core.trial import PHASES, Status, Trial
@@ -57,13 +58,21 @@ def brief_config(config: Mapping[str, object]) -> str:
     return format_config({name: value for name, value in config.items() if (name, value) != ("num_ctas", 1)})
 
 
+def spill_note(spills: int | None) -> list[str]:
+    """What a summary says of a winner with so many spills, if anything."""
+    return [f"the winner spills {counted(spills, 'register')} per thread"] if spills else []
+
+
+def dict_to_paste(config: Mapping[str, object]) -> str:
+    entries = (f"{json.dumps(name, ensure_ascii=False)}: {_as_python(value)}" for name, value in config.items())
+    return f"{{{', '.join(entries)}}}"
+
+
 def line_to_paste(config: Mapping[str, object]) -> str:
-    constants = ", ".join(
-        f'"{name}": {_as_python(value)}' for name, value in config.items() if name not in CONFIG_OPTIONS
-    )
+    constants = dict_to_paste({name: value for name, value in config.items() if name not in CONFIG_OPTIONS})
     options = (name for name in CONFIG_OPTIONS if config.get(name) is not None)
     shown = (name for name in options if name in ("num_warps", "num_stages") or config[name] != CONFIG_OPTIONS[name])
-    return f"triton.Config({{{constants}}}{''.join(f', {name}={config[name]!r}' for name in shown)})"
+    return f"triton.Config({constants}{''.join(f', {name}={config[name]!r}' for name in shown)})"
 
 
 def failures_by_cause(trials: Sequence[Trial]) -> list[str]:
@@ -77,6 +86,10 @@ def failures_by_cause(trials: Sequence[Trial]) -> list[str]:
     return lines
 
 
+def dtype_to_paste(name: str) -> str:
+    return f"tl.{_DTYPES.get(name, name.replace('fp8', 'float8'))}"
+
+
 def _as_python(value: Any) -> str:
     if isinstance(value, enum.Enum):
         kind = type(value).__qualname__.rpartition("<locals>.")[2]
@@ -86,7 +99,7 @@ def _as_python(value: Any) -> str:
     if isinstance(value, tuple):
         return f"({', '.join(map(_as_python, value))}{',' if len(value) == 1 else ''})"
     if type(value).__name__ == "dtype" and type(value).__module__.startswith("triton"):
-        return f"tl.{_DTYPES.get(value.name, value.name.replace('fp8', 'float8'))}"
+        return dtype_to_paste(value.name)
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if not (callable(value) and hasattr(value, "__name__")):

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from smarttune.core.facility_location import LEAST_GAIN, least_slowdown
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Trial
 from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
@@ -26,8 +27,6 @@ PLAUSIBLE = 2.0
 # The log slowdown that stands for a config which fails at a shape, and the most for one that has not been tried.
 FAILED = 1000.0
 UNTRIED = 5.0
-# A choice is changed only for this much of the mean log slowdown, which is about the noise.
-LEAST_GAIN = 0.001
 
 
 class Timed(NamedTuple):
@@ -102,38 +101,6 @@ class Cover(Generic[K]):
                     means[number, column] = math.log(ms / best) if ms else FAILED
                     stds[number, column] = 0.0
         return means, stds
-
-
-def least_slowdown(costs: Floats, count: int, present: Sequence[int] = ()) -> list[int]:
-    """At most `count` columns, such that the rows' least costs among them have a low mean.
-
-    They are chosen greedily, and then exchanged one at a time while that helps. The `present` ones stay if they are
-    few enough and about as good.
-    """
-
-    def mean_with_each(columns: Sequence[int]) -> Floats:
-        least = costs[:, columns].min(axis=1, initial=math.inf, keepdims=True)
-        return np.asarray(np.minimum(costs, least).mean(axis=0))
-
-    def mean(columns: Sequence[int]) -> float:
-        return float(costs[:, columns].min(axis=1, initial=math.inf).mean())
-
-    def improved(columns: list[int]) -> list[int]:
-        while len(columns) < count and (means := mean_with_each(columns)).min() < mean(columns):
-            columns.append(int(means.argmin()))
-        has_changed = True
-        while has_changed:
-            has_changed = False
-            for place in range(len(columns)):
-                means = mean_with_each(columns[:place] + columns[place + 1 :])
-                if means.min() < mean(columns) - 1e-12:
-                    columns[place] = int(means.argmin())
-                    has_changed = True
-        return columns
-
-    kept = list(present) if 0 < len(present) <= count else []
-    best = min(improved([]), improved(list(kept)), key=mean)
-    return kept if kept and mean(kept) <= mean(best) + LEAST_GAIN else best
 
 
 class LimitedSearch(Search):

@@ -35,7 +35,7 @@ from smarttune.core.fingerprints import inexact_values
 from smarttune.core.host import is_host_trouble
 from smarttune.core.keys import StudyKey
 from smarttune.core.libraries import quiet_optuna
-from smarttune.core.trial import Status, Timeline, Trial
+from smarttune.core.trial import RESOURCES, Status, Timeline, Trial
 from smarttune.store import legacy
 from smarttune.store.format import FORMAT, from_record, store_root, study_name, to_record, warn_unwritable
 from smarttune.store.legacy import Aliases
@@ -425,7 +425,8 @@ class StoredStudy:
 
     def to_json(self) -> dict[str, object]:
         about = {name: self.identity.get(name) for name in ("kernel", "source", "device", "compiler", "timer", "key")}
-        trials = [{"config": t.config, "status": t.status, "ms": t.ms, "error": t.error} for t in self.ranked_trials()]
+        shown = ("config", "status", "ms", *RESOURCES, "error")
+        trials = [{name: getattr(trial, name) for name in shown} for trial in self.ranked_trials()]
         return {"study": self.name, **about, "trials": trials}
 
 

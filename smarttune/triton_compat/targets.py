@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from triton.backends.compiler import GPUTarget
 
+from smarttune.core.architectures import ARCHITECTURES
 from smarttune.core.errors import SettingError
 
 
@@ -34,20 +35,8 @@ class Target:
         return GPUTarget(self.backend, self.arch, self.warp_size)
 
 
-_KIB = 1024
 TARGETS = {
-    target.name: target
-    for target in (
-        Target("cuda", 80, 32, 163 * _KIB),
-        Target("cuda", 86, 32, 99 * _KIB),
-        Target("cuda", 89, 32, 99 * _KIB),
-        Target("cuda", 90, 32, 227 * _KIB),
-        Target("cuda", 100, 32, 227 * _KIB),
-        Target("cuda", 120, 32, 99 * _KIB),
-        Target("hip", "gfx90a", 64, 64 * _KIB),
-        Target("hip", "gfx942", 64, 64 * _KIB),
-        Target("hip", "gfx950", 64, 160 * _KIB),
-    )
+    name: Target(each.backend, each.arch, each.warp_size, each.shared_limit) for name, each in ARCHITECTURES.items()
 }
 DEFAULT_TARGET = TARGETS["sm_90"]
 # The options that only some targets have, each with a value that is not its default.
