@@ -13,10 +13,10 @@ from smarttune.calls.landscape import Landscape, Row, read_landscape
 from smarttune.cli import main
 from smarttune.core.config import config_key
 from smarttune.core.errors import TuningError
+from smarttune.core.facility_location import least_slowdown
 from smarttune.core.settings import Settings
 from smarttune.core.trial import Status
 from smarttune.engine.group import MAX_SEARCHES
-from smarttune.core.facility_location import least_slowdown
 from tests.made_up import VALUES, ExactReplay, product
 
 ROTARY = str(FOLDER.parent / "serving" / "rotary.csv")

@@ -17,12 +17,14 @@ from smarttune.report.evidence import Evidence, Searched
 
 # A pair counts if its faster config is within this factor of the key's best. Slower ones are timed by one launch.
 NEAR = 1.5
-# A parameter matters if this share of its pairs differ by more than the noise.
-OFTEN = 0.2
-# It has no effect if at most this share do, and none by this many times the noise.
-BY_CHANCE = 0.05
+# A pair differs clearly at this many times the noise, which is itself only an estimate.
 CLEAR = 3
-# To say so takes this many pairs, and noise of at most this share.
+# A parameter matters if this share of its pairs differ by more than the noise, and one clearly, or else if most do.
+OFTEN = 0.2
+MOSTLY = 0.7
+# It has no effect if at most this share do, and none clearly.
+BY_CHANCE = 0.05
+# Without a clear pair, a verdict takes this many pairs. That of no effect also needs noise of at most this share.
 ENOUGH_PAIRS = 4
 MOST_NOISE = 0.1
 # The values beyond which there are none to try.
@@ -48,7 +50,7 @@ class Value:
     keys: int
     median_slowdown: float | None
     worst_slowdown: float | None
-    # The time of the winner with this value in place of its own, over the winner's: the median of the keys that have it.
+    # The time of the winner with this value in place of its own, over the winner's. It is the median of the keys.
     swapped_slowdown: float | None
 
 
@@ -196,14 +198,12 @@ def _verdict(sizes: Sequence[float], noises: Sequence[float], unpaired: Sequence
     if not sizes:
         return "unknown", "it was never changed alone near the best"
     beyond = sum(size > 1 for size in sizes)
-    is_clear = max(sizes) > CLEAR
-    # A single pair that is just beyond the noise may be chance.
-    if beyond >= OFTEN * len(sizes) and (beyond > 1 or is_clear):
-        return "matters", ""
-    if is_clear:
-        return "seldom", ""
+    if max(sizes) > CLEAR:
+        return ("matters" if beyond >= OFTEN * len(sizes) else "seldom"), ""
     if len(sizes) < ENOUGH_PAIRS:
         return "unknown", "too few pairs"
+    if beyond >= MOSTLY * len(sizes):
+        return "matters", ""
     if beyond > BY_CHANCE * len(sizes):
         return "unknown", "its effect is about as large as the noise"
     if statistics.median(noises) > MOST_NOISE:

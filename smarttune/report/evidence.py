@@ -3,6 +3,7 @@
 import difflib
 import fnmatch
 import functools
+import itertools
 import json
 import re
 import statistics
@@ -141,10 +142,10 @@ def _without_winners(journals: Mapping[str, Path], stored: Sequence[Winner], ker
     """Winners made from finished studies, for kernels whose winners Inductor or Helion keeps in its own cache."""
     versions = {winner.provenance[:4] for winner in stored}
     explained = {journals[winner.study].parent for winner in stored if winner.study in journals}
-    for paths in grouped(journals.values(), lambda path: path.parent):
-        name = paths[0].parent.name.rpartition("-")[0]
+    for folder, paths in itertools.groupby(journals.values(), lambda path: path.parent):
+        name = folder.name.rpartition("-")[0]
         # A name of 80 letters may have been cut.
-        if paths[0].parent not in explained and (len(name) == 80 or fnmatch.fnmatchcase(name, kernel)):
+        if folder not in explained and (len(name) == 80 or fnmatch.fnmatchcase(name, kernel)):
             aliases = Aliases(name)
             for winner in renamed_winners(filter(None, (_winner_of(path, aliases) for path in paths))):
                 if fnmatch.fnmatchcase(winner.kernel, kernel) and winner.provenance[:4] not in versions:

@@ -29,6 +29,8 @@ from smarttune.report.picture_file import PictureFile
 from smarttune.report.summary import brief_config
 
 MAX_KEYS = 12
+# With so many parameters, a table names them once and not in each row.
+_COMPACT = range(3, 9)
 
 
 def explain(kernel: str, where: Sequence[str], *, as_json: bool, plot: str | None) -> None:
@@ -87,7 +89,7 @@ def _winners(found: Explanation) -> Iterator[str | Table]:
     if len(keys) == 1:
         (only,) = keys
         rows = [([_percent(each.slowdown)], each) for each in only.runners_up]
-        yield _config_table(found, number_columns("behind"), [(["winner"], only.winner), *rows])
+        yield from _config_table(found, number_columns("behind"), [(["winner"], only.winner), *rows])
         if only.runners_up:
             ties = (
                 f"{counted(only.ties, 'other config is', 'other configs are')}" if only.ties else "No other config is"
@@ -116,7 +118,7 @@ def _several_keys(found: Explanation) -> Iterator[str | Table]:
     shown = _sample(keys)
     leads = [_percent(each.runners_up[0].slowdown) if each.runners_up else "" for each in shown]
     columns = [Column("key", overflow="fold"), *number_columns("runner-up")]
-    yield _config_table(
+    yield from _config_table(
         found, columns, [([name_of(one), lead], one.winner) for one, lead in zip(shown, leads, strict=True)]
     )
     if len(shown) < len(keys):
@@ -124,7 +126,7 @@ def _several_keys(found: Explanation) -> Iterator[str | Table]:
     if contested := [each for each in keys if each.runners_up]:
         tied = sum(each.ties > 0 for each in contested)
         clearest = max(contested, key=lambda each: each.runners_up[0].slowdown)
-        lead = f"It is at most {_percent(clearest.runners_up[0].slowdown)} behind, at {name_of(clearest)}."
+        lead = f"The largest gap is {_percent(clearest.runners_up[0].slowdown)}, at {name_of(clearest)}."
         yield f"The runner-up is within the noise at {tied} of {counted(len(contested), 'key')}. {lead}"
 
 
@@ -137,20 +139,27 @@ def _sample(keys: Sequence[KeyReport]) -> Sequence[KeyReport]:
     return [keys[place] for place in sorted(places)]
 
 
-def _config_table(found: Explanation, first: list[Column], rows: Sequence[tuple[list[str], Timed]]) -> Table:
-    """Columns of which nothing is known are left out."""
+def _config_table(
+    found: Explanation, first: list[Column], rows: Sequence[tuple[list[str], Timed]]
+) -> Iterator[str | Table]:
     varied = {each.name for each in found.parameters}
+    configs = [{name: value for name, value in each.config.items() if name in varied or not varied} for _, each in rows]
+    names = list(configs[0])
+    is_compact = len(names) in _COMPACT and all(list(config) == names for config in configs)
+    if is_compact:
+        yield f"Each config gives {', '.join(names)}."
     columns = [*first, Column("config", overflow="fold"), *number_columns("ms", *RESOURCE_HEADINGS, "grid")]
-    columns.append(Column("occupancy", overflow="fold"))
+    columns += [*number_columns("occupancy"), Column("limited by", overflow="fold")]
     lines = []
-    for cells, each in rows:
-        config = brief_config({name: value for name, value in each.config.items() if name in varied or not varied})
-        resources = [*resource_cells(each), str(each.programs or ""), _occupancy(each.occupancy)]
-        lines.append([*cells, config, f"{'~' * each.is_scaled}{each.ms:.4g}", *resources])
-    return _table(columns, lines)
+    for (cells, each), config in zip(rows, configs, strict=True):
+        shown = ", ".join(map(str, config.values())) if is_compact else brief_config(config)
+        resources = [*resource_cells(each), str(each.programs or ""), *_occupancy(each.occupancy)]
+        lines.append([*cells, shown, f"{'~' * each.is_scaled}{each.ms:.4g}", *resources])
+    yield _table(columns, lines)
 
 
 def _table(columns: Sequence[Column], lines: Sequence[Sequence[str]]) -> Table:
+    """Columns of which nothing is known are left out."""
     kept = [place for place in range(len(columns)) if any(line[place] for line in lines)]
     table = Table(*(columns[place] for place in kept), box=box.SIMPLE_HEAD, collapse_padding=True)
     for line in lines:
@@ -158,11 +167,10 @@ def _table(columns: Sequence[Column], lines: Sequence[Sequence[str]]) -> Table:
     return table
 
 
-def _occupancy(occupancy: Occupancy | None) -> str:
+def _occupancy(occupancy: Occupancy | None) -> list[str]:
     if occupancy is None:
-        return ""
-    limit = f", by {' and '.join(occupancy.limited_by)}" if occupancy.limited_by else ""
-    return f"{occupancy.warps}/{occupancy.max_warps} warps{limit}"
+        return ["", ""]
+    return [f"{occupancy.warps}/{occupancy.max_warps}", ", ".join(occupancy.limited_by)]
 
 
 def _parameters(found: Explanation) -> Iterator[str | Table]:
@@ -242,7 +250,8 @@ def _about_list(found: Explanation) -> Iterator[str]:
         worst = f"{last.worst_slowdown - 1:.1%} behind the winner at worst ({_worst_key(last.worst_key, found)})"
         yield f"{covers}, {worst} and {last.mean_slowdown - 1:.1%} on average."
     if last.untimed_keys:
-        yield f"None was timed at the other {counted(last.untimed_keys, 'key')}. sweep --max-configs measures such a list."
+        advice = "smarttune sweep --max-configs makes a list that is timed at all of them"
+        yield f"None of them was timed at the other {counted(last.untimed_keys, 'key')}; {advice}."
 
 
 def _worst_key(key: Mapping[str, Plain], found: Explanation) -> str:

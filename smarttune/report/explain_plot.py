@@ -49,8 +49,16 @@ def _draw_effect(axes: "Axes", effect: Effect, *, has_several_keys: bool) -> Non
     places = _timed_values(effect)
     timed = [effect.values[place] for place in places]
     if has_several_keys:
-        axes.plot(places, [each.worst_slowdown or 1 for each in timed], "v:", color=_ORANGE, label="at the worst key")
-        axes.plot(places, [each.median_slowdown or 1 for each in timed], "o-", color=_BLUE, label="at the median key")
+        axes.plot(
+            places,
+            [each.worst_slowdown or 1 for each in timed],
+            "v:",
+            color=_ORANGE,
+            label="the best found, at the worst key",
+        )
+        axes.plot(
+            places, [each.median_slowdown or 1 for each in timed], "o-", color=_BLUE, label="and at the median key"
+        )
     else:
         swapped = [1.0 if each.wins else each.swapped_slowdown or math.nan for each in timed]
         axes.plot(places, [each.worst_slowdown or 1 for each in timed], ".:", color=_GREY, label="the best one found")
@@ -59,7 +67,7 @@ def _draw_effect(axes: "Axes", effect: Effect, *, has_several_keys: bool) -> Non
     is_crowded = sum(map(len, labels)) > 40
     axes.set_xticks(range(len(labels)), labels, parse_math=False, rotation=60 if is_crowded else 0)
     axes.set_title(printable(f"{effect.name}: {VERDICTS[effect.verdict]}"), parse_math=False)
-    axes.set(yscale="log", ylabel="slowdown with each value")
+    axes.set(yscale="log", ylabel="slowdown")
     ticker = import_extra("matplotlib.ticker", "plots")
     axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 1.2, 1.5, 2, 3, 5)))
     axes.yaxis.set_major_formatter("{x:g}x")
@@ -82,7 +90,7 @@ def _draw_coverage(axes: "Axes", found: Explanation) -> None:
     lengths = [each.length for each in steps]
     axes.plot(lengths, [100 * (each.worst_slowdown - 1) for each in steps], "v:", color=_ORANGE, label="at worst")
     axes.plot(lengths, [100 * (each.mean_slowdown - 1) for each in steps], "o-", color=_BLUE, label="on average")
-    axes.set_xticks(lengths, [f"{each.length}\n{each.untimed_keys or ''}" for each in steps], fontsize="small")
+    axes.set_xticks(lengths, [f"{each.length}\n{each.untimed_keys or ''}".strip() for each in steps], fontsize="small")
     untimed = ", and keys at which none was timed" if any(each.untimed_keys for each in steps) else ""
     axes.set(title="The short list", xlabel=f"configs{untimed}", ylabel="behind the winners (%)")
     axes.grid(axis="y", alpha=0.3)

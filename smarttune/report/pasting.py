@@ -24,7 +24,7 @@ class _Code(str):
 
 
 class Pasting:
-    """The writer of one kernel's configs. A winner's trait "values" shows that it has a value which is no plain data."""
+    """The writer of one kernel's configs. A winner has the trait "values" if some value of it is no plain data."""
 
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
