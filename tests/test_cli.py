@@ -12,6 +12,8 @@ import pytest
 
 import smarttune
 from smarttune.cli import main, make_parser
+from smarttune.core.config import config_key
+from smarttune.core.trial import RESOURCES
 from tests.kernel.parts import ROOT, blocks, tune_double, vectors, with_faults
 from tests.test_formats import SAMPLE
 
@@ -68,9 +70,12 @@ def test_the_trials_of_a_search_with_faults(show):
     assert {trial["error"] for trial in listed} == {trial.error for trial in result.trials}
 
     table = show()
-    assert [row[1:] for row in rows(table)] == [
-        [trial["status"], f"{trial['ms']:.4g}" if trial["ms"] else trial["error"].splitlines()[0]] for trial in listed
-    ]
+    for row, trial in zip(rows(table), listed, strict=True):
+        counts = [str(trial[name]) for name in RESOURCES if trial[name] is not None]
+        cells = [f"{trial['ms']:.4g}", *counts] if trial["ms"] else [*counts, trial["error"].splitlines()[0]]
+        assert row[1:] == [trial["status"], *cells]
+    resources = {trial.key: [getattr(trial, name) for name in RESOURCES] for trial in result.trials}
+    assert {config_key(trial["config"]): [trial[name] for name in RESOURCES] for trial in listed} == resources
     assert "FAULT=[bold]\\x1b[2J" in table
     assert "\x1b" not in table
 
@@ -78,10 +83,10 @@ def test_the_trials_of_a_search_with_faults(show):
 def test_the_trials_of_the_stored_sample(show, empty_store):
     shutil.copytree(SAMPLE / "store", empty_store)
     before = {path: path.read_bytes() for path in empty_store.rglob("*.*")}
-    assert show().startswith("sample(n=1000) b4df21f25a7a07c5 on Triton's interpreter")
+    assert show().startswith("sample(n=1000) b4df21f25a7a07c5 (source d718eac1) on Triton's interpreter")
     assert rows(show("sample")) == [
-        ["BLOCK=1024, num_warps=4, num_stages=3", "ok", "5.936"],
-        ["BLOCK=64, num_warps=4, num_stages=3", "ok", "56.65"],
+        ["BLOCK=1024, num_warps=4, num_stages=3", "ok", "5.936", "22", "0", "0"],
+        ["BLOCK=64, num_warps=4, num_stages=3", "ok", "56.65", "10", "0", "0"],
         ["BLOCK=100, num_warps=4, num_stages=3", "compile_error", "ValueError: arange's range must be a power of 2"],
     ]
     assert "tl.arange(0, BLOCK)\n" in json.loads(show("--json"))[0]["trials"][-1]["error"]

@@ -25,14 +25,18 @@ def least_slowdown(costs: NDArray[np.float64], count: int, present: Sequence[int
         return float(costs[:, columns].min(axis=1, initial=math.inf).mean())
 
     def improved(columns: list[int]) -> list[int]:
-        while len(columns) < count and (means := mean_with_each(columns)).min() < mean(columns):
+        # Only means of one array are compared. `mean` rounds differently, so a column could seem to beat itself.
+        while len(columns) < count:
+            means = mean_with_each(columns)
+            if means.min() >= (means[columns[0]] if columns else math.inf):
+                break
             columns.append(int(means.argmin()))
         has_changed = True
         while has_changed:
             has_changed = False
             for place in range(len(columns)):
                 means = mean_with_each(columns[:place] + columns[place + 1 :])
-                if means.min() < mean(columns) - 1e-12:
+                if means.min() < means[columns[place]] - 1e-12:
                     columns[place] = int(means.argmin())
                     has_changed = True
         return columns

@@ -29,12 +29,11 @@ LEAST_NOISE = 0.025
 LEAST_NOISE_ON_HOST = 0.1
 # Two equal configs seldom differ by more than this many times the range of a handful of readings.
 NOISE_PER_SPREAD = 1.5
-_DEFAULT_OPTIONS = {name: value for name, value in CONFIG_OPTIONS.items() if value is not None}
 
 
 @dataclass(frozen=True)
 class Searched:
-    """One key's search. Configs are given by their keys, which for a kernel spell out Triton's default options."""
+    """One key's search. Configs are given by their keys in `Evidence.configs`."""
 
     winner: Winner
     best: str
@@ -211,26 +210,23 @@ def _evidence(winners: Sequence[Winner], journals: Mapping[str, Path], rejection
     studies = [_read_study(winner, journals.get(winner.study), aliases) for winner in winners]
     grids = [trial.grid for study in studies for trial in study.trials.values()]
     is_function = (bool(grids) and not any(grids)) or first.entry_point == "choose" or "sources" in first.traits
-    configs: dict[str, Mapping[str, Plain]] = {}
-
-    @functools.cache
-    def usual(key: str) -> str:
-        """A list's configs spell out Triton's default options, and a space's do not."""
-        config = json.loads(key) if is_function else _DEFAULT_OPTIONS | json.loads(key)
-        configs[key_text(config)] = config
-        return key_text(config)
-
+    stored = {key: json.loads(key) for key in dict.fromkeys(key for study in studies for key in study.times)}
+    # A list's configs spell out Triton's default options, and a space's may not.
+    named = {name for config in stored.values() for name in config if not is_function}
+    defaults = {name: value for name, value in CONFIG_OPTIONS.items() if name in named and value is not None}
+    usual = {key: key_text(defaults | config) for key, config in stored.items()}
+    configs = {usual[key]: defaults | config for key, config in stored.items()}
     least = LEAST_NOISE_ON_HOST if is_interpreted(first) or first.timer == "wall" else LEAST_NOISE
     # A few finalists may agree by chance, so no key counts as steadier than the kernel's typical one.
     typical = statistics.median([each.spread for each in studies if each.spread is not None] or [0.0])
     searches = [
         Searched(
             winner,
-            best=usual(study.leaders[0]),
-            times={usual(key): ms for key, ms in study.times.items()},
-            finalists=set(map(usual, study.finalists)),
-            runners_up=list(map(usual, study.leaders[1:])),
-            trials={usual(key): study.trials[key] for key in study.leaders if key in study.trials},
+            best=usual[study.leaders[0]],
+            times={usual[key]: ms for key, ms in study.times.items()},
+            finalists={usual[key] for key in study.finalists},
+            runners_up=[usual[key] for key in study.leaders[1:]],
+            trials={usual[key]: study.trials[key] for key in study.leaders if key in study.trials},
             ranges=study.ranges,
             noise=max(least, NOISE_PER_SPREAD * max(typical, study.spread or 0.0)),
         )

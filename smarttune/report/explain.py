@@ -155,13 +155,21 @@ def _config_table(
         shown = ", ".join(map(str, config.values())) if is_compact else brief_config(config)
         resources = [*resource_cells(each), str(each.programs or ""), *_occupancy(each.occupancy)]
         lines.append([*cells, shown, f"{'~' * each.is_scaled}{each.ms:.4g}", *resources])
-    yield _table(columns, lines)
+    whole = _table(columns, lines)
+    console = open_console()
+    split = len(first) + 2
+    is_too_wide = console.measure(whole, options=console.options.update_width(1000)).maximum > console.width
+    if is_too_wide and any(any(line[split:]) for line in lines):
+        yield _table(columns[:split], lines)
+        yield _table([columns[0], *columns[split:]], [[line[0], *line[split:]] for line in lines])
+    else:
+        yield whole
 
 
 def _table(columns: Sequence[Column], lines: Sequence[Sequence[str]]) -> Table:
     """Columns of which nothing is known are left out."""
     kept = [place for place in range(len(columns)) if any(line[place] for line in lines)]
-    table = Table(*(columns[place] for place in kept), box=box.SIMPLE_HEAD, collapse_padding=True)
+    table = Table(*(columns[place].copy() for place in kept), box=box.SIMPLE_HEAD, collapse_padding=True)
     for line in lines:
         table.add_row(*(Text(printable(line[place])) for place in kept))
     return table
@@ -180,9 +188,9 @@ def _parameters(found: Explanation) -> Iterator[str | Table]:
     yield f"\nParameters, judged by pairs of configs that differ in only one, within {NEAR}x of the winner:"
     columns = [Column("parameter", overflow="fold"), Column("verdict"), *number_columns("pairs", "median", "largest")]
     if is_single:
-        columns.append(Column("the winner with another value"))
+        columns.append(Column("the winner with another value", overflow="fold"))
     else:
-        columns += [Column("wins"), Column("cost of one value for all keys")]
+        columns += [Column("wins", overflow="fold"), Column("one value for all")]
     lines = []
     for each in found.parameters:
         verdict = VERDICTS[each.verdict] + (", but can fail" if each.verdict == "none" and each.failures else "")
@@ -195,9 +203,9 @@ def _parameters(found: Explanation) -> Iterator[str | Table]:
         yield f"Cannot tell for {', '.join(each.name for each in found.parameters if each.reason == reason)}: {reason}."
     if constants := brief_config(found.constants):
         yield f"Tried with only one value: {constants}."
-    for edge in found.edges:
-        if edge.clear_keys:
-            yield _clear_edge(edge, found)
+    if clear := [edge for edge in found.edges if edge.clear_keys]:
+        yield "Try values beyond these edges, if the kernel allows them:"
+        yield from (f"  {_clear_edge(edge, found)}" for edge in clear)
     if level := [f"{edge.parameter}={edge.value}" for edge in found.edges if not edge.clear_keys]:
         yield f"At an edge, but with no clear lead over the other values: {', '.join(dict.fromkeys(level))}."
     if not found.edges:
@@ -226,8 +234,7 @@ def _clear_edge(edge: Edge, found: Explanation) -> str:
     among = "in the space" if edge.is_of_space else "that was tried"
     lead = f"{(edge.lead or 1) - 1:.0%}" + (" in the median" if edge.clear_keys > 1 else "")
     subject = f"{edge.parameter}={edge.value} is the {edge.side} value {among}"
-    advice = f"Try a {'smaller' if edge.side == 'least' else 'larger'} one, if the kernel allows it."
-    return f"Edge: {subject}, and leads the others{_at(edge.clear_keys, found)} by {lead}. {advice}"
+    return f"{subject}, and leads the others{_at(edge.clear_keys, found)} by {lead}"
 
 
 def _about_list(found: Explanation) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from smarttune.core.architectures import ARCHITECTURES, Occupancy
-from smarttune.core.config import Plain
+from smarttune.core.config import CONFIG_OPTIONS, Plain
 from smarttune.core.trial import Trial
 from smarttune.report.effects import VERDICTS, Edge, Effect, Parameter
 from smarttune.report.evidence import Evidence, Searched
@@ -114,7 +114,7 @@ def _timed(search: Searched, key: str, evidence: Evidence) -> Timed:
     architecture = ARCHITECTURES.get(search.winner.provenance.architecture)
     occupancy = None
     # A function's counts are each the largest among its kernels, and its `num_warps` may mean anything.
-    warps = None if evidence.is_function else config.get("num_warps")
+    warps = None if evidence.is_function else config.get("num_warps", CONFIG_OPTIONS["num_warps"])
     if architecture and type(warps) is int and warps > 0 and trial.registers and trial.shared_bytes is not None:
         occupancy = architecture.occupancy(warps, trial.registers, trial.shared_bytes)
     return Timed(
