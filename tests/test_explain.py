@@ -116,7 +116,7 @@ def test_finals_that_all_read_slower_are_no_noise_and_let_no_other_config_overta
 def test_parameters_that_change_only_together_get_no_verdict(text, explained):
     store_search(landscape(row({"A": size, "B": size}, size) for size in (2, 4, 8)), SHAPE)
     assert verdicts(explained()) == {"A": "unknown", "B": "unknown"}
-    assert "Cannot tell for A, B: it was never changed alone" in text("made_up")
+    assert "Cannot tell for A, B: never changed alone" in text("made_up")
 
 
 def test_an_edge_is_that_of_the_space_and_not_of_what_was_tried(text, explained):
@@ -320,6 +320,6 @@ def test_it_imports_no_heavy_library(empty_store):
 
 
 def test_rounding_cannot_keep_the_choice_of_configs_from_ending():
-    rng = np.random.default_rng(0)
-    costs = np.where(rng.random((4000, 20)) < 0.7, 1000.0, rng.random((4000, 20)))
-    assert [len(set(least_slowdown(costs, count))) for count in range(1, 9)] == list(range(1, 9))
+    rng = np.random.default_rng(2)
+    few = np.where(rng.random((20, 4)) < 0.7, 1000.0, rng.random((20, 4)))
+    assert least_slowdown(np.tile(few, (200, 1)), 2) == least_slowdown(few, 2)

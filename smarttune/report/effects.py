@@ -24,7 +24,7 @@ OFTEN = 0.2
 MOSTLY = 0.7
 # It has no effect if at most this share do, and none clearly.
 BY_CHANCE = 0.05
-# Without a clear pair, a verdict takes this many pairs. That of no effect also needs noise of at most this share.
+# Without a clear pair, a verdict takes this many pairs, and noise of at most this share.
 ENOUGH_PAIRS = 4
 MOST_NOISE = 0.1
 # The values beyond which there are none to try.
@@ -196,18 +196,18 @@ class Parameter:
 
 def _verdict(sizes: Sequence[float], noises: Sequence[float], unpaired: Sequence[Plain]) -> tuple[Verdict, str]:
     if not sizes:
-        return "unknown", "it was never changed alone near the best"
+        return "unknown", "never changed alone near the winner"
     beyond = sum(size > 1 for size in sizes)
     if max(sizes) > CLEAR:
         return ("matters" if beyond >= OFTEN * len(sizes) else "seldom"), ""
+    if statistics.median(noises) > MOST_NOISE:
+        return "unknown", "the times are too noisy"
     if len(sizes) < ENOUGH_PAIRS:
         return "unknown", "too few pairs"
     if beyond >= MOSTLY * len(sizes):
         return "matters", ""
     if beyond > BY_CHANCE * len(sizes):
-        return "unknown", "its effect is about as large as the noise"
-    if statistics.median(noises) > MOST_NOISE:
-        return "unknown", "the times are too noisy"
+        return "unknown", "the effect is about as large as the noise"
     if unpaired:
         return "unknown", f"no effect so far, but no pair has {' or '.join(map(str, unpaired))}"
     return "none", ""

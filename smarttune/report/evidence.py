@@ -216,7 +216,8 @@ def _evidence(winners: Sequence[Winner], journals: Mapping[str, Path], rejection
     defaults = {name: value for name, value in CONFIG_OPTIONS.items() if name in named and value is not None}
     usual = {key: key_text(defaults | config) for key, config in stored.items()}
     configs = {usual[key]: defaults | config for key, config in stored.items()}
-    least = LEAST_NOISE_ON_HOST if is_interpreted(first) or first.timer == "wall" else LEAST_NOISE
+    is_hosts_clock = is_interpreted(first) or first.device == "the CPU" or first.timer == "wall"
+    least = LEAST_NOISE_ON_HOST if is_hosts_clock else LEAST_NOISE
     # A few finalists may agree by chance, so no key counts as steadier than the kernel's typical one.
     typical = statistics.median([each.spread for each in studies if each.spread is not None] or [0.0])
     searches = [

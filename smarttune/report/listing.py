@@ -62,7 +62,7 @@ def print_trials(studies: Sequence["StoredStudy"]) -> None:
         cause = Column("cause", overflow="fold")
         status = Column("status", no_wrap=True)
         numbers = number_columns("ms", *RESOURCE_HEADINGS)
-        table = Table(config, status, *numbers, cause, box=box.SIMPLE_HEAD)
+        table = Table(config, status, *numbers, cause, box=box.SIMPLE_HEAD, collapse_padding=True)
         for trial in study.ranked_trials():
             time = f"{trial.ms:.4g}" if trial.ms else ""
             cells = trial.status.value, time, *resource_cells(trial), Text(_cause(trial.error or ""))
