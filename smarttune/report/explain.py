@@ -91,11 +91,10 @@ def _winners(found: Explanation) -> Iterator[str | Table]:
         rows = [([_percent(each.slowdown)], each) for each in only.runners_up]
         yield from _config_table(found, number_columns("behind"), [(["winner"], only.winner), *rows])
         if only.runners_up:
-            ties = (
-                f"{counted(only.ties, 'other config is', 'other configs are')}" if only.ties else "No other config is"
-            )
-            scaled = " A time with ~ is the search's, scaled to the finals." * any(e.is_scaled for e in only.runners_up)
-            yield f"{ties} within the noise of the winner.{scaled}"
+            ties = counted(only.ties, "other config is", "other configs are") if only.ties else "No other config is"
+            yield f"{ties} within the noise of the winner."
+        if any(each.is_scaled for each in only.runners_up):
+            yield "A time with ~ is the search's, scaled to the level of the finals."
     else:
         yield from _several_keys(found)
     if spilling := [each for each in keys if each.winner.spills]:
