@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -131,6 +132,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
     if options.run is _run and not (options.is_module or Path(options.command[0]).exists()):
         options.parser.error(f"there is no file {options.command[0]}; to run a module, put -m before its name")
+    if options.run is not _run and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with explaining_missing_triton():
             options.run(options)

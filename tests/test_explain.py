@@ -269,6 +269,14 @@ def test_the_list_of_a_tuned_kernel_serves_a_new_tuner(text, explained):
     assert explained()["keys"][0]["winner"]["occupancy"]["max_warps"] == 64
 
 
+def test_the_log_line_of_a_search_mentions_spills(caplog, empty_store):
+    caplog.set_level("INFO", "smarttune")
+    starved = triton.Config({"BLOCK": 4096}, num_warps=1, maxnreg=24)
+    doubles(autotuned(configs=[starved, triton.Config({"BLOCK": 8192}, num_warps=1, maxnreg=24)]), "cpu")
+    assert "; the winner spills " in caplog.text
+    assert not any("spills" in path.read_text() for path in empty_store.rglob("*.winner.json"))
+
+
 def test_a_function_gets_dicts_and_no_occupancy(text, explained):
     result = smarttune.optimize(doubled, vectors("cpu")[:1], space={"BLOCK": [128, 256]})
     assert pasted(text("doubled")) == [result.best_config]

@@ -303,7 +303,7 @@ class _Race:
         own = self._outcomes[name]
         tried = [(each, trial) for each, outcome in self._outcomes.items() for trial in outcome.result.trials]
         named = [Trial({NAME: each, **trial.config}, trial.status, trial.ms, trial.final_ms) for each, trial in tried]
-        best = Trial({NAME: name, **own.trial.config}, final_ms=ms)
+        best = Trial({NAME: name, **own.trial.config}, final_ms=ms, spills=own.trial.spills)
         winner = replace(
             Winner.of(key, best, named, space, "choose", call.study_key),
             traits=own.winner.traits,

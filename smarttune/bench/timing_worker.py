@@ -31,6 +31,7 @@ from smarttune.bench.runner import Runner
 from smarttune.core.backend import Failure, Glimpse, Measurement, Role, Task, Timing
 from smarttune.core.errors import RunTimeout, describe, picklable_copy
 from smarttune.core.host import NON_BLOCKING, Environment
+from smarttune.core.noise import BIAS, MAX_BIAS_MS
 from smarttune.core.trial import Status
 
 T = TypeVar("T")
@@ -52,10 +53,6 @@ TIE = 0.002
 # Telling a gain over the baseline from noise takes so many rounds, if they fit this time.
 BASELINE_ROUNDS = 15
 BASELINE_BUDGET_MS = 1000.0
-# The timer and a CUDA graph over rotating inputs can disagree on a gain by this share, but by no more than this time,
-# since they differ only in what the caches hold at the start. Each finalist's noise counts as at least half of that.
-BIAS = 0.025
-MAX_BIAS_MS = 0.002
 # A finalist's output is checked on as many more launches as fit the search's budget, within these limits.
 MAX_REPEATS = 16
 MIN_REPEATS = 3

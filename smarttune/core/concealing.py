@@ -15,8 +15,6 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
 from smarttune.core.config import Plain
 from smarttune.core.host import is_host_trouble
 from smarttune.core.trial import Status, Trial
@@ -78,7 +76,7 @@ def _parts(value: Any) -> Iterable[object]:
         return [*value.keys(), *value.values()]
     if isinstance(value, tuple | list | set | frozenset | collections.deque | collections.UserList):
         return value
-    if isinstance(value, np.ndarray):
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
         return value.ravel().tolist() if value.dtype.kind in "OSU" else ()
     package = str(type(value).__module__).partition(".")[0]
     # Such objects, as a logger or a module, lead to the whole program.

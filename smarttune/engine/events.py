@@ -38,7 +38,7 @@ class Decision:
     # For a search: how long it took, and why there was one. The reason is worked out only if the log is read.
     seconds: float = 0.0
     reason: str = ""
-    # For a search: how many registers its config spills, if that is known.
+    # For a search that stores no winner: how many registers its config spills, if that is known.
     spills: int | None = None
     # What was left out, and why.
     notes: tuple[str, ...] = ()
@@ -56,7 +56,8 @@ class Decision:
         subject = printable(self.kernel) + (f" with key ({format_config(self.key)})" if self.key else "")
         config = brief_config(self.config)
         if self.origin == "search":
-            found = [f"{subject} took {self.seconds:.2f} s", f"best: {config}", *spill_note(self.spills)]
+            spills = self.spills if self.winner is None else self.winner.spills
+            found = [f"{subject} took {self.seconds:.2f} s", f"best: {config}", *spill_note(spills)]
             return "; ".join([*found, f"searched because {printable(self.reason)}"])
         sources = {
             "store": "from the store",

@@ -19,10 +19,6 @@ from smarttune.search.gaussian_process import one_blas_thread
 from smarttune.search.sampler import MAX_VOTERS
 from smarttune.search.search import Search
 
-# Two copies of one binary can differ by this share on a GPU, however steady each is.
-LEAST_GAIN = 0.01
-# The same for times that the host's clock has taken.
-LEAST_GAIN_ON_HOST = 0.1
 # The only config that has run is taken once the others have had so many times its compile time, and at least so many
 # seconds. They count as unable to run then.
 OUTLIER_FACTOR = 10.0

@@ -12,6 +12,7 @@ import optuna
 
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import LOGGER, SettingError, printable
+from smarttune.core.noise import LEAST_GAIN, LEAST_GAIN_ON_HOST
 from smarttune.core.settings import Settings
 from smarttune.core.trial import FAULTS, Status, Timeline, Trial, has_new_results
 from smarttune.engine.builds import Compilers
@@ -22,7 +23,7 @@ from smarttune.engine.family import Family, family_name
 from smarttune.engine.job import Priority, Steps, T, within
 from smarttune.engine.regressor import Regressor
 from smarttune.engine.result import Outcome, Result, SearchOptions
-from smarttune.engine.scheduler import LEAST_GAIN, LEAST_GAIN_ON_HOST, Race, Scheduler, with_ties_to_baseline
+from smarttune.engine.scheduler import Race, Scheduler, with_ties_to_baseline
 from smarttune.engine.turns import Timer
 from smarttune.engine.vote import QUORUM
 from smarttune.report.summary import progress_bar, report_compile_errors, warn_about_results

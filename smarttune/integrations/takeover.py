@@ -95,6 +95,6 @@ class Takeover:
         key = call.study_key.key if result.study else {}
         decision = Decision(call.name, key, plain_config(kept.config), "store", reason=reason)
         if has_new_results(result.trials):
-            decision = replace(decision, origin="search", seconds=sum(result.breakdown.values()))
+            decision = replace(decision, origin="search", seconds=sum(result.breakdown.values()), spills=kept.spills)
         SESSION.announce(decision)
         return kept.config

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from smarttune.core.config import CONFIG_OPTIONS, Plain, config_key, key_text
 from smarttune.core.errors import InputError, describe, warn_once
+from smarttune.core.noise import BIAS, LEAST_GAIN_ON_HOST
 from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.export.selection import RejectedConfigs, listed, select_winners
 from smarttune.store.exports import exports_in_variable
@@ -24,9 +25,6 @@ from smarttune.store.winner import Winner
 from smarttune.store.winners import stored_winners
 
 RUNNERS_UP = 4
-# The least noise, as a share of a time: the bias of the GPU's timer, and what the host's clock can tell apart.
-LEAST_NOISE = 0.025
-LEAST_NOISE_ON_HOST = 0.1
 # Two equal configs seldom differ by more than this many times the range of a handful of readings.
 NOISE_PER_SPREAD = 1.5
 
@@ -217,7 +215,7 @@ def _evidence(winners: Sequence[Winner], journals: Mapping[str, Path], rejection
     usual = {key: key_text(defaults | config) for key, config in stored.items()}
     configs = {usual[key]: defaults | config for key, config in stored.items()}
     is_hosts_clock = is_interpreted(first) or first.device == "the CPU" or first.timer == "wall"
-    least = LEAST_NOISE_ON_HOST if is_hosts_clock else LEAST_NOISE
+    least = LEAST_GAIN_ON_HOST if is_hosts_clock else BIAS
     # A few finalists may agree by chance, so no key counts as steadier than the kernel's typical one.
     typical = statistics.median([each.spread for each in studies if each.spread is not None] or [0.0])
     searches = [

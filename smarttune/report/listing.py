@@ -1,6 +1,7 @@
 """The tables that `smarttune show`, `clean` and `replay` print."""
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean, geometric_mean
@@ -14,6 +15,7 @@ from rich.text import Text
 from smarttune.core.config import counted, format_config
 from smarttune.core.errors import printable
 from smarttune.core.trial import RESOURCES
+from smarttune.report.columns import in_columns
 from smarttune.report.summary import brief_config
 
 if TYPE_CHECKING:
@@ -45,30 +47,40 @@ class ReplayRow(NamedTuple):
 def print_winners(winners: Sequence["Winner"]) -> None:
     """A table for each kernel, source, device, compiler and timer. The winners must be sorted by those."""
     for title, group in itertools.groupby(winners, title_of):
-        columns = Column("key", overflow="fold"), Column("winner", overflow="fold")
-        table = Table(*columns, Column("ms", justify="right"), Column("tried", justify="right"), box=box.SIMPLE_HEAD)
+        rows = []
         doubts = []
         for each in group:
             key = brief_key(each.key)
-            table.add_row(Text(key), Text(brief_config(each.config)), f"{each.ms:.4g}", str(len(each.timings)))
+            rows.append((key, brief_config(each.config), f"{each.ms:.4g}", str(len(each.timings))))
             if each.doubt:
                 doubts.append(f"The output check could not vouch for the winner of {key}: {each.doubt}.")
-        _print_table(title, table, *doubts)
+        columns = Column("key", overflow="fold"), Column("winner", overflow="fold"), *number_columns("ms", "tried")
+        _print_rows(title, columns, rows, *doubts)
 
 
 def print_trials(studies: Sequence["StoredStudy"]) -> None:
     for study in studies:
-        config = Column("config", overflow="fold")
-        cause = Column("cause", overflow="fold")
-        status = Column("status", no_wrap=True)
-        numbers = number_columns("ms", *RESOURCE_HEADINGS)
-        table = Table(config, status, *numbers, cause, box=box.SIMPLE_HEAD, collapse_padding=True)
+        rows = []
         for trial in study.ranked_trials():
-            time = f"{trial.ms:.4g}" if trial.ms else ""
-            cells = trial.status.value, time, *resource_cells(trial), Text(_cause(trial.error or ""))
-            table.add_row(Text(brief_config(trial.config)), *cells)
+            cells = trial.status.value, f"{trial.ms:.4g}" if trial.ms else "", *resource_cells(trial)
+            rows.append((brief_config(trial.config), *cells, _cause(trial.error or "")))
+        columns = [Column("config", overflow="fold"), Column("status", no_wrap=True)]
+        columns += [*number_columns("ms", *RESOURCE_HEADINGS), Column("cause", overflow="fold")]
         source, device, compiler, timer = map(study.identity.get, ("source", "device", "compiler", "timer"))
-        _print_table(_heading(study.name, str(source), device, compiler, timer), table)
+        _print_rows(_heading(study.name, str(source), device, compiler, timer), columns, rows)
+
+
+def _print_rows(title: str, columns: Sequence[Column], rows: Sequence[Sequence[str]], *notes: str) -> None:
+    """A terminal gets a table that is folded to its width. A pipe or a file may get thousands, and needs no folding."""
+    if sys.stdout.isatty():
+        table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+        for row in rows:
+            table.add_row(*map(Text, row))
+        _print_table(title, table, *notes)
+        return
+    alignments = "".join(">" if each.justify == "right" else "<" for each in columns)
+    lines = in_columns([[str(each.header) for each in columns], *rows], alignments)
+    print(printable("\n".join([title, "", *lines, "", *notes])))
 
 
 def number_columns(*headings: str) -> list[Column]:

@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -40,6 +41,7 @@ from smarttune.store import legacy
 from smarttune.store.format import FORMAT, from_record, store_root, study_name, to_record, warn_unwritable
 from smarttune.store.legacy import Aliases
 from smarttune.store.locks import exclusive
+from smarttune.store.winners import stored_files
 
 # For so long Optuna lets a writer keep a journal's lock.
 OPTUNA_GRACE_SECONDS = 30.0
@@ -445,7 +447,7 @@ class StudyReader:
         if isinstance(self._storage, BaseStorage):
             yield from self._studies(self._storage)
             return
-        paths = [self._storage] if self._storage else store_root().glob(f"v{FORMAT}/*/*.journal")
+        paths = [self._storage] if self._storage else stored_files(store_root(), ".journal", self._may_fit)
         for stamp, path in sorted((_stamp(path), path) for path in paths):
             if stamp[1] and self._seen.get(path) != stamp:
                 self._seen[path] = stamp
@@ -453,6 +455,10 @@ class StudyReader:
                     yield from list(self._studies(JournalStorage(JournalFileBackend(str(path)))))
                 except Exception as error:
                     warn_once(path, f"{path} cannot be read, and is left out; delete it if damaged: {describe(error)}")
+
+    def _may_fit(self, kernel: str) -> bool:
+        """A study's name begins with its kernel's, so the pattern's plain start rules out most folders."""
+        return kernel.startswith(re.split(r"[*?[(]", self._pattern)[0][:80])
 
     def _studies(self, storage: BaseStorage) -> Iterator[StoredStudy]:
         for study in storage.get_all_studies():

@@ -138,6 +138,8 @@ class Winner:
     is_limited: bool = False
     # A digest of the name of the script or module that was run. Empty if it was not recorded.
     program: str = ""
+    # How many registers its config spills. Only the study stores that, so only the search's own process knows it here.
+    spills: int | None = field(default=None, compare=False)
 
     def __hash__(self) -> int:
         return hash(self.identity)
@@ -169,6 +171,7 @@ class Winner:
             architecture=key.architecture or (study or key).architecture,
             rejected=frozenset(trial.key for trial in tried if trial.status in FAULTS and not trial.had_host_trouble),
             program=program_name(),
+            spills=best.spills,
         )
 
     @classmethod
@@ -201,7 +204,7 @@ class Winner:
         return cls(**given)
 
     def to_json(self) -> dict[str, Any]:
-        record = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "grids"}
+        record = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("grids", "spills")}
         grids = {key: {"grid": list(grid)} for key, grid in self.grids.items()}
         timings = [{"config": json.loads(key), "ms": ms, **grids.get(key, {})} for key, ms in self.timings.items()]
         return record | {

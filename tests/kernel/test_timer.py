@@ -16,8 +16,9 @@ from smarttune.bench.machine import Machine
 from smarttune.bench.runner import Runner
 from smarttune.bench.timing_worker import time_in_search, with_bias
 from smarttune.core.backend import Timing
+from smarttune.core.noise import LEAST_GAIN
 from smarttune.core.trial import Trial
-from smarttune.engine.scheduler import LEAST_GAIN, with_ties_to_baseline
+from smarttune.engine.scheduler import with_ties_to_baseline
 from smarttune.triton_compat.compiler import Specialiser
 from smarttune.triton_compat.targets import DEFAULT_TARGET, TARGETS
 from tests.kernel import cuda_stand_in
