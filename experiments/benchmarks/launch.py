@@ -95,6 +95,7 @@ def all_rows() -> dict[str, Row]:
     decorator = functools.partial(smarttune.autotune, key=["n"])
     pruning = {"early_config_prune": lambda configs, named, **kwargs: configs if (named | kwargs)["scale"] else []}
     bare = Row(lambda kernel: kernel, config={"BLOCK": 64, "num_warps": 4})
+    waiting: dict[str, Any] = {"mode": "background", "first_mode": "background"}
     by_mode = {
         "the decorator": Row(decorator(CONFIGS), TRITON),
         "`install`": Row(triton.autotune(CONFIGS, ["n"]), TRITON, install={}),
@@ -108,10 +109,9 @@ def all_rows() -> dict[str, Row]:
         "the decorator, a space": Row(decorator(space=SPACE), TRITON),
         "the decorator, buckets": Row(decorator(CONFIGS, strategy="log"), TRITON),
         "the decorator, a pruner": Row(decorator(CONFIGS, prune_configs_by=pruning), TRITON),
-        **{
-            f"{name}, yet to be tuned": by_mode[name]._replace(mode="background", first_mode="background")
-            for name in ("the decorator", "`install`", "`plain`")
-        },
+        # With a baseline to launch, a new key does not wait for a first trial.
+        "the decorator, yet to be tuned": Row(decorator(CONFIGS, baseline=CONFIGS[0]), TRITON, **waiting),
+        "`plain`, yet to be tuned": by_mode["`plain`"]._replace(**waiting),
         "`install` with `plain`, a tuner": by_mode["`install`"]._replace(install={"plain": True}),
         TRITON_ONE: Row(tritons_tuner(CONFIGS[:1]), BARE),
         "the decorator, one config": Row(decorator(CONFIGS[:1]), TRITON_ONE),

@@ -4,46 +4,40 @@ import ast
 import functools
 import json
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-import torch
 import triton
 from triton import JITFunction
 from triton.runtime import Autotuner
 
-from smarttune.bench.launch import is_descriptor
-from smarttune.bench.tensors import is_tensor
 from smarttune.calls.config_set import ConfigSet
 from smarttune.calls.kernel import KernelCall
 from smarttune.calls.kernel_arguments import triton_config
 from smarttune.core.checks import Checks
-from smarttune.core.config import CONFIG_OPTIONS, Config, Plain, config_key, plain
+from smarttune.core.config import CONFIG_OPTIONS, Config, config_key
 from smarttune.core.errors import NothingLaunched
 from smarttune.core.modes import RUNNING_SWEEPS
 from smarttune.core.settings import Settings
-from smarttune.dispatch.dispatcher import Dispatcher
+from smarttune.dispatch.dispatcher import Args, Dispatcher, Kwargs
 from smarttune.dispatch.functions import IN_TUNED_FUNCTION
 from smarttune.dispatch.kernels import KernelLookup
-from smarttune.dispatch.keys import CacheKey, Key, Keys
+from smarttune.dispatch.keys import CacheKey, Key
 from smarttune.dispatch.lookup import Lookup, TunerOptions
+from smarttune.dispatch.plain_keys import PlainKeys
+from smarttune.dispatch.plain_shortcut import Form, Shortcut
 from smarttune.engine.result import SearchOptions
 from smarttune.search.constants import DEFAULT_CONSTANTS
 from smarttune.search.space import Space
 from smarttune.store.winner import Winner
 from smarttune.triton_compat.compiler import lacking_options, option_defaults
 from smarttune.triton_compat.cpu_launch import stand_in_launcher
-from smarttune.triton_compat.functions import as_compilable, is_jit, parameters_of, source_text, variadic_name
+from smarttune.triton_compat.functions import as_compilable, is_jit, source_text
 from smarttune.triton_compat.routing import current_route
 from smarttune.triton_compat.sources import ModulePart, used_names
 from smarttune.triton_compat.tuners import bare_tuner
 
-# What `_bucket` gives, with its commonest cases written out.
-_INLINE_BUCKET = (
-    "({0}.dtype, ({0}.numel() - 1).bit_length()) if _type({0}) is _Tensor "
-    "else (({0} - 1).bit_length(), {0} % 16 == 0) if _type({0}) is _int else None if {0} is None else _bucket({0})"
-)
 # The values that are tried, besides the caller's own.
 VALUES: Mapping[str, Sequence[int | None]] = {
     "num_warps": (1, 2, 4, 8, 16, 32),
@@ -57,75 +51,6 @@ MAX_REFUSALS = 3
 # Nobody has picked these configs, so some compile very slowly. Even a small space therefore gets relative deadlines,
 # and short ones: a config that takes far longer than the author's has too few warps for its tiles.
 _CONSTANTS = replace(DEFAULT_CONSTANTS, always_exhaustive=0, exhaustive_per_worker=0, max_deadline_factor=5.0)
-
-
-class PlainKeys(Keys):
-    """The keys of a kernel whose author named none: its constexprs, its dtypes and its sizes in powers of two.
-
-    Whether an integer is a multiple of 16 counts too, because Triton compiles another binary for those.
-    """
-
-    has_buckets = True
-
-    def __init__(self, function: JITFunction, options: Mapping[str, Any]) -> None:
-        """`options` are the launch options that the caller passes."""
-        self._options = options
-        self._names = tuple(function.arg_names)
-        self._constants = frozenset(name for name, each in parameters_of(function).items() if each.is_constexpr)
-        self.of_call = _key_function(function, self._constants)
-
-    def quick(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CacheKey:
-        passed = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
-        return self.of_call(*args, **passed), ()
-
-    def values(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: arguments[name] for name in self._names if name in self._constants and name in arguments}
-
-    def named(self, arguments: Mapping[str, Any]) -> dict[str, Plain]:
-        found = {name: _describe(_bucket(arguments[name])) for name in self._names if name in arguments}
-        return {name: plain(value) for name, value in (found | self.values(arguments) | dict(self._options)).items()}
-
-
-def _key_function(function: JITFunction, constants: Collection[str]) -> Callable[..., Key]:
-    """A function with the kernel's parameters that gives the key.
-
-    Every launch of the program calls it, so it is generated as Triton's binder is, with no loop and few calls.
-    """
-    names = function.arg_names
-    variadic = variadic_name(function)
-    parameters = "".join(f"*{name}, " if name == variadic else f"{name}=None, " for name in names)
-    items = "".join(f"{name if name in constants else _INLINE_BUCKET.format(name)}, " for name in names)
-    source = f"lambda {parameters}**_options: ({items}*_options.items(),)"
-    made: Callable[..., Key] = eval(source, {"_type": type, "_int": int, "_Tensor": torch.Tensor, "_bucket": _bucket})
-    return made
-
-
-def _bucket(value: Any) -> Any:
-    if type(value) is float:
-        return "float"
-    if value is None or isinstance(value, bool | str):
-        return value
-    if type(value) is int:
-        return (value - 1).bit_length(), value % 16 == 0
-    if isinstance(value, torch.Tensor):
-        return value.dtype, (value.numel() - 1).bit_length()
-    if isinstance(value, tuple):
-        return "tuple", *map(_bucket, value)
-    if is_descriptor(value):
-        return "tuple", _bucket(value.base), str(value.block_shape)
-    if is_tensor(value):
-        return str(value.dtype)
-    return type(value).__name__
-
-
-def _describe(bucket: Any) -> Any:
-    if not isinstance(bucket, tuple):
-        return bucket
-    if bucket[0] == "tuple":
-        return tuple(map(_describe, bucket[1:]))
-    if isinstance(bucket[0], torch.dtype):
-        return f"{str(bucket[0]).removeprefix('torch.')}[up to {2 ** bucket[1]}]"
-    return f"up to {2 ** bucket[0]}" + " in steps of 16" * bucket[1]
 
 
 class PlainLookup(KernelLookup):
@@ -186,7 +111,11 @@ class PlainLookup(KernelLookup):
         """Triton's listener expects an autotuner's kernels only."""
 
     def _make_live(self, config: Config) -> triton.Config:
-        return triton_config(dict.fromkeys(CONFIG_OPTIONS) | config)
+        """Each option that is passed costs the host time, so a default is passed only in place of the caller's own."""
+        defaults = option_defaults(self.machine.target)
+        own = self.options.baseline
+        passed = {name: value for name, value in config.items() if name in own or value != defaults.get(name)}
+        return triton_config(dict.fromkeys(CONFIG_OPTIONS) | passed)
 
 
 def _has_loop(function: Any, seen: set[int]) -> bool:
@@ -221,7 +150,36 @@ class PlainDispatcher(Dispatcher):
         """Have every key looked up again."""
         self.tuner.cache.clear()
 
-    def _lookup(self, tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainLookup:
+    def options_of(self, config: triton.Config) -> Config:
+        """All options of a launch with the config. Triton finds a binary in memory by their text, order included."""
+        own: Config = self.options.baseline
+        values = ((name, getattr(config, name)) for name in self.tuner.tuned_options)
+        return own | {name: value for name, value in values if value != own.get(name)}
+
+    def while_pending(self, key: CacheKey) -> Callable[[], Config | None] | None:
+        """For a key in a background search, a function that gives its options while a call has nothing else to do."""
+        pending = self._pending.get(key)
+        if pending is None:
+            return None
+        config = pending.config
+        options = self.options_of(config)
+
+        def options_meanwhile() -> Config | None:
+            if self._open_search(self.tuner, key) is not pending or pending.config is not config:
+                return None
+            if pending.wants_snapshot():
+                return None
+            pending.calls += 1
+            return options
+
+        return options_meanwhile
+
+    def _launch(self, tuner: Autotuner, config: triton.Config, args: Args, kwargs: Kwargs) -> Any:
+        options = self.options_of(config)
+        arguments = {name: value for name, value in kwargs.items() if name not in options}
+        return (self._launcher or tuner.fn.run)(*args, **arguments, **options)
+
+    def _lookup(self, tuner: Autotuner, args: Args, kwargs: Kwargs) -> PlainLookup:
         if not self._has_launcher:
             self._find_launcher(tuner)
         return PlainLookup(tuner, args, kwargs, self.options, self.keys, self._launcher or tuner.fn.run)
@@ -238,7 +196,6 @@ class PlainKernel:
         self._checks_of = checks_of
         self._on_refusal = on_refusal
         self._launcher = stand_in_launcher(function)
-        self._key_of = PlainKeys(function, {}).of_call
         names = [name.lower() for name in function.arg_names]
         fixed = {"num_warps"} if as_compilable(function).is_gluon() else set()
         self._tuned = [name for name in VALUES if name not in names and name not in fixed]
@@ -249,30 +206,44 @@ class PlainKernel:
         # By the caller's options.
         self._dispatchers: dict[str, PlainDispatcher] = {}
         self._refusals = 0
-        # The winners' options by key, so that a known launch costs the host little.
-        self._known: dict[Key, Config] = {}
+        # By the number of positional arguments and the keywords. None for launches that are not tuned.
+        self._shortcuts: dict[tuple[int, frozenset[str]], Shortcut | None] = {}
 
-    def launch(self, grid: Any, /, *args: Any, warmup: bool = False, **kwargs: Any) -> Any:
-        run = self._launcher or self._function.run
-        if len(args) <= self._most_args and not IN_TUNED_FUNCTION.get() and current_route() is None:
-            try:
-                key = self._key_of(*args, **kwargs)
-                options = self._known.get(key)
-            except TypeError:
-                # The call is wrong, which Triton will say, or has an option such as `extern_libs` that no key can hold.
-                return run(*args, grid=grid, warmup=warmup, **kwargs)
-            if (options is None or RUNNING_SWEEPS) and self._refusals < MAX_REFUSALS:
-                return self._dispatch(key, args, kwargs | {"grid": grid, "warmup": warmup})
-            kwargs.update(options or ())
-        return run(*args, grid=grid, warmup=warmup, **kwargs)
+    def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The shortcut that has last met a new key takes this method's place."""
+        return self._launch_missed(None, grid, args, kwargs)
+
+    def _launch_missed(self, tried: Shortcut | None, grid: Any, args: Args, kwargs: Kwargs) -> Any:
+        """A launch that is of another form than the shortcut's, or for which it has no options."""
+        warmup = kwargs.pop("warmup", False)
+        if not IN_TUNED_FUNCTION.get() and current_route() is None:
+            place = len(args), frozenset(kwargs)
+            if place not in self._shortcuts:
+                form = Form(self._function, args, kwargs)
+                is_tuned = form.is_valid and len(args) <= self._most_args
+                self._shortcuts[place] = Shortcut(form, self._launcher, self._launch_missed) if is_tuned else None
+            if (shortcut := self._shortcuts[place]) is not None:
+                if shortcut is not tried and not warmup:
+                    return shortcut.launch(grid, *args, **kwargs)
+                shortcut, mark = shortcut.fitting(args, kwargs)
+                self._shortcuts[place] = shortcut
+                # No key can hold an option such as `extern_libs`.
+                if _is_hashable(mark):
+                    return self._dispatch(shortcut, mark, args, kwargs | {"grid": grid, "warmup": warmup})
+        return (self._launcher or self._function.run)(*args, grid=grid, warmup=warmup, **kwargs)
 
     def _forget_winners(self) -> None:
         for dispatcher in list(self._dispatchers.values()):
             dispatcher.withdraw_all()
-        self._known = {}
+        for shortcut in filter(None, list(self._shortcuts.values())):
+            shortcut.known.clear()
 
-    def _dispatch(self, key: Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, shortcut: Shortcut, mark: Key, args: Args, kwargs: Kwargs) -> Any:
+        run = self._launcher or self._function.run
         given = {name: value for name, value in kwargs.items() if name not in self._parameters}
+        vars(self)["launch"] = shortcut.launch
+        if self._refusals >= MAX_REFUSALS or (mark in shortcut.known and not RUNNING_SWEEPS):
+            return run(*args, **kwargs | shortcut.known.setdefault(mark, given))
         if repr(given) not in self._dispatchers:
             self._dispatchers[repr(given)] = PlainDispatcher(self._function, given, self._tuned, self._forget_winners)
         dispatcher = self._dispatchers[repr(given)]
@@ -281,16 +252,24 @@ class PlainKernel:
         try:
             launched = dispatcher.run(dispatcher.tuner, args, untuned, None)
         except NothingLaunched as error:
-            self._known[key] = {}
+            shortcut.known[mark] = given
             self._refusals = self._refusals + 1
             if self._refusals == 1:
                 self._on_refusal(dispatcher.name, error)
         else:
-            if (config := dispatcher.tuner.cache.get(dispatcher.keys.quick(args, untuned)[0])) is not None:
-                self._known[key] = {
-                    name: getattr(config, name)
-                    for name in self._tuned
-                    if getattr(config, name) is not None or name in kwargs
-                }
+            key = dispatcher.keys.quick(args, untuned)
+            shortcut.waiting.pop(mark, None)
+            if (config := dispatcher.tuner.cache.get(key[0])) is not None:
+                shortcut.known[mark] = dispatcher.options_of(config)
+            elif (options_meanwhile := dispatcher.while_pending(key)) is not None:
+                shortcut.waiting[mark] = options_meanwhile
             return launched
-        return (self._launcher or self._function.run)(*args, **kwargs)
+        return run(*args, **kwargs)
+
+
+def _is_hashable(mark: Key) -> bool:
+    try:
+        hash(mark)
+    except TypeError:
+        return False
+    return True

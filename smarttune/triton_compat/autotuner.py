@@ -102,27 +102,24 @@ def plain_launches_to(launcher_of: Callable[[Any], Callable[..., Any] | None]) -
     first, so it gets the options which they set.
     """
     jit = sys.modules["triton.runtime.jit"]
-    tuners = sys.modules[TUNER_MODULE]
+    heuristics = sys.modules[TUNER_MODULE].Heuristics
     owner = jit.KernelInterface
     tritons_getitem = owner.__getitem__
     tritons_warmup = owner.warmup
 
-    def bound_launcher(kernel: Any, grid: Any) -> Callable[..., Any] | None:
+    def getitem(kernel: Any, grid: Any, otherwise: Callable[[Any, Any], Any] = tritons_getitem) -> Any:
         function = kernel
-        while type(function) is tuners.Heuristics:
+        while type(function) is heuristics:
             function = function.fn
         if type(function).__name__ not in _JIT_CLASSES or (launch := launcher_of(function)) is None:
-            return None
+            return otherwise(kernel, grid)
         if function is kernel:
             return functools.partial(launch, grid)
         return functools.partial(_through_heuristics, launch, kernel, grid)
 
-    def getitem(kernel: Any, grid: Any) -> Any:
-        return bound_launcher(kernel, grid) or tritons_getitem(kernel, grid)
-
     def warmup(kernel: Any, /, *args: Any, grid: Any, **kwargs: Any) -> Any:
         has_mocks = any(isinstance(jit.MockTensor.wrap_dtype(arg), jit.MockTensor) for arg in args)
-        if has_mocks or (launch := bound_launcher(kernel, grid)) is None:
+        if has_mocks or (launch := getitem(kernel, grid, lambda *_: None)) is None:
             return tritons_warmup(kernel, *args, grid=grid, **kwargs)
         return launch(*args, warmup=True, **kwargs)
 
@@ -139,9 +136,12 @@ def plain_launches_to(launcher_of: Callable[[Any], Callable[..., Any] | None]) -
 
 
 def _through_heuristics(launch: Callable[..., Any], kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-    while type(kernel) is sys.modules[TUNER_MODULE].Heuristics:
+    heuristics = type(kernel)
+    while type(kernel) is heuristics:
+        # Unlike `strict=False`, leaving it out keeps `zip` on its quick path.
+        positional = dict(zip(kernel.arg_names, args), grid=grid, warmup=False)  # noqa: B905
         for name, heuristic in kernel.values.items():
-            kwargs[name] = heuristic(dict(zip(kernel.arg_names, args, strict=False), grid=grid, warmup=False) | kwargs)
+            kwargs[name] = heuristic(positional | kwargs)
         kernel = kernel.fn
     return launch(grid, *args, **kwargs)
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from triton import JITFunction
@@ -54,6 +54,8 @@ class _Routes:
 
 
 _ROUTES = _Routes()
+# While this is empty, as it mostly is, a launch need not ask for its thread's route.
+ROUTES: Mapping[int | None, Route | None] = _ROUTES.by_thread
 
 
 @functools.lru_cache(maxsize=8)
@@ -69,8 +71,7 @@ def _through_route(tritons_run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def current_route() -> Route | None:
-    routes = _ROUTES.by_thread
-    return routes.get(threading.get_ident(), routes.get(None)) if routes else None
+    return ROUTES.get(threading.get_ident(), ROUTES.get(None)) if ROUTES else None
 
 
 def routed(route: Route, *, all_threads: bool = False) -> contextlib.AbstractContextManager[None]:
