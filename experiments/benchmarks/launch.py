@@ -16,6 +16,7 @@ import itertools
 import math
 import os
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -70,7 +71,7 @@ class Row(NamedTuple):
     against: str | None = None
     mode: str = "tune"
     # The arguments of `install`, if it is in force.
-    install: dict[str, bool] | None = None
+    install: dict[str, Any] | None = None
     # What the caller passes in a tuner's place.
     config: dict[str, int] | None = None
     # The mode in which the keys are first met.
@@ -113,6 +114,7 @@ def all_rows() -> dict[str, Row]:
         "the decorator, yet to be tuned": Row(decorator(CONFIGS, baseline=CONFIGS[0]), TRITON, **waiting),
         "`plain`, yet to be tuned": by_mode["`plain`"]._replace(**waiting),
         "`install` with `plain`, a tuner": by_mode["`install`"]._replace(install={"plain": True}),
+        "`install` with `plain`, a tuned function": by_mode["a tuned function"]._replace(install={"plain": True}),
         TRITON_ONE: Row(tritons_tuner(CONFIGS[:1]), BARE),
         "the decorator, one config": Row(decorator(CONFIGS[:1]), TRITON_ONE),
         "`install`, one config": Row(triton.autotune(CONFIGS[:1], ["n"]), TRITON_ONE, install={}),
@@ -146,7 +148,9 @@ class Cell:
 
 
 def take_turn(row: Row, cells: list[Cell]) -> None:
-    with contextlib.nullcontext() if row.install is None else smarttune.install(**row.install):  # type: ignore[arg-type]
+    # With an empty store, `install` would start a worker in background mode.
+    os.environ["SMARTTUNE_MODE"] = "frozen"
+    with contextlib.nullcontext() if row.install is None else smarttune.install(**row.install):
         for cell in cells:
             os.environ["SMARTTUNE_MODE"] = row.first_mode
             cell.launch(4 * len(SIZES))
@@ -154,7 +158,6 @@ def take_turn(row: Row, cells: list[Cell]) -> None:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             cell.microseconds = min(cell.microseconds, cell.launch(BATCH), cell.launch(BATCH))
-    del os.environ["SMARTTUNE_MODE"]
 
 
 @contextlib.contextmanager
@@ -178,8 +181,13 @@ def measure(rows: dict[str, Row], device: str, seconds: float) -> dict[str, list
     cells = {name: [Cell(row, case, device) for case in CASES.values()] for name, row in rows.items()}
     end = math.inf
     while time.perf_counter() < end:
-        for name, row in rows.items():
-            take_turn(row, cells[name])
+        for name in list(cells):
+            try:
+                take_turn(rows[name], cells[name])
+            except Exception:
+                # The other rows are still worth having.
+                traceback.print_exc()
+                del cells[name]
         # The first round compiles.
         end = min(end, time.perf_counter() + seconds)
     return cells
@@ -197,14 +205,16 @@ def main() -> None:
         with launching_device(folder) as device:
             cells = measure(rows, device, options.seconds)
     print_header("Path", "Set against", *CASES)
-    for name, row in rows.items():
-        texts = [f"{cell.microseconds:.1f}" for cell in cells[name]]
-        for place, other in enumerate(cells.get(row.against or "", ())):
-            texts[place] += f" ({cells[name][place].microseconds - other.microseconds:+.1f})"
-        print_row(name, row.against or "", *texts)
-    wrong = [name for name in rows if device == "cuda" and not all(cell.is_right() for cell in cells[name])]
-    if wrong:
-        raise SystemExit(f"wrong results: {', '.join(wrong)}")
+    for name, own in cells.items():
+        against = rows[name].against or ""
+        texts = [f"{cell.microseconds:.1f}" for cell in own]
+        for place, other in enumerate(cells.get(against, ())):
+            texts[place] += f" ({own[place].microseconds - other.microseconds:+.1f})"
+        print_row(name, against, *texts)
+    # The stand-in computes nothing.
+    right = [name for name, own in cells.items() if all(map(Cell.is_right, own)) or device == "cpu"]
+    if failed := [name for name in rows if name not in right]:
+        raise SystemExit(f"these paths have raised an error or given a wrong result: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

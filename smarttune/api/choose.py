@@ -104,6 +104,7 @@ def choose(
     timer: str | None = None,
     top_k: int | None = None,
     seed: int | None = None,
+    effort: str | None = None,
 ) -> Choice:
     """Find the fastest implementation of an operation, and its config. The tensors are left as they were.
 
@@ -120,7 +121,7 @@ def choose(
         The problem's size, such as M * N * K, for `min_size`. By default the elements of the largest tensor.
     expected_calls : float, optional
         How often the winner will be launched. What would take longer to compile than it could save is skipped.
-    max_trials, max_seconds, compile_timeout, run_timeout, workers, overlap, timer, top_k, seed
+    max_trials, max_seconds, compile_timeout, run_timeout, workers, overlap, timer, top_k, seed, effort
         As in `optimize`, for each implementation. For an `Implementation`, `compile_timeout` is 1800 by default.
 
     Returns
@@ -150,6 +151,7 @@ def choose(
         run_timeout=run_timeout,
         seed=seed,
         expected_calls=expected_calls,
+        effort=effort,
     )
     offered = _check_implementations(implementations)
     if not (isinstance(args, Mapping) and all(isinstance(name, str) for name in args) and named_tensors(args)):

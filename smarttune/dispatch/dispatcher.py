@@ -11,7 +11,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
@@ -22,6 +22,7 @@ from smarttune.core.config import Plain, config_key, plain_config
 from smarttune.core.errors import EmptyLaunch, TuningError, describe, warn, warn_once, warn_or_log
 from smarttune.core.modes import CHECK, FROZEN, RUNNING_SWEEPS, say_mode
 from smarttune.dispatch.deferring import searched_in_sweep
+from smarttune.dispatch.empty_launches import EmptyLaunches, HasWork
 from smarttune.dispatch.guessing import Guesser
 from smarttune.dispatch.kernels import KernelLookup
 from smarttune.dispatch.keys import CacheKey, Key, Keys, PrunedLists, without_list
@@ -36,7 +37,7 @@ from smarttune.engine.session import SESSION
 from smarttune.store.store import note_use
 from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import unobserved
-from smarttune.triton_compat.cpu_launch import is_in_trial, stand_in_launcher
+from smarttune.triton_compat.cpu_launch import DOES_NOT_FIT, is_in_trial, stand_in_launcher
 from smarttune.triton_compat.functions import innermost
 from smarttune.triton_compat.tuners import base_function, set_search_seconds, set_timings, tuner_name
 
@@ -50,6 +51,14 @@ Kwargs = dict[str, Any]
 _UNSEEN: tuple[None, Kwargs] = None, {}
 
 
+@dataclass
+class _Unchecked:
+    """A winner that was checked on blank inputs, with its key's calls since then."""
+
+    winner: Winner
+    calls: int = 0
+
+
 class Memory:
     """The variants behind one tuner's `.cache`. Whoever changes them holds the dispatcher's lock."""
 
@@ -58,8 +67,7 @@ class Memory:
         self._variants: dict[Key, dict[Key, triton.Config]] = {}
         # The keys that have been launched, and whose config has been withdrawn since.
         self.withdrawn: set[CacheKey] = set()
-        # The keys whose winners were checked on blank inputs, each with its calls since then.
-        self.unchecked: dict[CacheKey, tuple[Winner, int]] = {}
+        self.unchecked: dict[CacheKey, _Unchecked] = {}
 
     def get(self, cache: Cache, key: CacheKey) -> triton.Config | None:
         """What a user has put into `.cache`, or has taken out, holds for all variants of the key."""
@@ -77,7 +85,7 @@ class Memory:
         self.withdrawn.discard(key)
         self.unchecked.pop(key, None)
         if unchecked is not None:
-            self.unchecked[key] = unchecked, 0
+            self.unchecked[key] = _Unchecked(unchecked)
 
     def share_among_lists(self, cache: Cache, key: CacheKey, allowed: Collection[triton.Config]) -> None:
         """Give a new pruned list the config of another list of the same key, if pruning has allowed that too."""
@@ -90,13 +98,18 @@ class Memory:
                 self._variants[key[0]] = {**variants, key[1]: config}
                 return
 
+    def is_due_for_a_look(self, key: CacheKey) -> bool:
+        """Count a call of an unchecked key, which needs no lock, and say whether to look at its inputs."""
+        if (unchecked := self.unchecked.get(key)) is None:
+            return False
+        calls = unchecked.calls
+        unchecked.calls += 1
+        return calls < WATCHED_CALLS or calls.bit_count() == 1
+
     def watch(self, cache: Cache, key: CacheKey, can_check_better: Callable[[Winner], bool]) -> None:
-        """Count a call of an unchecked key, and withdraw its winner if the call's inputs can show errors."""
-        if key in self.unchecked:
-            winner, calls = self.unchecked[key]
-            self.unchecked[key] = winner, calls + 1
-            if (calls < WATCHED_CALLS or calls.bit_count() == 1) and can_check_better(winner):
-                self._withdraw(cache, key[0])
+        """Withdraw an unchecked key's winner, if the call's inputs can show errors."""
+        if key in self.unchecked and can_check_better(self.unchecked[key].winner):
+            self._withdraw(cache, key[0])
 
     def withdraw_if(self, cache: Cache, is_doubted: Callable[[triton.Config], bool]) -> None:
         """Have the keys that launch such a config looked up again."""
@@ -130,6 +143,7 @@ class Dispatcher:
         self._misguessed: set[CacheKey] = set()
         # The configs of keys that had to be launched when no search was possible.
         self._fallbacks: dict[CacheKey, triton.Config] = {}
+        self._empty = EmptyLaunches()
         # For a subclass with its own `run`: by key, each config's time, and the configs that it has asked about.
         self._answers: dict[CacheKey, tuple[dict[triton.Config, float], set[triton.Config]]] = {}
         # With no GPU, what launches in place of `tuner.fn.run`. It is looked for at the first launch.
@@ -159,13 +173,18 @@ class Dispatcher:
         key = self.keys.quick(args, kwargs)
         known = self._lists.known(key, args, kwargs) if self._lists.varies else key
         if known is not None:
-            if self._memory.unchecked and known in self._memory.unchecked:
+            if self._memory.unchecked and self._memory.is_due_for_a_look(known):
                 self._look_for_real_inputs(self._lookup(tuner, args, kwargs), known)
             config = self._memory.get(tuner.cache, known)
             if config is not None and not (RUNNING_SWEEPS and self._is_wanted(known)):
                 return self._launch(tuner, config, args, kwargs)
             if (pending := self._open_search(tuner, known)) is not None:
                 return self._launch_pending(pending, tuner, known, args, kwargs)
+            if known in self._empty and not RUNNING_SWEEPS and (grid := self._empty.grid_for(known, args, kwargs)):
+                try:
+                    return self._launch(tuner, self._fallbacks[known], args, kwargs | {"grid": grid})
+                except (HasWork, *DOES_NOT_FIT):
+                    pass
         lookup = self._lookup(tuner, args, kwargs)
         return self._run_new(lookup, self._with_list(lookup, key) if lookup.is_pruned else key)
 
@@ -196,6 +215,8 @@ class Dispatcher:
             if (config := self._memory.get(tuner.cache, key)) is not None:
                 return self._launch(tuner, config, args, kwargs)
             return self._launch_untuned(lookup, key)
+        if key in self._empty and not RUNNING_SWEEPS and lookup.launches_nothing:
+            return self._launch_untuned(lookup, key, is_empty=True)
         with SESSION.lock_for((self, key)), contextlib.suppress(EmptyLaunch):
             # Another thread may have settled the key while this one waited for the lock.
             if (config := self._memory.get(tuner.cache, key)) is not None and not self._is_wanted(key):
@@ -400,6 +421,8 @@ class Dispatcher:
         pick, launched = self._launch_first_fit(lookup, offered, resets=is_first)
         if not lookup.is_warmup:
             self._fallbacks[key] = pick.config
+        if is_empty and lookup.launches_nothing:
+            self._empty.add(key, lookup.args, lookup.kwargs)
         if is_first or (is_empty and lookup.mode.sweep):
             decision = lookup.decision(pick)
             if is_empty:

@@ -36,40 +36,45 @@ class FirstLaunch:
     device: int | None = None
 
     def watch_sizes(self, but_for: Collection[str], on_new: Callable[[Sizes], None]) -> None:
-        """Report the whole-number arguments of this launch, and of the kernel's next ones wherever they differ."""
+        """Report the whole-number arguments of this launch, and of the kernel's next ones when they first differ."""
         names = [each.name for each in self.function.params if not (each.is_constexpr or each.name in but_for)]
         sizes = {name: self.arguments[name] for name in names if type(self.arguments.get(name)) is int}
         on_new(sizes)
         if sizes and self.device is not None:
             *rest, binder = self.function.device_caches[self.device]
-            watch = _Watch(self.function.device_caches, self.device, getattr(binder, "binder", binder), sizes, on_new)
+            watch = _watching(
+                self.function.device_caches, self.device, getattr(binder, "binder", binder), sizes, on_new
+            )
             self.function.device_caches[self.device] = *rest, watch
 
 
-class _Watch:
+def _watching(caches: Any, device: int, binder: Any, sizes: Sizes, on_new: Callable[[Sizes], None]) -> Any:
     """A stand-in for the function that binds a kernel's arguments. After a while it puts Triton's own back."""
+    steady = dict(sizes)
+    read = operator.itemgetter(*steady)
+    first = read(steady)
+    left = WATCHED_LAUNCHES
 
-    def __init__(self, caches: Any, device: int, binder: Any, sizes: Sizes, on_new: Callable[[Sizes], None]) -> None:
-        self.binder = binder
-        self._place = caches, device
-        self._names = list(sizes)
-        self._read = operator.itemgetter(*sizes)
-        self._last = self._read(sizes)
-        self._on_new = on_new
-        self._left = WATCHED_LAUNCHES
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        bound = self.binder(*args, **kwargs)
-        values = self._read(bound[0])
-        with contextlib.suppress(Exception):  # An argument may be a tensor this time.
-            if values != self._last:
-                self._last = values
-                self._on_new({name: bound[0][name] for name in self._names if type(bound[0][name]) is int})
-        self._left -= 1
-        if not self._left:
-            caches, device = self._place
-            caches[device] = *caches[device][:-1], self.binder
+    def watch(*args: Any, **kwargs: Any) -> Any:
+        nonlocal steady, read, first, left
+        bound = binder(*args, **kwargs)
+        left -= 1
+        try:
+            if read(bound[0]) != first:
+                now = {name: bound[0][name] for name in steady if type(bound[0][name]) is int}
+                on_new(now)
+                # A size is reported only when it first changes.
+                steady = {name: size for name, size in steady.items() if now.get(name, size) == size}
+                read = operator.itemgetter(*steady or sizes)
+                first = read(sizes)
+        except Exception:  # An argument may be a tensor this time.
+            pass
+        if left <= 0 or not steady:
+            caches[device] = *caches[device][:-1], binder
         return bound
+
+    vars(watch)["binder"] = binder
+    return watch
 
 
 Handler = Callable[[FirstLaunch], Any]

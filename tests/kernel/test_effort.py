@@ -40,6 +40,14 @@ def test_a_list_that_was_tried_in_full_is_not_searched_again(launch_device):
     assert stored() == first
 
 
+def test_the_effort_of_a_choice_reaches_its_searches(device):
+    implementation = smarttune.TritonImplementation("triton", double, over_n, space=SPACE)
+    arguments = dict(zip(("x", "out", "n"), vectors(device), strict=True))
+    for effort in ("default", "thorough"):
+        smarttune.choose([implementation], arguments, max_trials=3, effort=effort)
+        assert stored().effort == effort
+
+
 @pytest.mark.parametrize("kind", ["tuner", "optimize"])
 def test_a_sweeps_effort_reaches_its_searches_and_its_check(launch_device, kind, tmp_path, monkeypatch, capsys):
     tuner = autotuned(space=SPACE, max_trials=3)
@@ -68,6 +76,7 @@ def test_an_unknown_effort(effort):
     calls = (
         lambda: tune_double(vectors("cpu"), effort=effort),
         lambda: autotuned(effort=effort),
+        lambda: smarttune.choose([], {}, effort=effort),
         lambda: smarttune.sweep(lambda n: None, [1], effort=effort),
     )
     for call in calls:
