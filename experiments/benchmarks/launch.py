@@ -1,6 +1,6 @@
 """The host's microseconds to launch a known key on each path, beside Triton's tuner and a bare launch.
 
-    python -m experiments.benchmarks.launch [--seconds 5] [--only plain]
+    python -m experiments.benchmarks.launch [--seconds 3] [--only plain]
 
 Without a GPU, Triton's real driver and launchers run on a libcuda that launches nothing.
 
@@ -195,7 +195,7 @@ def measure(rows: dict[str, Row], device: str, seconds: float) -> dict[str, list
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--seconds", type=float, default=4.0, help="how long to time, once all is compiled")
+    parser.add_argument("--seconds", type=float, default=3.0, help="how long to time, once all is compiled")
     parser.add_argument("--only", default="", help="time the rows with this in their names")
     options = parser.parse_args()
     warnings.simplefilter("ignore", smarttune.TuningWarning)

@@ -208,9 +208,13 @@ class PlainKernel:
         self._refusals = 0
         # By the number of positional arguments and the keywords. None for launches that are not tuned.
         self._shortcuts: dict[tuple[int, frozenset[str]], Shortcut | None] = {}
+        # All that have options, also those that have been replaced. A caller may have kept what `kernel[grid]` gave.
+        self._filled: set[Shortcut] = set()
 
     def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The shortcut that has last met a new key takes this method's place."""
+        """While the kernel is only called in one form, that form's shortcut takes this method's place."""
+        if shortcut := self._shortcuts.get((len(args), frozenset(kwargs))):
+            return shortcut.launch(grid, *args, **kwargs)
         return self._launch_missed(None, grid, args, kwargs)
 
     def _launch_missed(self, tried: Shortcut | None, grid: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -225,23 +229,30 @@ class PlainKernel:
             if (shortcut := self._shortcuts[place]) is not None:
                 if shortcut is not tried and not warmup:
                     return shortcut.launch(grid, *args, **kwargs)
-                shortcut, mark = shortcut.fitting(args, kwargs)
-                self._shortcuts[place] = shortcut
-                # No key can hold an option such as `extern_libs`.
-                if _is_hashable(mark):
+                try:
+                    shortcut, mark = shortcut.fitting(args, kwargs)
+                    self._shortcuts[place] = shortcut
+                    hash(mark)
+                except TypeError:
+                    pass  # No key can hold an option such as `extern_libs`.
+                else:
                     return self._dispatch(shortcut, mark, args, kwargs | {"grid": grid, "warmup": warmup})
         return (self._launcher or self._function.run)(*args, grid=grid, warmup=warmup, **kwargs)
 
     def _forget_winners(self) -> None:
         for dispatcher in list(self._dispatchers.values()):
             dispatcher.withdraw_all()
-        for shortcut in filter(None, list(self._shortcuts.values())):
+        for shortcut in list(self._filled):
             shortcut.known.clear()
 
     def _dispatch(self, shortcut: Shortcut, mark: Key, args: Args, kwargs: Kwargs) -> Any:
         run = self._launcher or self._function.run
         given = {name: value for name, value in kwargs.items() if name not in self._parameters}
-        vars(self)["launch"] = shortcut.launch
+        self._filled.add(shortcut)
+        if len(self._shortcuts) == 1:
+            vars(self)["launch"] = shortcut.launch
+        else:
+            vars(self).pop("launch", None)
         if self._refusals >= MAX_REFUSALS or (mark in shortcut.known and not RUNNING_SWEEPS):
             return run(*args, **kwargs | shortcut.known.setdefault(mark, given))
         if repr(given) not in self._dispatchers:
@@ -265,11 +276,3 @@ class PlainKernel:
                 shortcut.waiting[mark] = options_meanwhile
             return launched
         return run(*args, **kwargs)
-
-
-def _is_hashable(mark: Key) -> bool:
-    try:
-        hash(mark)
-    except TypeError:
-        return False
-    return True

@@ -142,7 +142,7 @@ class Shortcut:
         values |= {"sweeps": RUNNING_SWEEPS, "routes": ROUTES, "is_in_function": IN_TUNED_FUNCTION.get}
         values |= {"known": self.known, "waiting": self.waiting, "nothing": type(None), "omitted": _OMITTED}
         values |= {"launcher": launcher, "function": form.function, "missed": self._missed}
-        self._scope = {_PREFIX + name: value for name, value in values.items()}
+        self._scope: dict[str, Any] = {_PREFIX + name: value for name, value in values.items()}
         guard = " and ".join(each[0].guard for each in self._readings.values()) or "True"
         mark = "".join(each[0].mark for each in self._readings.values())
         self._mark = _compiled(f"({mark}) if {guard} else None", "eval")

@@ -150,6 +150,18 @@ def test_a_size_that_never_repeats_stays_on_the_quick_path_and_no_tensor_is_kept
         assert tensor() is None
 
 
+def test_a_race_withdraws_the_winners_also_from_a_launcher_that_the_caller_has_kept(received, slow_launches):
+    with smarttune.install(plain=True) as installation:
+        mixed[(1,)](1, 2, 3, 16)
+        kept = mixed[(1,)]
+        kept(100, 2, 3, 16)
+        kept(1, 2, 3, 16)
+        assert len(slow_launches) == 2
+        installation._plain[id(mixed)]._forget_winners()
+        kept(1, 2, 3, 16)
+        assert len(slow_launches) == 3
+
+
 def test_later_launches_pass_their_options_as_the_first_did(received):
     with smarttune.install(plain=True):
         for _ in range(2):
