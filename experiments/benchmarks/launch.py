@@ -31,7 +31,9 @@ from experiments.kernels.launches import few, few_arguments, many, many_argument
 from experiments.processes import empty_caches
 from experiments.reporting import host, make_parser, print_header, print_row
 
-BATCH = 48
+# The launches in a batch, and the batches in a cell's turn.
+BATCH = 32
+BATCHES = 5
 MODES = ("tune", "background", "frozen", "strict")
 CONFIGS = [triton.Config({"BLOCK": block}) for block in (64, 128)]
 SPACE = {"BLOCK": [64, 128], "num_warps": [4]}
@@ -47,20 +49,22 @@ class Case(NamedTuple):
 
     kernel: Any
     make_arguments: Callable[[int, str], dict[str, Any]]
-    by_keyword: bool = False
+    # Launches take these in turns.
+    by_keyword: tuple[bool, ...] = (False,)
     sizes: tuple[int, ...] = SIZES[:1]
 
 
 CASES = {
     "5 arguments": Case(few, few_arguments),
-    "5, by keyword": Case(few, few_arguments, by_keyword=True),
+    "5, by keyword": Case(few, few_arguments, by_keyword=(True,)),
     "33 arguments": Case(many, many_arguments),
-    "33, by keyword": Case(many, many_arguments, by_keyword=True),
+    "33, by keyword": Case(many, many_arguments, by_keyword=(True,)),
     "33, with heuristics": Case(
         triton.heuristics({"EVEN": lambda args: args["n"] % 64 == 0})(many),
         lambda n, device: {name: value for name, value in many_arguments(n, device).items() if name != "EVEN"},
     ),
     "33, changing sizes": Case(many, many_arguments, sizes=SIZES),
+    "33, both ways in turns": Case(many, many_arguments, by_keyword=(False, True)),
 }
 
 
@@ -129,7 +133,9 @@ class Cell:
         self._arguments = [case.make_arguments(n, device) for n in case.sizes]
         config = row.config or {}
         self._calls = [
-            ((), given | config) if case.by_keyword else (tuple(given.values()), config) for given in self._arguments
+            ((), given | config) if by_keyword else (tuple(given.values()), config)
+            for given in self._arguments
+            for by_keyword in case.by_keyword
         ]
         self.microseconds = math.inf
 
@@ -147,17 +153,17 @@ class Cell:
         return all(torch.equal(given["out"], 2 * given["x"]) for given in self._arguments)
 
 
-def take_turn(row: Row, cells: list[Cell]) -> None:
+def take_turn(row: Row, cell: Cell) -> None:
+    """Each cell has its own installation, so that `plain` knows nothing of the other cells' calls."""
     # With an empty store, `install` would start a worker in background mode.
     os.environ["SMARTTUNE_MODE"] = "frozen"
     with contextlib.nullcontext() if row.install is None else smarttune.install(**row.install):
-        for cell in cells:
-            os.environ["SMARTTUNE_MODE"] = row.first_mode
-            cell.launch(4 * len(SIZES))
-            os.environ["SMARTTUNE_MODE"] = row.mode
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            cell.microseconds = min(cell.microseconds, cell.launch(BATCH), cell.launch(BATCH))
+        os.environ["SMARTTUNE_MODE"] = row.first_mode
+        cell.launch(BATCH)
+        os.environ["SMARTTUNE_MODE"] = row.mode
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        cell.microseconds = min(cell.microseconds, *(cell.launch(BATCH) for _ in range(BATCHES)))
 
 
 @contextlib.contextmanager
@@ -183,7 +189,8 @@ def measure(rows: dict[str, Row], device: str, seconds: float) -> dict[str, list
     while time.perf_counter() < end:
         for name in list(cells):
             try:
-                take_turn(rows[name], cells[name])
+                for cell in cells[name]:
+                    take_turn(rows[name], cell)
             except Exception:
                 # The other rows are still worth having.
                 traceback.print_exc()

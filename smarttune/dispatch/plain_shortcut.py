@@ -1,7 +1,7 @@
 """The generated function that launches a plain kernel's known keys.
 
-Every launch of the program comes here. So the function has the call's own parameters, as Triton's binder has, and
-no loop. What has been the same in all launches so far is only compared, in a guard. The rest makes up the launch's
+Every launch of the program comes here. So the function names the call's own arguments, as Triton's binder does, and
+has no loop. What has been the same in all launches so far is only compared, in a guard. The rest makes up the launch's
 mark, by which its options are found. Launches that pass the guard and have equal marks have equal keys.
 """
 
@@ -25,23 +25,25 @@ from smarttune.triton_compat.routing import ROUTES
 # In the sources below, `$` stands for this. It keeps their names apart from those of a kernel's parameters.
 _PREFIX = "_smarttune_"
 _SOURCE = """
-def launch($grid, {positional}/, *$args, {keywords}**$kwargs):
-    if not ($args or $kwargs or $sweeps or $routes or $is_in_function()) and {guard}:
-        try:
-            $mark = ({mark})
-            $options = $known.get($mark)
-        except $TypeError:
-            $mark = $options = None
-        if $options is not None or ($options := $waiting.get($mark, $nothing)()) is not None:
-            return ($launcher or $function.run)({passed}grid=$grid, warmup=False, **$options)
-    return $missed($grid, ({args}*$args,), {{{kwargs}**$kwargs}})
+def launch($grid, /, *$args, {keywords}**$kwargs):
+    if $len($args) == {count} and not ($kwargs or $sweeps or $routes or $is_in_function()):
+        [{positional}] = $args
+        if {guard}:
+            try:
+                $mark = ({mark})
+                $options = $known.get($mark)
+            except $TypeError:
+                $mark = $options = None
+            if $options is not None or ($options := $waiting.get($mark, $nothing)()) is not None:
+                return ($launcher or $function.run)(*$args, {passed}grid=$grid, warmup=False, **$options)
+    return $missed($grid, $args, {{{kwargs}**$kwargs}})
 """
 # Takes the shortcut that was tried, the grid, the `args` and the `kwargs`.
 OnMiss = Callable[["Shortcut", Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _Omitted:
-    """In place of an argument that a launch has left out. It fails every guard, and is in no known mark."""
+    """In place of a keyword that a launch has left out. It fails the guard, or is in no known mark."""
 
 
 _OMITTED = _Omitted()
@@ -146,14 +148,13 @@ class Shortcut:
         guard = " and ".join(each[0].guard for each in self._readings.values()) or "True"
         mark = "".join(each[0].mark for each in self._readings.values())
         self._mark = _compiled(f"({mark}) if {guard} else None", "eval")
-        args = "".join(f"{name}, " for name in form.positional)
         source = _SOURCE.format(
-            positional="".join(f"{name}=$omitted, " for name in form.positional),
+            count=len(form.positional),
+            positional=", ".join(form.positional),
             keywords="".join(f"{name}=$omitted, " for name in form.keywords),
             guard=guard,
             mark=mark,
-            passed=args + "".join(f"{name}={name}, " for name in form.keywords if name in form.function.arg_names),
-            args=args,
+            passed="".join(f"{name}={name}, " for name in form.keywords if name in form.function.arg_names),
             kwargs="".join(f"{name!r}: {name}, " for name in form.keywords),
         )
         exec(_compiled(source, "exec"), self._scope)
@@ -175,8 +176,6 @@ class Shortcut:
         return Shortcut(self._form, self._launcher, self._on_miss, readings).fitting(args, kwargs)
 
     def _missed(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args and args[-1] is _OMITTED:
-            args = tuple(value for value in args if value is not _OMITTED)
         return self._on_miss(self, grid, args, {name: value for name, value in kwargs.items() if value is not _OMITTED})
 
 
