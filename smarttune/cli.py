@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from shutil import which
 from typing import Any
 
 from smarttune.core.errors import InputError, TuningError, printable
@@ -50,13 +51,14 @@ def make_parser() -> argparse.ArgumentParser:
     replay.add_argument("--json", action="store_true", help="print a line of JSON for each run")
 
     example = "run train.py --epochs 3"
-    run = add_command("run", _run, "run a Python script with all its autotuned kernels tuned by smarttune", example)
+    run = add_command("run", _run, "run a program, with the kernels of all its processes tuned by smarttune", example)
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
     run.add_argument("--mode", choices=MODES, help="what a new key does (default: SMARTTUNE_MODE, or else tune)")
     run.add_argument("--plain", action="store_true", help="also tune the launch options of kernels that have no tuner")
     run.add_argument("--inductor", action="store_true", help="also search wherever torch.compile would tune")
     run.add_argument("--helion", action="store_true", help="also take the place of Helion's tuner")
-    run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]", help="the script and its own arguments")
+    explanation = "a Python script, or a program on the PATH such as torchrun, and its own arguments"
+    run.add_argument("command", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]", help=explanation)
 
     example = "sweep deployment:launch shapes.csv --ngpus 4"
     sweep = add_command("sweep", _sweep, "tune kernels for a table of shapes, ahead of time", example)
@@ -129,8 +131,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
-    if options.run is _run and not (options.is_module or Path(options.command[0]).exists()):
-        options.parser.error(f"there is no file {options.command[0]}; to run a module, put -m before its name")
+    if options.run is _run and not (options.is_module or Path(name := options.command[0]).exists() or which(name)):
+        options.parser.error(f"there is no file or program {name}; to run a module, put -m before its name")
     try:
         with explaining_missing_triton():
             options.run(options)
@@ -156,22 +158,10 @@ def _demo(options: Namespace) -> None:
 
 
 def _run(options: Namespace) -> None:
-    """Run the script as `python` would, with smarttune installed, and print a report at the end."""
-    import runpy
+    from smarttune.api.running import SWITCHES, run
 
-    from smarttune.api.install import install
-
-    installation = install(mode=options.mode, plain=options.plain, helion=options.helion, inductor=options.inductor)
-    target = options.command[0]
-    sys.argv = options.command
-    sys.path.insert(0, str(Path.cwd() if options.is_module else Path(target).resolve().parent))
-    try:
-        if options.is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(target, run_name="__main__")
-    finally:
-        print(installation, file=sys.stderr)
+    switches = [name for name in SWITCHES if getattr(options, name)]
+    run(options.command, [*switches, options.mode], is_module=options.is_module)
 
 
 def _sweep(options: Namespace) -> None:

@@ -5,20 +5,20 @@ import functools
 import importlib
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from smarttune.api.launch_hooks import following_launches
 from smarttune.core.checks import Checks
-from smarttune.core.config import format_config
-from smarttune.core.errors import InputError, NothingLaunched, SettingError, printable, warn_or_log
+from smarttune.core.config import format_config, stable_digest
+from smarttune.core.errors import InputError, NothingLaunched, SettingError, warn_or_log
 from smarttune.core.libraries import after_import
 from smarttune.core.modes import CHECK, checked_mode, overriding_mode, read_mode
 from smarttune.core.threads import fork_safe_lock
 from smarttune.integrations.import_hooks import HOOKS
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS, Takeover
+from smarttune.report.tally import Event, Kind, Tally
 from smarttune.triton_compat.autotuner import (
     TUNER_MODULE,
     interception,
@@ -34,9 +34,9 @@ if TYPE_CHECKING:
     from smarttune.dispatch.dispatcher import Dispatcher
     from smarttune.dispatch.plain import PlainKernel
     from smarttune.engine.events import Decision
-    from smarttune.store.winner import Winner
 
 _ATTRIBUTE = "_smarttune_dispatcher"
+_KINDS: dict[str, Kind] = {"search": "search", "store": "store", "export": "store"}
 
 
 @dataclass(eq=False)
@@ -70,36 +70,31 @@ class Installation:
     def __init__(self) -> None:
         self._checks: dict[str, Checks] = {}
         self._usual_checks = Checks()
-        self.left_to_triton: list[str] = []
-        self._takeovers = {compiler: Takeover(self._checks_of) for compiler in HOOKS}
+        self._tally = Tally()
+        self._takeovers = {compiler: Takeover(compiler, self._checks_of, self._tally) for compiler in HOOKS}
         # The calls of `install` that are in force, and what undoes their mode and each of their switches.
         self._calls: list[_InstallCall] = []
         self._mode = contextlib.ExitStack()
         self._switches: dict[str, contextlib.ExitStack] = {}
         self._unhookable: set[str] = set()
-        self.left_to_helion = self._takeovers["Helion"].left
-        self.left_to_inductor = self._takeovers["Inductor"].left
-        self._tuned: dict[Dispatcher, None] = {}
-        self._origins: Counter[str] = Counter()
-        # The keys that are launched with a guess until their background search ends.
-        self._pending: set[tuple[object, object]] = set()
+        self.left_to_triton = self._tally.left["Triton"]
+        self.left_to_helion = self._tally.left["Helion"]
+        self.left_to_inductor = self._tally.left["Inductor"]
+        # By name, the tuners that have got a config.
+        self._tuned: dict[str, list[Dispatcher]] = {}
         self._undoing = contextlib.ExitStack()
         self._is_listening = False
         self._refused: set[Dispatcher] = set()
         # With `plain`: what is kept for each jit function without a tuner, by its id.
         self._plain: dict[int, PlainKernel] | None = None
-        # For each kernel without a tuner, the winner of each of its keys.
-        self._gains: dict[str, list[Winner]] = {}
 
     @property
     def kernels(self) -> list[str]:
-        generated = [name for takeover in self._takeovers.values() for name, _ in takeover.searched]
-        generated += [name for takeover in self._takeovers.values() for name in takeover.from_store]
-        return [dispatcher.name for dispatcher in self._tuned] + list(dict.fromkeys(generated))
+        return self._tally.kernels
 
     @property
     def searches(self) -> int:
-        return self._origins["search"] + sum(len(takeover.searched) for takeover in self._takeovers.values())
+        return self._tally.counts["search"]
 
     def undo(self) -> None:
         """New keys are Triton's to tune again. Known keys keep their winners."""
@@ -133,26 +128,7 @@ class Installation:
                 self.undo()
 
     def __str__(self) -> str:
-        kernels = "1 kernel" if len(self.kernels) == 1 else f"{len(self.kernels)} kernels"
-        stored = self._origins["store"] + self._origins["export"]
-        stored += sum(len(takeover.from_store) for takeover in self._takeovers.values())
-        guessed = self._origins["nearest"] + self._origins["fallback"]
-        text = f"smarttune tuned {kernels}: {self.searches} searched, {stored} from the store"
-        if guessed:
-            text += f", {guessed} without a stored winner"
-        if self._pending:
-            text += f", {len(self._pending)} still to be tuned in the background"
-        if self.left_to_triton:
-            text += f"; left to Triton: {', '.join(self.left_to_triton)}"
-        lines = [f"{printable(name)}: {_describe_gain(winners)}" for name, winners in self._gains.items()]
-        for compiler, takeover in self._takeovers.items():
-            if takeover.left:
-                text += f"; left to {compiler}: {', '.join(dict.fromkeys(takeover.left))}"
-            for name, gain in takeover.searched:
-                if gain > 1:
-                    lines.append(f"{printable(name)}: {gain:.2f}x over {compiler}'s config")
-            lines += takeover.notes
-        return "\n  ".join([text, *lines])
+        return str(self._tally)
 
     def _add(self, call: _InstallCall) -> None:
         if not self._calls:
@@ -232,7 +208,7 @@ class Installation:
         return self._plain[id(function)].launch
 
     def _leave_plain(self, name: str, error: Exception) -> None:
-        self.left_to_triton.append(name)
+        self._tally.add(Event("left", name, "Triton"))
         warn_or_log(f"{name} keeps the options of this launch: {error}")
 
     def _checks_of(self, name: str) -> Checks:
@@ -300,19 +276,20 @@ class Installation:
 
     def _count(self, decision: "Decision") -> None:
         dispatcher: Any = decision.dispatcher
-        if dispatcher is not None and dispatcher.options.is_foreign and decision.origin != "only":
-            self._tuned[dispatcher] = None
-            if decision.is_pending:
-                self._pending.add((dispatcher, decision.cache_key))
-                return
-            self._pending.discard((dispatcher, decision.cache_key))
-            self._origins[decision.origin] += 1
-            if decision.winner is not None and decision.winner.speedup and decision.origin != "nearest":
-                self._gains.setdefault(dispatcher.name, []).append(decision.winner)
+        if dispatcher is None or not dispatcher.options.is_foreign or decision.origin == "only":
+            return
+        same_name = self._tuned.setdefault(dispatcher.name, [])
+        if dispatcher not in same_name:
+            same_name.append(dispatcher)
+        kind = "pending" if decision.is_pending else _KINDS.get(decision.origin, "guess")
+        event = Event(kind, dispatcher.name, str(same_name.index(dispatcher)), stable_digest(dict(decision.key)))
+        if decision.winner is not None and kind in ("search", "store"):
+            event = event._replace(text=format_config(decision.winner.config), speedup=decision.winner.speedup)
+        self._tally.add(event)
 
     def _leave_to_triton(self, dispatcher: "Dispatcher", error: NothingLaunched) -> None:
         self._refused.add(dispatcher)
-        self.left_to_triton.append(dispatcher.name)
+        self._tally.add(Event("left", dispatcher.name, "Triton"))
         untimed = ", which takes its first config in frozen mode" if read_mode() == "frozen" else ""
         warn_or_log(f"{dispatcher.name} is left to Triton's own tuner{untimed}: {error}")
 
@@ -331,19 +308,6 @@ def _fails_check(tuner: "Autotuner") -> bool:
     if is_checking:
         SESSION.announce(Decision(tuner_name(tuner), {}, {}, "fallback", reason="it is left to Triton's own tuner"))
     return is_checking
-
-
-def _describe_gain(winners: list["Winner"]) -> str:
-    speedups = [winner.speedup or 1.0 for winner in winners]
-    low = f"{min(speedups):.2f}x"
-    high = f"{max(speedups):.2f}x"
-    text = high if low == high else f"{low} to {high}"
-    if len(winners) > 1:
-        text += f" over {len(winners)} keys"
-    if max(speedups) == 1:
-        return f"{text}, keeps its options"
-    config = format_config(winners[speedups.index(max(speedups))].config)
-    return f"{text}, at best with {config}" if len(winners) > 1 else f"{text}, with {config}"
 
 
 _active: Installation | None = None

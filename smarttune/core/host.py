@@ -26,8 +26,18 @@ _HOST_TROUBLE = re.compile(
 
 # A blocking launch returns only when the kernel ends, so a worker could not enforce the launch's time limit.
 NON_BLOCKING = {"CUDA_LAUNCH_BLOCKING": "0", "HIP_LAUNCH_BLOCKING": "0", "AMD_SERIALIZE_KERNEL": "0"}
+# How `smarttune run` reaches a program's processes, and where they report to. Workers are no such processes.
+INSTALL_VARIABLE = "SMARTTUNE_INSTALL"
+REPORT_VARIABLE = "SMARTTUNE_REPORT"
 # Each worker has its own value of these.
-_WORKERS_OWN = ("TMPDIR", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", *NON_BLOCKING)
+_WORKERS_OWN = (
+    "TMPDIR",
+    "TRITON_INTERPRET",
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    INSTALL_VARIABLE,
+    *NON_BLOCKING,
+)
 
 
 def is_host_trouble(error: str | None) -> bool:

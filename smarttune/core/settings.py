@@ -15,7 +15,7 @@ DEFAULT_TOP_K = 5
 THOROUGH_TOP_K = 10
 # By default, snapshots may take this share of a device's memory.
 SNAPSHOT_SHARE = 0.1
-_FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ def _seconds(name: str, value: object) -> float | None:
 
 def read_flag(variable: str, default: bool | None = None) -> bool | None:
     text = os.environ.get(variable, "").strip().lower()
-    if text and text not in _FLAGS:
+    if text and text not in FLAGS:
         raise SettingError(f"{variable} must be 0 or 1, got {text!r}")
-    return _FLAGS.get(text, default)
+    return FLAGS.get(text, default)
 
 
 def default_workers() -> int:

@@ -251,7 +251,7 @@ class TunedAttention:
     def _adopt(self, key: TemplateKey, stored: Winner | None) -> Config | None:
         if stored is None:
             return None
-        self._takeover.from_store.append(key.name)
+        self._takeover.count("store", key.name)
         self._report(key, dict(stored.config), stored.speedup)
         return dict(stored.config)
 
@@ -264,7 +264,7 @@ class TunedAttention:
         resume = SESSION.mode_of().name != "retune"
         options = SearchOptions(began=began, key=key.key, resume=resume, first=self._first, constants=CONSTANTS)
         outcome = SESSION.submit(key.call(args, checks), resolve_settings(top_k=TOP_K), options).result()
-        self._takeover.searched.append((key.name, 1.0))
+        self._takeover.count("search", key.name)
         if outcome.winner.doubt:
             kept = trial_to_keep(outcome.result.trials, outcome.trial, outcome.winner.doubt)
             self._report(key, kept.config, outcome.result.speedup if kept is outcome.trial else 1.0)
@@ -276,7 +276,7 @@ class TunedAttention:
     def _report(self, key: TemplateKey, config: Config, speedup: float | None) -> None:
         gain = f"{speedup:.2f}x over the default" if speedup else "the default does not work"
         where = f"{key.name} with {format_config(key.values)}"
-        self._takeover.notes.append(f"{where}: {gain}; kernel_options={as_kernel_options(key.name, config)}")
+        self._takeover.count("note", key.name, f"{where}: {gain}; kernel_options={as_kernel_options(key.name, config)}")
 
 
 def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:

@@ -205,7 +205,7 @@ class GemmTuner:
     def _takes(self, product: _Product, winner: Winner | None) -> bool:
         """Says whether there is such a stored winner."""
         if winner is not None:
-            self._takeover.from_store.append(product.key.name)
+            self._takeover.count("store", product.key.name)
             product.adopt(winner)
         return winner is not None
 
@@ -256,10 +256,12 @@ class GemmTuner:
             product.set_times(Times(aten_ms))
             return
         product.adopt(product.key.publish(winner, outcome, began))
-        self._takeover.searched.append((product.key.name, 1.0))
+        self._takeover.count("search", product.key.name)
         if LEAST_GAIN * ms < aten_ms:
             sizes = format_config(product.key.values)
-            self._takeover.notes.append(f"{product.key.name} with {sizes}: {aten_ms / ms:.2f}x over ATen")
+            self._takeover.count(
+                "note", product.key.name, f"{product.key.name} with {sizes}: {aten_ms / ms:.2f}x over ATen"
+            )
 
     @contextlib.contextmanager
     def _leaving_on_error(self, product: _Product) -> Iterator[None]:

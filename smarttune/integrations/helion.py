@@ -20,7 +20,7 @@ from smarttune.calls.function_variables import reachable
 from smarttune.core.backend import Compiled, CompiledConfig, Needs, Role, Task
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, digest
-from smarttune.core.errors import LOGGER, SettingError, UnsupportedError, describe, warn_once, warn_or_log
+from smarttune.core.errors import LOGGER, SettingError, UnsupportedError, describe
 from smarttune.core.settings import read_flag, resolve_settings
 from smarttune.core.syntax import text_digest
 from smarttune.dispatch.strict import refusal
@@ -44,6 +44,7 @@ QUICK = replace(HIGH_DIMENSIONAL, initial_design=15, min_patience=15, longest_pa
 
 # That of the installation, while there is one.
 _takeovers: list[Takeover] = []
+_without_installation = Takeover("Helion")
 
 
 def space_of(kernel: HelionKernel) -> tuple[Space, list[Config]]:
@@ -181,7 +182,7 @@ def installed(takeover: Takeover) -> Iterator[None]:
 
 
 def _tune(open_kernel: Callable[[], HelionKernel], name: str, skips_cache: bool) -> helion.Config | None:
-    takeover = next(iter(_takeovers), Takeover())
+    takeover = next(iter(_takeovers), _without_installation)
     if SESSION.mode_of().name == "strict":
         raise refusal(f"Helion's cache has no winner of {name} for this call")
     if not SESSION.mode_of().may_time:
@@ -192,8 +193,7 @@ def _tune(open_kernel: Callable[[], HelionKernel], name: str, skips_cache: bool)
     except (SettingError, Warning):
         raise
     except Exception as error:
-        takeover.left.append(name)
-        warn_once(("Helion", name), f"{name} is left to Helion's own tuner: {describe(error)}", warn_or_log)
+        takeover.leave(name, f"{name} is left to Helion's own tuner: {describe(error)}", name)
         return None
 
 

@@ -12,6 +12,7 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import Config, plain_config
 from smarttune.core.errors import UnsupportedError, warn_or_log
 from smarttune.core.trial import Status, Trial, has_new_results
+from smarttune.report.tally import Event, Kind, Tally
 
 if TYPE_CHECKING:
     from smarttune.engine.call import Call
@@ -66,20 +67,17 @@ def trial_to_keep(trials: Sequence[Trial], winner: Trial, doubt: str) -> Trial:
 class Takeover:
     """The user's checks for another compiler's kernels, and the record of what became of those."""
 
+    compiler: str
     checks_of: Callable[[str], Checks] = lambda name: Checks()
-    # Each kernel that was searched, with its speedup over the compiler's own config.
-    searched: list[tuple[str, float]] = field(default_factory=list)
-    # Those that the compiler had to tune itself.
-    left: list[str] = field(default_factory=list)
-    # A kernel for each key whose winner has come from the store.
-    from_store: list[str] = field(default_factory=list)
-    # Lines for the installation's report.
-    notes: list[str] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
     _warned: set[str] = field(default_factory=set)
+
+    def count(self, kind: Kind, name: str, text: str = "") -> None:
+        self.tally.add(Event(kind, name, self.compiler, text=text))
 
     def leave(self, name: str, message: str, topic: str = "") -> None:
         """Record a kernel that smarttune cannot tune. Each `topic`, which by default is the message, warns once."""
-        self.left.append(name)
+        self.count("left", name)
         if (topic or message) not in self._warned:
             self._warned.add(topic or message)
             warn_or_log(message)
@@ -91,7 +89,9 @@ class Takeover:
 
         result = outcome.result
         kept = trial_to_keep(result.trials, outcome.trial, outcome.winner.doubt)
-        self.searched.append((call.name, (kept is outcome.trial and result.speedup) or 1.0))
+        self.count("search", call.name)
+        if kept is outcome.trial and (result.speedup or 1.0) > 1:
+            self.count("note", call.name, f"{call.name}: {result.speedup:.2f}x over {self.compiler}'s config")
         key = call.study_key.key if result.study else {}
         decision = Decision(call.name, key, plain_config(kept.config), "store", reason=reason)
         if has_new_results(result.trials):

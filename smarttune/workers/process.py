@@ -24,7 +24,7 @@ from joblib.externals.loky.backend.process import LokyProcess
 
 from smarttune.core.backend import Role, Task
 from smarttune.core.errors import LOGGER, describe, warn_once
-from smarttune.core.host import NeedsFork, is_host_trouble, working_folder
+from smarttune.core.host import INSTALL_VARIABLE, NeedsFork, is_host_trouble, working_folder
 from smarttune.core.threads import fork_safe_lock
 from smarttune.workers.interface import TaskResult
 from smarttune.workers.worker_loop import LIFELINE_FILE, OUTPUT_FILE, serve, serve_as_fork, serve_forks
@@ -47,7 +47,7 @@ class Spawned:
     def __init__(self, role: Role, home: Path, target: Callable[..., None] = serve) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=home))
         self.pipe, theirs = connection.Pipe()
-        environment = {**_ONE_THREAD, _SAFE_PATH: "1", **role.environment}
+        environment = {**_ONE_THREAD, _SAFE_PATH: "1", INSTALL_VARIABLE: "", **role.environment}
         with theirs, _children_allowed(), _in_some_folder(self.folder):
             args = theirs, str(self.folder), str(home / LIFELINE_FILE)
             self._process = _forked(target, args) if role.inherits else _started(target, args, environment)
