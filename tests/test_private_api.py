@@ -21,6 +21,7 @@ KERNEL = re.compile(r"(fn|function|kernel|tuner|\))$")
 # By module, the private names of other libraries that it may use.
 EXCEPTIONS = {
     "store/studies.py": {"_study_id"},
+    "startup/_smarttune_startup.py": {"_inductor"},
     "sweeps/cluster.py": {"_dask"},
     "workers/process.py": {"_children", "_config"},
     # These name a user's jit function without importing Triton. An exported module cannot import the adapters either.

@@ -84,6 +84,7 @@ def test_a_process_without_triton_imports_nothing_more_and_keeps_its_own_sitecus
     assert (ours[0], set(ours) - set(bare) - {"__future__"}) == ("7", {"_smarttune_startup"})
 
 
+@pytest.mark.contract
 def test_inductors_hooks_are_in_place_although_it_imports_triton_itself(start):
     source = "from torch._inductor.runtime.triton_heuristics import CachingAutotuner as A; print(A.precompile.__code__)"
     output, errors = start(*RUN, "--inductor", "env", sys.executable, "-c", source).communicate()

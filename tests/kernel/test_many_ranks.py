@@ -55,7 +55,9 @@ print(json.dumps([results.get(timeout=200) for _ in ranks]))
 """
 
 
-@pytest.mark.parametrize(("world", "fate"), [(8, "killed"), (2, "tuned before")])
+@pytest.mark.parametrize(
+    ("world", "fate"), [(8, "killed"), pytest.param(2, "tuned before", marks=pytest.mark.contract)]
+)
 def test_ranks_search_each_key_once_and_launch_the_same_configs(launch_device, tmp_path, world, fate):
     output, _ = run_script(tmp_path, JOB, launch_device, str(world), fate, GLOO_SOCKET_IFNAME="lo")
     ranks = list(filter(None, json.loads(output)))
