@@ -11,7 +11,6 @@ from smarttune.core.config import config_key, digest, plain_config
 from smarttune.core.errors import TuningError
 from smarttune.core.fingerprints import inexact_values
 from smarttune.core.keys import StoreKey
-from smarttune.core.modes import read_effort
 from smarttune.core.trial import Timeline
 from smarttune.engine.events import EMPTY_GRID, Decision, why_not_current
 from smarttune.engine.result import Result
@@ -54,7 +53,8 @@ def check_choice(candidates: Sequence[Candidate], inputs: Inputs) -> tuple[Candi
         candidate = by_name.get(str(winner.config.get(NAME)))
         return candidate is not None and _is_offered(candidate.call, winner, own_config(winner))
 
-    winner = _current_winner(key, "choose", space, keys if all(listed.values()) else None, is_offered, read_effort())
+    effort = candidates[0].settings.effort
+    winner = _current_winner(key, "choose", space, keys if all(listed.values()) else None, is_offered, effort)
     best = by_name[str(winner.config[NAME])]
     return best, _result(best.call, own_config(winner), winner)
 
