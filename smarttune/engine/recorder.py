@@ -28,8 +28,8 @@ class TrialRecorder:
         self.spans: list[Span] = []
 
     @property
-    def batches_beside_others(self) -> bool:
-        return self._search.is_planned or self._search.constants.batches
+    def is_planned(self) -> bool:
+        return self._search.is_planned
 
     @property
     def best_ms(self) -> float:

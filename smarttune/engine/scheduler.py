@@ -252,9 +252,7 @@ class Scheduler:
         )
         trial = next((trial for is_urgent in urgent for trial in timing.queue if is_urgent(trial)), None)
         trial = trial or max(timing.queue, key=lambda trial: self._search.expected_improvement(trial) or 0.0)
-        # What is timed before the baseline's output is known would have to be timed again.
-        batches = in_any_order or (self._search.constants.batches and not trial.is_baseline)
-        others = [each for each in timing.queue if each is not trial] if batches else []
+        others = [each for each in timing.queue if each is not trial] if in_any_order else []
         self.stopwatch.charge("sampler")
         timing.start([trial, *others][: timing.batch_size])
         self.stopwatch.charge("timing")

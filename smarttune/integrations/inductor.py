@@ -59,8 +59,6 @@ CONSTANTS = replace(
     DEFAULT_CONSTANTS,
     always_exhaustive=0,
     exhaustive_per_worker=0,
-    # Their binaries are there before the GPU is, and a round trip to it waits for all other searches' models.
-    batches=True,
     # Inductor's output is the reference, so no initial design is needed for a vote.
     initial_design=0,
     # Only a gain of 3% is worth another round of compilations, and at the end only neighbours are waited for.

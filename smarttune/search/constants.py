@@ -20,7 +20,6 @@ class SearchConstants:
     exhaustive_per_worker: int = 2  # So is a space with at most this many configs for each worker.
     first_backlog: int = 0  # So many binaries may wait while the timing worker starts.
     most_in_flight: float = math.inf  # So many trials may be compiling or waiting for the GPU.
-    batches: bool = False  # Whether all that wait for the GPU go there together, even beside other searches.
     prunes: bool = True  # Whether the configs of a list that cannot win are dropped.
 
     # The sampler
