@@ -24,6 +24,8 @@ _SMALLEST_STEP = {"float64": 0.0, "float32": 1.2e-38, "float16": 6e-8, "bfloat16
 _EIGHT_BIT = {"float8_e4m3fn": (3, 7), "float8_e4m3fnuz": (3, 8), "float8_e5m2": (2, 15), "float8_e5m2fnuz": (2, 16)}
 # The share of a value by which it jumps, if an error in its last bits makes it round the other way to such a type.
 _QUANTISATION_STEP = {name: 2.0**-bits for name, (bits, _) in _EIGHT_BIT.items()} | {"int8": 1 / 8, "uint8": 1 / 8}
+# On a GPU, a program reads so many rows of 128 elements in each step.
+GPU_ROWS = 8
 _MAX_PROGRAMS = 1024
 _FIELDS = 16
 _REPORT_BYTES = _MAX_PROGRAMS * _FIELDS * 8

@@ -48,6 +48,10 @@ def flush_arguments(address: int, written_share: float) -> tuple[object, ...]:
     return *[Memory(address, "int32")] * 5, round(PARTS * written_share), 0.0, 0.0, WORDS, PARTS, 0, 0
 
 
+def compile_flush() -> None:
+    _flush.run(*flush_arguments(0, 1.0), grid=(1,), warmup=True)
+
+
 class Flush:
     """A buffer, and the passes over it on Triton's current stream. An empty buffer flushes nothing."""
 

@@ -15,7 +15,7 @@ import triton
 from triton.compiler import CompiledKernel
 
 from smarttune.bench import driver
-from smarttune.bench.compare import SIGNATURE, Comparer
+from smarttune.bench.compare import GPU_ROWS, SIGNATURE, Comparer
 from smarttune.bench.flush import Flush
 from smarttune.bench.launch import FileSource, Launch, Memory, Source, Span, TimedLaunch
 from smarttune.core.backend import Binary
@@ -232,7 +232,7 @@ class Gpu:
         self._scratch: dict[str, tuple[int, int]] = {}
         self._launch_context = contextvars.copy_context()
         self._launch_context.run(triton.set_allocator, functools.partial(self._allocate_scratch, "kernel"))
-        self.comparer = Comparer(self, 8, lambda kernel, grid, *args: kernel.run(*args, grid=grid, warmup=False))
+        self.comparer = Comparer(self, GPU_ROWS, lambda kernel, grid, *args: kernel.run(*args, grid=grid, warmup=False))
         self._shared.join(self)
         self._watching = contextlib.ExitStack()
         self._watching.enter_context(self._gate.watched())

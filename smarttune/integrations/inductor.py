@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from smarttune.bench.machine import Machine
+from smarttune.bench.own_kernels import own_builds
 from smarttune.bench.sandbox import Snapshot
 from smarttune.bench.tensors import Layout
 from smarttune.calls.config_set import ConfigSet
@@ -24,7 +25,7 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import SettingError, describe
 from smarttune.core.host import Environment
-from smarttune.core.settings import resolve_settings, snapshot_cap
+from smarttune.core.settings import default_workers, resolve_settings, snapshot_cap
 from smarttune.engine.ahead import Expected
 from smarttune.engine.group import MAX_SEARCHES
 from smarttune.engine.result import SearchOptions
@@ -159,6 +160,13 @@ def start_workers() -> None:
         if SESSION.mode_of().may_time:
             SESSION.engine.start_early(COMPILER)
             SESSION.engine.start_early(timing_role_on(Machine.default()))
+            _compile_own_kernels(Machine.default())
+
+
+@functools.cache
+def _compile_own_kernels(machine: Machine) -> None:
+    if machine.gpu is not None:
+        SESSION.ahead.add("own kernels", map(Expected, own_builds(machine.target)), COMPILER, default_workers())
 
 
 def compile_ahead(kernel: GeneratedKernel, configs: Iterable[Config]) -> None:

@@ -13,12 +13,15 @@ from smarttune.bench import compare, flush
 from smarttune.bench.gpu import Gpu
 from smarttune.bench.launch import TimedLaunch
 from smarttune.bench.machine import Machine
+from smarttune.bench.own_kernels import own_builds
 from smarttune.bench.runner import Runner
 from smarttune.bench.timing_worker import time_in_search, with_bias
 from smarttune.core.backend import Timing
 from smarttune.core.noise import LEAST_GAIN
 from smarttune.core.trial import Trial
 from smarttune.engine.scheduler import with_ties_to_baseline
+from smarttune.engine.session import SESSION
+from smarttune.triton_compat.compile_worker import COMPILER
 from smarttune.triton_compat.compiler import Specialiser
 from smarttune.triton_compat.targets import DEFAULT_TARGET, TARGETS
 from tests.kernel import cuda_stand_in
@@ -147,3 +150,30 @@ def test_only_a_config_that_may_win_gets_all_its_launches(first_ms, ms, best_ms,
     counts = []
     assert time_in_search(lambda count: counts.append(count) or [ms] * count, first_ms, best_ms) == pytest.approx(ms)
     assert sum(counts) == launches
+
+
+@pytest.mark.contract
+def test_the_timing_workers_own_kernels_can_be_compiled_ahead(tmp_path, empty_cache):
+    """The script launches them through Triton's real driver, as the timing worker does."""
+    source = """
+    import ctypes, types
+    from smarttune.bench.compare import GPU_ROWS, Comparer, Operands, limits_for
+    from smarttune.bench.flush import Flush
+    from tests.kernel import cuda_stand_in
+
+    cuda_stand_in.activate()
+    memory = ctypes.create_string_buffer(1 << 21)
+    at = ctypes.addressof(memory) + 256 - ctypes.addressof(memory) % 256
+    device = types.SimpleNamespace(allocate=lambda *_, **__: at, synchronize=int)
+    comparer = Comparer(device, GPU_ROWS, lambda kernel, grid, *args: kernel.run(*args, grid=grid, warmup=False))
+    Flush(at, 1 << 20)
+    comparer.changed_ranges([(at, at + 3, 1000)])
+    for dtype in ("bfloat16", "float32"):
+        comparer.compare(Operands(at, at + 4, at), 999, dtype, limits_for(dtype, ()), cleared=dtype == "float32")
+    """
+    if torch.cuda.is_available():
+        pytest.skip("the script's memory is the host's")
+    results = SESSION.engine.build_all(COMPILER, own_builds(TARGETS["sm_90"]))
+    built = set(empty_cache.rglob("*.cubin"))
+    run_script(tmp_path, source, **cuda_stand_in.build(tmp_path))
+    assert ({each.crash for each in results}, len(built), set(empty_cache.rglob("*.cubin"))) == ({None}, 8, built)
