@@ -33,6 +33,9 @@ from smarttune.torch_compat.state import unobserved
 
 # Inductor drops its bounds checks for lengths that are multiples of 128, so no tile may be larger.
 TILES = (16, 32, 64, 128)
+# The tiles that a program accumulates. Tensor cores take up to 64 rows at once, and fewer leave them idle.
+OUTER_TILES = ("BLOCK_M", "BLOCK_N1", "BLOCK_M2")
+FULL_ROWS = 64
 WARPS = (2, 4, 8)
 STAGES = (1, 2, 3, 4, 5)
 TOP_K = 3
@@ -43,8 +46,12 @@ CONSTANTS = replace(
     warm_initial_design=4,
     # These kernels take seconds to compile, so a search that has stalled does not go on for long.
     patience_per_parameter=0,
-    min_patience=12,
+    min_patience=8,
     longest_patience=1.25,
+    worth_finishing=0.01,
+    # The best config's neighbours must be tried anyway, and no backlog builds up that a stalled search would time.
+    neighbours_below=1.0,
+    most_in_flight=15,
     max_deadline_factor=4.0,
 )
 # Reading a mask waits for the GPU. So many new masks of a kernel are read, and then one in so many seconds.
@@ -54,10 +61,15 @@ READ_SECONDS = 1.0
 MAX_SIZES = 4096
 
 
-def space_of(kernel: Attention) -> Space:
+def space_of(kernel: Attention, *, with_small_tiles: bool = False) -> Space:
+    """Small tiles are those that only serve if nothing else fits the GPU."""
     target = Machine.default().target
+    outer = [] if with_small_tiles else [name for name in OUTER_TILES if name in kernel.baseline]
 
     def allows(tuned: Config) -> bool:
+        is_small = any(tuned[name] < min(kernel.baseline[name] // 2, FULL_ROWS) for name in outer)
+        if is_small and tuned not in kernel.inductors:
+            return False
         config = {**kernel.options, **tuned}
         # A tile that the user has set is Inductor's to check.
         sides = {name: "Q" if name.startswith("BLOCK_M") else "KV" for name in tuned if name.startswith("BLOCK_")}
@@ -88,6 +100,14 @@ def first_configs(kernel: Attention, space: Space) -> list[Config]:
     for config in sorted(kernel.inductors, key=lambda each: abs(each.get("num_stages", 0) - stages)):
         by_tile.setdefault(config_key({**config, "num_stages": 0}), config)
     return [*filter(space.find, by_tile.values()), *neighbours_of(space, kernel.baseline)]
+
+
+def _smaller(config: Config, space: Space) -> Config | None:
+    """With one stage less, or else with a tile of half the size."""
+    tiles = sorted((name for name in config if name.startswith("BLOCK_")), key=config.__getitem__, reverse=True)
+    changes = [{"num_stages": config["num_stages"] - 1}] if "num_stages" in config else []
+    changes += [{name: config[name] // 2} for name in tiles]
+    return next(filter(None, (space.find({**config, **change}) for change in changes)), None)
 
 
 def as_kernel_options(kind: str, config: Config) -> dict[str, Any]:
@@ -222,15 +242,9 @@ class TunedAttention:
         SESSION.announce(Decision(kernel.kind, keys[0].values, plain_config(kernel.baseline), "fallback"))
         yield kernel.baseline
         config = dict(kernel.baseline)
-        while smaller := self._smaller(config):
+        space = space_of(kernel, with_small_tiles=True)
+        while smaller := _smaller(config, space):
             yield (config := smaller)
-
-    def _smaller(self, config: Config) -> Config | None:
-        """With one stage less, or else with a tile of half the size."""
-        tiles = sorted((name for name in config if name.startswith("BLOCK_")), key=config.__getitem__, reverse=True)
-        changes = [{"num_stages": config["num_stages"] - 1}] if "num_stages" in config else []
-        changes += [{name: config[name] // 2} for name in tiles]
-        return next(filter(None, (self._space.find({**config, **change}) for change in changes)), None)
 
     def _first_that_fits(self, configs: Iterable[Config]) -> Config:
         errors = []

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+import types
 from dataclasses import replace
 
 import pytest
@@ -193,6 +194,7 @@ def test_a_config_with_another_output_than_the_defaults_cannot_win(inputs, resul
     grid = flex_hooks.Attention.grid
     monkeypatch.setattr(flex_hooks.Attention, "grid", too_few_programs)
     monkeypatch.setattr(flex, "TILES", (32,))
+    monkeypatch.setattr(flex, "FULL_ROWS", 32)
     q, k, v = inputs()
     with smarttune.install(inductor=True), pytest.warns(smarttune.TuningWarning, match="differs"):
         assert_as_in_eager_mode(compiled(), q, k, v, block_mask=mask_for(q, k))
@@ -268,3 +270,17 @@ def test_a_step_with_every_kind_of_kernel_runs_in_cuda_graphs(inputs, results):
     assert not counters["inductor"]["cudagraph_skips"] and not installation.left_to_inductor
     assert torch._inductor.cudagraph_trees.get_manager(q.device.index).roots
     assert {name[:11] for name in installation.kernels} >= {"inductor_mm", "flex_attent", "triton_per_"}
+
+
+@pytest.mark.parametrize(("default", "searched"), [(128, {64, 128}), (64, {32, 64, 128}), (32, {16, 32, 64, 128})])
+def test_tiles_far_below_the_default_are_only_a_last_resort(monkeypatch, default, searched):
+    def rows(**options):
+        space = flex.space_of(kernel, **options)
+        return {space.config(point)["BLOCK_M"] for point in space.points}
+
+    monkeypatch.setattr(flex, "TILES", (16, 32, 64, 128))
+    own = {"BLOCK_M": default, "BLOCK_N": 64, "num_warps": 4, "num_stages": 1}
+    sizes = {f"SPARSE_{side}_BLOCK_SIZE": 128 for side in ("Q", "KV")}
+    sizes |= {f"{side}_HEAD_DIM_ROUNDED": 64 for side in ("QK", "V")}
+    kernel = types.SimpleNamespace(kind=flex_hooks.FORWARD, baseline=own, inductors=[own], options=sizes)
+    assert (rows(), rows(with_small_tiles=True)) == (searched, {16, 32, 64, 128})
