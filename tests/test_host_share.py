@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 import time
 
 import pytest
@@ -107,3 +108,17 @@ def test_beside_other_processes_fewer_workers_run_and_idle_ones_go(engine, join,
     started = len(engine.pool._slots[ROLE.name])
     engine.pool._idle_timers[ROLE.name].join()
     assert used <= started <= used + 1 and len(engine.pool.slots(ROLE, 0)) == (kept if others else started)
+
+
+def test_a_process_that_compiles_for_itself_waits_for_the_one_that_began(join):
+    def build(name):
+        with join().building("binary"):
+            order.append(name)
+
+    order = []
+    with join().building("binary"):
+        (second := threading.Thread(target=build, args=("second",))).start()
+        time.sleep(0.1)
+        order.append("first")
+    second.join()
+    assert order == ["first", "second"]

@@ -286,6 +286,9 @@ class Installation:
         if decision.winner is not None and kind in ("search", "store"):
             event = event._replace(text=format_config(decision.winner.config), speedup=decision.winner.speedup)
         self._tally.add(event)
+        if kind == "search" and decision.winner is not None and decision.winner.spills:
+            text = f"{dispatcher.name}: a winner spills registers; see `smarttune explain {dispatcher.name}`"
+            self._tally.add(Event("note", dispatcher.name, text=text))
 
     def _leave_to_triton(self, dispatcher: "Dispatcher", error: NothingLaunched) -> None:
         self._refused.add(dispatcher)

@@ -34,8 +34,7 @@ class HostShare:
     def __init__(self, path: str | None = "/dev/shm") -> None:
         self._path = path
         self._folder: int | None = None
-        self._start = int(stable_digest(sorted(os.sched_getaffinity(0))), 16) % (1 << 16) * _CORES_RANGE
-        self._own = self._start + int.from_bytes(os.urandom(4), "big") * _OWN_RANGE
+        self._offset = int.from_bytes(os.urandom(4), "big") * _OWN_RANGE
         self._running = -1
         # When the others were last looked at, and the builds of each that had any.
         self._looked = -math.inf
@@ -52,9 +51,10 @@ class HostShare:
         """Say how many builds this process is running."""
         if running != self._running:
             self._running = running
+            own = self._start + self._offset
             length = min(1 + running, _OWN_RANGE - 2)
-            self._set(fcntl.F_RDLCK, self._own, length)
-            self._set(fcntl.F_UNLCK, self._own + length, _OWN_RANGE - length)
+            self._set(fcntl.F_RDLCK, own, length)
+            self._set(fcntl.F_UNLCK, own + length, _OWN_RANGE - length)
 
     def has_company(self) -> bool:
         """Whether another process with these cores has had builds."""
@@ -94,6 +94,11 @@ class HostShare:
             yield
         finally:
             self.release(build)
+
+    @functools.cached_property
+    def _start(self) -> int:
+        """A rank may bind itself to its cores after its imports, so they are looked at only when it first builds."""
+        return int(stable_digest(sorted(os.sched_getaffinity(0))), 16) % (1 << 16) * _CORES_RANGE
 
     @functools.cached_property
     def _room(self) -> int:

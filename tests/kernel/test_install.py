@@ -218,3 +218,10 @@ def test_a_kernel_that_waits_for_a_peer_is_left_to_triton(tmp_path, launch_devic
     output, errors = run_script(tmp_path, source, launch_device, TRITON_INTERPRET=str(int(launch_device == "cpu")))
     assert output == "1 ['exchange']\n"
     assert "left to Triton's own tuner" in errors
+
+
+def test_the_report_mentions_a_winner_that_spills():
+    starved = [triton.Config({"BLOCK": block}, num_warps=1, maxnreg=24) for block in (4096, 8192)]
+    with smarttune.install() as installation:
+        doubles(triton.autotune(starved, ["n"])(double), "cpu")
+    assert str(installation).endswith("\n  double: a winner spills registers; see `smarttune explain double`")
