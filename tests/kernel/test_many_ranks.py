@@ -74,10 +74,14 @@ from smarttune.engine.session import SESSION
 from tests.kernel.parts import *
 
 
+def report(_, result):
+    os.write(1, b"%d " % sum(not each.cached for each in result.trials))
+
+
 def launch(rank):
     tuner = autotuned(configs=blocks(32, 64, 128, 256))
     os.environ["SMARTTUNE_DIR"] += str(rank)
-    with SESSION.listening(Listener(on_search=lambda _, result: print(sum(not each.cached for each in result.trials)))):
+    with SESSION.listening(Listener(on_search=report)):
         together.wait()
         doubles(tuner, sys.argv[1])
 
@@ -90,5 +94,6 @@ for rank in range(3):
 
 
 def test_each_binary_is_compiled_once_for_the_host(launch_device, tmp_path, empty_cache):
-    counts = list(map(int, run_script(tmp_path, COMPILING, launch_device)[0].split()))
-    assert (len(counts), sum(counts)) == (3, 4)
+    output, errors = run_script(tmp_path, COMPILING, launch_device)
+    counts = list(map(int, output.split()))
+    assert (len(counts), sum(counts)) == (3, 4), errors
