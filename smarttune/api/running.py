@@ -16,7 +16,7 @@ from typing import Any
 
 from smarttune.api.install import install
 from smarttune.core.errors import SettingError
-from smarttune.core.host import INSTALL_VARIABLE, REPORT_VARIABLE
+from smarttune.core.host import INSTALL_VARIABLE
 from smarttune.core.modes import MODES
 from smarttune.core.settings import FLAGS
 from smarttune.report.tally import Event, Tally
@@ -25,6 +25,7 @@ SWITCHES = ("plain", "helion", "inductor")
 _STARTUP = Path(__file__).parent.parent / "startup"
 # The events of all processes go into a file in the memory of `run`, which leaves nothing behind.
 _REPORT = "smarttune-report"
+REPORT_VARIABLE = "SMARTTUNE_REPORT"
 
 
 def install_from_environment() -> None:

@@ -123,11 +123,6 @@ class Machine:
                 raise TuningError("a kernel cannot be tuned while a CUDA graph is being captured; tune it beforehand")
             wait_for_gpu(self.index)
 
-    def wait_for_work(self) -> None:
-        """Wait for all that has been queued on the GPU."""
-        if self.index is not None:
-            wait_for_gpu(self.index)
-
     def mark_pending_work(self) -> Callable[[], bool]:
         """Gives a function that says whether what this thread has queued so far is done."""
         if self.index is None:

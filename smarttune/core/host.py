@@ -26,9 +26,8 @@ _HOST_TROUBLE = re.compile(
 
 # A blocking launch returns only when the kernel ends, so a worker could not enforce the launch's time limit.
 NON_BLOCKING = {"CUDA_LAUNCH_BLOCKING": "0", "HIP_LAUNCH_BLOCKING": "0", "AMD_SERIALIZE_KERNEL": "0"}
-# How `smarttune run` reaches a program's processes, and where they report to. Workers are no such processes.
+# How `smarttune run` reaches a program's processes. Workers are no such processes.
 INSTALL_VARIABLE = "SMARTTUNE_INSTALL"
-REPORT_VARIABLE = "SMARTTUNE_REPORT"
 # Each worker has its own value of these.
 _WORKERS_OWN = (
     "TMPDIR",

@@ -491,7 +491,7 @@ class Dispatcher:
 
     def _announce(self, lookup: Lookup, key: CacheKey, pick: Pick, seconds: float, *, is_pending: bool = False) -> None:
         decision = lookup.decision(pick)
-        decision = replace(decision, seconds=seconds, dispatcher=self, cache_key=key, is_pending=is_pending)
+        decision = replace(decision, seconds=seconds, dispatcher=self, is_pending=is_pending)
         mode = lookup.mode
         if mode.sweep is not None:
             mode.sweep.settled.add((self, key))

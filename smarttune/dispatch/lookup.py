@@ -188,8 +188,7 @@ class Lookup(abc.ABC):
 
     @property
     def can_search(self) -> bool:
-        capturing = is_capturing()
-        return not (capturing or SESSION.is_searching() or self.is_warmup or self.is_abstract)
+        return not (is_capturing() or SESSION.is_searching() or self.is_warmup or self.is_abstract)
 
     @functools.cached_property
     def search_name(self) -> str:

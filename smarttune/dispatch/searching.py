@@ -79,7 +79,7 @@ def settle(
         elif job.priority is Priority.BLOCKING or sweep:
             # The lock may be held by a background search of this very process.
             with SESSION.engine.hurried():
-                theirs = yield from wait(before_claim=lookup.machine.wait_for_work)
+                theirs = yield from wait(before_claim=lookup.machine.finish_pending_work)
         else:
             # A caller who waits for a first config cannot stand in line. `publish` then settles who wins.
             theirs = yield from wait(gives_up=lambda: job.priority is Priority.FIRST_CONFIG)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,9 +42,8 @@ class Decision:
     spills: int | None = None
     # What was left out, and why.
     notes: tuple[str, ...] = ()
-    # For an autotuner, its dispatcher and the key in its memory.
+    # For an autotuner, its dispatcher.
     dispatcher: object = None
-    cache_key: Hashable = None
     # Whether a background search is to replace it.
     is_pending: bool = False
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from smarttune.core.backend import CompiledConfig
-from smarttune.core.config import Config, different_names, plain_config
+from smarttune.core.config import Config
 from smarttune.core.errors import TuningError
 from smarttune.core.keys import PastSearch, StoreKey
 from smarttune.core.trial import Status, Timeline, Trial
@@ -101,11 +101,8 @@ class Result:
     is_gpu_timing: bool
     _kernel: str = field(repr=False)
     _timeline: Timeline = field(repr=False)
+    _spills: int | None = field(default=None, repr=False)
     notes: Sequence[str] = field(default=(), repr=False)
-
-    def __post_init__(self) -> None:
-        # The summary of `choose` shows each result's notes too.
-        object.__setattr__(self, "notes", tuple(dict.fromkeys([*self._spill_note, *self.notes])))
 
     @property
     def speedup(self) -> float | None:
@@ -128,7 +125,7 @@ class Result:
         return summary(self._kernel, self.where, self.line, self.best_ms, self.trials, self.breakdown, notes)
 
     def _repr_html_(self) -> str:
-        title = "; ".join([self._title, *self._gain, *self._spill_note])
+        title = "; ".join([self._title, *self._gain, *spill_note(self._spills)])
         return result_html(title, self.line, self.trials, self.breakdown)
 
     @property
@@ -142,15 +139,6 @@ class Result:
             return []
         kept = ", which is kept: no config is clearly faster" if self.speedup == 1 else ""
         return [f"speedup {self.speedup:.2f}x over the baseline's {self.baseline_ms:.4g} ms{kept}"]
-
-    @property
-    def _spill_note(self) -> list[str]:
-        """Finalists may tie, so the winner is the one that has both its time and its values."""
-        config = self.best_config
-        values = plain_config(config if isinstance(config, dict) else config.all_kwargs())
-        tied = (trial for trial in self.trials if trial.final_ms == self.best_ms)
-        best = min(tied, key=lambda trial: len(different_names(plain_config(trial.config), values)), default=None)
-        return spill_note(best.spills if best else None)
 
     @property
     def where(self) -> str:

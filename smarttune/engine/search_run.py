@@ -26,7 +26,7 @@ from smarttune.engine.result import Outcome, Result, SearchOptions
 from smarttune.engine.scheduler import Race, Scheduler, with_ties_to_baseline
 from smarttune.engine.turns import Timer
 from smarttune.engine.vote import QUORUM
-from smarttune.report.summary import progress_bar, report_compile_errors, warn_about_results
+from smarttune.report.summary import progress_bar, report_compile_errors, spill_note, warn_about_results
 from smarttune.search.compile_model import load_prior
 from smarttune.search.constants import SearchConstants
 from smarttune.search.cover import LimitedSearch
@@ -189,7 +189,8 @@ class SearchRun:
             is_gpu_timing=call.is_gpu_timing,
             _kernel=call.name,
             _timeline=self._timeline,
-            notes=call.notes,
+            _spills=best.spills,
+            notes=(*spill_note(best.spills), *call.notes),
         )
         study = call.study_key if options.key else None
         winner = Winner.of(options.key or call.study_key, best, trials, call.space_digest, options.name, study)

@@ -58,7 +58,7 @@ class TemplateKey:
 
     def lock(self, stack: contextlib.ExitStack) -> Winner | None:
         """Wait for any other process or rank that is searching this key. Gives the winner, if there is one by then."""
-        options: dict[str, Any] = {"replaces": self._is_retuned, "before_claim": self.machine.wait_for_work}
+        options: dict[str, Any] = {"replaces": self._is_retuned, "before_claim": self.machine.finish_pending_work}
         winner = SESSION.engine.start(lambda _: self._agreement.lock(f"tuning {self.name}", stack, **options)).result()
         if winner is None:
             return self.stored()

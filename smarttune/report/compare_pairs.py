@@ -49,7 +49,7 @@ class Pair:
 
     @property
     def noise_ms(self) -> float | None:
-        is_gpu_timing = not self.winner.device.startswith("Triton's interpreter")
+        is_gpu_timing = not self.winner.is_interpreted
         return None if self.obstacle or not self.old else least_difference_ms(self.old.ms, is_gpu_timing=is_gpu_timing)
 
     def is_slower_than(self, ratio: float) -> bool:

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from smarttune.core.config import CONFIG_OPTIONS, Plain, config_key, key_text
-from smarttune.core.errors import InputError, describe, warn_once
+from smarttune.core.errors import InputError
 from smarttune.core.noise import BIAS, LEAST_GAIN_ON_HOST
 from smarttune.core.trial import FAULTS, Status, Trial
 from smarttune.export.selection import RejectedConfigs, listed, select_winners
 from smarttune.store.exports import exports_in_variable
-from smarttune.store.format import FORMAT, UNREADABLE, store_root
+from smarttune.store.format import FORMAT, UNREADABLE, store_root, warn_unreadable
 from smarttune.store.journal import Journal
 from smarttune.store.legacy import ALIASES_SUFFIX, Aliases, renamed_winners
 from smarttune.store.usage import grouped, superseded
@@ -91,10 +91,6 @@ class _Study:
     spread: float | None = None
 
 
-def is_interpreted(winner: Winner) -> bool:
-    return winner.device.startswith("Triton's interpreter")
-
-
 def gather(kernel: str, where: Sequence[str]) -> tuple[list[Evidence], int]:
     """The evidence for each version of the kernels that fit, and the number of superseded winners left out."""
     # A folder's name starts with that of its kernel, so most of the store need not be read.
@@ -117,11 +113,11 @@ def gather(kernel: str, where: Sequence[str]) -> tuple[list[Evidence], int]:
 
 
 def _version(winner: Winner) -> tuple[object, ...]:
-    return winner.provenance[:4], winner.timer, winner.variables
+    return winner.code, winner.timer, winner.variables
 
 
 def _call(winner: Winner) -> tuple[object, ...]:
-    return _version(winner), key_text(winner.key), winner.space if winner.is_pruned else ""
+    return _version(winner), winner.key_text, winner.space if winner.is_pruned else ""
 
 
 def _unknown(kernel: str, exported: Sequence[Winner]) -> str:
@@ -137,7 +133,7 @@ def _unknown(kernel: str, exported: Sequence[Winner]) -> str:
 
 def _without_winners(journals: Mapping[str, Path], stored: Sequence[Winner], kernel: str) -> Iterator[Winner]:
     """Winners made from finished studies, for kernels whose winners Inductor or Helion keeps in its own cache."""
-    versions = {winner.provenance[:4] for winner in stored}
+    versions = {winner.code for winner in stored}
     explained = {journals[winner.study].parent for winner in stored if winner.study in journals}
     for folder, paths in itertools.groupby(journals.values(), lambda path: path.parent):
         name = folder.name.rpartition("-")[0]
@@ -145,7 +141,7 @@ def _without_winners(journals: Mapping[str, Path], stored: Sequence[Winner], ker
         if folder not in explained and (len(name) == 80 or fnmatch.fnmatchcase(name, kernel)):
             aliases = Aliases(name)
             for winner in renamed_winners(filter(None, (_winner_of(path, aliases) for path in paths))):
-                if fnmatch.fnmatchcase(winner.kernel, kernel) and winner.provenance[:4] not in versions:
+                if fnmatch.fnmatchcase(winner.kernel, kernel) and winner.code not in versions:
                     yield winner
 
 
@@ -164,12 +160,8 @@ def _winner_of(path: Path, aliases: Aliases) -> Winner | None:
             rejected=frozenset(trial.key for trial in tried if trial.status in FAULTS),
         )
     except UNREADABLE as error:
-        _warn_unreadable(path, error)
+        warn_unreadable(path, error)
         return None
-
-
-def _warn_unreadable(path: Path, error: Exception) -> None:
-    warn_once(path, f"{path} cannot be read, and is left out; delete it if damaged: {describe(error)}")
 
 
 def _read_study(winner: Winner, path: Path | None, aliases: Aliases) -> _Study:
@@ -177,7 +169,7 @@ def _read_study(winner: Winner, path: Path | None, aliases: Aliases) -> _Study:
         try:
             return _with_journal(winner, Journal(path, aliases))
         except UNREADABLE as error:
-            _warn_unreadable(path, error)
+            warn_unreadable(path, error)
     return _Study({config_key(winner.config): winner.ms, **winner.timings}, _leaders(winner, winner.timings))
 
 
@@ -214,7 +206,7 @@ def _evidence(winners: Sequence[Winner], journals: Mapping[str, Path], rejection
     defaults = {name: value for name, value in CONFIG_OPTIONS.items() if name in named and value is not None}
     usual = {key: key_text(defaults | config) for key, config in stored.items()}
     configs = {usual[key]: defaults | config for key, config in stored.items()}
-    is_hosts_clock = is_interpreted(first) or first.device == "the CPU" or first.timer == "wall"
+    is_hosts_clock = first.is_interpreted or first.device == "the CPU" or first.timer == "wall"
     least = LEAST_GAIN_ON_HOST if is_hosts_clock else BIAS
     # A few finalists may agree by chance, so no key counts as steadier than the kernel's typical one.
     typical = statistics.median([each.spread for each in studies if each.spread is not None] or [0.0])

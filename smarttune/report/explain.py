@@ -14,7 +14,7 @@ from smarttune.core.config import Plain, counted
 from smarttune.core.errors import printable
 from smarttune.export.selection import note
 from smarttune.report.effects import NEAR, VERDICTS, Edge, Effect
-from smarttune.report.evidence import Evidence, gather, is_interpreted
+from smarttune.report.evidence import Evidence, gather
 from smarttune.report.explain_plot import MAX_DRAWN, draw_explanations
 from smarttune.report.explanation import Explanation, KeyReport, Timed, analyse
 from smarttune.report.listing import (
@@ -78,7 +78,7 @@ def _overview(evidence: Evidence, found: Explanation) -> Iterator[str]:
         yield f"{subject}."
     if alone := len(keys) - len(searched):
         yield f"Only the winner's time is known{_at(alone, found)}, as for an export or a list of one config."
-    if is_interpreted(evidence.winners[0]):
+    if evidence.winners[0].is_interpreted:
         yield "The times are those of Triton's interpreter, and say nothing about speed on a GPU."
     if doubts := [each.doubt for each in keys if each.doubt]:
         yield f"The output check could not vouch for the winner{_at(len(doubts), found)}: {doubts[0]}."

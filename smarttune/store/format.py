@@ -51,6 +51,10 @@ def program_name() -> str:
     return stable_digest(script.parent.name if script.name == "__main__.py" else script.name)
 
 
+def warn_unreadable(path: Path, error: Exception) -> None:
+    warn_once(path, f"{path} cannot be read, and is left out; delete it if damaged: {describe(error)}")
+
+
 def warn_unwritable(error: BaseException, place: object = None) -> None:
     place = place or store_root()
     warn_once(place, f"results cannot be stored, and stay in memory; set SMARTTUNE_DIR or storage=. {describe(error)}")

@@ -38,7 +38,15 @@ from smarttune.core.keys import StudyKey
 from smarttune.core.libraries import quiet_optuna
 from smarttune.core.trial import RESOURCES, Status, Timeline, Trial
 from smarttune.store import legacy
-from smarttune.store.format import FORMAT, from_record, store_root, study_name, to_record, warn_unwritable
+from smarttune.store.format import (
+    FORMAT,
+    from_record,
+    store_root,
+    study_name,
+    to_record,
+    warn_unreadable,
+    warn_unwritable,
+)
 from smarttune.store.legacy import Aliases
 from smarttune.store.locks import exclusive
 from smarttune.store.winners import stored_files
@@ -454,7 +462,7 @@ class StudyReader:
                 try:
                     yield from list(self._studies(JournalStorage(JournalFileBackend(str(path)))))
                 except Exception as error:
-                    warn_once(path, f"{path} cannot be read, and is left out; delete it if damaged: {describe(error)}")
+                    warn_unreadable(path, error)
 
     def _may_fit(self, kernel: str) -> bool:
         """A study's name begins with its kernel's, so the pattern's plain start rules out most folders."""

@@ -258,6 +258,10 @@ class Winner:
         return f"{self.compiler} {self.variables}".strip()
 
     @property
+    def is_interpreted(self) -> bool:
+        return self.device.startswith("Triton's interpreter")
+
+    @property
     def entry_point(self) -> str:
         """The function that stored it. Each has its own form of key, and reads only its own winners."""
         return self.search if self.search in ("optimize", "choose") else "autotune"
