@@ -134,6 +134,41 @@ def _compare(
     tl.store(report + 6, tl.sum(holes))
 
 
+@triton.jit(do_not_specialize=[*POINTERS, "count"])
+def _find_changes(
+    actual: tl.tensor,
+    reference: tl.tensor,
+    initial: tl.tensor,
+    mask: tl.tensor,
+    report: tl.tensor,
+    count: tl.int64,
+    unused_1: tl.float32,
+    unused_2: tl.float32,
+    WIDTH: tl.constexpr,
+    UNUSED_3: tl.constexpr,
+    UNUSED_4: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Reports the first of so many bytes that differs, and the end of the last. It reads words of `WIDTH` bytes."""
+    words = count // WIDTH
+    firsts = tl.zeros((ROWS * 128,), tl.int64) + words
+    lasts = tl.zeros((ROWS * 128,), tl.int64)
+    for start in range(tl.program_id(0).to(tl.int64) * ROWS * 128, words, tl.num_programs(0) * ROWS * 128):
+        at = tl.arange(0, ROWS * 128).to(tl.int64) + start
+        differ = tl.load(actual + at, at < words, 0) != tl.load(reference + at, at < words, 0)
+        firsts = tl.where(differ, tl.minimum(firsts, at), firsts)
+        lasts = tl.where(differ, at, lasts)
+    # The answer is among the bytes of the first and the last word that differ, and those after all whole words.
+    place = tl.arange(0, 4 * WIDTH)
+    word = tl.where(place < WIDTH, tl.min(firsts), tl.where(place < 2 * WIDTH, tl.max(lasts), words))
+    byte = word * WIDTH + place % WIDTH
+    ours = tl.load(actual.to(tl.pointer_type(tl.uint8)) + byte, byte < count, 0)
+    differs = ours != tl.load(reference.to(tl.pointer_type(tl.uint8)) + byte, byte < count, 0)
+    report += tl.program_id(0) * 16
+    tl.store(report, tl.min(tl.where(differs, byte, count)).to(tl.float64))
+    tl.store(report + 1, tl.max(tl.where(differs, byte + 1, 0)).to(tl.float64))
+
+
 # The signature of `_compare`. A launcher treats all pointer types alike.
 SIGNATURE = dict(zip(_compare.arg_names, ["*u8"] * 5 + ["i64", "fp32", "fp32"] + ["constexpr"] * 4, strict=True))
 
@@ -211,10 +246,13 @@ class Comparer:
         """For each two addresses and a size, the bytes in which they differ. Several share one wait for the device."""
         spans: list[Span | None] = []
         for begin in range(0, len(pairs), _MAX_REPORTS):
-            reports = [
-                self._start(place, _compare, "uint8", size, Operands(first, second), 1.0, 0.0, "bytes", False, False)
-                for place, (first, second, size) in enumerate(pairs[begin : begin + _MAX_REPORTS])
-            ]
+            reports = []
+            for place, (first, second, size) in enumerate(pairs[begin : begin + _MAX_REPORTS]):
+                width = 1 if first % 8 or second % 8 else 8
+                rest = 0.0, 0.0, width, 0, 0
+                reports.append(
+                    self._start(place, _find_changes, f"uint{8 * width}", size, Operands(first, second), *rest)
+                )
             self._device.synchronize()
             for report in reports:
                 end = int(report[:, 1].max())

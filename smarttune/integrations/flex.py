@@ -14,100 +14,30 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from smarttune.bench.machine import Machine, is_capturing
+from smarttune.bench.machine import is_capturing
 from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, format_config, plain_config
 from smarttune.core.errors import SettingError, describe
-from smarttune.core.settings import resolve_settings
 from smarttune.engine.events import Decision
 from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
+from smarttune.engine.vote import QUORUM
 from smarttune.integrations.flex_hooks import BACKWARD, DECODING, Attention, in_place_of_attentions_tuner
-from smarttune.integrations.inductor import compile_ahead, neighbours_of, start_workers
+from smarttune.integrations.flex_space import first_configs, smaller_configs, space_of
+from smarttune.integrations.inductor import compile_ahead, short_search, short_settings
 from smarttune.integrations.takeover import Takeover, trial_to_keep
 from smarttune.integrations.templates import TemplateKey
-from smarttune.search.constants import DEFAULT_CONSTANTS
-from smarttune.search.space import Space
 from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import unobserved
 
-# Inductor drops its bounds checks for lengths that are multiples of 128, so no tile may be larger.
-TILES = (16, 32, 64, 128)
-# The tiles that a program accumulates. Tensor cores take up to 64 rows at once, and fewer leave them idle.
-OUTER_TILES = ("BLOCK_M", "BLOCK_N1", "BLOCK_M2")
-FULL_ROWS = 64
-WARPS = (2, 4, 8)
-STAGES = (1, 2, 3, 4, 5)
 TOP_K = 3
-CONSTANTS = replace(
-    DEFAULT_CONSTANTS,
-    # The default config's output is the reference. These few vote if that does not fit.
-    initial_design=4,
-    warm_initial_design=4,
-    # These kernels take seconds to compile, so a search that has stalled does not go on for long.
-    patience_per_parameter=0,
-    min_patience=8,
-    longest_patience=1.25,
-    worth_finishing=0.01,
-    # The best config's neighbours must be tried anyway, and no backlog builds up that a stalled search would time.
-    neighbours_below=1.0,
-    most_in_flight=15,
-    max_deadline_factor=4.0,
-)
+# How often a step is taken to launch a kernel. That is not known at its first launch.
+LAUNCHES = 1
 # Reading a mask waits for the GPU. So many new masks of a kernel are read, and then one in so many seconds.
 MASKS_READ = 16
 READ_SECONDS = 1.0
 # A kernel remembers the grids of so many combinations of dynamic sizes.
 MAX_SIZES = 4096
-
-
-def space_of(kernel: Attention, *, with_small_tiles: bool = False) -> Space:
-    """Small tiles are those that only serve if nothing else fits the GPU."""
-    target = Machine.default().target
-    outer = [] if with_small_tiles else [name for name in OUTER_TILES if name in kernel.baseline]
-
-    def allows(tuned: Config) -> bool:
-        is_small = any(tuned[name] < min(kernel.baseline[name] // 2, FULL_ROWS) for name in outer)
-        if is_small and tuned not in kernel.inductors:
-            return False
-        config = {**kernel.options, **tuned}
-        # A tile that the user has set is Inductor's to check.
-        sides = {name: "Q" if name.startswith("BLOCK_M") else "KV" for name in tuned if name.startswith("BLOCK_")}
-        if any(config[f"SPARSE_{side}_BLOCK_SIZE"] % config[name] for name, side in sides.items()):
-            return False
-        keys, values = config["QK_HEAD_DIM_ROUNDED"], config["V_HEAD_DIM_ROUNDED"]
-        if kernel.kind != BACKWARD:
-            accumulated = config["BLOCK_M"] * values
-        elif config["BLOCK_N1"] % config["BLOCK_M1"] or config["BLOCK_M2"] % config["BLOCK_N2"]:
-            return False
-        else:
-            accumulated = max(config["BLOCK_N1"] * (keys + values), config["BLOCK_M2"] * keys)
-        # Accumulators that fill the registers are slow, and take longest to compile.
-        registers = (target.max_registers + 1) * target.warp_size * config["num_warps"]
-        return bool(accumulated < registers or tuned == kernel.baseline)
-
-    usual = {"num_warps": WARPS, "num_stages": STAGES}
-    values = {
-        name: sorted({*usual.get(name, TILES), *(each[name] for each in kernel.inductors)}) for name in kernel.baseline
-    }
-    return Space.of_values(values, allows).with_baseline(kernel.baseline)
-
-
-def first_configs(kernel: Attention, space: Space) -> list[Config]:
-    """One of Inductor's configs for each of its tiles and numbers of warps, and the default's neighbours."""
-    stages = kernel.baseline.get("num_stages", 0)
-    by_tile: dict[str, Config] = {}
-    for config in sorted(kernel.inductors, key=lambda each: abs(each.get("num_stages", 0) - stages)):
-        by_tile.setdefault(config_key({**config, "num_stages": 0}), config)
-    return [*filter(space.find, by_tile.values()), *neighbours_of(space, kernel.baseline)]
-
-
-def _smaller(config: Config, space: Space) -> Config | None:
-    """With one stage less, or else with a tile of half the size."""
-    tiles = sorted((name for name in config if name.startswith("BLOCK_")), key=config.__getitem__, reverse=True)
-    changes = [{"num_stages": config["num_stages"] - 1}] if "num_stages" in config else []
-    changes += [{name: config[name] // 2} for name in tiles]
-    return next(filter(None, (space.find({**config, **change}) for change in changes)), None)
 
 
 def as_kernel_options(kind: str, config: Config) -> dict[str, Any]:
@@ -241,10 +171,7 @@ class TunedAttention:
             yield config
         SESSION.announce(Decision(kernel.kind, keys[0].values, plain_config(kernel.baseline), "fallback"))
         yield kernel.baseline
-        config = dict(kernel.baseline)
-        space = space_of(kernel, with_small_tiles=True)
-        while smaller := _smaller(config, space):
-            yield (config := smaller)
+        yield from smaller_configs(kernel)
 
     def _first_that_fits(self, configs: Iterable[Config]) -> Config:
         errors = []
@@ -276,8 +203,14 @@ class TunedAttention:
         if kernel.kind == DECODING:
             checks = replace(checks, rules={**merging_splits().rules, **checks.rules})
         resume = SESSION.mode_of().name != "retune"
-        options = SearchOptions(began=began, key=key.key, resume=resume, first=self._first, constants=CONSTANTS)
-        outcome = SESSION.submit(key.call(args, checks), resolve_settings(top_k=TOP_K), options).result()
+        call = key.call(args, checks, self._first)
+        # The default config's output is the reference. The first configs vote if that does not fit.
+        design = list(filter(None, map(self._space.point, self._first)))
+        constants = replace(short_search(self._first), initial_design=QUORUM, warm_initial_design=QUORUM)
+        options = SearchOptions(
+            began=began, key=key.key, resume=resume, first=self._first, design=design, constants=constants
+        )
+        outcome = SESSION.submit(call, short_settings(LAUNCHES, TOP_K), options).result()
         self._takeover.count("search", key.name)
         if outcome.winner.doubt:
             kept = trial_to_keep(outcome.result.trials, outcome.trial, outcome.winner.doubt)
@@ -299,4 +232,4 @@ def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:
     def leave(name: str, reason: str) -> None:
         takeover.leave(name, f"{name} is left to Inductor: {reason}")
 
-    return in_place_of_attentions_tuner(start_workers, leave, functools.partial(TunedAttention, takeover))
+    return in_place_of_attentions_tuner(leave, functools.partial(TunedAttention, takeover))

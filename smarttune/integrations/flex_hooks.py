@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch._inductor import async_compile, config, graph
 from torch._inductor.kernel.flex.flex_attention import flex_attention_backward_grid, flex_attention_grid
 from torch._inductor.virtualized import V
@@ -45,6 +46,8 @@ class Attention(Template):
         self.inductors: list[Config] = [{key: int(value) for key, value in each.items()} for each in listed]
         super().__init__(name, source, list(self.inductors[0]))
         self.kind = BACKWARD if "BLOCK_M1" in self.options else DECODING if "SPLIT_KV" in self.options else FORWARD
+        # The first argument is the query, whatever its name if the same tensor is also the key.
+        self.input_bytes: int = tl.str_to_ty(self.signature[self.parameters[0]][1:], None).itemsize
         self._places = {name: place for place, name in enumerate(self.parameters)}
         # Where the mask has its numbers of partial and of full blocks in each row.
         self.counts = [place for name, place in self._places.items() if name.endswith("KV_NUM_BLKS")]
@@ -118,7 +121,6 @@ def _tiles_of(own: Any) -> list[str]:
 
 @contextlib.contextmanager
 def in_place_of_attentions_tuner(
-    on_lowering: Callable[[], None],
     leave: Callable[[str, str], None],
     take: Callable[[Attention, bool], Any],
 ) -> Iterator[None]:
@@ -138,7 +140,6 @@ def in_place_of_attentions_tuner(
         if owner.cpp_wrapper or owner.fx_wrapper or config.triton.autotune_at_compile_time:
             leave(target.__name__, "its graph is compiled ahead of time, so no launch shows the mask")
             return inductors_lower(owner, target, args, kwargs)
-        on_lowering()
         handler = _OnlyTheDefault(V.choices, mask[-3:-1], {name.removeprefix(prefix) for name in options})
         marked = *args[:place], mask, scale, {**options, MARK: handler.mark}, *args[place + 3 :]
         with V.set_choices_handler(handler):

@@ -19,13 +19,13 @@ from smarttune.bench.machine import Machine
 from smarttune.bench.timing_worker import time_here
 from smarttune.core.config import Config, format_config, stable_digest
 from smarttune.core.errors import SettingError, describe
-from smarttune.core.settings import resolve_settings, snapshot_cap
+from smarttune.core.settings import Settings, resolve_settings, snapshot_cap
 from smarttune.engine.events import Decision
 from smarttune.engine.job import Job
-from smarttune.engine.result import NoValidConfigError, Outcome
+from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
 from smarttune.engine.session import SESSION
 from smarttune.integrations.gemm_hooks import PREFIX, Example, Gemm, Times, in_place_of_gemms_tuner
-from smarttune.integrations.inductor import compile_ahead, neighbours_of, starting_with
+from smarttune.integrations.inductor import compile_ahead, neighbours_of, short_search, short_settings
 from smarttune.integrations.takeover import Takeover
 from smarttune.integrations.template_hooks import in_keys_of_graphs
 from smarttune.integrations.templates import TemplateKey
@@ -49,7 +49,8 @@ LADDER = (
     (64, 64, 128, 4, 5),
     (64, 32, 256, 4, 4),
     (32, 32, 256, 4, 5),
-    (16, 16, 256, 2, 5),
+    (16, 16, 256, 2, 6),
+    (16, 16, 512, 4, 5),
 )
 # A product first gets so many of them, from the largest that gives this share of the multiprocessors a tile.
 PROBES = 3
@@ -60,6 +61,8 @@ REACH = 1.3
 LEAST_GAIN = 1.02
 # What a fusion saves beside the output's way to memory and back.
 LAUNCH_MS = 0.003
+# About what a round of configs takes to compile.
+COMPILE_SECONDS = 0.4
 TOP_K = 3
 
 
@@ -153,6 +156,10 @@ class _Search:
     outcome: Outcome | None = None
 
     @property
+    def settings(self) -> Settings:
+        return short_settings(len(self.product.gemms), TOP_K)
+
+    @property
     def is_near(self) -> bool:
         saved = fusion_saves_ms(self.product.gemms[0])
         return self.outcome is not None and self.outcome.result.best_ms <= REACH * (self.aten_ms + saved)
@@ -164,7 +171,9 @@ class _Search:
             return []
         best = self.outcome.trial.config
         is_largest = (best["BLOCK_M"], best["BLOCK_N"]) == LADDER[0][:2]
-        return [] if is_largest else neighbours_of(self.product.key.space, best)
+        calls = self.settings.expected_calls or math.inf
+        can_pay = calls * self.outcome.result.best_ms / 1e3 >= COMPILE_SECONDS
+        return [] if is_largest or not can_pay else neighbours_of(self.product.key.space, best)
 
 
 class GemmTuner:
@@ -232,11 +241,11 @@ class GemmTuner:
         for search, first in searches:
             key = search.product.key
             is_probe = search.outcome is None
-            settings = resolve_settings(max_trials=len(first), top_k=1) if is_probe else resolve_settings(top_k=TOP_K)
+            settings = resolve_settings(max_trials=len(first), top_k=1) if is_probe else search.settings
             resume = not is_probe or SESSION.mode_of().name != "retune"
-            options = replace(starting_with(first), key=key.key, resume=resume)
+            options = SearchOptions(first=first, constants=short_search(first), key=key.key, resume=resume)
             with self._leaving_on_error(search.product):
-                call = key.call(search.example.args, self._takeover.checks_of(key.name), search.example.expected)
+                call = key.call(search.example.args, self._takeover.checks_of(key.name), first, search.example.expected)
                 jobs.append((search, SESSION.submit(call, settings, options)))
         for search, job in jobs:
             search.outcome = None

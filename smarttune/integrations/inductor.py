@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,7 +26,8 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key
 from smarttune.core.errors import SettingError, describe
 from smarttune.core.host import Environment
-from smarttune.core.settings import default_workers, resolve_settings, snapshot_cap
+from smarttune.core.modes import read_effort
+from smarttune.core.settings import Settings, default_workers, resolve_settings, snapshot_cap
 from smarttune.engine.ahead import Expected
 from smarttune.engine.group import MAX_SEARCHES
 from smarttune.engine.result import SearchOptions
@@ -34,12 +36,12 @@ from smarttune.integrations.inductor_hooks import (
     Descent,
     GeneratedKernel,
     around_graphs,
-    before_generating,
+    before_compiling,
     before_timing_splits,
     in_place_of_descent,
 )
 from smarttune.integrations.takeover import Takeover
-from smarttune.search.constants import DEFAULT_CONSTANTS
+from smarttune.search.constants import DEFAULT_CONSTANTS, SearchConstants
 from smarttune.search.features import steps_from
 from smarttune.search.space import Space
 from smarttune.torch_compat.state import unobserved
@@ -52,8 +54,9 @@ STEPS = 4
 AHEAD_SECONDS = 20.0
 # A kernel with at most so many elements takes about as long as an empty one, whatever its config.
 TOO_SMALL = 4096
-# Beyond the neighbours, a config must repay its compile time within so many launches.
-EXPECTED_CALLS = 30_000
+# A search goes beyond its first configs only for a kernel that takes as long in so many steps as a compilation does.
+# Later rounds gain a few percent at most, so they then repay their time within some ten thousand steps.
+STEPS_PER_COMPILATION = 1000
 # The baseline and so many others are timed again.
 TOP_K = 2
 CONSTANTS = replace(
@@ -65,7 +68,6 @@ CONSTANTS = replace(
     # Only a gain of 3% is worth another round of compilations, and at the end only neighbours are waited for.
     progress=0.03,
     tie=0.03,
-    min_patience=3,
     patience_per_parameter=3,
     longest_patience=1.0,
     cached_weight=1.0,
@@ -87,14 +89,21 @@ def neighbours_of(space: Space, config: Config) -> list[Config]:
 
 
 def first_configs(kernel: GeneratedKernel, space: Space) -> list[Config]:
-    """Inductor's other configs, and the neighbours of its first."""
-    configs = [*kernel.alternatives, *neighbours_of(space, kernel.baseline)]
+    """Inductor's configs, and the neighbours of its first."""
+    configs = [kernel.baseline, *kernel.alternatives, *neighbours_of(space, kernel.baseline)]
     return list({config_key(config): config for config in configs}.values())
 
 
-def starting_with(first: Sequence[Config]) -> SearchOptions:
-    """A short search around configs that are near the best. Further workers would only queue up guesses."""
-    return SearchOptions(first=first, constants=replace(CONSTANTS, most_in_flight=len(first) + 1))
+def short_search(first: Sequence[Config]) -> SearchConstants:
+    """For a search that starts near the best. It waits for all those configs, and queues up no guesses meanwhile."""
+    return replace(CONSTANTS, most_in_flight=len(first), min_patience=len(first))
+
+
+def short_settings(launches: int, top_k: int) -> Settings:
+    """For a kernel that a step launches so often. A thorough search does not weigh its time against the gain."""
+    if read_effort(None) == "thorough":
+        return resolve_settings()
+    return resolve_settings(expected_calls=launches * STEPS_PER_COMPILATION, top_k=top_k)
 
 
 def is_too_small(kernel: GeneratedKernel) -> bool:
@@ -107,12 +116,25 @@ class InductorCall(KernelCall):
     # A launch that already works is not worth the risk of trials on the model's own tensors.
     may_run_in_caller = False
 
-    def __init__(self, kernel: GeneratedKernel, args: Sequence[Any], space: Space, timer: str, checks: Checks) -> None:
+    def __init__(
+        self,
+        kernel: GeneratedKernel,
+        args: Sequence[Any],
+        space: Space,
+        first: Sequence[Config],
+        timer: str,
+        checks: Checks,
+    ) -> None:
+        """The `first` configs are tried whatever they cost, and have mostly been compiled ahead."""
         arguments = kernel.fixed_arguments(args)
         grid = functools.partial(kernel.grid, args)
         super().__init__(kernel.function, (), arguments, grid, ConfigSet(space, {}), timer=timer, checks=checks)
         self.name = kernel.name
         self._generated = kernel
+        self._first = set(map(config_key, first))
+
+    def is_compiled(self, config: Config) -> bool:
+        return config_key(config) in self._first
 
     def specialise(self, arguments: Mapping[str, Any]) -> Specialisation:
         return self._generated.specialise(arguments)
@@ -123,26 +145,13 @@ class InductorCall(KernelCall):
         return needs if isinstance(needs, Failure) else replace(needs, launchers=())
 
 
-class GeneratedCall(InductorCall):
-    """One launch of a generated kernel."""
-
-    def __init__(self, kernel: GeneratedKernel, args: Sequence[Any], timer: str, checks: Checks) -> None:
-        space = space_of(kernel)
-        super().__init__(kernel, args, space, timer, checks)
-        self.first = first_configs(kernel, space)
-        self._compiled_ahead = set(map(config_key, self.first))
-
-    def is_compiled(self, config: Config) -> bool:
-        return config_key(config) in self._compiled_ahead
-
-
 def installed(takeover: Takeover) -> contextlib.AbstractContextManager[None]:
     """Entering it raises `UnsupportedError` if this torch lacks the hook."""
     return in_place_of_descent(InductorTuner(takeover))
 
 
 def starting_workers_early(_: Takeover) -> contextlib.AbstractContextManager[None]:
-    return before_generating(start_workers)
+    return before_compiling(start_workers)
 
 
 def compiling_splits_together(_: Takeover) -> contextlib.AbstractContextManager[None]:
@@ -199,6 +208,8 @@ class _Graph(threading.local):
         self.depth = 0
         # By the id of its autotuner, each kernel's search and the bytes of its snapshot.
         self.searches: dict[int, tuple[Generator[None, None, None], int]] = {}
+        # How often each has been launched again since.
+        self.launches: Counter[int] = Counter()
 
     def running(self, run: Callable[[], Any]) -> Any:
         self.depth += 1
@@ -220,6 +231,7 @@ class _Graph(threading.local):
         with unobserved():
             for search in searches * 2:
                 next(search, None)
+        self.launches.clear()
 
 
 _graph = _Graph()
@@ -236,6 +248,7 @@ class InductorTuner:
 
     def tune(self, descent: Descent, args: Sequence[Any]) -> None:
         if descent.id in _graph.searches:
+            _graph.launches[descent.id] += 1
             # The graph's later layers may need the memory that the snapshots hold.
             if Machine.default().is_crowded():
                 _graph.finish()
@@ -257,10 +270,13 @@ class InductorTuner:
     def _search(self, descent: Descent, kernel: GeneratedKernel, args: Sequence[Any]) -> Generator[None, None, None]:
         with self._leaving_on_error(descent), contextlib.ExitStack() as stack:
             stack.callback(SESSION.ahead.cancel, id(kernel.function))
-            settings = replace(resolve_settings(expected_calls=EXPECTED_CALLS, top_k=TOP_K), needs_baseline=True)
-            call = GeneratedCall(kernel, args, settings.timer, self._takeover.checks_of(kernel.name)).prepared()
+            settings = replace(short_settings(1 + _graph.launches[descent.id], TOP_K), needs_baseline=True)
+            space = space_of(kernel)
+            first = first_configs(kernel, space)
+            call = InductorCall(kernel, args, space, first, settings.timer, self._takeover.checks_of(kernel.name))
             # Inductor's cache keeps the winner, so the search stores nothing.
-            job = SESSION.submit(call, settings, replace(starting_with(call.first), past_searches=()))
+            options = SearchOptions(first=first, constants=short_search(first), past_searches=())
+            job = SESSION.submit(call.prepared(), settings, options)
             yield
             descent.settle(kernel.as_own(self._takeover.keep(call, job.result(), "Inductor has no winner for it")))
 

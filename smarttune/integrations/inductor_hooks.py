@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -208,24 +209,23 @@ def around_graphs(around: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def before_generating(get_ready: Callable[[], None]) -> Iterator[None]:
-    """Meanwhile, `get_ready` is called whenever Inductor prepares to generate kernels with the descent turned on.
+def before_compiling(get_ready: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, `get_ready` is called whenever Inductor begins its passes over a graph that it would tune.
 
-    That does not happen for a graph from its cache.
+    That is a second or more before any kernel exists, and does not happen for a graph from AOTAutograd's cache.
     """
 
-    def init(inductors_init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        inductors_init(*args, **kwargs)
+    def begin(inductors_passes: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        config = torch._inductor.config
         with _if_this_torch_allows():
-            if torch._inductor.config.coordinate_descent_tuning:
+            if config.coordinate_descent_tuning or config.max_autotune or config.max_autotune_gemm:
                 get_ready()
+        return inductors_passes(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
-        with _if_this_torch_allows():
-            # Inductor may be in the middle of importing this when it imports `triton_heuristics`.
-            from torch._inductor.codegen.triton import TritonScheduling
-
-            stack.enter_context(hooked(TritonScheduling, "__init__", init))
+        for name in ("_recursive_joint_graph_passes", "_recursive_post_grad_passes"):
+            with _if_this_torch_allows():
+                stack.enter_context(hooked(sys.modules["torch._inductor.compile_fx"], name, begin))
         yield
 
 

@@ -36,6 +36,7 @@ class Template(GeneratedKernel):
         autotuner = getattr(codecache.PyCodeCache.load(ast.unparse(tree)), name)
         meta = autotuner.triton_meta
         meta["signature"] |= dict.fromkeys(constants, "constexpr")
+        self.signature: Mapping[str, str] = meta["signature"]
         own = copy.copy(autotuner.configs[0])
         launch_options = {each: getattr(own, each) for each in LAUNCH_OPTIONS}
         # All constants of the rendering, and its launch options.

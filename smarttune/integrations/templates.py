@@ -10,7 +10,7 @@ import torch
 
 from smarttune.bench.machine import Machine
 from smarttune.core.checks import Checks
-from smarttune.core.config import Plain, stable_digest
+from smarttune.core.config import Config, Plain, stable_digest
 from smarttune.core.keys import DispatchKey
 from smarttune.core.settings import resolve_settings
 from smarttune.engine.events import NEW_KEY, Decision, Origin
@@ -65,9 +65,11 @@ class TemplateKey:
         SESSION.announce(Decision.of(winner, "store"))
         return winner
 
-    def call(self, args: Sequence[Any], checks: Checks, expected: object = None) -> InductorCall:
+    def call(
+        self, args: Sequence[Any], checks: Checks, first: Sequence[Config], expected: object = None
+    ) -> InductorCall:
         """The call for one search."""
-        call = _TemplateCall(self.template, args, self.space, self.key.timer, checks).prepared(expected)
+        call = _TemplateCall(self.template, args, self.space, first, self.key.timer, checks).prepared(expected)
         call.name = self.name
         study = call.study_key
         call.study_key = replace(

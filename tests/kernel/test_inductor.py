@@ -312,7 +312,7 @@ def test_the_command_reaches_an_inductor_that_is_imported_later(tmp_path):
         # The first of these modules is half imported when it imports the second.
         "from torch._inductor.codegen.triton import TritonScheduling\n"
         "from torch._inductor.runtime.triton_heuristics import CachingAutotuner\n"
-        "for method in (TritonScheduling.__init__, CachingAutotuner.precompile):\n"
+        "for method in (TritonScheduling.benchmark_codegened_module, CachingAutotuner.precompile):\n"
         "    print(method.__code__.co_filename.endswith('takeover.py'))\n"
     )
     output, _ = run_script(tmp_path, f"from smarttune.cli import main; main(['run', '--inductor', {str(script)!r}])")

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import smarttune
-from smarttune.integrations import flex, flex_hooks
+from smarttune.integrations import flex, flex_hooks, flex_space
 from smarttune.store.winners import stored_winners
 from smarttune.triton_compat.targets import TARGETS
 from tests.kernel.inductor_on_cpu import forget_compilations, lowering_attention_as_on_a_gpu
@@ -25,9 +25,9 @@ pytestmark = [
 
 @pytest.fixture
 def small_space(inductor_device, monkeypatch):
-    monkeypatch.setattr(flex, "TILES", (64,))
-    monkeypatch.setattr(flex, "WARPS", (4,))
-    monkeypatch.setattr(flex, "STAGES", (1,))
+    monkeypatch.setattr(flex_space, "TILES", (64,))
+    monkeypatch.setattr(flex_space, "WARPS", (4,))
+    monkeypatch.setattr(flex_space, "STAGES", (1,))
     monkeypatch.setattr(flex, "TOP_K", 1)
     if inductor_device == "cuda":
         # Inductor's own list is tried too, and is long.
@@ -88,7 +88,7 @@ def test_both_passes_are_searched_at_their_launches_and_a_second_process_tunes_n
 
     launched, real_launcher = [], flex_hooks.Attention.launcher
     monkeypatch.setattr(flex_hooks.Attention, "launcher", launcher)
-    monkeypatch.setattr(flex, "WARPS", (4, 8))
+    monkeypatch.setattr(flex_space, "WARPS", (4, 8))
     tensors = inputs(130, 128, heads=2, requires_grad=True)
     slopes = torch.randn(128, device=tensors[0].device)
     mask = mask_for(*tensors[:2])
@@ -108,7 +108,7 @@ def test_both_passes_are_searched_at_their_launches_and_a_second_process_tunes_n
 
 @pytest.mark.contract
 def test_decoding_compares_the_merged_splits(inputs, results, monkeypatch):
-    monkeypatch.setattr(flex, "TILES", (32, 128))
+    monkeypatch.setattr(flex_space, "TILES", (32, 128))
     q, k, v = inputs(2, 320, heads=2)
     with smarttune.install(inductor=True) as installation:
         mask = mask_for(q, k, lambda b, h, i, j: j <= 300 + i)
@@ -158,7 +158,7 @@ def test_dynamic_lengths_share_a_winner_up_to_a_power_of_two(inputs, results):
 
 @pytest.mark.contract
 def test_the_users_options_stay_and_tiles_divide_the_masks_blocks(inputs, results, monkeypatch):
-    monkeypatch.setattr(flex, "TILES", (32, 64, 128))
+    monkeypatch.setattr(flex_space, "TILES", (32, 64, 128))
     q, k, v = inputs()
     options = {"block_mask": mask_for(q, k, BLOCK_SIZE=64), "kernel_options": {"fwd_BLOCK_N": 64, "num_stages": 1}}
     with smarttune.install(inductor=True):
@@ -193,8 +193,8 @@ def test_a_config_with_another_output_than_the_defaults_cannot_win(inputs, resul
 
     grid = flex_hooks.Attention.grid
     monkeypatch.setattr(flex_hooks.Attention, "grid", too_few_programs)
-    monkeypatch.setattr(flex, "TILES", (32,))
-    monkeypatch.setattr(flex, "FULL_ROWS", 32)
+    monkeypatch.setattr(flex_space, "TILES", (32,))
+    monkeypatch.setattr(flex_space, "FULL_ROWS", 32)
     q, k, v = inputs()
     with smarttune.install(inductor=True), pytest.warns(smarttune.TuningWarning, match="differs"):
         assert_as_in_eager_mode(compiled(), q, k, v, block_mask=mask_for(q, k))
@@ -217,7 +217,7 @@ def test_the_call_works_if_the_default_does_not_fit_in_shared_memory(
         return replace(own, block_m=128, block_n=128, num_stages=3)
 
     monkeypatch.setattr(flex_hooks._OnlyTheDefault, "_within_the_masks_blocks", huge)
-    monkeypatch.setattr(flex, "STAGES", (1, 2))
+    monkeypatch.setattr(flex_space, "STAGES", (1, 2))
     # Without a GPU, a smaller limit saves compiling large kernels.
     monkeypatch.setitem(TARGETS, "sm_90", replace(TARGETS["sm_90"], shared_limit=20_000))
     q, k, v = inputs(128, 256, size=256 if inductor_device == "cuda" else 64)
@@ -275,10 +275,10 @@ def test_a_step_with_every_kind_of_kernel_runs_in_cuda_graphs(inputs, results):
 @pytest.mark.parametrize(("default", "searched"), [(128, {64, 128}), (64, {32, 64, 128}), (32, {16, 32, 64, 128})])
 def test_tiles_far_below_the_default_are_only_a_last_resort(monkeypatch, default, searched):
     def rows(**options):
-        space = flex.space_of(kernel, **options)
+        space = flex_space.space_of(kernel, **options)
         return {space.config(point)["BLOCK_M"] for point in space.points}
 
-    monkeypatch.setattr(flex, "TILES", (16, 32, 64, 128))
+    monkeypatch.setattr(flex_space, "TILES", (16, 32, 64, 128))
     own = {"BLOCK_M": default, "BLOCK_N": 64, "num_warps": 4, "num_stages": 1}
     sizes = {f"SPARSE_{side}_BLOCK_SIZE": 128 for side in ("Q", "KV")}
     sizes |= {f"{side}_HEAD_DIM_ROUNDED": 64 for side in ("QK", "V")}

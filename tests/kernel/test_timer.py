@@ -167,7 +167,7 @@ def test_the_timing_workers_own_kernels_can_be_compiled_ahead(tmp_path, empty_ca
     device = types.SimpleNamespace(allocate=lambda *_, **__: at, synchronize=int)
     comparer = Comparer(device, GPU_ROWS, lambda kernel, grid, *args: kernel.run(*args, grid=grid, warmup=False))
     Flush(at, 1 << 20)
-    comparer.changed_ranges([(at, at + 3, 1000)])
+    comparer.changed_ranges([(at, at + 8, 1003)])
     for dtype in ("bfloat16", "float32"):
         comparer.compare(Operands(at, at + 4, at), 999, dtype, limits_for(dtype, ()), cleared=dtype == "float32")
     """
