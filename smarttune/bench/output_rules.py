@@ -133,11 +133,14 @@ def _difference(
     for actual, reference in zip(ours, theirs, strict=True):
         limits = max(limits_for(dtype_name(each), roundings) for each in (actual, reference))
         tolerance = share * limits.element
-        # torch would use all cores, and wait for each that a compile worker keeps busy.
-        pair = (each.double() if tolerance or each.is_floating_point() else each for each in (actual, reference))
-        x, y = (each.flatten().numpy(force=True) for each in pair)
+        # torch would use all cores, and wait for each that a compile worker keeps busy. NumPy lacks some short floats.
+        pair = (
+            each.float() if each.is_floating_point() and each.itemsize < 4 else each for each in (actual, reference)
+        )
+        x, y = (each.numpy(force=True).ravel() for each in pair)
         is_wrong = x != y
         if tolerance:
+            x, y = x.astype(np.float64), y.astype(np.float64)
             with np.errstate(all="ignore"):
                 sizes = np.where(np.abs(y) < 1e18, np.abs(y), 0.0)
                 errors = np.where(is_wrong & ~(np.isnan(x) & np.isnan(y)), np.nan_to_num(np.abs(x - y), nan=np.inf), 0)

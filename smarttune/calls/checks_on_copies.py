@@ -37,6 +37,7 @@ class Harness(Protocol):
 
     rules: OutputRules
     can_compute_expected: bool
+    trusts_baseline: bool
 
     def compute_expected(self) -> Any: ...
 
@@ -123,7 +124,7 @@ class OutputChecks:
         random = None
         is_exempt = real.needs_no_vote and not (real.glimpse.samples or harness.rules.expected)
         is_checked = harness.rules.checks.is_on and not is_exempt and 0 not in check.launch.grid
-        if is_checked and real.mismatch is None:
+        if is_checked and real.mismatch is None and (check.repeats or not harness.trusts_baseline):
             if not self.has_chosen and not (yield from self._choose(harness, check, real.glimpse)):
                 return _judged(check, real)
             answer = yield from self._check_on_random(harness, check, real.glimpse)

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -106,7 +107,8 @@ class KeyedCall(DeviceCall):
         return DispatchKey(*self._identity(timer), key, conditions=conditions, architecture=self.machine.target.name)
 
     def can_batch(self) -> bool:
-        return not self._in_caller and (self._checks.keeps_the_inputs or not self.checks_outputs)
+        has_one_check = self._checks.keeps_the_inputs or (self.trusts_baseline and self.best_ms < math.inf)
+        return not self._in_caller and (has_one_check or not self.checks_outputs)
 
     def specialisation_of(self, config: Config | None) -> str:
         """Calls that give the same text for a config need the same binary for it."""

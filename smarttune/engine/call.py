@@ -41,6 +41,9 @@ class Call(Launches, abc.ABC):
     votes = False
     # Whether the user has said what the outputs must be, so that one valid config is enough to be believed.
     has_expected = False
+    # Whether the baseline would run anyway, and no trial is stored. Then only a finalist that may replace it is checked
+    # on repeated launches and on random inputs.
+    trusts_baseline = False
     # Whether every config's grid is empty. `check` finds that out.
     launches_nothing = False
     # Whether trials need the launchers among a config's builds. If not, those are only for the caller.

@@ -28,8 +28,8 @@ class TrialRecorder:
         self.spans: list[Span] = []
 
     @property
-    def is_planned(self) -> bool:
-        return self._search.is_planned
+    def comes_in_rounds(self) -> bool:
+        return self._search.is_planned or self._search.works_in_rounds
 
     @property
     def best_ms(self) -> float:

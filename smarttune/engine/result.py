@@ -46,6 +46,8 @@ class SearchOptions:
     resumed: Sequence[Trial] = ()
     # Configs to try before any other.
     first: Sequence[Config] = ()
+    # If given, the search is hill climbing from those. This says whether it goes on from a round's best trial.
+    climbs_on: Callable[[Trial], bool] | None = None
     # The initial design, if it was chosen ahead of the search, by `first_points`.
     design: "Sequence[Point]" = ()
     constants: SearchConstants = DEFAULT_CONSTANTS

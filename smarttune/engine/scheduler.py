@@ -109,6 +109,7 @@ class Scheduler:
         self._job = timer.job
         self._settings = settings
         self._race = race
+        self._trusts_baseline = call.trusts_baseline
         self._deadlines = Deadlines(search, settings, payback)
         rejected = {trial.key: trial.error or "" for trial in search.trials if trial.status is Status.WRONG_RESULT}
         max_voters = search.size if search.is_exhaustive else MAX_VOTERS
@@ -160,11 +161,7 @@ class Scheduler:
                     yield from self.run_trials()
                     finalists = [] if self._deadlines.should_fall_back() else self._finalists()
                     self.stopwatch.charge("sampler")
-                    chosen = [trial for trial in self._search.chosen if trial.status is Status.OK]
-                    is_done = not finalists or (
-                        (yield from self._repeats.all_pass([*finalists, *chosen]))
-                        and (yield from self._timing.finals(finalists))
-                    )
+                    is_done = not finalists or (yield from self._all_pass(finalists))
                     self.stopwatch.charge("finals")
                     if is_done:
                         break
@@ -221,6 +218,15 @@ class Scheduler:
             self.recorder.skipped(timing.queue.pop(), "the search ended before it was timed")
         self.recorder.report()
 
+    def _all_pass(self, finalists: list[Trial]) -> Steps[bool]:
+        """The repeat check and the finals."""
+        checked = [trial for trial in finalists if not (trial.is_baseline and self._trusts_baseline)]
+        if not checked:
+            finalists[0].final_ms = finalists[0].ms
+            return True
+        checked += [trial for trial in self._search.chosen if trial.status is Status.OK]
+        return (yield from self._repeats.all_pass(checked)) and (yield from self._timing.finals(finalists))
+
     def _finalists(self) -> list[Trial]:
         """The baseline and the fastest configs. Of those that are one program, the first stands for all."""
         ranking = self._search.likely_winners()
@@ -241,7 +247,7 @@ class Scheduler:
             if self._compiling.is_busy or (self._batch < count and self._has_more_to_start()):
                 return
             self._batch = count
-        in_any_order = self._search.tries_all or self._search.is_planned
+        in_any_order = self._search.tries_all or self._search.is_planned or self._search.works_in_rounds
         # A launch that finds binaries is short, and gives the compile workers their work.
         urgent = (
             lambda trial: trial is timing.doubted,
@@ -271,7 +277,7 @@ class Scheduler:
         elif len(timing.queue) >= self._backlog() and not self._search.is_exhaustive:
             return False
         at_timer = [*timing.queue, *timing.running]
-        if self._search.is_full or not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
+        if not (self._compiling.has_room(at_timer) and self._has_more_to_start()):
             return False
         self._start_next()
         return True

@@ -31,6 +31,7 @@ from smarttune.search.compile_model import load_prior
 from smarttune.search.constants import SearchConstants
 from smarttune.search.cover import LimitedSearch
 from smarttune.search.exhaustive import is_tried_exhaustively
+from smarttune.search.hill_climbing import HillClimbing
 from smarttune.search.planner import Planner
 from smarttune.search.search import PolicySearch, PriorKnowledge, Search
 from smarttune.search.together import SharedSearch
@@ -114,7 +115,7 @@ class SearchRun:
         constants = options.constants.for_effort(settings.effort)
         self._policy = options.policy and PolicySearch(space, knowledge, settings, options.policy, constants)
         self.search = self._policy or self._new_search(knowledge, constants)
-        if not self.search.is_exhaustive:
+        if self.search.fits_compile_times:
             regressor.start()
         observers: list[Callable[[Trial], None]] = [functools.partial(log_trial, call.name), call.on_result]
         observers += filter(None, [options.on_result])
@@ -211,6 +212,8 @@ class SearchRun:
         call = self._call
         settings = self._settings
         options = self._options
+        if options.climbs_on is not None:
+            return HillClimbing(call.space, knowledge, settings, options.climbs_on)
         if options.only is not None:
             return LimitedSearch(call.space, knowledge, settings, options.only, constants)
         if options.planners is None or options.sampler or is_tried_exhaustively(call.space, settings, constants):

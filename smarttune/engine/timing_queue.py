@@ -84,7 +84,7 @@ class TimingQueue:
         """How many trials may go to the worker together. A round trip takes half as long as a short kernel's trial."""
         is_alone = not (self._timer.is_exposed or self._timer.neighbours())
         is_waited_for = self._job.priority is Priority.BLOCKING
-        may_keep_gpu = (is_alone and is_waited_for) or self._recorder.is_planned
+        may_keep_gpu = (is_alone and is_waited_for) or self._recorder.comes_in_rounds
         return MAX_BATCH if self._may_batch and may_keep_gpu and self._call.can_batch() else 1
 
     def start(self, trials: Sequence[Trial]) -> None:

@@ -19,20 +19,18 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import Config, config_key, format_config, plain_config
 from smarttune.core.errors import SettingError, describe
 from smarttune.engine.events import Decision
-from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
-from smarttune.engine.vote import QUORUM
 from smarttune.integrations.flex_hooks import BACKWARD, DECODING, Attention, in_place_of_attentions_tuner
 from smarttune.integrations.flex_space import first_configs, smaller_configs, space_of
-from smarttune.integrations.inductor import compile_ahead, short_search, short_settings
+from smarttune.integrations.inductor_search import compile_ahead, stop_compiling_ahead
 from smarttune.integrations.takeover import Takeover, trial_to_keep
 from smarttune.integrations.templates import TemplateKey
 from smarttune.store.winner import Winner
 from smarttune.torch_compat.state import unobserved
 
-TOP_K = 3
-# How often a step is taken to launch a kernel. That is not known at its first launch.
-LAUNCHES = 1
+TOP_K = 2
+# A kernel gets more than one round if a launch takes so long. A round takes seconds, and the first is mostly enough.
+CLIMBING_MS = 3.0
 # Reading a mask waits for the GPU. So many new masks of a kernel are read, and then one in so many seconds.
 MASKS_READ = 16
 READ_SECONDS = 1.0
@@ -166,7 +164,7 @@ class TunedAttention:
             self._keep_default(describe(error))
             config = None
         finally:
-            SESSION.ahead.cancel(id(kernel.function))
+            stop_compiling_ahead(kernel)
         if config is not None:
             yield config
         SESSION.announce(Decision(kernel.kind, keys[0].values, plain_config(kernel.baseline), "fallback"))
@@ -202,15 +200,8 @@ class TunedAttention:
         checks = self._takeover.checks_of(key.name)
         if kernel.kind == DECODING:
             checks = replace(checks, rules={**merging_splits().rules, **checks.rules})
-        resume = SESSION.mode_of().name != "retune"
-        call = key.call(args, checks, self._first)
-        # The default config's output is the reference. The first configs vote if that does not fit.
-        design = list(filter(None, map(self._space.point, self._first)))
-        constants = replace(short_search(self._first), initial_design=QUORUM, warm_initial_design=QUORUM)
-        options = SearchOptions(
-            began=began, key=key.key, resume=resume, first=self._first, design=design, constants=constants
-        )
-        outcome = SESSION.submit(call, short_settings(LAUNCHES, TOP_K), options).result()
+        job = key.submit(args, checks, self._first, lambda best: (best.ms or 0.0) >= CLIMBING_MS, top_k=TOP_K)
+        outcome = job.result()
         self._takeover.count("search", key.name)
         if outcome.winner.doubt:
             kept = trial_to_keep(outcome.result.trials, outcome.trial, outcome.winner.doubt)

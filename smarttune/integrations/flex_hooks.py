@@ -20,8 +20,9 @@ from torch._inductor.virtualized import V
 
 from smarttune.core.config import Config
 from smarttune.core.errors import describe
+from smarttune.integrations.inductor_hooks import MARK
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
-from smarttune.integrations.template_hooks import MARK, Template
+from smarttune.integrations.template_hooks import Template
 
 FORWARD = "flex_attention"
 BACKWARD = "flex_attention_backward"
@@ -34,6 +35,8 @@ _OPERATORS = {
 # Elsewhere, Inductor has no Triton template for attention, or smarttune cannot time one.
 DEVICES = ("cuda",)
 _LISTS = ("get_flex_attention_fwd_configs", "get_flex_attention_bwd_configs", "get_flex_decode_configs")
+# The mark begins with this if the user has asked Inductor for its large list of configs.
+_THOROUGH = "thorough:"
 _MARK_LINE = re.compile(rf"^ +{MARK} : tl.constexpr = '(.*)'$", re.MULTILINE)
 
 
@@ -41,7 +44,8 @@ class Attention(Template):
     """One of FlexAttention's kernels."""
 
     def __init__(self, name: str, source: str, mark: str) -> None:
-        listed = (dict(pair.split("=") for pair in each.split()) for each in mark.split(";"))
+        self._is_thorough = mark.startswith(_THOROUGH)
+        listed = (dict(pair.split("=") for pair in each.split()) for each in mark.removeprefix(_THOROUGH).split(";"))
         # The configs that Inductor would have timed. They lack the options that the user has set.
         self.inductors: list[Config] = [{key: int(value) for key, value in each.items()} for each in listed]
         super().__init__(name, source, list(self.inductors[0]))
@@ -51,6 +55,10 @@ class Attention(Template):
         self._places = {name: place for place, name in enumerate(self.parameters)}
         # Where the mask has its numbers of partial and of full blocks in each row.
         self.counts = [place for name, place in self._places.items() if name.endswith("KV_NUM_BLKS")]
+
+    @property
+    def is_thorough(self) -> bool:
+        return self._is_thorough
 
     def has_known_grid(self, args: Sequence[Any]) -> bool:
         """Whether `grid` gives for the default config what Inductor has passed."""
@@ -73,7 +81,8 @@ class _Mark(list[Config]):
     """The configs that Inductor would have timed. It asks for them before it writes this into the source."""
 
     def __repr__(self) -> str:
-        return repr(";".join(" ".join(f"{name}={value}" for name, value in each.items()) for each in self))
+        listed = ";".join(" ".join(f"{name}={value}" for name, value in each.items()) for each in self)
+        return repr(_THOROUGH * (config.max_autotune_flex_search_space == "EXHAUSTIVE") + listed)
 
 
 class _OnlyTheDefault:
@@ -95,7 +104,8 @@ class _OnlyTheDefault:
     def _offer(self, inductors_list: Callable[..., list[Any]], *args: Any, **kwargs: Any) -> list[Any]:
         with config.patch(max_autotune=False):
             default = inductors_list(*args, **kwargs)[-1]
-        offered = list(map(self._within_the_masks_blocks, [default, *inductors_list(*args, **kwargs)]))
+        with config.patch(max_autotune_flex_search_space="DEFAULT"):
+            offered = list(map(self._within_the_masks_blocks, [default, *inductors_list(*args, **kwargs)]))
         self.mark[:] = map(self._tuned_values, offered)
         return offered[:1]
 
@@ -148,7 +158,7 @@ def in_place_of_attentions_tuner(
     def load(inductors_load: Callable[..., Any], owner: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
         mark = _MARK_LINE.search(source)
         # A kernel that Inductor only times, to decide on a fusion, has no name yet.
-        if mark and mark[1].strip(";") and "'kernel_name': 'Placeholder." not in source:
+        if mark and "=" in mark[1] and "'kernel_name': 'Placeholder." not in source:
             try:
                 return take(Attention(name, source, mark[1]), isinstance(V.graph, graph.GraphLowering))
             except PRIVATE_API_ERRORS as error:

@@ -98,6 +98,12 @@ def first_configs(kernel: Attention, space: Space) -> list[Config]:
     """About one round of compilations: the default, what suits the tensor cores, and Inductor's other tiles."""
 
     def with_stages(tiles: Config, stages: int) -> Config | None:
+        """With fewer stages if those do not fit, and with smaller inner tiles if not even one does."""
+        inner = [each.inner for each in footprint.loops if each.inner in tiles]
+        while (
+            inner and footprint.most_stages(tiles) < 1 and tiles[name := max(inner, key=tiles.__getitem__)] > TILES[0]
+        ):
+            tiles = {**tiles, name: tiles[name] // 2}
         wanted = {**tiles, "num_stages": max(min(stages, footprint.most_stages(tiles)), 1)}
         return space.find({name: wanted[name] for name in kernel.baseline})
 

@@ -1,14 +1,14 @@
 """Searching Inductor's template for matrix products, against ATen.
 
 cuBLAS wins most large products. So each product first gets a few configs that suit its shape, and is searched further
-only if one of those comes near ATen. A graph's products take both steps together.
+only if one of those comes near ATen. A graph's products are searched together.
 """
 
 import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,13 +19,14 @@ from smarttune.bench.machine import Machine
 from smarttune.bench.timing_worker import time_here
 from smarttune.core.config import Config, format_config, stable_digest
 from smarttune.core.errors import SettingError, describe
-from smarttune.core.settings import Settings, resolve_settings, snapshot_cap
+from smarttune.core.settings import snapshot_cap
+from smarttune.core.trial import Trial
 from smarttune.engine.events import Decision
 from smarttune.engine.job import Job
-from smarttune.engine.result import NoValidConfigError, Outcome, SearchOptions
+from smarttune.engine.result import NoValidConfigError, Outcome
 from smarttune.engine.session import SESSION
-from smarttune.integrations.gemm_hooks import PREFIX, Example, Gemm, Times, in_place_of_gemms_tuner
-from smarttune.integrations.inductor import compile_ahead, neighbours_of, short_search, short_settings
+from smarttune.integrations.gemm_hooks import PREFIX, Gemm, Times, in_place_of_gemms_tuner
+from smarttune.integrations.inductor_search import compile_ahead, stop_compiling_ahead
 from smarttune.integrations.takeover import Takeover
 from smarttune.integrations.template_hooks import in_keys_of_graphs
 from smarttune.integrations.templates import TemplateKey
@@ -61,9 +62,8 @@ REACH = 1.3
 LEAST_GAIN = 1.02
 # What a fusion saves beside the output's way to memory and back.
 LAUNCH_MS = 0.003
-# About what a round of configs takes to compile.
-COMPILE_SECONDS = 0.4
-TOP_K = 3
+# A product gets more than one round if its graph spends so long on its shape.
+CLIMBING_MS = 0.05
 
 
 def space_of(gemm: Gemm, shared_limit: int) -> Space:
@@ -146,34 +146,22 @@ class _Product:
             return time_here(timed, self.key.key.timer, on_gpu=machine.gpu is not None)
 
 
-@dataclass
 class _Search:
-    """A product's example, and how far its search has come."""
+    """A product's search, on made-up inputs."""
 
-    product: _Product
-    example: Example
-    aten_ms: float
-    outcome: Outcome | None = None
+    def __init__(self, product: _Product) -> None:
+        self.product = product
+        self.example = product.gemms[0].example()
+        (self.aten_ms,) = product.time(self.example.aten)
 
-    @property
-    def settings(self) -> Settings:
-        return short_settings(len(self.product.gemms), TOP_K)
+    def is_near(self, ms: float) -> bool:
+        return ms <= REACH * (self.aten_ms + fusion_saves_ms(self.product.gemms[0]))
 
-    @property
-    def is_near(self) -> bool:
-        saved = fusion_saves_ms(self.product.gemms[0])
-        return self.outcome is not None and self.outcome.result.best_ms <= REACH * (self.aten_ms + saved)
-
-    @property
-    def next_configs(self) -> list[Config]:
-        """Where the search goes on after the probes. Nothing beats the ladder's largest tile once that is the best."""
-        if self.outcome is None or not self.is_near:
-            return []
-        best = self.outcome.trial.config
-        is_largest = (best["BLOCK_M"], best["BLOCK_N"]) == LADDER[0][:2]
-        calls = self.settings.expected_calls or math.inf
-        can_pay = calls * self.outcome.result.best_ms / 1e3 >= COMPILE_SECONDS
-        return [] if is_largest or not can_pay else neighbours_of(self.product.key.space, best)
+    def goes_on(self, best: Trial) -> bool:
+        """Nothing beats the ladder's largest tile once that is the best."""
+        ms = best.ms or 0.0
+        is_largest = (best.config["BLOCK_M"], best.config["BLOCK_N"]) == LADDER[0][:2]
+        return self.is_near(ms) and len(self.product.gemms) * ms >= CLIMBING_MS and not is_largest
 
 
 class GemmTuner:
@@ -223,41 +211,31 @@ class GemmTuner:
         with contextlib.ExitStack() as locks:
             searches = []
             for product in products:
-                locks.callback(SESSION.ahead.cancel, id(product.key.template.function))
+                locks.callback(stop_compiling_ahead, product.key.template)
                 winner = product.key.lock(locks)
                 with self._leaving_on_error(product):
                     if not self._takes(product, winner):
-                        example = product.gemms[0].example()
-                        searches.append(_Search(product, example, product.time(example.aten)[0]))
-            self._search_together([(each, each.product.probes) for each in searches])
-            self._search_together([(each, first) for each in searches if (first := each.next_configs)])
+                        searches.append(_Search(product))
+            # ATen is timed in this process, and only while no search has the GPU.
+            jobs = {}
             for search in searches:
                 with self._leaving_on_error(search.product):
-                    self._conclude(search, began)
+                    jobs[search] = self._submit(search)
+            SESSION.engine.run_until(lambda: all(job.done() for job in jobs.values()))
+            for search, job in jobs.items():
+                with self._leaving_on_error(search.product):
+                    self._conclude(search, job.result(), began)
 
-    def _search_together(self, searches: Sequence[tuple[_Search, Sequence[Config]]]) -> None:
-        """Each starts with its configs. Its first step tries only those, and its second resumes that study."""
-        jobs: list[tuple[_Search, Job[Outcome]]] = []
-        for search, first in searches:
-            key = search.product.key
-            is_probe = search.outcome is None
-            settings = resolve_settings(max_trials=len(first), top_k=1) if is_probe else search.settings
-            resume = not is_probe or SESSION.mode_of().name != "retune"
-            options = SearchOptions(first=first, constants=short_search(first), key=key.key, resume=resume)
-            with self._leaving_on_error(search.product):
-                call = key.call(search.example.args, self._takeover.checks_of(key.name), first, search.example.expected)
-                jobs.append((search, SESSION.submit(call, settings, options)))
-        for search, job in jobs:
-            search.outcome = None
-            with self._leaving_on_error(search.product):
-                search.outcome = job.result()
+    def _submit(self, search: _Search) -> Job[Outcome]:
+        product = search.product
+        checks = self._takeover.checks_of(product.key.name)
+        args, expected, _ = search.example
+        return product.key.submit(args, checks, product.probes, search.goes_on, expected=expected)
 
-    def _conclude(self, search: _Search, began: float) -> None:
-        if (outcome := search.outcome) is None:
-            return
+    def _conclude(self, search: _Search, outcome: Outcome, began: float) -> None:
         product = search.product
         ms, aten_ms = outcome.result.best_ms, search.aten_ms
-        if search.is_near:
+        if search.is_near(ms):
             launch = product.gemms[0].launch(outcome.trial.config, search.example.args)
             ms, aten_ms = product.time(launch, search.example.aten)
         winner = replace(outcome.winner, ms=ms, baseline_ms=aten_ms)

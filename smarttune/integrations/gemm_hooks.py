@@ -70,6 +70,10 @@ class Gemm(Template):
         self.output_bytes: int = stand_in.layout.dtype.itemsize
         self.times: Times | None = None
 
+    @property
+    def is_thorough(self) -> bool:
+        return bool(config.max_autotune_gemm_search_space == "EXHAUSTIVE")
+
     def allows_block_k(self, block_k: int) -> bool:
         return not self.options["EVEN_K"] or _divides_k(self._inputs, block_k)
 

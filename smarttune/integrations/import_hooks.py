@@ -8,6 +8,7 @@ HOOKS = {
         "torch._inductor.codegen.triton": ["inductor.compiling_splits_together"],
         "torch._inductor.compile_fx": [
             "inductor.starting_workers_early",
+            "inductor.compiling_ahead",
             "inductor.tuning_graphs_together",
             "gemm.installed",
             "flex.installed",

@@ -1,5 +1,6 @@
 """All of Inductor's private API that smarttune uses to tune generated kernels."""
 
+import ast
 import contextlib
 import copy
 import functools
@@ -10,13 +11,15 @@ from typing import Any, Protocol
 
 import torch
 import triton
-from torch._inductor.runtime import coordinate_descent_tuner, triton_heuristics
+from torch._inductor.runtime import compile_tasks, coordinate_descent_tuner, triton_heuristics
 from triton import JITFunction
 
 from smarttune.core.config import Config
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
 from smarttune.triton_compat.compiler import Specialisation
 
+# A constant by which smarttune knows a template again in a generated module.
+MARK = "SMARTTUNE"
 # Inductor runs no descent on these kinds of kernel.
 _NOT_DESCENDED = ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
 # Attributes of an autotuner: the launchers that Inductor has not timed, whether smarttune has left it to Inductor, and
@@ -42,10 +45,23 @@ class GeneratedKernel:
         fields = {name: coordinate_descent_tuner.get_field(own, name) for name in names}
         # Inductor's values of what is tuned.
         self.baseline: Config = {name: value for name, value in fields.items() if value is not None}
-        others = ({name: coordinate_descent_tuner.get_field(each, name) for name in self.baseline} for each in configs)
-        self.alternatives: list[Config] = [each for each in others if each != self.baseline]
+        self.own_configs: list[Config] = [
+            {name: coordinate_descent_tuner.get_field(each, name) for name in self.baseline} for each in configs
+        ]
         # Its loops' lengths, each rounded up to a power of two.
         self.size_hints: Sequence[int] = list((autotuner.size_hints or {}).values())
+
+    @property
+    def will_descend(self) -> bool:
+        return _will_descend(self._autotuner, [self._own])
+
+    @property
+    def is_thorough(self) -> bool:
+        """Whether the user has asked Inductor for more than its usual descent."""
+        meta = self._autotuner.inductor_meta
+        return bool(meta.get("coordinate_descent_check_all_directions")) or (
+            meta.get("coordinate_descent_search_radius", 1) > 1
+        )
 
     def values(self, steps: int) -> dict[str, list[int]]:
         """The values within so many steps of the baseline. Beyond Inductor's limits, a kernel may lack its masks."""
@@ -53,8 +69,7 @@ class GeneratedKernel:
         return {name: near(name, value, radius=steps, include_self=True) for name, value in self.baseline.items()}
 
     def allows(self, config: Config) -> bool:
-        is_inductors = config == self.baseline or config in self.alternatives
-        return is_inductors or bool(self._autotuner.coordesc_tuner.is_valid_config(self.as_own(config)))
+        return config in self.own_configs or bool(self._autotuner.coordesc_tuner.is_valid_config(self.as_own(config)))
 
     def as_own(self, config: Mapping[str, Any]) -> triton.Config:
         """Inductor's config with these values of the tuned fields."""
@@ -139,9 +154,6 @@ class Descent:
 class DescentTuner(Protocol):
     def may_time(self) -> bool: ...
 
-    def foresee(self, kernel: GeneratedKernel) -> None:
-        """Inductor has compiled a kernel whose descent will be due."""
-
     def tune(self, descent: Descent, args: Sequence[Any]) -> None:
         """Settle or leave the descent, now or later. `args` are those of the launch that is about to happen."""
 
@@ -153,7 +165,11 @@ def in_place_of_descent(tuner: DescentTuner) -> Iterator[None]:
     def pick(inductors_pick: Callable[..., None], autotuner: Any, /, *args: Any, **kwargs: Any) -> None:
         """Before its descent, Inductor times its own configs. The search does that sooner."""
         with _if_this_torch_allows():
-            if not kwargs and _will_descend(autotuner) and tuner.may_time():
+            if (
+                not kwargs
+                and _will_descend(autotuner, [each.config for each in autotuner.launchers])
+                and tuner.may_time()
+            ):
                 vars(autotuner)[_UNTIMED] = autotuner.launchers[1:]
                 autotuner.launchers = autotuner.launchers[:1]
                 return
@@ -176,17 +192,9 @@ def in_place_of_descent(tuner: DescentTuner) -> Iterator[None]:
             autotuner.autotune_to_one_config(*args, **kwargs)
         return inductors_descent(autotuner, autotuner.launchers[0], *args, **kwargs)
 
-    def precompile(inductors_precompile: Callable[..., Any], autotuner: Any, *args: Any, **kwargs: Any) -> Any:
-        answer = inductors_precompile(autotuner, *args, **kwargs)
-        # The search meets the same trouble, and reports it.
-        with contextlib.suppress(Exception):
-            if autotuner.launchers and _will_descend(autotuner) and tuner.may_time():
-                tuner.foresee(GeneratedKernel(autotuner, [each.config for each in autotuner.launchers]))
-        return answer
-
     owner = triton_heuristics.CachingAutotuner
     with hooked(owner, "_coordinate_descent_tuning", descend), contextlib.ExitStack() as others:
-        hooks = {"precompile": precompile, "autotune_to_one_config": pick, "recheck_autotune_cache": _recheck}
+        hooks = {"autotune_to_one_config": pick, "recheck_autotune_cache": _recheck}
         for name, hook in hooks.items():
             with _if_this_torch_allows():
                 others.enter_context(hooked(owner, name, hook))
@@ -215,18 +223,59 @@ def before_compiling(get_ready: Callable[[], None]) -> Iterator[None]:
     That is a second or more before any kernel exists, and does not happen for a graph from AOTAutograd's cache.
     """
 
-    def begin(inductors_passes: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        config = torch._inductor.config
+    def begin(inductors_passes: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
         with _if_this_torch_allows():
-            if config.coordinate_descent_tuning or config.max_autotune or config.max_autotune_gemm:
+            if _is_tuning() and _gets_triton_kernels(graph):
                 get_ready()
-        return inductors_passes(*args, **kwargs)
+        return inductors_passes(graph, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         for name in ("_recursive_joint_graph_passes", "_recursive_post_grad_passes"):
             with _if_this_torch_allows():
                 stack.enter_context(hooked(sys.modules["torch._inductor.compile_fx"], name, begin))
         yield
+
+
+@contextlib.contextmanager
+def after_generating(foresee: Callable[[GeneratedKernel], None], is_wanted: Callable[[], bool]) -> Iterator[None]:
+    """Meanwhile, `foresee` gets each kernel of a graph that Inductor would tune, as soon as its source exists."""
+
+    def define(
+        inductors_define: Callable[..., Any], owner: Any, name: str, body: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Inductor meets the same trouble, and reports it.
+        with contextlib.suppress(Exception):
+            # A user's own kernels and FlexAttention's have their own tuners.
+            is_inductors = body.startswith("async_compile.triton(") and not ("user_autotune(" in body or MARK in body)
+            if is_inductors and _is_tuning() and is_wanted():
+                call: Any = ast.parse(body, mode="eval").body
+                own_name, source = map(ast.literal_eval, call.args)
+                autotuner = getattr(torch._inductor.codecache.PyCodeCache.load(source), own_name)
+                foresee(GeneratedKernel(autotuner, autotuner.configs))
+        return inductors_define(owner, name, body, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        with _if_this_torch_allows():
+            from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+            stack.enter_context(hooked(PythonWrapperCodegen, "define_kernel", define))
+        yield
+
+
+def _is_tuning() -> bool:
+    config = torch._inductor.config
+    return bool(config.coordinate_descent_tuning or config.max_autotune or config.max_autotune_gemm)
+
+
+def _gets_triton_kernels(graph: torch.fx.GraphModule) -> bool:
+    is_on_gpu = any(getattr(node.meta.get("val"), "is_cuda", False) for node in graph.graph.nodes)
+    return is_on_gpu or torch._inductor.config.cpu_backend == "triton"
+
+
+def use_inductors_tools() -> None:
+    """Inductor chooses ptxas and libdevice before its first compilation, which changes the keys of Triton's cache."""
+    for setter in ("_set_triton_ptxas_path", "_set_triton_libdevice_path"):
+        getattr(compile_tasks, setter, lambda: None)()
 
 
 @contextlib.contextmanager
@@ -237,21 +286,27 @@ def before_timing_splits(compile_all: Callable[[Sequence[GeneratedKernel]], None
     """
 
     def descend(inductors_descent: Callable[..., Any], bench: Any, start: Any, *limits: Any, **kwargs: Any) -> Any:
+        timers = {}
         # Inductor meets the same trouble, and handles it.
         with contextlib.suppress(Exception):
-            rendered.kernels = []
+            sizes = sorted({max(start // 2, *limits[:1]), start, 2 * start})
+            rendered.modules = []
             try:
-                for size in {max(start // 2, *limits[:1]), start, 2 * start, 4 * start}:
+                for size in sizes:
                     bench(size)
             finally:
-                kernels, rendered.kernels = rendered.kernels, None
-            compile_all([GeneratedKernel(each, each.configs) for each in kernels if each.configs])
-        return inductors_descent(bench, start, *limits, **kwargs)
+                modules, rendered.modules = rendered.modules, None
+            timers = {size: timer for size, (_, timer) in zip(sizes, modules, strict=True)}
+            compile_all([GeneratedKernel(each, each.configs) for each, _ in modules if each.configs])
+        return inductors_descent(
+            lambda size: timers[size]()[0] if size in timers else bench(size), start, *limits, **kwargs
+        )
 
     def time(inductors_time: Callable[..., Any], owner: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(rendered, "kernels", None) is None:
-            return inductors_time(owner, module, *args, **kwargs)
-        rendered.kernels.append(module.triton_)
+        timer = functools.partial(inductors_time, owner, module, *args, **kwargs)
+        if getattr(rendered, "modules", None) is None:
+            return timer()
+        rendered.modules.append((module.triton_, timer))
         return 0.0, module.__file__
 
     rendered = threading.local()
@@ -285,10 +340,10 @@ def _recheck(inductors_recheck: Callable[..., None], autotuner: Any, *args: Any,
             autotuner.compile_results[0].config.found_by_coordesc = True
 
 
-def _will_descend(autotuner: Any) -> bool:
+def _will_descend(autotuner: Any, configs: Iterable[triton.Config]) -> bool:
     """Whether smarttune will be asked in place of the descent."""
     is_wanted = autotuner.inductor_meta.get("coordinate_descent_tuning") and not autotuner.deterministic_mode
-    is_tuned = any(getattr(each.config, "found_by_coordesc", False) for each in autotuner.launchers)
+    is_tuned = any(getattr(each, "found_by_coordesc", False) for each in configs)
     is_left_out = (
         autotuner.heuristic_type.name in _NOT_DESCENDED or _is_candidate(autotuner) or _LEFT in vars(autotuner)
     )

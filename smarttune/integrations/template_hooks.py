@@ -13,15 +13,12 @@ from typing import Any
 
 import torch
 from torch._inductor import codecache, config
-from torch._inductor.runtime import compile_tasks
 
 from smarttune.core.config import Config, stable_digest
-from smarttune.integrations.inductor_hooks import GeneratedKernel
+from smarttune.integrations.inductor_hooks import MARK, GeneratedKernel, use_inductors_tools
 from smarttune.integrations.takeover import hooked
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages")
-# A constant by which smarttune knows a kernel again in a generated module.
-MARK = "SMARTTUNE"
 
 
 class Template(GeneratedKernel):
@@ -30,9 +27,7 @@ class Template(GeneratedKernel):
     def __init__(self, name: str, source: str, tuned: Collection[str]) -> None:
         constants = [each for each in tuned if each not in LAUNCH_OPTIONS]
         tree = _with_parameters(source, name, constants)
-        # Inductor would do this before it compiles the kernel. It changes the keys of the store and of Triton's cache.
-        for setter in ("_set_triton_ptxas_path", "_set_triton_libdevice_path"):
-            getattr(compile_tasks, setter, lambda: None)()
+        use_inductors_tools()
         autotuner = getattr(codecache.PyCodeCache.load(ast.unparse(tree)), name)
         meta = autotuner.triton_meta
         meta["signature"] |= dict.fromkeys(constants, "constexpr")

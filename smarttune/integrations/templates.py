@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,12 @@ from smarttune.core.checks import Checks
 from smarttune.core.config import Config, Plain, stable_digest
 from smarttune.core.keys import DispatchKey
 from smarttune.core.settings import resolve_settings
+from smarttune.core.trial import Trial
 from smarttune.engine.events import NEW_KEY, Decision, Origin
+from smarttune.engine.job import Job
 from smarttune.engine.result import Outcome
 from smarttune.engine.session import SESSION
-from smarttune.integrations.inductor import InductorCall
+from smarttune.integrations.inductor_search import InductorCall, search_from
 from smarttune.integrations.template_hooks import Template
 from smarttune.search.space import Space
 from smarttune.store.ranks import Agreement
@@ -39,6 +41,7 @@ class TemplateKey:
         self.key = DispatchKey(*identity, {**values, "code": template.digest}, architecture=machine.target.name)
         mode = SESSION.mode_of()
         self._is_retuned = mode.name == "retune"
+        self._effort = "thorough" if template.is_thorough and mode.may_time else "default"
         files = SESSION.store.winners_of(self.key)
         self._agreement = Agreement(self.key, files, self._fits, self._is_retuned, is_on=mode.may_time)
 
@@ -65,11 +68,19 @@ class TemplateKey:
         SESSION.announce(Decision.of(winner, "store"))
         return winner
 
-    def call(
-        self, args: Sequence[Any], checks: Checks, first: Sequence[Config], expected: object = None
-    ) -> InductorCall:
-        """The call for one search."""
-        call = _TemplateCall(self.template, args, self.space, first, self.key.timer, checks).prepared(expected)
+    def submit(
+        self,
+        args: Sequence[Any],
+        checks: Checks,
+        first: Sequence[Config],
+        goes_on: Callable[[Trial], bool],
+        *,
+        expected: object = None,
+        top_k: int = 1,
+    ) -> Job[Outcome]:
+        """Begin its search, as `search_from` describes it."""
+        began = time.perf_counter()
+        call = InductorCall(self.template, args, self.space, self.key.timer, checks).prepared(expected)
         call.name = self.name
         study = call.study_key
         call.study_key = replace(
@@ -79,7 +90,8 @@ class TemplateKey:
             key={**study.key, **self.key.key},
             specialisation=self.template.digest,
         )
-        return call
+        settings, options = search_from(first, goes_on, is_thorough=self.template.is_thorough, top_k=top_k)
+        return SESSION.submit(call, settings, replace(options, began=began, key=self.key, resume=not self._is_retuned))
 
     def publish(self, winner: Winner, outcome: Outcome, began: float) -> Winner:
         """Gives the winner to use, which is another rank's if that came first."""
@@ -88,9 +100,4 @@ class TemplateKey:
         return self._agreement.offer(winner, trials=outcome.result.trials)
 
     def _fits(self, winner: Winner) -> bool:
-        return self.space.find(winner.config) is not None
-
-
-class _TemplateCall(InductorCall):
-    # A config that does not compile is no mistake of the user's.
-    is_users_space = False
+        return self.space.find(winner.config) is not None and winner.suffices_for(self._effort, None)

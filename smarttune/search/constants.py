@@ -1,6 +1,5 @@
 """The numbers in which one kind of search differs from another. All others stand beside their formulas."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +18,6 @@ class SearchConstants:
     always_exhaustive: int = 32  # A space this small is tried in full, since a model needs about as many results.
     exhaustive_per_worker: int = 2  # So is a space with at most this many configs for each worker.
     first_backlog: int = 0  # So many binaries may wait while the timing worker starts.
-    most_in_flight: float = math.inf  # So many trials may be compiling or waiting for the GPU.
     prunes: bool = True  # Whether the configs of a list that cannot win are dropped.
 
     # The sampler

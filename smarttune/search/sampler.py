@@ -114,7 +114,6 @@ class ExpectedImprovementSampler(optuna.samplers.BaseSampler):
         rows = surrogate.untried()
         self.blind = False
         if (first := self._next_of(self._first)) is not None:
-            self.blind = first in self._design
             return first
         if self.has_stalled and (neighbours := self.untried_neighbours()):
             return neighbours[0]

@@ -73,6 +73,8 @@ class Search:
     chosen: Sequence[Trial] = ()
     # Whether a planner of several shapes says what it tries. It then waits for more until that lets it go.
     is_planned = False
+    # Whether it chooses nothing until all its trials in flight are timed, so that those may go to the GPU together.
+    works_in_rounds = False
 
     def __init__(
         self,
@@ -94,6 +96,7 @@ class Search:
         fitter = None if is_exhaustive else knowledge.fitter
         prior = knowledge.prior if fixed_s is None else Prior(math.log(fixed_s), ())
         from_source = _predictions_from_source(space, knowledge, constants)
+        self.fits_compile_times = fitter is not None
         self._compile_model = CompileModel(Encoder(space), prior, fitter, from_source)
         self._knowledge = knowledge
         if knowledge.study_key is not None and not is_exhaustive:
@@ -141,11 +144,6 @@ class Search:
     @property
     def result_count(self) -> int:
         return len(self._history.results)
-
-    @property
-    def is_full(self) -> bool:
-        """Whether it wants a result before it proposes more."""
-        return len(self._history.in_flight) >= self.constants.most_in_flight
 
     @property
     def tries_all(self) -> bool:

@@ -115,7 +115,7 @@ def test_workers_start_before_a_new_graphs_kernels_are_compiled_and_only_if_a_se
 
     events, start_early = [], SESSION.engine.start_early
     monkeypatch.setattr(SESSION.engine, "start_early", lambda role: (events.append(role.name), start_early(role)))
-    monkeypatch.setattr(inductor.InductorTuner, "foresee", lambda *_: events.append(None))
+    monkeypatch.setattr(inductor, "compile_ahead", lambda *_: events.append(None))
     assert started_before_compiling("tune", twice) == {"compile", "timing"}
     # The graph is now in Inductor's cache.
     assert not started_before_compiling("tune", twice)
@@ -295,7 +295,7 @@ def test_a_torch_without_the_hook_keeps_its_descent_and_undoing_restores_it(monk
         smarttune.install(inductor="yes")
 
 
-@pytest.mark.parametrize("name", ["precompile", "recheck_autotune_cache"])
+@pytest.mark.parametrize("name", ["autotune_to_one_config", "recheck_autotune_cache"])
 def test_the_search_does_without_a_hook_that_only_saves_time(x, results, monkeypatch, name):
     # torch can still call this, but it is no function to hook.
     monkeypatch.setattr(CachingAutotuner, name, functools.partialmethod(getattr(CachingAutotuner, name)))
@@ -312,7 +312,7 @@ def test_the_command_reaches_an_inductor_that_is_imported_later(tmp_path):
         # The first of these modules is half imported when it imports the second.
         "from torch._inductor.codegen.triton import TritonScheduling\n"
         "from torch._inductor.runtime.triton_heuristics import CachingAutotuner\n"
-        "for method in (TritonScheduling.benchmark_codegened_module, CachingAutotuner.precompile):\n"
+        "for method in (TritonScheduling.benchmark_codegened_module, CachingAutotuner.autotune_to_one_config):\n"
         "    print(method.__code__.co_filename.endswith('takeover.py'))\n"
     )
     output, _ = run_script(tmp_path, f"from smarttune.cli import main; main(['run', '--inductor', {str(script)!r}])")

@@ -27,7 +27,6 @@ def small_space(inductor_device, monkeypatch, configure):
     monkeypatch.setattr(gemm, "WARPS", (2, 4))
     monkeypatch.setattr(gemm, "STAGES", (2,))
     monkeypatch.setattr(gemm, "LADDER", ((64, 64, 64, 4, 2), (16, 32, 64, 4, 2), (16, 16, 32, 2, 2)))
-    monkeypatch.setattr(gemm, "TOP_K", 1)
     monkeypatch.setattr(gemm, "PROBES", 2)
 
 
