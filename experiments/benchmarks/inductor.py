@@ -5,7 +5,8 @@
 "training" is a forward and backward pass with a loss, and "decoding" a step for 16 rows, both under max-autotune.
 "descent" is the training step with only coordinate descent turned on. Each tuner gets a new process. "default" is plain
 `torch.compile`, and "again" has the caches that "smarttune" has left. Tuning is what a first step takes beyond that of
-"default", and a step's time is that of its kernels.
+"default", and a step's time is that of its kernels. cuBLAS's share of that varies with the GPU's temperature, so the
+Triton kernels are also given by themselves.
 """
 
 import os
@@ -107,6 +108,7 @@ def measure(job: str, tuner: str) -> dict[str, Any]:
     return {
         "seconds": seconds,
         "ms": statistics.median(kernel_ms(lambda: step(compiled)) for _ in range(3)),
+        "triton_ms": statistics.median(kernel_ms(lambda: step(compiled), "triton_") for _ in range(3)),
         "error": largest_error(step(compiled), eager),
         "searches": installation.searches,
         "left": len(installation.left_to_inductor),
@@ -126,10 +128,12 @@ def main() -> None:
     parser.add_argument("--tuners", nargs="+", choices=TUNERS, default=TUNERS)
     options = parser.parse_args()
     require_gpu()
-    print_header("Job", "Tuner", "First step (s)", "Searches", "Left to Inductor", "Step (ms)", "Largest error")
+    times = "Step (ms)", "Its Triton kernels (ms)"
+    print_header("Job", "Tuner", "First step (s)", "Searches", "Left to Inductor", *times, "Largest error")
     for job in options.jobs:
         for tuner, row in by_each_tuner(measure, job, options.tuners):
-            print_row(job, tuner, "{seconds:.1f} | {searches} | {left} | {ms:.3f} | {error:.4f}".format(**row))
+            cells = "{seconds:.1f} | {searches} | {left} | {ms:.3f} | {triton_ms:.3f} | {error:.4f}"
+            print_row(job, tuner, cells.format(**row))
 
 
 if __name__ == "__main__":

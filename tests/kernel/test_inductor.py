@@ -99,7 +99,8 @@ def test_the_baseline_is_inductors_own_binary_and_its_neighbours_are_compiled_ah
 ):
     # Inductor's own workers may have another ptxas than this process, and so other keys in Triton's cache.
     configure("compile_threads", 1)
-    monkeypatch.setattr(SESSION.ahead, "cancel", lambda topic: wait_for_compiling_ahead())
+    finish = inductor._Graph.finish
+    monkeypatch.setattr(inductor._Graph, "finish", lambda graph: (wait_for_compiling_ahead(), finish(graph)))
     with smarttune.install(inductor=True):
         assert torch.equal(compiled(twice)(x), 2 * x)
     first = results[0].trials[:5]

@@ -3,6 +3,7 @@
 import contextlib
 import math
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -11,6 +12,7 @@ import triton.language as tl
 import smarttune
 from smarttune.bench import compare, flush
 from smarttune.bench.gpu import Gpu
+from smarttune.bench.interpreter import Interpreter
 from smarttune.bench.launch import TimedLaunch
 from smarttune.bench.machine import Machine
 from smarttune.bench.own_kernels import own_builds
@@ -150,6 +152,21 @@ def test_only_a_config_that_may_win_gets_all_its_launches(first_ms, ms, best_ms,
     counts = []
     assert time_in_search(lambda count: counts.append(count) or [ms] * count, first_ms, best_ms) == pytest.approx(ms)
     assert sum(counts) == launches
+
+
+@pytest.mark.parametrize("offset", [0, 8, 3])
+def test_the_search_for_changed_bytes_is_exact_at_any_length_and_alignment(launch_device, offset, request):
+    device = Gpu("device", can_abandon=False) if launch_device == "cuda" else Interpreter(can_abandon=False)
+    request.addfinalizer(device.close)
+    random = np.random.default_rng(offset)
+    for size in (1, 7, 8, 9, 4099, 30_000_005 if launch_device == "cuda" else 40_000):
+        for changed in ([], [0], [size - 1], random.integers(size, size=3).tolist()):
+            # All bytes around the range differ.
+            ours, theirs = (torch.full((size + 32,), each, dtype=torch.uint8, device=launch_device) for each in (1, 2))
+            theirs[offset : offset + size] = 1
+            theirs[[offset + each for each in changed]] = 3
+            found = device.comparer.changed_ranges([(ours.data_ptr(), theirs.data_ptr() + offset, size)])
+            assert found == [(min(changed), max(changed) + 1) if changed else None]
 
 
 @pytest.mark.contract
