@@ -5,10 +5,9 @@ HOOKS = {
     "Helion": {"helion": ["helion.installed"]},
     "Inductor": {
         "torch._inductor.runtime.triton_heuristics": ["inductor.installed"],
-        "torch._inductor.codegen.triton": ["inductor.compiling_splits_together"],
+        "torch._inductor.codegen.triton": ["inductor.compiling_ahead", "inductor.compiling_splits_together"],
         "torch._inductor.compile_fx": [
             "inductor.starting_workers_early",
-            "inductor.compiling_ahead",
             "inductor.tuning_graphs_together",
             "gemm.installed",
             "flex.installed",

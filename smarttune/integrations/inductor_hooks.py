@@ -1,10 +1,10 @@
 """All of Inductor's private API that smarttune uses to tune generated kernels."""
 
-import ast
 import contextlib
 import copy
 import functools
 import sys
+import textwrap
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -240,25 +240,23 @@ def before_compiling(get_ready: Callable[[], None]) -> Iterator[None]:
 def after_generating(foresee: Callable[[GeneratedKernel], None], is_wanted: Callable[[], bool]) -> Iterator[None]:
     """Meanwhile, `foresee` gets each kernel of a graph that Inductor would tune, as soon as its source exists."""
 
-    def define(
-        inductors_define: Callable[..., Any], owner: Any, name: str, body: str, *args: Any, **kwargs: Any
-    ) -> Any:
+    def emit(inductors_emit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Inductor meets the same trouble, and reports it.
         with contextlib.suppress(Exception):
-            # A user's own kernels and FlexAttention's have their own tuners.
-            is_inductors = body.startswith("async_compile.triton(") and not ("user_autotune(" in body or MARK in body)
-            if is_inductors and _is_tuning() and is_wanted():
-                call: Any = ast.parse(body, mode="eval").body
-                own_name, source = map(ast.literal_eval, call.args)
-                autotuner = getattr(torch._inductor.codecache.PyCodeCache.load(source), own_name)
+            source, _, name = args[3:6]
+            # FlexAttention's kernels have their own tuner.
+            if _is_tuning() and is_wanted() and MARK not in source:
+                # Triton's cache knows a kernel by its first line's number too, so this must be Inductor's very text.
+                module = torch._inductor.codecache.PyCodeCache.load(f"\n{textwrap.dedent(source).strip()}\n")
+                autotuner = getattr(module, name)
                 foresee(GeneratedKernel(autotuner, autotuner.configs))
-        return inductors_define(owner, name, body, *args, **kwargs)
+        return inductors_emit(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         with _if_this_torch_allows():
-            from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+            from torch._inductor.codegen.triton import TritonScheduling
 
-            stack.enter_context(hooked(PythonWrapperCodegen, "define_kernel", define))
+            stack.enter_context(hooked(TritonScheduling, "_emit_kernel_to_wrapper", emit))
         yield
 
 
