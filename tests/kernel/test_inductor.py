@@ -346,3 +346,55 @@ def test_the_splits_of_a_reduction_along_both_axes_are_compiled_by_the_workers(x
     with smarttune.install(inductor=True):
         torch.testing.assert_close(compiled(lambda x: (x.sum(0), x.sum(1)))(x), (x.sum(0), x.sum(1)), rtol=0, atol=1e-3)
     assert [compiled_here[size] for size in (8, 16, 32)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("layers", "climbs"), [(1, False), (3, True)])
+def test_a_kernel_gets_further_rounds_by_its_time_in_the_whole_graph(x, monkeypatch, layers, climbs):
+    def step(x):
+        for _ in range(layers):
+            x = x.relu() @ w
+        return x
+
+    asked, search_from = [], inductor.search_from
+    monkeypatch.setattr(
+        inductor, "search_from", lambda *args, **how: asked.append(args[1]) or search_from(*args, **how)
+    )
+    w = torch.eye(x.shape[1], device=x.device)
+    with smarttune.install(inductor=True):
+        compiled(lambda x: step(x @ w))(x)
+    assert [goes_on(types.SimpleNamespace(ms=inductor.CLIMBING_MS / 2)) for goes_on in asked] == [climbs]
+
+
+def test_a_fast_config_that_is_right_only_on_zeros_cannot_win(x, results, monkeypatch):
+    def one_block_unless_baseline(kernel, args, config):
+        return grid(kernel, args, config) if config["XBLOCK"] == kernel.baseline["XBLOCK"] else (1,)
+
+    def in_place(x):
+        x *= 2
+
+    grid = inductor_hooks.GeneratedKernel.grid
+    monkeypatch.setattr(inductor_hooks.GeneratedKernel, "grid", one_block_unless_baseline)
+    values = x.repeat(4, 1)
+    with smarttune.install(inductor=True):
+        function = compiled(in_place)
+        function(torch.zeros_like(values))
+        function(values)
+    assert torch.equal(values, 2 * x.repeat(4, 1))
+    assert any("with random values" in (trial.error or "") for trial in results[0].trials)
+
+
+@pytest.mark.contract
+def test_asking_inductor_for_a_wider_descent_gives_a_thorough_search(x, results, configure):
+    configure("coordinate_descent_check_all_directions", True)
+    with smarttune.install(inductor=True):
+        assert torch.equal(compiled(twice)(x), 2 * x)
+    assert len(results[0].trials) >= (30 if x.is_cuda else 9)
+
+
+def test_a_graph_without_triton_kernels_starts_no_worker(x, configure, monkeypatch):
+    started = []
+    monkeypatch.setattr(SESSION.engine, "start_early", started.append)
+    configure("cpu_backend", "cpp")
+    with smarttune.install(inductor=True):
+        assert torch.equal(compiled(lambda x: x @ x.T)(x.cpu()), x.cpu() @ x.cpu().T)
+    assert not started

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import re
-import types
 from dataclasses import replace
 
 import pytest
@@ -29,6 +28,7 @@ def small_space(inductor_device, monkeypatch):
     monkeypatch.setattr(flex_space, "WARPS", (4,))
     monkeypatch.setattr(flex_space, "STAGES", (1,))
     monkeypatch.setattr(flex, "TOP_K", 1)
+    monkeypatch.setattr(flex, "CLIMBING_MS", 0.0)
     if inductor_device == "cuda":
         # Inductor's own list is tried too, and is long.
         offer = flex_hooks._OnlyTheDefault._offer
@@ -272,15 +272,14 @@ def test_a_step_with_every_kind_of_kernel_runs_in_cuda_graphs(inputs, results):
     assert {name[:11] for name in installation.kernels} >= {"inductor_mm", "flex_attent", "triton_per_"}
 
 
-@pytest.mark.parametrize(("default", "searched"), [(128, {64, 128}), (64, {32, 64, 128}), (32, {16, 32, 64, 128})])
-def test_tiles_far_below_the_default_are_only_a_last_resort(monkeypatch, default, searched):
-    def rows(**options):
-        space = flex_space.space_of(kernel, **options)
-        return {space.config(point)["BLOCK_M"] for point in space.points}
-
-    monkeypatch.setattr(flex_space, "TILES", (16, 32, 64, 128))
-    own = {"BLOCK_M": default, "BLOCK_N": 64, "num_warps": 4, "num_stages": 1}
-    sizes = {f"SPARSE_{side}_BLOCK_SIZE": 128 for side in ("Q", "KV")}
-    sizes |= {f"{side}_HEAD_DIM_ROUNDED": 64 for side in ("QK", "V")}
-    kernel = types.SimpleNamespace(kind=flex_hooks.FORWARD, baseline=own, inductors=[own], options=sizes)
-    assert (rows(), rows(with_small_tiles=True)) == (searched, {16, 32, 64, 128})
+@pytest.mark.contract
+def test_inductors_exhaustive_switch_gives_a_thorough_search(inputs, results, configure, monkeypatch):
+    monkeypatch.setattr(flex, "CLIMBING_MS", 1e6)
+    q, k, v = inputs()
+    efforts = []
+    for wanted in ("DEFAULT", "EXHAUSTIVE", "DEFAULT"):
+        configure("max_autotune_flex_search_space", wanted)
+        with smarttune.install(inductor=True):
+            assert_as_in_eager_mode(compiled(), q, k, v, block_mask=mask_for(q, k))
+        efforts += [winner.effort for winner in stored_winners()]
+    assert (efforts, len(results)) == (["default", "thorough", "thorough"], 2)

@@ -28,6 +28,7 @@ def small_space(inductor_device, monkeypatch, configure):
     monkeypatch.setattr(gemm, "STAGES", (2,))
     monkeypatch.setattr(gemm, "LADDER", ((64, 64, 64, 4, 2), (16, 32, 64, 4, 2), (16, 16, 32, 2, 2)))
     monkeypatch.setattr(gemm, "PROBES", 2)
+    monkeypatch.setattr(gemm, "CLIMBING_MS", 0.0)
 
 
 @pytest.fixture
@@ -213,3 +214,28 @@ def test_what_cannot_be_searched_goes_to_inductor_with_the_reason(random, config
         run(torch.mm, random(32, 128), random(128, 32))
     assert sum(each.category is smarttune.TuningWarning for each in caught) == 1
     assert inductor_has_timed() and installation.left_to_inductor
+
+
+def test_a_product_that_takes_little_of_its_graphs_time_gets_one_round(random, results, aten_takes, monkeypatch):
+    monkeypatch.setattr(gemm, "CLIMBING_MS", 1e6)
+    aten_takes(1e6)
+    with smarttune.install(inductor=True):
+        code = run(torch.mm, random(32, 64), random(64, 32))
+    assert [len(result.trials) for result in results] == [gemm.PROBES] and tiles_in(code)
+
+
+@pytest.mark.contract
+def test_inductors_exhaustive_switch_gives_a_thorough_search_once(
+    random, results, aten_takes, configure, monkeypatch, tmp_path
+):
+    aten_takes(1e-6)
+    args = random(16, 32), random(32, 16)
+    found = []
+    for wanted in ("DEFAULT", "EXHAUSTIVE", "EXHAUSTIVE", "DEFAULT"):
+        configure("max_autotune_gemm_search_space", wanted)
+        forget_inductors_cache(monkeypatch, tmp_path)
+        with smarttune.install(inductor=True):
+            run(torch.mm, *args)
+        found.append((len(results), *(winner.effort for winner in stored_winners())))
+    assert found == [(1, "default"), *[(2, "thorough")] * 3]
+    assert len(results[1].trials) > len(results[0].trials)
