@@ -285,7 +285,7 @@ def describe_mode() -> str | None:
     if mode.may_time:
         return None if mode.name == "retune" else "tuned"
     exported = (each for each in SESSION.store.exported_winners() if each.kernel.startswith(PREFIX))
-    return stable_digest(mode.name, sorted(map(winner_id, [*stored_winners(folders=f"{PREFIX}*"), *exported])))
+    return stable_digest(mode.name, sorted(map(winner_id, [*stored_winners(f"{PREFIX}*"), *exported])))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ import fnmatch
 import functools
 import itertools
 import json
-import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -22,7 +21,7 @@ from smarttune.store.journal import Journal
 from smarttune.store.legacy import ALIASES_SUFFIX, Aliases, renamed_winners
 from smarttune.store.usage import grouped, superseded
 from smarttune.store.winner import Winner
-from smarttune.store.winners import stored_winners
+from smarttune.store.winners import may_fit, stored_files, stored_winners
 
 RUNNERS_UP = 4
 # Two equal configs seldom differ by more than this many times the range of a handful of readings.
@@ -93,10 +92,8 @@ class _Study:
 
 def gather(kernel: str, where: Sequence[str]) -> tuple[list[Evidence], int]:
     """The evidence for each version of the kernels that fit, and the number of superseded winners left out."""
-    # A folder's name starts with that of its kernel, so most of the store need not be read.
-    folders = re.split(r"\W", kernel)[0][:80] + "*"
-    journals = {path.stem: path for path in sorted(store_root().glob(f"v{FORMAT}/{folders}/*.journal"))}
-    stored = stored_winners(kernel, folders=folders)
+    journals = {path.stem: path for path in stored_files(store_root(), ".journal", may_fit(kernel))}
+    stored = stored_winners(kernel)
     stored += _without_winners(journals, stored, kernel)
     exported = renamed_winners(winner for each in exports_in_variable().values() for winner in each)
     known = [*stored, *(winner for winner in exported if fnmatch.fnmatchcase(winner.kernel, kernel))]
@@ -136,10 +133,8 @@ def _without_winners(journals: Mapping[str, Path], stored: Sequence[Winner], ker
     versions = {winner.code for winner in stored}
     explained = {journals[winner.study].parent for winner in stored if winner.study in journals}
     for folder, paths in itertools.groupby(journals.values(), lambda path: path.parent):
-        name = folder.name.rpartition("-")[0]
-        # A name of 80 letters may have been cut.
-        if folder not in explained and (len(name) == 80 or fnmatch.fnmatchcase(name, kernel)):
-            aliases = Aliases(name)
+        if folder not in explained:
+            aliases = Aliases(folder.name.rpartition("-")[0])
             for winner in renamed_winners(filter(None, (_winner_of(path, aliases) for path in paths))):
                 if fnmatch.fnmatchcase(winner.kernel, kernel) and winner.code not in versions:
                     yield winner

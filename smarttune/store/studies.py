@@ -49,7 +49,7 @@ from smarttune.store.format import (
 )
 from smarttune.store.legacy import Aliases
 from smarttune.store.locks import exclusive
-from smarttune.store.winners import stored_files
+from smarttune.store.winners import may_fit, stored_files
 
 # For so long Optuna lets a writer keep a journal's lock.
 OPTUNA_GRACE_SECONDS = 30.0
@@ -455,7 +455,9 @@ class StudyReader:
         if isinstance(self._storage, BaseStorage):
             yield from self._studies(self._storage)
             return
-        paths = [self._storage] if self._storage else stored_files(store_root(), ".journal", self._may_fit)
+        # A study's name begins with its kernel's, so the pattern's plain start rules out most folders.
+        kernels = may_fit(re.split(r"[*?[(]", self._pattern)[0] + "*")
+        paths = [self._storage] if self._storage else stored_files(store_root(), ".journal", kernels)
         for stamp, path in sorted((_stamp(path), path) for path in paths):
             if stamp[1] and self._seen.get(path) != stamp:
                 self._seen[path] = stamp
@@ -463,10 +465,6 @@ class StudyReader:
                     yield from list(self._studies(JournalStorage(JournalFileBackend(str(path)))))
                 except Exception as error:
                     warn_unreadable(path, error)
-
-    def _may_fit(self, kernel: str) -> bool:
-        """A study's name begins with its kernel's, so the pattern's plain start rules out most folders."""
-        return kernel.startswith(re.split(r"[*?[(]", self._pattern)[0][:80])
 
     def _studies(self, storage: BaseStorage) -> Iterator[StoredStudy]:
         for study in storage.get_all_studies():

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -134,28 +135,25 @@ def winners_at_key(indexes: Iterable[Index], folder: Path, key: StoreKey, space:
     return [migration.converted(winner, space) for winner in found if winner.kernel == key.kernel]
 
 
-def stored_winners(
-    kernel: str = "*", *, folders: str = "*", root: Path | None = None, with_timings: bool = True
-) -> list[Winner]:
-    """The winners of all kernels whose names fit the pattern. Only the `folders` that fit theirs are read.
-
-    `root` names any store but this machine's.
-    """
-
-    def may_fit(start: str) -> bool:
-        return len(start) >= 80 or fnmatch.fnmatchcase(start, kernel)
-
-    paths = stored_files(root or store_root(), WINNER_SUFFIX, may_fit, folders)
+def stored_winners(kernel: str = "*", *, root: Path | None = None, with_timings: bool = True) -> list[Winner]:
+    """The winners of all kernels whose names fit the pattern. `root` names any store but this machine's."""
+    paths = stored_files(root or store_root(), WINNER_SUFFIX, may_fit(kernel))
     read = (read_winner(path, with_timings=with_timings) for path in paths)
     found = (winner for winner in read if winner and fnmatch.fnmatchcase(winner.kernel, kernel))
     renamed = legacy.renamed_winners(found, None if root is None else [root])
     return sorted(renamed, key=lambda winner: (winner.order(), winner.published))
 
 
-def stored_files(root: Path, suffix: str, is_wanted: Callable[[str], bool], folders: str = "*") -> Iterator[Path]:
-    """A store's files of one kind, in the `folders` that fit. `is_wanted` gets up to 80 letters of a kernel's name."""
+def may_fit(pattern: str) -> Callable[[str], bool]:
+    """Whether the kernel of a folder may fit the pattern. A folder has only the first 80 letters of its name."""
+    start = re.split(r"[*?[]", pattern)[0][:80]
+    return lambda name: name.startswith(start) if len(name) >= 80 else fnmatch.fnmatchcase(name, pattern)
+
+
+def stored_files(root: Path, suffix: str, is_wanted: Callable[[str], bool]) -> Iterator[Path]:
+    """A store's files of one kind. `is_wanted` gets up to 80 letters of a kernel's name."""
     parent = root / f"v{FORMAT}"
-    for name in fnmatch.filter(_names_in(parent), folders):
+    for name in _names_in(parent):
         if is_wanted(name.rpartition("-")[0]):
             folder = parent / name
             yield from (folder / each for each in _names_in(folder) if each.endswith(suffix))
