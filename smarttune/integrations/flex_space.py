@@ -50,11 +50,19 @@ class _Footprint:
         """The most that a program can have."""
         return (self._target.max_registers + 1) * self._target.warp_size * warps
 
-    def spills(self, tuned: Config, *, with_scores: bool) -> bool:
+    def spills(self, tuned: Config) -> bool:
         """Whether its accumulators fill the registers. Such a config is slow, and takes longest to compile."""
         config = {**self._kernel.options, **tuned}
-        held = (config[each.outer] * (each.accumulated + with_scores * config[each.inner]) for each in self.loops)
-        return bool(max(held) >= self.registers(config["num_warps"]))
+        return any(config[each.outer] * each.accumulated >= self.registers(config["num_warps"]) for each in self.loops)
+
+    def pressure(self, tuned: Config) -> float:
+        """The share of the registers that accumulators and scores take, or half of an inner tile if that is more."""
+        config = {**self._kernel.options, **tuned}
+        held = (
+            max(config[each.outer] * (each.accumulated + config[each.inner]), config[each.inner] * self._both / 2)
+            for each in self.loops
+        )
+        return float(max(held) / self.registers(config["num_warps"]))
 
     def most_stages(self, tuned: Config) -> int:
         """So many inner tiles fit into shared memory beside the outer one."""
@@ -85,7 +93,7 @@ def space_of(kernel: Attention, *, with_small_tiles: bool = False) -> Space:
         config = {**kernel.options, **tuned}
         if kernel.kind == BACKWARD and any(config[each.outer] % config[each.inner] for each in footprint.loops):
             return False
-        return not footprint.spills(tuned, with_scores=False) or tuned == kernel.baseline
+        return not footprint.spills(tuned) or tuned == kernel.baseline
 
     usual = {"num_warps": WARPS, "num_stages": STAGES}
     values = {
@@ -111,7 +119,8 @@ def first_configs(kernel: Attention, space: Space) -> list[Config]:
     stages = FIRST_STAGES[kernel.kind]
     configs = [with_stages(tiles, each) for tiles in _suiting_tensor_cores(kernel, footprint) for each in stages]
     configs += [with_stages(each, stages[0]) for each in kernel.inductors]
-    likely = (each for each in configs if each and not footprint.spills(each, with_scores=True))
+    usual = footprint.pressure(kernel.baseline)
+    likely = (each for each in configs if each and ((own := footprint.pressure(each)) < 1 or own <= usual))
     return list({config_key(each): each for each in (kernel.baseline, *likely)}.values())
 
 

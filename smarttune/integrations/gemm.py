@@ -55,6 +55,7 @@ LADDER = (
 )
 # A product first gets so many of them, from the largest that gives this share of the multiprocessors a tile.
 PROBES = 3
+LARGE_PROBES = 2
 BUSY_SHARE = 0.7
 # How far behind ATen those may be for a search to catch up.
 REACH = 1.3
@@ -94,6 +95,10 @@ def fitted(rung: Sequence[int], gemm: Gemm, space: Space, shared_limit: int) -> 
     return dict(zip((axis.name for axis in space.axes), values, strict=True))
 
 
+def _is_largest(config: Config) -> bool:
+    return (config["BLOCK_M"], config["BLOCK_N"]) == LADDER[0][:2]
+
+
 def fusion_saves_ms(gemm: Gemm) -> float:
     """The most that fusing a neighbour can save."""
     if gemm.device.type != "cuda":
@@ -119,7 +124,9 @@ class _Product:
         start = next(
             (place for place, each in enumerate(ladder) if math.prod(gemm.grid((), each)) >= busy), len(ladder)
         )
-        self.probes = ladder[max(min(start, len(ladder) - PROBES), 0) :][:PROBES]
+        # Where the largest tile keeps the GPU busy, far smaller ones have no chance.
+        count = LARGE_PROBES if start == 0 and _is_largest(ladder[0]) else PROBES
+        self.probes = ladder[max(min(start, len(ladder) - count), 0) :][:count]
         inputs = (gemm.m + gemm.n) * gemm.k * gemm.input_bytes
         output = gemm.m * gemm.n * gemm.output_bytes
         self.bytes = sizes["batch"] * (inputs + 2 * output)
@@ -160,8 +167,7 @@ class _Search:
     def goes_on(self, best: Trial) -> bool:
         """Nothing beats the ladder's largest tile once that is the best."""
         ms = best.ms or 0.0
-        is_largest = (best.config["BLOCK_M"], best.config["BLOCK_N"]) == LADDER[0][:2]
-        return self.is_near(ms) and len(self.product.gemms) * ms >= CLIMBING_MS and not is_largest
+        return self.is_near(ms) and len(self.product.gemms) * ms >= CLIMBING_MS and not _is_largest(best.config)
 
 
 class GemmTuner:
