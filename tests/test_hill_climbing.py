@@ -56,6 +56,13 @@ def test_the_caller_hears_of_each_rounds_best_and_can_end_the_search():
     assert (len(trials), heard[0]) == (3, min(CONFIGS[:3], key=bowl))
 
 
+@pytest.mark.parametrize(("is_first", "wins"), [(True, True), (False, False)])
+def test_only_a_first_config_may_compile_for_far_longer_than_the_others(is_first, wins):
+    slow = CONFIGS[1]
+    found = landscape(row(each, 0.5, compile_s=30) if each == slow else row(each, 1.0) for each in CONFIGS)
+    assert (climb(found, [CORNER, slow][: 1 + is_first])[0][0].config == slow) == wins
+
+
 def test_gains_within_the_noise_lead_nowhere():
     _, trials = climb(with_times(lambda config: 1 + bowl(config) / 100), [CORNER], baseline=CORNER)
     assert max(trial.config["ROWS"] for trial in trials) == 2 * CORNER["ROWS"]

@@ -68,7 +68,7 @@ class Deadlines:
         improvement = None if gets_the_most else search.expected_improvement(trial)
         earned = math.inf if improvement is None else improvement / constants.improvement_per_factor
         factor = min(max(earned, MIN_DEADLINE_FACTOR), constants.max_deadline_factor)
-        if trial.built or trial.is_baseline:
+        if trial.built or search.is_prescribed(trial):
             return self._settings.compile_timeout
         return min(self._scaled(factor), self._paying_seconds() if self._must_pay(trial) else math.inf)
 

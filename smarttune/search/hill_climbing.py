@@ -17,7 +17,7 @@ from smarttune.search.search import PriorKnowledge, Search
 from smarttune.search.space import Point, Space
 from smarttune.search.surrogate import WARM_SHAPES, History
 
-# A config that takes several times as long to compile as the best ones has too few warps for its tiles.
+# A neighbour that takes several times as long to compile as the best ones has too few warps for its tiles.
 _CONSTANTS = replace(DEFAULT_CONSTANTS, always_exhaustive=0, exhaustive_per_worker=0, max_deadline_factor=4.0)
 
 
@@ -76,9 +76,9 @@ class HillClimbing(Search):
     def is_worth_waiting_for(self, trial: Trial) -> bool:
         return True
 
-    def has_binary(self, trial: Trial) -> bool:
-        """The first configs have mostly been compiled ahead, so none is put off as too slow."""
-        return self._history.points[trial] in self._first
+    def is_prescribed(self, trial: Trial) -> bool:
+        """The first configs are mostly compiled ahead, so no compile time is known that theirs could be judged by."""
+        return trial.is_baseline or self._history.points[trial] in self._first
 
     def _untried(self) -> deque[Point]:
         """What is left of the present round. Its next point has no trial yet."""

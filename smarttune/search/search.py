@@ -237,6 +237,10 @@ class Search:
             return Limit()
         return self._pruner.limit(trial, self.ranking())
 
+    def is_prescribed(self, trial: Trial) -> bool:
+        """Whether it is tried however long the others take to compile."""
+        return trial.is_baseline
+
     def has_binary(self, trial: Trial) -> bool:
         return self._history.is_compiled(self._history.points[trial])
 
