@@ -83,3 +83,10 @@ def test_another_shapes_winner_joins_the_second_round():
     past = [PastSearch("another", LandscapeCall(found, SHAPE).study_key.sizes, [Trial(far, status=Status.OK, ms=3.0)])]
     assert [climb(found, [CORNER], past=each)[0][0].config == far for each in (past, ())] == [True, False]
     assert len(climb(found, [CORNER], lambda _: False, past=past)[1]) == 1
+
+
+def test_another_shapes_winner_alone_makes_no_round():
+    found = with_times(lambda config: 1.0)
+    _, around = climb(found, [CORNER])
+    past = [PastSearch("another", LandscapeCall(found, SHAPE).study_key.sizes, [Trial(BEST, status=Status.OK, ms=3.0)])]
+    assert len(climb(found, [trial.config for trial in around], past=past)[1]) == len(around)

@@ -41,30 +41,31 @@ LENGTHS = (16, 32, 64, 128, 256, 512)
 WARPS = (2, 4, 8)
 STAGES = (2, 3, 4, 5, 6)
 # A thread holds at most so many elements of the accumulator. More would spill.
-MOST_PER_THREAD = 256
+MOST_PER_THREAD = 128
 # Good configs for 16-bit inputs, by falling size: BLOCK_M, BLOCK_N, BLOCK_K, the warps and the stages.
 LADDER = (
     (128, 256, 64, 8, 3),
     (128, 128, 64, 4, 4),
     (64, 128, 128, 4, 4),
     (64, 64, 128, 4, 5),
-    (64, 32, 256, 4, 4),
+    (64, 64, 64, 4, 4),
+    (64, 32, 128, 4, 5),
     (32, 32, 256, 4, 5),
     (16, 16, 256, 2, 6),
     (16, 16, 512, 4, 5),
 )
 # A product first gets so many of them, from the largest that gives this share of the multiprocessors a tile.
-PROBES = 3
+PROBES = 4
 LARGE_PROBES = 2
-BUSY_SHARE = 0.7
+BUSY_SHARE = 0.6
 # How far behind ATen those may be for a search to catch up.
 REACH = 1.3
 # Triton replaces ATen only if it is faster by this factor. Two timings of one kernel differ by less.
 LEAST_GAIN = 1.02
 # What a fusion saves beside the output's way to memory and back.
 LAUNCH_MS = 0.003
-# A product gets more than one round if its graph spends so long on its shape.
-CLIMBING_MS = 0.05
+# A product gets more than one round if its graph spends so long on its shape. A round can take seconds.
+CLIMBING_MS = 0.25
 
 
 def space_of(gemm: Gemm, shared_limit: int) -> Space:

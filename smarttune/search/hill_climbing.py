@@ -88,8 +88,8 @@ class HillClimbing(Search):
 
     def _next_round(self, best: Trial) -> list[Point]:
         history = self._history
+        steps = [point for point in steps_from(history.space, history.points[best]) if point not in history.trials]
         others = History(history.space)
-        if self._knowledge.study_key is not None:
+        if steps and self._knowledge.study_key is not None:
             others.recall(self._knowledge.study_key, self._past_searches, self._relatives)
-        winners = [point for shape in others.nearby_shapes[:WARM_SHAPES] for point in shape.fastest(1)]
-        return winners + steps_from(history.space, history.points[best])
+        return [point for shape in others.nearby_shapes[:WARM_SHAPES] for point in shape.fastest(1)] + steps

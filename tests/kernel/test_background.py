@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import threading
 import types
 import weakref
@@ -289,7 +290,8 @@ def test_install_takes_a_mode_for_tuners_and_plain_launches(launch_device, monke
         x, out, n = vectors(launch_device, 100)
         double_whole_blocks[over_n](x, out, n, BLOCK=4)
         assert doubles(tuner, launch_device, 100).kwargs == {"BLOCK": 64}
-        assert "2 kernels: 0 searched, 0 from the store, 2 still to be tuned in the background" in str(installation)
+        # The plain kernel's search may have ended meanwhile.
+        assert re.search("2 kernels: [01] searched, 0 from the store, [12] still to be tuned in", str(installation))
     with pytest.warns(smarttune.TuningWarning, match="SMARTTUNE_MODE is frozen"):
         doubles(autotuned(), launch_device)
 
