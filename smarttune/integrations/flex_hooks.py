@@ -20,7 +20,7 @@ from torch._inductor.virtualized import V
 
 from smarttune.core.config import Config
 from smarttune.core.errors import describe
-from smarttune.integrations.inductor_hooks import MARK
+from smarttune.integrations.ahead_hooks import MARK
 from smarttune.integrations.takeover import PRIVATE_API_ERRORS, hooked
 from smarttune.integrations.template_hooks import Template
 

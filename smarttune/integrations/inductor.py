@@ -21,15 +21,8 @@ from smarttune.core.errors import SettingError, describe
 from smarttune.core.settings import snapshot_cap
 from smarttune.engine.group import MAX_SEARCHES
 from smarttune.engine.session import SESSION
-from smarttune.integrations.inductor_hooks import (
-    Descent,
-    GeneratedKernel,
-    after_generating,
-    around_graphs,
-    before_compiling,
-    before_timing_splits,
-    in_place_of_descent,
-)
+from smarttune.integrations.ahead_hooks import after_generating, before_compiling, before_timing_splits
+from smarttune.integrations.inductor_hooks import Descent, GeneratedKernel, around_graphs, in_place_of_descent
 from smarttune.integrations.inductor_search import (
     InductorCall,
     builds_of,

@@ -20,7 +20,8 @@ from smarttune.core.trial import Trial
 from smarttune.engine.ahead import Expected
 from smarttune.engine.result import SearchOptions
 from smarttune.engine.session import SESSION
-from smarttune.integrations.inductor_hooks import GeneratedKernel, use_inductors_tools
+from smarttune.integrations.ahead_hooks import use_inductors_tools
+from smarttune.integrations.inductor_hooks import GeneratedKernel
 from smarttune.search.space import Space
 from smarttune.triton_compat.compile_worker import COMPILER, ShippedKernel
 from smarttune.triton_compat.compiler import Specialisation

@@ -57,6 +57,11 @@ def hooked(owner: object, name: str, hook: Callable[..., Any]) -> Iterator[None]
             setattr(owner, name, found)
 
 
+def if_this_torch_allows() -> contextlib.AbstractContextManager[None]:
+    """Around work that only saves time. The search does without it if the private API has changed."""
+    return contextlib.suppress(*PRIVATE_API_ERRORS)
+
+
 def trial_to_keep(trials: Sequence[Trial], winner: Trial, doubt: str) -> Trial:
     """Another compiler's cache has no place for a doubt, so a doubted winner gives way to that compiler's config."""
     baselines = (trial for trial in trials if trial.is_baseline and trial.status is Status.OK)

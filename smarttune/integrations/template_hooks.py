@@ -15,7 +15,8 @@ import torch
 from torch._inductor import codecache, config
 
 from smarttune.core.config import Config, stable_digest
-from smarttune.integrations.inductor_hooks import MARK, GeneratedKernel, use_inductors_tools
+from smarttune.integrations.ahead_hooks import MARK, use_inductors_tools
+from smarttune.integrations.inductor_hooks import GeneratedKernel
 from smarttune.integrations.takeover import hooked
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages")

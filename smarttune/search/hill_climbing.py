@@ -52,7 +52,9 @@ class HillClimbing(Search):
         return not self._untried()
 
     def ask(self) -> Trial | None:
-        point = self._untried().popleft()
+        if not self._untried():
+            return None
+        point = self._round.popleft()
         return self._new_trial(point, blind=point in self._first)
 
     def owes_initial_design(self) -> bool:

@@ -219,7 +219,9 @@ def test_the_copies_of_several_searches_stay_loaded(device, monkeypatch, tmp_pat
             assert statuses(job.result().result) == ["ok"] * 3
         return max(map(len, loads))
 
-    tune_double(vectors(device))
+    # A timing worker compiles its last kernels in its second search, and no other search could load meanwhile.
+    for n in (16, 32):
+        tune_double(vectors(device, n))
     loads, open_task = [], KernelCall.open_task
     monkeypatch.setattr(KernelCall, "open_task", lambda call, kept: loads.append(kept) or open_task(call, kept))
     monkeypatch.setattr(KernelCall, "is_device_crowded", lambda call: False)
