@@ -86,7 +86,8 @@ def test_a_process_without_triton_imports_nothing_more_and_keeps_its_own_sitecus
 
 @pytest.mark.contract
 def test_inductors_hooks_are_in_place_although_it_imports_triton_itself(start):
-    source = "from torch._inductor.runtime.triton_heuristics import CachingAutotuner as A; print(A.precompile.__code__)"
+    source = "from torch._inductor.runtime.triton_heuristics import CachingAutotuner as A\n"
+    source += "print(A._coordinate_descent_tuning.__code__)"
     output, errors = start(*RUN, "--inductor", "env", sys.executable, "-c", source).communicate()
     assert "takeover.py" in output and "TuningWarning" not in errors
 
