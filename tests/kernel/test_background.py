@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import re
 import threading
 import types
 import weakref
@@ -15,6 +14,7 @@ import triton.language as tl
 import smarttune
 from smarttune.dispatch.searching import search
 from smarttune.engine import background
+from smarttune.engine.session import SESSION
 from smarttune.store.winners import stored_winners
 from tests.kernel.parts import autotuned, block_of_n, blocks, double, doubled, doubles, over_n, vectors, with_faults
 
@@ -286,12 +286,13 @@ def test_install_takes_a_mode_for_tuners_and_plain_launches(launch_device, monke
     monkeypatch.setattr("smarttune.engine.scheduler.OUTLIER_FACTOR", 0.0)
     monkeypatch.setenv("SMARTTUNE_MODE", "frozen")
     tuner = triton.autotune([*blocks(64), with_faults("endless")[-1]], ["n"])(double)
-    with smarttune.install("background", plain=True) as installation:
+    with smarttune.install("background", plain=True) as installation, monkeypatch.context() as patch:
+        # A search that nobody waits for rests, so that neither ends before the report.
+        patch.setattr(SESSION.engine, "_rest_seconds", lambda: 0.05)
         x, out, n = vectors(launch_device, 100)
         double_whole_blocks[over_n](x, out, n, BLOCK=4)
         assert doubles(tuner, launch_device, 100).kwargs == {"BLOCK": 64}
-        # The plain kernel's search may have ended meanwhile.
-        assert re.search("2 kernels: [01] searched, 0 from the store, [12] still to be tuned in", str(installation))
+        assert "2 kernels: 0 searched, 0 from the store, 2 still to be tuned in the background" in str(installation)
     with pytest.warns(smarttune.TuningWarning, match="SMARTTUNE_MODE is frozen"):
         doubles(autotuned(), launch_device)
 

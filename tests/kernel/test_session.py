@@ -212,21 +212,19 @@ def test_the_copies_of_several_searches_stay_loaded(device, monkeypatch, tmp_pat
     def count_loads(share):
         monkeypatch.setattr(on_device, "RESIDENT_SHARE", share)
         loads.clear()
-        # The searches take turns only while they wait for the compiler.
+        # The searches take turns only while they wait for the compiler. It is held until all three have loaded.
+        monkeypatch.setattr(Builds, "_may_start", lambda *args: (len(loads) >= 3 or not share) and may_start(*args))
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / str(share)))
         options = SearchOptions(resume=False)
         for job in [submit(double, vectors(device, n), blocks(), options, top_k=1) for n in (48, 64, 80)]:
             assert statuses(job.result().result) == ["ok"] * 3
         return max(map(len, loads))
 
-    # A timing worker compiles its last kernels in its second search, and no other search could load meanwhile.
-    for n in (16, 32):
-        tune_double(vectors(device, n))
-    loads, open_task = [], KernelCall.open_task
+    tune_double(vectors(device))
+    loads, open_task, may_start = [], KernelCall.open_task, Builds._may_start
     monkeypatch.setattr(KernelCall, "open_task", lambda call, kept: loads.append(kept) or open_task(call, kept))
     monkeypatch.setattr(KernelCall, "is_device_crowded", lambda call: False)
-    # The first search may have ended before the third loads its copies.
-    assert count_loads(0.1) >= 1 and count_loads(0.0) == 0
+    assert (count_loads(0.1), count_loads(0.0)) == (2, 0)
 
 
 def test_the_callers_process_fits_its_model_without_scikit_learn(tmp_path):
