@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from smarttune.core.errors import printable
@@ -87,6 +87,11 @@ def format_config(config: Mapping[str, object]) -> str:
 def different_names(ours: Mapping[str, object], theirs: Mapping[str, object]) -> list[str]:
     """The names whose values differ. Unlike `==`, this tells 1, 1.0 and True apart."""
     return [name for name in {**ours, **theirs} if repr(ours.get(name)) != repr(theirs.get(name))]
+
+
+def common_entries(keys: Sequence[Mapping[str, Plain]]) -> dict[str, Plain]:
+    """The names and values that all of these keys share."""
+    return {name: value for name, value in keys[0].items() if all(key.get(name) == value for key in keys)}
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

@@ -247,7 +247,7 @@ class Scheduler:
             if self._compiling.is_busy or (self._batch < count and self._has_more_to_start()):
                 return
             self._batch = count
-        in_any_order = self._search.tries_all or self._search.is_planned or self._search.works_in_rounds
+        in_any_order = self._search.tries_all or self.recorder.comes_in_rounds
         # A launch that finds binaries is short, and gives the compile workers their work.
         urgent = (
             lambda trial: trial is timing.doubted,

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 from typing import Any
 
-from smarttune.core.config import counted, different_names, format_config
+from smarttune.core.config import common_entries, counted, different_names, format_config
 from smarttune.core.errors import InputError, TuningError, printable
 from smarttune.export.selection import listed, named, note
 from smarttune.report.columns import in_columns
@@ -107,9 +107,9 @@ def _tables(pairs: Sequence[Pair], max_slowdown: float | None) -> Iterator[str]:
         for label, side in sides.items():
             if versions := [f"source {each.source[:8]} with {each.compiler_with_variables}" for each in side]:
                 yield f"  {label}: {listed(versions, 3)}"
-        first, *others = (pair.winner.key for pair in own)
-        common = {name: value for name, value in first.items() if all(key.get(name) == value for key in others)}
-        if others and 0 < len(common) < len(first):
+        keys = [pair.winner.key for pair in own]
+        common = common_entries(keys)
+        if len(keys) > 1 and 0 < len(common) < len(keys[0]):
             yield f"  every key: {format_config(common)}"
         else:
             common = {}

@@ -14,12 +14,12 @@ from smarttune.core.config import CONFIG_OPTIONS, Plain, config_key, key_text
 from smarttune.core.errors import InputError
 from smarttune.core.noise import BIAS, LEAST_GAIN_ON_HOST
 from smarttune.core.trial import FAULTS, Status, Trial
-from smarttune.export.selection import RejectedConfigs, listed, select_winners
+from smarttune.export.selection import RejectedConfigs, listed, select_winners, superseded_winners
 from smarttune.store.exports import exports_in_variable
 from smarttune.store.format import FORMAT, UNREADABLE, store_root, warn_unreadable
 from smarttune.store.journal import Journal
 from smarttune.store.legacy import ALIASES_SUFFIX, Aliases, renamed_winners
-from smarttune.store.usage import grouped, superseded
+from smarttune.store.usage import grouped
 from smarttune.store.winner import Winner
 from smarttune.store.winners import may_fit, stored_files, stored_winners
 
@@ -100,7 +100,7 @@ def gather(kernel: str, where: Sequence[str]) -> tuple[list[Evidence], int]:
     if not known:
         raise InputError(_unknown(kernel, exported))
     selected = select_winners(known, kernel, where)
-    replaced = superseded(winner for winner in selected if winner.published)
+    replaced = superseded_winners(selected, ())
     current = [winner for winner in selected if winner not in replaced]
     # Of a key's several winners, the latest has the most trials behind it.
     latest = [max(alike, key=lambda winner: winner.published) for alike in grouped(current, _call)]

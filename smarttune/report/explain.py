@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from smarttune.core.architectures import Occupancy
-from smarttune.core.config import Plain, counted
+from smarttune.core.config import Plain, common_entries, counted
 from smarttune.core.errors import printable
 from smarttune.export.selection import note
 from smarttune.report.effects import NEAR, VERDICTS, Edge, Effect
@@ -107,7 +107,7 @@ def _winners(found: Explanation) -> Iterator[str | Table]:
 
 def _several_keys(found: Explanation) -> Iterator[str | Table]:
     keys = found.keys
-    common = {name: value for name, value in keys[0].key.items() if all(one.key.get(name) == value for one in keys)}
+    common = common_entries([one.key for one in keys])
 
     def name_of(report: KeyReport) -> str:
         return brief_key({name: value for name, value in report.key.items() if name not in common})
@@ -261,8 +261,8 @@ def _about_list(found: Explanation) -> Iterator[str]:
 
 
 def _worst_key(key: Mapping[str, Plain], found: Explanation) -> str:
-    differing = {name: value for name, value in key.items() if any(one.key.get(name) != value for one in found.keys)}
-    return brief_key(differing or key)
+    common = common_entries([key, *(one.key for one in found.keys)])
+    return brief_key({name: value for name, value in key.items() if name not in common} or key)
 
 
 def _at(count: int, found: Explanation) -> str:
